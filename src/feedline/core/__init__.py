@@ -1,0 +1,1 @@
+"""Errors, settings, nested batches and buffers."""

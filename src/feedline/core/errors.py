@@ -1,0 +1,43 @@
+"""Every error that Feedline raises. A message gives the value, the cause and the fix."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+
+class FeedlineError(Exception):
+    """The base of all Feedline's errors."""
+
+
+class UsageError(FeedlineError, ValueError):
+    """An argument, or an order of stages, that cannot work whatever the data."""
+
+
+class NoLengthError(FeedlineError, TypeError):
+    """A TypeError, since `list()` and progress bars take that to mean 'length unknown'."""
+
+
+class SampleError(FeedlineError):
+    """One sample is bad. Its raiser knows at most its row in the block; the executor names it."""
+
+    def __init__(self, message: str, row: int = 0) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
+    """Return an argument as an int, or refuse it by name."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or (minimum is not None and number < minimum):
+        bound = "" if minimum is None else f" of at least {minimum}"
+        raise UsageError(f"{name}={value!r} is not allowed. Pass a whole number{bound}.")
+    return number
+
+
+def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        listed = " or ".join(map(repr, choices))
+        raise UsageError(f"{name}={value!r} is not allowed. Pass {listed}.")

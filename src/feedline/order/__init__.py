@@ -1,0 +1,1 @@
+"""Pure integer functions. Their outputs are part of the checkpoint format."""

@@ -1,0 +1,1 @@
+"""`Dataset`, its stages, the planner and the executor."""

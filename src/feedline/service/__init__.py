@@ -1,0 +1,1 @@
+"""Workers, here or elsewhere, and everything that talks to them."""

@@ -1,0 +1,1 @@
+"""Files and a format become a `Dataset`."""

@@ -1,0 +1,1 @@
+"""Bytes: listing, reading and the disk cache."""
