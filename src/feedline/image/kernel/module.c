@@ -1,0 +1,145 @@
+/* The kernel as a Python module: arguments are checked here. _kernel.pyi describes the calls. */
+#include <Python.h>
+#include <string.h>
+
+#include "resample.h"
+
+static PyObject *refuse(const char *reason)
+{
+    PyErr_SetString(PyExc_ValueError, reason);
+    return NULL;
+}
+
+/* These two are converters for the "O&" format. */
+static int parse_axis(PyObject *object, void *result)
+{
+    long long length, scaled, first, count;
+    if (!PyArg_Parse(object, "(LLLL)", &length, &scaled, &first, &count))
+        return 0;
+    Axis axis = *(Axis *)result = (Axis){length, scaled, first, count};
+    if (axis_is_valid(axis))
+        return 1;
+    refuse("an axis needs sides from 1 to MAX_SIDE, and some outputs within the scaled side");
+    return 0;
+}
+
+static int parse_filter(PyObject *object, void *result)
+{
+    const char *name;
+    if (!PyArg_Parse(object, "s", &name))
+        return 0;
+    bool cubic = strcmp(name, "bicubic") == 0;
+    *(Filter *)result = cubic ? BICUBIC : BILINEAR;
+    if (cubic || strcmp(name, "bilinear") == 0)
+        return 1;
+    refuse("the filter must be 'bilinear' or 'bicubic'");
+    return 0;
+}
+
+static const Path *find_path(const char *name)
+{
+    for (const Path *path = usable_paths(); path->name; path++)
+        if (!name || strcmp(name, path->name) == 0)
+            return path;
+    return NULL;
+}
+
+/* Whether a buffer holds that many pixels of 1 or 3 bytes, with no gaps within a row. */
+static bool is_image(const Py_buffer *view, int64_t height, int64_t width)
+{
+    if (view->ndim != 3 || !view->strides || (view->format && strcmp(view->format, "B") != 0))
+        return false;
+    Py_ssize_t channels = view->shape[2];
+    return view->shape[0] == height && view->shape[1] == width &&
+           (channels == 1 || (channels == 3 && view->strides[2] == 1)) &&
+           (width == 1 || view->strides[1] == channels);
+}
+
+static PyObject *run(Job job, const Path *path, const Py_buffer *source, const Py_buffer *target)
+{
+    Span ys = axis_reach(job.y, job.filter), xs = axis_reach(job.x, job.filter);
+    if (!is_image(source, ys.stop - ys.start, xs.stop - xs.start))
+        return refuse("the source must be uint8 (height, width, 1 or 3), packed within each row, "
+                      "and as large as the reach of the axes");
+    if (!is_image(target, job.y.count, job.x.count) || target->shape[2] != source->shape[2])
+        return refuse("the target must be uint8, packed within each row, with the counts of the "
+                      "axes and the channels of the source");
+    job.source = source->buf;
+    job.source_stride = source->strides[0];
+    job.target = target->buf;
+    job.target_stride = target->strides[0];
+    job.channels = (int)source->shape[2];
+
+    PyThreadState *thread = PyEval_SaveThread();
+    bool done = resample(&job, path);
+    PyEval_RestoreThread(thread);
+    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+static PyObject *py_resample(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *source_object, *target_object, *result = NULL;
+    Job job = {0};
+    int flip;
+    const char *name = NULL;
+    if (!PyArg_ParseTuple(args, "OOO&O&O&p|z", &source_object, &target_object, parse_axis, &job.y,
+                          parse_axis, &job.x, parse_filter, &job.filter, &flip, &name))
+        return NULL;
+    job.flip = flip;
+    const Path *path = find_path(name);
+    if (!path)
+        return refuse("this processor cannot run that path");
+
+    Py_buffer source, target;
+    if (PyObject_GetBuffer(source_object, &source, PyBUF_RECORDS_RO) == 0) {
+        if (PyObject_GetBuffer(target_object, &target, PyBUF_RECORDS) == 0) {
+            result = run(job, path, &source, &target);
+            PyBuffer_Release(&target);
+        }
+        PyBuffer_Release(&source);
+    }
+    return result;
+}
+
+static PyObject *py_reach(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Axis axis;
+    Filter filter;
+    if (!PyArg_ParseTuple(args, "O&O&", parse_axis, &axis, parse_filter, &filter))
+        return NULL;
+    Span span = axis_reach(axis, filter);
+    return Py_BuildValue("LL", (long long)span.start, (long long)(span.stop - span.start));
+}
+
+static PyObject *py_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    PyObject *names = PyList_New(0);
+    for (const Path *path = usable_paths(); names && path->name; path++) {
+        PyObject *name = PyUnicode_FromString(path->name);
+        if (!name || PyList_Append(names, name) < 0)
+            Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+static PyMethodDef METHODS[] = {
+    {"resample", py_resample, METH_VARARGS, NULL},
+    {"reach", py_reach, METH_VARARGS, NULL},
+    {"paths", py_paths, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef MODULE = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "feedline.image._kernel",
+    .m_methods = METHODS,
+};
+
+PyMODINIT_FUNC PyInit__kernel(void)
+{
+    PyObject *module = PyModule_Create(&MODULE);
+    if (module && PyModule_AddIntConstant(module, "MAX_SIDE", MAX_SIDE) < 0)
+        Py_CLEAR(module);
+    return module;
+}

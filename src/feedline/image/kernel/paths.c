@@ -1,0 +1,20 @@
+#include "paths.h"
+
+static const Path PATHS[] = {
+#if defined(HAVE_AVX2)
+    {"avx2", avx2_across_rgb, avx2_down},
+#elif defined(HAVE_NEON)
+    {"neon", neon_across_rgb, neon_down},
+#endif
+    {"portable", portable_across_rgb, portable_down},
+    {NULL, NULL, NULL},
+};
+
+const Path *usable_paths(void)
+{
+#if defined(HAVE_AVX2)
+    if (!__builtin_cpu_supports("avx2"))
+        return PATHS + 1;
+#endif
+    return PATHS; /* Every 64-bit ARM processor has NEON. */
+}

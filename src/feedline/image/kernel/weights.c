@@ -1,0 +1,107 @@
+/* Positions are integers, in units of 1 / (2 * scaled) source pixels. The centre of source pixel j
+ * is then at (2j + 1) * scaled, and that of output i at (2i + 1) * length. Shrinking stretches the
+ * filter to the output's grid, which is what antialiases.
+ *
+ * No floating-point sum appears here, so no compiler can fuse one with a product and change the
+ * weights from one machine to the next.
+ */
+#include "weights.h"
+
+#include <stdlib.h>
+
+enum { ONE = 1 << 20 }; /* Distances and filter values are fixed-point. */
+
+static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+static int64_t padded(int64_t n) { return (n + GROUP - 1) / GROUP * GROUP; }
+static int64_t coarse_pixel(Axis axis) { return 2 * larger(axis.length, axis.scaled); }
+
+/* The triangle, or Keys' cubic with a = -1/2, at a distance within the filter's radius. */
+static int64_t filter_at(Filter filter, int64_t distance)
+{
+    if (filter == BILINEAR)
+        return ONE - distance;
+    int64_t square = distance * distance / ONE, cube = square * distance / ONE;
+    if (distance < ONE)
+        return (3 * cube - 5 * square) / 2 + ONE;
+    return (5 * square - cube) / 2 - 4 * distance + 2 * ONE;
+}
+
+/* The source pixels whose centres lie strictly within the filter's radius of an output. */
+static Span taps_of(Axis axis, Filter filter, int64_t output)
+{
+    int64_t centre = (2 * output + 1) * axis.length, radius = filter * coarse_pixel(axis);
+    int64_t start = (centre - radius + axis.scaled) / (2 * axis.scaled);
+    int64_t stop = (centre + radius + axis.scaled - 1) / (2 * axis.scaled);
+    return (Span){larger(start, 0), smaller(stop, axis.length)};
+}
+
+/* Weights fall as the shrinking grows, so more of their bits can be fractional: none exceeds 4/3
+ * over the shrinking factor, which fits 16 bits. Beyond 22 bits, sums of pixels could overflow. */
+static int precision(Axis axis)
+{
+    int shift = 14;
+    while (shift < 22 && axis.length >= axis.scaled << (shift - 13))
+        shift++;
+    return shift;
+}
+
+bool axis_is_valid(Axis axis)
+{
+    return 0 < axis.length && axis.length <= MAX_SIDE && 0 < axis.scaled &&
+           axis.scaled <= MAX_SIDE && 0 <= axis.first && 0 < axis.count &&
+           axis.count <= axis.scaled - axis.first;
+}
+
+Span axis_reach(Axis axis, Filter filter)
+{
+    return (Span){taps_of(axis, filter, axis.first).start,
+                  taps_of(axis, filter, axis.first + axis.count - 1).stop};
+}
+
+/* Rounding the running total, rather than each weight, makes their sum exact: flat stays flat. */
+static void weigh(Weights *table, ptrdiff_t slot, Axis axis, Filter filter, int64_t output,
+                  Span taps)
+{
+    int64_t centre = (2 * output + 1) * axis.length, total = 0, running = 0, given = 0;
+    int64_t offset = (2 * taps.start + 1) * axis.scaled - centre, step = 2 * axis.scaled;
+    int64_t count = taps.stop - taps.start;
+    double to_fixed = (double)ONE / (double)coarse_pixel(axis);
+
+    for (int64_t tap = 0; tap < count; tap++)
+        total += filter_at(filter, (int64_t)((double)llabs(offset + tap * step) * to_fixed));
+    double to_halves = (double)(2 << table->shift) / (double)total;
+    for (int64_t tap = 0; tap < count; tap++) {
+        running += filter_at(filter, (int64_t)((double)llabs(offset + tap * step) * to_fixed));
+        int64_t due = ((int64_t)((double)running * to_halves) + 1) >> 1;
+        weights_at(table, slot, tap - tap % GROUP)[tap % GROUP] = (int16_t)(due - given);
+        given = due;
+    }
+}
+
+bool weights_build(Weights *table, Axis axis, Filter filter, bool reversed)
+{
+    int64_t most_taps = (filter * coarse_pixel(axis) + axis.scaled - 1) / axis.scaled;
+    table->count = padded(axis.count);
+    table->taps = padded(smaller(most_taps, axis.length));
+    table->shift = precision(axis);
+    table->starts = calloc(table->count, sizeof *table->starts);
+    table->weights = calloc(table->count, table->taps * sizeof *table->weights);
+    if (!table->starts || !table->weights)
+        return false;
+
+    int64_t origin = axis_reach(axis, filter).start;
+    for (int64_t i = 0; i < axis.count; i++) {
+        ptrdiff_t slot = reversed ? axis.count - 1 - i : i;
+        Span taps = taps_of(axis, filter, axis.first + i);
+        table->starts[slot] = (int32_t)(taps.start - origin);
+        weigh(table, slot, axis, filter, axis.first + i, taps);
+    }
+    return true;
+}
+
+void weights_free(Weights *table)
+{
+    free(table->starts);
+    free(table->weights);
+}

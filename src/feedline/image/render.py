@@ -1,0 +1,112 @@
+"""One image through its ops.
+
+The work is pulled from the end. Each view is asked for a box, and asks its parent for only what
+that box depends on. Windows and mirrors just change the question, so a crop, a resize, another crop
+and a flip are one call of the kernel, and the source hears the smallest box that will do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.core.errors import SampleError
+from feedline.image import _kernel
+from feedline.image.decode import MAX_PIXELS, Source, open_source, to_mode
+from feedline.image.geometry import Box, Mirrored, Pixels, Scaled, Size, View, Whole, Window
+from feedline.image.ops import Op, plan
+
+
+def render(
+    value: object,
+    ops: Sequence[Op],
+    key: int,
+    *,
+    gray: bool,
+    exif: bool,
+    out: Pixels | None = None,
+) -> Pixels:
+    """Decode `value` and apply `ops`, into `out` or a new array. `key` decides all that is random.
+
+    `value` is encoded bytes, a uint8 array or a Pillow image. A bad one raises SampleError.
+    """
+    painter = _Painter(open_source(value, exif=exif), gray)
+    view = plan(ops, painter.source.size, key)
+    box = Box(0, 0, *view.size)
+    if out is None:
+        out = painter.blank(box)
+    elif out.shape != (shape := (*view.size, painter.channels)):
+        raise ValueError(f"out has shape {out.shape}, but the ops give {shape}")
+    return painter.paint(view, box, False, out)
+
+
+@dataclass(slots=True)
+class _Painter:
+    source: Source
+    gray: bool
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.gray else 3
+
+    def blank(self, box: Box) -> Pixels:
+        if box.height * box.width > MAX_PIXELS:
+            raise _too_large((box.height, box.width))
+        return np.empty((box.height, box.width, self.channels), np.uint8)
+
+    def read(self, view: View, box: Box) -> Pixels:
+        """The pixels of a box, without a copy where only crops lie between it and the source."""
+        if isinstance(view, Whole):
+            return to_mode(self.source.read(box), gray=self.gray)
+        if isinstance(view, Window):
+            moved = box.moved(view.top, view.left)
+            if moved.within(view.parent.size) == moved:
+                return self.read(view.parent, moved)
+        return self.paint(view, box, False, self.blank(box))
+
+    def paint(self, view: View, box: Box, flip: bool, out: Pixels) -> Pixels:
+        """Write a box of the view into `out`, mirrored if `flip`."""
+        match view:
+            case Scaled():
+                self._paint_scaled(view, box, flip, out)
+            case Window():
+                self._paint_window(view, box, flip, out)
+            case Mirrored():
+                self.paint(view.parent, box.mirrored(view.size[1]), not flip, out)
+            case Whole() if flip:  # At the same size the kernel only mirrors, faster than NumPy.
+                y, x = (box.height, box.height, 0, box.height), (box.width, box.width, 0, box.width)
+                _kernel.resample(self.read(view, box), out, y, x, "bilinear", flip)
+            case Whole():
+                out[...] = self.read(view, box)
+        return out
+
+    def _paint_scaled(self, view: Scaled, box: Box, flip: bool, out: Pixels) -> None:
+        if max(*view.size, *view.parent.size) > _kernel.MAX_SIDE:
+            raise _too_large(max(view.size, view.parent.size, key=max))
+        y = (view.parent.size[0], view.size[0], box.top, box.height)
+        x = (view.parent.size[1], view.size[1], box.left, box.width)
+        top, height = _kernel.reach(y, view.interpolation)
+        left, width = _kernel.reach(x, view.interpolation)
+        pixels = self.read(view.parent, Box(top, left, height, width))
+        _kernel.resample(pixels, out, y, x, view.interpolation, flip)
+
+    def _paint_window(self, view: Window, box: Box, flip: bool, out: Pixels) -> None:
+        wanted = box.moved(view.top, view.left)
+        inside = wanted.within(view.parent.size)
+        if inside != wanted:
+            # Whole rows are copied much faster than single pixels are.
+            out[0] = to_mode(np.array([[view.fill]], np.uint8), gray=self.gray)[0]
+            out[1:] = out[0].copy()
+        if inside:
+            place = inside.moved(-wanted.top, -wanted.left)
+            place = place.mirrored(box.width) if flip else place
+            self.paint(view.parent, inside, flip, place.of(out))
+
+
+def _too_large(size: Size) -> SampleError:
+    return SampleError(
+        f"The ops would make the image {size[0]:,} high and {size[1]:,} wide, which is too large. "
+        "Resize it to a fixed (height, width), or leave it out."
+    )
