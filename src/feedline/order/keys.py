@@ -1,0 +1,30 @@
+"""Keyed seeds. Every random choice is a hash of what it depends on, never a generator's state."""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+Words = NDArray[np.uint64]
+
+_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+
+
+def root_key(seed: int, purpose: str) -> Words:
+    """One key, as an array that broadcasts. Different purposes give unrelated keys."""
+    digest = hashlib.blake2b(f"{seed}:{purpose}".encode(), digest_size=8).digest()
+    return np.array([int.from_bytes(digest, "little")], np.uint64)
+
+
+def derive(key: Words, *values: Words | int) -> Words:
+    """Fold values into a key, element by element. Neighbouring inputs give unrelated keys."""
+    for value in values:
+        key = scramble(key + _GOLDEN_GAMMA * (np.array(value, np.uint64, ndmin=1) + np.uint64(1)))
+    return key
+
+
+def scramble(words: Words) -> Words:
+    """SplitMix64's finaliser: a bijection in which each input bit moves every output bit."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))

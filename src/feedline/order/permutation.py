@@ -1,0 +1,39 @@
+"""A shuffle that answers 'what is at position i?' with no table.
+
+A number is written as two digits in base `side`, and a Feistel network adds to each digit, in
+turn, a hash of the other. That permutes a square just larger than the length. A result beyond the
+length goes through again ("cycle walking"), which keeps it a bijection. A square fits far more
+tightly than a power of two, so long lengths almost never walk.
+"""
+
+import math
+
+import numpy as np
+
+from feedline.order.keys import Words, derive, scramble
+
+_ROUNDS = 10
+_MIN_SIDE = 6  # Smaller squares need many more rounds to make all orders equally likely.
+
+
+def permute(positions: Words, length: int, keys: Words) -> Words:
+    """Map positions in [0, length) through the permutation of one key, or of a key each."""
+    side = max(math.isqrt(max(length - 1, 0)) + 1, _MIN_SIDE)
+    side += side % 2  # With an odd side, the network could reach only even permutations.
+    result = _feistel(positions, np.uint64(side), keys)
+    outside = np.flatnonzero(result >= length)
+    while outside.size:
+        their_keys = keys if keys.size == 1 else keys[outside]
+        result[outside] = _feistel(result[outside], np.uint64(side), their_keys)
+        outside = outside[result[outside] >= length]
+    return result
+
+
+def _feistel(numbers: Words, side: np.uint64, keys: Words) -> Words:
+    high, low = np.divmod(numbers, side)
+    for turn in range(_ROUNDS):
+        # The hash is halved so that the sum cannot wrap, which would break the bijection.
+        shift = scramble(derive(keys, turn) ^ low) >> np.uint64(1)
+        high, low = low, (high + shift) % side
+    result: Words = high * side + low
+    return result
