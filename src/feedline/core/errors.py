@@ -17,6 +17,14 @@ class NoLengthError(FeedlineError, TypeError):
     """A TypeError, since `list()` and progress bars take that to mean 'length unknown'."""
 
 
+class NoClassesError(FeedlineError, AttributeError):
+    """An AttributeError, so that `hasattr(dataset, "classes")` answers."""
+
+
+class WorkersError(FeedlineError):
+    """Workers cannot be started, reached or trusted. No sample is to blame."""
+
+
 class SampleError(FeedlineError):
     """One sample is bad. Its raiser knows at most its row in the block; the executor names it."""
 
@@ -25,7 +33,9 @@ class SampleError(FeedlineError):
         self.row = row
 
 
-def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
+def whole_number(
+    name: str, value: Any, minimum: int | None = None, maximum: int | None = None
+) -> int:
     """Return an argument as an int, or refuse it by name."""
     try:
         number = None if isinstance(value, bool) else operator.index(value)
@@ -33,8 +43,11 @@ def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
         number = None
     if number is None or (minimum is not None and number < minimum):
         bound = "" if minimum is None else f" of at least {minimum}"
-        raise UsageError(f"{name}={value!r} is not allowed. Pass a whole number{bound}.")
-    return number
+    elif maximum is not None and number > maximum:
+        bound = f" of at most {maximum}"
+    else:
+        return number
+    raise UsageError(f"{name}={value!r} is not allowed. Pass a whole number{bound}.")
 
 
 def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:

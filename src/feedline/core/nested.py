@@ -1,0 +1,294 @@
+"""Samples, blocks of them, and batches.
+
+A *sample* is mappings and tuples, nested freely. A block of samples is held as *columns*: dicts
+and tuples whose leaves are arrays or lists, with one row for each sample. A plain list of samples
+is thus columns too, so a stage works on whichever form is cheap for it.
+"""
+
+import copy
+import sys
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from feedline.core.buffers import Allocate, Array
+from feedline.core.errors import SampleError
+
+T = TypeVar("T")
+Columns: TypeAlias = "list[Any] | Array | dict[Any, Columns] | tuple[Columns, ...]"
+
+NUMERIC_KINDS = "biufc"
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+
+
+def rows(columns: Columns, count: int) -> list[Any]:
+    """The samples in a block."""
+    if isinstance(columns, dict):
+        fields = {name: rows(column, count) for name, column in columns.items()}
+        return [{name: values[row] for name, values in fields.items()} for row in range(count)]
+    if isinstance(columns, tuple):
+        parts = [rows(column, count) for column in columns]
+        return [like_tuple(columns, (values[row] for values in parts)) for row in range(count)]
+    return list(columns)
+
+
+def map_field(columns: Columns, field: Any, change: Callable[[Any], Any]) -> Columns:
+    """Replace one field's column by `change(column)`. A tuple's fields are its positions."""
+    if not isinstance(columns, list):
+        return _with_field(columns, field, change(_field(columns, field)))
+    values = each_row(lambda sample: _field(sample, field), columns)
+    if all(_structure(sample) == _structure(columns[0]) for sample in columns):
+        return _with_field(_transpose(columns, ""), field, change(values))
+    return [_with_field(s, field, new) for s, new in zip(columns, change(values), strict=True)]
+
+
+def each_row(function: Callable[..., T], *columns: Iterable[Any]) -> list[T]:
+    """Like `map`, but a `SampleError` learns which row raised it."""
+    results: list[T] = []
+    try:
+        for arguments in zip(*columns, strict=True):
+            results.append(function(*arguments))
+    except SampleError as error:
+        error.row = len(results)
+        raise
+    return results
+
+
+def stack(columns: Columns, allocate: Allocate, path: str = "") -> Any:
+    """The batch for a block. Columns that are arrays already are not copied."""
+    if isinstance(columns, list):
+        columns = _transpose(columns, path)
+    if isinstance(columns, dict):
+        return {
+            _plain_key(name, path): stack(column, allocate, inside(path, name))
+            for name, column in columns.items()
+        }
+    if isinstance(columns, tuple):
+        return like_tuple(
+            columns, (stack(part, allocate, inside(path, i)) for i, part in enumerate(columns))
+        )
+    return _stack_values(columns, allocate, path) if isinstance(columns, list) else columns
+
+
+def plain(value: Any, allocate: Allocate, path: str = "") -> Any:
+    """Copy a user's value into the types that can travel, so that it is the same from anywhere."""
+    if value is None or type(value) in (str, bytes, int, float, bool):
+        return value
+    if isinstance(value, Mapping):
+        return {
+            _plain_key(name, path): plain(item, allocate, inside(path, name))
+            for name, item in value.items()
+        }
+    if isinstance(value, tuple | list):
+        items = [plain(item, allocate, inside(path, i)) for i, item in enumerate(value)]
+        return like_tuple(value, items) if isinstance(value, tuple) else items
+    if isinstance(value, str):
+        return "".join(value)  # A subclass's own __str__ may say something else.
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    array = _as_array(value, path)
+    if array is None:
+        raise _refusal(type(value).__name__, path)
+    if isinstance(value, _NUMBERS):
+        return array[()]
+    result = allocate(array.shape, array.dtype.newbyteorder("="))
+    result[...] = array
+    return result
+
+
+def each_plain(values: Iterable[Any], allocate: Allocate, path: str = "") -> list[Any]:
+    return each_row(lambda value: plain(value, allocate, path), values)
+
+
+def detached(sample: Any) -> Any:
+    """Copy a sample's containers, arrays and tensors, keeping their types.
+
+    A function that changes its sample in place would otherwise change the data that the sample
+    came from, and later epochs would depend on which worker had read what.
+    """
+    if isinstance(sample, np.ndarray):
+        return sample.copy()
+    if _is_instance(sample, "torch", "Tensor"):
+        return sample.clone()
+    if isinstance(sample, tuple):
+        return like_tuple(sample, map(detached, sample))
+    if isinstance(sample, dict | UserDict):
+        result = copy.copy(sample)
+        for name, value in sample.items():
+            result[name] = detached(value)
+        return result
+    if type(sample) is list:
+        is_flat = sample and isinstance(sample[0], (str, bytes, *_NUMBERS))
+        return sample.copy() if is_flat else [detached(item) for item in sample]
+    return sample
+
+
+def like_tuple(model: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
+    make = getattr(model, "_make", tuple)  # A named tuple keeps its names.
+    result: tuple[Any, ...] = make(items)
+    return result
+
+
+def _field(sample: Any, field: Any) -> Any:
+    if isinstance(sample, Mapping) and field in sample:
+        return sample[field]
+    if isinstance(sample, tuple) and field in range(len(sample)):
+        return sample[field]
+    raise SampleError(
+        f"there is no field {field!r}: the sample is {_describe(sample)}. Name one that it has."
+    )
+
+
+def _with_field(sample: Any, field: Any, value: Any) -> Columns:
+    if isinstance(sample, tuple):
+        return like_tuple(sample, (value if i == field else old for i, old in enumerate(sample)))
+    return {**sample, field: value}
+
+
+def _transpose(samples: list[Any], path: str) -> Columns:
+    """Split samples by one level of their structure, which must be the same in all."""
+    first = samples[0]
+    if not isinstance(first, Mapping | tuple) or any(sample is None for sample in samples):
+        return samples
+    expected = _structure(first)
+    for row, sample in enumerate(samples):
+        if _structure(sample) != expected:
+            raise SampleError(
+                f"{_subject(path)} is {_describe(sample)}, but in the batch's first sample it is "
+                f"{_describe(first)}. Give all samples the same fields, or pass collate= to batch.",
+                row,
+            )
+    if isinstance(first, Mapping):
+        return {name: [sample[name] for sample in samples] for name in first}
+    return like_tuple(first, ([sample[i] for sample in samples] for i in range(len(first))))
+
+
+def _structure(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return set(value)
+    return len(value) if isinstance(value, tuple) else None
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"a mapping of {sorted(map(str, value))}"
+    if isinstance(value, tuple):
+        return f"a tuple of {len(value)}"
+    return f"of type {type(value).__name__}"
+
+
+def _stack_values(values: list[Any], allocate: Allocate, path: str) -> Any:
+    types = set(map(type, values))
+    if types == {float} or types == {bool} or (types == {int} and _fits_int64(values)):
+        return np.array(values)
+    if types <= {str, bytes} or type(None) in types:
+        return each_plain(values, allocate, path)
+    arrays = each_row(lambda value: _as_array(value, path), values)
+    numeric = [array for array in arrays if array is not None]
+    if len(numeric) == len(values):
+        return _stack_arrays(numeric, allocate, path)
+    if numeric and types != {list}:
+        row = next(i for i, array in enumerate(arrays) if (array is None) != (arrays[0] is None))
+        raise SampleError(
+            f"{_subject(path)} is {_describe(values[row])}, but in the batch's first sample it is "
+            f"{_describe(values[0])}. Give it one type with map, or pass collate= to batch.",
+            row,
+        )
+    if numeric and all(array is not None or not v for array, v in zip(arrays, values, strict=True)):
+        # Among lists of numbers, an empty list is one of another length.
+        return _stack_arrays([np.empty(0) if a is None else a for a in arrays], allocate, path)
+    return each_plain(values, allocate, path)
+
+
+def _stack_arrays(arrays: list[Array], allocate: Allocate, path: str) -> Array:
+    shape = arrays[0].shape
+    dtypes = {array.dtype for array in arrays}
+    dtype = np.result_type(*dtypes).newbyteorder("=")
+    batch = allocate((len(arrays), *shape), dtype)
+    for row, array in enumerate(arrays):
+        if array.shape != shape:
+            raise SampleError(
+                f"{_subject(path)} has shape {array.shape}, but in the batch's first sample it has "
+                f"{shape}. Make the shapes equal before batch (for images, with Resize and "
+                "CenterCrop), or pass collate= to batch.",
+                row,
+            )
+        batch[row] = array
+    if dtype.kind == "f" and all(each.kind in "biu" for each in dtypes):
+        raise SampleError(
+            f"{_subject(path)} mixes uint64 with signed integers, and no type holds both exactly. "
+            "Give it one type with map.",
+            next(row for row, array in enumerate(arrays) if array.dtype == np.uint64),
+        )
+    return batch
+
+
+def _fits_int64(numbers: list[int]) -> bool:
+    return min(numbers) >= -(2**63) and max(numbers) < 2**63
+
+
+def _as_array(value: Any, path: str) -> Array | None:
+    """View a number, an array, a tensor, a picture or a list of numbers as an array."""
+    if isinstance(value, list):
+        return _list_as_array(value)
+    if _is_instance(value, "torch", "Tensor"):
+        if value.device.type != "cpu":
+            raise _refusal(f"a tensor on {value.device}", path)
+        try:
+            value = value.numpy(force=True)
+        except TypeError:
+            raise _refusal(f"a tensor of {value.dtype} in {value.layout} layout", path) from None
+    elif not isinstance(value, (np.ndarray, *_NUMBERS)) and not _is_instance(
+        value, "PIL.Image", "Image"
+    ):
+        return None
+    array = np.asarray(value)
+    if array.dtype.kind not in NUMERIC_KINDS:
+        kind = "an integer beyond 64 bits" if isinstance(value, int) else f"dtype {array.dtype}"
+        raise _refusal(kind, path)
+    return array
+
+
+def _list_as_array(items: list[Any]) -> Array | None:
+    first: Any = items
+    while isinstance(first, list) and first:
+        first = first[0]
+    if not isinstance(first, _NUMBERS):
+        return None
+    try:
+        array = np.asarray(items)
+    except (ValueError, TypeError):  # Ragged inside, or not numbers throughout.
+        return None
+    if array.dtype.kind == "f" and all(type(item) is int for item in items):
+        return None  # Integers that no one type holds, which NumPy has rounded.
+    return array if array.dtype.kind in NUMERIC_KINDS else None
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance` for a library that is not imported unless the user has done so."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _plain_key(name: Any, path: str) -> str | int:
+    if isinstance(name, str):
+        return "".join(name)
+    if isinstance(name, int | np.integer):
+        return int(name)
+    raise SampleError(f"{_subject(path)} has the key {name!r}. Name fields with str or int.")
+
+
+def _refusal(kind: str, path: str) -> SampleError:
+    return SampleError(
+        f"{_subject(path)} holds {kind}, which cannot go into a batch. Convert it with map to a "
+        "number, a numeric array, a CPU tensor, a Pillow image, str, bytes or None, or drop it."
+    )
+
+
+def inside(path: str, name: Any) -> str:
+    return f"{path}.{name}" if path else str(name)
+
+
+def _subject(path: str) -> str:
+    return f"field {path!r}" if path else "the value"
