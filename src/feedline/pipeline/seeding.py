@@ -1,0 +1,55 @@
+"""Calls to users' functions: seeded from a key, with the caller's own generators left alone."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from feedline.core.errors import SampleError
+
+
+def call(label: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        raise SampleError(
+            f"{label} raised {type(error).__name__}: {error}\nMend the function or the sample. "
+            "With workers=0 it runs in this process, where a debugger can follow it."
+        ) from error
+
+
+def seed_globals(key: int) -> None:
+    # `random` and NumPy share an algorithm, so equal seeds would give them equal numbers.
+    random.seed(key)
+    np.random.seed([key & 0xFFFFFFFF, key >> 32, 1])
+    if generator := _torch_generator():
+        generator.manual_seed(key)
+
+
+@contextlib.contextmanager
+def globals_restored() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    generator = _torch_generator()
+    torch_state = generator and generator.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        if generator:
+            generator.set_state(torch_state)
+
+
+def torch_is_imported() -> bool:
+    return _torch_generator() is not None
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _torch_generator() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)

@@ -1,0 +1,139 @@
+"""Arrays in memory or mapped from disk, a row of each to a sample."""
+
+import hashlib
+import mmap
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.core import nested
+from feedline.core.buffers import Array
+from feedline.core.errors import UsageError
+from feedline.core.nested import Columns
+from feedline.pipeline.dataset import Dataset
+from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.source import Places, Source, changed_error
+
+_ROWS_IN_DIGEST = 256
+_ITEMS_OF_ROW_IN_DIGEST = 4096
+
+
+def arrays(dict_or_tuple: Any) -> Dataset:
+    """Samples with one row of each array, in the same structure. All must be equally long."""
+    columns = _as_columns(dict_or_tuple, "")
+    lengths = {name or "the array": column.length for name, column in _leaves(columns, "")}
+    if len(set(lengths.values())) != 1:
+        raise UsageError(
+            f"arrays needs at least one array, and the same length in all, but got {lengths}. "
+            "The first axis counts samples."
+        )
+    return Dataset(Pipeline(_Arrays(columns)))
+
+
+class _Column:
+    """One array. If it is a file mapped for reading, workers map the file and get no copy."""
+
+    def __init__(self, values: Array | list[Any]) -> None:
+        self._values = values
+        self.length = len(values)
+
+    def take(self, indexes: Array) -> Array | list[Any]:
+        values = self._values
+        if isinstance(values, list):
+            return [nested.detached(values[index]) for index in indexes.tolist()]
+        return np.ascontiguousarray(values[indexes], values.dtype.newbyteorder("="))
+
+    def digest(self) -> bytes:
+        """Of evenly spaced rows, since all of them could be terabytes."""
+        digest = hashlib.sha256()
+        for index in range(0, self.length, max(1, self.length // _ROWS_IN_DIGEST)):
+            value = self._values[index]
+            if isinstance(value, np.ndarray | np.generic):
+                digest.update(f"{value.dtype} {value.shape}".encode())
+                digest.update(np.asarray(value).flat[:_ITEMS_OF_ROW_IN_DIGEST].tobytes())
+            elif isinstance(value, str | bytes | int | float):
+                digest.update(ascii(value).encode())
+        return digest.digest()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        values = self._values
+        # A slice of a mapped file has another array as its base, and a misleading offset.
+        if (
+            isinstance(values, np.memmap)
+            and isinstance(values.base, mmap.mmap)
+            and values.mode != "c"
+            and values.filename
+            and os.path.exists(values.filename)
+        ):
+            order = "C" if values.flags.c_contiguous else "F"
+            layout = (values.dtype, "r", values.offset, values.shape, order)
+            return _mapped_column, (os.fspath(values.filename), layout, self.digest())
+        return _Column, (values,)
+
+
+def _mapped_column(path: str, layout: tuple[Any, ...], digest: bytes) -> _Column:
+    column = _Column(np.memmap(path, *layout))
+    if column.digest() != digest:
+        raise changed_error(path)
+    return column
+
+
+@dataclass(frozen=True, eq=False)
+class _Arrays(Source):
+    columns: Any
+
+    def scan(self, path: str) -> tuple[int, bytes]:
+        columns = [column for _, column in _leaves(self.columns, "")]
+        digest = hashlib.sha256(b"".join(sorted(column.digest() for column in columns)))
+        return columns[0].length, digest.digest()[:16]
+
+    def read(self, places: Places) -> Columns:
+        return _take(self.columns, places.indexes)
+
+
+def _take(columns: Any, indexes: Array) -> Columns:
+    if isinstance(columns, _Column):
+        return columns.take(indexes)
+    if isinstance(columns, dict):
+        return {name: _take(column, indexes) for name, column in columns.items()}
+    return nested.like_tuple(columns, (_take(column, indexes) for column in columns))
+
+
+def _as_columns(value: Any, path: str) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _as_columns(item, nested.inside(path, name)) for name, item in value.items()}
+    if isinstance(value, tuple):
+        items = (_as_columns(item, nested.inside(path, i)) for i, item in enumerate(value))
+        return nested.like_tuple(value, items)
+    if isinstance(value, list):
+        return _Column(list(value))
+    try:
+        array = np.asanyarray(value)
+    except (TypeError, RuntimeError) as error:
+        raise UsageError(
+            f"{path or 'The data'} is not an array that NumPy can read: {error}"
+        ) from None
+    if array.ndim == 0:
+        raise UsageError(
+            f"{path or 'The data'} is {type(value).__name__}, which has no rows. Give arrays a "
+            "dict or tuple of arrays; for other objects use fl.source."
+        )
+    if array.dtype.kind in "USTO":
+        return _Column(array.tolist())
+    if array.dtype.kind not in nested.NUMERIC_KINDS or isinstance(array, np.ma.MaskedArray):
+        raise UsageError(
+            f"{path or 'The data'} is a {type(array).__name__} of {array.dtype}, which cannot go "
+            "into a batch. Convert it to a plain array of numbers or strings."
+        )
+    return _Column(array)
+
+
+def _leaves(columns: Any, path: str) -> Iterator[tuple[str, _Column]]:
+    if isinstance(columns, _Column):
+        yield path, columns
+    else:
+        for name, column in columns.items() if isinstance(columns, dict) else enumerate(columns):
+            yield from _leaves(column, nested.inside(path, name))

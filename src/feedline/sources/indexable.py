@@ -1,0 +1,48 @@
+"""Any object with `__len__` and `__getitem__`, such as a torch dataset."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.nested import Columns, detached
+from feedline.pipeline.dataset import Dataset
+from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.source import Places, Source
+from feedline.pipeline.transform import Map
+
+
+def source(obj: Any) -> Dataset:
+    """Samples `obj[0]` to `obj[len(obj) - 1]`. Each call is seeded, as a `map` function is."""
+    kind = type(obj).__name__
+    if isinstance(obj, str | bytes):
+        raise UsageError(f"source needs a dataset, not {obj!r}. For files, use another source.")
+    if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
+        raise UsageError(
+            f"source needs an object with __len__ and __getitem__, which {kind} lacks. Pass a "
+            "map-style dataset or a list."
+        )
+    indexes = _Indexes(obj)
+    return Dataset(Pipeline(indexes, sample_transforms=(Map(indexes.get, f"{kind}.__getitem__"),)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Indexes(Source):
+    """Gives only the numbers. Looking them up is user's code, and so a `Map` like any other."""
+
+    obj: Any
+
+    def scan(self, path: str) -> tuple[int, bytes]:
+        try:
+            return len(self.obj), b""
+        except Exception as error:
+            raise FeedlineError(
+                f"len() of the {type(self.obj).__name__} given to source raised "
+                f"{type(error).__name__}: {error}. Make it return the number of samples."
+            ) from error
+
+    def read(self, places: Places) -> Columns:
+        indexes: list[Any] = places.indexes.tolist()
+        return indexes
+
+    def get(self, index: int) -> Any:
+        return detached(self.obj[index])
