@@ -1,0 +1,85 @@
+"""Plain values (see `nested.plain`) as MessagePack, so that a trainer never unpickles anything.
+
+None, booleans, floats, bytes and most integers and strings are themselves. All else is a list
+that starts with a tag. Large arrays stay outside, and are named by their place in a list.
+"""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from feedline.core.buffers import POOLED_BYTES, Array, Bytes
+from feedline.core.nested import NUMERIC_KINDS
+
+
+def encode(value: Any) -> tuple[bytes, list[Array]]:
+    large: list[Array] = []
+    return msgspec.msgpack.encode(_flatten(value, large)), large
+
+
+def decode(data: msgspec.Raw | bytes, large: Sequence[Bytes]) -> Any:
+    return _rebuild(msgspec.msgpack.decode(data), large)
+
+
+def _flatten(value: Any, large: list[Array]) -> Any:
+    if isinstance(value, np.ndarray):
+        if value.nbytes < POOLED_BYTES:
+            return ["array", value.dtype.str, value.shape, value.tobytes()]
+        large.append(value)
+        return ["large", value.dtype.str, value.shape, len(large) - 1]
+    if isinstance(value, np.generic):
+        return ["scalar", value.dtype.str, value.tobytes()]
+    if isinstance(value, dict):
+        return ["dict", *(_flatten(item, large) for pair in value.items() for item in pair)]
+    if isinstance(value, list | tuple):
+        items = [_flatten(item, large) for item in value]
+        if fields := getattr(value, "_fields", None):
+            return ["named", type(value).__name__, fields, *items]
+        return ["list" if isinstance(value, list) else "tuple", *items]
+    if isinstance(value, str) and not value.isascii():  # File names may hold lone surrogates.
+        return ["str", value.encode(errors="surrogatepass")]
+    if isinstance(value, int) and value.bit_length() > 63:
+        return ["int", hex(value)]
+    return value
+
+
+def _rebuild(node: Any, large: Sequence[Bytes]) -> Any:
+    if not isinstance(node, list):
+        return node
+    match node:
+        case ["array", dtype, shape, data]:
+            return np.frombuffer(data, _numeric(dtype)).reshape(shape).copy()
+        case ["large", dtype, shape, place]:
+            return large[place].view(_numeric(dtype)).reshape(shape)
+        case ["scalar", dtype, data]:
+            return np.frombuffer(data, _numeric(dtype))[0]
+        case ["dict", *items]:
+            flat = [_rebuild(item, large) for item in items]
+            return dict(zip(flat[::2], flat[1::2], strict=True))
+        case ["list", *items]:
+            return [_rebuild(item, large) for item in items]
+        case ["tuple", *items]:
+            return tuple(_rebuild(item, large) for item in items)
+        case ["named", name, fields, *items]:
+            return _named_tuple(name, tuple(fields))(*(_rebuild(item, large) for item in items))
+        case ["str", data]:
+            return data.decode(errors="surrogatepass")
+        case ["int", digits]:
+            return int(digits, 16)
+    raise ValueError(f"unknown tag in {node[:1]}")
+
+
+def _numeric(code: str) -> np.dtype[Any]:
+    if (dtype := np.dtype(code)).kind not in NUMERIC_KINDS:
+        raise ValueError(f"{code} is not a numeric type")
+    return dtype
+
+
+@functools.lru_cache(maxsize=256)
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    """A stand-in with the same fields: importing the user's class would be running code by name."""
+    return collections.namedtuple(name, fields, rename=True)

@@ -1,0 +1,96 @@
+"""A pipeline packed for workers: the user's modules, the pickle, and the pickle's large arrays."""
+
+import functools
+import os
+import pickle
+import sys
+import weakref
+
+import cloudpickle
+import numpy as np
+
+from feedline.core.buffers import Bytes, anonymous_file, map_file
+from feedline.core.errors import FeedlineError, WorkersError
+from feedline.core.settings import VERSION
+from feedline.pipeline.pipeline import Pipeline
+from feedline.service import user_code
+from feedline.service.channel import Channel, Frame, close_all
+from feedline.service.messages import Load
+
+_ALIGNMENT = 64
+
+
+class Job:
+    """A snapshot, so a worker started later runs what the first ones do. Local ones share it."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        arrays: list[pickle.PickleBuffer] = []
+        try:
+            pickled = cloudpickle.dumps(pipeline, protocol=5, buffer_callback=arrays.append)
+        except Exception as error:
+            raise WorkersError(
+                f"The pipeline cannot be sent to workers: {error}. Open files, locks and "
+                "connections inside the function that uses them, or pass workers=0."
+            ) from error
+        contents = [pickle.dumps(user_code.collect()), pickled, *(a.raw() for a in arrays)]
+        self._sections, size = [], 0
+        for content in contents:
+            self._sections.append((size, size + len(content)))
+            size += len(content) + -len(content) % _ALIGNMENT
+        try:
+            self._descriptor = anonymous_file(size)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            self._memory = map_file(self._descriptor, shared=True)
+        except OSError as error:
+            raise WorkersError(
+                f"Cannot get {size:,} bytes of shared memory for the pipeline: {error.strerror}. "
+                "Raise the limit (see `ulimit -a`), or pass workers=0."
+            ) from None
+        for (start, stop), content in zip(self._sections, contents, strict=True):
+            self._memory[start:stop] = np.frombuffer(content, np.uint8)
+
+    def send(self, channel: Channel) -> None:
+        message = Load(versions(), self._sections)
+        if channel.is_local:
+            channel.send(message, descriptors=[self._descriptor])
+        else:
+            channel.send(message, [self._memory])
+
+
+def unpack(frame: Frame) -> Pipeline:
+    message, buffers, descriptors = frame
+    if not isinstance(message, Load):
+        raise ConnectionError(f"{type(message).__name__} came in place of a job")
+    for name, ours in versions().items():
+        if (theirs := message.versions.get(name)) != ours:
+            raise FeedlineError(
+                f"it has {name} {ours} and the trainer has {theirs}, which could change the "
+                "bytes. Install the same version on both."
+            )
+    memory: Bytes = buffers[0] if buffers else map_file(descriptors[0], shared=False)
+    close_all(descriptors)
+    modules, pickled, *arrays = (memory[start:stop].data for start, stop in message.sections)
+    user_code.install(pickle.loads(modules))
+    try:
+        pipeline: Pipeline = pickle.loads(pickled, buffers=arrays)
+    except Exception as error:
+        raise FeedlineError(
+            f"loading it raised {type(error).__name__}: {error}. Give the workers the packages "
+            "and files that the pipeline uses."
+        ) from error
+    return pipeline
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    """What could change a batch's bytes. NumPy's random streams change only in minor releases."""
+    import PIL
+    import simplejpeg
+
+    return {
+        "Python": "{}.{}".format(*sys.version_info),
+        "Feedline": VERSION,
+        "NumPy": ".".join(np.__version__.split(".")[:2]),
+        "Pillow": PIL.__version__,
+        "simplejpeg": simplejpeg.__version__,
+    }

@@ -1,0 +1,142 @@
+"""TCP connections, none of which is handed out before its handshake has passed."""
+
+import contextlib
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
+
+from feedline.core.errors import UsageError, WorkersError
+from feedline.service.channel import Channel, hang_up
+from feedline.service.trust import HANDSHAKE_SECONDS, RefusedError, Role, shake_hands
+
+LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 50050
+MAX_UNPROVEN_PEERS = 256
+
+# A host that vanishes sends no reset. With these the kernel ends its connections in a minute.
+_TCP_OPTIONS = {
+    "TCP_NODELAY": 1,
+    "TCP_KEEPIDLE": 15,
+    "TCP_KEEPINTVL": 5,
+    "TCP_KEEPCNT": 9,
+    "TCP_USER_TIMEOUT": 60_000,
+}
+
+log = logging.getLogger("feedline")
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: object) -> Self:
+        host, _, port = text.strip().rpartition(":") if isinstance(text, str) else ("", "", "")
+        if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
+            raise UsageError(
+                f"{text!r} is not an address. Give the dispatcher's HOST:PORT, such as "
+                f"'localhost:{DEFAULT_PORT}'."
+            )
+        return cls(host.strip("[]"), int(port))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
+@contextlib.contextmanager
+def connect(address: Address, role: Role, token: bytes) -> Iterator[Channel]:
+    try:
+        connection = socket.create_connection(address, HANDSHAKE_SECONDS)
+    except UnicodeError:
+        raise ConnectionError("not a valid host name") from None
+    with connection:
+        # Retrying a closed port on this host can, by chance, connect a socket to itself.
+        if connection.getsockname() == connection.getpeername():
+            raise ConnectionRefusedError("Connection refused")
+        _tune(connection)
+        try:
+            seals = shake_hands(connection, token, Role.CLIENT, role)
+        except RefusedError as error:
+            raise RefusedError(f"The {role.name.lower()} at {address} {error}.") from None
+        yield Channel(connection, seals)
+
+
+class Server:
+    """Listens, and runs `handle` in a thread of its own for each peer that proves the token."""
+
+    def __init__(
+        self, address: Address, role: Role, token: bytes, handle: Callable[[Channel], None]
+    ) -> None:
+        self._role, self._token, self._handle = role, token, handle
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        try:
+            self._listener = socket.create_server(address, family=family, backlog=1024)
+        except (OSError, OverflowError) as error:
+            raise WorkersError(
+                f"Cannot listen on {address}: {reason(error).partition(' (while')[0]}. Choose a "
+                "free --port, and a --host that belongs to this machine."
+            ) from None
+        self.address = Address(*self._listener.getsockname()[:2])
+        self._peers: dict[threading.Thread, socket.socket] = {}
+        self._unproven = threading.Semaphore(MAX_UNPROVEN_PEERS)
+        self._closed = False
+        self._acceptor = threading.Thread(target=self._accept, name="feedline-accept", daemon=True)
+        self._acceptor.start()
+
+    def close(self) -> None:
+        self._closed = True
+        hang_up(self._listener)
+        self._acceptor.join(HANDSHAKE_SECONDS)
+        self._listener.close()
+        peers = self._peers.copy()
+        for connection in peers.values():
+            hang_up(connection)
+        for thread in peers:
+            thread.join()
+
+    def _accept(self) -> None:
+        while not self._closed:
+            try:
+                connection, (host, port, *_) = self._listener.accept()
+            except OSError:  # Closed, or out of descriptors for now.
+                time.sleep(0 if self._closed else 0.1)
+                continue
+            if not self._unproven.acquire(blocking=False):
+                connection.close()
+                continue
+            thread = threading.Thread(
+                target=self._serve, args=(connection, Address(host, port)), daemon=True
+            )
+            self._peers[thread] = connection
+            thread.start()
+
+    def _serve(self, connection: socket.socket, peer: Address) -> None:
+        try:
+            try:
+                _tune(connection)
+                seals = shake_hands(connection, self._token, self._role, Role.CLIENT)
+            finally:
+                self._unproven.release()
+            self._handle(Channel(connection, seals))
+        except RefusedError as error:
+            log.warning("Refused %s, which %s.", peer, error)
+        except OSError as error:
+            log.debug("The connection from %s ended: %s.", peer, reason(error))
+        finally:
+            hang_up(connection)
+            connection.close()
+            del self._peers[threading.current_thread()]
+
+
+def _tune(connection: socket.socket) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _TCP_OPTIONS.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

@@ -1,0 +1,115 @@
+"""A worker process: loads one pipeline and answers its requests in order, until hung up on."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from typing import NoReturn
+
+import msgspec
+
+from feedline.core.errors import FeedlineError
+from feedline.pipeline.executor import describe, execute
+from feedline.pipeline.pipeline import Pipeline
+from feedline.service import job
+from feedline.service.channel import Channel
+from feedline.service.messages import Failed, Ready, Work
+from feedline.service.spawn import Seat, Start
+from feedline.service.transport import Outbox
+
+_PR_SET_PDEATHSIG = 1
+_SEAT_PATIENCE_SECONDS = 10.0
+
+
+def main() -> NoReturn:
+    # This works even while users' code holds the GIL. An earlier death shows as a closed socket.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    start = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Start)
+    connection = socket.socket(fileno=start.descriptor)
+    # A child of users' code that kept the socket open would hide this process's death.
+    connection.set_inheritable(False)
+    os.register_at_fork(after_in_child=connection.close)
+    with contextlib.suppress(OSError):
+        _serve(Channel(connection, start.seals), start.seat)
+    _end()
+
+
+def _serve(channel: Channel, seat: Seat | None) -> None:
+    frame = channel.receive()
+    inbox: queue.SimpleQueue[Work] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
+    try:
+        pipeline = job.unpack(frame)
+    except FeedlineError as error:
+        channel.send(Failed(None, _explain(error)))
+        return
+    outbox = Outbox(channel)
+    channel.send(Ready())
+    while True:
+        work = inbox.get()
+        outbox.release(work.released)
+        try:
+            _answer(pipeline, work, outbox, seat)
+        except FeedlineError as error:
+            channel.send(Failed(work.ticket, _explain(error)))
+
+
+def _answer(pipeline: Pipeline, work: Work, outbox: Outbox, seat: Seat | None) -> None:
+    with _seated(seat) if seat else contextlib.nullcontext():
+        began = time.perf_counter()
+        try:
+            value = execute(pipeline, work.request, outbox.allocate)
+        except FeedlineError:
+            raise
+        except Exception as error:
+            raise FeedlineError(
+                f"A worker failed on {describe(work.request)} with {type(error).__name__}: {error}"
+            ) from error
+        seconds = time.perf_counter() - began
+    outbox.send(work.ticket, seconds, value)
+
+
+def _listen(channel: Channel, inbox: queue.SimpleQueue[Work]) -> None:
+    """In a thread, so that a hang-up ends the process even in the middle of a request."""
+    try:
+        while True:
+            inbox.put(channel.expect(Work))
+    finally:
+        _end()
+
+
+@contextlib.contextmanager
+def _seated(seat: Seat) -> Iterator[None]:
+    # The kernel frees a dead holder's lock. A hung holder is waited for only so long.
+    deadline = time.monotonic() + _SEAT_PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            fcntl.lockf(seat.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, seat.number)
+            break
+        except (BlockingIOError, PermissionError):
+            time.sleep(0.002)
+    try:
+        yield
+    finally:
+        fcntl.lockf(seat.descriptor, fcntl.LOCK_UN, 1, seat.number)
+
+
+def _explain(error: FeedlineError) -> str:
+    text = str(error)
+    if error.__cause__ and not isinstance(error.__cause__, FeedlineError):
+        text += "\n\nOn the worker:\n" + "".join(traceback.format_exception(error.__cause__))
+    return text.rstrip().encode(errors="backslashreplace").decode()
+
+
+def _end() -> NoReturn:
+    os.killpg(os.getpid(), signal.SIGKILL)  # This process leads a group of its own.
+    raise SystemExit
