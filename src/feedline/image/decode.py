@@ -1,14 +1,16 @@
 """Whatever holds an image becomes a source: something with a size, whose pixels can be read."""
 
+import ctypes
+import functools
 import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError, _imaging
 
 from feedline.core.errors import SampleError
 from feedline.image import jpeg
@@ -66,7 +68,7 @@ def to_mode(pixels: Pixels, *, gray: bool) -> Pixels:
     return pixels if pixels[0].flags.c_contiguous else np.ascontiguousarray(pixels)
 
 
-def check_size(size: Size) -> None:
+def _check_size(size: Size) -> None:
     if not 0 < size[0] * size[1] <= MAX_PIXELS:
         raise SampleError(
             f"The image is {size[0]:,} high and {size[1]:,} wide, but it must have from 1 to "
@@ -78,7 +80,7 @@ def _open_bytes(data: bytes, exif: bool) -> Source:
     if not data:
         raise SampleError("The image is empty: it has 0 bytes. Replace the file, or leave it out.")
     if data.startswith(jpeg.SIGNATURE) and (source := jpeg.open_jpeg(data)):
-        check_size(source.size)
+        _check_size(source.size)
         if not exif:
             return source
         with _pillow_guard():
@@ -128,13 +130,22 @@ def _pillow_guard() -> Iterator[None]:
         ) from error
 
 
+@functools.cache
+def _silence_libtiff() -> None:
+    """It prints the errors that Pillow then raises, and Pillow has no switch for that."""
+    with suppress(OSError, AttributeError):  # Some builds do not show its functions.
+        ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)
+
+
 def _open(data: bytes) -> Image.Image:
     Image.init()
     return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
 def _load(image: Image.Image) -> Pixels:
-    check_size((image.height, image.width))
+    _check_size((image.height, image.width))
+    if image.format == "TIFF":
+        _silence_libtiff()
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip.
         levels = np.asarray(image).astype(np.int32).clip(0, 65535)
         return np.atleast_3d(((levels + 128) // 257).astype(np.uint8))

@@ -4,6 +4,7 @@
 
 #ifdef HAVE_AVX2
 #include <immintrin.h>
+#include <string.h>
 
 #define AVX2 __attribute__((target("avx2")))
 
@@ -13,6 +14,11 @@ AVX2 static inline __m256i load_halves(const void *low, const void *high)
 {
     return _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_loadu_si128(low)),
                                    _mm_loadu_si128(high), 1);
+}
+
+AVX2 static inline __m256i pick(__m256i bytes, __m256i places)
+{
+    return _mm256_shuffle_epi8(bytes, places);
 }
 
 AVX2 static inline __m256i add_products(__m256i sums, __m256i pairs, __m256i weights)
@@ -43,10 +49,10 @@ AVX2 void avx2_across_rgb(uint8_t *restrict out, const uint8_t *line, const Weig
             __m256i w = load(weights_at(table, x, tap));
             __m256i a = load_halves(line + 3 * (starts[0] + tap), line + 3 * (starts[2] + tap));
             __m256i b = load_halves(line + 3 * (starts[1] + tap), line + 3 * (starts[3] + tap));
-            even = add_products(even, _mm256_shuffle_epi8(a, taps01), _mm256_shuffle_epi32(w, 0x00));
-            even = add_products(even, _mm256_shuffle_epi8(a, taps23), _mm256_shuffle_epi32(w, 0x55));
-            odd = add_products(odd, _mm256_shuffle_epi8(b, taps01), _mm256_shuffle_epi32(w, 0xAA));
-            odd = add_products(odd, _mm256_shuffle_epi8(b, taps23), _mm256_shuffle_epi32(w, 0xFF));
+            even = add_products(even, pick(a, taps01), _mm256_shuffle_epi32(w, 0x00));
+            even = add_products(even, pick(a, taps23), _mm256_shuffle_epi32(w, 0x55));
+            odd = add_products(odd, pick(b, taps01), _mm256_shuffle_epi32(w, 0xAA));
+            odd = add_products(odd, pick(b, taps23), _mm256_shuffle_epi32(w, 0xFF));
         }
         __m256i words = narrow(even, odd, shift);
         __m128i bytes =
@@ -59,7 +65,9 @@ AVX2 void avx2_across_rgb(uint8_t *restrict out, const uint8_t *line, const Weig
 AVX2 static inline void add_rows(__m256i sums[4], __m256i a, __m256i b, const int16_t *weights)
 {
     const __m256i zero = _mm256_setzero_si256();
-    __m256i w = _mm256_broadcastd_epi32(_mm_loadu_si32(weights));
+    int32_t both;
+    memcpy(&both, weights, sizeof both);
+    __m256i w = _mm256_set1_epi32(both);
     __m256i low = _mm256_unpacklo_epi8(a, b), high = _mm256_unpackhi_epi8(a, b);
     sums[0] = add_products(sums[0], _mm256_unpacklo_epi8(low, zero), w);
     sums[1] = add_products(sums[1], _mm256_unpackhi_epi8(low, zero), w);
