@@ -1,0 +1,241 @@
+import io
+import random
+import re
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import simplejpeg
+from image.pictures import by_pillow, difference, draw, encode, noise
+from PIL import ExifTags, Image, ImageFile, ImageOps
+
+from feedline.core.errors import SampleError
+from feedline.image import CenterCrop, RandomCrop, RandomResizedCrop, Resize
+from feedline.image.geometry import Box
+from feedline.image.jpeg import open_jpeg
+
+PICTURE = noise(75, 53, 3)
+JPEG = encode(PICTURE, "JPEG")
+RESTARTS = encode(PICTURE, "JPEG", restart_marker_rows=1)
+PROGRESSIVE = encode(PICTURE, "JPEG", progressive=True)
+CMYK = encode(Image.fromarray(PICTURE).convert("CMYK"), "JPEG")
+PNG = encode(PICTURE, "PNG")
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_printed(capfd):
+    yield
+    assert capfd.readouterr().err == ""
+
+
+def insert(data, position, extra):
+    return data[:position] + extra + data[position:]
+
+
+def overwrite(data, position, new):
+    return data[:position] + new + data[position + len(new) :]
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_every_kind_of_file_matches_pillow(shared_data, mode):
+    paths = sorted((shared_data / "images").iterdir())
+    assert len(paths) == 20
+    for path in paths:
+        image = Image.open(path)
+        ours = draw(path.read_bytes(), gray=mode == "L")
+        assert np.array_equal(draw(image, gray=mode == "L"), ours), path.name
+        if image.mode.startswith("I"):
+            image = Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
+        image.info.pop("transparency", None)
+        assert difference(ours, image.convert(mode)).max() == 0, path.name
+
+
+def test_16_bit_grey_is_scaled(shared_data):
+    ours = draw((shared_data / "images" / "hopper_16bit.pgm").read_bytes())
+    assert ours.mean() == pytest.approx(84.2, abs=0.5)
+    ramp = encode(np.array([[0, 257, 32896, 65535]], np.uint16), "PNG")
+    assert draw(ramp, gray=True).ravel().tolist() == [0, 1, 128, 255]
+
+
+@pytest.mark.parametrize("format", ["AVIF", "BMP", "GIF", "JPEG2000", "QOI", "TGA", "TIFF"])
+def test_other_formats(format):
+    data = encode(PICTURE, format)
+    assert np.array_equal(draw(data), by_pillow(data))
+
+
+@pytest.mark.parametrize("kind", [bytearray, memoryview])
+def test_buffers_are_read_and_left_unchanged(kind):
+    value = kind(JPEG)
+    assert np.array_equal(draw(value, CenterCrop(8)), draw(JPEG, CenterCrop(8)))
+    assert value == JPEG
+
+
+@pytest.mark.parametrize("gray", [False, True])
+@pytest.mark.parametrize("channels", [(), (1,), (3,), (4,)])
+@pytest.mark.parametrize(
+    "lay_out",
+    [np.asarray, np.asfortranarray, np.flipud, np.fliplr, lambda a: np.broadcast_to(a[0], a.shape)],
+)
+def test_arrays_of_any_layout(lay_out, channels, gray):
+    array = lay_out(noise(20, 30, *channels))
+    image = Image.fromarray(array.squeeze()).convert("L" if gray else "RGB")
+    assert difference(draw(array, gray=gray), image).max() == 0
+    assert np.array_equal(draw(array, Resize(9), gray=gray), draw(image, Resize(9), gray=gray))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(
+    ("format", "mode"),
+    [("JPEG", "RGB"), ("JPEG", "CMYK"), ("PNG", "RGB"), ("WEBP", "RGB"), ("TIFF", "RGB")],
+)
+def test_exif_turns_an_image_only_when_asked(format, mode, orientation):
+    image, exif = Image.fromarray(PICTURE).convert(mode), Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    data = encode(image, format, exif=exif)
+    upright = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB"))
+    assert np.array_equal(draw(data), by_pillow(encode(image, format)))
+    assert np.array_equal(draw(data, exif=True), upright)
+    assert np.array_equal(draw(Image.open(io.BytesIO(data)), exif=True), upright)
+    crop = RandomResizedCrop(16)
+    assert np.array_equal(draw(data, crop, exif=True), draw(upright, crop))
+
+
+@pytest.mark.parametrize("exif", [b"Exif\0\0nonsense", b"Exif\0\0II*\0\x08\0\0\0\x09\0"])
+def test_broken_exif_is_ignored(exif, recwarn):
+    assert np.array_equal(draw(encode(PICTURE, "JPEG", exif=exif), exif=True), by_pillow(JPEG))
+    assert not recwarn
+
+
+def test_part_of_a_photograph_equals_the_full_decode(photographs):
+    for number, path in enumerate(photographs):
+        data, chance = path.read_bytes(), random.Random(number).random
+        source, full = open_jpeg(data), simplejpeg.decode_jpeg(data)
+        for _ in range(4):
+            box = RandomResizedCrop(1).box(source.size, chance)
+            assert (source.read(box) == box.of(full)).all(), (path.name, box)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(
+            pytest.param(simplejpeg.encode_jpeg(PICTURE, colorsubsampling=name), id=name)
+            for name in ("444", "422", "420", "440", "411", "Gray")
+        ),
+        pytest.param(RESTARTS, id="restarts"),
+        pytest.param(encode(PICTURE, "JPEG", restart_marker_blocks=3), id="restarts within rows"),
+        pytest.param(encode(PICTURE, "JPEG", optimize=True), id="optimised"),
+        pytest.param(encode(PICTURE, "JPEG", keep_rgb=True), id="stored as RGB"),
+        pytest.param(encode(PICTURE[:, :3], "JPEG"), id="narrow"),
+        pytest.param(PROGRESSIVE, id="progressive"),
+    ],
+)
+def test_stopping_at_any_row_equals_the_full_decode(data):
+    source, full = open_jpeg(data), simplejpeg.decode_jpeg(data)
+    height, width = source.size
+    for rows in range(1, height + 1):
+        assert (source.read(Box(0, 0, rows, width)) == full[:rows]).all(), rows
+
+
+def test_rows_below_the_crop_are_not_decoded(monkeypatch):
+    heights, decode = [], simplejpeg.decode_jpeg
+
+    def spy(data, *args, **options):
+        heights.append(simplejpeg.decode_jpeg_header(data)[0])
+        return decode(data, *args, **options)
+
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", spy)
+    draw(JPEG, CenterCrop(5))
+    assert heights == [35 + 5 + 2]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pytest.param(JPEG + b"trailing \xff garbage", id="after the end"),
+        pytest.param(JPEG + RESTARTS[:900], id="half of a second image"),
+        pytest.param(insert(JPEG, -2, bytes(40)), id="before the end"),
+        pytest.param(insert(JPEG, JPEG.index(b"\xff\xc0"), b"junk"), id="in the header"),
+        pytest.param(insert(JPEG, JPEG.index(b"\xff\xc0"), b"\xff\xff"), id="fill bytes"),
+        pytest.param(insert(RESTARTS, RESTARTS.index(b"\xff\xd0"), bytes(40)), id="at a restart"),
+        pytest.param(overwrite(JPEG, JPEG.index(b"JFIF") + 5, b"\x07"), id="JFIF version"),
+        pytest.param(overwrite(JPEG, JPEG.index(b"\xff\xda") + 12, b"\0"), id="scan parameters"),
+    ],
+)
+def test_harmless_oddities_decode(data):
+    assert np.array_equal(draw(data), by_pillow(data))
+    assert np.array_equal(draw(data, CenterCrop(20)), draw(by_pillow(data), CenterCrop(20)))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [JPEG, RESTARTS, PROGRESSIVE, CMYK, encode(PICTURE, "JPEG", comment=JPEG)],
+    ids=["plain", "restarts", "progressive", "CMYK", "with a thumbnail"],
+)
+def test_a_truncated_jpeg_is_refused_whatever_the_crop(data, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)  # Many programs set this.
+    for length in range(3, len(data)):
+        with pytest.raises(SampleError, match="truncated"):
+            draw(data[:length], RandomCrop(4), key=length)
+
+
+def png_that_claims(side):
+    header = b"IHDR" + side.to_bytes(4) * 2 + PNG[24:29]
+    return overwrite(PNG, 12, header + zlib.crc32(header).to_bytes(4))
+
+
+BAD = {
+    "empty": (b"", "0 bytes"),
+    "text": (b"<html>404</html>", "not a readable image"),
+    "EPS": (encode(PICTURE, "EPS"), "not a readable image"),
+    "cut PNG": (PNG[:2000], "truncated"),
+    "cut WebP": (encode(PICTURE, "WEBP")[:500], "cannot be decoded"),
+    "corrupt TIFF": (
+        overwrite(encode(PICTURE, "TIFF", compression="tiff_lzw"), 100, b"\xff" * 500),
+        "cannot be decoded",
+    ),
+    "JPEG with a hole": (JPEG[:1000] + JPEG[-300:], "damaged"),
+    "JPEG with no frame": (JPEG.replace(b"\xff\xc0", b"\xff\xfe"), "not a readable image"),
+    "huge JPEG": (overwrite(JPEG, JPEG.index(b"\xff\xc0") + 5, b"\xf0\0\xf0\0"), "pixels"),
+    "huge PNG": (png_that_claims(60_000), "pixels"),
+    "None": (None, "type NoneType"),
+    "str": ("cat.jpg", "read the file"),
+    "path": (Path("cat.jpg"), "read the file"),
+    "floats": (np.zeros((4, 4, 3), np.float32), "float32"),
+    "channels first": (noise(3, 8, 8), r"\(3, 8, 8\)"),
+    "flat array": (noise(12), r"\(12,\)"),
+    "empty array": (noise(0, 4, 3), r"\(0, 4, 3\)"),
+    "empty image": (Image.new("RGB", (0, 0)), "pixels"),
+}
+
+
+@pytest.mark.parametrize(("value", "cause"), BAD.values(), ids=BAD)
+def test_a_bad_sample_is_refused_with_cause_and_fix(value, cause):
+    with pytest.raises(SampleError, match=cause) as caught:
+        draw(value)
+    assert re.fullmatch(r"[A-Z].+\. [A-Z].+\.", str(caught.value))
+
+
+def test_a_sliver_is_resized_only_where_it_is_kept():
+    sliver = np.full((1, 60_000), 9, np.uint8)
+    assert (draw(sliver, Resize(256), CenterCrop(224)) == 9).all()
+    for ops in ([Resize(256)], [Resize(20_000), CenterCrop(224)]):
+        with pytest.raises(SampleError, match="too large"):
+            draw(sliver, *ops)
+
+
+@pytest.mark.parametrize("data", [JPEG, RESTARTS, PROGRESSIVE, CMYK, PNG], ids=range(5))
+def test_random_damage_gives_repeatable_pixels_or_a_sample_error(data):
+    def outcome(damaged, key):
+        try:
+            return draw(damaged, RandomResizedCrop(16), key=key).tobytes()
+        except SampleError as error:
+            return str(error)
+
+    rng = random.Random(0)
+    for key in range(300):
+        damaged = overwrite(data, rng.randrange(rng.choice([700, len(data)])), rng.randbytes(1))
+        first = outcome(damaged, key)
+        draw(encode(noise(75, 53, 3, seed=key), "JPEG"))  # Leaves other pixels in freed memory.
+        assert outcome(damaged, key) == first

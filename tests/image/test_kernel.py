@@ -1,0 +1,166 @@
+import itertools
+import random
+import subprocess
+import sysconfig
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from image.pictures import FILTERS, difference, noise
+from PIL import Image
+
+from feedline.image import _kernel
+
+HERE = Path(__file__).parent
+KERNEL = HERE.parents[1] / "src" / "feedline" / "image" / "kernel"
+STRICT = ["-std=c11", "-Wall", "-Wextra", "-Werror"]
+
+
+def resample(source, y, x, interpolation, flip=False, path=None):
+    target = np.empty((y[3], x[3], source.shape[2]), np.uint8)
+    _kernel.resample(source, target, y, x, interpolation, flip, path)
+    return target
+
+
+@pytest.fixture(scope="module")
+def jobs():
+    """Single pixels, extreme ratios, and every remainder of a vector's width."""
+    rng = random.Random(0)
+
+    def part(length, scaled):
+        first = rng.randrange(scaled)
+        return length, scaled, first, rng.randint(1, min(scaled - first, 300))
+
+    edges = [(n, m, 0, m) for n, m in itertools.product([1, 2, 3, 5, 33], repeat=2)]
+    extremes = [(70_000, 1, 0, 1), (9_000, 7, 0, 7), (1, 3_000, 0, 3_000)]
+    extremes += [part(3, _kernel.MAX_SIDE), part(_kernel.MAX_SIDE, _kernel.MAX_SIDE - 1)]
+    pairs = list(itertools.product(edges, repeat=2))
+    for extreme, edge in itertools.product(extremes, edges[::3]):
+        pairs += [(extreme, edge), (edge, extreme)]
+    for width in range(1, 100):
+        pairs += [(part(40, 17), (rng.randint(1, 300), width, 0, width))]
+    pairs += [[part(rng.randint(1, 300), rng.randint(1, 300)) for _ in "yx"] for _ in range(300)]
+
+    made = []
+    for seed, (y, x) in enumerate(pairs):
+        interpolation = rng.choice(list(FILTERS))
+        shape = [_kernel.reach(axis, interpolation)[1] for axis in (y, x)]
+        source = noise(*shape, rng.choice([1, 3, 3]), seed=seed)
+        source = source // 128 * 255 if seed % 2 else source  # Hard edges make cubics overshoot.
+        made.append((source, y, x, interpolation, rng.random() < 0.5))
+    return made
+
+
+def check_driver(command, jobs):
+    given = b"".join(
+        np.array([*y, *x, source.shape[2], 1 + (name == "bicubic"), flip], np.int64).tobytes()
+        + source.tobytes()
+        for source, y, x, name, flip in jobs
+    )
+    result = subprocess.run(command, input=given, capture_output=True)
+    assert (result.returncode, result.stderr.decode()) == (0, "")
+    expected = b"".join(resample(*job, "portable").tobytes() for job in jobs)
+    assert np.array_equal(np.frombuffer(result.stdout, np.uint8), np.frombuffer(expected, np.uint8))
+
+
+def build_driver(compiler, folder, *flags):
+    sources = [path for path in KERNEL.glob("*.c") if path.name != "module.c"]
+    command = [compiler, *STRICT, *flags, f"-I{KERNEL}", HERE / "driver.c", *sources]
+    subprocess.run([*command, "-o", folder / "driver"], check=True)
+    return folder / "driver"
+
+
+def test_vector_paths_give_the_portable_bytes(jobs):
+    *vector_paths, portable = _kernel.paths()
+    if not vector_paths:
+        pytest.skip("This processor has no vector path")
+    for job, path in itertools.product(jobs, vector_paths):
+        assert np.array_equal(resample(*job, path), resample(*job, portable)), job[1:]
+
+
+def test_neon_gives_the_portable_bytes(jobs, program, tmp_path):
+    flags = ["-O3", "-static", "-ffp-contract=fast"]
+    driver = build_driver(program("aarch64-linux-gnu-gcc"), tmp_path, *flags)
+    for path in ("neon", "portable"):
+        check_driver([program("qemu-aarch64"), driver, path], jobs)
+
+
+def test_sanitizers_find_nothing(jobs, program, tmp_path):
+    flags = ["-O1", "-g", "-fsanitize=address,undefined,float-cast-overflow"]
+    driver = build_driver(program("gcc"), tmp_path, *flags, "-fno-sanitize-recover=all")
+    for path in _kernel.paths():
+        check_driver([driver, path], jobs)
+
+
+def test_the_module_compiles_without_warnings_on_the_stable_abi(program):
+    flags = ["-fsyntax-only", "-DPy_LIMITED_API=0x030B0000", f"-I{sysconfig.get_path('include')}"]
+    subprocess.run([program("gcc"), *STRICT, *flags, KERNEL / "module.c"], check=True)
+
+
+def test_flat_stays_flat(jobs):
+    for source, *rest in jobs:
+        assert (resample(np.full_like(source, 255), *rest) == 255).all(), rest
+
+
+@pytest.mark.parametrize("interpolation", FILTERS)
+def test_any_ratio_matches_pillow(interpolation):
+    for length, scaled in itertools.product([*range(1, 20), 255, 256, 4_001], repeat=2):
+        row = noise(1, length, 3, seed=scaled) // 128 * 255
+        ours = resample(row, (1, 1, 0, 1), (length, scaled, 0, scaled), interpolation)
+        theirs = Image.fromarray(row).resize((scaled, 1), FILTERS[interpolation])
+        assert difference(ours, theirs).max() <= 1, (length, scaled)
+
+
+@pytest.mark.parametrize("interpolation", FILTERS)
+@pytest.mark.parametrize("columns", [70, 400], ids=["down first", "across first"])
+def test_a_window_is_exactly_that_part_of_the_whole(interpolation, columns):
+    source = noise(90, columns, 3)
+    whole = resample(source, (90, 31, 0, 31), (columns, 101, 0, 101), interpolation)
+    for first in range(25):
+        y, x = (90, 31, first, 7), (columns, 101, 4 * first, 5)
+        (top, height), (left, width) = (_kernel.reach(axis, interpolation) for axis in (y, x))
+        part = resample(source[top:, left:][:height, :width], y, x, interpolation, flip=True)
+        assert np.array_equal(part[:, ::-1], whole[first:, 4 * first :][:7, :5])
+
+
+def test_other_threads_run_meanwhile():
+    source, target = np.full((3000, 3000, 3), 9, np.uint8), np.zeros((2999, 2999, 3), np.uint8)
+    axis = (3000, 2999, 0, 2999)
+    arguments = (source, target, axis, axis, "bicubic", False, "portable")
+    thread = threading.Thread(target=_kernel.resample, args=arguments)
+    thread.start()
+    seen = set()
+    while thread.is_alive():
+        seen.add(tuple(target[::2998, 0, 0].tolist()))
+    assert (9, 0) in seen  # The first row was written, and the last not yet.
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"source": noise(7, 8, 3)},
+        {"source": noise(8, 8)},
+        {"source": noise(8, 8, 4), "target": noise(4, 4, 4)},
+        {"source": noise(8, 16, 3)[:, ::2]},
+        {"source": noise(8, 8, 3)[:, :, ::-1]},
+        {"source": noise(8, 8, 3).view(np.int8)},
+        {"source": bytes(192)},
+        {"target": noise(4, 3, 3)},
+        {"target": noise(4, 4, 1)},
+        {"target": np.broadcast_to(noise(4, 3), (4, 4, 3))},
+        {"y": (8, 4, 1, 4)},
+        {"y": (8, 4, -1, 4)},
+        {"y": (8, 0, 0, 0)},
+        {"x": (2**62, 4, 0, 4)},
+        {"x": (8, 4, 0)},
+        {"interpolation": "nearest"},
+        {"path": "mmx"},
+    ],
+)
+def test_bad_arguments_are_refused(change):
+    good = {"source": noise(8, 8, 3), "target": noise(4, 4, 3), "y": (8, 4, 0, 4)}
+    good |= {"x": (8, 4, 0, 4), "interpolation": "bilinear", "flip": False, "path": None}
+    _kernel.resample(*good.values())
+    with pytest.raises((ValueError, TypeError)):
+        _kernel.resample(*(good | change).values())
