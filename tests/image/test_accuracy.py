@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import timm
 import torch
-from image.pictures import FILTERS, difference, draw
 from PIL import Image
 from torchvision import transforms
 
 from feedline.image import CenterCrop, RandomResizedCrop, Resize
+from image.pictures import FILTERS, difference, draw
 
 
 @pytest.mark.parametrize("interpolation", FILTERS)

@@ -1,19 +1,21 @@
 import io
 import random
 import re
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import simplejpeg
-from image.pictures import by_pillow, difference, draw, encode, noise
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from feedline.core.errors import SampleError
 from feedline.image import CenterCrop, RandomCrop, RandomResizedCrop, Resize
 from feedline.image.geometry import Box
 from feedline.image.jpeg import open_jpeg
+from image.pictures import by_pillow, difference, draw, encode, noise
 
 PICTURE = noise(75, 53, 3)
 JPEG = encode(PICTURE, "JPEG")
@@ -215,6 +217,20 @@ def test_a_bad_sample_is_refused_with_cause_and_fix(value, cause):
     with pytest.raises(SampleError, match=cause) as caught:
         draw(value)
     assert re.fullmatch(r"[A-Z].+\. [A-Z].+\.", str(caught.value))
+
+
+def test_what_pillow_logs_is_not_printed():
+    """In a process of its own, since pytest handles all logging."""
+    samples_per_pixel = b"\x15\x01\x03\0\x01\0\0\0"
+    data = encode(PICTURE, "TIFF").replace(samples_per_pixel + b"\x03", samples_per_pixel + b"\xff")
+    code = """if True:
+        import sys, feedline.core.errors, feedline.image.render
+        try:
+            feedline.image.render.render(sys.stdin.buffer.read(), (), 0, gray=False, exif=False)
+        except feedline.core.errors.SampleError:
+            print("refused")"""
+    result = subprocess.run([sys.executable, "-c", code], input=data, capture_output=True)
+    assert (result.stdout, result.stderr) == (b"refused\n", b"")
 
 
 def test_a_sliver_is_resized_only_where_it_is_kept():

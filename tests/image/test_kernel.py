@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from image.pictures import FILTERS, difference, noise
 from PIL import Image
 
 from feedline.image import _kernel
+from image.pictures import FILTERS, difference, noise
 
 HERE = Path(__file__).parent
 KERNEL = HERE.parents[1] / "src" / "feedline" / "image" / "kernel"

@@ -11,7 +11,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from image.pictures import FILTERS, difference, draw, noise
 from PIL import Image
 from torchvision import transforms
 from torchvision.transforms import functional
@@ -29,6 +28,7 @@ from feedline.image import (
 )
 from feedline.image.decode import Decoded
 from feedline.image.ops import output_size
+from image.pictures import FILTERS, difference, draw, noise
 
 sides = st.integers(1, 48)
 sizes = sides | st.tuples(sides, sides)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import io
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,6 +22,9 @@ MAX_PIXELS = 178_956_970
 
 # A list of those allowed, since EPS runs Ghostscript, and other formats may wrap an EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "QOI", "TGA")
+
+# Pillow logs some errors before it raises them. With no handler at all, Python would print those.
+logging.getLogger("PIL").addHandler(logging.NullHandler())
 
 
 class Source(Protocol):
