@@ -14,6 +14,8 @@ _EMPTY_BLOCK = bytes(BLOCK)
 _REGULAR = b"0\x007"
 _WITHOUT_DATA = b"123456"  # Links, devices, folders and pipes.
 _MAX_EXTENSION_BYTES = 1 << 20
+_RECORD = 20 * BLOCK  # Archivers pad to this, so an archive that is joined on starts at one.
+_MAX_PADDING = 2 << 20
 _COMPRESSIONS = {
     b"\x1f\x8b": "gzip",
     b"BZh": "bzip2",
@@ -32,15 +34,19 @@ class Member(NamedTuple):
 
 def members(file: BinaryIO, length: int, path: str) -> Iterator[Member]:
     """The regular files, in order. Archives that were joined end to end are read as one."""
-    offset, ended = 0, False
+    offset = zeros = 0
     overrides: dict[bytes, bytes] = {}  # What extension records say of the next member.
     while offset < length:
         file.seek(offset)
         blocks = file.read(2 * BLOCK)
         header, start = blocks[:BLOCK], offset + BLOCK
         if header == _EMPTY_BLOCK[: len(header)] and not overrides:
-            offset, ended = start, ended or len(header) == BLOCK
-            continue
+            offset, zeros = start, zeros + len(header)
+            if zeros <= _MAX_PADDING:
+                continue
+        # Zeros that are no archive's end are a hole, as a download that stopped leaves.
+        if zeros > _MAX_PADDING or (zeros and (offset % _RECORD or zeros < 2 * BLOCK)):
+            raise _damaged(path, offset - zeros)
         try:
             name, size, kind = _parse_header(header)
             if kind in b"Lx" and size <= _MAX_EXTENSION_BYTES:
@@ -62,8 +68,8 @@ def members(file: BinaryIO, length: int, path: str) -> Iterator[Member]:
             yield Member(name, start, size, blocks[BLOCK : BLOCK + size])
         if kind not in b"LKxg":
             overrides = {}
-        offset, ended = start + size + -size % BLOCK, False
-    if not ended:
+        offset, zeros = start + size + -size % BLOCK, 0
+    if zeros < BLOCK:
         raise _cut_short(path, length, "with no end-of-archive mark")
 
 
@@ -109,12 +115,17 @@ def _unreadable(path: str, offset: int, header: bytes) -> FeedlineError:
                     f"{path} is compressed with {compression}, so samples cannot be read out of "
                     "order. Decompress it to a plain tar."
                 )
-    if len(header) < BLOCK:
+    # A short file may be a cut header, in which the name is followed by zeros.
+    if len(header) < BLOCK and (offset or b"\0" in header):
         return _cut_short(path, offset + len(header), "inside a header")
     if offset == 0:
         return FeedlineError(
-            f"{path} is not a tar archive: it starts with {header[:16]!r}. Name only the shards."
+            f"{path} is not a tar archive: it starts with {header[:32]!r}. Name only the shards."
         )
+    return _damaged(path, offset)
+
+
+def _damaged(path: str, offset: int) -> FeedlineError:
     return FeedlineError(f"{path} is damaged at byte {offset:,}. Copy or write it again.")
 
 

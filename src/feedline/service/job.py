@@ -1,10 +1,14 @@
 """A pipeline packed for workers: the user's modules, the pickle, and the pickle's large arrays."""
 
 import functools
+import io
+import marshal
 import os
 import pickle
 import sys
 import weakref
+from types import CodeType
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -20,19 +24,27 @@ from feedline.service.messages import Load
 _ALIGNMENT = 64
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        # Cloudpickle would drop the file's name, and a worker's traceback would point nowhere.
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 class Job:
     """A snapshot, so a worker started later runs what the first ones do. Local ones share it."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         arrays: list[pickle.PickleBuffer] = []
         try:
-            pickled = cloudpickle.dumps(pipeline, protocol=5, buffer_callback=arrays.append)
+            _Pickler(file := io.BytesIO(), 5, arrays.append).dump(pipeline)
         except Exception as error:
             raise WorkersError(
                 f"The pipeline cannot be sent to workers: {error}. Open files, locks and "
                 "connections inside the function that uses them, or pass workers=0."
             ) from error
-        contents = [pickle.dumps(user_code.collect()), pickled, *(a.raw() for a in arrays)]
+        contents = [pickle.dumps(user_code.collect()), file.getbuffer(), *(a.raw() for a in arrays)]
         self._sections, size = [], 0
         for content in contents:
             self._sections.append((size, size + len(content)))

@@ -1,0 +1,95 @@
+"""What many tests share. Workers import it along with the tests' functions, so it stays light."""
+
+import hashlib
+import io
+import os
+import socket
+import subprocess
+import sys
+import tarfile
+import time
+
+import numpy as np
+import psutil
+
+import feedline as fl
+
+
+def numbers(count):
+    return fl.arrays({"id": np.arange(count)})
+
+
+def run(data, epochs=1, **options):
+    """Every batch of some epochs, by default made in this process."""
+    if "service" not in options:
+        options.setdefault("workers", 0)
+    with fl.Loader(data, **options) as loader:
+        return [batch for _ in range(epochs) for batch in loader]
+
+
+def ids(batches):
+    return [np.asarray(batch["id"]).tolist() for batch in batches]
+
+
+def frozen(value):
+    """A comparable form that tells apart types, dtypes, shapes and bytes."""
+    if isinstance(value, np.ndarray | np.generic):
+        digest = hashlib.sha256(value.tobytes()).hexdigest()
+        return (type(value).__name__, value.dtype.str, value.shape, digest)
+    if isinstance(value, dict):
+        return ("dict", [(name, frozen(item)) for name, item in value.items()])
+    if isinstance(value, list | tuple):
+        return (type(value).__name__, [frozen(item) for item in value])
+    return (type(value).__name__, value)
+
+
+def write_tar(path, files, **options):
+    with tarfile.open(path, "w", **options) as archive:
+        for name, data in files.items() if isinstance(files, dict) else files:
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return path
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def worker_processes(pid=None):
+    found = []
+    for child in psutil.Process(pid).children(recursive=True):
+        try:
+            if "feedline.service.process" in " ".join(child.cmdline()):
+                found.append(child)
+        except psutil.NoSuchProcess:
+            pass
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def python(*arguments, env=(), prefix=(), **options):
+    """Start Python, with its output as text in a pipe."""
+    return subprocess.Popen(
+        [*prefix, sys.executable, *map(str, arguments)],
+        env={**os.environ, **dict(env)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        **options,
+    )

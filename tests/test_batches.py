@@ -1,0 +1,178 @@
+"""What a batch holds, and who owns it."""
+
+import collections
+import gc
+import os
+import resource
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+import feedline as fl
+from support import frozen, numbers, run, worker_processes
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+def large(sample):
+    return {"id": sample["id"], "x": np.full(100_000, sample["id"], np.int32)}
+
+
+def rich_sample(i):
+    return {
+        "int": i,
+        "float": i / 2,
+        "bool": bool(i),
+        "scalar": np.float16(i),
+        "numbers": [i, 2],
+        "grid": [[i, 0.5], [1, 2]],
+        "big_endian": np.array([i], ">i4"),
+        "strided": np.arange(40_000, dtype=np.int32).reshape(200, 200).T + i,
+        "empty": np.zeros((0, 3), np.float32),
+        "picture": Image.new("L", (3, 2), i),
+        "text": "é\udcff" * i,
+        "bytes": b"x" * i,
+        "none": None,
+        "words": ["a"] * i,
+        "nested": (Pair(i, {7: "deep"}),),
+    }
+
+
+def test_every_kind_of_field_is_batched_alike_everywhere(anywhere):
+    (batch,) = run(fl.source(range(2)).map(rich_sample).batch(2), **anywhere)
+    expected = {
+        "int": np.array([0, 1], np.int64),
+        "float": np.array([0, 0.5]),
+        "bool": np.array([False, True]),
+        "scalar": np.array([0, 1], np.float16),
+        "numbers": np.array([[0, 2], [1, 2]]),
+        "grid": np.array([[[0, 0.5], [1, 2]], [[1, 0.5], [1, 2]]]),
+        "big_endian": np.array([[0], [1]], np.int32),
+        "strided": np.stack([rich_sample(i)["strided"] for i in range(2)]),
+        "empty": np.zeros((2, 0, 3), np.float32),
+        "picture": np.array([np.zeros((2, 3)), np.ones((2, 3))], np.uint8),
+        "text": ["", "é\udcff"],
+        "bytes": [b"", b"x"],
+        "none": [None, None],
+        "words": [[], ["a"]],
+        "nested": (Pair(np.array([0, 1]), {7: ["deep", "deep"]}),),
+    }
+    assert frozen(batch) == frozen(expected)
+    assert batch["nested"][0].left.tolist() == [0, 1]
+    arrays = [value for value in batch.values() if isinstance(value, np.ndarray)]
+    assert all(a.flags.writeable and a.flags.c_contiguous and a.flags.aligned for a in arrays)
+
+
+def test_lone_samples_keep_their_types_everywhere(anywhere):
+    data = fl.source(range(100)).map(lambda i: {**rich_sample(i), "huge": -(2**70) - i})
+    samples = run(data, **anywhere)
+    assert frozen(samples) == frozen(run(data))
+    assert frozen([samples[3][name] for name in ("int", "scalar", "numbers", "huge")]) == frozen(
+        [3, np.float16(3), [3, 2], -(2**70) - 3]
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ([np.zeros(2), np.zeros(3)], r"sample 1: field 'a\.b' has shape \(3,\).*\(2,\).*collate="),
+        ([[1, 2], [1]], r"sample 1: field 'a\.b' has shape \(1,\)"),
+        ([[1, 2], []], r"sample 1: field 'a\.b' has shape \(0,\)"),
+        ([1, "one"], r"sample 1: field 'a\.b' is of type str"),
+        ([{"x": 1}, {"y": 1}], r"sample 1: field 'a\.b' is a mapping of \['y'\]"),
+        ([(1,), (1, 2)], r"sample 1: field 'a\.b' is a tuple of 2"),
+        ([{1}, {2}], r"sample 0: field 'a\.b' holds set"),
+        ([1, 2**70], "sample 1.*beyond 64 bits"),
+        ([-1, 2**63 + 1], "sample 1.*no type holds both"),
+        ([np.array([object()])] * 2, "dtype object"),
+    ],
+)
+def test_what_cannot_be_stacked_is_refused_by_sample_and_field(values, message):
+    with pytest.raises(fl.FeedlineError, match=message):
+        run(fl.source([{"a": {"b": value}} for value in values]).batch(2))
+
+
+def test_to_torch_gives_tensors_and_takes_them():
+    import torch
+
+    data = fl.source(torch.utils.data.TensorDataset(torch.arange(6.0).reshape(3, 2)))
+    (batch,) = run(data.map(lambda row: {"x": row[0], "name": "n"}).batch(3), to="torch")
+    assert torch.equal(batch["x"], torch.arange(6.0).reshape(3, 2))
+    assert batch["name"] == ["n"] * 3
+    with pytest.raises(fl.FeedlineError, match=r"field 'x' holds a tensor of torch\.bfloat16"):
+        run(data.map(lambda row: {"x": row[0].bfloat16()}).batch(3))
+
+
+def test_kept_batches_never_change_and_outlive_the_loader(anywhere):
+    with fl.Loader(numbers(300).map(large).batch(2), to="torch", **anywhere) as loader:
+        before = psutil.Process().num_fds()
+        # Only a view is kept, and of more batches than there are slots.
+        kept = [batch["x"][1, ::1000] for batch in loader]
+        assert psutil.Process().num_fds() - before < 20
+    gc.collect()
+    assert [set(view.tolist()) for view in kept] == [{n} for n in range(1, 300, 2)]
+
+
+def test_shared_memory_is_used_and_reused():
+    def mappings():
+        return [m for m in psutil.Process().memory_maps(grouped=False) if "feedline" in m.path]
+
+    gc.collect()
+    with fl.Loader(numbers(400).map(large).batch(2), workers=1) as loader:
+        addresses, labels = set(), []
+        for batch in loader:
+            addresses.add(batch["x"].ctypes.data)
+            labels.append(batch["id"])  # Keeping a small field must not pin the large one.
+            batch["x"][:] = -1
+        shared = {int(m.addr.split("-")[0], 16) for m in mappings() if "memfd" in m.path}
+    assert addresses <= shared
+    assert len(addresses) <= 8
+
+
+def test_batches_of_growing_size_and_repeated_arrays(anywhere):
+    def twice(batch):
+        array = np.full(20_000 * (1 + batch["id"][0] ** 2), batch["id"][0], np.int32)
+        return array, array
+
+    with fl.Loader(numbers(12).batch(1).map(twice), **anywhere) as loader:
+        for n, (first, second) in enumerate(loader):
+            first += 1
+            assert second.size == 20_000 * (1 + n**2)
+            assert (first == n + 1).all() and (second == n).all()
+    assert n == 11
+
+
+def test_batches_still_arrive_when_shared_memory_is_refused():
+    data = numbers(8).map(large).batch(2)
+    with fl.Loader(data, workers=1) as loader:
+        len(loader)
+        (worker,) = worker_processes()
+        resource.prlimit(worker.pid, resource.RLIMIT_FSIZE, (4096, 4096))
+        assert frozen(list(loader)) == frozen(run(data))
+        assert len([m for m in worker.memory_maps(grouped=False) if "memfd" in m.path]) == 1
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: fl.source([{"x": np.zeros(2), "tags": [0]} for _ in range(4)]),
+        lambda: fl.arrays({"x": np.zeros((4, 2)), "tags": [[0]] * 4}),
+    ],
+)
+def test_changing_a_sample_in_place_does_not_change_the_source(make, anywhere):
+    def spoil(sample):
+        sample["x"] += 1
+        sample["tags"].append(1)
+        return sample
+
+    for batch in run(make().map(spoil).batch(2), epochs=3, **anywhere):
+        assert batch["x"].tolist() == [[1, 1]] * 2
+        assert batch["tags"].tolist() == [[0, 1]] * 2
+
+
+def test_workers_use_one_thread_and_a_fixed_hash_seed():
+    data = numbers(8).map(lambda _: (hash("a"), os.environ["OMP_NUM_THREADS"]))
+    (result,) = set(run(data, workers=2))
+    assert result[1] == "1"

@@ -1,0 +1,138 @@
+"""However a trainer ends, it leaves no process, socket file or shared memory."""
+
+import gc
+import os
+import signal
+import threading
+
+import numpy as np
+import psutil
+import pytest
+
+import feedline as fl
+from support import ids, is_alive, numbers, wait_until, worker_processes
+
+TRAINER = """
+import os, subprocess, sys, time
+import numpy as np
+import feedline as fl
+
+is_interrupted = sys.argv[2] == "interrupt"
+
+def prepare(i):
+    if i >= 4:
+        # A child of the worker's own, then a call that never gives up the GIL.
+        if is_interrupted:
+            subprocess.Popen(["sleep", "600"])
+        sum(range(10**15))
+    return np.zeros(100_000)
+
+options = {"workers": 2} if sys.argv[1] == "local" else {"service": sys.argv[1]}
+if sys.argv[1] == "own service":
+    options = {"service": fl.Service(workers=2).address}
+kept = list(fl.Loader(fl.source(range(100)).map(prepare).batch(1), **options))
+"""
+
+
+def held():
+    me = psutil.Process()
+    shared = [m.addr for m in me.memory_maps(grouped=False) if "memfd:feedline" in m.path]
+    return me.num_fds(), shared, threading.active_count(), me.children()
+
+
+def large_batches():
+    return numbers(50).map(lambda sample: np.zeros(100_000)).batch(2)
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "kill -9"])
+@pytest.mark.parametrize("place", ["local", "own service", "another's service"])
+def test_nothing_outlives_a_trainer(place, ending, start, service, tmp_path):
+    before = set(os.listdir("/dev/shm"))
+    where = service if place == "another's service" else place
+    options = {"cwd": tmp_path, "env": {"TMPDIR": str(tmp_path)}, "start_new_session": True}
+    trainer = start("-c", TRAINER, where, ending, **options)
+
+    def stuck():
+        busy = [p for p in worker_processes() if p.cpu_times().user > 1.5]
+        return len(busy) == 2
+
+    wait_until(stuck)
+    family = psutil.Process().children(recursive=True)
+    if ending == "interrupt":
+        os.killpg(trainer.pid, signal.SIGINT)  # As a terminal does.
+    else:
+        trainer.kill()
+    wait_until(lambda: not any(map(is_alive, family)))
+    assert trainer.communicate()[0].count("Traceback") == (ending == "interrupt")
+    assert list(tmp_path.iterdir()) == []
+    assert set(os.listdir("/dev/shm")) <= before
+
+
+def test_close_returns_every_process_thread_descriptor_and_mapping():
+    gc.collect()
+    before = held()
+    with fl.Service(workers=2) as service:
+        for options in ({"workers": 2}, {"service": service.address}):
+            with fl.Loader(large_batches(), **options) as loader:
+                next(iter(loader))
+                assert held() != before
+            if "workers" in options:
+                assert psutil.Process().children() == []
+    assert psutil.Process().children() == []
+    wait_until(lambda: held() == before)
+
+
+def test_a_dropped_loader_ends_its_workers():
+    loader = fl.Loader(large_batches(), workers=2)
+    batch = next(iter(loader))
+    wait_until(lambda: len(worker_processes()) == 2)
+    del loader
+    wait_until(lambda: not worker_processes())
+    assert not batch.any()
+
+
+def test_an_interrupted_loader_goes_on_where_it_was(tmp_path):
+    trainer, flag = os.getpid(), tmp_path / "interrupted"
+
+    def interrupt_once(sample):
+        if sample["id"] == 30 and not flag.exists():
+            flag.touch()
+            os.kill(trainer, signal.SIGINT)
+            signal.pause()
+        return sample
+
+    with fl.Loader(numbers(50).map(interrupt_once).batch(1), workers=1) as loader:
+        batches = iter(loader)
+        with pytest.raises(KeyboardInterrupt):
+            while True:
+                next(batches)
+        taken = loader.state_dict()["samples"]
+        assert ids(batches) == [[n] for n in range(taken, 50)]
+
+
+def test_workers_outlive_the_thread_that_first_used_the_loader(caplog):
+    with fl.Loader(numbers(20).batch(2), workers=1) as loader:
+        thread = threading.Thread(target=len, args=(loader,))
+        thread.start()
+        thread.join()
+        assert len(list(loader)) == 10
+    assert caplog.text == ""
+
+
+def test_a_forked_child_is_refused_and_harms_nothing(start):
+    script = """
+import os, sys, feedline as fl
+with fl.Service(workers=1) as service:
+    with fl.Loader(fl.source(range(99)).batch(1), service=service.address) as loader:
+        batches = iter(loader)
+        next(batches)
+        if os.fork() == 0:
+            try:
+                next(batches)
+            except fl.FeedlineError as error:
+                sys.exit(str(error)[:50])
+        os.wait()
+        print(len(list(batches)))
+"""
+    output = start("-W", "ignore", "-c", script).communicate()[0]
+    assert output == "This loader's workers belong to the process that t\n98\n"

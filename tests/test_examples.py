@@ -1,0 +1,57 @@
+"""What a newcomer runs first."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def test_training_killed_and_resumed_ends_with_the_same_weights(shards, start, tmp_path, service):
+    import torch
+
+    def train(name, *more):
+        options = ["--epochs", 2, "--batch-size", 50, "--image-size", 32, "--checkpoint-every", 3]
+        script = ROOT / "examples" / "train_imagenet.py"
+        command = (script, shards, "--checkpoint", tmp_path / name, *options, *more)
+        return start(*command, env={"CUDA_VISIBLE_DEVICES": ""})
+
+    assert "step 10" in train("unbroken.pt").communicate()[0]
+    broken = train("broken.pt")
+    assert "step 3" in broken.stdout.readline()
+    broken.kill()
+    broken.wait()
+    output = train("broken.pt", "--service", service).communicate()[0]
+    assert re.match("Resumed at step [36].*step 10", output, re.DOTALL)
+    first, second = (torch.load(tmp_path / name)["model"] for name in ("unbroken.pt", "broken.pt"))
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.parametrize("data", ["generated", "photographs"])
+def test_the_demo(data, start, request):
+    folder = [request.getfixturevalue(data)[0].parents[1]] if data == "photographs" else []
+    demo = start("-m", "feedline", "demo", *folder)
+    output = demo.communicate()[0]
+    assert demo.returncode == 0, output
+    assert output.count("images/s") == 5
+    assert "Its work goes to another" in output
+
+
+def test_the_demo_names_a_wrong_folder(start, tmp_path):
+    demo = start("-m", "feedline", "demo", tmp_path)
+    assert f"feedline: {tmp_path} has no class folders" in demo.communicate()[0]
+    assert demo.returncode == 1
+
+
+def test_the_readmes_example_runs(shards):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    names = {}
+    exec(code.replace("train-{0000..0147}.tar", shards).replace("range(90)", "range(1)"), names)
+    assert names["batch"]["image"].shape == (64, 224, 224, 3)
+
+
+def test_importing_loads_no_framework_or_decoder(start):
+    heavy = {"torch", "jax", "tensorflow", "PIL", "simplejpeg", "rich", "typer"}
+    script = f"import sys, feedline; print({heavy} & set(sys.modules))"
+    assert start("-c", script).communicate()[0] == "set()\n"

@@ -1,0 +1,167 @@
+"""The main job through killed workers, and the errors that bad input gives. None may hang."""
+
+import os
+import re
+import signal
+import socket
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from support import free_port, frozen, ids, numbers, run, worker_processes, write_tar
+
+
+@pytest.fixture(scope="module")
+def recipe(shards):
+    fields = {"image": "jpg;jpeg;png", "label": "cls", "key": "__key__"}
+    ops = (fl.image.RandomResizedCrop(224), fl.image.RandomFlip())
+    return fl.webdataset(shards, fields=fields).shuffle().decode_image("image", *ops).batch(16)
+
+
+@pytest.fixture(scope="module")
+def two_epochs(recipe):
+    return run(recipe, epochs=2)
+
+
+def test_each_epoch_has_each_photograph_once_with_its_label(two_epochs, photographs):
+    orders = []
+    for epoch in (two_epochs[:16], two_epochs[16:]):
+        orders.append([pair for b in epoch for pair in zip(b["key"], b["label"], strict=True)])
+        assert sorted(orders[-1]) == [(path.stem, 4 * n) for n, path in enumerate(photographs)]
+    assert orders[0] != orders[1]
+    first = two_epochs[0]
+    assert (first["image"].dtype, first["image"].shape) == (np.uint8, (16, 224, 224, 3))
+    assert (first["label"].dtype, first["label"].shape) == (np.int64, (16,))
+    crops = {image.tobytes() for batch in two_epochs for image in batch["image"]}
+    assert len(crops) >= 498
+
+
+@pytest.mark.parametrize("killed", [0, 1, 2])
+@pytest.mark.parametrize("place", ["local", "service"])
+def test_two_epochs_are_the_same_bytes_anywhere_through_kills(
+    recipe, two_epochs, service, place, killed, caplog
+):
+    options = {"service": service} if place == "service" else {"workers": 2}
+    batches = []
+    with fl.Loader(recipe, **options) as loader:
+        for _ in range(2):
+            for step, batch in enumerate(loader):
+                batches.append(frozen(batch))
+                for process in worker_processes()[:killed] if step == 7 else []:
+                    process.kill()
+    assert batches == [frozen(batch) for batch in two_epochs]
+    assert ("Its work goes to another" in caplog.text) == bool(killed)
+
+
+def test_a_frozen_worker_is_worked_around():
+    with fl.Loader(numbers(6000).batch(1), workers=2) as loader:
+        batches = []
+        for step, batch in enumerate(loader):
+            batches.append(batch)
+            if step == 3000:
+                worker_processes()[0].suspend()
+    assert ids(batches) == [[n] for n in range(6000)]
+
+
+def test_missing_files_are_named(tmp_path, anywhere):
+    write_tar(tmp_path / "s-0.tar", {"a.cls": b"1"})
+    for data, message in [
+        (fl.webdataset(tmp_path / "no.tar"), "no.tar does not exist. Check the name"),
+        (fl.webdataset(tmp_path / "s-{0..1}.tar"), "s-1.tar, from the pattern"),
+        (fl.webdataset(tmp_path / "*.tgz"), f"No file matches {tmp_path}/*.tgz. Check"),
+        (fl.image_folder(tmp_path / "no"), f"{tmp_path}/no: No such file or directory. Check"),
+        (fl.image_folder(tmp_path), f"{tmp_path} has no class folders. Lay"),
+    ]:
+        with pytest.raises(fl.FeedlineError, match=re.escape(message)):
+            run(data, **anywhere)
+
+
+def test_a_cut_tar_is_named(tmp_path, anywhere):
+    shard = write_tar(tmp_path / "cut.tar", {"a.jpg": bytes(5000)})
+    os.truncate(shard, 3000)
+    with pytest.raises(fl.FeedlineError, match=rf"{shard} is cut short.*'a\.jpg'\. Copy"):
+        run(fl.webdataset(shard), **anywhere)
+
+
+def test_a_bad_jpeg_and_ragged_images_are_named(tmp_path, photographs, anywhere):
+    good, other = photographs[0].read_bytes(), photographs[1].read_bytes()
+    files = {"good.jpg": good, "other.jpg": other, "cut.jpg": good[: len(good) // 2]}
+    shard = write_tar(tmp_path / "s.tar", files)
+    data = fl.webdataset(shard, fields={"image": "jpg"})
+    with pytest.raises(fl.FeedlineError, match=f"sample 'cut' of {shard}: field 'image'"):
+        run(data.decode_image("image", fl.image.RandomResizedCrop(32)).batch(3), **anywhere)
+    with pytest.raises(fl.FeedlineError, match=f"'other' of {shard}.*has shape.*CenterCrop"):
+        run(data.decode_image("image").batch(2), **anywhere)
+
+
+@pytest.mark.parametrize("error", [ValueError, StopIteration, FileNotFoundError])
+def test_an_exception_in_a_function_names_the_sample_at_its_place(error, anywhere):
+    def fussy(sample):
+        if sample["id"] == 777:
+            raise error("not this one")
+        return sample
+
+    with fl.Loader(numbers(1000).map(fussy), **anywhere) as loader:
+        samples, seen = iter(loader), []
+        for _ in range(2):  # Asking again must fail again, and not end the epoch.
+            with pytest.raises(fl.FeedlineError) as raised:
+                for sample in samples:
+                    seen.append(sample)
+    assert ids(seen) == list(range(777))
+    message = str(raised.value)
+    assert f"sample 777: the map function fussy raised {error.__name__}: not this one" in message
+    if anywhere == {"workers": 0}:
+        assert isinstance(raised.value.__cause__, error)
+    else:
+        assert 'raise error("not this one")' in message
+
+
+@pytest.mark.parametrize(
+    ("crash", "ending"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGSEGV), "signal 11"),
+        (lambda: sys.exit(3), "status 3"),
+    ],
+)
+def test_a_sample_that_keeps_crashing_workers_ends_in_an_error(crash, ending, service):
+    data = numbers(8).map(lambda sample: crash() if sample["id"] == 5 else sample).batch(2)
+    with pytest.raises(
+        fl.FeedlineError, match=rf"died in turn on batch 2 \(samples 4, 5.*{ending}"
+    ):
+        run(data, workers=2)
+    with pytest.raises(fl.FeedlineError, match="died in turn on batch 2"):
+        run(data, service=service)
+
+
+@pytest.mark.parametrize(
+    ("on_load", "message"),
+    [
+        ((__import__, ("no_such_package",)), "cannot run this pipeline.*no_such_package"),
+        ((os._exit, (7,)), "before it was ready"),
+    ],
+)
+def test_a_pipeline_that_workers_cannot_load_ends_in_an_error(on_load, message, service):
+    class Unloadable(list):
+        def __reduce__(self):
+            return on_load
+
+    for options in ({"workers": 2}, {"service": service}):
+        with pytest.raises(fl.FeedlineError, match=message):
+            run(fl.source(Unloadable([1])), **options)
+
+
+def test_a_pipeline_that_cannot_be_pickled_is_refused():
+    lock = threading.Lock()
+    with pytest.raises(fl.FeedlineError, match=r"cannot be sent.*lock.*workers=0"):
+        run(numbers(2).map(lambda sample: lock.locked()), workers=1)
+
+
+def test_an_unreachable_or_silent_service_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        for port in (free_port(), silent.getsockname()[1]):
+            message = rf"Cannot reach the service at 127\.0\.0\.1:{port}.*feedline dispatcher"
+            with pytest.raises(fl.FeedlineError, match=message):
+                run(numbers(2), service=f"127.0.0.1:{port}", service_timeout=0.5)

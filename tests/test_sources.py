@@ -1,0 +1,280 @@
+import gzip
+import io
+import os
+import shutil
+import subprocess
+import tarfile
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import feedline as fl
+from feedline.formats import tar
+from support import frozen, run, write_tar
+
+
+def labelled(path, labels):
+    return write_tar(path, {f"{label}.cls": b"%d" % label for label in labels})
+
+
+def labels(files, **options):
+    return [sample["cls"] for sample in run(fl.webdataset(files), **options)]
+
+
+def test_shards_give_what_the_real_reader_gives(shards):
+    import webdataset
+
+    theirs = list(webdataset.WebDataset(shards, shardshuffle=False))
+    assert len(theirs) == 250
+    assert run(fl.webdataset(shards)) == [
+        {"__key__": s["__key__"], "cls": int(s["cls"]), "jpg": s["jpg"]} for s in theirs
+    ]
+
+
+def test_public_shards_give_their_stated_contents(shared_data):
+    folder = shared_data / "webdataset"
+    packed = run(fl.webdataset(folder / "mpdata.tar"))
+    assert packed[-1] == {"__key__": "000099", "mp": {"x": 99, "y": 9801}}
+    zipped = run(fl.webdataset(folder / "compressed.tar"))
+    assert [sample["txt.gz"] for sample in zipped] == ["hello\n", "world\n", "gzip\n"]
+
+
+def test_safe_types_are_decoded_and_pickles_are_not(tmp_path):
+    array = io.BytesIO()
+    np.save(array, np.arange(3))
+    files = {"a.CLS": b" 7\r\n", "a.txt": "é".encode(), "a.json": b'{"k": [1]}', "a.pkl": b"!"}
+    (sample,) = run(fl.webdataset(write_tar(tmp_path / "s", {**files, "a.npy": array.getvalue()})))
+    expected = {"cls": 7, "txt": "é", "json": {"k": [1]}, "pkl": b"!", "npy": np.arange(3)}
+    assert frozen(sample) == frozen({"__key__": "a", **expected})
+
+
+def test_fields_pick_and_rename_and_the_rest_is_not_read(tmp_path):
+    files = {"a.png": b"P", "a.json": b"broken", "b.png": b"p", "b.jpg": b"J"}
+    shard = write_tar(tmp_path / "s.tar", files)
+    picked = run(fl.webdataset(shard, fields={"image": "jpg;png", "name": "__key__"}))
+    assert picked == [{"image": b"P", "name": "a"}, {"image": b"J", "name": "b"}]
+    assert run(fl.webdataset(shard, fields=["png"])) == [{"png": b"P"}, {"png": b"p"}]
+
+
+@pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, tarfile.USTAR_FORMAT])
+def test_names_follow_the_convention_in_every_tar_format(tmp_path, form):
+    long = "ü" * 60 + "/" + "é" * (40 if form == tarfile.USTAR_FORMAT else 200)
+    files = ["README", "v1.2/a.jpg", "v1.2/._a.jpg", "v1.2/a.seg.PNG", "__meta__/x.json"]
+    files += [f"{long}.bin", "\udcff.bin", "v1.2/a.bin"]
+    shard = write_tar(tmp_path / "s.tar", dict.fromkeys(files, b"1"), format=form)
+    assert run(fl.webdataset(shard)) == [
+        {"__key__": "v1.2/a", "jpg": b"1", "seg.png": b"1"},
+        {"__key__": long, "bin": b"1"},
+        {"__key__": "\udcff", "bin": b"1"},
+        {"__key__": "v1.2/a", "bin": b"1"},
+    ]
+
+
+@pytest.mark.parametrize("form", ["gnu", "posix", "ustar", "v7"])
+def test_archives_from_gnu_tar(tmp_path, program, form):
+    (tmp_path / "d").mkdir()
+    for n in range(3):
+        (tmp_path / "d" / f"{n}.cls").write_text(str(n))
+    (tmp_path / "d" / "link.cls").symlink_to("0.cls")
+    command = [program("tar"), f"--format={form}", "--sort=name", "-cf", "s.tar", "./d"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert labels(tmp_path / "s.tar") == [0, 1, 2]
+
+
+def test_archives_joined_end_to_end_lose_nothing(tmp_path):
+    parts = [labelled(tmp_path / "part", part).read_bytes() for part in ([0, 1], [2])]
+    (tmp_path / "s.tar").write_bytes(b"".join(parts))
+    assert labels(tmp_path / "s.tar") == [0, 1, 2]
+
+
+def test_a_tar_cut_anywhere_is_refused(tmp_path):
+    files = {"a.bin": b"x" * 700, "é" * 80 + ".bin": bytes(600)}
+    whole = write_tar(tmp_path / "s.tar", files).read_bytes()
+    end = 512 + 1024 + 1024 + 512 + 1024
+    for length in sorted({*range(0, end + 512, 37), *range(0, end + 512, 512)}):
+        with pytest.raises(fl.FeedlineError, match=r"s\.tar is cut short.*again"):
+            list(tar.members(io.BytesIO(whole[:length]), length, "s.tar"))
+    assert len(list(tar.members(io.BytesIO(whole), end + 512, "s.tar"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda data: data[:1030] + b"!" + data[1031:], "damaged at byte 1,024"),
+        (lambda data: data[:1024] + bytes(1024) + data[2048:], "damaged at byte 1,024"),
+        (lambda data: data[:2048] + bytes(len(data) - 2048) + b"junk" * 200, "damaged at byte"),
+        (lambda data: data[:2048] + bytes(3 << 20), "damaged at byte 2,048"),
+        (gzip.compress, "compressed with gzip"),
+        (lambda data: b"<html>" * 200, "not a tar archive.*<html>"),
+        (lambda data: b"version https://git-lfs", "not a tar archive.*version"),
+        (lambda data: bytes(10240), "no samples"),
+    ],
+)
+def test_a_spoilt_tar_is_refused_with_the_cause(tmp_path, spoil, message):
+    shard = labelled(tmp_path / "s.tar", range(3))
+    shard.write_bytes(spoil(shard.read_bytes()))
+    with pytest.raises(fl.FeedlineError, match=message) as raised:
+        labels(shard)
+    assert str(shard) in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ([("k.cls", b"1"), ("k.cls", b"2")], "'cls' comes twice"),
+        ([("k.jpg", b""), ("k.txt", b"")], r"no 'cls' for the field 'label'.*\['jpg', 'txt'\]"),
+        ([("k.cls", b"cat")], "b'cat', is not what its extension says"),
+    ],
+)
+def test_a_bad_sample_is_named(tmp_path, files, message):
+    shard = write_tar(tmp_path / "s.tar", [("good.cls", b"0"), *files])
+    with pytest.raises(fl.FeedlineError, match=f"sample 'k' of {shard}.*{message}"):
+        run(fl.webdataset(shard, fields={"label": "cls"}).batch(2))
+
+
+def test_every_way_to_name_files(tmp_path, monkeypatch):
+    folder = tmp_path / "odd [1] {a,b}"
+    (folder / "deep").mkdir(parents=True)
+    paths = [labelled(folder / f"s-{n:02}.tar", [n]) for n in (8, 9, 10)]
+    labelled(folder / "deep" / "z.TAR", [11])
+    (folder / "._s-08.tar").write_text("macOS left this")
+    monkeypatch.chdir(folder)
+    assert labels("s-{08..10}.tar") == labels("s-*.tar") == labels(set(paths)) == [8, 9, 10]
+    assert labels(folder) == [8, 9, 10, 11]
+    assert sorted(labels("**")) == [8, 9, 10, 11]
+    assert labels([paths[2], "s-0?.tar"]) == [10, 8, 9]
+    relative = fl.webdataset("s-08.tar")
+    monkeypatch.chdir(tmp_path)
+    assert len(relative) == 1
+
+
+def test_an_empty_shard_among_others_is_reported(tmp_path, caplog):
+    shards = [
+        labelled(tmp_path / f"{n}.tar", part) for n, part in enumerate([[], [0], [], [1], []])
+    ]
+    assert labels(shards) == [0, 1]
+    assert f"no samples in {shards[0]} and 2 more" in caplog.text
+
+
+def test_a_second_start_scans_nothing_and_a_damaged_index_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / "cache"))
+    shard = labelled(tmp_path / "s.tar", range(5))
+    assert labels(shard, workers=1) == list(range(5))
+    (index,) = (tmp_path / "cache" / "indexes").iterdir()
+    original, inode = index.read_bytes(), index.stat().st_ino
+    assert labels(shard, workers=1) == list(range(5))
+    assert index.stat().st_ino == inode
+    for damaged in (b"", original[:-9], original[:-90] + b"\xff" + original[-89:]):
+        index.write_bytes(damaged)
+        assert labels(shard, workers=1) == list(range(5))
+        assert index.read_bytes() == original
+
+
+def test_an_unusable_cache_costs_only_a_warning(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / "file"))
+    assert labels(labelled(tmp_path / "s.tar", [1, 2])) == [1, 2]
+    assert "Set FEEDLINE_CACHE" in caplog.text
+
+
+def test_a_shard_that_changes_under_a_loader_is_refused(tmp_path, anywhere):
+    shard = write_tar(tmp_path / "s.tar", {"a.cls": b"1"})
+    with fl.Loader(fl.webdataset(shard), **anywhere) as loader:
+        assert loader.batch_at(0)["cls"] == 1
+        os.utime(shard, (1, 1))
+        assert loader.batch_at(0)["cls"] == 1
+        write_tar(shard, {"a.cls": b"2"})
+        os.utime(shard, (1, 1))
+        with pytest.raises(fl.FeedlineError, match=r"s\.tar is not what it was"):
+            loader.batch_at(0)
+
+
+@pytest.fixture
+def classes(tmp_path):
+    names = ["cat/b.JPG", "cat/a.png", "cat/more/0.webp", "cat/z.jpeg", "Dog é/1.jpg", "ant/x.bmp"]
+    for number, name in enumerate(names):
+        (tmp_path / "root" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (4, 4), (40 * number, 0, 0)).save(tmp_path / "root" / name)
+    return tmp_path / "root"
+
+
+def test_image_folder_agrees_with_torchvision(classes, anywhere):
+    from torchvision.datasets import ImageFolder
+
+    theirs = ImageFolder(classes, loader=lambda path: (classes / path).read_bytes())
+    expected = [{"image": image, "label": label} for image, label in theirs]
+    for stray in ["cat/._a.png", "cat/Thumbs.db", ".ipynb_checkpoints/a.png", "__MACOSX/a.png"]:
+        (classes / stray).parent.mkdir(exist_ok=True)
+        (classes / stray).write_text("stray")
+    (classes / "cat" / "loop").symlink_to(classes / "cat")
+    data = fl.image_folder(classes)
+    assert run(data, **anywhere) == expected
+    assert data.shuffle().batch(2).classes == theirs.classes == ["Dog é", "ant", "cat"]
+    assert not hasattr(fl.source([1]), "classes")
+
+
+def test_image_folder_survives_a_lost_cache_and_refuses_other_files(classes, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / "cache"))
+    with fl.Loader(fl.image_folder(classes), workers=1) as loader:
+        assert len(loader) == 6
+        shutil.rmtree(tmp_path / "cache")
+        assert loader.batch_at(0)["label"] == 0
+        (classes / "cat" / "0.png").write_text("new")
+        with pytest.raises(fl.FeedlineError, match="cat is not what it was"):
+            loader.batch_at(2)
+        (classes / "Dog é" / "1.jpg").write_text("other")
+        with pytest.raises(fl.FeedlineError, match=r"1\.jpg is not what it was"):
+            loader.batch_at(0)
+
+
+def test_arrays_keep_structure_and_types(anywhere):
+    x = np.asfortranarray(np.arange(12, dtype=">f4").reshape(3, 2, 2))
+    data = fl.arrays({"pair": (x, np.array(["a", "b", "c"])), "list": [1, 2, 3]})
+    expected = {"pair": (x.astype("f4"), ["a", "b", "c"]), "list": np.array([1, 2, 3])}
+    assert frozen(run(data.batch(3), **anywhere)) == frozen([expected])
+    assert frozen(run(data.map(lambda sample: sample).batch(3))) == frozen([expected])
+
+
+def test_a_mapped_array_is_mapped_by_workers_and_a_slice_of_one_stays_right(tmp_path):
+    import cloudpickle
+
+    np.save(tmp_path / "x.npy", np.arange(1_000_000))
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+    assert len(cloudpickle.dumps(fl.arrays((mapped,)))) < 2000
+    for array, first in ((mapped, 0), (mapped[500:], 500)):
+        ((batch,),) = run(fl.arrays((array,)).take(2).batch(2), workers=1)
+        assert frozen(batch) == frozen(np.array([first, first + 1]))
+
+
+def test_source_runs_torchvision_transforms_repeatably(classes):
+    from torchvision import transforms
+    from torchvision.datasets import ImageFolder
+
+    jitter = transforms.Compose([transforms.ColorJitter(0.9), transforms.ToTensor()])
+    data = fl.source(ImageFolder(classes, jitter)).batch(6)
+    first, second = run(data, epochs=2, workers=1)
+    assert frozen([first, second]) == frozen(run(data, epochs=2))
+    assert first[0].shape == (6, 3, 4, 4)
+    assert not np.array_equal(first[0], second[0])
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: fl.webdataset([]), "list of files is empty"),
+        (lambda: fl.webdataset(3), "does not name a file"),
+        (lambda: fl.webdataset("s3://bucket/a.tar?secret"), "not s3: URLs. Pass a path.$"),
+        (lambda: fl.webdataset("a.tar", fields="jpg"), "list of extensions"),
+        (lambda: len(fl.webdataset("a-{0..3.tar")), "braces"),
+        (lambda: len(fl.webdataset(os.path.dirname(__file__))), r"has no \.tar"),
+        (lambda: len(fl.image_folder(__file__)), "Not a directory"),
+        (lambda: fl.arrays({"a": np.zeros(2), "b": np.zeros(3)}), "'a': 2, 'b': 3"),
+        (lambda: fl.arrays({}), "at least one"),
+        (lambda: fl.arrays({"a": 3}), "a is int"),
+        (lambda: fl.source(iter([])), "__len__ and __getitem__"),
+    ],
+)
+def test_mistakes_are_refused_with_the_fix(build, message):
+    with pytest.raises(fl.FeedlineError, match=message):
+        build()
