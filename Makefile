@@ -19,6 +19,7 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/compare.py $(if $(DATA),--images "$(DATA)") $(ARGS)
+	$(BIN)/python benchmarks/resume.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

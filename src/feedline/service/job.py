@@ -44,7 +44,8 @@ class Job:
                 f"The pipeline cannot be sent to workers: {error}. Open files, locks and "
                 "connections inside the function that uses them, or pass workers=0."
             ) from error
-        contents = [pickle.dumps(user_code.collect()), file.getbuffer(), *(a.raw() for a in arrays)]
+        modules = memoryview(pickle.dumps(user_code.collect()))
+        contents = [modules, file.getbuffer(), *(array.raw() for array in arrays)]
         self._sections, size = [], 0
         for content in contents:
             self._sections.append((size, size + len(content)))
