@@ -104,7 +104,7 @@ def test_a_tar_cut_anywhere_is_refused(tmp_path):
         (lambda data: data[:1030] + b"!" + data[1031:], "damaged at byte 1,024"),
         (lambda data: data[:1024] + bytes(1024) + data[2048:], "damaged at byte 1,024"),
         (lambda data: data[:2048] + bytes(len(data) - 2048) + b"junk" * 200, "damaged at byte"),
-        (lambda data: data[:2048] + bytes(3 << 20), "damaged at byte 2,048"),
+        (lambda data: data[:2048] + bytes(12_288), "damaged at byte 2,048"),
         (gzip.compress, "compressed with gzip"),
         (lambda data: b"<html>" * 200, "not a tar archive.*<html>"),
         (lambda data: b"version https://git-lfs", "not a tar archive.*version"),
@@ -192,10 +192,18 @@ def test_a_shard_that_changes_under_a_loader_is_refused(tmp_path, anywhere):
 
 @pytest.fixture
 def classes(tmp_path):
-    names = ["cat/b.JPG", "cat/a.png", "cat/more/0.webp", "cat/z.jpeg", "Dog é/1.jpg", "ant/x.bmp"]
+    names = [
+        "cat/b.JPG",
+        "cat/a.png",
+        "cat/s/t/0.webp",
+        "cat/s-2/z.jpeg",
+        "Dog é/1.jpg",
+        "ant/x.bmp",
+    ]
     for number, name in enumerate(names):
         (tmp_path / "root" / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (4, 4), (40 * number, 0, 0)).save(tmp_path / "root" / name)
+        pixels = np.random.default_rng(number).integers(0, 256, (4, 4, 3), np.uint8)
+        Image.fromarray(pixels).save(tmp_path / "root" / name)
     return tmp_path / "root"
 
 
@@ -251,11 +259,13 @@ def test_source_runs_torchvision_transforms_repeatably(classes):
     from torchvision import transforms
     from torchvision.datasets import ImageFolder
 
-    jitter = transforms.Compose([transforms.ColorJitter(0.9), transforms.ToTensor()])
+    # On large float tensors the contrast's mean depends on the number of threads.
+    steps = [transforms.Resize(224), transforms.ToTensor(), transforms.ColorJitter(0.4, 0.4, 0.4)]
+    jitter = transforms.Compose(steps)
     data = fl.source(ImageFolder(classes, jitter)).batch(6)
     first, second = run(data, epochs=2, workers=1)
     assert frozen([first, second]) == frozen(run(data, epochs=2))
-    assert first[0].shape == (6, 3, 4, 4)
+    assert first[0].shape == (6, 3, 224, 224)
     assert not np.array_equal(first[0], second[0])
 
 
@@ -270,11 +280,37 @@ def test_source_runs_torchvision_transforms_repeatably(classes):
         (lambda: len(fl.webdataset(os.path.dirname(__file__))), r"has no \.tar"),
         (lambda: len(fl.image_folder(__file__)), "Not a directory"),
         (lambda: fl.arrays({"a": np.zeros(2), "b": np.zeros(3)}), "'a': 2, 'b': 3"),
+        (lambda: fl.arrays([np.zeros(2), np.zeros(2)]), "dict or tuple"),
         (lambda: fl.arrays({}), "at least one"),
-        (lambda: fl.arrays({"a": 3}), "a is int"),
+        (lambda: fl.arrays({"a": 3}), "'a' is int"),
         (lambda: fl.source(iter([])), "__len__ and __getitem__"),
     ],
 )
 def test_mistakes_are_refused_with_the_fix(build, message):
     with pytest.raises(fl.FeedlineError, match=message):
         build()
+
+
+@pytest.mark.parametrize("form", ["gnu", "posix"])
+def test_hard_links_are_samples_too(tmp_path, program, form):
+    names = [f"{'long' * 30}{n}.cls" for n in range(3)]
+    (tmp_path / names[0]).write_text("7")
+    (tmp_path / names[1]).write_text("8")
+    os.link(tmp_path / names[0], tmp_path / names[2])
+    subprocess.run(
+        [program("tar"), f"--format={form}", "-cf", "s", *names], cwd=tmp_path, check=True
+    )
+    assert labels(tmp_path / "s") == [7, 8, 7]
+
+
+def test_an_unsorted_tar_is_reported(tmp_path, caplog):
+    shard = write_tar(tmp_path / "s.tar", dict.fromkeys(["a.jpg", "b.jpg", "a.cls", "b.cls"], b"1"))
+    with pytest.raises(fl.FeedlineError, match="--sort=name"):
+        run(fl.webdataset(shard, fields=["jpg", "cls"]))
+    assert "2 keys come back" in caplog.text
+
+
+def test_a_class_that_is_a_broken_link_is_refused(classes):
+    (classes / "bee").symlink_to(classes / "unmounted")
+    with pytest.raises(fl.FeedlineError, match="bee is a link to nothing"):
+        len(fl.image_folder(classes))

@@ -221,3 +221,8 @@ def test_decode_image_takes_arrays_in_dicts_and_tuples():
     unlike = [{"image": pixels[0]}, {"image": pixels[1], "note": "x"}]
     samples = run(fl.source(unlike).decode_image("image", crop))
     assert frozen(samples[1]) == frozen({"image": pixels[1, 2:4, 2:4], "note": "x"})
+
+
+def test_epochs_differ_under_two_endless_repeats():
+    data = numbers(8).shuffle().repeat().take(8).batch(8).repeat().take(2)
+    assert len(set(map(tuple, ids(run(data, epochs=2))))) == 4

@@ -103,12 +103,14 @@ def each_plain(values: Iterable[Any], allocate: Allocate, path: str = "") -> lis
 
 
 def detached(sample: Any) -> Any:
-    """Copy a sample's containers, arrays and tensors, keeping their types.
+    """Copy a sample's containers, arrays, tensors and pictures, keeping their types.
 
     A function that changes its sample in place would otherwise change the data that the sample
     came from, and later epochs would depend on which worker had read what.
     """
     if isinstance(sample, np.ndarray):
+        return sample.copy()
+    if _is_instance(sample, "PIL.Image", "Image"):
         return sample.copy()
     if _is_instance(sample, "torch", "Tensor"):
         return sample.clone()
@@ -120,7 +122,7 @@ def detached(sample: Any) -> Any:
             result[name] = detached(value)
         return result
     if type(sample) is list:
-        is_flat = sample and isinstance(sample[0], (str, bytes, *_NUMBERS))
+        is_flat = set(map(type, sample)) <= {str, bytes, int, float}
         return sample.copy() if is_flat else [detached(item) for item in sample]
     return sample
 
@@ -215,13 +217,14 @@ def _stack_arrays(arrays: list[Array], allocate: Allocate, path: str) -> Array:
                 "CenterCrop), or pass collate= to batch.",
                 row,
             )
+        is_rounded = dtype.kind == "f" and array.dtype.kind in "iu"
+        if is_rounded and ((array > 2**53) | (array < -(2**53))).any():
+            raise SampleError(
+                f"{_subject(path)} holds a large integer among {sorted(map(str, dtypes))}, and no "
+                "type holds both exactly. Give it one type with map.",
+                row,
+            )
         batch[row] = array
-    if dtype.kind == "f" and all(each.kind in "biu" for each in dtypes):
-        raise SampleError(
-            f"{_subject(path)} mixes uint64 with signed integers, and no type holds both exactly. "
-            "Give it one type with map.",
-            next(row for row, array in enumerate(arrays) if array.dtype == np.uint64),
-        )
     return batch
 
 
@@ -238,13 +241,21 @@ def _as_array(value: Any, path: str) -> Array | None:
             raise _refusal(f"a tensor on {value.device}", path)
         try:
             value = value.numpy(force=True)
-        except TypeError:
+        except (TypeError, RuntimeError):
             raise _refusal(f"a tensor of {value.dtype} in {value.layout} layout", path) from None
     elif not isinstance(value, (np.ndarray, *_NUMBERS)) and not _is_instance(
         value, "PIL.Image", "Image"
     ):
         return None
-    array = np.asarray(value)
+    if _is_instance(value, "numpy.ma", "MaskedArray"):
+        raise _refusal("a masked array", path)
+    try:
+        array = np.asarray(value)
+    except Exception as error:  # Pillow reads a file only when it is asked for the pixels.
+        raise SampleError(
+            f"{_subject(path)} holds a picture that cannot be read ({error!r}). Check its file, "
+            "and call load() before closing it."
+        ) from error
     if array.dtype.kind not in NUMERIC_KINDS:
         kind = "an integer beyond 64 bits" if isinstance(value, int) else f"dtype {array.dtype}"
         raise _refusal(kind, path)
@@ -261,8 +272,8 @@ def _list_as_array(items: list[Any]) -> Array | None:
         array = np.asarray(items)
     except (ValueError, TypeError):  # Ragged inside, or not numbers throughout.
         return None
-    if array.dtype.kind == "f" and all(type(item) is int for item in items):
-        return None  # Integers that no one type holds, which NumPy has rounded.
+    if array.dtype.kind == "f" and (abs(array) >= 2**53).any() and array.tolist() != items:
+        return None  # Large integers, which NumPy has rounded.
     return array if array.dtype.kind in NUMERIC_KINDS else None
 
 

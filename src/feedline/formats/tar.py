@@ -15,7 +15,7 @@ _REGULAR = b"0\x007"
 _WITHOUT_DATA = b"123456"  # Links, devices, folders and pipes.
 _MAX_EXTENSION_BYTES = 1 << 20
 _RECORD = 20 * BLOCK  # Archivers pad to this, so an archive that is joined on starts at one.
-_MAX_PADDING = 2 << 20
+_MAX_PADDING = _RECORD + 2 * BLOCK
 _COMPRESSIONS = {
     b"\x1f\x8b": "gzip",
     b"BZh": "bzip2",
@@ -33,9 +33,10 @@ class Member(NamedTuple):
 
 
 def members(file: BinaryIO, length: int, path: str) -> Iterator[Member]:
-    """The regular files, in order. Archives that were joined end to end are read as one."""
+    """The files, in order. Archives that were joined end to end are read as one."""
     offset = zeros = 0
     overrides: dict[bytes, bytes] = {}  # What extension records say of the next member.
+    files: dict[bytes, tuple[int, int]] = {}  # For hard links, as deduplicated sets have.
     while offset < length:
         file.seek(offset)
         blocks = file.read(2 * BLOCK)
@@ -46,16 +47,20 @@ def members(file: BinaryIO, length: int, path: str) -> Iterator[Member]:
                 continue
         # Zeros that are no archive's end are a hole, as a download that stopped leaves.
         if zeros > _MAX_PADDING or (zeros and (offset % _RECORD or zeros < 2 * BLOCK)):
-            raise _damaged(path, offset - zeros)
+            raise FeedlineError(
+                f"{path} is damaged at byte {offset - zeros:,}, where zeros stand in place of "
+                "files, as after a download that stopped. Copy it again; or if it was packed "
+                "with `tar -b` or joined with `cat`, pack it again without."
+            )
         try:
             name, size, kind = _parse_header(header)
-            if kind in b"Lx" and size <= _MAX_EXTENSION_BYTES:
+            if kind in b"LKx" and size <= _MAX_EXTENSION_BYTES:
                 file.seek(start)
                 data = file.read(size)
-                overrides |= {b"path": data.rstrip(b"\0")} if kind == b"L" else _parse_pax(data)
-            elif kind in b"Lx":
+                overrides |= _parse_extension(kind, data)
+            elif kind in b"LKx":
                 raise ValueError
-            elif kind not in b"Kg":
+            elif kind != b"g":
                 name = overrides.get(b"path", name)
                 size = 0 if kind in _WITHOUT_DATA else _unsigned(overrides.get(b"size", size))
         except ValueError:
@@ -65,7 +70,11 @@ def members(file: BinaryIO, length: int, path: str) -> Iterator[Member]:
         if kind == b"S" or any(key.startswith(b"GNU.sparse") for key in overrides):
             raise FeedlineError(f"{path} holds sparse files. Pack it again without --sparse.")
         if kind in _REGULAR and not name.endswith(b"/"):
+            files[name] = (start, size)
             yield Member(name, start, size, blocks[BLOCK : BLOCK + size])
+        elif kind == b"1" and (target := files.get(_link_target(header, overrides))):
+            file.seek(target[0])
+            yield Member(name, *target, file.read(min(target[1], BLOCK)))
         if kind not in b"LKxg":
             overrides = {}
         offset, zeros = start + size + -size % BLOCK, 0
@@ -83,6 +92,10 @@ def _parse_header(header: bytes) -> tuple[bytes, int, bytes]:
     return name, _number(header[124:136]), header[156:157]
 
 
+def _link_target(header: bytes, overrides: dict[bytes, bytes]) -> bytes:
+    return overrides.get(b"linkpath") or header[157:257].partition(b"\0")[0]
+
+
 def _number(field: bytes) -> int:
     if field[0] == 0x80:  # GNU's binary form, for sizes of 8 GiB and more.
         return int.from_bytes(field[1:], "big")
@@ -95,8 +108,10 @@ def _unsigned(value: bytes | int) -> int:
     return number
 
 
-def _parse_pax(data: bytes) -> dict[bytes, bytes]:
-    """Records read `LENGTH KEY=VALUE\\n`, where the length covers the whole record."""
+def _parse_extension(kind: bytes, data: bytes) -> dict[bytes, bytes]:
+    """GNU's long names, or PAX's `LENGTH KEY=VALUE\\n`, where the length covers the record."""
+    if kind != b"x":
+        return {b"path" if kind == b"L" else b"linkpath": data.rstrip(b"\0")}
     records = {}
     while data.strip(b"\0"):
         digits = data.partition(b" ")[0]
@@ -122,10 +137,6 @@ def _unreadable(path: str, offset: int, header: bytes) -> FeedlineError:
         return FeedlineError(
             f"{path} is not a tar archive: it starts with {header[:32]!r}. Name only the shards."
         )
-    return _damaged(path, offset)
-
-
-def _damaged(path: str, offset: int) -> FeedlineError:
     return FeedlineError(f"{path} is damaged at byte {offset:,}. Copy or write it again.")
 
 

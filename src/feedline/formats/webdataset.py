@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import json
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 
 from feedline.formats.tar import Member
 from feedline.storage.tables import Table, pack_names, unpack_name
+
+log = logging.getLogger("feedline")
 
 
 def _load_arrays(data: bytes) -> Any:
@@ -49,7 +52,7 @@ def split_name(name: bytes) -> tuple[bytes, str] | None:
     return folder + slash + stem, field.decode(errors="replace").lower()
 
 
-def build_index(members: Iterable[Member]) -> Table:
+def build_index(members: Iterable[Member], path: str) -> Table:
     """Group adjacent members with one key into samples."""
     keys: list[bytes] = []
     fields: dict[str, int] = {}
@@ -68,6 +71,13 @@ def build_index(members: Iterable[Member]) -> Table:
         field_numbers.append(fields.setdefault(field, len(fields)))
         # The head was read with the header, and tells a relabelled set from the original.
         digest.update(b"%b\0%d\0%b" % (member.name, member.size, member.head))
+    if returning := len(keys) - len(set(keys)):
+        log.warning(
+            "In %s, %d keys come back after other keys, and start new samples. If a sample's "
+            "files lie apart, pack the shard again with `tar --sort=name`.",
+            path,
+            returning,
+        )
     key_text, key_bounds = pack_names(keys)
     field_text, field_bounds = pack_names([field.encode() for field in fields])
     return {

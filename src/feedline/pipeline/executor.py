@@ -33,17 +33,24 @@ def execute(pipeline: Pipeline, request: Request, allocate: Allocate) -> Any:
             return pipeline.source.list_parts()
         if request.action == "scan":
             return [pipeline.source.scan(part.path) for part in request.parts]
-        had_torch = seeding.torch_is_imported()
-        result = _read(pipeline, request, allocate)
-        if seeding.torch_is_imported() and not had_torch:
-            # A function imported torch as it ran, and so drew from it before it could be seeded.
-            result = _read(pipeline, request, allocate)
+        while True:
+            had_torch = seeding.torch_is_imported()
+            with seeding.one_torch_thread():
+                result = _read(pipeline, request, allocate)
+            # A function that imports torch as it runs uses it before it can be seeded.
+            if seeding.torch_is_imported() == had_torch:
+                return result
+    except FeedlineError:
+        raise
     except OSError as error:
         raise FeedlineError(
             f"Cannot read {error.filename or describe(request)}: {error.strerror or error}. "
             "Check that it is there, and that the workers may read it."
         ) from error
-    return result
+    except Exception as error:
+        raise FeedlineError(
+            f"Making {describe(request)} raised {type(error).__name__}: {error}"
+        ) from error
 
 
 def describe(request: Request) -> str:

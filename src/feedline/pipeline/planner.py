@@ -60,6 +60,11 @@ class Plan:
         self._steps = Order(pipeline.step_order, self._count_batches(), seed)
         self.steps = self._steps.length  # None if endless.
 
+    def has_position(self, samples: int) -> bool:
+        if self.steps is None:
+            return True
+        return samples <= max(self._samples.length or 0, self.steps * self.global_size)
+
     def through(self, samples: int) -> "Plan":
         """The plan in which a step begins after this many samples."""
         if (offset := samples % self.global_size) == self._offset:

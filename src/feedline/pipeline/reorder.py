@@ -14,11 +14,9 @@ from fractions import Fraction
 import numpy as np
 
 from feedline.core.errors import FeedlineError
-from feedline.order.keys import Words, derive, root_key
+from feedline.order.keys import Words, derive, root_key, scramble
 from feedline.order.permutation import permute
 from feedline.order.slices import split_bounds
-
-_PASSES_IN_ENDLESS_EPOCH = 2**32
 
 
 class Reorder(abc.ABC):
@@ -67,7 +65,9 @@ class Repeat(Reorder):
     ) -> tuple[Words, Words]:
         assert before is not None
         lap, within = np.divmod(positions, np.uint64(before))
-        return within, passes * np.uint64(self.times or _PASSES_IN_ENDLESS_EPOCH) + lap
+        # Endless epochs cannot follow one another, so they start far apart; the first at 0.
+        first = scramble(passes) if self.times is None else passes * np.uint64(self.times)
+        return within, first + lap
 
     def __str__(self) -> str:
         return f"repeat({'' if self.times is None else self.times})"

@@ -43,6 +43,19 @@ def globals_restored() -> Iterator[None]:
             generator.set_state(torch_state)
 
 
+@contextlib.contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """As on a worker, since the last bits of a sum depend on how threads divide it."""
+    if not torch_is_imported() or (threads := sys.modules["torch"].get_num_threads()) == 1:
+        yield
+        return
+    sys.modules["torch"].set_num_threads(1)
+    try:
+        yield
+    finally:
+        sys.modules["torch"].set_num_threads(threads)
+
+
 def torch_is_imported() -> bool:
     return _torch_generator() is not None
 

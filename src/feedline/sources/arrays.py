@@ -17,12 +17,18 @@ from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.source import Places, Source, changed_error
 
-_ROWS_IN_DIGEST = 256
-_ITEMS_OF_ROW_IN_DIGEST = 4096
+# A digest covers evenly spaced rows, since all of them could be terabytes.
+_DIGEST_BYTES = 16 << 20
+_DIGEST_LIST_ROWS = 4096
 
 
 def arrays(dict_or_tuple: Any) -> Dataset:
     """Samples with one row of each array, in the same structure. All must be equally long."""
+    if isinstance(dict_or_tuple, list):
+        raise UsageError(
+            "arrays got a list, which could hold either fields or samples. Pass a dict or tuple "
+            "of arrays, or give a list of samples to fl.source."
+        )
     columns = _as_columns(dict_or_tuple, "")
     lengths = {name or "the array": column.length for name, column in _leaves(columns, "")}
     if len(set(lengths.values())) != 1:
@@ -47,16 +53,10 @@ class _Column:
         return np.ascontiguousarray(values[indexes], values.dtype.newbyteorder("="))
 
     def digest(self) -> bytes:
-        """Of evenly spaced rows, since all of them could be terabytes."""
-        digest = hashlib.sha256()
-        for index in range(0, self.length, max(1, self.length // _ROWS_IN_DIGEST)):
-            value = self._values[index]
-            if isinstance(value, np.ndarray | np.generic):
-                digest.update(f"{value.dtype} {value.shape}".encode())
-                digest.update(np.asarray(value).flat[:_ITEMS_OF_ROW_IN_DIGEST].tobytes())
-            elif isinstance(value, str | bytes | int | float):
-                digest.update(ascii(value).encode())
-        return digest.digest()
+        values = self._values
+        if isinstance(values, list):
+            return _digest(values[:: max(1, self.length // _DIGEST_LIST_ROWS)])
+        return _digest(values[:: 1 + values.nbytes // _DIGEST_BYTES])
 
     def __reduce__(self) -> tuple[Any, ...]:
         values = self._values
@@ -72,6 +72,16 @@ class _Column:
             layout = (values.dtype, "r", values.offset, values.shape, order)
             return _mapped_column, (os.fspath(values.filename), layout, self.digest())
         return _Column, (values,)
+
+
+def _digest(value: Any) -> bytes:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in nested.NUMERIC_KINDS:
+        contents = f"{value.dtype} {value.shape}".encode() + value.tobytes()
+    elif isinstance(value, list | tuple | dict):
+        contents = b"".join(map(_digest, value.items() if isinstance(value, dict) else value))
+    else:  # The text of another type could hold an address, which differs in every run.
+        contents = ascii(value).encode() if isinstance(value, str | bytes | int | float) else b""
+    return hashlib.sha256(contents).digest()
 
 
 def _mapped_column(path: str, layout: tuple[Any, ...], digest: bytes) -> _Column:
@@ -110,22 +120,21 @@ def _as_columns(value: Any, path: str) -> Any:
         return nested.like_tuple(value, items)
     if isinstance(value, list):
         return _Column(list(value))
+    subject = f"The field {path!r}" if path else "The data"
     try:
         array = np.asanyarray(value)
     except (TypeError, RuntimeError) as error:
-        raise UsageError(
-            f"{path or 'The data'} is not an array that NumPy can read: {error}"
-        ) from None
+        raise UsageError(f"{subject} is not an array that NumPy can read: {error}") from None
     if array.ndim == 0:
         raise UsageError(
-            f"{path or 'The data'} is {type(value).__name__}, which has no rows. Give arrays a "
+            f"{subject} is {type(value).__name__}, which has no rows. Give arrays a "
             "dict or tuple of arrays; for other objects use fl.source."
         )
     if array.dtype.kind in "USTO":
         return _Column(array.tolist())
     if array.dtype.kind not in nested.NUMERIC_KINDS or isinstance(array, np.ma.MaskedArray):
         raise UsageError(
-            f"{path or 'The data'} is a {type(array).__name__} of {array.dtype}, which cannot go "
+            f"{subject} is a {type(array).__name__} of {array.dtype}, which cannot go "
             "into a batch. Convert it to a plain array of numbers or strings."
         )
     return _Column(array)

@@ -19,6 +19,7 @@ from feedline.storage.tables import Table
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
+    *(".avif", ".heic", ".jp2", ".jxl", ".qoi", ".tga"),
 )
 
 
@@ -38,7 +39,14 @@ class _ClassFolders(Source):
     parts_are_classes = True
 
     def list_parts(self) -> list[str]:
-        if folders := [entry.path for entry in listing.entries(self.root) if entry.is_dir()]:
+        entries = listing.entries(self.root)
+        for entry in entries:
+            if not os.path.exists(entry.path):
+                raise FeedlineError(
+                    f"{entry.path} is a link to nothing. If it is a class, the labels after it "
+                    "would shift. Mend the link, or remove it."
+                )
+        if folders := [entry.path for entry in entries if entry.is_dir()]:
             return folders
         raise FeedlineError(
             f"{self.root} has no class folders. Lay the images out as ROOT/CLASS/NAME.jpg, and "

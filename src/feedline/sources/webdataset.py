@@ -86,7 +86,8 @@ class _Shards(Source):
             if chosen is None:
                 raise SampleError(
                     f"there is no {';'.join(choices)!r} for the field {name!r}: the sample has "
-                    f"{sorted(members)}. Name those in fields=, or mend the shard."
+                    f"{sorted(members)}. Name those in fields=; or if the sample's files lie "
+                    "apart in the shard, pack it again with `tar --sort=name`."
                 )
             is_key = chosen == KEY
             sample[name] = index.key(number) if is_key else _load(file, chosen, *members[chosen])
@@ -118,7 +119,7 @@ def _index(path: str, version: str) -> ShardIndex:
     key = f"webdataset {version} {os.path.realpath(path)}"
     if (table := tables.load(key)) is None:
         with open(path, "rb") as file:
-            table = build_index(tar.members(file, os.fstat(file.fileno()).st_size, path))
+            table = build_index(tar.members(file, os.fstat(file.fileno()).st_size, path), path)
             if _version(os.fstat(file.fileno())) != version:
                 raise changed_error(path)
         table = tables.store(key, table)

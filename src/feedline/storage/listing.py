@@ -1,8 +1,9 @@
 """From the ways that people name files to a list of paths."""
 
 import glob
+import heapq
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -84,18 +85,18 @@ def entries(folder: str) -> list[os.DirEntry[str]]:
     return sorted(kept, key=lambda entry: entry.name)
 
 
-def walk(
-    folder: str, suffixes: tuple[str, ...], above: Sequence[str] = ()
-) -> Iterator[os.DirEntry[str]]:
-    """Files with these suffixes, in any case: a folder's own first, then each subfolder's."""
-    real = os.path.realpath(folder)
-    if real in above:  # A link back up the tree.
-        return
-    found = entries(folder)
-    yield from (e for e in found if e.name.lower().endswith(suffixes) and not e.is_dir())
-    for entry in found:
-        if entry.is_dir():
-            yield from walk(entry.path, suffixes, (*above, real))
+def walk(folder: str, suffixes: tuple[str, ...]) -> Iterator[os.DirEntry[str]]:
+    """Files with these suffixes, in any case, by their folder's path and then by name."""
+    waiting: list[tuple[str, tuple[str, ...]]] = [(folder, ())]
+    while waiting:
+        path, above = heapq.heappop(waiting)
+        if (real := os.path.realpath(path)) in above:  # A link back up the tree.
+            continue
+        for entry in entries(path):
+            if entry.is_dir():
+                heapq.heappush(waiting, (entry.path, (*above, real)))
+            elif entry.name.lower().endswith(suffixes):
+                yield entry
 
 
 def _outermost(folders: list[str]) -> list[str]:
