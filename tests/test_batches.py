@@ -86,6 +86,8 @@ def test_lone_samples_keep_their_types_everywhere(anywhere):
         ([{1}, {2}], r"sample 0: field 'a\.b' holds set"),
         ([1, 2**70], "sample 1.*beyond 64 bits"),
         ([-1, 2**63 + 1], "sample 1.*no type holds both"),
+        ([0.5, 2**60 + 1], "sample 1.*no type holds both"),
+        ([np.ma.array([1], mask=[1])] * 2, "masked array"),
         ([np.array([object()])] * 2, "dtype object"),
     ],
 )
@@ -176,3 +178,60 @@ def test_workers_use_one_thread_and_a_fixed_hash_seed():
     data = numbers(8).map(lambda _: (hash("a"), os.environ["OMP_NUM_THREADS"]))
     (result,) = set(run(data, workers=2))
     assert result[1] == "1"
+
+
+def test_a_batch_that_a_forked_child_holds_does_not_change(start):
+    script = """
+import os, numpy as np, feedline as fl
+data = fl.source(range(40)).map(lambda i: np.full(100_000, i)).batch(1)
+wait, wake = os.pipe()
+for step, batch in enumerate(fl.Loader(data, workers=1)):
+    if step == 10 and os.fork() == 0:
+        os.read(wait, 1)
+        print(np.unique(batch), flush=True)
+        os._exit(0)
+    assert (batch == step).all()
+os.write(wake, b"!")
+os.wait()
+"""
+    assert start("-W", "ignore", "-c", script).communicate()[0] == "[10]\n"
+
+
+def test_slots_that_a_burst_needed_are_given_back():
+    def slots_with_pages():
+        (worker,) = worker_processes()
+        return sum("memfd" in m.path and m.rss > 0 for m in worker.memory_maps(grouped=False))
+
+    with fl.Loader(numbers(300).map(large).batch(1), workers=1) as loader:
+        kept = list(loader)
+        assert slots_with_pages() >= 32
+        del kept
+        for step, batch in enumerate(loader):
+            assert (batch["x"] == step).all()
+        assert slots_with_pages() <= 10
+
+
+def test_pictures_and_mixed_lists_in_a_source_are_not_changed_either():
+    def spoil(sample):
+        picture, (_, array) = sample
+        picture.putpixel((0, 0), picture.getpixel((0, 0)) + 1)
+        array += 1
+        return picture, array
+
+    data = fl.source([(Image.new("L", (1, 1)), [0, np.zeros(1)])]).map(spoil)
+    assert [(p.item(), a.item()) for p, a in run(data, epochs=2)] == [(1, 1), (1, 1)]
+
+
+def test_a_picture_whose_file_is_closed_is_named(tmp_path):
+    def careless(_):
+        with Image.open(tmp_path / "a.png") as picture:
+            return {"image": picture}
+
+    Image.new("L", (1, 1)).save(tmp_path / "a.png")
+    with pytest.raises(fl.FeedlineError, match=r"sample 0: field 'image'.*load\(\)"):
+        run(numbers(1).map(careless).batch(1))
+
+
+def test_large_integers_in_lists_are_never_rounded():
+    (batch,) = run(fl.source([{"x": [[2**63 + 1, -5]]}]).batch(1))
+    assert batch["x"] == [[[2**63 + 1, -5]]]

@@ -136,3 +136,25 @@ with fl.Service(workers=1) as service:
 """
     output = start("-W", "ignore", "-c", script).communicate()[0]
     assert output == "This loader's workers belong to the process that t\n98\n"
+
+
+def test_interrupts_at_any_moment_leave_a_loader_usable(start):
+    script = """
+import faulthandler, random, signal, feedline as fl
+faulthandler.dump_traceback_later(100, exit=True)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+random.seed(0)
+with fl.Loader(fl.source(range(10**9)).repeat().batch(1), workers=1) as loader:
+    for _ in range(25):
+        expected = loader.state_dict()["samples"]
+        batches = iter(loader)
+        assert next(batches)[0] == expected
+        try:
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(0.001, 0.01))
+            for batch in batches:
+                pass
+        except KeyboardInterrupt:
+            pass
+print("done")
+"""
+    assert start("-c", script).communicate()[0].endswith("done\n")

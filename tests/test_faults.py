@@ -1,5 +1,6 @@
 """The main job through killed workers, and the errors that bad input gives. None may hang."""
 
+import ctypes
 import os
 import re
 import signal
@@ -56,14 +57,63 @@ def test_two_epochs_are_the_same_bytes_anywhere_through_kills(
     assert ("Its work goes to another" in caplog.text) == bool(killed)
 
 
-def test_a_frozen_worker_is_worked_around():
-    with fl.Loader(numbers(6000).batch(1), workers=2) as loader:
-        batches = []
-        for step, batch in enumerate(loader):
-            batches.append(batch)
-            if step == 3000:
-                worker_processes()[0].suspend()
-    assert ids(batches) == [[n] for n in range(6000)]
+@pytest.mark.parametrize("batch_size", [1, 50_000])  # A large request overfills the socket.
+def test_frozen_workers_are_worked_around(batch_size):
+    data = numbers(100_003).repeat().batch(batch_size).map(lambda b: (b["id"][0], os.getpid()))
+    with fl.Loader(data, workers=3) as loader:
+        batches, seen, pids = iter(loader), [], set()
+        while len(pids) < 3:
+            first, pid = next(batches)
+            seen.append(first), pids.add(pid)
+        for process in worker_processes()[:2]:
+            process.suspend()
+        seen += [next(batches)[0] for _ in range(20)]
+    assert seen == [n * batch_size % 100_003 for n in range(len(seen))]
+
+
+def test_a_long_call_that_holds_the_gil_is_not_taken_for_a_fault(caplog):
+    def hold(sample):
+        ctypes.PyDLL(None).sleep(7 if sample["id"] == 1 else 0)
+        return sample
+
+    assert ids(run(numbers(4).map(hold).batch(1), workers=1)) == [[0], [1], [2], [3]]
+    assert "goes to another" not in caplog.text
+
+
+def test_failed_restarts_do_not_end_a_run(tmp_path):
+    def load():
+        if doomed := list(tmp_path.iterdir()):
+            doomed[0].unlink()
+            os._exit(1)
+        return range(50)
+
+    class Fragile(list):
+        def __reduce__(self):
+            return load, ()
+
+    with fl.Loader(fl.source(Fragile()).batch(1), workers=1) as loader:
+        len(loader)
+        for number in range(4):
+            (tmp_path / str(number)).touch()
+        worker_processes()[0].kill()
+        assert np.concatenate(list(loader)).tolist() == list(range(50))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_too_few_descriptors_give_a_clear_error(start):
+    script = """
+import resource, feedline as fl
+list(fl.Loader(fl.source([1]), workers=1))
+for limit in range(4, 16):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, 100))
+    try:
+        with fl.Loader(fl.source([1]), workers=2) as loader:
+            assert list(loader) == [1]
+    except fl.FeedlineError as error:
+        assert "ulimit" in str(error), error
+print("done")
+"""
+    assert start("-c", script).communicate()[0].endswith("done\n")
 
 
 def test_missing_files_are_named(tmp_path, anywhere):

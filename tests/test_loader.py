@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -179,6 +180,8 @@ def test_what_is_no_state_is_refused():
     for wrong in (None, {}, {"loader": state}, {**state, "samples": -1}, {**state, "epoch": "1"}):
         with pytest.raises(fl.FeedlineError, match="not a loader's state"):
             loader.load_state_dict(wrong)
+    with pytest.raises(fl.FeedlineError, match="9 samples into an epoch that is shorter"):
+        loader.load_state_dict({**state, "samples": 9})
     with pytest.raises(fl.FeedlineError, match=r"version 2.*Upgrade"):
         loader.load_state_dict({**state, "version": 2})
 
@@ -337,3 +340,33 @@ def test_a_closed_loader_and_a_plain_list_are_refused():
         next(batches)
     with pytest.raises(fl.FeedlineError, match=r"fl\.source"):
         fl.Loader([1, 2])
+
+
+def test_threads_take_turns(anywhere):
+    with fl.Loader(numbers(200).batch(1), **anywhere) as loader, ThreadPoolExecutor(3) as threads:
+        batches = iter(loader)
+        halves = [threads.submit(ids, batches) for _ in range(2)]
+        extras = threads.submit(lambda: ids(loader.batch_at(90) for _ in range(20)))
+        assert sorted(halves[0].result() + halves[1].result()) == [[n] for n in range(200)]
+        assert extras.result() == [[90]] * 20
+
+
+def test_a_loader_inside_torchs_workers_is_refused(start):
+    script = """
+import torch, feedline as fl
+class Wrapped(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(fl.Loader(fl.source(range(4)), workers=0))
+list(torch.utils.data.DataLoader(Wrapped(), num_workers=2, multiprocessing_context="fork"))
+"""
+    assert "every sample would come that many times" in start("-c", script).communicate()[0]
+
+
+@pytest.mark.parametrize(
+    ("saved", "other"),
+    [([[1, 2]] * 8, [[3, 4]] * 8), (np.zeros(100_000), np.eye(1, 100_000, 777)[0])],
+)
+def test_a_state_notices_other_arrays(saved, other):
+    state = local(fl.arrays({"x": saved})).state_dict()
+    with pytest.raises(fl.FeedlineError, match="Its data is"):
+        local(fl.arrays({"x": other})).load_state_dict(state)

@@ -29,7 +29,7 @@ def test_every_answer_comes_once_and_in_order_under_faults(seed):
             submitted += 1
         for worker, ticket, request in scheduler.assign(now):
             queues[worker].append((ticket, request))
-        running = [ticket for queue in queues.values() for ticket, _ in queue]
+        running = [ticket for w in queues.keys() - frozen for ticket, _ in queues[w]]
         assert max(map(len, queues.values())) <= DEPTH
         assert all(running.count(ticket) <= 2 for ticket in running)
         worker, event = rng.choice(list(queues)), rng.random()
@@ -38,7 +38,8 @@ def test_every_answer_comes_once_and_in_order_under_faults(seed):
             del queues[worker]
             frozen.discard(worker)
         elif event < 0.04:
-            frozen ^= {worker}
+            frozen.add(worker)
+            scheduler.set_silent(worker, True)
         elif queues[worker] and worker not in frozen:
             ticket, request = queues[worker].pop(0)
             scheduler.answered(worker, ticket, f"answer {request}", 1, 0.1)
@@ -105,3 +106,14 @@ def test_a_lost_host_blames_no_request_but_fresh_crashes_do():
         scheduler.assign(0)
         verdicts.append(scheduler.lost(fresh))
     assert verdicts == [None] * (MAX_CRASHES - 2) + [(0, "request")]
+
+
+def test_silent_workers_get_no_work_and_their_attempts_do_not_count():
+    scheduler = with_workers(*"abcd")
+    scheduler.submit("request")
+    assert [worker for now in (0, 100) for worker, _, _ in scheduler.assign(now)] == ["a", "b"]
+    for worker in "abcd":
+        scheduler.set_silent(worker, True)
+    assert scheduler.assign(101) == []
+    scheduler.set_silent("d", False)
+    assert scheduler.assign(101) == [("d", 0, "request")]

@@ -181,3 +181,38 @@ remote, here = fl.Loader(data, service="192.0.2.1:50050"), fl.Loader(data, worke
 print(np.array_equal(list(remote), list(here)))
 """
     assert start("-c", script, prefix=trainer).communicate()[0].splitlines()[-1] == "True"
+
+
+def test_a_rank_whose_only_worker_freezes_takes_another_and_then_gives_up():
+    data = numbers(4000).batch(1)
+    with fl.Service(workers=2) as service:
+        options = {"service": service.address, "rank": 0, "world_size": 2, "service_timeout": 3}
+        with fl.Loader(data, **options) as loader:
+            batches = iter(loader)
+            next(batches)
+            (first,) = worker_processes()
+            first.suspend()
+            assert ids(next(batches) for _ in range(20)) == [[2 * n] for n in range(1, 21)]
+            for process in worker_processes():
+                process.suspend()
+            with pytest.raises(fl.FeedlineError, match=r"frozen.*Gave up after 3 s"):
+                list(batches)
+
+
+def test_what_the_trainer_set_in_its_modules_reaches_the_workers(start, tmp_path):
+    (tmp_path / "settings.py").write_text("SCALE = 1\nARGS = None\nNAMES = []")
+    (tmp_path / "late.py").write_text("SHIFT = 0")
+    (tmp_path / "steps.py").write_text("""
+import settings
+settings.NAMES.append("registered")
+def step(i):
+    import late
+    return i * settings.SCALE + late.SHIFT, settings.ARGS.folder.name, settings.NAMES
+""")
+    (tmp_path / "train.py").write_text("""
+import argparse, pathlib, feedline as fl, late, settings, steps
+settings.SCALE, late.SHIFT = 100, 5
+settings.ARGS = argparse.Namespace(folder=pathlib.Path("/data"))
+print(list(fl.Loader(fl.source([2]).map(steps.step), workers=1)))
+""")
+    assert start(tmp_path / "train.py").communicate()[0] == "[(205, 'data', ['registered'])]\n"

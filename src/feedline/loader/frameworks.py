@@ -21,7 +21,16 @@ def converter(to: str) -> Callable[[Any], Any]:
             f"to='torch' needs PyTorch, which cannot be imported ({error}). Install torch, or "
             "use to='numpy'."
         ) from error
-    return lambda batch: _each_array(batch, torch.from_numpy)
+
+    def to_tensor(array: Any) -> Any:
+        try:
+            return torch.from_numpy(array)
+        except TypeError:
+            raise FeedlineError(
+                f"torch has no type for an array of {array.dtype}. Convert it with map."
+            ) from None
+
+    return lambda batch: _each_array(batch, to_tensor)
 
 
 def _each_array(value: Any, convert: Callable[[Any], Any]) -> Any:

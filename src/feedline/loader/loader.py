@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ from typing import Any, Literal, Self
 
 from feedline.core.errors import FeedlineError, UsageError, WorkersError, one_of, whole_number
 from feedline.loader import feed, frameworks, state
-from feedline.loader.ranks import Ranks, detect_ranks, given_ranks
+from feedline.loader.ranks import Ranks, detect_ranks, given_ranks, refuse_torch_workers
 from feedline.loader.runner import Runner
 from feedline.loader.state import MAX_EPOCH, Position
 from feedline.pipeline.dataset import Dataset, refuse_endless_length
@@ -61,6 +62,7 @@ class Loader:
         self._restored = False  # The position was loaded, and nothing has been taken since.
         self._feed: Iterator[Any] | None = None  # If not None, it stands at the position.
         self._warned_of_restart = self._closed = False
+        self._turn = threading.RLock()  # Threads take turns, since they share one run of workers.
 
     @property
     def epoch(self) -> int:
@@ -83,7 +85,8 @@ class Loader:
                 f"samples into epoch {self.epoch}. To resume, count epochs from loader.epoch.",
                 stacklevel=2,
             )
-        self._move_to(Position(epoch, 0))
+        with self._turn:
+            self._move_to(Position(epoch, 0))
 
     def __iter__(self) -> Iterator[Any]:
         self._refuse_if_closed()
@@ -96,7 +99,8 @@ class Loader:
                     "same batches. Call set_epoch to move on, or keep the iterator to continue.",
                     stacklevel=2,
                 )
-            self._move_to(Position(self.epoch, 0))
+            with self._turn:
+                self._move_to(Position(self.epoch, 0))
         return _Pass(self)
 
     def __len__(self) -> int:
@@ -117,8 +121,8 @@ class Loader:
             whole_number("step", step, 0, last),
             whole_number("epoch", epoch, 0, MAX_EPOCH),
         )
-        self._feed = None
-        with self._running() as run:
+        with self._turn, self._running() as run:
+            self._feed = None
             (answer,) = run([next(plan.requests(epoch, step))])
         return self._convert(answer.value if self._pipeline.batch else answer.value[0])
 
@@ -129,9 +133,16 @@ class Loader:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved state, on any number of ranks. Nothing before it is read."""
         position = state.restore(state_dict, self._fingerprint())
-        self._planned().through(position.samples)  # Refuses if the rest cannot be dealt evenly.
-        self._move_to(position)
-        self._restored = True
+        plan = self._planned()
+        if not plan.has_position(position.samples):
+            raise FeedlineError(
+                f"This state is {position.samples} samples into an epoch that is shorter. Pass "
+                "what state_dict() returned, unchanged."
+            )
+        plan.through(position.samples)  # Refuses if the rest cannot be dealt evenly.
+        with self._turn:
+            self._move_to(position)
+            self._restored = True
 
     def close(self) -> None:
         """End the workers. Batches already handed over stay valid, and so does `state_dict`."""
@@ -183,19 +194,13 @@ class Loader:
         self._restored = False
 
     def _planned(self) -> Plan:
-        if self._plan is None:
-            with self._running() as run:
-                manifest = survey(run)
-                self._plan = Plan(self._pipeline, manifest, self._seed, *self._resolved_ranks())
-            if self._plan.dropped and self._plan.steps == 0:
-                log.warning(
-                    "An epoch has no steps: remainder='drop' leaves out all %d samples. Use a "
-                    "smaller batch, or remainder='pad'.",
-                    self._plan.dropped,
-                )
-            elif self._plan.dropped:
-                log.info("remainder='drop' leaves out %d samples a pass.", self._plan.dropped)
-        return self._plan
+        with self._turn:
+            if self._plan is None:
+                with self._running() as run:
+                    manifest = survey(run)
+                    self._plan = Plan(self._pipeline, manifest, self._seed, *self._resolved_ranks())
+                _report_dropped(self._plan)
+            return self._plan
 
     def _fingerprint(self) -> dict[str, Any]:
         plan = self._planned()
@@ -219,6 +224,8 @@ class Loader:
         return self._ranks
 
     def _check_ranks(self) -> None:
+        if self._given_ranks is None:
+            refuse_torch_workers()
         if self._given_ranks is None and self._ranks is not None:
             now, origin = detect_ranks()
             if now != self._ranks and now.world_size > 1:
@@ -234,6 +241,17 @@ class Loader:
             raise UsageError("This loader is closed. Use it inside its `with` block.")
 
 
+def _report_dropped(plan: Plan) -> None:
+    if plan.dropped and plan.steps == 0:
+        log.warning(
+            "An epoch has no steps: remainder='drop' leaves out all %d samples. Use a smaller "
+            "batch, or remainder='pad'.",
+            plan.dropped,
+        )
+    elif plan.dropped:
+        log.info("remainder='drop' leaves out %d samples a pass.", plan.dropped)
+
+
 class _Pass:
     """One epoch. Not a generator, which after an error would end as if the epoch were over."""
 
@@ -246,7 +264,10 @@ class _Pass:
         return self
 
     def __next__(self) -> Any:
-        loader = self._loader
+        with self._loader._turn:
+            return self._advance(self._loader)
+
+    def _advance(self, loader: Loader) -> Any:
         if self._ended:
             raise StopIteration
         if self._left_at not in (None, loader._position):

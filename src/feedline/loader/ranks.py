@@ -49,3 +49,13 @@ def detect_ranks() -> tuple[Ranks, str]:
             "RANK below WORLD_SIZE, or pass rank= and world_size= to the loader."
         )
     return Ranks(int(rank), int(world_size)), "RANK and WORLD_SIZE"
+
+
+def refuse_torch_workers() -> None:
+    get_worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    if get_worker_info and (info := get_worker_info()) and info.num_workers > 1:
+        raise UsageError(
+            f"This loader runs inside each of {info.num_workers} workers of torch's DataLoader, "
+            "so every sample would come that many times. Loop over the loader directly: it has "
+            "workers of its own."
+        )

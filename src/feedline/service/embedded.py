@@ -6,7 +6,9 @@ import socket
 from feedline.core.buffers import anonymous_file
 from feedline.core.machine import rank_cores
 from feedline.service.channel import Channel
-from feedline.service.pool import MAX_FAILED_STARTS, FailedStartError, Pool
+from feedline.service.link import FailedStartError
+from feedline.service.patience import retry_delay
+from feedline.service.pool import Pool
 from feedline.service.spawn import Seat, Spawner, how_it_ended
 
 
@@ -31,8 +33,9 @@ def _keep_worker(pool: Pool, spawner: Spawner, seat: Seat | None) -> None:
             failed_starts = 0
         except FailedStartError:
             failed_starts += 1
-            if failed_starts == MAX_FAILED_STARTS:
+            if pool.is_hopeless(failed_starts):
                 raise
+            pool.closing.wait(retry_delay(failed_starts))
 
 
 def _run_worker(pool: Pool, spawner: Spawner, seat: Seat | None) -> None:

@@ -83,9 +83,10 @@ def unpack(frame: Frame) -> Pipeline:
     memory: Bytes = buffers[0] if buffers else map_file(descriptors[0], shared=False)
     close_all(descriptors)
     modules, pickled, *arrays = (memory[start:stop].data for start, stop in message.sections)
-    user_code.install(pickle.loads(modules))
     try:
-        pipeline: Pipeline = pickle.loads(pickled, buffers=arrays)
+        pipeline: Pipeline = user_code.load(
+            pickle.loads(modules), lambda: pickle.loads(pickled, buffers=arrays)
+        )
     except Exception as error:
         raise FeedlineError(
             f"loading it raised {type(error).__name__}: {error}. Give the workers the packages "

@@ -23,10 +23,14 @@ class Ready(_Message, frozen=True):
     pass
 
 
+class Alive(_Message, frozen=True):
+    """A heartbeat, which tells a slow process from a frozen one."""
+
+
 class Work(_Message, frozen=True):
     ticket: int
     request: Request
-    released: list[int]  # Slots of shared memory that the trainer has finished with.
+    returns: list[tuple[int, bool]]  # Slots that the trainer is done with, and if each is reusable.
 
 
 class Slot(msgspec.Struct, frozen=True, array_like=True):
@@ -67,4 +71,4 @@ class Directory(_Message, frozen=True):
     workers: list[Report]
 
 
-Message = Load | Ready | Work | Done | Failed | Report | Lookup | Directory
+Message = Load | Ready | Alive | Work | Done | Failed | Report | Lookup | Directory

@@ -1,18 +1,19 @@
 """The I/O around the scheduler: a trainer's connections to worker processes, wherever they are.
 
-Each connection has a thread that sleeps in `recv` without the GIL, so batches arrive while the
-trainer computes. Who makes the connections is not known here: see `embedded` and `remote`.
+Each connection has a thread that receives and one that sends. They sleep without the GIL, so
+batches arrive while the trainer computes, and a frozen peer holds up no one else. Who makes the
+connections is not known here: see `embedded` and `remote`.
 """
 
 import contextlib
 import logging
 import math
 import os
+import queue
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 
 from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.machine import rank_memory
@@ -20,36 +21,17 @@ from feedline.pipeline.executor import describe
 from feedline.pipeline.request import Answer, Request
 from feedline.service.channel import Channel, hang_up
 from feedline.service.job import Job
-from feedline.service.messages import Failed, Ready, Work
+from feedline.service.link import FailedStartError, Link
+from feedline.service.network import reason
+from feedline.service.patience import Vacancy, Watch
 from feedline.service.scheduler import MAX_CRASHES, Scheduler
-from feedline.service.transport import Inbox
-from feedline.service.trust import RefusedError
-
-MAX_FAILED_STARTS = 3
 
 _TICK_SECONDS = 0.25
-_VACANCY_NOTICE_SECONDS = 3.0
-_SLOW_NOTICE_SECONDS = 60.0
+_EXIT_SECONDS = 30.0
+_MAX_FAILED_STARTS = 3
+_MAX_FAILED_RESTARTS = 10  # A job that has loaded before more likely meets a passing fault.
 
 log = logging.getLogger("feedline")
-
-
-class FailedStartError(WorkersError):
-    """A worker process ended before it was ready, which may not happen twice."""
-
-
-@dataclass(frozen=True)
-class Vacancy:
-    """Why there may be no workers, and how long a trainer should wait for that to change."""
-
-    explanation: str
-    patience: float
-
-
-@dataclass(eq=False)
-class _Link:
-    channel: Channel
-    inbox: Inbox
 
 
 class Pool:
@@ -57,11 +39,14 @@ class Pool:
         self.closing = threading.Event()
         self.vacancy = Vacancy("The workers are starting.", math.inf)
         self._job = job
-        self._scheduler: Scheduler[_Link, Request, Answer | FeedlineError]
+        self._scheduler: Scheduler[Link, Request, Answer | FeedlineError]
         self._scheduler = Scheduler(window_bytes=rank_memory() // 4)
-        self._changed = threading.Condition()
+        # Not a Condition, which is written in Python: Ctrl-C inside it can leave it locked.
+        self._lock = threading.RLock()
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._failure: BaseException | None = None
-        self._connected = 0  # Workers that are ready, or loading the job.
+        self._links: set[Link] = set()  # Ready, or loading the job.
+        self._job_has_loaded = False
         self._sockets: set[socket.socket] = set()
         self._awaited: list[threading.Thread] = []
         self._owner = os.getpid()
@@ -71,7 +56,8 @@ class Pool:
     def run(self, requests: Iterable[Request]) -> Iterator[Answer]:
         """Answer requests in order, working ahead. A new run replaces the last one."""
         pending = iter(requests)
-        with self._changed:
+        self._refuse_other_process()
+        with self._lock:
             self._scheduler.clear()
         while answer := self._next_answer(pending):
             yield answer
@@ -88,36 +74,54 @@ class Pool:
         """Stop, and wait until this host's worker processes are gone."""
         self.stop()
         if os.getpid() == self._owner:
+            deadline = time.monotonic() + _EXIT_SECONDS
             for thread in self._awaited:
-                thread.join()
-            with self._changed:
+                thread.join(max(0, deadline - time.monotonic()))
+            with self._lock:
                 self._scheduler.clear()
 
     def _next_answer(self, pending: Iterator[Request]) -> Answer | None:
+        self._refuse_other_process()
+        watch = Watch()
+        while True:
+            with self._lock:
+                result = self._scheduler.take()
+                while self._scheduler.has_room() and (request := next(pending, None)):
+                    self._scheduler.submit(request)
+                self._assign()
+                awaited = self._scheduler.oldest
+            if isinstance(result, FeedlineError):
+                raise result
+            if self.closing.is_set():
+                raise WorkersError("The loader was closed while it waited for a batch.")
+            if result is not None or awaited is None:
+                return result
+            if self._failure:
+                raise self._failure
+            try:
+                self._bell.get(timeout=_TICK_SECONDS)
+            except queue.Empty:
+                self._note_silences()
+            watch.check(awaited, self._current_vacancy())
+
+    def _note_silences(self) -> None:
+        with self._lock:
+            for link in self._links.copy():
+                if link.is_silent():
+                    self._scheduler.set_silent(link, True)
+
+    def _current_vacancy(self) -> Vacancy | None:
+        if self.all_are_silent():
+            frozen = "No worker shows a sign of life: they are frozen, or cut off. Check them."
+            return Vacancy(frozen, self.vacancy.patience)
+        return None if self._links else self.vacancy
+
+    def _refuse_other_process(self) -> None:
         if os.getpid() != self._owner:
             raise WorkersError(
                 "This loader's workers belong to the process that this one was forked from. Make "
                 "a Loader in each process, and do not wrap one in another loader's workers."
             )
-        watch = _Watch()
-        while True:
-            with self._changed:
-                result = self._scheduler.take()
-                while self._scheduler.has_room() and (request := next(pending, None)):
-                    self._scheduler.submit(request)
-                orders, awaited = self._assign(), self._scheduler.oldest
-                if result is None and awaited is not None and not orders:
-                    if self._failure:
-                        raise self._failure
-                    if self.closing.is_set():
-                        raise WorkersError("The loader was closed while it waited for a batch.")
-                    watch.check(awaited, None if self._connected else self.vacancy)
-                    self._changed.wait(_TICK_SECONDS)
-            _send(orders)
-            if isinstance(result, FeedlineError):
-                raise result
-            if result is not None or awaited is None:
-                return result
 
     # For the threads that make connections.
 
@@ -127,10 +131,13 @@ class Pool:
         def guarded() -> None:
             try:
                 target()
+            except OSError as error:
+                self._failure = WorkersError(
+                    f"Cannot keep workers running: {reason(error)}. Use fewer workers, or raise "
+                    "the limit (see `ulimit -a`)."
+                )
             except BaseException as error:
-                with self._changed:
-                    self._failure = self._failure or error
-                    self._changed.notify()
+                self._failure = self._failure or error
 
         thread = threading.Thread(target=guarded, name="feedline-link", daemon=True)
         thread.start()
@@ -148,98 +155,69 @@ class Pool:
         finally:
             self._sockets.discard(connection)
 
+    def all_are_silent(self) -> bool:
+        links = self._links.copy()
+        return bool(links) and all(link.is_silent() for link in links)
+
+    def is_hopeless(self, failed_starts: int) -> bool:
+        """Whether to give up on a worker whose starts have failed so many times in a row."""
+        limit = _MAX_FAILED_RESTARTS if self._job_has_loaded else _MAX_FAILED_STARTS
+        return failed_starts >= limit and not self._scheduler.workers
+
     def serve(self, channel: Channel, name: str, fate: Callable[[OSError], str]) -> None:
         """Give a worker process the job, then work, until it is lost. `fate` says how it ended."""
-        with self._changed:
-            self._connected += 1
-        try:
-            with self.holding(channel.socket):
-                try:
-                    self._job.send(channel)
-                    reply = channel.receive().message
-                except OSError as error:
-                    if self.closing.is_set():
-                        return
+        with self.holding(channel.socket), Link(channel, self._job) as link:
+            self._links.add(link)
+            try:
+                link.await_ready(name)
+                self._collect(link, name, fate)
+            except OSError as error:
+                if not self.closing.is_set():
                     raise FailedStartError(
                         f"The worker {name} {fate(error)} before it was ready. Its own output "
                         "may say why; workers=0 runs the pipeline in this process."
                     ) from None
-                if not isinstance(reply, Ready):
-                    why = reply.message if isinstance(reply, Failed) else "it made no sense."
-                    raise RefusedError(f"The worker {name} cannot run this pipeline: {why}")
-                self._collect(_Link(channel, Inbox(channel)), name, fate)
-        finally:
-            with self._changed:
-                self._connected -= 1
+            finally:
+                self._links.discard(link)
 
-    def _collect(self, link: _Link, name: str, fate: Callable[[OSError], str]) -> None:
+    def _collect(self, link: Link, name: str, fate: Callable[[OSError], str]) -> None:
+        self._job_has_loaded = True
         with self._event():
             self._scheduler.joined(link)
         try:
             while True:
                 self._receive(link)
         except OSError as error:
-            ending = "was stopped" if self.closing.is_set() else fate(error)
+            if self.closing.is_set():
+                return
+            ending = fate(error)
         with self._event():
             if culprit := self._scheduler.lost(link):
                 self._scheduler.settle(culprit[0], _crash_error(culprit[1], ending))
-        if not self.closing.is_set():
-            log.warning("The worker %s %s. Its work goes to another.", name, ending)
+        log.warning("The worker %s %s. Its work goes to another.", name, ending)
 
-    def _receive(self, link: _Link) -> None:
-        ticket, result = link.inbox.receive()
+    def _receive(self, link: Link) -> None:
+        if (reply := link.receive()) is None:
+            with self._lock:
+                self._scheduler.set_silent(link, False)
+                self._assign()
+            return
+        ticket, result = reply
         size, seconds = (result.size, result.seconds) if isinstance(result, Answer) else (0, 0.0)
         with self._event():
             self._scheduler.answered(link, ticket, result, size, seconds)
 
     @contextlib.contextmanager
     def _event(self) -> Iterator[None]:
-        with self._changed:
+        with self._lock:
             yield
-            orders = self._assign()
-            self._changed.notify()
-        _send(orders)
+            self._assign()
+        if self._bell.empty():
+            self._bell.put(None)
 
-    def _assign(self) -> list[tuple[_Link, Work]]:
-        return [
-            (link, Work(ticket, request, link.inbox.released()))
-            for link, ticket, request in self._scheduler.assign(time.monotonic())
-        ]
-
-
-class _Watch:
-    """Says what a trainer is waiting for, and gives up if there is no one to wait for."""
-
-    def __init__(self) -> None:
-        self._began = self._last_manned = time.monotonic()
-        self._told: set[str] = set()
-
-    def check(self, awaited: Request, vacancy: Vacancy | None) -> None:
-        now = time.monotonic()
-        if vacancy is None:
-            self._last_manned = now
-            if now - self._began > _SLOW_NOTICE_SECONDS:
-                self._tell(f"Still waiting for {describe(awaited)} after a minute.")
-        elif now - self._last_manned > vacancy.patience:
-            raise WorkersError(
-                f"{vacancy.explanation} Gave up after {vacancy.patience:g} s; the loader's "
-                "service_timeout sets how long to wait."
-            )
-        elif now - self._last_manned > _VACANCY_NOTICE_SECONDS:
-            self._tell(f"{vacancy.explanation} Waiting up to {vacancy.patience:g} s.")
-
-    def _tell(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
-            log.warning("%s", message)
-
-
-def _send(orders: list[tuple[_Link, Work]]) -> None:
-    for link, work in orders:
-        try:
-            link.channel.send(work)
-        except OSError:
-            hang_up(link.channel.socket)  # Its own thread will report the loss.
+    def _assign(self) -> None:
+        for link, ticket, request in self._scheduler.assign(time.monotonic()):
+            link.send(ticket, request)
 
 
 def _crash_error(request: Request, ending: str) -> FeedlineError:

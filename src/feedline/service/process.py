@@ -17,15 +17,16 @@ from typing import NoReturn
 import msgspec
 
 from feedline.core.errors import FeedlineError
-from feedline.pipeline.executor import describe, execute
+from feedline.pipeline.executor import execute
 from feedline.pipeline.pipeline import Pipeline
 from feedline.service import job
 from feedline.service.channel import Channel
-from feedline.service.messages import Failed, Ready, Work
+from feedline.service.messages import Alive, Failed, Ready, Work
 from feedline.service.spawn import Seat, Start
 from feedline.service.transport import Outbox
 
 _PR_SET_PDEATHSIG = 1
+_HEARTBEAT_SECONDS = 1.0
 _SEAT_PATIENCE_SECONDS = 10.0
 
 
@@ -44,6 +45,7 @@ def main() -> NoReturn:
 
 
 def _serve(channel: Channel, seat: Seat | None) -> None:
+    threading.Thread(target=_beat, args=(channel,), daemon=True).start()
     frame = channel.receive()
     inbox: queue.SimpleQueue[Work] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
@@ -56,7 +58,7 @@ def _serve(channel: Channel, seat: Seat | None) -> None:
     channel.send(Ready())
     while True:
         work = inbox.get()
-        outbox.release(work.released)
+        outbox.take_back(work.returns)
         try:
             _answer(pipeline, work, outbox, seat)
         except FeedlineError as error:
@@ -66,16 +68,16 @@ def _serve(channel: Channel, seat: Seat | None) -> None:
 def _answer(pipeline: Pipeline, work: Work, outbox: Outbox, seat: Seat | None) -> None:
     with _seated(seat) if seat else contextlib.nullcontext():
         began = time.perf_counter()
-        try:
-            value = execute(pipeline, work.request, outbox.allocate)
-        except FeedlineError:
-            raise
-        except Exception as error:
-            raise FeedlineError(
-                f"A worker failed on {describe(work.request)} with {type(error).__name__}: {error}"
-            ) from error
+        value = execute(pipeline, work.request, outbox.allocate)
         seconds = time.perf_counter() - began
     outbox.send(work.ticket, seconds, value)
+
+
+def _beat(channel: Channel) -> None:
+    with contextlib.suppress(OSError):
+        while True:
+            channel.send(Alive())
+            time.sleep(_HEARTBEAT_SECONDS)
 
 
 def _listen(channel: Channel, inbox: queue.SimpleQueue[Work]) -> None:

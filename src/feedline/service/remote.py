@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 from feedline.core.errors import WorkersError
 from feedline.service.dispatcher import SILENCE_SECONDS
+from feedline.service.link import FailedStartError
 from feedline.service.messages import Directory, Lookup, Report
 from feedline.service.network import Address, connect, reason
-from feedline.service.pool import MAX_FAILED_STARTS, FailedStartError, Pool, Vacancy
+from feedline.service.patience import Vacancy, retry_delay
+from feedline.service.pool import Pool
 from feedline.service.trust import RefusedError, Role, load_token
 
 CONTACT_SECONDS = 10.0  # A dispatcher that has never answered is most likely a wrong address.
@@ -45,6 +47,7 @@ class Recruiter:
         self._places: dict[tuple[Report, int], _Place] = {}
         self._has_answered = False
         self._last_refusal = ""
+        self._recruited_at = 0.0
 
     def start(self) -> None:
         self._explain_unreachable("no answer yet")
@@ -98,9 +101,12 @@ class Recruiter:
         share = math.ceil(len(places) / self._world_size)
         first = self._rank * len(places) // self._world_size
         wanted = share - sum(place.taken for place in places)
+        now = time.monotonic()
+        if self._pool.all_are_silent() and now > self._recruited_at + _RETRY_SECONDS:
+            wanted = max(wanted, 1)  # Better another rank's place than to wait on a frozen one.
         for place in places[first:] + places[:first]:
-            if wanted > 0 and not place.taken and place.retry_at <= time.monotonic():
-                place.taken, wanted = True, wanted - 1
+            if wanted > 0 and not place.taken and place.retry_at <= now:
+                place.taken, wanted, self._recruited_at = True, wanted - 1, now
                 self._pool.start_thread(functools.partial(self._use, place), awaited=False)
 
     def _use(self, place: _Place) -> None:
@@ -119,7 +125,8 @@ class Recruiter:
             )
         except (FailedStartError, RefusedError) as error:
             place.failed_starts += 1
-            if isinstance(error, RefusedError) or place.failed_starts == MAX_FAILED_STARTS:
+            place.retry_at = time.monotonic() + retry_delay(place.failed_starts)
+            if isinstance(error, RefusedError) or self._pool.is_hopeless(place.failed_starts):
                 place.problem, place.retry_at = str(error), math.inf
                 if place.problem != self._last_refusal:
                     self._last_refusal = place.problem

@@ -7,7 +7,7 @@ simply asked of another worker, and the first answer is kept.
 
 import heapq
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 W = TypeVar("W", bound=Hashable)
@@ -25,9 +25,9 @@ _MEMORY = 0.9  # How much of a peak in size or time is remembered after the next
 
 
 @dataclass
-class _Task(Generic[R, A]):
+class _Task(Generic[W, R, A]):
     request: R
-    attempts: int = 0  # Running now.
+    attempts: list[W] = field(default_factory=list)
     sent_at: float = 0.0
     answer: A | None = None
     crashes: int = 0
@@ -38,6 +38,7 @@ class _Task(Generic[R, A]):
 class _Worker:
     join_number: int
     tickets: list[int]
+    is_silent: bool = False
 
 
 class Scheduler(Generic[W, R, A]):
@@ -45,7 +46,7 @@ class Scheduler(Generic[W, R, A]):
         self._window_bytes = window_bytes
         self._workers: dict[W, _Worker] = {}
         self._by_load: list[dict[W, None]] = [{} for _ in range(DEPTH + 1)]
-        self._tasks: dict[int, _Task[R, A]] = {}
+        self._tasks: dict[int, _Task[W, R, A]] = {}
         self._unassigned: list[int] = []  # A heap, since the oldest is needed first.
         self._head = self._tail = self._joins = 0
         self._peak_size: float | None = None
@@ -90,7 +91,17 @@ class Scheduler(Generic[W, R, A]):
         self._workers[worker] = _Worker(self._joins, [])
         self._by_load[0][worker] = None
 
+    def set_silent(self, worker: W, is_silent: bool) -> None:
+        """A silent worker gets no more work, and its attempts no longer count."""
+        if (state := self._workers.get(worker)) and state.is_silent != is_silent:
+            state.is_silent = is_silent
+            if is_silent:
+                del self._by_load[len(state.tickets)][worker]
+            else:
+                self._by_load[len(state.tickets)][worker] = None
+
     def answered(self, worker: W, ticket: int, answer: A, size: int, seconds: float) -> None:
+        self.set_silent(worker, False)
         tickets = self._workers[worker].tickets
         del self._by_load[len(tickets)][worker]
         tickets.remove(ticket)
@@ -102,13 +113,13 @@ class Scheduler(Generic[W, R, A]):
 
     def lost(self, worker: W) -> tuple[int, R] | None:
         """Reissue a worker's requests. Returns one that keeps crashing workers, to be `settle`d."""
+        self.set_silent(worker, True)
         state = self._workers.pop(worker)
-        del self._by_load[len(state.tickets)][worker]
         culprit = None
         for ticket in state.tickets:
             if (task := self._tasks.get(ticket)) is None or task.answer is not None:
                 continue
-            task.attempts -= 1
+            task.attempts.remove(worker)
             if not task.attempts:
                 heapq.heappush(self._unassigned, ticket)
             if ticket == state.tickets[0] and self._blame(task, state) >= MAX_CRASHES:
@@ -135,18 +146,21 @@ class Scheduler(Generic[W, R, A]):
         del candidates[worker]
         tickets.append(ticket)
         self._by_load[len(tickets)][worker] = None
-        task.attempts, task.sent_at = task.attempts + 1, now
+        task.attempts.append(worker)
+        task.sent_at = now
         return worker, ticket, task.request
 
     def _head_is_late(self, now: float) -> bool:
         task = self._tasks.get(self._head)
-        if task is None or task.answer is not None or task.attempts != 1:
+        if task is None or task.answer is not None or not task.attempts:
             return False
+        if (live := sum(not self._workers[w].is_silent for w in task.attempts)) != 1:
+            return live == 0
         if self._peak_seconds is None:
             return now - task.sent_at > _FIRST_LATE_SECONDS
         return now - task.sent_at > max(_MIN_LATE_SECONDS, _LATE_FACTOR * self._peak_seconds)
 
-    def _blame(self, task: _Task[R, A], worker: _Worker) -> int:
+    def _blame(self, task: _Task[W, R, A], worker: _Worker) -> int:
         # When a host is lost, a request may visit each of its processes before their ends are
         # noticed. So after the first crash only workers that have joined since then count.
         if not task.crashes:

@@ -6,7 +6,6 @@ slots are out, or over TCP, arrays go through the socket into the trainer's own 
 that keeps every batch is slower, but is never blocked and never sees one change.
 """
 
-import functools
 import os
 import weakref
 from collections import deque
@@ -22,6 +21,7 @@ from feedline.core.buffers import (
     SlotPool,
     anonymous_file,
     byte_size,
+    free_pages,
     lend,
     map_file,
 )
@@ -29,7 +29,17 @@ from feedline.core.errors import FeedlineError, WorkersError
 from feedline.pipeline.request import Answer
 from feedline.service import codec
 from feedline.service.channel import Channel, close_all
-from feedline.service.messages import Done, Failed, Slot
+from feedline.service.messages import Alive, Done, Failed, Slot
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_count_fork)
 
 
 def _private_memory(slot: int, capacity: int) -> Bytes:
@@ -41,7 +51,11 @@ class Outbox:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._pool = SlotPool(self._shared_memory if channel.is_local else _private_memory)
+        self._pool = (
+            SlotPool(self._shared_memory, free_pages)
+            if channel.is_local
+            else SlotPool(_private_memory)
+        )
         self._in_use: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
         self._with_trainer: dict[int, Bytes] = {}
         self._unsent_descriptors: dict[int, int] = {}
@@ -52,8 +66,10 @@ class Outbox:
             return np.empty(shape, dtype)
         return borrowed[1].view(dtype).reshape(shape)
 
-    def release(self, slots: list[int]) -> None:
-        for slot in slots:
+    def take_back(self, returns: list[tuple[int, bool]]) -> None:
+        for slot, is_reusable in returns:
+            if not is_reusable:
+                self._pool.retire(slot)
             del self._with_trainer[slot]
 
     def send(self, ticket: int, seconds: float, value: object) -> None:
@@ -118,15 +134,26 @@ class Inbox:
         self._channel = channel
         self._pool = SlotPool(_private_memory)
         self._shared: dict[int, Bytes] = {}
-        self._released: deque[int] = deque()
+        self._returns: deque[tuple[int, bool]] = deque()
 
-    def released(self) -> list[int]:
+    def returns(self) -> list[tuple[int, bool]]:
         """Slots to give back, each told once."""
-        return [self._released.popleft() for _ in range(len(self._released))]
+        returns = [self._returns.popleft() for _ in range(len(self._returns))]
+        for slot, is_reusable in returns:
+            if not is_reusable:
+                self._shared.pop(slot, None)
+        return returns
 
-    def receive(self) -> tuple[int, Answer | FeedlineError]:
+    def close(self) -> None:
+        """Let go of all memory but the batches that are still in use."""
+        self._shared.clear()
+        self._pool = SlotPool(_private_memory)
+
+    def receive(self) -> tuple[int, Answer | FeedlineError] | None:
         message, buffers, descriptors = self._channel.receive(self._allocate)
         try:
+            if isinstance(message, Alive):
+                return None
             if isinstance(message, Failed) and message.ticket is not None:
                 return message.ticket, FeedlineError(message.message)
             if not isinstance(message, Done):
@@ -149,7 +176,12 @@ class Inbox:
             self._shared[slot.number] = map_file(descriptor, shared=True)
 
     def _borrow(self, slot: Slot) -> Bytes:
-        returned = functools.partial(self._released.append, slot.number)
+        returns, forks = self._returns, _forks
+
+        def returned() -> None:
+            # A child that was forked meanwhile, say to save the batch, may be reading it still.
+            returns.append((slot.number, forks == _forks))
+
         return lend(self._shared[slot.number], slot.size, returned)
 
     def _allocate(self, size: int) -> Bytes:
