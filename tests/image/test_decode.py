@@ -23,6 +23,8 @@ RESTARTS = encode(PICTURE, "JPEG", restart_marker_rows=1)
 PROGRESSIVE = encode(PICTURE, "JPEG", progressive=True)
 CMYK = encode(Image.fromarray(PICTURE).convert("CMYK"), "JPEG")
 PNG = encode(PICTURE, "PNG")
+FLOATS = PICTURE[:, :, 0] / np.float32(255)
+INTEGERS = PICTURE[:, :, 0].astype(np.int32)
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +60,21 @@ def test_16_bit_grey_is_scaled(shared_data):
     assert ours.mean() == pytest.approx(84.2, abs=0.5)
     ramp = encode(np.array([[0, 257, 32896, 65535]], np.uint16), "PNG")
     assert draw(ramp, gray=True).ravel().tolist() == [0, 1, 128, 255]
+
+
+@pytest.mark.parametrize("format", ["PNG", "PPM", "TIFF", "JPEG2000"])
+def test_every_16_bit_level_is_rounded(format):
+    levels = np.arange(65536, dtype=np.uint16).reshape(256, 256)
+    for value in (encode(levels, format), Image.fromarray(levels)):
+        assert np.array_equal(draw(value, gray=True)[:, :, 0], np.round(levels / 257))
+
+
+def test_12_bit_grey_is_scaled_by_its_own_range():
+    bits = b"\x02\x01\x03\0\x01\0\0\0"
+    packed = np.frombuffer(bytes.fromhex("000800fff0100000"), np.uint16).reshape(1, 4)
+    tiff = encode(packed, "TIFF").replace(bits + b"\x10", bits + b"\x0c")
+    for data in (tiff, b"P2 4 1 4095 0 2048 4095 16 "):
+        assert draw(data, gray=True).ravel().tolist() == [0, 128, 255, 1]
 
 
 @pytest.mark.parametrize("format", ["AVIF", "BMP", "GIF", "JPEG2000", "QOI", "TGA", "TIFF"])
@@ -127,6 +144,8 @@ def test_part_of_a_photograph_equals_the_full_decode(photographs):
         ),
         pytest.param(RESTARTS, id="restarts"),
         pytest.param(encode(PICTURE, "JPEG", restart_marker_blocks=3), id="restarts within rows"),
+        pytest.param(encode(PICTURE[..., 0], "JPEG", restart_marker_blocks=1), id="grey restarts"),
+        pytest.param(encode(PICTURE, "JPEG", subsampling=1, restart_marker_blocks=3), id="422 too"),
         pytest.param(encode(PICTURE, "JPEG", optimize=True), id="optimised"),
         pytest.param(encode(PICTURE, "JPEG", keep_rgb=True), id="stored as RGB"),
         pytest.param(encode(PICTURE[:, :3], "JPEG"), id="narrow"),
@@ -140,7 +159,12 @@ def test_stopping_at_any_row_equals_the_full_decode(data):
         assert (source.read(Box(0, 0, rows, width)) == full[:rows]).all(), rows
 
 
-def test_rows_below_the_crop_are_not_decoded(monkeypatch):
+@pytest.mark.parametrize(
+    "data",
+    [JPEG, RESTARTS, CMYK, encode(PICTURE, "JPEG", subsampling=1, restart_marker_blocks=1)],
+    ids=["plain", "restarts", "CMYK", "many restarts"],
+)
+def test_rows_below_the_crop_are_not_decoded(data, monkeypatch):
     heights, decode = [], simplejpeg.decode_jpeg
 
     def spy(data, *args, **options):
@@ -148,26 +172,100 @@ def test_rows_below_the_crop_are_not_decoded(monkeypatch):
         return decode(data, *args, **options)
 
     monkeypatch.setattr(simplejpeg, "decode_jpeg", spy)
-    draw(JPEG, CenterCrop(5))
+    draw(data, CenterCrop(5))
     assert heights == [35 + 5 + 2]
 
 
-@pytest.mark.parametrize(
-    "data",
-    [
-        pytest.param(JPEG + b"trailing \xff garbage", id="after the end"),
-        pytest.param(JPEG + RESTARTS[:900], id="half of a second image"),
-        pytest.param(insert(JPEG, -2, bytes(40)), id="before the end"),
-        pytest.param(insert(JPEG, JPEG.index(b"\xff\xc0"), b"junk"), id="in the header"),
-        pytest.param(insert(JPEG, JPEG.index(b"\xff\xc0"), b"\xff\xff"), id="fill bytes"),
-        pytest.param(insert(RESTARTS, RESTARTS.index(b"\xff\xd0"), bytes(40)), id="at a restart"),
-        pytest.param(overwrite(JPEG, JPEG.index(b"JFIF") + 5, b"\x07"), id="JFIF version"),
-        pytest.param(overwrite(JPEG, JPEG.index(b"\xff\xda") + 12, b"\0"), id="scan parameters"),
-    ],
-)
+def before(data, marker, extra):
+    return insert(data, data.index(marker), extra)
+
+
+SQUARE = encode(noise(64, 64, 3), "JPEG")
+YCCK = overwrite(CMYK, CMYK.index(b"Adobe") + 11, b"\x02")
+ODD = {
+    "after the end": JPEG + b"trailing \xff garbage",
+    "half of a second image": JPEG + RESTARTS[:900],
+    "padding before the end": insert(JPEG, -2, bytes(40)),
+    "a few bytes before the end": insert(JPEG, -2, b"leftover"),
+    "padding, progressive": insert(PROGRESSIVE, -2, bytes(40)),
+    "padding between scans": insert(PROGRESSIVE, PROGRESSIVE.rindex(b"\xff\xc4"), bytes(40)),
+    "padding at a restart": before(RESTARTS, b"\xff\xd0", bytes(40)),
+    "in the header": before(JPEG, b"\xff\xc0", b"junk"),
+    "before the scan": before(JPEG, b"\xff\xda", b"\0\0"),
+    "in a progressive header": before(PROGRESSIVE, b"\xff\xc2", b"junk"),
+    "fill bytes": before(JPEG, b"\xff\xc0", b"\xff\xff"),
+    "JFIF version": overwrite(JPEG, JPEG.index(b"JFIF") + 5, b"\x07"),
+    "scan parameters": overwrite(JPEG, JPEG.index(b"\xff\xda") + 12, b"\0"),
+    "colour profile": before(JPEG, b"\xff\xdb", b"\xff\xe2\0\x11ICC_PROFILE\0\x05\x01x"),
+    "4:4:1": overwrite(SQUARE, SQUARE.index(b"\xff\xc0") + 11, b"\x14"),
+    "CMYK": CMYK,
+    "YCCK": YCCK,
+    "Adobe transform": overwrite(CMYK, CMYK.index(b"Adobe") + 11, b"\x07"),
+}
+
+
+@pytest.mark.parametrize("data", ODD.values(), ids=ODD)
 def test_harmless_oddities_decode(data):
     assert np.array_equal(draw(data), by_pillow(data))
     assert np.array_equal(draw(data, CenterCrop(20)), draw(by_pillow(data), CenterCrop(20)))
+
+
+@pytest.mark.parametrize("data", ODD.values(), ids=ODD)
+def test_harmless_oddities_hide_no_damage(data):
+    cut = data[: data.index(b"\xff\xd9") * 2 // 3] + b"\xff\xd9"
+    for ops in ([], [CenterCrop((45, 53))]):
+        with pytest.raises(SampleError, match="damaged"):
+            draw(cut, *ops)
+
+
+def test_photographs_with_stray_bytes_before_the_end_decode(photographs):
+    rng = random.Random(0)
+    for path in photographs[:40]:
+        data = path.read_bytes()
+        few = bytes(rng.randrange(255) for _ in range(rng.randint(1, 8)))
+        for extra in (few, bytes(rng.randint(1, 100))):
+            padded = insert(data, data.rindex(b"\xff\xd9"), extra)
+            assert np.array_equal(draw(padded), by_pillow(data)), path.name
+
+
+def test_photographs_that_lose_step_are_refused(photographs):
+    strays = 0
+    for path in photographs[:100]:
+        data = path.read_bytes()
+        end = data.rindex(b"\xff\xd9")
+        # At the very end, zeros in place of data look like padding.
+        for start in (end // 2, end - 4096) if end > 20_000 else ():
+            damaged = overwrite(data, start, bytes(4096))
+            try:
+                simplejpeg.decode_jpeg(damaged)
+            except ValueError as warning:
+                strays += "extraneous" in str(warning)
+                with pytest.raises(SampleError):
+                    draw(damaged)
+    assert strays >= 10
+
+
+def test_lost_restart_markers_are_refused_with_any_crop_that_needs_them():
+    data = encode(noise(320, 16, 3), "JPEG", restart_marker_rows=1)
+    markers = [found.start() for found in re.finditer(rb"\xff[\xd0-\xd7]", data)]
+    for first in (1, 9):
+        for lost in range(1, 10):
+            start, stop = markers[first], markers[first + lost]
+            source = open_jpeg(overwrite(data, start, b"U" * (stop - start)))
+            for rows in range(16 * (first + 1) + 8, 320, 16):
+                with pytest.raises(SampleError, match="damaged"):
+                    source.read(Box(0, 0, rows, 16))
+
+
+def test_a_few_stray_bytes_hide_no_missing_rows():
+    with pytest.raises(SampleError, match="damaged"):
+        draw(RESTARTS[: RESTARTS.index(b"\xff\xd2")] + b"leftover\xff\xd9")
+
+
+def test_a_scan_that_lost_its_marker_is_not_taken_for_stray_bytes():
+    data = overwrite(PROGRESSIVE, PROGRESSIVE.rindex(b"\xff\xda"), b"\0\0")
+    with pytest.raises(SampleError, match="damaged"):
+        draw(before(data, b"\xff\xc2", b"junk"))
 
 
 @pytest.mark.parametrize(
@@ -205,6 +303,11 @@ BAD = {
     "str": ("cat.jpg", "read the file"),
     "path": (Path("cat.jpg"), "read the file"),
     "floats": (np.zeros((4, 4, 3), np.float32), "float32"),
+    "float TIFF": (encode(FLOATS, "TIFF"), "mode F.*uint8"),
+    "float PPM": (encode(FLOATS, "PPM"), "mode F.*uint8"),
+    "float image": (Image.fromarray(FLOATS), "mode F.*uint8"),
+    "int32 TIFF": (encode(INTEGERS, "TIFF"), "mode I.*uint8"),
+    "int32 image": (Image.fromarray(INTEGERS), "mode I.*uint8"),
     "channels first": (noise(3, 8, 8), r"\(3, 8, 8\)"),
     "flat array": (noise(12), r"\(12,\)"),
     "empty array": (noise(0, 4, 3), r"\(0, 4, 3\)"),

@@ -150,10 +150,26 @@ def _load(image: Image.Image) -> Pixels:
     _check_size((image.height, image.width))
     if image.format == "TIFF":
         _silence_libtiff()
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip.
-        levels = np.asarray(image).astype(np.int32).clip(0, 65535)
-        return np.atleast_3d(((levels + 128) // 257).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # Deep grey, which Pillow's own conversion would clip.
+        white = _white(image)
+        levels = np.asarray(image).astype(np.int32).clip(0, white)
+        return np.atleast_3d(((levels * 255 + white // 2) // white).astype(np.uint8))
     return np.atleast_3d(np.asarray(image if image.mode in ("L", "RGB") else image.convert("RGB")))
+
+
+def _white(image: Image.Image) -> int:
+    """The level of white in a deep grey image. A guess would give a black or burnt picture."""
+    if image.mode.startswith("I;16"):
+        # Pillow stretches other depths to 16 bits, but not a TIFF's 12.
+        bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample)
+        return 4095 if bits == (12,) else 65535
+    if image.mode == "I" and image.format in ("PNG", "PPM"):  # These hold at most 16 bits.
+        return 65535
+    kind = "floats" if image.mode == "F" else "signed or 32-bit integers"
+    raise SampleError(
+        f"The image holds {kind} (Pillow's mode {image.mode}), so its level of white is unknown. "
+        "Scale it to uint8, from 0 to 255, before decode_image."
+    )
 
 
 def _orientation(image: Image.Image) -> int:

@@ -3,86 +3,226 @@
 simplejpeg cannot crop, but it believes the header. Given a smaller height, it stops at that row and
 skips the rest as extraneous bytes. It then never learns whether the file was cut short, so the end
 of the image is looked for here, beforehand, whatever the crop.
+
+libjpeg decodes through damage with a warning, and tells only its first. So a harmless oddity is
+never excused, since it would hide the rest: it is mended in a copy, which must then decode cleanly.
+The one warning that passes is about the rows that we chose to skip.
 """
 
+from __future__ import annotations
+
 import re
+import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import simplejpeg
+from PIL import Image
 
 from feedline.core.errors import SampleError
 from feedline.image.geometry import Box, Pixels, Size
 
 SIGNATURE = b"\xff\xd8\xff"
+_START = b"\xff\xd8"
 _END = b"\xff\xd9"
 _SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")  # A marker that a length follows.
+_SEGMENT_OR_END = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
+_RESTART = re.compile(rb"(\xff[\xd0-\xd7])")
+_RESTARTS = [re.compile(bytes((0xFF, 0xD0 + number))) for number in range(8)]  # Faster than find.
 _SEQUENTIAL = (0xC0, 0xC1)
 _PROGRESSIVE = 0xC2
 _SCAN = 0xDA
+_INTERVAL = 0xDD
+_EVERY_COEFFICIENT = b"\x00\x3f\x00"  # How the header of a sequential scan must end.
+_COLOURS = {1: "GRAY", 3: "RGB", 4: "CMYK"}
+_USUAL_SAMPLING = (b"\x22\x11\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x12\x11\x11", b"\x11")
 
 # Subsampled colour is interpolated from the next row of its own, two pixels down.
 _SPARE_ROWS = 2
-# After these warnings libjpeg has still written every row, although simplejpeg raises.
-_HARMLESS = ("extraneous bytes before marker", "Invalid SOS parameters")
+_STRAY = re.compile(r"(\d+) extraneous bytes before marker 0x(\w\w)")
+# Some encoders leave a few bytes before the end. A scan that lost step usually leaves far more.
+_FEW_BYTES = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Jpeg:
     data: bytes
     size: Size
-    gray: bool
-    height_at: int | None  # Where the header holds the height, if that may be lowered.
+    sampling: bytes  # For each channel, its blocks across and down in a unit, a nibble each.
+    frame: int  # Where the frame's header starts.
+    scan: int  # Where the first scan's compressed data starts.
+    interval: int  # Units between restart markers, or 0.
+    one_scan: bool
 
     def read(self, box: Box) -> Pixels:
-        data: bytes | bytearray = self.data
+        pixels = self._top(box.top + box.height + _SPARE_ROWS)
+        pixels = box.of(self._whole() if pixels is None else pixels)
+        if len(self.sampling) == 4:  # Stored inverted, as Pillow also assumes.
+            inks = Image.frombytes("CMYK", (box.width, box.height), (~pixels).tobytes())
+            return np.asarray(inks.convert("RGB"))
+        return pixels
+
+    def _top(self, rows: int) -> Pixels | None:
+        """The first rows, or None if it takes the whole image to get them or to trust them."""
         height, width = self.size
-        needed = box.top + box.height + _SPARE_ROWS
-        if self.height_at is not None and needed < height:
-            data, height = bytearray(data), needed
-            data[self.height_at : self.height_at + 2] = height.to_bytes(2, "big")
-        pixels = np.empty((height, width, 1 if self.gray else 3), np.uint8)
-        try:
-            simplejpeg.decode_jpeg(data, "GRAY" if self.gray else "RGB", buffer=pixels)
-        except ValueError as error:
-            if not any(warning in str(error) for warning in _HARMLESS):
-                raise SampleError(
-                    f"The JPEG is damaged ({error}). Replace the file, or leave it out."
-                ) from error
-        return box.of(pixels)
+        if not self.one_scan or rows >= height:
+            return None
+        unit_height, unit_width = self._unit()
+        unit_rows = -(-rows // unit_height)
+        if unit_rows * unit_height >= height:  # Nothing to skip, so no warning to expect.
+            return None
+        data = bytearray(self.data)
+        data[self.frame + 5 : self.frame + 7] = rows.to_bytes(2)
+        if self.interval:
+            # Restart markers repeat, so a warning that names one could be about any row.
+            # End the image at the first that is not needed. Count by the one before it, since
+            # if that is lost, libjpeg meets our end too early and its warning looks the same.
+            last, end = (unit_rows * -(-width // unit_width) - 1) // self.interval, self.scan
+            for number in (*range((last - 1) % 8, last, 8), last):
+                if not (found := _RESTARTS[number % 8].search(self.data, end)):
+                    return None
+                end = found.end()
+            data[end - 2 :] = _END
+        pixels = np.empty((rows, width, len(self.sampling)), np.uint8)
+        warning = _decode(data, pixels)
+        return pixels if not warning or warning.endswith("bytes before marker 0xd9") else None
+
+    def _unit(self) -> Size:
+        """The size of the tiles in which a scan is coded."""
+        if len(self.sampling) == 1:
+            return 8, 8
+        return 8 * max([blocks & 15 for blocks in self.sampling]), 8 * (max(self.sampling) >> 4)
+
+    def _whole(self) -> Pixels:
+        data, pixels = self.data, np.empty((*self.size, len(self.sampling)), np.uint8)
+        warning = _decode(data, pixels)
+        if warning and (mended := _mended(data)) != data:
+            data, warning = mended, _decode(mended, pixels)
+        first = warning
+        for _ in range(3):  # Padding, a few other bytes, and those that libjpeg had read ahead.
+            if not (stray := _STRAY.search(warning)):
+                break
+            few = stray[2] == "d9" and int(stray[1]) <= _FEW_BYTES
+            data = _without_last(data, int(stray[1])) if few else _without_padding(data)
+            warning = _decode(data, pixels)
+        if warning:
+            raise SampleError(f"The JPEG is damaged ({first}). Replace the file, or leave it out.")
+        return pixels
 
 
 def open_jpeg(data: bytes) -> Jpeg | None:
-    """Refuse a truncated JPEG. Give None for an unusual one, such as CMYK: Pillow takes it."""
-    kind, frame = _find_frame(data)
-    if kind is None or data[frame + 4] != 8:  # Bits to a sample.
+    """Refuse a truncated JPEG. Give None for one that simplejpeg cannot read: Pillow takes it."""
+    frame, scan, interval, in_scan = _find_scan(data)
+    if frame is None or scan < frame + 10:
         return None
+    kind, bits, height, width, channels = struct.unpack_from(">xB2xBHHB", data, frame)
+    if bits != 8 or channels not in _COLOURS:
+        return None
+    sampling = data[frame + 11 : frame + 10 + 3 * channels : 3]
+    if sampling not in _USUAL_SAMPLING and not _header_is_readable(_mended(data)):
+        return None
+    sequential = kind in _SEQUENTIAL
+    if sequential and data[scan - 3 : scan] != _EVERY_COEFFICIENT:
+        # Some cameras always write this, and it would otherwise cost a decode to find out.
+        data = data[: scan - 3] + _EVERY_COEFFICIENT + data[scan:]
+    one_scan = sequential and in_scan == channels
+    return Jpeg(data, (height, width), sampling, frame, scan, interval, one_scan)
+
+
+def _decode(data: bytes | bytearray, pixels: Pixels) -> str:
+    """Fill `pixels`, and give libjpeg's error or first warning, if there is one."""
     try:
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-    except (ValueError, KeyError):  # A warning, or a subsampling that it has no name for.
-        return None
-    if colours in ("CMYK", "YCCK"):
-        return None
-    return Jpeg(
-        data, (height, width), colours == "Gray", frame + 5 if kind in _SEQUENTIAL else None
-    )
+        simplejpeg.decode_jpeg(data, _COLOURS[pixels.shape[2]], buffer=pixels)
+    except ValueError as error:
+        return str(error)
+    return ""
 
 
-def _find_frame(data: bytes) -> tuple[int | None, int]:
-    """The frame header's marker, if it is a common one, and offset. Checks that the image ends."""
-    kind, frame, position = None, 0, 2
+def _header_is_readable(data: bytes) -> bool:
+    try:
+        simplejpeg.decode_jpeg_header(data)
+    except ValueError:
+        return False
+    except KeyError:  # A subsampling that it decodes, but has no name for.
+        pass
+    return True
+
+
+def _find_scan(data: bytes) -> tuple[int | None, int, int, int]:
+    """Where a common frame and the scan's data start, the restart interval and the scan's channels.
+
+    Checks that the image ends.
+    """
+    frame, interval, position = None, 0, 2
     while found := _SEGMENT.search(data, position):
         start = found.start()
         marker = data[start + 1]
-        position = start + 2 + int.from_bytes(data[start + 2 : start + 4], "big")
+        position = start + 2 + int.from_bytes(data[start + 2 : start + 4])
         if marker in _SEQUENTIAL or marker == _PROGRESSIVE:
-            kind, frame = marker, start
+            frame = start
+        elif marker == _INTERVAL:
+            interval = int.from_bytes(data[start + 4 : start + 6])
         elif marker == _SCAN:
             # Only an end after this point counts: a thumbnail in the header has its own.
-            if data.rfind(_END, position) >= 0:
-                return kind, frame
+            if data.rfind(_END, position) >= 0 and start + 4 < len(data):
+                return frame, position, interval, data[start + 4]
             break
     raise SampleError(
         f"The JPEG is truncated: its {len(data):,} bytes stop before the end of the image. "
         "Copy the file again, or leave it out."
     )
+
+
+def _segments(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Each segment up to the end of the image, and the bytes between it and the next.
+
+    Before the first scan those are stray, and left out. After it they may be a scan that has lost
+    its marker, so they stay for libjpeg to report.
+    """
+    found, scanning = _SEGMENT.search(data, 2), False
+    while found and found[0] != _END:
+        start = found.start()
+        end = start + 2 + int.from_bytes(data[start + 2 : start + 4])
+        scanning = scanning or data[start + 1] == _SCAN
+        found = (_SEGMENT_OR_END if scanning else _SEGMENT).search(data, end)
+        yield data[start:end], data[end : found.start() if found else None] if scanning else b""
+
+
+def _mended(data: bytes) -> bytes:
+    """With the values that libjpeg assumes anyway in place of those that it warns of."""
+    frame = _find_scan(data)[0] or 0
+    sequential, channels = data[frame + 1] in _SEQUENTIAL, data[frame + 9]
+    parts = [_START]
+    for segment, after in _segments(data):
+        if segment[1] == _SCAN and sequential and len(segment) > 7:
+            segment = segment[:-3] + _EVERY_COEFFICIENT
+        elif segment[1] == 0xE0 and segment[4:9] == b"JFIF\0" and len(segment) > 9:
+            segment = segment[:9] + b"\x01" + segment[10:]  # The major version.
+        elif segment[1] == 0xEE and segment[4:9] == b"Adobe" and any(segment[15:16]):
+            segment = segment[:15] + (b"\x02" if channels == 4 else b"\x01") + segment[16:]
+        elif segment[1] == 0xE2:  # A colour profile, which is not used.
+            segment = b""
+        parts += segment, after
+    return b"".join([*parts, _END])
+
+
+def _without_last(data: bytes, count: int) -> bytes:
+    body = b"".join(segment + after for segment, after in _segments(data))
+    return _START + body.rstrip(b"\xff")[:-count] + _END  # libjpeg does not count 0xff fill.
+
+
+def _without_padding(data: bytes) -> bytes:
+    """Without zeros before markers. If they stood in place of data, libjpeg will now miss it."""
+    parts = [_START]
+    for segment, after in _segments(data):
+        *runs, last = _RESTART.split(after)
+        # The data itself may end in a zero. Spare ones pass unnoticed only at the end of a scan.
+        runs = [_without_zeros(run) if run.endswith(b"\0\0") else run for run in runs]
+        parts += segment, *runs, last[: len(_without_zeros(last)) + 2]
+    return b"".join([*parts, _END])
+
+
+def _without_zeros(run: bytes) -> bytes:
+    kept = run.rstrip(b"\0")
+    return run[: len(kept) + kept.endswith(b"\xff")]  # The zero after 0xff marks it as data.
