@@ -39,7 +39,8 @@ def map_field(columns: Columns, field: Any, change: Callable[[Any], Any]) -> Col
     if not isinstance(columns, list):
         return _with_field(columns, field, change(_field(columns, field)))
     values = each_row(lambda sample: _field(sample, field), columns)
-    if all(_structure(sample) == _structure(columns[0]) for sample in columns):
+    first = _structure(columns[0])
+    if all(_structure(sample) == first for sample in columns):
         return _with_field(_transpose(columns, ""), field, change(values))
     return [_with_field(s, field, new) for s, new in zip(columns, change(values), strict=True)]
 
@@ -108,9 +109,7 @@ def detached(sample: Any) -> Any:
     A function that changes its sample in place would otherwise change the data that the sample
     came from, and later epochs would depend on which worker had read what.
     """
-    if isinstance(sample, np.ndarray):
-        return sample.copy()
-    if _is_instance(sample, "PIL.Image", "Image"):
+    if isinstance(sample, np.ndarray) or _is_instance(sample, "PIL.Image", "Image"):
         return sample.copy()
     if _is_instance(sample, "torch", "Tensor"):
         return sample.clone()

@@ -100,6 +100,8 @@ class ShardIndex:
         self._table = table
         self.digest = table["digest"].tobytes()
         self.count = len(table["member_bounds"]) - 1
+        text, bounds = table["field_text"], table["field_bounds"]
+        self._fields = [unpack_name(text, bounds, n).decode() for n in range(len(bounds) - 1)]
 
     def key(self, row: int) -> str:
         name = unpack_name(self._table["key_text"], self._table["key_bounds"], row)
@@ -109,9 +111,6 @@ class ShardIndex:
         """The field, offset and size of each of a sample's files."""
         table = self._table
         start, stop = table["member_bounds"][row : row + 2].tolist()
-        names = [
-            unpack_name(table["field_text"], table["field_bounds"], number).decode()
-            for number in table["fields"][start:stop].tolist()
-        ]
+        names = [self._fields[number] for number in table["fields"][start:stop].tolist()]
         offsets, sizes = table["offsets"][start:stop].tolist(), table["sizes"][start:stop].tolist()
         return list(zip(names, offsets, sizes, strict=True))

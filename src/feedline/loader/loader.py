@@ -117,10 +117,8 @@ class Loader:
         """Compute any of this rank's batches again. The loader's position does not move."""
         plan = self._planned()
         last = 2**63 // plan.global_size if plan.steps is None else plan.steps - 1
-        step, epoch = (
-            whole_number("step", step, 0, last),
-            whole_number("epoch", epoch, 0, MAX_EPOCH),
-        )
+        step = whole_number("step", step, 0, last)
+        epoch = whole_number("epoch", epoch, 0, MAX_EPOCH)
         with self._turn, self._running() as run:
             self._feed = None
             (answer,) = run([next(plan.requests(epoch, step))])
@@ -224,9 +222,10 @@ class Loader:
         return self._ranks
 
     def _check_ranks(self) -> None:
-        if self._given_ranks is None:
-            refuse_torch_workers()
-        if self._given_ranks is None and self._ranks is not None:
+        if self._given_ranks is not None:
+            return
+        refuse_torch_workers()
+        if self._ranks is not None:
             now, origin = detect_ranks()
             if now != self._ranks and now.world_size > 1:
                 raise UsageError(

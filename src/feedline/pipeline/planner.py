@@ -57,6 +57,7 @@ class Plan:
         self.global_size = _global_size(pipeline, world_size)
         self._samples = Order(pipeline.sample_order, manifest.length, seed)
         self.dropped = 0
+        self._shifted: dict[int, Plan] = {}
         self._steps = Order(pipeline.step_order, self._count_batches(), seed)
         self.steps = self._steps.length  # None if endless.
 
@@ -69,8 +70,10 @@ class Plan:
         """The plan in which a step begins after this many samples."""
         if (offset := samples % self.global_size) == self._offset:
             return self
-        ranks = (self._rank, self._world_size)
-        return Plan(self._pipeline, self.manifest, self._seed, *ranks, offset)
+        if offset not in self._shifted:  # The loader asks at every step.
+            ranks = (self._rank, self._world_size)
+            self._shifted[offset] = Plan(self._pipeline, self.manifest, self._seed, *ranks, offset)
+        return self._shifted[offset]
 
     def requests(
         self, epoch: int, first_step: int, block: Callable[[], int] = lambda: 1

@@ -198,6 +198,7 @@ class Pool:
 
     def _receive(self, link: Link) -> None:
         if (reply := link.receive()) is None:
+            # No bell: silences are looked for only while it is quiet, and heartbeats never stop.
             with self._lock:
                 self._scheduler.set_silent(link, False)
                 self._assign()

@@ -84,7 +84,7 @@ def _settings(variables: dict[str, Any]) -> dict[str, bytes]:
 
 
 def _apply_settings(module: ModuleType, settings: dict[str, bytes]) -> None:
-    fresh = _settings(vars(module))
+    fresh = _settings({name: value for name, value in vars(module).items() if name in settings})
     for name, pickled in settings.items():
         if fresh.get(name) != pickled:
             setattr(module, name, pickle.loads(pickled))
