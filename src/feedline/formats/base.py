@@ -1,0 +1,55 @@
+"""What a format of records in files must do, to be read both by index and as a stream.
+
+A *record* is a sample as it lies in the file: cut out, but neither checked nor decoded. It is made
+of bytes, str, numbers, tuples, lists and dicts, and is the same whichever way it was read.
+"""
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO, ClassVar
+
+from feedline.core.nested import Columns
+from feedline.storage.tables import Table
+
+
+class Format(abc.ABC):
+    """An instance holds the user's options. Every `file` is unpacked already, and at its start.
+
+    Damage that loses the place in a file is a `FeedlineError`, with `path` and the offset.
+    """
+
+    name: ClassVar[str]  # Indexes are kept under it, so no option may change an index.
+    suffixes: ClassVar[tuple[str, ...]]  # Of the files that a folder stands for, as in `walk`.
+
+    @abc.abstractmethod
+    def compression(self, head: bytes) -> str | None:
+        """How a file is compressed, by its first 512 bytes: a kind of `storage.compression`."""
+
+    @abc.abstractmethod
+    def index(self, file: BinaryIO, path: str) -> Table:
+        """Where the records lie. `file` may not be seekable.
+
+        The table has "count", one int64, and "digest", 16 uint8 that depend on contents alone.
+        """
+
+    @abc.abstractmethod
+    def ranges(self, table: Table, numbers: Sequence[int]) -> list[tuple[int, int]]:
+        """The offsets and sizes to read for these records, which may repeat, in any order."""
+
+    @abc.abstractmethod
+    def cut(
+        self, table: Table, numbers: Sequence[int], chunks: Sequence[bytes], path: str
+    ) -> list[Any]:
+        """Those records, from the bytes of those ranges. Bytes that do not fit are refused."""
+
+    @abc.abstractmethod
+    def records(self, file: BinaryIO, path: str) -> Iterator[Any]:
+        """Every record in order, reading little ahead. `file` may not be seekable."""
+
+    @abc.abstractmethod
+    def parse(self, records: Sequence[Any]) -> Columns:
+        """New samples, whatever was parsed beside them. A bad record is a `SampleError`."""
+
+    def describe(self, number: int, record: Any) -> str:
+        """Name a record so that a person can find it in its file."""
+        return f"record {number}"
