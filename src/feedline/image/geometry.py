@@ -7,7 +7,7 @@ any more, so anything that lies on the image can follow it.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
@@ -74,3 +74,15 @@ class Mirrored:
 
 
 View: TypeAlias = Whole | Window | Scaled | Mirrored
+
+
+def directions(orientation: int) -> tuple[bool, int, int]:
+    """What an EXIF orientation asks: whether to exchange the axes, then a step down and right."""
+    down = -1 if orientation in (3, 4, 7, 8) else 1
+    right = -1 if orientation in (2, 3, 6, 7) else 1
+    return orientation >= 5, down, right
+
+
+def upright(array: NDArray[Any], orientation: int) -> NDArray[Any]:
+    swapped, down, right = directions(orientation)
+    return (array.swapaxes(0, 1) if swapped else array)[::down, ::right]

@@ -7,16 +7,20 @@ and a flip are one call of the kernel, and the source hears the smallest box tha
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from feedline.core.errors import SampleError
 from feedline.image import _kernel
-from feedline.image.decode import MAX_PIXELS, Source, open_source, to_mode
+from feedline.image.boxes import follow_boxes
+from feedline.image.decode import Source, open_source, to_mode, turned
 from feedline.image.geometry import Box, Mirrored, Pixels, Scaled, Size, View, Whole, Window
+from feedline.image.masks import follow_mask
 from feedline.image.ops import Op, plan
+from feedline.image.pillow import MAX_PIXELS
 
 
 def render(
@@ -32,14 +36,38 @@ def render(
 
     `value` is encoded bytes, a uint8 array or a Pillow image. A bad one raises SampleError.
     """
-    painter = _Painter(open_source(value, exif=exif), gray)
+    return render_annotated(value, ops, key, gray=gray, exif=exif, out=out, masks={}, boxes={})[0]
+
+
+def render_annotated(
+    value: object,
+    ops: Sequence[Op],
+    key: int,
+    *,
+    gray: bool,
+    exif: bool,
+    out: Pixels | None = None,
+    masks: Mapping[Any, Any],
+    boxes: Mapping[Any, Any],
+) -> tuple[Pixels, dict[Any, Any]]:
+    """Like `render`, and also the new value of each field of masks or boxes on the image."""
+    stored, orientation = open_source(value, exif=exif)
+    painter = _Painter(turned(stored, orientation), gray)
     view = plan(ops, painter.source.size, key)
     box = Box(0, 0, *view.size)
     if out is None:
         out = painter.blank(box)
     elif out.shape != (shape := (*view.size, painter.channels)):
         raise ValueError(f"out has shape {out.shape}, but the ops give {shape}")
-    return painter.paint(view, box, False, out)
+    painter.paint(view, box, False, out)
+    moved = {}
+    for kind, fields, follow in (("mask", masks, follow_mask), ("boxes", boxes, follow_boxes)):
+        for field, annotation in fields.items():
+            try:
+                moved[field] = follow(annotation, stored.size, orientation, view)
+            except SampleError as error:
+                raise SampleError(f"its {kind} in field {field!r}: {error}") from error.__cause__
+    return out, moved
 
 
 @dataclass(slots=True)

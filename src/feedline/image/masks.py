@@ -1,0 +1,145 @@
+"""Masks follow their image by nearest neighbour, so that no label is ever blended or changed."""
+
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
+
+from feedline.core.buffers import Array
+from feedline.core.errors import SampleError
+from feedline.image import jpeg, pillow
+from feedline.image.arrays import as_numbers
+from feedline.image.geometry import Box, Mirrored, Scaled, Size, View, Whole, Window, upright
+
+_ENCODED = bytes | bytearray | memoryview
+_KINDS = (
+    "Give encoded bytes, a Pillow image, an array, or a list of these; read paths and draw "
+    "polygons or run lengths with map first."
+)
+
+
+def follow_mask(value: Any, size: Size, orientation: int, view: View) -> Any:
+    """A mask that lies on a stored image of `size`, as it lies on a view of the upright image."""
+    if value is None:
+        return None
+    if isinstance(value, list | tuple) and not _is_table(value):
+        moved = [follow_mask(item, size, orientation, view) for item in value]
+        return tuple(moved) if isinstance(value, tuple) else moved
+    labels, stacked = _open(value, size)
+    if stacked:
+        labels = np.moveaxis(labels, 0, 2)
+    labels = upright(labels, orientation)
+    rows, columns = _origins(view, 0), _origins(view, 1)
+    if stacked:
+        result = np.moveaxis(labels, 2, 0)[:, rows].take(columns, 2)
+        result[:, rows < 0] = result[:, :, columns < 0] = 0
+    else:
+        result = labels[rows].take(columns, 1)
+        result[rows < 0] = result[:, columns < 0] = 0
+    return result.astype(result.dtype.newbyteorder("="), copy=False)
+
+
+def _origins(view: View, axis: int) -> NDArray[np.intp]:
+    """For each row or column of the view, the one of the image that it shows, or -1 for padding."""
+    places = np.arange(view.size[axis])
+    padding = np.zeros(len(places), bool)
+    while not isinstance(view, Whole):
+        length = view.parent.size[axis]
+        match view:
+            case Window():
+                places = places + (view.top, view.left)[axis]
+                padding |= (places < 0) | (places >= length)
+            case Scaled():
+                # Pixels' centres, summed as Pillow sums them, so that ties fall the same way.
+                steps = np.full(places.max() + 1, length / view.size[axis])
+                steps[0] /= 2
+                places = steps.cumsum()[places].astype(np.intp)
+            case Mirrored() if axis == 1:
+                places = length - 1 - places
+        places, view = places.clip(0, length - 1), view.parent
+    return np.where(padding, -1, places)
+
+
+def _is_table(items: Any) -> bool:
+    """Whether nested lists hold numbers, as JSON gives them, and not masks."""
+    while isinstance(items, list | tuple) and items:
+        items = items[0]
+    return isinstance(items, int | float | np.number | np.bool_)
+
+
+def _open(value: Any, size: Size) -> tuple[Array, bool]:
+    """The labels, and whether they are a stack of shape (N, H, W)."""
+    if isinstance(value, _ENCODED):
+        labels, may_be_stack = _decode(bytes(value)), False
+    elif isinstance(value, Image.Image):
+        labels, may_be_stack = pillow.load(value, _levels), False
+    else:
+        labels, may_be_stack = as_numbers(value, "biuf", "a mask", _KINDS), True
+    if labels.ndim not in (2, 3):
+        raise SampleError(
+            f"An array of shape {labels.shape} is not a mask. Make it (height, width), "
+            "(height, width, channels) or (instances, height, width)."
+        )
+    plain, stacked = labels.shape[:2] == size, may_be_stack and labels.shape[1:] == size
+    if plain and stacked:
+        raise SampleError(
+            f"The mask's shape {labels.shape} may be (height, width, channels) or (instances, "
+            "height, width). Give a list of masks of shape (height, width)."
+        )
+    if not plain and not stacked:
+        found = (
+            f"has shape {labels.shape}"
+            if may_be_stack and labels.ndim == 3
+            else f"is {labels.shape[0]:,} high and {labels.shape[1]:,} wide"
+        )
+        fix = (
+            "If it was drawn after the EXIF rotation, turn the image with map first."
+            if size[::-1] in (labels.shape[:2], labels.shape[1:])
+            else "Store both at one size, or resize the mask with map first."
+        )
+        raise SampleError(
+            f"The mask {found}, but the image as stored is {size[0]:,} high and {size[1]:,} wide. "
+            + fix
+        )
+    return labels, stacked
+
+
+def _decode(data: bytes) -> Array:
+    if data.startswith(jpeg.SIGNATURE) and (source := jpeg.open_jpeg(data)):
+        pillow.check_size(source.size)
+        pixels = source.read(Box(0, 0, *source.size))
+        return pixels[:, :, 0] if pixels.shape[2] == 1 else pixels
+    return pillow.decode(data, _stored_levels, exif=False)[0]
+
+
+def _levels(image: Image.Image) -> Array:
+    levels = np.asarray(image)
+    # Pillow's True is the byte 255. As 0 and 1, it stacks with the masks of other files.
+    return np.minimum(levels.view(np.uint8), 1) if image.mode == "1" else levels
+
+
+def _stored_levels(image: Image.Image) -> Array:
+    """Undo what Pillow does to make a picture of a file's integers."""
+    tiles = getattr(image, "tile", None)
+    arguments = tiles[0][3] if tiles else None
+    layout, *others = arguments if isinstance(arguments, tuple) else (arguments,)
+    top = None  # The largest integer that the file can hold, if Pillow may stretch it.
+    if image.format == "PPM" and others and image.mode in ("L", "I", "RGB"):
+        top = others[0] or None
+    elif depth := re.match(r"(?:L|LA|RGB.?|CMYK);(2|4|16[BLN])", str(layout)):
+        top = 2 ** int(depth[1].rstrip("BLN")) - 1
+    white = 65535 if image.mode.startswith("I") else 255
+    if top and top > white:
+        raise SampleError(
+            "The mask has several channels of 16 bits, of which Pillow would keep only 8. "
+            "Store it with one channel, or decode it to an array with map first."
+        )
+    levels = _levels(image)
+    if top and top < white:
+        levels = np.rint(levels * (top / white)).astype(levels.dtype)
+    if image.format == "TIFF" and image.mode in ("L", "I"):
+        signed = getattr(image, "tag_v2", {}).get(ExifTags.Base.SampleFormat) == (2,)
+        return levels.view(f"{'i' if signed else 'u'}{levels.itemsize}")
+    return levels

@@ -1,0 +1,97 @@
+"""Opening files with Pillow: only safe formats, in silence, and as they are stored."""
+
+import ctypes
+import functools
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from PIL import ExifTags, Image, UnidentifiedImageError, _imaging
+
+from feedline.core.buffers import Array
+from feedline.core.errors import SampleError
+from feedline.image.geometry import Size, upright
+
+# Where Pillow draws the line by default. A few forged bytes could otherwise claim gigabytes.
+MAX_PIXELS = 178_956_970
+
+# A list of those allowed, since EPS runs Ghostscript, and other formats may wrap an EPS.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "QOI", "TGA")
+
+# Pillow logs some errors before it raises them. With no handler at all, Python would print those.
+logging.getLogger("PIL").addHandler(logging.NullHandler())
+
+
+def decode(data: bytes, read: Callable[[Image.Image], Array], *, exif: bool) -> tuple[Array, int]:
+    """What `read` makes of a file's image, never turned, and with `exif` its orientation."""
+    if not data:
+        raise SampleError("The image is empty: it has 0 bytes. Replace the file, or leave it out.")
+    with guard():
+        image = open_image(data)
+        check_size((image.height, image.width))
+        if image.format != "TIFF":
+            return read(image), orientation(image) if exif else 1
+        _silence_libtiff()
+        # Pillow turns this one format upright as it loads, so turn it back.
+        turned = orientation(image)
+        return upright(read(image), {6: 8, 8: 6}.get(turned, turned)), turned if exif else 1
+
+
+def open_image(data: bytes) -> Image.Image:
+    Image.init()
+    return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+
+
+def load(image: Image.Image, read: Callable[[Image.Image], Array]) -> Array:
+    """What `read` makes of a user's image, whose file Pillow may not have read yet."""
+    check_size((image.height, image.width))
+    if image.format == "TIFF":
+        _silence_libtiff()
+    with guard():
+        return read(image)
+
+
+def orientation(image: Image.Image) -> int:
+    try:
+        with guard():
+            number = image.getexif().get(ExifTags.Base.Orientation)
+    except SampleError:  # Broken metadata is no reason to lose the picture.
+        return 1
+    return number if isinstance(number, int) and 1 <= number <= 8 else 1
+
+
+def check_size(size: Size) -> None:
+    if not 0 < size[0] * size[1] <= MAX_PIXELS:
+        raise SampleError(
+            f"The image is {size[0]:,} high and {size[1]:,} wide, but it must have from 1 to "
+            f"{MAX_PIXELS:,} pixels. Store it at another size, or leave it out."
+        )
+
+
+@contextmanager
+def guard() -> Iterator[None]:
+    """Silence Pillow's warnings, and blame the sample for whatever kind of error it raises."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (SampleError, MemoryError):
+        raise
+    except UnidentifiedImageError as error:
+        raise SampleError(
+            f"The bytes are not a readable image in any of the formats {', '.join(_FORMATS)}. "
+            "Check that this is the image's field, or convert the file."
+        ) from error
+    except Exception as error:
+        raise SampleError(
+            f"The image cannot be decoded ({str(error).rstrip('.')}). "
+            "Replace the file, or leave it out."
+        ) from error
+
+
+@functools.cache
+def _silence_libtiff() -> None:
+    """It prints the errors that Pillow then raises, and Pillow has no switch for that."""
+    with suppress(OSError, AttributeError):  # Some builds do not show its functions.
+        ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)
