@@ -1,4 +1,5 @@
 import io
+import itertools
 import random
 import re
 import subprocess
@@ -53,6 +54,38 @@ def test_every_kind_of_file_matches_pillow(shared_data, mode):
             image = Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
         image.info.pop("transparency", None)
         assert difference(ours, image.convert(mode)).max() == 0, path.name
+
+
+# Width, height, and the mean of each channel or of all, as stated where the files are listed.
+STATED = {
+    **dict.fromkeys(
+        [f"hopper.{kind}" for kind in ("jpg", "png", "ppm", "webp")], (128, 128, [89.7, 80.1, 95.4])
+    ),
+    **{f"hopper_orientation_{n}.jpg": (128, 128, [89.7, 80.1, 95.3]) for n in (3, 6, 8)},
+    "hopper_gray.jpg": (128, 128, 84.7),
+    "flower.jpg": (480, 360, [119.3, 132.0, 94.1]),
+    "app13-multiple.jpg": (256, 160, [119.8, 120.2, 102.9]),
+    "pil_sample_cmyk.jpg": (100, 100, [30.2, 5.4, 7.4]),
+    "pil_sample_rgb.jpg": (100, 100, [28.0, 4.5, 3.5]),
+    "jfif_unit_cm.jpg": (1, 1, 0),
+    "pil123p.png": (162, 150, [20.9, 19.6, 2.4]),
+    "pil123rgba.png": (162, 150, [21.2, 19.6, 2.6]),
+    "uncompressed_la.png": (128, 128, 46.7),
+    "hopper_bw_500.png": (500, 500, 98.5),
+    "i_trns.png": (64, 64, 0.5),
+    "mode_16bit.png": (128, 64, 85.0),
+    "hopper_16bit.pgm": (128, 128, 84.2),
+}
+
+
+@pytest.mark.parametrize("name", STATED)
+def test_every_file_has_its_stated_size_and_mean(shared_data, name):
+    width, height, mean = STATED[name]
+    ours = draw((shared_data / "images" / name).read_bytes())
+    assert (ours.shape, ours.dtype) == ((height, width, 3), np.uint8)
+    is_rough = name.startswith(("hopper.", "i_trns"))  # Stated as "about", and as "under 1".
+    found = ours.mean((0, 1) if isinstance(mean, list) else None)
+    assert found == pytest.approx(mean, abs=0.49 if is_rough else 0.06)
 
 
 def test_16_bit_grey_is_scaled(shared_data):
@@ -182,11 +215,22 @@ def before(data, marker, extra):
 
 SQUARE = encode(noise(64, 64, 3), "JPEG")
 YCCK = overwrite(CMYK, CMYK.index(b"Adobe") + 11, b"\x02")
+MOTION = JPEG[: JPEG.index(b"\xff\xc4")] + JPEG[JPEG.index(b"\xff\xda") :]  # It has no tables.
 ODD = {
     "after the end": JPEG + b"trailing \xff garbage",
     "half of a second image": JPEG + RESTARTS[:900],
     "padding before the end": insert(JPEG, -2, bytes(40)),
     "a few bytes before the end": insert(JPEG, -2, b"leftover"),
+    "many bytes before the end": insert(JPEG, -2, b"left in the camera's buffer " * 9),
+    "a few bytes at each restart": re.sub(rb"(?=\xff[\xd0-\xd7])", b"webcam!", RESTARTS),
+    "many bytes at a restart": before(RESTARTS, b"\xff\xd1", b"left in the buffer " * 9),
+    "more restarts than rows": insert(RESTARTS, -2, b"\xff\xd4scanner\xff\xd5scanner"),
+    "many bytes, CMYK": insert(CMYK, -2, b"left in the camera's buffer " * 9),
+    "many bytes, Motion JPEG": insert(MOTION, -2, b"left in the camera's buffer " * 9),
+    "Motion JPEG": MOTION,
+    "several pictures": encode(
+        PICTURE, "MPO", save_all=True, append_images=[Image.new("L", (9, 9))]
+    ),
     "padding, progressive": insert(PROGRESSIVE, -2, bytes(40)),
     "padding between scans": insert(PROGRESSIVE, PROGRESSIVE.rindex(b"\xff\xc4"), bytes(40)),
     "padding at a restart": before(RESTARTS, b"\xff\xd0", bytes(40)),
@@ -226,6 +270,59 @@ def test_photographs_with_stray_bytes_before_the_end_decode(photographs):
         for extra in (few, bytes(rng.randint(1, 100))):
             padded = insert(data, data.rindex(b"\xff\xd9"), extra)
             assert np.array_equal(draw(padded), by_pillow(data)), path.name
+
+
+def test_photographs_with_many_stray_bytes_are_seldom_refused(photographs):
+    rng, refused = random.Random(0), []
+    for path in photographs[:60]:
+        data = path.read_bytes()
+        padded = insert(data, data.rindex(b"\xff\xd9"), rng.randbytes(rng.randint(20, 1500)))
+        try:
+            assert np.array_equal(draw(padded), draw(data)), path.name
+        except SampleError as error:
+            refused.append(str(error))
+    assert len(refused) <= 2, refused
+
+
+def test_stray_bytes_that_may_be_damage_are_named():
+    with pytest.raises(SampleError, match=r"stray bytes.*extraneous.*save it again"):
+        draw(insert(PROGRESSIVE, -2, b"left in the camera's buffer " * 9))
+
+
+@pytest.mark.parametrize(
+    ("data", "tail"),
+    [
+        *itertools.product([JPEG, RESTARTS, CMYK, PROGRESSIVE], [b"", b"\xff", b"\xff" * 99]),
+        (JPEG, bytes(99)),
+        (JPEG, b"left \xff\xc4 in the \xff\x02 buffer\xff\xd9"),
+        (JPEG, b"a phone's trailer, with a film \xff\xcf\0\x09 that holds \xff\xd9 by chance"),
+    ],
+    ids=itertools.count(),
+)
+def test_a_complete_jpeg_needs_no_end_marker(data, tail):
+    for ops in ([], [CenterCrop(20)]):
+        assert np.array_equal(draw(data[:-2] + tail, *ops), draw(data, *ops))
+
+
+@pytest.mark.parametrize("data", [JPEG, RESTARTS, CMYK, PROGRESSIVE], ids=range(4))
+@pytest.mark.parametrize("fill", [b"\0", b"\xff", b" "])
+def test_a_download_that_stopped_in_a_file_of_full_size_is_refused(data, fill):
+    for missing in range(12, 1200, 29):
+        with pytest.raises(SampleError, match="truncated"):
+            draw(data[:-missing] + fill * missing, CenterCrop(4))
+
+
+@pytest.mark.parametrize(
+    "oddity",
+    [b"\xff\xd8", b"junk", b"\xff\xe2\0\x0eICC_PROFILE\0", b"\xff\xe2\0\x0aMPF\0junk"],
+    ids=["second start", "stray bytes", "empty profile", "broken list of pictures"],
+)
+def test_an_odd_header_does_not_hide_the_orientation(oddity):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    for metadata in ({"exif": exif}, {"xmp": b'<x tiff:Orientation="6"/>'}):
+        data = before(encode(PICTURE, "JPEG", **metadata), b"\xff\xdb", oddity)
+        assert np.array_equal(draw(data, exif=True), np.rot90(by_pillow(JPEG), -1))
 
 
 def test_photographs_that_lose_step_are_refused(photographs):
@@ -275,7 +372,7 @@ def test_a_scan_that_lost_its_marker_is_not_taken_for_stray_bytes():
 )
 def test_a_truncated_jpeg_is_refused_whatever_the_crop(data, monkeypatch):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)  # Many programs set this.
-    for length in range(3, len(data)):
+    for length in range(3, len(data) - 2):
         with pytest.raises(SampleError, match="truncated"):
             draw(data[:length], RandomCrop(4), key=length)
 
@@ -287,7 +384,7 @@ def png_that_claims(side):
 
 BAD = {
     "empty": (b"", "0 bytes"),
-    "text": (b"<html>404</html>", "not a readable image"),
+    "text": (b"<html>404</html>", "<html>.*not a readable image"),
     "EPS": (encode(PICTURE, "EPS"), "not a readable image"),
     "cut PNG": (PNG[:2000], "truncated"),
     "cut WebP": (encode(PICTURE, "WEBP")[:500], "cannot be decoded"),
@@ -344,7 +441,9 @@ def test_a_sliver_is_resized_only_where_it_is_kept():
             draw(sliver, *ops)
 
 
-@pytest.mark.parametrize("data", [JPEG, RESTARTS, PROGRESSIVE, CMYK, PNG], ids=range(5))
+@pytest.mark.parametrize(
+    "data", [JPEG, RESTARTS, PROGRESSIVE, CMYK, PNG, RESTARTS[:-2], PROGRESSIVE[:-2]], ids=range(7)
+)
 def test_random_damage_gives_repeatable_pixels_or_a_sample_error(data):
     def outcome(damaged, key):
         try:

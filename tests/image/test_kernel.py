@@ -98,6 +98,18 @@ def test_the_module_compiles_without_warnings_on_the_stable_abi(program):
     subprocess.run([program("gcc"), *STRICT, *flags, KERNEL / "module.c"], check=True)
 
 
+def test_a_walk_stays_within_any_data_and_tables():
+    for seed in range(300):
+        tables = noise(2, 272, seed=seed)
+        tables[:, :16] >>= seed % 8
+        data = noise(seed, seed=seed).tobytes()
+        done, bit = _kernel.walk(data, tables.tobytes(), 0, 2**62)
+        assert 2 * done <= bit <= 8 * len(data)
+    for tables, bit in [(b"", 0), (bytes(543), 0), (bytes(544), -1), (bytes(544), 99)]:
+        with pytest.raises(ValueError, match="a walk needs"):
+            _kernel.walk(b"data", tables, bit, 1)
+
+
 def test_flat_stays_flat(jobs):
     for source, *rest in jobs:
         assert (resample(np.full_like(source, 255), *rest) == 255).all(), rest

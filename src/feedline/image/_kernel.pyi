@@ -25,3 +25,9 @@ def resample(
     /,
 ) -> None:
     """Fill `target` from `source`, which is exactly the reach of both axes. Releases the GIL."""
+
+def walk(data: bytes, tables: bytes, bit: int, limit: int, /) -> tuple[int, int]:
+    """Pass up to `limit` sound units of a baseline scan: how many, and the bit after the last.
+
+    `tables` has a DC and an AC table for each block of a unit: 16 counts, then 256 symbols.
+    """

@@ -65,10 +65,7 @@ def to_mode(pixels: Pixels, *, gray: bool) -> Pixels:
 def _open_bytes(data: bytes, exif: bool) -> tuple[Source, int]:
     if data.startswith(jpeg.SIGNATURE) and (source := jpeg.open_jpeg(data)):
         pillow.check_size(source.size)
-        if not exif:
-            return source, 1
-        with pillow.guard():
-            return source, pillow.orientation(pillow.open_image(data))
+        return source, pillow.jpeg_orientation(source.metadata()) if exif else 1
     pixels, orientation = pillow.decode(data, _pixels, exif=exif)
     return Decoded(pixels), orientation
 

@@ -6,15 +6,17 @@ of the image is looked for here, beforehand, whatever the crop.
 
 libjpeg decodes through damage with a warning, and tells only its first. So a harmless oddity is
 never excused, since it would hide the rest: it is mended in a copy, which must then decode cleanly.
-The one warning that passes is about the rows that we chose to skip.
+The one warning that passes is about the rows that we chose to skip. A missing end marker is such an
+oddity if the image is provably complete without it.
 """
 
 from __future__ import annotations
 
+import itertools
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import simplejpeg
@@ -22,6 +24,7 @@ from PIL import Image
 
 from feedline.core.errors import SampleError
 from feedline.image.geometry import Box, Pixels, Size
+from feedline.image.scan import FEW_BYTES, block_tables, trimmed
 
 SIGNATURE = b"\xff\xd8\xff"
 _START = b"\xff\xd8"
@@ -41,8 +44,6 @@ _USUAL_SAMPLING = (b"\x22\x11\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x12\x11
 # Subsampled colour is interpolated from the next row of its own, two pixels down.
 _SPARE_ROWS = 2
 _STRAY = re.compile(r"(\d+) extraneous bytes before marker 0x(\w\w)")
-# Some encoders leave a few bytes before the end. A scan that lost step usually leaves far more.
-_FEW_BYTES = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,7 @@ class Jpeg:
     scan: int  # Where the first scan's compressed data starts.
     interval: int  # Units between restart markers, or 0.
     one_scan: bool
+    may_be_cut: bool = False  # The end marker is ours, and the last scan is not yet checked.
 
     def read(self, box: Box) -> Pixels:
         pixels = self._top(box.top + box.height + _SPARE_ROWS)
@@ -62,6 +64,22 @@ class Jpeg:
             inks = Image.frombytes("CMYK", (box.width, box.height), (~pixels).tobytes())
             return np.asarray(inks.convert("RGB"))
         return pixels
+
+    def metadata(self) -> list[bytes]:
+        """The contents of the segments that hold EXIF and XMP."""
+        return [segment[4:] for segment in _header(self.data) if segment[1] == 0xE1]
+
+    def completed(self) -> Jpeg | None:
+        """With an end marker right after the data, unless some of that is seen to be missing."""
+        if not self.one_scan:  # Always decoded whole, so libjpeg will tell if the last is short.
+            data = self.data.rstrip(b"\xff") + _END
+            is_whole = _has_every_scan(data, self.frame)
+            return replace(self, data=data, may_be_cut=True) if is_whole else None
+        (height, width), (unit_height, unit_width) = self.size, self._unit()
+        units = -(-height // unit_height) * -(-width // unit_width)
+        blocks = block_tables(_header(self.data), self.sampling)
+        coded = trimmed(self.data[self.scan :], blocks, units, self.interval)
+        return replace(self, data=self.data[: self.scan] + coded + _END) if coded else None
 
     def _top(self, rows: int) -> Pixels | None:
         """The first rows, or None if it takes the whole image to get them or to trust them."""
@@ -99,13 +117,22 @@ class Jpeg:
         warning = _decode(data, pixels)
         if warning and (mended := _mended(data)) != data:
             data, warning = mended, _decode(mended, pixels)
+        if warning and self.may_be_cut:
+            raise _truncated(self.data[:-2])
         first = warning
+        if warning and self.one_scan and (completed := self.completed()):
+            warning = warning if _decode(_mended(completed.data), pixels) else ""
         for _ in range(3):  # Padding, a few other bytes, and those that libjpeg had read ahead.
             if not (stray := _STRAY.search(warning)):
                 break
-            few = stray[2] == "d9" and int(stray[1]) <= _FEW_BYTES
+            few = stray[2] == "d9" and int(stray[1]) <= FEW_BYTES
             data = _without_last(data, int(stray[1])) if few else _without_padding(data)
             warning = _decode(data, pixels)
+        if warning and _STRAY.search(first):
+            raise SampleError(
+                f"The JPEG is damaged, or has stray bytes that cannot be told from damage ({first})"
+                ". If it looks right, save it again with Pillow; if not, leave it out."
+            )
         if warning:
             raise SampleError(f"The JPEG is damaged ({first}). Replace the file, or leave it out.")
         return pixels
@@ -114,6 +141,18 @@ class Jpeg:
 def open_jpeg(data: bytes) -> Jpeg | None:
     """Refuse a truncated JPEG. Give None for one that simplejpeg cannot read: Pillow takes it."""
     frame, scan, interval, in_scan = _find_scan(data)
+    source = _common_jpeg(data, frame, scan, interval, in_scan)
+    # Only an end after the header counts: a thumbnail in it has its own.
+    if data.rfind(_END, scan) >= 0:
+        return source
+    if source and (source := source.completed()):
+        return source
+    raise _truncated(data)
+
+
+def _common_jpeg(
+    data: bytes, frame: int | None, scan: int, interval: int, in_scan: int
+) -> Jpeg | None:
     if frame is None or scan < frame + 10:
         return None
     kind, bits, height, width, channels = struct.unpack_from(">xB2xBHHB", data, frame)
@@ -150,10 +189,7 @@ def _header_is_readable(data: bytes) -> bool:
 
 
 def _find_scan(data: bytes) -> tuple[int | None, int, int, int]:
-    """Where a common frame and the scan's data start, the restart interval and the scan's channels.
-
-    Checks that the image ends.
-    """
+    """Where a common frame and the scan's data start, the restart interval, the scan's channels."""
     frame, interval, position = None, 0, 2
     while found := _SEGMENT.search(data, position):
         start = found.start()
@@ -164,11 +200,14 @@ def _find_scan(data: bytes) -> tuple[int | None, int, int, int]:
         elif marker == _INTERVAL:
             interval = int.from_bytes(data[start + 4 : start + 6])
         elif marker == _SCAN:
-            # Only an end after this point counts: a thumbnail in the header has its own.
-            if data.rfind(_END, position) >= 0 and start + 4 < len(data):
+            if max(position, start + 4) < len(data):
                 return frame, position, interval, data[start + 4]
             break
-    raise SampleError(
+    raise _truncated(data)
+
+
+def _truncated(data: bytes) -> SampleError:
+    return SampleError(
         f"The JPEG is truncated: its {len(data):,} bytes stop before the end of the image. "
         "Copy the file again, or leave it out."
     )
@@ -187,6 +226,26 @@ def _segments(data: bytes) -> Iterator[tuple[bytes, bytes]]:
         scanning = scanning or data[start + 1] == _SCAN
         found = (_SEGMENT_OR_END if scanning else _SEGMENT).search(data, end)
         yield data[start:end], data[end : found.start() if found else None] if scanning else b""
+
+
+def _header(data: bytes) -> list[bytes]:
+    """The segments up to the first scan's own header."""
+    segments = []
+    for segment, _ in _segments(data):
+        segments.append(segment)
+        if segment[1] == _SCAN:
+            break
+    return segments
+
+
+def _has_every_scan(data: bytes, frame: int) -> bool:
+    """Whether the scans bring every coefficient to its last bit. Progressive files need many."""
+    channels = data[frame + 10 : frame + 10 + 3 * data[frame + 9] : 3]
+    missing = set(itertools.product(channels, range(64)))
+    for segment, _ in _segments(data):
+        if segment[1] == _SCAN and len(segment) > 7 and not segment[-1] & 15:
+            missing -= set(itertools.product(segment[5:-3:2], range(segment[-3], segment[-2] + 1)))
+    return not missing
 
 
 def _mended(data: bytes) -> bytes:

@@ -5,13 +5,14 @@ import functools
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from PIL import ExifTags, Image, UnidentifiedImageError, _imaging
 
 from feedline.core.buffers import Array
 from feedline.core.errors import SampleError
+from feedline.image import png
 from feedline.image.geometry import Size, upright
 
 # Where Pillow draws the line by default. A few forged bytes could otherwise claim gigabytes.
@@ -19,6 +20,8 @@ MAX_PIXELS = 178_956_970
 
 # A list of those allowed, since EPS runs Ghostscript, and other formats may wrap an EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "QOI", "TGA")
+_EXIF = b"Exif\0\0"
+_XMP = b"http://ns.adobe.com/xap/1.0/\0"
 
 # Pillow logs some errors before it raises them. With no handler at all, Python would print those.
 logging.getLogger("PIL").addHandler(logging.NullHandler())
@@ -29,19 +32,17 @@ def decode(data: bytes, read: Callable[[Image.Image], Array], *, exif: bool) -> 
     if not data:
         raise SampleError("The image is empty: it has 0 bytes. Replace the file, or leave it out.")
     with guard():
-        image = open_image(data)
+        is_png = data.startswith(png.SIGNATURE)
+        image = _open(png.without_metadata(data) if is_png else data)
         check_size((image.height, image.width))
+        if is_png:
+            return read(image), _png_orientation(data) if exif else 1
         if image.format != "TIFF":
             return read(image), orientation(image) if exif else 1
         _silence_libtiff()
         # Pillow turns this one format upright as it loads, so turn it back.
         turned = orientation(image)
         return upright(read(image), {6: 8, 8: 6}.get(turned, turned)), turned if exif else 1
-
-
-def open_image(data: bytes) -> Image.Image:
-    Image.init()
-    return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
 def load(image: Image.Image, read: Callable[[Image.Image], Array]) -> Array:
@@ -62,6 +63,15 @@ def orientation(image: Image.Image) -> int:
     return number if isinstance(number, int) and 1 <= number <= 8 else 1
 
 
+def jpeg_orientation(metadata: Sequence[bytes]) -> int:
+    """From the segments alone, since Pillow refuses some headers that libjpeg reads."""
+    carrier = Image.new("1", (1, 1))
+    if parts := [part.removeprefix(_EXIF) for part in metadata if part.startswith(_EXIF)]:
+        carrier.info["exif"] = b"".join(parts)
+    carrier.info["xmp"] = b"".join(part for part in metadata if part.startswith(_XMP))
+    return orientation(carrier)
+
+
 def check_size(size: Size) -> None:
     if not 0 < size[0] * size[1] <= MAX_PIXELS:
         raise SampleError(
@@ -78,16 +88,32 @@ def guard() -> Iterator[None]:
             yield
     except (SampleError, MemoryError):
         raise
-    except UnidentifiedImageError as error:
-        raise SampleError(
-            f"The bytes are not a readable image in any of the formats {', '.join(_FORMATS)}. "
-            "Check that this is the image's field, or convert the file."
-        ) from error
     except Exception as error:
         raise SampleError(
             f"The image cannot be decoded ({str(error).rstrip('.')}). "
             "Replace the file, or leave it out."
         ) from error
+
+
+def _open(data: bytes) -> Image.Image:
+    Image.init()
+    try:
+        return Image.open(io.BytesIO(data), formats=[n for n in _FORMATS if n in Image.OPEN])
+    except UnidentifiedImageError as error:
+        raise SampleError(
+            f"The bytes, which start with {data[:16]!r}, are not a readable image in any of the "
+            f"formats {', '.join(_FORMATS)}. Check that this is the image's field, or convert the "
+            "file."
+        ) from error
+
+
+def _png_orientation(data: bytes) -> int:
+    for carrier in png.orientation_carriers(data):
+        with suppress(SampleError), guard():
+            image = _open(carrier)
+            if ExifTags.Base.Orientation in image.getexif():
+                return orientation(image)
+    return 1
 
 
 @functools.cache

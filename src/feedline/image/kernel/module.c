@@ -1,7 +1,9 @@
 /* The kernel as a Python module: arguments are checked here. _kernel.pyi describes the calls. */
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <string.h>
 
+#include "huffman.h"
 #include "resample.h"
 
 static PyObject *refuse(const char *reason)
@@ -111,6 +113,24 @@ static PyObject *py_reach(PyObject *Py_UNUSED(module), PyObject *args)
     return Py_BuildValue("LL", (long long)span.start, (long long)(span.stop - span.start));
 }
 
+static PyObject *py_walk(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *bytes, *tables;
+    Py_ssize_t size, tables_size, block_size = sizeof(Block);
+    long long bit, limit;
+    if (!PyArg_ParseTuple(args, "y#y#LL", &bytes, &size, &tables, &tables_size, &bit, &limit))
+        return NULL;
+    if (!tables_size || tables_size % block_size || bit < 0 || bit / 8 > size || limit < 0)
+        return refuse("a walk needs two whole tables for each block, a bit within the data, and "
+                      "a limit that is not negative");
+    Bits bits = {(const uint8_t *)bytes, size, bit};
+
+    PyThreadState *thread = PyEval_SaveThread();
+    long long done = walk(&bits, (const Block *)tables, tables_size / block_size, limit);
+    PyEval_RestoreThread(thread);
+    return Py_BuildValue("LL", done, (long long)bits.bit);
+}
+
 static PyObject *py_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     PyObject *names = PyList_New(0);
@@ -126,6 +146,7 @@ static PyObject *py_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)
 static PyMethodDef METHODS[] = {
     {"resample", py_resample, METH_VARARGS, NULL},
     {"reach", py_reach, METH_VARARGS, NULL},
+    {"walk", py_walk, METH_VARARGS, NULL},
     {"paths", py_paths, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
