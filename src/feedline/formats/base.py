@@ -8,6 +8,9 @@ import abc
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, ClassVar
 
+import numpy as np
+
+from feedline.core.buffers import Array
 from feedline.core.nested import Columns
 from feedline.storage.tables import Table
 
@@ -53,3 +56,12 @@ class Format(abc.ABC):
     def describe(self, number: int, record: Any) -> str:
         """Name a record so that a person can find it in its file."""
         return f"record {number}"
+
+
+def index_table(count: int, digest: bytes, **arrays: Array) -> Table:
+    """What `Format.index` returns."""
+    return {
+        "count": np.array([count], "<i8"),
+        "digest": np.frombuffer(digest[:16], np.uint8),
+        **arrays,
+    }

@@ -1,48 +1,107 @@
-"""Where each file lies in a tar archive: USTAR, GNU or PAX.
+"""The files in a tar archive, USTAR, GNU or PAX, which need not be seekable.
 
 Python's `tarfile` takes a cut or damaged header for the archive's end, which would lose samples in
 silence, and it is several times slower than a scan needs to be.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from feedline.core.errors import FeedlineError
+from feedline.formats.cursor import Cursor
+from feedline.formats.refusals import cut_short, recognise, wrong_kind
 
 BLOCK = 512
 _EMPTY_BLOCK = bytes(BLOCK)
 _REGULAR = b"0\x007"
 _WITHOUT_DATA = b"123456"  # Links, devices, folders and pipes.
+_HARD_LINK, _SYMBOLIC_LINK = b"1", b"2"
 _MAX_EXTENSION_BYTES = 1 << 20
 _RECORD = 20 * BLOCK  # Archivers pad to this, so an archive that is joined on starts at one.
 _MAX_PADDING = _RECORD + 2 * BLOCK
-_COMPRESSIONS = {
-    b"\x1f\x8b": "gzip",
-    b"BZh": "bzip2",
-    b"\xfd7zXZ": "xz",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"PK\x03\x04": "zip",
-}
 
 
 class Member(NamedTuple):
     name: bytes
     offset: int
     size: int
-    head: bytes  # The first block of its data.
+    data: bytes  # At least as much of its start as was wanted.
+
+
+class _Entry(NamedTuple):
+    name: bytes
+    size: int
+    kind: bytes
+    target: bytes  # Of a hard link.
+
+
+def is_header(block: bytes) -> bool:
+    try:
+        _parse_header(block[:BLOCK])
+    except ValueError:
+        return False
+    return True
+
+
+def files(
+    file: BinaryIO, path: str, wanted: Callable[[bytes], float], remembered: float = float("inf")
+) -> Iterator[Member]:
+    """The files, in order, each with as many bytes as `wanted(name)` asks for.
+
+    Hard links, as deduplicated sets have, may point to the first `remembered` files.
+    """
+    cursor = Cursor(file)
+    earlier: dict[bytes, Member | None] = {}
+    while entry := _next_entry(cursor, path):
+        name, size, kind, target = entry
+        start, member = cursor.offset, None
+        if kind in _REGULAR and not name.endswith(b"/"):
+            data = cursor.read(int(min(size, max(wanted(name), BLOCK))))
+            member = Member(name, start, size, data)
+            if len(earlier) < remembered:
+                # What cannot be read again is kept, if it is small.
+                is_kept = not cursor.seekable and len(data) <= BLOCK
+                earlier[name] = member if is_kept else Member(name, start, size, b"")
+        elif kind == _SYMBOLIC_LINK and len(earlier) < remembered:
+            earlier[name] = None
+        elif kind == _HARD_LINK and (target not in earlier or earlier[target]):
+            member = _linked(cursor, path, entry, earlier.get(target), wanted(name))
+        if not cursor.skip(start + size + -size % BLOCK - cursor.offset):
+            raise cut_short(path, cursor.offset, f"inside {_shown(name)}")
+        if member:
+            yield member
 
 
 def members(file: BinaryIO, length: int, path: str) -> Iterator[Member]:
-    """The files, in order. Archives that were joined end to end are read as one."""
-    offset = zeros = 0
-    overrides: dict[bytes, bytes] = {}  # What extension records say of the next member.
-    files: dict[bytes, tuple[int, int]] = {}  # For hard links, as deduplicated sets have.
-    while offset < length:
-        file.seek(offset)
-        blocks = file.read(2 * BLOCK)
-        header, start = blocks[:BLOCK], offset + BLOCK
+    return files(file, path, lambda name: BLOCK)
+
+
+def _linked(
+    cursor: Cursor, path: str, link: _Entry, target: Member | None, wanted: float
+) -> Member:
+    if not wanted:
+        return Member(link.name, 0, 0, b"")
+    if target:
+        size = int(min(target.size, wanted))
+        if len(target.data) >= size:
+            return target._replace(name=link.name, data=target.data[:size])
+        if cursor.seekable:
+            return target._replace(name=link.name, data=cursor.read_back(target.offset, size))
+    raise FeedlineError(
+        f"In {path}, {_shown(link.name)} is a hard link to {_shown(link.target)}, which is absent "
+        "or has gone by in a stream. Read the file without stream=, or pack it again with "
+        "`tar --hard-dereference`."
+    )
+
+
+def _next_entry(cursor: Cursor, path: str) -> _Entry | None:
+    """Read up to a member's data. Archives that were joined end to end are read as one."""
+    zeros = 0
+    overrides: dict[bytes, bytes] = {}  # What extension records say of the member.
+    while header := cursor.read(BLOCK):
+        offset = cursor.offset - len(header)
         if header == _EMPTY_BLOCK[: len(header)] and not overrides:
-            offset, zeros = start, zeros + len(header)
+            offset, zeros = cursor.offset, zeros + len(header)
             if zeros <= _MAX_PADDING:
                 continue
         # Zeros that are no archive's end are a hole, as a download that stopped leaves.
@@ -52,34 +111,29 @@ def members(file: BinaryIO, length: int, path: str) -> Iterator[Member]:
                 "files, as after a download that stopped. Copy it again; or if it was packed "
                 "with `tar -b` or joined with `cat`, pack it again without."
             )
+        zeros = 0
         try:
             name, size, kind = _parse_header(header)
-            if kind in b"LKx" and size <= _MAX_EXTENSION_BYTES:
-                file.seek(start)
-                data = file.read(size)
-                overrides |= _parse_extension(kind, data)
-            elif kind in b"LKx":
-                raise ValueError
-            elif kind != b"g":
+            if kind not in b"LKxg":
                 name = overrides.get(b"path", name)
                 size = 0 if kind in _WITHOUT_DATA else _unsigned(overrides.get(b"size", size))
+            elif size > _MAX_EXTENSION_BYTES:
+                raise ValueError
+            else:
+                data = cursor.read(size)
+                if len(data) < size or not cursor.skip(-size % BLOCK):
+                    raise cut_short(path, cursor.offset, "inside a header")
+                overrides |= {} if kind == b"g" else _parse_extension(kind, data)
+                continue
         except ValueError:
             raise _unreadable(path, offset, header) from None
-        if start + size > length:
-            raise _cut_short(path, length, f"inside {name.decode(errors='replace')!r}")
         if kind == b"S" or any(key.startswith(b"GNU.sparse") for key in overrides):
             raise FeedlineError(f"{path} holds sparse files. Pack it again without --sparse.")
-        if kind in _REGULAR and not name.endswith(b"/"):
-            files[name] = (start, size)
-            yield Member(name, start, size, blocks[BLOCK : BLOCK + size])
-        elif kind == b"1" and (target := files.get(_link_target(header, overrides))):
-            file.seek(target[0])
-            yield Member(name, *target, file.read(min(target[1], BLOCK)))
-        if kind not in b"LKxg":
-            overrides = {}
-        offset, zeros = start + size + -size % BLOCK, 0
+        target = _link_target(header, overrides) if kind == _HARD_LINK else b""
+        return _Entry(name, size, kind, target)
     if zeros < BLOCK:
-        raise _cut_short(path, length, "with no end-of-archive mark")
+        raise cut_short(path, cursor.offset, "with no end-of-archive mark")
+    return None
 
 
 def _parse_header(header: bytes) -> tuple[bytes, int, bytes]:
@@ -123,25 +177,13 @@ def _parse_extension(kind: bytes, data: bytes) -> dict[bytes, bytes]:
 
 
 def _unreadable(path: str, offset: int, header: bytes) -> FeedlineError:
-    if offset == 0:
-        for magic, compression in _COMPRESSIONS.items():
-            if header.startswith(magic):
-                return FeedlineError(
-                    f"{path} is compressed with {compression}, so samples cannot be read out of "
-                    "order. Decompress it to a plain tar."
-                )
     # A short file may be a cut header, in which the name is followed by zeros.
-    if len(header) < BLOCK and (offset or b"\0" in header):
-        return _cut_short(path, offset + len(header), "inside a header")
-    if offset == 0:
-        return FeedlineError(
-            f"{path} is not a tar archive: it starts with {header[:32]!r}. Name only the shards."
-        )
+    if len(header) < BLOCK and (offset or (b"\0" in header and not recognise(header[:32]))):
+        return cut_short(path, offset + len(header), "inside a header")
+    if offset == 0 and header[257:262] != b"ustar":
+        return wrong_kind(path, "a tar archive", header, "Name only the shards.")
     return FeedlineError(f"{path} is damaged at byte {offset:,}. Copy or write it again.")
 
 
-def _cut_short(path: str, length: int, where: str) -> FeedlineError:
-    return FeedlineError(
-        f"{path} is cut short: it ends at byte {length:,}, {where}. Copy or write it again, and "
-        "close its writer."
-    )
+def _shown(name: bytes) -> str:
+    return repr(name.decode(errors="replace"))

@@ -1,96 +1,236 @@
-"""WebDataset's conventions: which files in a tar make a sample, and how fields are decoded."""
+"""WebDataset's conventions: adjacent files of a tar that share a key are one sample."""
 
-import gzip
+import array
 import hashlib
-import io
-import json
+import itertools
 import logging
-from collections.abc import Callable, Iterable
-from typing import Any
+import math
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
-import msgspec
 import numpy as np
 
-from feedline.formats.tar import Member
+from feedline.core.errors import SampleError
+from feedline.core.nested import Columns, each_row
+from feedline.formats import tar
+from feedline.formats.base import Format, index_table
+from feedline.formats.decoders import decode_field as decode_field
+from feedline.formats.refusals import misfit
+from feedline.storage.compression import detect
 from feedline.storage.tables import Table, pack_names, unpack_name
+
+KEY, URL = "__key__", "__url__"
+_LINK_TARGETS = 1 << 16  # A stream may be endless, so it remembers only this many files.
 
 log = logging.getLogger("feedline")
 
-
-def _load_arrays(data: bytes) -> Any:
-    loaded = np.load(io.BytesIO(data), allow_pickle=False)
-    return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-
-
-# Pickles are left as bytes, since loading one can run code.
-_DECODERS: dict[str, Callable[[bytes], Any]] = {
-    **dict.fromkeys(["cls", "cls2", "index", "inx", "id"], lambda d: int(d.decode("utf-8-sig"))),
-    **dict.fromkeys(["txt", "text", "transcript"], lambda data: data.decode("utf-8-sig")),
-    **dict.fromkeys(["json", "jsn"], json.loads),
-    **dict.fromkeys(["npy", "npz"], _load_arrays),
-    **dict.fromkeys(["mp", "msg"], msgspec.msgpack.decode),
-}
+Selection = Mapping[str, tuple[str, ...]]  # For each name, the fields that may supply it.
+# Its key; its shard, if that is wanted; every field that it has; and the data of those in use.
+Record = tuple[bytes, bytes, list[str], dict[str, bytes]]
 
 
-def decode_field(field: str, data: bytes) -> Any:
-    """Decode by the last extension. Images, audio and unknown types stay bytes."""
-    rest, _, extension = field.rpartition(".")
-    if extension == "gz":
-        return decode_field(rest, gzip.decompress(data))
-    return _DECODERS[extension](data) if extension in _DECODERS else data
+class _File(NamedTuple):
+    key: bytes
+    field: str
+    member: tar.Member
 
 
-def split_name(name: bytes) -> tuple[bytes, str] | None:
-    """A member's key and field, or None if it belongs to no sample."""
-    folder, slash, base = name.rpartition(b"/")
-    stem, dot, field = base.partition(b".")
-    top = name.removeprefix(b"./").partition(b"/")[0]
-    is_metadata = len(top) >= 4 and top.startswith(b"__") and top.endswith(b"__")
-    # No stem means a hidden file, such as the `._x.jpg` that macOS puts beside `x.jpg`.
-    if not dot or not stem or is_metadata:
-        return None
-    return folder + slash + stem, field.decode(errors="replace").lower()
+class Shards(Format):
+    name = "webdataset"
+    suffixes = (
+        *(".tar", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tar.zstd"),
+        *(".tgz", ".tbz", ".tbz2", ".txz", ".tzst"),
+    )
 
+    def __init__(self, selection: Selection | None = None) -> None:
+        self._selection = selection
+        self._choices = {field for choices in (selection or {}).values() for field in choices}
 
-def build_index(members: Iterable[Member], path: str) -> Table:
-    """Group adjacent members with one key into samples."""
-    keys: list[bytes] = []
-    fields: dict[str, int] = {}
-    offsets: list[int] = []
-    first_members, sizes, field_numbers = [], [], []
-    digest = hashlib.sha256()
-    for member in members:
-        if (parts := split_name(member.name)) is None:
-            continue
-        key, field = parts
-        if not keys or key != keys[-1]:
-            keys.append(key)
-            first_members.append(len(offsets))
-        offsets.append(member.offset)
-        sizes.append(member.size)
-        field_numbers.append(fields.setdefault(field, len(fields)))
-        # The head was read with the header, and tells a relabelled set from the original.
-        digest.update(b"%b\0%d\0%b" % (member.name, member.size, member.head))
-    if returning := len(keys) - len(set(keys)):
-        log.warning(
-            "In %s, %d keys come back after other keys, and start new samples. If a sample's "
-            "files lie apart, pack the shard again with `tar --sort=name`.",
-            path,
-            returning,
+    def compression(self, head: bytes) -> str | None:
+        # A plain tar starts with a file's name, which can look like any magic number.
+        return None if tar.is_header(head) else detect(head, ("gzip", "zstd", "bzip2", "xz"))
+
+    def index(self, file: BinaryIO, path: str) -> Table:
+        return self.tabulate(
+            tar.files(file, path, lambda name: tar.BLOCK if self.split(name) else 0), path
         )
-    key_text, key_bounds = pack_names(keys)
-    field_text, field_bounds = pack_names([field.encode() for field in fields])
-    return {
-        "digest": np.frombuffer(digest.digest()[:16], np.uint8),
-        "key_text": key_text,
-        "key_bounds": key_bounds,
-        "field_text": field_text,
-        "field_bounds": field_bounds,
-        "member_bounds": np.array([*first_members, len(offsets)], "<i8"),
-        "offsets": np.array(offsets, "<i8"),
-        "sizes": np.array(sizes, "<i8"),
-        "fields": np.array(field_numbers, "<i4"),
-    }
+
+    def tabulate(self, members: Iterator[tar.Member], path: str) -> Table:
+        keys: list[bytes] = []
+        fields: dict[str, int] = {}
+        firsts, offsets, sizes, numbers = (array.array(code) for code in "qqqi")
+        digest = hashlib.sha256()
+        for key, field, member in self._named(members):
+            if not keys or key != keys[-1]:
+                keys.append(key)
+                firsts.append(len(offsets))
+            offsets.append(member.offset)
+            sizes.append(member.size)
+            numbers.append(fields.setdefault(field, len(fields)))
+            # The first block is read with the header, and tells a relabelled set from the original.
+            digest.update(b"%b\0%d\0%b" % (member.name, member.size, member.data))
+        firsts.append(len(offsets))
+        if returning := len(keys) - len(set(keys)):
+            log.warning(
+                "In %s, %d keys come back after other keys, and start new samples. If a sample's "
+                "files lie apart, pack the shard again with `tar --sort=name`.",
+                path,
+                returning,
+            )
+        key_text, key_bounds = pack_names(keys)
+        field_text, field_bounds = pack_names([field.encode() for field in fields])
+        return index_table(
+            len(keys),
+            digest.digest(),
+            key_text=key_text,
+            key_bounds=key_bounds,
+            field_text=field_text,
+            field_bounds=field_bounds,
+            member_bounds=np.array(firsts, "<i8"),
+            offsets=np.array(offsets, "<i8"),
+            sizes=np.array(sizes, "<i8"),
+            fields=np.array(numbers, "<i4"),
+        )
+
+    def ranges(self, table: Table, numbers: Sequence[int]) -> list[tuple[int, int]]:
+        return [span for _, spans in self._layouts(table, numbers) for span in spans.values()]
+
+    def cut(
+        self, table: Table, numbers: Sequence[int], chunks: Sequence[bytes], path: str
+    ) -> list[Record]:
+        records, unused, url = [], iter(chunks), self._url(path)
+        for number, (fields, spans) in zip(numbers, self._layouts(table, numbers), strict=True):
+            data = {}
+            for field, (offset, size) in spans.items():
+                data[field] = next(unused)
+                if len(data[field]) != size:
+                    raise misfit(path, offset)
+            key = unpack_name(table["key_text"], table["key_bounds"], number)
+            records.append((key, url, fields, data))
+        return records
+
+    def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
+        def wanted(name: bytes) -> float:
+            parts = self.split(name)
+            return math.inf if parts and (not self._selection or parts[1] in self._choices) else 0
+
+        named = self._named(tar.files(file, path, wanted, _LINK_TARGETS))
+        for key, group in itertools.groupby(named, lambda named_file: named_file.key):
+            files = [(field, member.data) for _, field, member in group]
+            data = dict(files)
+            used = {field: data[field] for field in self._used(data)}
+            yield key, self._url(path), [field for field, _ in files], used
+
+    def parse(self, records: Sequence[Record]) -> Columns:
+        return each_row(self._sample, records)
+
+    def describe(self, number: int, record: Record) -> str:
+        return f"sample {record[0].decode(errors='surrogateescape')!r}"
+
+    def split(self, name: bytes) -> tuple[bytes, str] | None:
+        """A member's key and field, or None if it belongs to no sample."""
+        folder, slash, base = name.rpartition(b"/")
+        top = name.removeprefix(b"./").partition(b"/")[0]
+        is_metadata = len(top) >= 4 and top.startswith(b"__") and top.endswith(b"__")
+        # Hidden files include the `._x.jpg` that macOS puts beside `x.jpg`.
+        if base.find(b".") < 1 or is_metadata:
+            return None
+        dot = self.key_end(base)
+        return folder + slash + base[:dot], base[dot + 1 :].decode(errors="replace").lower()
+
+    def key_end(self, base: bytes) -> int:
+        return base.index(b".")
+
+    def _named(self, members: Iterator[tar.Member]) -> Iterator[_File]:
+        return (_File(*parts, member) for member in members if (parts := self.split(member.name)))
+
+    def _layouts(
+        self, table: Table, numbers: Sequence[int]
+    ) -> Iterator[tuple[list[str], dict[str, tuple[int, int]]]]:
+        """Each sample's fields, and the offset and size of those in use."""
+        names: dict[int, str] = {}  # Only those met: names with dots can make thousands.
+        bound, offset, size = (table[name].item for name in ("member_bounds", "offsets", "sizes"))
+        for number in numbers:
+            start = bound(number)
+            codes = table["fields"][start : bound(number + 1)].tolist()
+            for code in set(codes).difference(names):
+                names[code] = unpack_name(table["field_text"], table["field_bounds"], code).decode()
+            fields = [names[code] for code in codes]
+            rows = {field: row for row, field in enumerate(fields, start)}
+            yield fields, {f: (offset(rows[f]), size(rows[f])) for f in self._used(rows)}
+
+    def _used(self, fields: Collection[str]) -> Collection[str]:
+        if not self._selection:
+            return fields
+        chosen = {_first(choices, fields) for choices in self._selection.values()}
+        return [field for field in fields if field in chosen]
+
+    def _url(self, path: str) -> bytes:
+        return os.fsencode(path) if URL in self._choices else b""
+
+    def _sample(self, record: Record) -> dict[str, Any]:
+        key, url, fields, data = record
+        if len(set(fields)) < len(fields):
+            twice = next(field for field in fields if fields.count(field) > 1)
+            raise SampleError(
+                f"the field {twice!r} comes twice: the sample has {sorted(fields)}. Give each "
+                "file in the shard a name of its own, in more than letter case."
+            )
+        sample = {}
+        for name, choices in (self._selection or {f: (f,) for f in (KEY, *fields)}).items():
+            field = _first(choices, data)
+            if field is None:
+                raise _missing(name, choices, fields)
+            if field in (KEY, URL):
+                sample[name] = (key if field == KEY else url).decode(errors="surrogateescape")
+            else:
+                sample[name] = _decoded(field, data[field])
+        return sample
+
+
+class DottedShards(Shards):
+    """Shards whose keys have dots in them, so that a key ends at the last."""
+
+    name = "webdataset-last-dot"
+
+    def key_end(self, base: bytes) -> int:
+        dot = base.rindex(b".")
+        # `.gz` says how a field is stored, and the extension before it what the field is.
+        if base[dot:].lower() == b".gz" and b"." in base[:dot]:
+            return base.rindex(b".", 0, dot)
+        return dot
+
+
+def _first(choices: Sequence[str], fields: Collection[str]) -> str | None:
+    for field in choices:
+        if field in fields or field in (KEY, URL):
+            return field
+    return None
+
+
+def _decoded(field: str, data: bytes) -> Any:
+    try:
+        return decode_field(field, data)
+    except Exception as error:  # Each decoder has errors of its own.
+        raise SampleError(
+            f"the field {field!r}, which starts with {data[:20]!r}, is not what its extension "
+            f"says ({error}). Mend it, or leave it out with fields=."
+        ) from None
+
+
+def _missing(name: str, choices: Sequence[str], fields: Sequence[str]) -> SampleError:
+    fix = "the sample's files lie apart in the shard, pack it again with `tar --sort=name`"
+    if any(field.endswith(f".{choice}") for field in fields for choice in choices):
+        fix = "the files' names have dots before their extensions, pass key_ends='last_dot'"
+    return SampleError(
+        f"there is no {';'.join(choices)!r} for the field {name!r}: the sample has "
+        f"{sorted(fields)}. Name those in fields=; or if {fix}."
+    )
+
+
+def build_index(members: Iterator[tar.Member], path: str) -> Table:
+    return Shards().tabulate(members, path)
 
 
 class ShardIndex:

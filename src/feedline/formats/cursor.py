@@ -1,0 +1,55 @@
+"""Forward reading of a file that may not be seekable, and whose stated sizes may be lies."""
+
+import io
+from typing import BinaryIO
+
+_PIECE = 1 << 24  # Memory is taken as bytes arrive, never on a header's word.
+_SHORT = 1 << 13  # Reading this much costs no more than a seek.
+
+
+class Cursor:
+    """After a read or a skip that falls short, `offset` is the file's length."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._length: int | None = None
+        self.seekable = file.seekable()
+        self.offset = 0
+
+    def read(self, size: int) -> bytes:
+        """That many bytes, or fewer if the file ends first."""
+        if size > _PIECE and self.seekable and self.offset + size > self._end():
+            self.skip(size)
+            return b""
+        data = self._file.read(min(size, _PIECE))
+        if len(data) < size:
+            whole = io.BytesIO()
+            while data:
+                whole.write(data)
+                data = self._file.read(min(size - whole.tell(), _PIECE))
+            data = whole.getvalue()
+        self.offset += len(data)
+        return data
+
+    def skip(self, size: int) -> bool:
+        """Pass over that many bytes, and say whether the file has them."""
+        target = self.offset + size
+        if self.seekable and size > _SHORT:
+            self.offset = self._file.seek(min(target, self._end()))
+        else:
+            while self.offset < target and self.read(min(target - self.offset, 1 << 20)):
+                pass
+        return self.offset == target
+
+    def read_back(self, offset: int, size: int) -> bytes:
+        """Bytes that were passed already, from a file that is seekable."""
+        here, self.offset = self.offset, self._file.seek(offset)
+        data = self.read(size)
+        self.offset = self._file.seek(here)
+        return data
+
+    def _end(self) -> int:
+        if self._length is None:
+            self._length = self._file.seek(0, io.SEEK_END)
+            self._file.seek(self.offset)
+        return self._length

@@ -1,0 +1,66 @@
+"""JSON lines: an object on each line."""
+
+import json
+import re
+from typing import Any
+
+import msgspec
+
+from feedline.core.errors import FeedlineError, SampleError
+from feedline.formats.lines import COMPRESSED, TextLines, decode_line
+from feedline.formats.refusals import wrong_kind
+
+_ARRAY = re.compile(rb"\[\s*([{\[\]\"\d]|$)")
+_decode = msgspec.json.Decoder().decode
+
+
+class JsonLines(TextLines):
+    name = "jsonl"
+    # A plain `.json` in a folder is more often a description of the data than a part of it.
+    suffixes = (
+        *(stem + end for stem in (".jsonl", ".ndjson", ".jsonlines") for end in ("", *COMPRESSED)),
+        *(".json" + end for end in COMPRESSED),
+        *("part-*.json", "*-of-*[0-9].json"),
+    )
+    skips_blanks = True
+
+    def sample(self, line: bytes) -> dict[str, Any]:
+        try:
+            value = _decode(line)
+        except (ValueError, RecursionError):
+            value = _decode_leniently(decode_line(line))
+        if not isinstance(value, dict):
+            raise SampleError(
+                f"the line holds {line.strip()[:40]!r}, which is not a JSON object. Write each as "
+                '{"name": value}, or read the file with fl.text_lines and map.'
+            )
+        return value
+
+    def check_head(self, head: bytes, path: str) -> None:
+        super().check_head(head, path)
+        first, _, rest = head.strip().partition(b"\n")
+        first = first.rstrip()
+        if first.startswith(b"<"):
+            raise wrong_kind(path, "JSON lines", head, "Name only the files of data.")
+        if _ARRAY.match(first) and not (rest and first.endswith(b"]")):
+            raise FeedlineError(
+                f"{path} is one JSON array, not an object on each line. Convert it with "
+                "`jq -c '.[]'`."
+            )
+        if first == b"{":
+            raise FeedlineError(
+                f"{path} is JSON that spreads an object over many lines. Put each on one line "
+                "with `jq -c .`, or leave the file out if it only describes the data."
+            )
+
+
+def _decode_leniently(text: str) -> Any:
+    """Python writes NaN, Infinity and half a surrogate pair, which strict JSON lacks."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        near = text[max(0, error.pos - 20) : error.pos + 20]
+        cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}, near {near!r}"
+    except (ValueError, RecursionError) as error:  # Thousands of digits, or of brackets.
+        cause = str(error)
+    raise SampleError(f"the line is not JSON ({cause}). Write one whole object on each line.")

@@ -1,0 +1,191 @@
+"""Files of UTF-8 lines. Only LF ends a line: U+2028, form feeds and lone CRs are text."""
+
+import codecs
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO, ClassVar
+
+import numpy as np
+
+from feedline.core.buffers import Array
+from feedline.core.errors import FeedlineError, SampleError
+from feedline.core.nested import Columns, each_row
+from feedline.formats.base import Format, index_table
+from feedline.formats.cursor import Cursor
+from feedline.formats.refusals import misfit, recognise, wrong_kind
+from feedline.storage.compression import detect
+from feedline.storage.tables import Table
+
+BOM = codecs.BOM_UTF8
+COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+_HEAD = 1 << 16
+_SCAN_BLOCK = 1 << 20
+_MAX_LINE = 1 << 30
+_SPACE = b" \t\r\n"
+_WIDE_MARKS = {  # The longer first, since UTF-32's starts like UTF-16's.
+    codecs.BOM_UTF32_LE: "UTF-32",
+    codecs.BOM_UTF32_BE: "UTF-32",
+    codecs.BOM_UTF16_LE: "UTF-16",
+    codecs.BOM_UTF16_BE: "UTF-16",
+}
+
+Record = tuple[int, bytes]  # Its line's number, from 1, and the line without its LF.
+
+
+class TextLines(Format):
+    name = "text"
+    suffixes = tuple(stem + end for stem in (".txt", ".text") for end in ("", *COMPRESSED))
+    skips_blanks: ClassVar[bool] = False
+
+    def compression(self, head: bytes) -> str | None:
+        # Not zlib, whose two-byte header is also how some texts start.
+        return detect(head, ("gzip", "zstd", "bzip2", "xz"))
+
+    def index(self, file: BinaryIO, path: str) -> Table:
+        """A record's bounds take in the blank lines after it, if those are skipped."""
+        digest, seen, end = hashlib.sha256(), 0, 0
+        bounds: list[Array] = []
+        # Line numbers are kept from the first blank line on. Until then they are the records'.
+        lines: list[Array] = [np.empty(0, np.uint32)]
+        for offset, block in self._blocks(file, path, _SCAN_BLOCK):
+            digest.update(block)
+            breaks = np.flatnonzero(np.frombuffer(block, np.uint8)[:-1] == ord("\n"))
+            starts = np.concatenate(([0], breaks + 1))
+            first, seen, end = seen + 1, seen + len(starts), offset + len(block)
+            if self.skips_blanks:
+                filled = _filled_lines(block, starts)
+                if len(lines) > 1 or len(filled) < len(starts):
+                    lines.append(_narrow(filled + first, seen))
+                    starts = starts[filled]
+            bounds.append(_narrow(starts + offset, end))
+        joined = np.concatenate([*bounds, _narrow(np.array([end]), end)])
+        bounds.clear()
+        return index_table(
+            len(joined) - 1, digest.digest(), bounds=joined, last_lines=np.concatenate(lines)
+        )
+
+    def ranges(self, table: Table, numbers: Sequence[int]) -> list[tuple[int, int]]:
+        bound = table["bounds"].item
+        return [(bound(number), bound(number + 1) - bound(number)) for number in numbers]
+
+    def cut(
+        self, table: Table, numbers: Sequence[int], chunks: Sequence[bytes], path: str
+    ) -> list[Record]:
+        count, lines = table["count"].item(), table["last_lines"]
+        unnumbered = count - len(lines)
+        records = []
+        for number, (offset, size), chunk in zip(
+            numbers, self.ranges(table, numbers), chunks, strict=True
+        ):
+            line, ending, rest = chunk.partition(b"\n")
+            has_more = bool(rest) and not (self.skips_blanks and _is_blank(rest))
+            if len(chunk) != size or has_more or not (ending or number == count - 1):
+                raise misfit(path, offset)
+            place = number + 1 if number < unnumbered else lines.item(number - unnumbered)
+            records.append((place, line))
+        return records
+
+    def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
+        seen = 0
+        for _, block in self._blocks(file, path, _HEAD):
+            lines = block.removesuffix(b"\n").split(b"\n")
+            for record in enumerate(lines, seen + 1):
+                if not (self.skips_blanks and _is_blank(record[1])):
+                    yield record
+            seen += len(lines)
+
+    def parse(self, records: Sequence[Record]) -> Columns:
+        return each_row(self.sample, [line for _, line in records])
+
+    def describe(self, number: int, record: Record) -> str:
+        return f"line {record[0]}"
+
+    def sample(self, line: bytes) -> dict[str, Any]:
+        return {"text": decode_line(line)}
+
+    def check_head(self, head: bytes, path: str) -> None:
+        """Refuse a file as a whole, where every line would be wrong or none would be found."""
+        if encoding := _wide_encoding(head):
+            raise FeedlineError(
+                f"{path} is in {encoding}, and only UTF-8 is read. Convert it with "
+                f"`iconv -f {encoding} -t UTF-8`."
+            )
+        if recognise(head) or head[:512].count(0) > 1:
+            raise wrong_kind(path, "text", head, "It is binary, so name only the text files.")
+        text = head.rstrip(b"\r\n")
+        if b"\r" in text and b"\n" not in text:
+            raise FeedlineError(
+                f"{path} ends line 1 with a lone CR, as old Macs and some spreadsheets do, so it "
+                "would be one long line. Convert it with `tr '\\r' '\\n'`."
+            )
+
+    def _blocks(self, file: BinaryIO, path: str, size: int) -> Iterator[tuple[int, bytes]]:
+        """Runs of whole lines, each with its offset."""
+        cursor = Cursor(file)
+        head = cursor.read(_HEAD)
+        data = head.removeprefix(BOM)
+        self.check_head(data, path)
+        offset = len(head) - len(data)
+        unended: list[bytes] = []
+        while data:
+            if end := data.rfind(b"\n") + 1:
+                block = b"".join([*unended, data[:end]])
+                yield offset, block
+                offset, unended = offset + len(block), []
+            elif cursor.offset - offset > _MAX_LINE:
+                raise FeedlineError(
+                    f"{path} has a line of more than {_MAX_LINE:,} bytes, at byte {offset:,}. "
+                    "Break it into lines, or read the file with fl.byte_windows."
+                )
+            unended.append(data[end:])
+            data = cursor.read(size)
+        if last := b"".join(unended):
+            yield offset, last
+
+
+def decode_line(line: bytes) -> str:
+    try:
+        text = line.decode()
+    except UnicodeDecodeError as error:
+        raise SampleError(
+            f"the line is not UTF-8: it has {line[error.start : error.start + 8]!r} at byte "
+            f"{error.start}. Convert the file, for example with `iconv -f WINDOWS-1252 -t UTF-8`."
+        ) from None
+    if "\0" in text:
+        raise SampleError(
+            "the line holds a NUL byte, as binary data, UTF-16 or a download that stopped does. "
+            "Copy the file again; or if it is sound, remove them with `tr -d '\\000'`."
+        )
+    # Files that were joined with `cat` have their marks in the middle.
+    return text.removeprefix("\ufeff").rstrip("\r")
+
+
+def _is_blank(line: bytes) -> bool:
+    return not line.startswith(b"{") and not line.replace(BOM, b"").strip(_SPACE)
+
+
+def _filled_lines(block: bytes, starts: Array) -> Array:
+    """Which of the lines are not blank."""
+    if (np.frombuffer(block, np.uint8)[starts] == ord("{")).all():
+        return np.arange(len(starts))
+    is_text = np.ones(256, bool)
+    is_text[list(_SPACE)] = False
+    octets = np.frombuffer(block.replace(BOM, b" " * len(BOM)), np.uint8)
+    return np.flatnonzero(np.logical_or.reduceat(is_text[octets], starts))
+
+
+def _narrow(numbers: Array, limit: int) -> Array:
+    return numbers.astype("<u4" if limit < 1 << 32 else "<i8")
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    for mark, encoding in _WIDE_MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    # With no mark, they show as zeros in the same places in each Latin letter.
+    start = head[:16]
+    for encoding in ("UTF-16LE", "UTF-16BE", "UTF-32LE", "UTF-32BE"):
+        text = start.decode(encoding, "replace")
+        if len(text) > 1 and text.isascii() and "".join(text.split()).isprintable():
+            return encoding
+    return None

@@ -1,0 +1,183 @@
+"""Parquet files, through pyarrow, which importing this loads.
+
+A file is decoded in *sections*: runs of row groups, large enough to be worth a file in the cache.
+"""
+
+import contextlib
+import hashlib
+import io
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from feedline.core.errors import FeedlineError
+from feedline.formats.arrow import UnreadableTypeError, getter
+from feedline.formats.base import index_table
+from feedline.formats.refusals import cut_short, wrong_kind
+from feedline.storage.files import File, read_ranges, shown
+from feedline.storage.tables import Table
+
+_MAGIC, _ENCRYPTED = b"PAR1", b"PARE"
+_TRAILER = 8  # The footer's length, and the magic number.
+_TAIL = 1 << 16  # Holds most footers, so that one request finds them.
+_SECTION_BYTES = 1 << 23
+_BATCH_BYTES = 1 << 22  # Far below the 2 GiB at which Arrow fails to read nested columns.
+_BATCH_ROWS = 1 << 14
+_BUFFER_BYTES = 1 << 21
+
+Names = tuple[str, ...] | None  # The wanted columns, or None for all.
+Row = dict[str, Any] | str  # Or why it cannot be read.
+
+
+def index(file: File, names: Names) -> Table:
+    """What the footer says. Each section has its first row, first row group and decoded size."""
+    path, footer = shown(file.path), _footer(file)
+    with _explained(path):
+        metadata = pq.read_metadata(pa.BufferReader(_MAGIC + footer))
+        _check_columns(metadata.schema.to_arrow_schema(), names, path)
+    paths = [metadata.schema.column(n).path for n in range(metadata.num_columns)]
+    prefixes = tuple(f"{name}." for name in names) if names else ("",)
+    leaves = [n for n, leaf in enumerate(paths) if f"{leaf}.".startswith(prefixes)]
+    rows, groups, sizes = [0], [0], []
+    count = size = 0
+    for number in range(metadata.num_row_groups):
+        group = metadata.row_group(number)
+        count += group.num_rows
+        # Numbers that are packed into a few bits grow when they are decoded.
+        chunks = [group.column(leaf) for leaf in leaves]
+        size += sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
+        if size >= _SECTION_BYTES or number == metadata.num_row_groups - 1:
+            rows.append(count)
+            groups.append(number + 1)
+            sizes.append(size)
+            size = 0
+    return index_table(
+        count,
+        hashlib.sha256(footer).digest(),
+        footer=np.frombuffer(footer, np.uint8),
+        rows=np.array(rows, "<i8"),
+        groups=np.array(groups, "<i8"),
+        sizes=np.array(sizes, "<i8"),
+    )
+
+
+def batches(
+    file: File, table: Table, names: Names, sections: Sequence[int], path: str
+) -> Iterator[pa.RecordBatch]:
+    """Those sections' rows, a few megabytes at a time, decoded in this thread."""
+    with _explained(path):
+        reader = pq.ParquetFile(
+            _Ranges(file),
+            metadata=pq.read_metadata(pa.BufferReader(_MAGIC + table["footer"].tobytes())),
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+            coerce_int96_timestamp_unit="us",  # In nanoseconds, Spark's far dates would wrap.
+            page_checksum_verification=True,
+        )
+        for section in sections:
+            left = int(table["rows"][section + 1] - table["rows"][section])
+            size = _BATCH_BYTES * left // max(1, int(table["sizes"][section]))
+            groups = range(*table["groups"][section : section + 2])
+            for batch in reader.iter_batches(
+                min(max(1, size), _BATCH_ROWS), groups, names, use_threads=False
+            ):
+                left -= batch.num_rows
+                yield batch
+            if left:
+                raise _damaged(path, "its rows are not as many as its footer says")
+
+
+def row_getter(batch: pa.RecordBatch, names: Names) -> Callable[[int], Row]:
+    columns = {name: getter(batch.column(name)) for name in names or batch.schema.names}
+
+    def row(number: int) -> Row:
+        values = {}
+        for name, column in columns.items():
+            try:
+                values[name] = column(number)
+            except UnicodeDecodeError as error:
+                return (
+                    f"the column {name!r} holds text that is not UTF-8, starting "
+                    f"{error.object[:20]!r}. Write it as binary, or leave it out with fields=."
+                )
+        return values
+
+    return row
+
+
+def _footer(file: File) -> bytes:
+    """The file's end, from the start of its footer."""
+
+    def read(offset: int, size: int) -> bytes:
+        start = max(0, offset)
+        return read_ranges([(file, start, min(size, file.size - start))])[0]
+
+    path, tail = shown(file.path), read(file.size - _TAIL, _TAIL)
+    if tail.endswith(_ENCRYPTED):
+        raise FeedlineError(f"{path} is encrypted. Write it again without encryption.")
+    if not tail.endswith(_MAGIC) or file.size < len(_MAGIC) + _TRAILER:
+        if _MAGIC.startswith((head := read(0, 512))[:4]):
+            raise cut_short(path, file.size, "with no footer")
+        raise wrong_kind(path, "a Parquet file", head, "Name only the files of data.")
+    size = int.from_bytes(tail[-_TRAILER:-4], "little") + _TRAILER
+    if size > file.size - len(_MAGIC):
+        raise _damaged(path, "its footer is longer than the file")
+    return tail[-size:] if size <= len(tail) else read(file.size - size, size)
+
+
+def _check_columns(schema: pa.Schema, names: Names, path: str) -> None:
+    for name in names or schema.names:
+        if name not in schema.names:
+            raise FeedlineError(
+                f"{path} has no column {name!r}: it has {schema.names}. Name those in fields=. "
+                "A column that is written only in folders' names, as `name=value`, is not read."
+            )
+        try:
+            if schema.names.count(name) > 1:
+                raise UnreadableTypeError("another column's name")
+            getter(pa.nulls(0, schema.field(name).type))
+        except UnreadableTypeError as error:
+            raise FeedlineError(
+                f"In {path}, the column {name!r} has {error}, which cannot go into a batch. Leave "
+                "it out with fields=."
+            ) from None
+
+
+@contextlib.contextmanager
+def _explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, FeedlineError | MemoryError):
+            raise
+        raise _damaged(path, str(error).strip()) from None
+
+
+def _damaged(path: str, cause: str) -> FeedlineError:
+    return FeedlineError(f"{path} is damaged, or pyarrow cannot read it ({cause}). Write it again.")
+
+
+class _Ranges(io.RawIOBase):
+    """One version of a file, of which just the bytes that are asked for are fetched."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._offset = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._offset = offset + (0, self._offset, self._file.size)[whence]
+        return self._offset
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self._file.size - self._offset)
+        (data,) = read_ranges([(self._file, self._offset, left if size < 0 else min(size, left))])
+        self._offset += len(data)
+        return data

@@ -1,0 +1,121 @@
+"""Parquet's rows in any order. Importing this loads pyarrow.
+
+Reaching one row means decoding its row group. So each section is decoded once, into Arrow's own
+format in the cache, which all of a host's workers map. Without a cache, each keeps a few in memory.
+"""
+
+import bisect
+import functools
+import io
+import itertools
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.core.buffers import map_file
+from feedline.core.settings import cache_limit
+from feedline.formats import parquet
+from feedline.formats.parquet import Names, Row
+from feedline.storage.cache import local_copy
+from feedline.storage.files import File, shown
+from feedline.storage.tables import Table
+
+_MEMORY_BYTES = 1 << 30
+_MAX_SECTIONS = 4096  # Well within the kernel's limit on mappings.
+
+log = logging.getLogger("feedline")
+
+
+def read_rows(file: File, table: Table, names: Names, numbers: Sequence[int]) -> list[Row]:
+    places = np.searchsorted(table["rows"], numbers, side="right") - 1
+    rows: list[Any] = [None] * len(numbers)
+    for place in set(places.tolist()):
+        section, first = _section(file, table, names, place), table["rows"].item(place)
+        for n in np.flatnonzero(places == place).tolist():
+            rows[n] = section.row(numbers[n] - first)
+    return rows
+
+
+class _Section:
+    def __init__(self, batches: list[pa.RecordBatch], names: Names, is_mapped: bool) -> None:
+        self._getters = [parquet.row_getter(batch, names) for batch in batches]
+        self._starts = [0, *itertools.accumulate(batch.num_rows for batch in batches)]
+        self.size: int = sum(batch.nbytes for batch in batches)
+        self.is_mapped = is_mapped
+
+    def row(self, number: int) -> Row:
+        batch = bisect.bisect(self._starts, number) - 1
+        return self._getters[batch](number - self._starts[batch])
+
+
+_lock = threading.Lock()
+_recent: dict[str, _Section] = {}  # The longest unused comes first.
+
+
+def _section(file: File, table: Table, names: Names, place: int) -> _Section:
+    key = f"parquet rows {table['rows'][place : place + 2].tolist()} {names} {tuple(file)}"
+    with _lock:
+        if section := _recent.pop(key, None):
+            _recent[key] = section
+            return section
+    decode = functools.partial(parquet.batches, file, table, names, [place], shown(file.path))
+    size = table["sizes"].item(place)
+    with local_copy(key, lambda: io.BufferedReader(_Encoder(decode())), size) as copy:
+        if copy:
+            memory = pa.py_buffer(map_file(copy.fileno(), shared=False))
+            section = _Section(list(pa.ipc.open_stream(memory)), names, is_mapped=True)
+        else:
+            section = _Section(list(decode()), names, is_mapped=False)
+    with _lock:
+        _recent[key] = section
+        _forget_oldest(section.is_mapped)
+    return section
+
+
+def _forget_oldest(is_mapped: bool) -> None:
+    # A mapping keeps its file's room on the disk, even once the cache has evicted it.
+    limit = cache_limit() if is_mapped else _MEMORY_BYTES
+    alike = [key for key, section in _recent.items() if section.is_mapped == is_mapped]
+    size = sum(_recent[key].size for key in alike)
+    for key in alike[:-1]:
+        if size <= limit and len(_recent) <= _MAX_SECTIONS:
+            break
+        size -= _recent.pop(key).size
+        if not is_mapped:
+            _warn_once()
+
+
+@functools.cache
+def _warn_once() -> None:
+    log.warning(
+        "Decoded Parquet rows fit neither in the cache nor in a worker's memory, so a shuffled "
+        "epoch decodes them many times. Raise FEEDLINE_CACHE_SIZE, or use "
+        "shuffle(window_files=) or stream=True."
+    )
+
+
+class _Encoder(io.RawIOBase):
+    """Batches as an Arrow stream, so that a large row group is never all in memory."""
+
+    def __init__(self, batches: Iterator[pa.RecordBatch]) -> None:
+        self._batches = batches
+        self._written = io.BytesIO()
+        self._writer: Any = None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if count := self._written.readinto(buffer):
+            return count
+        self._written.seek(0)
+        self._written.truncate()
+        if (batch := next(self._batches, None)) is not None:
+            self._writer = self._writer or pa.ipc.new_stream(self._written, batch.schema)
+            self._writer.write_batch(batch)
+        self._written.seek(0)
+        return self._written.readinto(buffer)

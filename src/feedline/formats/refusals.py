@@ -1,0 +1,48 @@
+"""What every format says of a file that it cannot read."""
+
+import re
+
+from feedline.core.errors import FeedlineError
+
+# What people have been seen to hold in place of their data. No real text starts like these.
+_SIGNATURES = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+    rb"PK\x03\x04": "a zip archive. Unpack it",
+    rb"7z\xbc\xaf|Rar!\x1a": "a 7z or RAR archive. Unpack it",
+    rb"\x04\x22\x4d\x18": "compressed with lz4. Unpack it",
+    rb"\x1f\x8b\x08|\xfd7zXZ|\x28\xb5\x2f\xfd|BZh\d1AY&SY": (
+        "compressed twice, or in a way that this format is not. Unpack it"
+    ),
+    rb"PAR1\x15": "a Parquet file. Read it with fl.parquet",
+    rb"ARROW1\0|\xff\xff\xff\xff..\0\0": "an Arrow file. Write it again as Parquet",
+    rb".{257}ustar(\0|  \0)": "a tar archive. Unpack it, or read it with fl.webdataset",
+    rb"\0\x05\x16\x07": "one of the `._` files that macOS adds. Leave it out",
+}
+_WEB_PAGE = re.compile(rb"\s*<(!doctype html|html|\?xml)", re.IGNORECASE)
+
+
+def recognise(head: bytes) -> str | None:
+    """What else a file that starts so is, and what to do about it."""
+    return next((what for sign, what in _SIGNATURES.items() if re.match(sign, head, re.S)), None)
+
+
+def wrong_kind(path: str, kind: str, head: bytes, fix: str) -> FeedlineError:
+    if what := recognise(head):
+        fix = f"It is {what}."
+    elif _WEB_PAGE.match(head):
+        fix = "It is a web page, as a download that failed leaves. Fetch it again."
+    return FeedlineError(f"{path} is not {kind}: it starts with {head[:32]!r}. {fix}")
+
+
+def cut_short(path: str, length: int, where: str) -> FeedlineError:
+    return FeedlineError(
+        f"{path} is cut short: it ends at byte {length:,}, {where}. Copy or write it again, and "
+        "close its writer."
+    )
+
+
+def misfit(path: str, offset: int) -> FeedlineError:
+    return FeedlineError(
+        f"{path} is not what it was when it was indexed: the bytes at {offset:,} do not fit. "
+        "Restore the file, or index it again."
+    )

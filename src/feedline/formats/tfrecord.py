@@ -1,0 +1,129 @@
+"""TFRecord files. Each record is its length, that length's checksum, its data and their checksum.
+
+A bad length loses the place in the file, so it is fatal. Bad data spoils one sample.
+"""
+
+import array
+import hashlib
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+from google_crc32c import value as crc32c
+
+from feedline.core.errors import FeedlineError, SampleError
+from feedline.core.nested import Columns, each_row
+from feedline.formats.base import Format, index_table
+from feedline.formats.cursor import Cursor
+from feedline.formats.example import parse_example
+from feedline.formats.refusals import cut_short, misfit, recognise, wrong_kind
+from feedline.storage.compression import detect
+from feedline.storage.tables import Table
+
+_HEADER = struct.Struct("<QI")
+_CHECKSUM = 4
+_STEMS = (
+    *(".tfrecord", ".tfrecords", ".tfrec", ".tfr", ".record", ".records"),
+    *("*-of-*[0-9]", "*.tfrecord*[0-9]", "part-r-*[0-9]"),  # TFDS, ImageNet, TFX and Spark.
+)
+
+Record = tuple[int, bytes, bytes]  # Its offset, its data and their checksum.
+
+
+@dataclass(frozen=True, eq=False)
+class TFRecords(Format):
+    selection: Mapping[str, str] | None = None  # The stored name for each field.
+    ragged: frozenset[str] = frozenset()
+    raw: bool = False
+
+    name = "tfrecord"
+    suffixes = tuple(stem + end for stem in _STEMS for end in ("", ".gz", ".zlib", ".zz", ".zst"))
+
+    def compression(self, head: bytes) -> str | None:
+        # A plain file starts with a length, which can look like any magic number.
+        if _length(head[: _HEADER.size]) is not None:
+            return None
+        return detect(head, ("gzip", "zlib", "zstd", "bzip2", "xz"))
+
+    def index(self, file: BinaryIO, path: str) -> Table:
+        cursor, digest, bounds = Cursor(file), hashlib.sha256(), array.array("q", [0])
+        while (size := _next_length(cursor, path)) is not None:
+            cursor.skip(size)
+            digest.update(b"%d %b" % (size, _read_checksum(cursor, bounds[-1], path)))
+            bounds.append(cursor.offset)
+        return index_table(len(bounds) - 1, digest.digest(), bounds=np.frombuffer(bounds, np.int64))
+
+    def ranges(self, table: Table, numbers: Sequence[int]) -> list[tuple[int, int]]:
+        bound = table["bounds"].item
+        return [(bound(number), bound(number + 1) - bound(number)) for number in numbers]
+
+    def cut(
+        self, table: Table, numbers: Sequence[int], chunks: Sequence[bytes], path: str
+    ) -> list[Record]:
+        records = []
+        for (offset, size), chunk in zip(self.ranges(table, numbers), chunks, strict=True):
+            data = chunk[_HEADER.size : -_CHECKSUM]
+            if len(chunk) != size or _length(chunk[: _HEADER.size]) != len(data):
+                raise misfit(path, offset)
+            records.append((offset, data, chunk[-_CHECKSUM:]))
+        return records
+
+    def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
+        cursor = Cursor(file)
+        while (size := _next_length(cursor, path)) is not None:
+            offset = cursor.offset - _HEADER.size
+            yield offset, cursor.read(size), _read_checksum(cursor, offset, path)
+
+    def parse(self, records: Sequence[Record]) -> Columns:
+        return each_row(self._sample, records)
+
+    def describe(self, number: int, record: Record) -> str:
+        return f"record {number} at byte {record[0]:,}"
+
+    def _sample(self, record: Record) -> dict[str, Any]:
+        _, data, checksum = record
+        if _masked_crc(data) != int.from_bytes(checksum, "little"):
+            raise SampleError(
+                "the record's data does not match its checksum. Copy or write the file again."
+            )
+        return {"record": data} if self.raw else parse_example(data, self.selection, self.ragged)
+
+
+def _masked_crc(data: bytes) -> int:
+    crc: int = crc32c(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _length(header: bytes) -> int | None:
+    """The size of the data after a header, or None if it is no header."""
+    if len(header) < _HEADER.size:
+        return None
+    size, checksum = _HEADER.unpack(header)
+    return size if _masked_crc(header[:8]) == checksum else None
+
+
+def _next_length(cursor: Cursor, path: str) -> int | None:
+    """The size of the next record's data, or None at the file's end."""
+    offset, header = cursor.offset, cursor.read(_HEADER.size)
+    if (size := _length(header)) is not None or not header:
+        return size
+    if offset == 0:
+        head = header + cursor.read(500)
+        # The last bytes of a length are zeros, which tells a damaged file from most others.
+        if recognise(head) or len(head[5:8].replace(b"\0", b"")) > 1:
+            raise wrong_kind(path, "a TFRecord file", head, "Name only the files of records.")
+    if len(header) < _HEADER.size:
+        raise cut_short(path, cursor.offset, f"inside the record at byte {offset:,}")
+    raise FeedlineError(
+        f"{path} is damaged at byte {offset:,}{'' if offset else ', or is not a TFRecord file'}: "
+        "a record's length does not match its checksum, so no later record can be found. Copy or "
+        "write it again."
+    )
+
+
+def _read_checksum(cursor: Cursor, offset: int, path: str) -> bytes:
+    if len(checksum := cursor.read(_CHECKSUM)) < _CHECKSUM:
+        raise cut_short(path, cursor.offset, f"inside the record at byte {offset:,}")
+    return checksum
