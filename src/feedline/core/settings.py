@@ -1,11 +1,17 @@
 """What Feedline takes from the environment."""
 
 import os
+import re
 from pathlib import Path
 
 import platformdirs
 
+from feedline.core.errors import UsageError
+
 VERSION = "0.1.0"
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE)
+_PREFIXES = "kMGTP"
 
 
 def cache_folder() -> Path:
@@ -13,5 +19,34 @@ def cache_folder() -> Path:
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("feedline")
 
 
+def cache_limit() -> int:
+    """The most bytes that the cache may hold. 0 turns it off."""
+    return _size("FEEDLINE_CACHE_SIZE", "20GB")
+
+
+def scan_limit() -> int:
+    """The most bytes that a scan may download or unpack without being asked to."""
+    return _size("FEEDLINE_SCAN_LIMIT", "20GB")
+
+
 def token_file() -> Path:
     return platformdirs.user_config_path("feedline") / "token"
+
+
+def size_text(size: float) -> str:
+    """A number of bytes for people, such as `1.5 GB`, in a form that the settings accept."""
+    prefix = ""
+    for larger in _PREFIXES:
+        if size < 999.5:
+            break
+        size, prefix = size / 1000, larger
+    return f"{size:.3g} {prefix}B"
+
+
+def _size(name: str, default: str) -> int:
+    text = os.environ.get(name) or default
+    if not (match := _SIZE.fullmatch(text)):
+        raise UsageError(f"{name}={text!r} is not a size. Write it as in 20GB, 512MiB or 0.")
+    number, prefix, binary = match.groups()
+    power = _PREFIXES.lower().index(prefix.lower()) + 1 if prefix else 0
+    return round(float(number) * float((1024 if binary else 1000) ** power))

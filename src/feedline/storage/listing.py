@@ -1,18 +1,46 @@
 """From the ways that people name files to a list of paths."""
 
 import glob
-import heapq
+import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal
 
 from braceexpand import braceexpand
 
 from feedline.core.errors import FeedlineError, UsageError
+from feedline.storage import files as storage
+from feedline.storage.folders import entries, has_suffix, matches, subfolders, walk, walk_files
+from feedline.storage.list_files import read_list
+from feedline.storage.names import (
+    MissingError,
+    is_pipe,
+    is_remote,
+    is_web,
+    missing_error,
+    on_disk,
+    shown,
+)
+
+__all__ = [
+    "FileNames",
+    "Files",
+    "PathLike",
+    "absolute",
+    "entries",
+    "subfolders",
+    "walk",
+    "walk_files",
+]
 
 PathLike = str | os.PathLike[str]
-Files = PathLike | Iterable[PathLike]
+
+_SEPARATOR = re.compile(r"::(?![0-9a-fA-F:.]*\])")  # But not within an IPv6 address.
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+
+log = logging.getLogger("feedline")
 
 
 @dataclass(frozen=True)
@@ -21,104 +49,208 @@ class FileNames:
 
     names: tuple[str, ...]
     working_directory: str
+    origin: Literal["program", "data", "list"] = "program"  # For "list", `names` are the lists.
 
     @classmethod
-    def of(cls, files: Files) -> Self:
-        several = isinstance(files, Iterable) and not isinstance(files, str | bytes)
-        names = [_checked(name) for name in files] if several else [_checked(files)]  # type: ignore[union-attr]
+    def of(cls, files: "Files") -> "FileNames":
+        if isinstance(files, FileNames):
+            return files
+        if isinstance(files, str):
+            names = [_checked(name) for name in _split(files)]
+        elif isinstance(files, Iterable) and not isinstance(files, bytes):
+            names = [_checked(name) for name in files]
+        else:
+            names = [_checked(files)]
         if isinstance(files, set | frozenset):
             names.sort()  # A set's own order differs from one process to the next.
         if not names:
             raise UsageError("The list of files is empty. Check the pattern that made it.")
         return cls(tuple(names), os.getcwd())
 
+    @classmethod
+    def literal(cls, names: Iterable[PathLike], working_directory: str) -> "FileNames":
+        """Names that come from data: no command is run, and no variable is put in."""
+        return cls(tuple(_not_a_pipe(_checked(name)) for name in names), working_directory, "data")
+
+    @classmethod
+    def listed_in(cls, path: PathLike) -> "FileNames":
+        return cls((_not_a_pipe(_checked(path)),), os.getcwd(), "list")
+
+    @property
+    def has_pipe(self) -> bool:
+        return any(map(is_pipe, self.names))
+
     def resolve(self, suffixes: tuple[str, ...]) -> list[str]:
-        """Absolute paths. A folder stands for the files below it that end in one of `suffixes`."""
+        """Absolute paths and URLs. A folder stands for the files below it with these suffixes."""
+        if self.origin == "list":
+            listed = read_list(self._absolute(self.names[0]), self.working_directory)
+            return [path for name in listed for path in _file_or_folder(name, suffixes)]
+        names = [(name, each) for name in self.names for each in self._alternatives(name)]
+        folders = _folders_in_buckets([each for _, each in names], suffixes)
         paths = []
-        for name in self.names:
-            for path in self._expand(name):
-                if not os.path.isdir(path):
-                    paths.append(path)
-                elif found := list(walk(path, suffixes)):
-                    paths += [entry.path for entry in found]
-                else:
-                    raise FeedlineError(
-                        f"The folder {path} has no {' or '.join(suffixes)} files. Check the path, "
-                        "or name the files with a glob if they end in another way."
-                    )
+        for name, each in names:
+            paths += self._expand(f"{each}/" if each in folders else each, name, suffixes)
         return paths
 
-    def _expand(self, name: str) -> Iterator[str]:
+    def _alternatives(self, name: str) -> Iterable[str]:
         # A name that exists is never a pattern, whatever characters it has.
-        for pattern in [name] if os.path.exists(self._absolute(name)) else _braces(name):
-            path = self._absolute(pattern)
-            if os.path.exists(path):
-                yield path
-            elif not glob.has_magic(pattern):
-                origin = "" if pattern == name else f", from the pattern {name},"
-                raise FeedlineError(
-                    f"{path}{origin} does not exist. Check the name; with a service, the "
-                    "workers must see it at that path."
-                )
-            elif matches := glob.glob(pattern, root_dir=self.working_directory, recursive=True):
-                paths = sorted(set(map(self._absolute, matches)))
-                # `a/**` matches both a folder and its files, which must not count twice.
-                yield from [path for path in paths if not os.path.isdir(path)] or _outermost(paths)
-            else:
-                raise FeedlineError(
-                    f"No file matches {path}. Check the pattern; with a service, the workers "
-                    "must see the files at that path."
-                )
+        if "{" not in name and "}" not in name:
+            return [name]
+        exact = self.origin == "data" if is_remote(name) else os.path.exists(self._absolute(name))
+        if exact:
+            return [name]
+        found = _braces(name)
+        return found if self.origin == "program" else map(_not_a_pipe, found)
+
+    def _expand(self, pattern: str, name: str, suffixes: tuple[str, ...]) -> list[str]:
+        if is_pipe(pattern):
+            return [pattern]
+        path = self._absolute(pattern)
+        if is_remote(path):
+            if not _is_remote_glob(path) or (self.origin == "data" and "*" not in path):
+                return _file_or_folder(path, suffixes)
+        elif os.path.exists(path):
+            return _inside(path, suffixes) if os.path.isdir(path) else [path]
+        elif not glob.has_magic(pattern):
+            raise missing_error(path, "" if pattern == name else f", from the pattern {name},")
+        if paths := _with_folders(*matches(pattern, self.working_directory), suffixes):
+            return paths
+        raise MissingError(
+            f"No file matches {shown(path)}. Check the pattern; with a service, the workers "
+            "must see the files at that path."
+        )
 
     def _absolute(self, name: str) -> str:
-        return os.path.join(self.working_directory, name)
+        return name if is_remote(name) else os.path.join(self.working_directory, name)
+
+
+Files = PathLike | Iterable[PathLike] | FileNames
 
 
 def absolute(name: PathLike) -> str:
-    return os.path.join(os.getcwd(), _checked(name))
+    path = _not_a_pipe(_checked(name))
+    return path if is_remote(path) else os.path.join(os.getcwd(), path)
 
 
-def entries(folder: str) -> list[os.DirEntry[str]]:
-    """What a folder holds, by name, less what operating systems and editors leave there."""
-    with os.scandir(folder) as found:
-        kept = [entry for entry in found if entry.name[0] != "." and entry.name != "__MACOSX"]
-    return sorted(kept, key=lambda entry: entry.name)
+def _file_or_folder(path: str, suffixes: tuple[str, ...]) -> list[str]:
+    is_folder = (path.partition("?")[0] if is_web(path) else path).endswith("/")
+    return _inside(path, suffixes) if is_folder else [path]
 
 
-def walk(folder: str, suffixes: tuple[str, ...]) -> Iterator[os.DirEntry[str]]:
-    """Files with these suffixes, in any case, by their folder's path and then by name."""
-    waiting: list[tuple[str, tuple[str, ...]]] = [(folder, ())]
-    while waiting:
-        path, above = heapq.heappop(waiting)
-        if (real := os.path.realpath(path)) in above:  # A link back up the tree.
-            continue
-        for entry in entries(path):
-            if entry.is_dir():
-                heapq.heappush(waiting, (entry.path, (*above, real)))
-            elif entry.name.lower().endswith(suffixes):
-                yield entry
+def _inside(folder: str, suffixes: tuple[str, ...]) -> list[str]:
+    if found := _walked(folder, suffixes):
+        return found
+    kind = f"{' or '.join(suffixes)} " if suffixes else ""
+    raise (MissingError if is_remote(folder) else FeedlineError)(
+        f"The folder {shown(folder)} has no {kind}files. Check the path, or name the files with "
+        "a glob if they end in another way."
+    )
 
 
-def _outermost(folders: list[str]) -> list[str]:
-    prefixes = tuple(os.path.join(folder, "") for folder in folders)
-    return [f for f in folders if not f.rstrip(os.sep).startswith(prefixes)]
+def _walked(folder: str, suffixes: tuple[str, ...]) -> list[str]:
+    return [found.path for found in (walk_files if is_remote(folder) else walk)(folder, suffixes)]
 
 
-def _braces(name: str) -> Iterable[str]:
+def _with_folders(files: list[str], folders: list[str], suffixes: tuple[str, ...]) -> list[str]:
+    """A glob's matches in order, each folder replaced by those of its files that are not there."""
+    matched, all_folders = set(files), set(folders)
+    # `a/**` matches a folder and all that is in it, which must not count twice.
+    outermost = {folder for folder in folders if all_folders.isdisjoint(_parents(folder))}
+    covered = {parent for path in files for parent in _parents(path)} if folders else set()
+    paths = []
+    for path in sorted(matched | outermost):
+        if path in matched:
+            paths.append(path)
+        if path in outermost:
+            found = _walked(path, suffixes) if files else _inside(path, suffixes)
+            paths += [each for each in found if each not in matched]
+            if not found and path not in covered:
+                log.warning("The folder %s matches, but has no files to read.", shown(path))
+    return paths
+
+
+def _parents(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def _folders_in_buckets(names: list[str], suffixes: tuple[str, ...]) -> set[str]:
+    """Which URLs are folders, though no slash ends them. Many files cost one request."""
+    doubtful = [
+        name
+        for name in names
+        if is_remote(name)
+        and not (is_web(name) or name.endswith("/") or _is_remote_glob(name))
+        and (len(names) == 1 or not _looks_like_a_file(name.rpartition("/")[2], suffixes))
+    ]
+    if not doubtful or not _is_folder(doubtful[0]):
+        return set()
+    answers = [True, *storage.in_parallel(_is_folder, doubtful[1:])]
+    return {name for name, answer in zip(doubtful, answers, strict=True) if answer}
+
+
+def _looks_like_a_file(name: str, suffixes: tuple[str, ...]) -> bool:
+    return has_suffix(name, suffixes) if suffixes else "." in name
+
+
+def _is_folder(url: str) -> bool:
+    from feedline.storage import remote
+
+    return remote.is_folder(url)
+
+
+def _is_remote_glob(url: str) -> bool:
+    path = url.partition("://")[2].partition("/")[2]
+    return "*" in path.partition("?")[0] if is_web(url) else glob.has_magic(path)
+
+
+def _split(text: str) -> list[str]:
+    """WebDataset's `a::b`, and its `${X}` for the variable WDS_X."""
+    if ("::" not in text and "${" not in text) or os.path.exists(text):
+        return [text]
+
+    def substituted(name: str) -> str:
+        def value(match: re.Match[str]) -> str:
+            if (found := os.environ.get(f"WDS_{match[1]}")) is None and not is_pipe(name):
+                raise UsageError(
+                    f"{shown(name)} has {match[0]}, which stands for the variable WDS_{match[1]}, "
+                    "but that is not set. Set it, or write the name in full."
+                )
+            return match[0] if found is None else found  # The worker's shell may know it.
+
+        return _VARIABLE.sub(value, name)
+
+    return [substituted(name) for name in _SEPARATOR.split(text)]
+
+
+def _braces(name: str) -> list[str]:
     try:
-        expanded: Iterable[str] = braceexpand(name, escape=False)
+        return list(braceexpand(name, escape=False))
     except ValueError:
         raise FeedlineError(
-            f"The braces in {name} do not pair up. Write a range as in train-{{000..127}}.tar."
+            f"The braces in {shown(name)} do not pair up. Write a range as in "
+            "train-{000..127}.tar."
         ) from None
-    return expanded
 
 
 def _checked(name: object) -> str:
     text = os.fspath(name) if isinstance(name, os.PathLike) else name
+    if isinstance(name, FileNames):
+        raise UsageError("A file_list cannot be one of several names. Join datasets with concat.")
     if not isinstance(text, str) or not text:
-        raise UsageError(f"{name!r} does not name a file. Pass a str or a Path.")
-    if "://" in text or text.startswith("pipe:"):
-        scheme = text.partition(":")[0]
-        raise UsageError(f"Feedline reads files on disk, not {scheme}: URLs. Pass a path.")
-    return os.path.expanduser(text)
+        what = type(name).__name__ if text else repr(name)  # Its value might hold a secret.
+        raise UsageError(f"{what} does not name a file. Pass a str or a Path.")
+    if not isinstance(name, str) and re.match(r"(https?|s3|gs|az):/", text):
+        raise UsageError(
+            f"Path() has dropped a slash from a {text.partition(':')[0]}:// URL. Pass it as a str."
+        )
+    return text if is_pipe(text) or is_remote(text) else os.path.expanduser(on_disk(text))
+
+
+def _not_a_pipe(name: str) -> str:
+    if is_pipe(name):
+        raise UsageError(
+            f"{shown(name)} is a command, which runs only if the program itself gives it to a "
+            "source of files. Name a file or a URL here."
+        )
+    return name

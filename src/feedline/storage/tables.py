@@ -6,20 +6,17 @@ the header's end, and spaces and zeros keep every array on a multiple of eight b
 """
 
 import contextlib
-import functools
-import hashlib
 import json
-import logging
-import os
 import struct
-import tempfile
 import zlib
-from pathlib import Path
+from collections.abc import Callable
+from typing import BinaryIO
 
 import numpy as np
 
 from feedline.core.buffers import Array, map_file
-from feedline.core.settings import cache_folder
+from feedline.storage.cache import Draft, open_entry
+from feedline.storage.space import Space
 
 Table = dict[str, Array]
 
@@ -27,68 +24,81 @@ MAGIC = b"FEEDLINE"
 FORMAT_VERSION = 1
 _PREFIX = struct.Struct("<8sIIQ")
 
-log = logging.getLogger("feedline")
-
 
 def load(key: str) -> Table | None:
     """The table kept under `key`, or None if it is absent or damaged: it can be made again."""
-    try:
-        with open(_path(key), "rb") as file:
-            data = map_file(file.fileno(), shared=False)
-        magic, version, checksum, length = _PREFIX.unpack_from(data.data)
-    except (OSError, struct.error):
-        return None
-    body = data[_PREFIX.size :]
-    if (magic, version, checksum) != (MAGIC, FORMAT_VERSION, zlib.crc32(body.data)):
-        return None
-    return {
-        name: np.frombuffer(body, dtype, count, length + offset)
-        for name, (dtype, offset, count) in json.loads(bytes(body[:length])).items()
-    }
+    return _mapped(open_entry(Space.current(), "indexes", key))
 
 
 def store(key: str, table: Table) -> Table:
     """Publish a table atomically and return the shared copy, or `table` if the cache is no use."""
-    path = _path(key)
+    space = Space.current()
+    if not space.limit:
+        return table
+    chunks = _chunks(table)
+    with contextlib.closing(Draft(space, "indexes", key)) as draft:
+        if draft.reserve(sum(map(len, chunks))) and all(map(draft.write, chunks)):
+            return _mapped(draft.publish(durable=False)) or table
+    return table
+
+
+def load_or_build(key: str, build: Callable[[], Table]) -> Table:
+    """The table kept under `key`. Of the processes that lack it, one builds and the rest wait."""
+    if (table := load(key)) is not None:
+        return table
+    space = Space.current()
+    if not space.limit:
+        return build()
+    with space.turn("indexes", key):
+        table = load(key)
+        return store(key, build()) if table is None else table
+
+
+def serialise(table: Table) -> bytes:
+    return b"".join(_chunks(table))
+
+
+def deserialise(data: bytes | memoryview | Array) -> Table | None:
+    """A table of views of `data`, or None if that is damaged or is something else."""
+    whole = np.frombuffer(data, np.uint8)
+    body = whole[_PREFIX.size :]
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(_serialised(table))
-            os.replace(partial, path)
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(partial)
-    except OSError as error:
-        _warn_once(cache_folder(), error.strerror)
-    return load(key) or table
+        magic, version, checksum, length = _PREFIX.unpack_from(whole.data)
+        if (magic, version) != (MAGIC, FORMAT_VERSION) or checksum != zlib.crc32(body.data):
+            return None
+        return {
+            name: np.frombuffer(body, dtype, count, length + offset)
+            for name, (dtype, offset, count) in json.loads(bytes(body[:length])).items()
+        }
+    except (struct.error, ValueError, TypeError, AttributeError, OverflowError):
+        return None
 
 
-def _serialised(table: Table) -> bytes:
-    layout, chunks, offset = {}, [], 0
+def _mapped(file: BinaryIO | None) -> Table | None:
+    if file is None:
+        return None
+    try:
+        with file:
+            return deserialise(map_file(file.fileno(), shared=False))
+    except OSError:
+        return None
+
+
+def _chunks(table: Table) -> list[bytes | memoryview]:
+    """The file's parts. The arrays are not copied, since they can be most of a worker's memory."""
+    layout, offset = {}, 0
+    chunks: list[bytes | memoryview] = []
     for name, array in table.items():
         layout[name] = [array.dtype.str, offset, array.size]
-        chunks.append(array.tobytes() + bytes(-array.nbytes % 8))
-        offset += len(chunks[-1])
+        padding = bytes(-array.nbytes % 8)
+        chunks += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, padding]
+        offset += array.nbytes + len(padding)
     header = json.dumps(layout).encode()
     header += b" " * (-len(header) % 8)
-    body = b"".join([header, *chunks])
-    return _PREFIX.pack(MAGIC, FORMAT_VERSION, zlib.crc32(body), len(header)) + body
-
-
-def _path(key: str) -> Path:
-    return cache_folder() / "indexes" / hashlib.sha256(os.fsencode(key)).hexdigest()[:40]
-
-
-@functools.cache
-def _warn_once(folder: Path, reason: str) -> None:
-    log.warning(
-        "Cannot write to the cache %s (%s), so every worker scans for itself, at every start. "
-        "Set FEEDLINE_CACHE to a writable folder.",
-        folder,
-        reason,
-    )
+    checksum = zlib.crc32(header)
+    for chunk in chunks:
+        checksum = zlib.crc32(chunk, checksum)
+    return [_PREFIX.pack(MAGIC, FORMAT_VERSION, checksum, len(header)) + header, *chunks]
 
 
 def pack_names(names: list[bytes]) -> tuple[Array, Array]:

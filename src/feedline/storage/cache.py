@@ -1,0 +1,227 @@
+"""The disk cache: bounded, shared by a host's processes, and never needed for a right answer."""
+
+import contextlib
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, NamedTuple
+
+from feedline.core.settings import size_text
+from feedline.storage import locks
+from feedline.storage.space import KINDS, Space, on_disk
+
+_CHUNK_BYTES = 1 << 20
+_RETRY_SECONDS = 300
+
+log = logging.getLogger("feedline")
+
+_refused: dict[tuple[Space, str], float] = {}  # When each copy last failed.
+
+
+class Amount(NamedTuple):
+    bytes: int
+    entries: int
+
+
+class Usage(NamedTuple):
+    folder: str
+    limit: int
+    kinds: dict[str, Amount]  # Of "indexes", "records", "copies" and "partial".
+
+    @property
+    def total(self) -> int:
+        return sum(amount.bytes for amount in self.kinds.values())
+
+
+@contextlib.contextmanager
+def local_copy(
+    key: str, open_source: Callable[[], BinaryIO] | None, size: int | None = None
+) -> Iterator[BinaryIO | None]:
+    """A file on disk with the bytes of `open_source()`, made once, or None if it cannot be kept.
+
+    Without `open_source`, only a copy that exists is given. `size` is the size to expect.
+    """
+    space = Space.current()
+    file = open_entry(space, "copies", key)
+    if file is None and open_source is not None and _worth_trying(space, key, size or 0):
+        with space.turn("copies", key):
+            file = open_entry(space, "copies", key)
+            if file is None and _worth_trying(space, key, size or 0):
+                file = _copy(space, key, open_source, size or 0)
+    with file or contextlib.nullcontext():
+        yield file
+
+
+def usage() -> Usage:
+    space = Space.current()
+    found = {kind: space.entries(kind) for kind in reversed(KINDS)}
+    kinds = {kind: Amount(sum(e.size for e in each), len(each)) for kind, each in found.items()}
+    return Usage(space.folder, space.limit, kinds)
+
+
+def clear() -> None:
+    """Remove every entry that is not being written or held, and nothing else in the folder."""
+    space = Space.current()
+    _refused.clear()
+    removed = [space.remove(kind, e.path) for kind in KINDS for e in space.entries(kind)]
+    if any(removed):
+        with contextlib.suppress(OSError), space.ledger() as ledger:
+            ledger.recount()
+
+
+def sweep() -> None:
+    """Remove what ended processes left: partial files, and temporary stores of records."""
+    space = Space.current()
+    for kind, path in space.abandoned():
+        space.remove(kind, path)
+
+
+def open_entry(space: Space, kind: str, key: str) -> BinaryIO | None:
+    if not space.limit:
+        return None
+    try:
+        file = open(space.path(kind, key), "rb")  # noqa: SIM115
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        now = time.time_ns()  # The system's own stamp moves in steps of milliseconds.
+        os.utime(file.fileno(), ns=(now, now))
+    return file
+
+
+class Draft:
+    """An entry that is being written. After any fault it warns, and takes nothing more."""
+
+    def __init__(self, space: Space, kind: str, key: str) -> None:
+        self._space, self._kind, self._key = space, kind, key
+        self._path = space.path("partial", os.urandom(16).hex())
+        self._descriptor: int | None = None
+        self._room = self.size = 0
+
+    def reserve(self, size: int) -> bool:
+        """Make room for `size` bytes in all."""
+        if self._descriptor is not None and size <= self._room:
+            return True
+        room = on_disk(size)
+        try:
+            if self._descriptor is None:
+                self._space.prepare("partial")
+                self._descriptor = locks.lock(self._path, 1)
+            with self._space.ledger() as ledger:
+                if room <= self._space.limit and ledger.make_room(room - self._room, self._kind):
+                    ledger.add("partial", room - self._room)
+                    self._room = room
+                    os.ftruncate(self._descriptor, room)
+                    return True
+            _warn_full(self._space)
+        except OSError as error:
+            self._warn(error)
+        return False
+
+    def write(self, data: bytes | memoryview) -> bool:
+        view = memoryview(data)
+        if not self.reserve(self.size + len(view)) or self._descriptor is None:
+            return False
+        try:
+            while view:
+                count = os.pwrite(self._descriptor, view, self.size)
+                view, self.size = view[count:], self.size + count
+        except OSError as error:
+            self._warn(error)
+        return not view
+
+    def publish(self, *, durable: bool) -> BinaryIO | None:
+        """Give the entry its name, and open it. One with no checksum must be `durable`."""
+        if not self.reserve(self.size) or self._descriptor is None:
+            return None
+        try:
+            os.ftruncate(self._descriptor, self.size)
+            if durable:
+                os.fsync(self._descriptor)
+            now = time.time_ns()
+            os.utime(self._descriptor, ns=(now, now))
+            self._space.prepare(self._kind)
+            with self._space.ledger() as ledger:
+                ledger.add(self._kind, on_disk(self.size))
+                os.replace(self._path, path := self._space.path(self._kind, self._key))
+                ledger.add("partial", -self._room)
+                self._room = 0
+                return open(path, "rb")
+        except OSError as error:
+            self._warn(error)
+        return None
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.unlink(self._path)  # Its room is found again when the ledger runs out.
+            locks.unlock(self._descriptor)
+            self._descriptor = None
+
+    def _warn(self, error: OSError) -> None:
+        _warn_unusable(self._space.folder, error.strerror or str(error))
+
+
+def _worth_trying(space: Space, key: str, size: int) -> bool:
+    if space.limit and size > space.limit:
+        _warn_full(space)
+    return (
+        max(size, 1) <= space.limit
+        and time.monotonic() > _refused.get((space, key), -_RETRY_SECONDS) + _RETRY_SECONDS
+        and not os.path.exists(space.path("copies", _too_large(space, key)))
+    )
+
+
+def _copy(
+    space: Space, key: str, open_source: Callable[[], BinaryIO], size: int
+) -> BinaryIO | None:
+    file = None
+    with contextlib.closing(Draft(space, "copies", key)) as draft:
+        if draft.reserve(size):
+            with open_source() as source:
+                while (chunk := source.read(_CHUNK_BYTES)) and draft.write(chunk):
+                    pass
+            if not chunk:
+                file = draft.publish(durable=True)
+            elif on_disk(draft.size + len(chunk)) > space.limit:
+                _mark_too_large(space, key)
+    if file is None:
+        _refused[space, key] = time.monotonic()
+    return file
+
+
+def _mark_too_large(space: Space, key: str) -> None:
+    # Finding that out has evicted every other copy, so no other process should try.
+    with contextlib.suppress(OSError):
+        space.prepare("copies")
+        os.close(os.open(space.path("copies", _too_large(space, key)), os.O_CREAT, 0o600))
+
+
+def _too_large(space: Space, key: str) -> str:
+    return f"larger than {space.limit}: {key}"
+
+
+@functools.cache
+def _warn_full(space: Space) -> None:
+    log.warning(
+        "The cache %s has no room within its %s, so some files are scanned or unpacked again "
+        "when they are needed. Raise FEEDLINE_CACHE_SIZE.",
+        space.folder,
+        size_text(space.limit),
+    )
+
+
+_unusable: set[str] = set()
+
+
+def _warn_unusable(folder: str, reason: str) -> None:
+    if folder not in _unusable:
+        _unusable.add(folder)
+        log.warning(
+            "Cannot write to the cache %s (%s), so every worker scans for itself, at every start. "
+            "Set FEEDLINE_CACHE to a writable folder.",
+            folder,
+            reason,
+        )

@@ -1,0 +1,143 @@
+"""Compressed files: known by their first bytes, and unpacked as they are read."""
+
+import io
+import re
+import sys
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO
+
+from feedline.core.errors import FeedlineError
+from feedline.storage.names import shown
+
+KINDS = ("gzip", "zlib", "zstd", "bzip2", "xz")
+
+_CHUNK_BYTES = 64 * 1024
+_GZIP = re.compile(rb"\x1f\x8b\x08[\x00-\x1f]")
+_BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17\x72\x45\x38\x50\x90)")  # A block, or the end.
+_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x1a]")
+
+
+def detect(head: bytes, kinds: Sequence[str]) -> str | None:
+    """Which of `kinds` a file that starts with `head` is compressed in. 512 bytes are enough."""
+    return next((kind for kind in kinds if _TESTS[kind](head)), None)
+
+
+def unpacked(file: BinaryIO, kind: str, path: str) -> BinaryIO:
+    """The contents of all of a file's members or frames. Closing the result closes `file`."""
+    return io.BufferedReader(_Unpacker(file, kind, path), _CHUNK_BYTES)
+
+
+def _is_zlib(head: bytes) -> bool:
+    # Two bytes are all its header, and "x^" is one: what follows must inflate, and not be text.
+    try:
+        zlib.decompressobj().decompress(head, _CHUNK_BYTES)
+    except zlib.error:
+        return False
+    return len(head) >= 8 and _CONTROL_CHARACTER.search(head) is not None
+
+
+def _is_zstd(head: bytes) -> bool:
+    while len(head) >= 8 and _SKIPPABLE_FRAME.match(head):
+        head = head[8 + int.from_bytes(head[4:8], "little") :]
+        if len(head) < 8:
+            return True
+    return head.startswith(b"\x28\xb5\x2f\xfd")
+
+
+_TESTS: dict[str, Callable[[bytes], object]] = {
+    "gzip": _GZIP.match,
+    "zlib": _is_zlib,
+    "zstd": _is_zstd,
+    "bzip2": _BZIP2.match,
+    "xz": lambda head: head.startswith(b"\xfd7zXZ\x00"),
+}
+
+
+def _decompressor(kind: str) -> Any:
+    """One for a single member, with the interface of `bz2.BZ2Decompressor`."""
+    if kind in ("gzip", "zlib"):
+        from isal import igzip_lib
+
+        flag = igzip_lib.DECOMP_GZIP if kind == "gzip" else igzip_lib.DECOMP_ZLIB
+        return igzip_lib.IgzipDecompressor(flag)
+    if kind == "bzip2":
+        import bz2
+
+        return bz2.BZ2Decompressor()
+    if kind == "xz":
+        import lzma
+
+        return lzma.LZMADecompressor(lzma.FORMAT_XZ)
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    # `zstd --long=31` needs more than the default allows.
+    return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})
+
+
+class _Unpacker(io.RawIOBase):
+    def __init__(self, file: BinaryIO, kind: str, path: str) -> None:
+        self.name = path
+        self._file, self._kind = file, kind
+        self._read = getattr(file, "read1", file.read)  # Takes what a pipe has, without waiting.
+        self._member = _decompressor(kind)
+        self._position = 0
+        self._failure: FeedlineError | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._unpack(min(len(buffer), 16 * _CHUNK_BYTES))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self._unpack(16 * _CHUNK_BYTES), b""))
+
+    def close(self) -> None:
+        super().close()
+        self._file.close()
+
+    def _unpack(self, limit: int) -> bytes:
+        if self._failure:
+            raise self._failure
+        while limit and self._member is not None:
+            packed, starved = b"", False
+            if self._member.eof:
+                if not (packed := self._next_member()):
+                    break
+            elif self._member.needs_input:
+                packed = self._read(_CHUNK_BYTES)
+                starved = not packed
+            try:
+                data: bytes = self._member.decompress(packed, limit)
+            except Exception as error:  # Each library has errors of its own.
+                raise self._fail(f"is damaged ({error})") from None
+            if data:
+                self._position += len(data)
+                return data
+            if starved and not self._member.eof:
+                raise self._fail("is cut short")
+        return b""
+
+    def _next_member(self) -> bytes:
+        # Tapes, and xz itself, pad with zeros between members and after the last.
+        rest: bytes = self._member.unused_data.lstrip(b"\0")
+        while not rest and (more := self._read(_CHUNK_BYTES)):
+            rest = more.lstrip(b"\0")
+        self._member = _decompressor(self._kind) if rest else None
+        return rest
+
+    def _fail(self, what: str) -> FeedlineError:
+        self._failure = FeedlineError(
+            f"{shown(self.name)} {what}: its {self._kind} data cannot be unpacked beyond byte "
+            f"{self._position:,} of the contents. Copy or make the file again."
+        )
+        return self._failure

@@ -1,0 +1,117 @@
+"""Files on a disk, with the system's errors put into Feedline's words."""
+
+import contextlib
+import errno
+import io
+import os
+import shutil
+import stat as modes
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+from feedline.core.errors import FeedlineError
+from feedline.storage.names import File, changed_error, missing_error, no_ranges_error
+
+
+@contextlib.contextmanager
+def explained(path: str, action: str = "read") -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:  # A ValueError is a name with a NUL in it.
+        if isinstance(error, FeedlineError):
+            raise
+        if isinstance(error, FileNotFoundError) and action == "read":
+            raise missing_error(path) from None
+        raise FeedlineError(
+            f"Cannot {action} {path}: {getattr(error, 'strerror', None) or error}. Check the "
+            "name, its permissions and its disk."
+        ) from None
+
+
+def described(path: str, status: os.stat_result) -> File:
+    # The change time catches a file that was replaced by one with its size and date.
+    return File(path, status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
+
+
+def stat(path: str) -> File:
+    with explained(path):
+        status = os.stat(path)
+        if modes.S_ISDIR(status.st_mode):
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+    if not modes.S_ISREG(status.st_mode):  # Its size would read as 0.
+        raise no_ranges_error(path, "it is a pipe or a device")
+    return described(path, status)
+
+
+def read_spans(file: File, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+    """The bytes from each start to its stop, if the file is still that version after them."""
+    with explained(file.path):
+        descriptor = os.open(file.path, os.O_RDONLY)
+        try:
+            chunks = [_read(descriptor, start, stop, file.path) for start, stop in spans]
+            if described(file.path, os.fstat(descriptor)) != file:
+                raise changed_error(file.path)
+        finally:
+            os.close(descriptor)
+    return chunks
+
+
+def read_file(path: str) -> bytes:
+    with explained(path), open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
+def write_file(path: str, source: BinaryIO) -> None:
+    folder, name = os.path.split(os.path.realpath(path))
+    partial = os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.partial")
+    with explained(path, "write"):
+        os.makedirs(folder, exist_ok=True)
+        try:
+            with open(partial, "xb") as file:
+                shutil.copyfileobj(source, file, 1 << 20)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, os.path.join(folder, name))
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(partial)
+
+
+class DiskFile(io.FileIO):
+    """A file whose end is not believed if it was written to while it was read."""
+
+    def __init__(self, path: str) -> None:
+        with explained(path):
+            super().__init__(path)
+            self._opened = os.fstat(self.fileno())
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count = super().readinto(buffer)
+        except OSError:
+            with explained(self.name):
+                raise
+        if not count:
+            self._refuse_a_change()
+        return count or 0
+
+    def readall(self) -> bytes:
+        with explained(self.name):
+            data = super().readall()
+        self._refuse_a_change()
+        return data
+
+    def _refuse_a_change(self) -> None:
+        then, now = self._opened, os.fstat(self.fileno())
+        same = (then.st_size, then.st_mtime_ns) == (now.st_size, now.st_mtime_ns)
+        if modes.S_ISREG(now.st_mode) and not same:
+            raise changed_error(self.name)
+
+
+def _read(descriptor: int, start: int, stop: int, path: str) -> bytes:
+    data = os.pread(descriptor, stop - start, start)
+    while len(data) < stop - start:  # One call reads at most 2 GiB.
+        if not (more := os.pread(descriptor, stop - start - len(data), start + len(data))):
+            raise changed_error(path)
+        data += more
+    return data

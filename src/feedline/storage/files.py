@@ -1,0 +1,151 @@
+"""Reading and writing bytes, wherever they lie. Every function may be called from any thread."""
+
+import io
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import BinaryIO
+
+from feedline.core.errors import FeedlineError, UsageError
+from feedline.storage import disk
+from feedline.storage.names import (
+    File,
+    MissingError,
+    changed_error,
+    is_pipe,
+    is_remote,
+    join,
+    no_ranges_error,
+    on_disk,
+    shown,
+)
+from feedline.storage.parallel import in_parallel
+
+__all__ = [
+    "File",
+    "MissingError",
+    "changed_error",
+    "in_parallel",
+    "is_pipe",
+    "is_remote",
+    "join",
+    "open_file",
+    "read_files",
+    "read_ranges",
+    "shown",
+    "stat",
+    "write_file",
+]
+
+_BUFFER_BYTES = 64 * 1024
+# Ranges are merged across a gap that costs less to read than another call or request does.
+_DISK_GAP = 2 * 1024
+_REMOTE_GAP = 64 * 1024
+_MAX_MERGED = 8 * 1024 * 1024
+
+
+def stat(path: str) -> File:
+    if is_pipe(path):
+        raise no_ranges_error(path, "it is a command's output")
+    if is_remote(path):
+        from feedline.storage import remote
+
+        return remote.stat(path)
+    return disk.stat(on_disk(path))._replace(path=path)
+
+
+def read_ranges(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
+    """The bytes at each (file, offset, size). A file that is no longer that version is refused."""
+    by_file: dict[File, list[tuple[int, int, int]]] = defaultdict(list)
+    for row, (file, offset, size) in enumerate(ranges):
+        if size:
+            by_file[file].append((int(offset), int(offset) + int(size), row))
+    results = [b""] * len(ranges)
+    distant: list[tuple[File, _Span]] = []
+    for file, wanted in by_file.items():
+        if is_remote(file.path):
+            distant += [(file, span) for span in _merged(file, wanted, _REMOTE_GAP)]
+            continue
+        spans = _merged(file, wanted, _DISK_GAP)
+        local = File(on_disk(file.path), file.size, file.version)
+        chunks = disk.read_spans(local, [(span.start, span.stop) for span in spans])
+        for span, chunk in zip(spans, chunks, strict=True):
+            span.deal(chunk, results)
+    if distant:
+        from feedline.storage import remote
+
+        chunks = remote.read_spans([(file, span.start, span.stop) for file, span in distant])
+        for (_, span), chunk in zip(distant, chunks, strict=True):
+            span.deal(chunk, results)
+    return results
+
+
+def read_files(paths: Sequence[str]) -> list[bytes]:
+    """Whole files. Their names may come from data, so no `pipe:` is run."""
+    found = {}
+    for path in paths:
+        if is_pipe(path):
+            raise FeedlineError(
+                f"{shown(path)} is a command, which runs only if the program itself gives it to "
+                "a source. Name a file or a URL."
+            )
+        if not is_remote(path) and path not in found:
+            found[path] = disk.read_file(on_disk(path))
+    if urls := [path for path in dict.fromkeys(paths) if path not in found]:
+        from feedline.storage import remote
+
+        found.update(zip(urls, remote.read_files(urls), strict=True))
+    return [found[path] for path in paths]
+
+
+def open_file(path: str) -> BinaryIO:
+    """A buffered file, which can seek unless it is a pipe or its server has no ranges."""
+    if is_pipe(path):
+        from feedline.storage.pipes import Pipe
+
+        return io.BufferedReader(Pipe(path), _BUFFER_BYTES)
+    if is_remote(path):
+        from feedline.storage import remote
+
+        return remote.open_file(path, _BUFFER_BYTES)
+    return io.BufferedReader(disk.DiskFile(on_disk(path)), _BUFFER_BYTES)
+
+
+def write_file(path: str, source: BinaryIO) -> None:
+    """Readers see the old file or all of the new one."""
+    if is_pipe(path):
+        raise UsageError(f"Cannot write to {shown(path)}. Name a file on a disk or in a bucket.")
+    if is_remote(path):
+        from feedline.storage import remote
+
+        return remote.write_file(path, source)
+    return disk.write_file(on_disk(path), source)
+
+
+class _Span:
+    """Bytes to read at once, and the (start, stop, row) of each range within them."""
+
+    __slots__ = ("ranges", "start", "stop")
+
+    def __init__(self, start: int, stop: int, row: int) -> None:
+        self.start, self.stop, self.ranges = start, stop, [(start, stop, row)]
+
+    def deal(self, chunk: bytes, results: list[bytes]) -> None:
+        for start, stop, row in self.ranges:
+            results[row] = chunk[start - self.start : stop - self.start]
+
+
+def _merged(file: File, wanted: list[tuple[int, int, int]], gap: int) -> list[_Span]:
+    spans: list[_Span] = []
+    for start, stop, row in sorted(wanted):
+        if not 0 <= start < stop <= file.size:
+            raise FeedlineError(
+                f"{shown(file.path)} has {file.size:,} bytes, but bytes {start:,} to {stop:,} "
+                "are wanted: it is cut short, or its index is another file's. Copy it again."
+            )
+        last = spans[-1] if spans else None
+        if last and start - last.stop <= gap and stop <= max(last.stop, last.start + _MAX_MERGED):
+            last.stop = max(last.stop, stop)
+            last.ranges.append((start, stop, row))
+        else:
+            spans.append(_Span(start, stop, row))
+    return spans

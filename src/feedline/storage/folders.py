@@ -1,0 +1,176 @@
+"""What lies in a folder, on a disk or in a bucket. The same tree gives the same order on both."""
+
+import fnmatch
+import functools
+import glob
+import heapq
+import os
+import re
+from collections.abc import Callable, Iterator
+
+from feedline.core.errors import FeedlineError
+from feedline.storage import disk
+from feedline.storage.names import File, MissingError, is_remote, on_disk
+from feedline.storage.parallel import in_parallel
+
+_LITTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "_success", "icon\r", "$recycle.bin"})
+
+
+def is_litter(name: str) -> bool:
+    """Whether a name is hidden, or is one that systems and tools leave beside people's files."""
+    return name.startswith(".") or name.lower() in _LITTER or name.endswith("_$folder$")
+
+
+def has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
+    """`suffixes` are endings, or patterns with a `*`, of a base name in lower case. () is any."""
+    return not suffixes or _matcher(suffixes)(name.lower()) is not None
+
+
+def entries(folder: str) -> list[os.DirEntry[str]]:
+    """What a folder on disk holds, by name, less the litter."""
+    with disk.explained(folder), os.scandir(folder) as found:
+        kept = [entry for entry in found if not is_litter(entry.name)]
+    return sorted(kept, key=lambda entry: entry.name)
+
+
+def walk(folder: str, suffixes: tuple[str, ...]) -> Iterator[os.DirEntry[str]]:
+    """Files on disk with these suffixes, by their folder's path and then by name."""
+    waiting: list[tuple[str, tuple[str, ...]]] = [(folder, ())]
+    while waiting:
+        path, above = heapq.heappop(waiting)
+        if (real := os.path.realpath(path)) in above:  # A link back up the tree.
+            continue
+        for entry in entries(path):
+            if entry.is_dir():
+                heapq.heappush(waiting, (entry.path, (*above, real)))
+            elif has_suffix(entry.name, suffixes):
+                yield entry
+
+
+def walk_files(folder: str, suffixes: tuple[str, ...]) -> Iterator[File]:
+    """As `walk`, for any scheme and with sizes. Each path starts with `folder`."""
+    if is_remote(folder):
+        yield from (file for file in _below(folder) if has_suffix(_base(file.path), suffixes))
+    else:
+        yield from (disk.stat(entry.path) for entry in walk(on_disk(folder), suffixes))
+
+
+def subfolders(folder: str) -> list[str]:
+    """The paths of the folders in a folder of any scheme, by name."""
+    if is_remote(folder):
+        return sorted(path for path in _children(folder)[1] if not is_litter(_base(path)))
+    found = entries(on_disk(folder))
+    for entry in found:
+        if entry.is_symlink() and not os.path.exists(entry.path):
+            raise FeedlineError(
+                f"{entry.path} is a link to nothing. If it is a class, the labels after it "
+                "would shift. Mend the link, or remove it."
+            )
+    return [entry.path for entry in found if entry.is_dir()]
+
+
+def matches(pattern: str, working_directory: str) -> tuple[list[str], list[str]]:
+    """The files and the folders that a glob matches. No wildcard matches litter."""
+    if is_remote(pattern):
+        return _remote_matches(pattern)
+    named = set(pattern.split("/"))
+    files: set[str] = set()
+    folders: set[str] = set()
+    for match in glob.glob(pattern, root_dir=working_directory, recursive=True):
+        # `glob` has passed over hidden names, unless the pattern asks for them.
+        if not any(is_litter(p) and p[0] != "." and p not in named for p in match.split("/")):
+            path = os.path.join(working_directory, match)
+            (folders if os.path.isdir(path) else files).add(path.rstrip("/") or "/")
+    return list(files), list(folders)
+
+
+def _remote_matches(pattern: str) -> tuple[list[str], list[str]]:
+    start, _, rest = pattern.partition("://")
+    host, *parts = rest.split("/")
+    literal = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
+    folders = ["/".join([f"{start}://{host}", *parts[:literal]])]
+    files: list[str] = []
+    for number, part in enumerate(parts[literal:], literal):
+        if part == "**":  # One listing of all below costs less than one for each folder.
+            return _deep_matches(folders, parts[number:])
+        if not part:
+            files = []
+            continue
+        listed = in_parallel(_children, folders)
+        files = _matching([file.path for found, _ in listed for file in found], part)
+        folders = _matching([path for _, found in listed for path in found], part)
+    return files, folders
+
+
+def _matching(paths: list[str], part: str) -> list[str]:
+    # A name that exists is never a pattern, whatever characters it has.
+    return [path for path in paths if _base(path) == part] or [
+        path
+        for path in paths
+        if fnmatch.fnmatchcase(name := _base(path), part)
+        and (not is_litter(name) or part.startswith("."))
+    ]
+
+
+def _deep_matches(roots: list[str], parts: list[str]) -> tuple[list[str], list[str]]:
+    files = []
+    folders: set[str] = set()
+    only_folders, parts = not parts[-1], [part for part in parts if part]
+    for root, below in zip(roots, in_parallel(_below, roots), strict=True):
+        above: set[tuple[str, ...]] = set()
+        for file in below:
+            names = tuple(file.path[len(root) + 1 :].split("/"))
+            above.update(names[:depth] for depth in range(len(names)))
+            if not only_folders and _fits(names, parts):
+                files.append(file.path)
+        folders.update("/".join([root, *names]) for names in above if _fits(names, parts))
+    return files, list(folders)
+
+
+def _fits(names: tuple[str, ...], parts: list[str]) -> bool:
+    if not parts:
+        return not names
+    if parts[0] == "**":
+        return any(_fits(names[skipped:], parts[1:]) for skipped in range(len(names) + 1))
+    return bool(names) and fnmatch.fnmatchcase(names[0], parts[0]) and _fits(names[1:], parts[1:])
+
+
+def _children(folder: str) -> tuple[list[File], list[str]]:
+    from feedline.storage import remote
+
+    files, folders = remote.list_folder(folder.rstrip("/"), deep=False)
+    markers = set(folders)
+    return [file for file in files if file.size or file.path not in markers], folders
+
+
+def _below(folder: str) -> list[File]:
+    from feedline.storage import remote
+
+    folder = folder.rstrip("/")
+    try:
+        files, _ = remote.list_folder(folder, deep=True)
+    except MissingError:
+        return []
+    # Consoles mark a folder with an empty object of its name.
+    markers: set[str] = set()
+    for path in {file.path.rpartition("/")[0] for file in files}:
+        while len(path) > len(folder) and path not in markers:
+            markers.add(path)
+            path = path.rpartition("/")[0]
+    kept = [
+        file
+        for file in files
+        if (file.size or file.path not in markers)
+        and not any(map(is_litter, file.path[len(folder) + 1 :].split("/")))
+    ]
+    return sorted(kept, key=lambda file: file.path.rpartition("/"))
+
+
+def _base(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+@functools.cache
+def _matcher(suffixes: tuple[str, ...]) -> Callable[[str], re.Match[str] | None]:
+    patterns = [suffix if "*" in suffix else f"*{glob.escape(suffix)}" for suffix in suffixes]
+    return re.compile("|".join(map(fnmatch.translate, patterns))).match

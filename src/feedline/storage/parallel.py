@@ -1,0 +1,69 @@
+"""Threads for work that waits on a network or a disk."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MAX_THREADS = 64
+
+_spare = threading.Semaphore(2 * MAX_THREADS)  # For the whole process, however calls nest.
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`function` of each item, in order. The earliest item that fails gives the error.
+
+    The caller works too, so nested calls cannot deadlock, and no thread outlives the call.
+    """
+    work = list(items)
+    waiting = iter(range(len(work)))
+    results: list[Any] = [None] * len(work)
+    errors: dict[int, BaseException] = {}
+    spare = _spare
+
+    def drain() -> None:
+        while not errors and (number := next(waiting, None)) is not None:
+            try:
+                results[number] = function(work[number])
+            except Exception as error:
+                errors[number] = error
+
+    def assist() -> None:
+        try:
+            drain()
+        except BaseException as error:
+            errors[-1] = error
+        finally:
+            spare.release()
+
+    threads = []
+    try:
+        for _ in range(min(len(work), MAX_THREADS) - 1):
+            if errors or not spare.acquire(blocking=False):
+                break
+            thread = threading.Thread(target=assist, name="feedline-storage", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:  # The system allows no more threads.
+                spare.release()
+                break
+            threads.append(thread)
+        drain()
+        for thread in threads:
+            thread.join()
+    except BaseException as interruption:
+        errors[-1] = interruption
+    if errors:
+        raise errors[min(errors)]
+    return results
+
+
+def _forget_the_parents_threads() -> None:
+    global _spare
+    _spare = threading.Semaphore(2 * MAX_THREADS)
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_threads)

@@ -1,0 +1,197 @@
+"""The cache's folder: what lies in it, and how it stays within its limit.
+
+Each kind of entry has a subfolder. A ledger holds their totals, so that storing costs the same
+however many entries there are. Room is entered in the ledger before it is used, so a kill can only
+leave a total too high, and a kind is counted afresh before any of it is evicted. A file that is
+being written lies in `partial`, locked by its writer and as long as the room that it was given.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import struct
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from feedline.core.settings import cache_folder, cache_limit
+from feedline.storage import locks
+
+KINDS = ("partial", "copies", "records", "indexes")  # In the order of eviction.
+TEMPORARY = "-temporary"
+HOLDERS = "holders"  # In a store of records, the file that its users lock.
+LEDGER_SECONDS = 10.0
+
+# The user may name any folder, so nothing is counted or removed unless it has such a name.
+_OURS = re.compile(r"[0-9a-f]{40}(-[a-z]+)?\.feedline")
+_LEDGER = struct.Struct(f"<d{len(KINDS)}q")  # When all kinds were last counted, and their totals.
+_RECOUNT_SECONDS = 600
+_BLOCK = 4096
+
+_frozen_ledgers: set[str] = set()
+
+
+class Entry(NamedTuple):
+    last_used: int
+    path: str
+    size: int
+
+
+class Space(NamedTuple):
+    folder: str
+    limit: int
+
+    @classmethod
+    def current(cls) -> "Space":
+        return cls(os.path.abspath(cache_folder()), cache_limit())
+
+    def path(self, kind: str, key: str, mark: str = "") -> str:
+        digest = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:40]
+        return f"{self.folder}/{kind}/{digest}{mark}.feedline"
+
+    def prepare(self, kind: str) -> None:
+        if not os.path.isdir(folder := f"{self.folder}/{kind}"):
+            os.makedirs(folder, exist_ok=True)
+
+    def turn(self, kind: str, key: str) -> contextlib.AbstractContextManager[None]:
+        """Wait for whoever is making this entry."""
+        with contextlib.suppress(OSError):
+            self.prepare("partial")
+        return locks.turn(self.path("partial", f"{kind} {key}", "-lock"))
+
+    def entries(self, kind: str) -> list[Entry]:
+        found = []
+        for item in _scan(f"{self.folder}/{kind}"):
+            if _OURS.fullmatch(item.name):
+                with contextlib.suppress(OSError):
+                    files = _scan(item.path) if kind == "records" else [item]
+                    size = sum(on_disk(file.stat().st_size) for file in files)
+                    found.append(Entry(item.stat().st_mtime_ns, item.path, size))
+        return found
+
+    def remove(self, kind: str, path: str) -> bool:
+        """Remove an entry, unless it is being written or is a store that is in use."""
+        try:
+            if kind in ("copies", "indexes"):  # Those who have it open keep their bytes.
+                os.unlink(path)
+                return True
+            is_store = kind == "records"
+            held = locks.try_lock(f"{path}/{HOLDERS}" if is_store else path, create=is_store)
+            if held is None:
+                return False
+            try:
+                if is_store:
+                    _empty_store(path)
+                else:
+                    os.unlink(path)
+            finally:
+                locks.unlock(held)
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return True
+
+    def abandoned(self) -> list[tuple[str, str]]:
+        """The kind and path of each entry that is of no use once its processes have ended."""
+        return [
+            (kind, item.path)
+            for kind in ("partial", "records")
+            for item in _scan(f"{self.folder}/{kind}")
+            if _OURS.fullmatch(item.name) and (kind == "partial" or TEMPORARY in item.name)
+        ]
+
+    @contextlib.contextmanager
+    def ledger(self) -> Iterator["Ledger"]:
+        path = f"{self.folder}/ledger.feedline"
+        try:
+            descriptor = locks.lock(path, 0 if path in _frozen_ledgers else LEDGER_SECONDS)
+        except TimeoutError:
+            _frozen_ledgers.add(path)  # It is waited for once, not at every store.
+            raise
+        try:
+            _frozen_ledgers.discard(path)
+            yield Ledger(self, descriptor)
+        finally:
+            locks.unlock(descriptor)
+
+
+class Ledger:
+    """The totals, while they are locked."""
+
+    def __init__(self, space: Space, descriptor: int) -> None:
+        self._space, self._descriptor = space, descriptor
+        saved = os.pread(descriptor, _LEDGER.size + 1, 0)
+        self._counted, *totals = _LEDGER.unpack(saved.ljust(_LEDGER.size, b"\0")[: _LEDGER.size])
+        self._totals = dict(zip(KINDS, totals, strict=True))
+        if not self._counted or min(totals) < 0:
+            self.recount()
+
+    def add(self, kind: str, size: int) -> None:
+        self._totals[kind] = max(0, self._totals[kind] + size)
+        os.pwrite(self._descriptor, _LEDGER.pack(self._counted, *self._totals.values()), 0)
+
+    def recount(self) -> None:
+        self._counted = time.time()
+        for kind in KINDS:
+            self._count(kind)
+
+    def make_room(self, size: int, purpose: str) -> bool:
+        """Evict until `size` more bytes of the kind `purpose` fit, and say whether they do."""
+        limit = self._space.limit
+        if self._excess(size) <= 0 or size > limit:
+            return size <= limit
+        for kind, path in self._space.abandoned():
+            self._space.remove(kind, path)
+        if not 0 <= time.time() - self._counted < _RECOUNT_SECONDS:
+            self.recount()  # People remove files too.
+        self._count("partial")
+        self._count("records")
+        for kind in KINDS[1:]:
+            # An index costs far more to make, byte for byte: nothing else takes all its room.
+            kept = limit // 2 if kind == "indexes" != purpose else 0
+            if self._excess(size) > 0 and self._totals[kind] > kept:
+                self._evict(kind, size, kept)
+        return self._excess(size) <= 0
+
+    def _evict(self, kind: str, size: int, kept: int) -> None:
+        entries = sorted(self._count(kind))
+        if self._excess(size) <= 0:
+            return
+        # Freeing a share of them spreads the cost of counting over many stores.
+        spare, removed = len(entries) // 10, 0
+        for entry in entries:
+            if self._totals[kind] <= kept or (self._excess(size) <= 0 and removed >= spare):
+                break
+            if self._space.remove(kind, entry.path):
+                self._totals[kind] -= entry.size
+                removed += 1
+        self.add(kind, 0)
+
+    def _count(self, kind: str) -> list[Entry]:
+        entries = self._space.entries(kind)
+        self._totals[kind] = 0
+        self.add(kind, sum(entry.size for entry in entries))
+        return entries
+
+    def _excess(self, size: int) -> int:
+        return int(sum(self._totals.values()) + size - self._space.limit)
+
+
+def on_disk(size: int) -> int:
+    return -(-size // _BLOCK) * _BLOCK
+
+
+def _empty_store(path: str) -> None:
+    # A newcomer makes new holders as soon as the old are gone, so the folder moves away first.
+    doomed = f"{os.path.dirname(path)}/{os.urandom(20).hex()}{TEMPORARY}.feedline"
+    os.rename(path, doomed)
+    shutil.rmtree(doomed)
+
+
+def _scan(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as found:
+            return list(found)
+    except OSError:
+        return []
