@@ -93,3 +93,33 @@ def python(*arguments, env=(), prefix=(), **options):
         text=True,
         **options,
     )
+
+
+def read_numbers(file):
+    for line in file:
+        yield {"id": int(line)}
+
+
+def number_files(folder, sizes):
+    """Text files of these many lines, which count up from 0 through all of them."""
+    paths, start = [], 0
+    for number, size in enumerate(sizes):
+        paths.append(folder / f"{number:03}.txt")
+        paths[-1].write_text("".join(f"{n}\n" for n in range(start, start + size)))
+        start += size
+    return paths
+
+
+def number_stream(paths, **settings):
+    return fl.files(paths, read_numbers, stream=fl.Streaming(**{"block_size": 4, **settings}))
+
+
+def counter(path):
+    """A function that notes each sample it gets, in any process, and one that reads the notes."""
+
+    def noting(sample):
+        with open(path, "a") as file:
+            file.write(f"{int(sample['id'])}\n")
+        return sample
+
+    return noting, lambda: sorted(map(int, path.read_text().split())) if path.exists() else []

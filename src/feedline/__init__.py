@@ -8,10 +8,14 @@ from feedline.core.errors import FeedlineError
 from feedline.core.settings import VERSION
 from feedline.loader.loader import Loader
 from feedline.pipeline.dataset import Dataset
+from feedline.pipeline.source import Streaming
 from feedline.service.local import Service
 from feedline.sources.arrays import arrays
+from feedline.sources.concat import concat
+from feedline.sources.files import files
 from feedline.sources.image_folder import image_folder
 from feedline.sources.indexable import source
+from feedline.sources.names import file_list
 from feedline.sources.webdataset import webdataset
 
 __version__ = VERSION
@@ -21,7 +25,11 @@ __all__ = [
     "FeedlineError",
     "Loader",
     "Service",
+    "Streaming",
     "arrays",
+    "concat",
+    "file_list",
+    "files",
     "image",
     "image_folder",
     "source",

@@ -7,6 +7,7 @@ is thus columns too, so a stage works on whichever form is cheap for it.
 
 import copy
 import sys
+import zlib
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
@@ -23,22 +24,32 @@ NUMERIC_KINDS = "biufc"
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
-def rows(columns: Columns, count: int) -> list[Any]:
-    """The samples in a block."""
+def rows(columns: Columns, count: int, *, own: bool = False) -> list[Any]:
+    """The samples in a block. With `own`, none of them keeps the whole block in memory."""
     if isinstance(columns, dict):
-        fields = {name: rows(column, count) for name, column in columns.items()}
+        fields = {name: rows(column, count, own=own) for name, column in columns.items()}
         return [{name: values[row] for name, values in fields.items()} for row in range(count)]
     if isinstance(columns, tuple):
-        parts = [rows(column, count) for column in columns]
+        parts = [rows(column, count, own=own) for column in columns]
         return [like_tuple(columns, (values[row] for values in parts)) for row in range(count)]
+    if own and isinstance(columns, np.ndarray) and columns.ndim > 1:
+        return [row.copy() for row in columns]
     return list(columns)
+
+
+def sliced(columns: Columns, span: slice) -> Columns:
+    if isinstance(columns, dict):
+        return {name: sliced(column, span) for name, column in columns.items()}
+    if isinstance(columns, tuple):
+        return like_tuple(columns, (sliced(column, span) for column in columns))
+    return columns[span]
 
 
 def map_field(columns: Columns, field: Any, change: Callable[[Any], Any]) -> Columns:
     """Replace one field's column by `change(column)`. A tuple's fields are its positions."""
     if not isinstance(columns, list):
-        return _with_field(columns, field, change(_field(columns, field)))
-    values = each_row(lambda sample: _field(sample, field), columns)
+        return _with_field(columns, field, change(field_of(columns, field)))
+    values = each_row(lambda sample: field_of(sample, field), columns)
     first = _structure(columns[0])
     if all(_structure(sample) == first for sample in columns):
         return _with_field(_transpose(columns, ""), field, change(values))
@@ -99,6 +110,19 @@ def plain(value: Any, allocate: Allocate, path: str = "") -> Any:
     return result
 
 
+def plain_columns(columns: Columns, allocate: Allocate, path: str = "") -> Columns:
+    """A block that can travel. Columns that are arrays already are not copied."""
+    if isinstance(columns, dict):
+        return {
+            _plain_key(name, path): plain_columns(column, allocate, inside(path, name))
+            for name, column in columns.items()
+        }
+    if isinstance(columns, tuple):
+        parts = (plain_columns(part, allocate, inside(path, i)) for i, part in enumerate(columns))
+        return like_tuple(columns, parts)
+    return each_plain(columns, allocate, path) if isinstance(columns, list) else columns
+
+
 def each_plain(values: Iterable[Any], allocate: Allocate, path: str = "") -> list[Any]:
     return each_row(lambda value: plain(value, allocate, path), values)
 
@@ -126,13 +150,35 @@ def detached(sample: Any) -> Any:
     return sample
 
 
+def checksum(value: Any, running: int = 0) -> int:
+    """Go on with a CRC-32 over a value. An object of an unknown type counts by its type alone."""
+    if isinstance(value, bytes | bytearray):
+        return zlib.crc32(value, running ^ len(value) & 0xFFFFFFFF)
+    if isinstance(value, str):
+        return checksum(value.encode(errors="surrogatepass"), running)
+    if isinstance(value, int | float):
+        return checksum(hex(value) if isinstance(value, int) else value.hex(), running)
+    if isinstance(value, Mapping):
+        # In any order, since that can come from a set's, which differs between processes.
+        return checksum(sorted(checksum(pair) for pair in value.items()), running)
+    if isinstance(value, list | tuple):
+        for item in value:
+            running = checksum(item, running)
+        return running
+    try:
+        array = _as_array(value, "")
+    except SampleError:
+        array = None
+    return checksum(type(value).__name__ if array is None else array.tobytes(), running)
+
+
 def like_tuple(model: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
     make = getattr(model, "_make", tuple)  # A named tuple keeps its names.
     result: tuple[Any, ...] = make(items)
     return result
 
 
-def _field(sample: Any, field: Any) -> Any:
+def field_of(sample: Any, field: Any) -> Any:
     if isinstance(sample, Mapping) and field in sample:
         return sample[field]
     if isinstance(sample, tuple) and field in range(len(sample)):

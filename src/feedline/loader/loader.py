@@ -1,23 +1,26 @@
 """`Loader`: a position in a pipeline, and the rules by which it moves."""
 
 import contextlib
-import functools
 import logging
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Literal, Self
 
-from feedline.core.errors import FeedlineError, UsageError, WorkersError, one_of, whole_number
-from feedline.loader import feed, frameworks, state
+from feedline.core.errors import UsageError, one_of, whole_number
+from feedline.core.settings import scan_limit
+from feedline.loader import frameworks, state
 from feedline.loader.ranks import Ranks, detect_ranks, given_ranks, refuse_torch_workers
 from feedline.loader.runner import Runner
-from feedline.loader.state import MAX_EPOCH, Position
-from feedline.pipeline.dataset import Dataset, refuse_endless_length
-from feedline.pipeline.manifest import survey
-from feedline.pipeline.planner import Plan
-from feedline.pipeline.request import Run
+from feedline.loader.state import MAX_EPOCH
+from feedline.pipeline.dataset import Dataset, known_length, refuse_unknown_length
+from feedline.pipeline.manifest import scan
+from feedline.pipeline.plan import NO_STEP, Delivery, Plan, Position
+from feedline.pipeline.planning import make_plan
+from feedline.pipeline.policy import OnError, Policy
+from feedline.pipeline.survey import Survey
+from feedline.pipeline.workers import Workers
 
 log = logging.getLogger("feedline")
 
@@ -30,6 +33,10 @@ class Loader:
     cores; 0 is the calling thread), and `service` a dispatcher's address to use instead, waited
     for during `service_timeout` seconds. `rank` and `world_size` default to those of torch, JAX
     or the environment. Nothing starts until the loader is first used.
+
+    `on_error` can "replace" or "mask" up to `max_errors` different bad samples. `uneven` lets the
+    ranks of a finite stream take different numbers of steps. Unless `ordered`, batches come as
+    they are ready, and there is no state to save.
     """
 
     def __init__(
@@ -41,7 +48,10 @@ class Loader:
         service: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
-        on_error: Literal["raise"] = "raise",
+        on_error: OnError = "raise",
+        max_errors: int | None = 100,
+        ordered: bool = True,
+        uneven: bool = False,
         to: Literal["numpy", "torch"] = "numpy",
         service_timeout: float | None = None,
     ) -> None:
@@ -50,8 +60,12 @@ class Loader:
                 f"Loader needs a Dataset, not {type(data).__name__}. Wrap a torch dataset or a "
                 "list in fl.source(...), and unpack what split returns."
             )
-        one_of("on_error", on_error, ("raise",))
-        self._pipeline = data._pipeline
+        one_of("on_error", on_error, ("raise", "replace", "mask"))
+        one_of("ordered", ordered, (True, False))
+        one_of("uneven", uneven, (True, False))
+        max_errors = None if max_errors is None else whole_number("max_errors", max_errors, 0)
+        self._policy, self._uneven = Policy(on_error, max_errors, ordered), uneven
+        self._pipeline = data._pipeline.for_one_run()
         self._seed = whole_number("seed", seed, -(2**63), 2**64 - 1)
         self._given_ranks = given_ranks(rank, world_size)
         self._runner = Runner(self._pipeline, workers, service, service_timeout)
@@ -60,7 +74,7 @@ class Loader:
         self._plan: Plan | None = None
         self._position = Position(0, 0)
         self._restored = False  # The position was loaded, and nothing has been taken since.
-        self._feed: Iterator[Any] | None = None  # If not None, it stands at the position.
+        self._feed: Iterator[Delivery] | None = None  # If not None, it stands at the position.
         self._warned_of_restart = self._closed = False
         self._turn = threading.RLock()  # Threads take turns, since they share one run of workers.
 
@@ -105,42 +119,30 @@ class Loader:
 
     def __len__(self) -> int:
         """Steps in an epoch, the same on every rank."""
-        refuse_endless_length(self._pipeline)
-        steps = self._planned().steps
-        assert steps is not None
-        return steps
+        refuse_unknown_length(self._pipeline)
+        return known_length(self._planned().steps)
 
     def __bool__(self) -> bool:
         return True  # Otherwise `if loader:` would call `len`, and start the workers.
 
     def batch_at(self, step: int, epoch: int = 0) -> Any:
         """Compute any of this rank's batches again. The loader's position does not move."""
-        plan = self._planned()
-        last = 2**63 // plan.global_size if plan.steps is None else plan.steps - 1
-        step = whole_number("step", step, 0, last)
-        epoch = whole_number("epoch", epoch, 0, MAX_EPOCH)
-        with self._turn, self._running() as run:
-            self._feed = None
-            (answer,) = run([next(plan.requests(epoch, step))])
-        return self._convert(answer.value if self._pipeline.batch else answer.value[0])
+        plan, epoch = self._planned(), whole_number("epoch", epoch, 0, MAX_EPOCH)
+        step = whole_number("step", step, 0, plan.last_step())
+        with self._turn, self._running() as workers:
+            return self._handed_over(plan.step_at(workers, step, epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """What the trainer has taken so far, as small JSON that is the same on every rank."""
-        return state.save(self._position, self._fingerprint())
+        """What the trainer has taken so far, as small JSON. Only a stream's differs by rank."""
+        self._refuse_if_unordered()
+        return state.save(self._planned(), self._position)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved state, on any number of ranks. Nothing before it is read."""
-        position = state.restore(state_dict, self._fingerprint())
-        plan = self._planned()
-        if not plan.has_position(position.samples):
-            raise FeedlineError(
-                f"This state is {position.samples} samples into an epoch that is shorter. Pass "
-                "what state_dict() returned, unchanged."
-            )
-        plan.through(position.samples)  # Refuses if the rest cannot be dealt evenly.
+    def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Go on from a saved state, or a list of all ranks' states, on any number of ranks."""
+        self._refuse_if_unordered()
         with self._turn:
-            self._move_to(position)
-            self._restored = True
+            self._plan, position = state.restore(self._planned(), state_dict)
+            self._feed, self._position, self._restored = None, position, True
 
     def close(self) -> None:
         """End the workers. Batches already handed over stay valid, and so does `state_dict`."""
@@ -155,36 +157,29 @@ class Loader:
 
     def _next(self) -> Any:
         self._refuse_if_closed()
-        epoch, samples = self._position
-        plan = self._planned().through(samples)
-        step = samples // plan.global_size
-        if plan.steps is not None and step >= plan.steps:
-            self._move_to(Position(epoch + 1, 0))
-            raise StopIteration
+        plan = self._planned()
+        if self._feed is None and self._position.samples and not self._policy.ordered:
+            raise UsageError(
+                "With ordered=False, a loader that was interrupted cannot tell which samples are "
+                "still to come. Call set_epoch, and start a new loop."
+            )
         # The feed is put back last, so that no interruption can leave it ahead of the position.
-        current, self._feed = self._feed, None
-        current, batch = self._fetch(current)
-        batch = self._convert(batch)
-        is_last = step + 1 == plan.steps
-        self._move_to(
-            Position(epoch + 1, 0) if is_last else Position(epoch, samples + plan.global_size)
-        )
-        self._feed = current
+        feed, self._feed = self._feed, None
+        with self._running() as workers:
+            if feed is None:
+                workers.clear()
+                feed = plan.feed(workers, self._position)
+            delivery = next(feed)
+        batch = self._handed_over(delivery)
+        self._move_to(delivery.after)
+        self._feed = feed
+        if batch is NO_STEP:
+            raise StopIteration
         return batch
 
-    def _fetch(self, current: Iterator[Any] | None) -> tuple[Iterator[Any], Any]:
-        with self._running() as run:
-            try:
-                if current is not None:
-                    return current, next(current)
-            except FeedlineError as error:
-                # A block of lone samples fails as a whole. A new feed starts with a block of one,
-                # so the error comes at the bad sample's place, however the blocks had fallen.
-                if self._pipeline.batch or isinstance(error, WorkersError):
-                    raise
-            open_feed = feed.batches if self._pipeline.batch else feed.samples
-            current = open_feed(run, self._planned(), self._position)
-            return current, next(current)
+    def _handed_over(self, delivery: Delivery) -> Any:
+        self._policy.report(delivery.faults)
+        return self._convert(delivery.value)
 
     def _move_to(self, position: Position) -> None:
         if position != self._position:
@@ -194,24 +189,22 @@ class Loader:
     def _planned(self) -> Plan:
         with self._turn:
             if self._plan is None:
-                with self._running() as run:
-                    manifest = survey(run)
-                    self._plan = Plan(self._pipeline, manifest, self._seed, *self._resolved_ranks())
+                with self._running() as workers:
+                    manifest = scan(self._pipeline, workers, scan_limit())
+                    survey = Survey(self._pipeline, manifest, workers, self._seed, self._policy)
+                    self._plan = make_plan(survey, *self._resolved_ranks(), self._uneven)
                 _report_dropped(self._plan)
             return self._plan
 
-    def _fingerprint(self) -> dict[str, Any]:
-        plan = self._planned()
-        return state.fingerprint(self._pipeline, plan.manifest, self._seed, plan.global_size)
-
     @contextlib.contextmanager
-    def _running(self) -> Iterator[Run]:
+    def _running(self) -> Iterator[Workers]:
         self._refuse_if_closed()
         try:
-            yield functools.partial(self._runner.run, ranks=self._resolved_ranks())
+            yield self._runner.workers(self._resolved_ranks())
         except BaseException:
             # An error or Ctrl-C can strike anywhere. Workers hold nothing, so the sure way back
             # to a known state is to end them; using the loader again starts new ones.
+            self._feed = None
             self._runner.stop()
             raise
 
@@ -234,6 +227,13 @@ class Loader:
                     f"{now.world_size}. Initialise the ranks before using the loader, or pass "
                     "rank= and world_size=."
                 )
+
+    def _refuse_if_unordered(self) -> None:
+        if not self._policy.ordered:
+            raise UsageError(
+                "A loader with ordered=False has no state, since its order cannot be repeated. "
+                "Leave that option out to save and resume."
+            )
 
     def _refuse_if_closed(self) -> None:
         if self._closed:

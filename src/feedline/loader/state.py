@@ -1,53 +1,69 @@
 """The saved state: a position, and a fingerprint of what gives that position its meaning."""
 
-from collections.abc import Mapping
+import json
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from feedline.core.errors import FeedlineError
-from feedline.pipeline.manifest import Manifest
-from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.plan import Plan, Position
+from feedline.pipeline.stream.planner import StreamPlan
+from feedline.pipeline.stream.steps import ENDED
 
 FORMAT_VERSION = 1
 MAX_EPOCH = 2**32 - 1
 
-_SAME_STAGES = "Use the same shuffle, repeat, take, skip and split."
+_SAME_STAGES = "Use the same stages and Streaming settings, and filters that keep the same samples."
 _FIXES = {
     "seed": "Pass the same seed.",
     "length": "Use the same data; it may have moved.",
     "data": "Use the same files in the same order; they may have moved.",
     "order": _SAME_STAGES,
-    "steps": f"{_SAME_STAGES} After batch they count steps, so keep batch's global_size too.",
+    "steps": "Use the same stages after batch. Steps are counted, so keep its global_size too.",
 }
 
 
-class Position(NamedTuple):
-    epoch: int
-    samples: int  # Taken in this epoch by all ranks together.
+class _State(NamedTuple):
+    position: Position
+    lanes: int = 0  # A stream's, on all ranks together.
+    own_lanes: Sequence[int] = ()
 
 
-def fingerprint(
-    pipeline: Pipeline, manifest: Manifest, seed: int, global_size: int
-) -> dict[str, Any]:
-    # How samples are cut into batches has no effect on their order, unless steps are reordered.
-    steps = ""
-    if (batch := pipeline.batch) and pipeline.step_order:
-        remainder = batch.remainder or "keep"
-        cut = f"batch(global_size={global_size}, {remainder}, multiple_of={batch.multiple_of})"
-        steps = ".".join([cut, *map(str, pipeline.step_order)])
-    return {
-        "seed": seed,
-        "length": manifest.length,
-        "data": manifest.digest,
-        "order": ".".join(map(str, pipeline.sample_order)),
-        "steps": steps,
-    }
+def save(plan: Plan, position: Position) -> dict[str, Any]:
+    epoch, samples, place = position
+    state: dict[str, Any] = {"version": FORMAT_VERSION, "epoch": epoch, "samples": samples}
+    if isinstance(plan, StreamPlan):
+        # As text, since tools that convert, flatten or shard a checkpoint leave that as it is.
+        text = json.dumps([plan.lanes, plan.own_lanes, place], separators=(",", ":"))
+        state["stream"] = f"{_seal(epoch, samples, text)} {text}"
+    return {**state, "fingerprint": _fingerprint(plan)}
 
 
-def save(position: Position, ours: dict[str, Any]) -> dict[str, Any]:
-    return {"version": FORMAT_VERSION, **position._asdict(), "fingerprint": ours}
+def restore(plan: Plan, given: Any) -> tuple[Plan, Position]:
+    """From one state or all ranks': the position, and the plan with the lanes that it had."""
+    ours = _fingerprint(plan)
+    several = given if isinstance(given, list | tuple) and given else [given]
+    states = [_parse(state, ours) for state in several]
+    if isinstance(plan, StreamPlan):
+        plan = _with_their_lanes(plan, {state.lanes for state in states})
+        position = _joined(states, plan.own_lanes)
+    else:
+        position = _agreed([state.position for state in states])
+    plan.check_resumable(position)
+    return plan, position
 
 
-def restore(state: Any, ours: dict[str, Any]) -> Position:
+def _fingerprint(plan: Plan) -> dict[str, Any]:
+    manifest, (order, steps) = plan.survey.manifest, plan.describe_order()
+    data = {"length": manifest.length, "data": manifest.digest}
+    return {"seed": plan.survey.seed, **data, "order": order, "steps": steps}
+
+
+def _seal(epoch: int, samples: int, text: str) -> str:
+    return f"{zlib.crc32(f'{epoch} {samples} {text}'.encode()):08x}"
+
+
+def _parse(state: Any, ours: dict[str, Any]) -> _State:
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise FeedlineError(
@@ -57,9 +73,17 @@ def restore(state: Any, ours: dict[str, Any]) -> Position:
     match state:
         case {"version": 1, "epoch": int(epoch), "samples": int(samples), "fingerprint": {**old}}:
             _compare(old, ours)
-            if 0 <= epoch <= MAX_EPOCH and 0 <= samples < 2**63:
-                return Position(epoch, samples)
-    raise FeedlineError(
+            seal, _, text = str(state.get("stream")).partition(" ")
+            if seal == _seal(epoch, samples, text):
+                lanes, own_lanes, place = json.loads(text)
+                return _State(Position(epoch, samples, place), lanes, own_lanes)
+            if "stream" not in state and 0 <= epoch <= MAX_EPOCH and 0 <= samples < 2**63:
+                return _State(Position(epoch, samples))
+    raise _malformed(state)
+
+
+def _malformed(state: Any) -> FeedlineError:
+    return FeedlineError(
         f"This is not a loader's state: {state!r:.200}. Pass what state_dict() returned, unchanged."
     )
 
@@ -72,3 +96,50 @@ def _compare(theirs: Mapping[Any, Any], ours: dict[str, Any]) -> None:
     ]
     if differences:
         raise FeedlineError(" ".join(["This state was saved by another loader.", *differences]))
+
+
+def _with_their_lanes(plan: StreamPlan, counts: set[int]) -> StreamPlan:
+    assert plan.pipeline.streaming is not None
+    if 0 in counts:
+        raise _malformed("a stream's has the key 'stream'")
+    if len(every := counts | {plan.pipeline.streaming.lanes or min(counts)}) > 1:
+        raise FeedlineError(
+            f"The states and this stream have different numbers of lanes: {sorted(every)}. Pass "
+            "the states of one run, and the same Streaming(lanes=)."
+        )
+    return plan.with_lanes(counts.pop())
+
+
+def _agreed(positions: list[Position]) -> Position:
+    if len(moments := {position[:2] for position in positions}) > 1:
+        raise FeedlineError(
+            f"These states were saved at different moments: (epoch, samples) is {sorted(moments)}. "
+            "Save all ranks' states after the same step."
+        )
+    return positions[0]
+
+
+def _joined(states: list[_State], own_lanes: list[int]) -> Position:
+    """This rank's lanes, from whichever ranks had them. If one is lacking, no place at all."""
+    epoch = min(state.position.epoch for state in states)
+    # Of an uneven stream's ranks, some may have finished the epoch while others go on.
+    going = [state for state in states if state.position[:2] != (epoch + 1, 0)]
+    position = _agreed([state.position for state in going])
+    saved: dict[int, Any] = {}
+    counters = []
+    for state in states:
+        if state not in going:
+            saved |= dict.fromkeys(state.own_lanes, ENDED)
+        elif state.position.place and not set(own_lanes).isdisjoint(state.own_lanes):
+            counters.append(state.position.place[:-1])
+            saved |= dict(state.position.place[-1])
+    if not saved.keys() >= set(own_lanes):
+        return position._replace(place=None)
+    if not counters:
+        return Position(epoch + 1, 0)
+    if any(other != counters[0] for other in counters):
+        raise FeedlineError(
+            "The ranks that saved these states were in different passes of a repeat after batch. "
+            "Resume on as many ranks; with repeat before batch, the number could change."
+        )
+    return position._replace(place=(*counters[0], [(lane, saved[lane]) for lane in own_lanes]))

@@ -1,6 +1,6 @@
 """`Dataset`: the methods that users chain, and the checks that refuse a mistake at its line."""
 
-import functools
+import contextlib
 import math
 import os
 import weakref
@@ -12,17 +12,34 @@ from typing import Any, Literal
 
 from feedline.core.errors import NoClassesError, NoLengthError, UsageError, one_of, whole_number
 from feedline.image.ops import Op
-from feedline.pipeline import manifest
-from feedline.pipeline.executor import run_here
+from feedline.pipeline import building
+from feedline.pipeline.here import Here
+from feedline.pipeline.manifest import Manifest, list_parts
 from feedline.pipeline.pipeline import Pipeline
-from feedline.pipeline.planner import Plan
+from feedline.pipeline.planning import planned_here
 from feedline.pipeline.reorder import Reorder, Repeat, Shuffle, Skip, Split, Take
 from feedline.pipeline.seeding import function_name
-from feedline.pipeline.source import Source
-from feedline.pipeline.transform import Batch, DecodeImage, Map, Transform
+from feedline.pipeline.transform import (
+    Batch,
+    Cache,
+    DecodeImage,
+    FlatMap,
+    Map,
+    ReadFile,
+    Sieve,
+    Transform,
+)
+from feedline.storage import listing
+
+Field = str | int
+
+_OTHER_SAMPLES = (
+    "would choose other samples in each epoch, and so mix training and held-out data (to resume a "
+    "run, use the loader's load_state_dict)"
+)
 
 # What `len` has learnt, shared by every dataset that is built on one source.
-_manifests: weakref.WeakKeyDictionary[Source, manifest.Manifest] = weakref.WeakKeyDictionary()
+_manifests: weakref.WeakKeyDictionary[object, Manifest] = weakref.WeakKeyDictionary()
 
 
 class Dataset:
@@ -34,15 +51,22 @@ class Dataset:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
 
-    def shuffle(self) -> "Dataset":
-        """Visit all samples in an order drawn anew for each pass, from the loader's seed."""
+    def shuffle(self, *, window_files: int | None = None) -> "Dataset":
+        """Visit all samples in an order drawn anew for each pass, from the loader's seed.
+
+        With `window_files`, files come in a random order and only so many are mixed at a time.
+        """
         self._refuse_after_batch("shuffle", "would mix whole batches, not samples")
         if self._pipeline.endless:
             raise UsageError(
                 "shuffle after an endless repeat has no end to shuffle up to. Write "
                 ".shuffle().repeat(), which reshuffles each pass."
             )
-        return self._reordered(Shuffle())
+        if window_files is not None:
+            window_files = whole_number("window_files", window_files, 1)
+            building.check_windows(self._pipeline)
+        building.check_stream_order(self._pipeline, "shuffle")
+        return self._reordered(Shuffle(window_files))
 
     def repeat(self, times: int | None = None) -> "Dataset":
         """Make `times` passes in an epoch, or passes without end, each with its own randomness."""
@@ -62,12 +86,18 @@ class Dataset:
         """Divide the samples at random into disjoint datasets, the same in every epoch and run."""
         self._refuse_after_batch("split", "would divide batches, not samples")
         self._refuse_after_shuffle("split")
-        if any(isinstance(stage, Repeat) for stage in self._pipeline.order):
+        building.check_stream_order(self._pipeline, "split")
+        inside = [inner for _, inner in self._pipeline.walk()]
+        if any(isinstance(stage, Repeat) for inner in inside for stage in inner.order):
             raise UsageError(
                 "split after repeat would put copies of a sample in different parts. Split first."
             )
         shares, seed = _shares(fractions), whole_number("seed", seed)
-        return tuple(self._reordered(Split(shares, piece, seed)) for piece in range(len(shares)))
+        pieces = range(len(shares))
+        if not self._pipeline.streaming:
+            return tuple(self._reordered(Split(shares, piece, seed)) for piece in pieces)
+        depth = sum(isinstance(s, Sieve) for inner in inside for s in inner.sample_transforms)
+        return tuple(self._transformed(Sieve(shares, piece, seed, depth)) for piece in pieces)
 
     def map(
         self, fn: Callable[..., Any], *, seed_globals: bool = True, rng: bool = False
@@ -79,16 +109,61 @@ class Dataset:
         """
         return self._transformed(Map(fn, _label("map", fn), seed_globals, rng))
 
-    def decode_image(
-        self, field: str | int, *ops: Op, mode: Literal["rgb", "gray"] = "rgb", exif: bool = False
+    def filter(
+        self, fn: Callable[[Any], object], *, seed_globals: bool = True, name: str | None = None
     ) -> "Dataset":
-        """Turn a field into uint8 (height, width, channels), through ops of `feedline.image`."""
+        """Keep the samples for which `fn(sample)` is true.
+
+        Indexed data is measured once, at the start. With a `name`, later runs reuse the verdicts.
+        """
+        self._refuse_after_batch("filter", "would drop whole batches, and on some ranks only")
+        building.check_stream_order(self._pipeline, "filter")
+        predicate = Map(fn, _label("filter", fn), seed_globals)
+        return Dataset(building.filtered(self._pipeline, predicate, _checked_name(name)))
+
+    def flat_map(
+        self, fn: Callable[..., Iterable[Any]], *, seed_globals: bool = True, rng: bool = False
+    ) -> "Dataset":
+        """Replace each sample by all that `fn(sample)` yields. The result is a stream."""
+        self._refuse_after_batch("flat_map", "would give the ranks different steps")
+        building.check_stream_order(self._pipeline, "flat_map")
+        stage = FlatMap(fn, _label("flat_map", fn), seed_globals, rng)
+        return Dataset(building.as_stream(self._pipeline))._transformed(stage)
+
+    def read(self, field: Field, root: listing.PathLike | None = None) -> "Dataset":
+        """Replace a field's path or URL by that file's bytes. Relative paths start at `root`."""
+        self._refuse_after_batch("read", "would get a list of names")
+        _check_field("read", field)
+        return self._transformed(ReadFile(field, listing.absolute("." if root is None else root)))
+
+    def cache(self, name: str | None = None) -> "Dataset":
+        """Compute each sample, or after `batch` each step, once, and keep it on the workers' disk.
+
+        It lasts as long as the loader; or with a `name`, into later runs, whatever their code.
+        """
+        self._refuse_after_shuffle("cache", "would repeat the first epoch's order or choice")
+        if self._pipeline.streaming:
+            self._refuse_after_batch("cache", "cannot keep a stream's steps, which no worker sees")
+        return self._transformed(Cache(_checked_name(name)))
+
+    def decode_image(
+        self,
+        field: Field,
+        *ops: Op,
+        mode: Literal["rgb", "gray"] = "rgb",
+        exif: bool = False,
+        masks: Field | Iterable[Field] = (),
+        boxes: Field | Iterable[Field] = (),
+    ) -> "Dataset":
+        """Turn a field into uint8 (height, width, channels), through ops of `feedline.image`.
+
+        The fields named in `masks` and `boxes` go through the same geometry.
+        """
         self._refuse_after_batch("decode_image", "would get a batch, not an image")
-        if not isinstance(field, str | int):
-            raise UsageError(
-                f"decode_image needs a field's name first, not {field!r}. Write "
-                "decode_image('image', ...)."
-            )
+        _check_field("decode_image", field)
+        masks, boxes = _fields(masks), _fields(boxes)
+        if len(set(every := [field, *masks, *boxes])) < len(every):
+            raise UsageError(f"decode_image got the fields {every}. Name each only once.")
         for op in ops:
             if not isinstance(op, Op):
                 raise UsageError(
@@ -96,7 +171,7 @@ class Dataset:
                     "one, and put other transforms in a map after decode_image."
                 )
         one_of("mode", mode, ("rgb", "gray"))
-        return self._transformed(DecodeImage(field, ops, mode == "gray", exif))
+        return self._transformed(DecodeImage(field, ops, mode == "gray", exif, masks, boxes))
 
     def batch(
         self,
@@ -134,52 +209,86 @@ class Dataset:
     @property
     def classes(self) -> list[str]:
         """The names of an `image_folder`'s classes, in the order of their labels."""
-        if not self._pipeline.source.parts_are_classes:
+        sources = self._pipeline.sources()
+        if not all(source.parts_are_classes for source in sources.values()):
             raise NoClassesError("Only a dataset from image_folder has classes.")
-        parts = manifest.list_parts(functools.partial(run_here, self._pipeline))
-        return [os.path.basename(part.path) for part in parts]
+        with contextlib.closing(Here(self._pipeline)) as workers:
+            parts = list_parts(self._pipeline, workers)
+        first, *others = (
+            [os.path.basename(part.path) for part in parts if part.source == route]
+            for route in sources
+        )
+        if any(names != first for names in others):
+            raise NoClassesError(
+                "These image folders have different classes. Ask each for its own."
+            )
+        return first
 
     def __len__(self) -> int:
         """Samples in an epoch, or after `batch` its steps on one rank. Scans in this process."""
         pipeline = self._pipeline
-        refuse_endless_length(pipeline)
-        if pipeline.source not in _manifests:
-            _manifests[pipeline.source] = manifest.survey(functools.partial(run_here, pipeline))
-        steps = Plan(pipeline, _manifests[pipeline.source]).steps
-        assert steps is not None
-        return steps
+        refuse_unknown_length(pipeline)
+        with planned_here(pipeline, _manifests.get(pipeline.source)) as (plan, _):
+            _manifests[pipeline.source] = plan.survey.manifest
+            return known_length(plan.steps)
 
     def __bool__(self) -> bool:
         return True  # Otherwise `if dataset:` would call `len`, and scan.
 
     def _reordered(self, stage: Reorder) -> "Dataset":
-        old = self._pipeline
-        if old.batch:
-            return Dataset(replace(old, step_order=(*old.step_order, stage)))
-        return Dataset(replace(old, sample_order=(*old.sample_order, stage)))
+        return Dataset(building.reordered(self._pipeline, stage))
 
     def _transformed(self, stage: Transform) -> "Dataset":
-        old = self._pipeline
-        if old.batch:
-            return Dataset(replace(old, step_transforms=(*old.step_transforms, stage)))
-        return Dataset(replace(old, sample_transforms=(*old.sample_transforms, stage)))
+        return Dataset(building.transformed(self._pipeline, stage))
 
     def _refuse_after_batch(self, stage: str, harm: str) -> None:
         if self._pipeline.batch:
             raise UsageError(f"{stage} after batch {harm}. Call {stage} before batch.")
 
-    def _refuse_after_shuffle(self, stage: str) -> None:
-        if Shuffle() in self._pipeline.order:
+    def _refuse_after_shuffle(self, stage: str, harm: str = _OTHER_SAMPLES) -> None:
+        if self._pipeline.varies:
             raise UsageError(
-                f"{stage} after shuffle would choose other samples in each epoch, and so mix "
-                f"training and held-out data. Call {stage} before shuffle; to resume a run, use "
-                "the loader's load_state_dict."
+                f"{stage} after shuffle {harm}. Call {stage} before shuffle, and give "
+                "byte_windows a stride."
             )
 
 
-def refuse_endless_length(pipeline: Pipeline) -> None:
+def refuse_unknown_length(pipeline: Pipeline) -> None:
+    """Refuse at once what would be refused after the files were listed."""
     if pipeline.endless:
         raise NoLengthError("An endless repeat() has no length. Add take(n), or use repeat(times).")
+    if pipeline.streaming and all(Repeat(None) not in p.order for _, p in pipeline.walk()):
+        known_length(None)
+
+
+def known_length(steps: int | None) -> int:
+    if steps is None:
+        raise NoLengthError(
+            "A stream has no length until it has been read. For epochs of a known length, write "
+            ".repeat() before batch and .take(steps) after it."
+        )
+    return steps
+
+
+def _check_field(stage: str, field: object) -> None:
+    if not isinstance(field, str | int):
+        raise UsageError(
+            f"{stage} needs a field's name first, not {field!r}. Write {stage}('image', ...)."
+        )
+
+
+def _fields(given: Field | Iterable[Field]) -> tuple[Field, ...]:
+    is_several = isinstance(given, Iterable) and not isinstance(given, str)
+    fields: tuple[Any, ...] = tuple(given) if is_several else (given,)  # type: ignore[arg-type]
+    if not all(isinstance(field, str | int) for field in fields):
+        raise UsageError(f"masks= and boxes= got {given!r:.80}. Pass the names of fields.")
+    return fields
+
+
+def _checked_name(name: object) -> str | None:
+    if name is None or (isinstance(name, str) and name):
+        return name
+    raise UsageError(f"name={name!r} is not allowed. Pass a string, and change it with your code.")
 
 
 def _label(role: str, function: Any) -> str:

@@ -1,22 +1,41 @@
 """The frozen description of a pipeline: all that planners and the executor know of it."""
 
-from dataclasses import dataclass
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from feedline.pipeline.reorder import Reorder, Repeat, Take
-from feedline.pipeline.source import Source
-from feedline.pipeline.transform import Batch, Transform
+from feedline.pipeline.reorder import Draw, Reorder, Repeat, Shuffle, Take
+from feedline.pipeline.request import Route
+from feedline.pipeline.source import Source, Streaming
+from feedline.pipeline.transform import Batch, Cache, Transform
+
+
+@dataclass(frozen=True, eq=False)
+class Joined:
+    """Pipelines one after another: all indexed, or all streams."""
+
+    pipelines: tuple["Pipeline", ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Unrolled:
+    """An indexed pipeline as a stream, in which each run of its samples counts as a file."""
+
+    pipeline: "Pipeline"
+    streaming: Streaming
 
 
 @dataclass(frozen=True)
 class Pipeline:
     """Randomness is keyed by record, so transforms and reorderings commute and are kept apart."""
 
-    source: Source
+    source: Source | Joined | Unrolled
     sample_order: tuple[Reorder, ...] = ()
     sample_transforms: tuple[Transform, ...] = ()
     batch: Batch | None = None
     step_order: tuple[Reorder, ...] = ()
     step_transforms: tuple[Transform, ...] = ()
+    run_name: str = ""  # A loader's own name for what its caches hold.
 
     @property
     def order(self) -> tuple[Reorder, ...]:
@@ -30,3 +49,45 @@ class Pipeline:
             if stage == Repeat(None):
                 return True
         return False
+
+    @property
+    def varies(self) -> bool:
+        """Whether a position may hold another record in each pass."""
+        return any(isinstance(s, Shuffle | Draw) for _, p in self.walk() for s in p.sample_order)
+
+    @property
+    def has_cache(self) -> bool:
+        stages = (s for _, p in self.walk() for s in p.sample_transforms + p.step_transforms)
+        return any(isinstance(stage, Cache) for stage in stages)
+
+    @property
+    def streaming(self) -> Streaming | None:
+        if isinstance(self.source, Joined):
+            return self.source.pipelines[0].streaming
+        return self.source.streaming
+
+    @property
+    def nested(self) -> tuple["Pipeline", ...]:
+        if isinstance(self.source, Joined):
+            return self.source.pipelines
+        return (self.source.pipeline,) if isinstance(self.source, Unrolled) else ()
+
+    def for_one_run(self) -> "Pipeline":
+        return replace(self, run_name=secrets.token_hex(16))
+
+    def walk(self, route: Route = ()) -> Iterator[tuple[Route, "Pipeline"]]:
+        """This pipeline and all those within it."""
+        yield route, self
+        for number, inner in enumerate(self.nested):
+            yield from inner.walk((*route, number))
+
+    def at(self, route: Route) -> "Pipeline":
+        return self.nested[route[0]].at(route[1:]) if route else self
+
+    def sources(self) -> dict[Route, Source]:
+        return {route: p.source for route, p in self.walk() if isinstance(p.source, Source)}
+
+    def source_at(self, route: Route) -> Source:
+        source = self.at(route).source
+        assert isinstance(source, Source)
+        return source

@@ -6,6 +6,8 @@ after it steps. A stage's `str` goes into saved states, so it must not change.
 """
 
 import abc
+import functools
+import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +19,9 @@ from feedline.core.errors import FeedlineError
 from feedline.order.keys import Words, derive, root_key, scramble
 from feedline.order.permutation import permute
 from feedline.order.slices import split_bounds
+from feedline.order.windows import WindowShuffle
+from feedline.pipeline.request import Route
+from feedline.pipeline.transform import Map
 
 
 class Reorder(abc.ABC):
@@ -31,6 +36,8 @@ class Reorder(abc.ABC):
 
 @dataclass(frozen=True)
 class Shuffle(Reorder):
+    window_files: int | None = None
+
     def length(self, before: int | None) -> int | None:
         return before
 
@@ -43,6 +50,76 @@ class Shuffle(Reorder):
 
     def __str__(self) -> str:
         return "shuffle()"
+
+
+class WindowedShuffle(Shuffle):
+    """What a `Shuffle` in windows becomes once the files are known.
+
+    `bounds` cuts the input into files. If it is not in their order, `by_file` puts it so.
+    """
+
+    def __init__(self, window_files: int, bounds: Words, by_file: Words | None) -> None:
+        super().__init__(window_files)
+        self._by_file = by_file
+        self._shuffle = functools.lru_cache(maxsize=2)(
+            lambda key: WindowShuffle(bounds, window_files, np.array([key], np.uint64))
+        )
+
+    def locate(
+        self, positions: Words, passes: Words, before: int | None, key: Words
+    ) -> tuple[Words, Words]:
+        result = np.empty_like(positions)
+        for number in np.unique(passes).tolist():
+            rows = passes == number
+            result[rows] = self._shuffle(derive(key, number).item()).locate(positions[rows])
+        return result if self._by_file is None else self._by_file[result], passes
+
+    def __str__(self) -> str:
+        return f"shuffle(window_files={self.window_files})"
+
+
+@dataclass(frozen=True)
+class Draw(Reorder):
+    """One record in `every`, drawn anew for each pass."""
+
+    every: int
+
+    def length(self, before: int | None) -> int | None:
+        assert before is not None
+        return min(before, max(1, before // self.every))
+
+    def locate(
+        self, positions: Words, passes: Words, before: int | None, key: Words
+    ) -> tuple[Words, Words]:
+        return Shuffle().locate(positions, passes, before, key)
+
+    def __str__(self) -> str:
+        return f"draw({self.every})"
+
+
+@dataclass(frozen=True, eq=False)
+class Keep(Reorder):
+    """A filter on indexed data. It has `positions` once the workers have measured them."""
+
+    predicate: Map
+    transforms: int  # How many of the pipeline's transforms come before it.
+    name: str | None
+    positions: Words | None = None
+
+    def length(self, before: int | None) -> int | None:
+        assert self.positions is not None
+        return len(self.positions)
+
+    def locate(
+        self, positions: Words, passes: Words, before: int | None, key: Words
+    ) -> tuple[Words, Words]:
+        assert self.positions is not None
+        return self.positions[positions], passes
+
+    def __str__(self) -> str:
+        assert self.positions is not None
+        digest = hashlib.sha256(self.positions.astype("<u8", copy=False).data).hexdigest()
+        return f"filter({len(self.positions)} kept, {digest[:16]})"
 
 
 @dataclass(frozen=True)
@@ -65,9 +142,11 @@ class Repeat(Reorder):
     ) -> tuple[Words, Words]:
         assert before is not None
         lap, within = np.divmod(positions, np.uint64(before))
+        return within, self.first_passes(passes) + lap
+
+    def first_passes(self, epochs: Words) -> Words:
         # Endless epochs cannot follow one another, so they start far apart; the first at 0.
-        first = scramble(passes) if self.times is None else passes * np.uint64(self.times)
-        return within, first + lap
+        return scramble(epochs) if self.times is None else epochs * np.uint64(self.times)
 
     def __str__(self) -> str:
         return f"repeat({'' if self.times is None else self.times})"
@@ -129,8 +208,9 @@ class Split(Reorder):
         return f"split([{', '.join(map(str, self.shares))}], seed={self.seed})[{self.piece}]"
 
 
-def stage_keys(stages: Sequence[object], seed: int, scope: str) -> list[Words]:
+def stage_keys(stages: Sequence[object], seed: int, scope: str, route: Route = ()) -> list[Words]:
     """A key for each stage. Each kind is counted apart, so that other stages can come and go."""
+    scope = " ".join(map(str, (scope, *route)))
     seen: Counter[str] = Counter()
     keys = []
     for stage in stages:
@@ -138,19 +218,3 @@ def stage_keys(stages: Sequence[object], seed: int, scope: str) -> list[Words]:
         keys.append(root_key(seed, f"{scope} {kind} {seen[kind]}"))
         seen[kind] += 1
     return keys
-
-
-class Order:
-    """Several such stages, one after another, over an input of known length."""
-
-    def __init__(self, stages: Sequence[Reorder], length: int | None, seed: int) -> None:
-        self._stages = []
-        for stage, key in zip(stages, stage_keys(stages, seed, "order"), strict=True):
-            self._stages.append((stage, length, key))
-            length = stage.length(length)
-        self.length = length
-
-    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
-        for stage, before, key in reversed(self._stages):
-            positions, passes = stage.locate(positions, passes, before, key)
-        return positions, passes

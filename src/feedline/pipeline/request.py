@@ -1,24 +1,28 @@
-"""The one message that planners make and the executor runs.
+"""The messages that planners make and the executor runs.
 
 A request is complete: with the pipeline, it decides every byte of its answer. It carries the
 entries of the manifest that it touches, so a worker keeps no state that another would lack.
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
+
+# The way from the whole pipeline down to one that is nested in it, as by `concat`.
+Route = tuple[int, ...]
 
 
 class Part(msgspec.Struct, frozen=True, array_like=True):
     """What is scanned as a unit: a shard, a class folder, or a whole source in memory."""
 
     encoded_path: bytes  # Paths need not be valid Unicode.
-    number: int
+    number: int  # Within its source.
     first_record: int = 0
     count: int = 0
     digest: bytes = b""  # Of its contents, never of its location or dates.
+    note: bytes = b""  # Whatever its source wants to be told again.
+    source: Route = ()
 
     @property
     def path(self) -> str:
@@ -26,30 +30,87 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Step(msgspec.Struct, frozen=True, array_like=True):
-    """Which batch the records make."""
+    """Which batch some samples make."""
 
     number: int
     pass_number: int
     rank: int
     valid: int  # Rows after these are padding.
+    masked: tuple[int, ...] | None = None  # Rows that stand in for bad samples, if they are marked.
 
 
-class Request(msgspec.Struct, frozen=True, array_like=True):
-    """List the source's parts, scan some, or read records: into a batch, if there is a step."""
+class _Request(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    pass
 
-    action: Literal["list", "scan", "read"]
-    parts: tuple[Part, ...] = ()
-    seed: int = 0
-    records: bytes = b""  # As uint64, numbered through the whole source.
-    passes: bytes = b""  # As uint64: for each record, which pass over the data this is.
+
+class Listing(_Request, frozen=True):
+    """Answered by a source's `Listed` parts."""
+
+    source: Route
+
+
+class Scan(_Request, frozen=True):
+    """Answered by what `Source.scan` says of some parts of one source."""
+
+    parts: tuple[Part, ...]
+    costly: bool
+
+
+class Read(_Request, frozen=True):
+    """Answered by a `Block`: of samples, or if there is a step of one batch."""
+
+    parts: tuple[Part, ...]
+    seed: int
+    records: bytes  # As uint64, numbered through the whole pipeline.
+    passes: bytes  # As uint64: for each record, which pass over the data this is.
+    tolerant: bool  # Whether bad samples are reported as faults, or fail the request.
+    windowed: tuple[Route, ...] = ()  # Pipelines that are shuffled in windows of files.
     step: Step | None = None
+
+
+class Measure(_Request, frozen=True):
+    """Answered by a `Block` with the rows that a filter keeps."""
+
+    read: Read
+    pipeline: Route
+    stage: int  # The filter's place in that pipeline's order.
+
+
+class Pull(_Request, frozen=True):
+    """Answered by a `Block` of a stream's file, of which it reads every `stride`th record."""
+
+    part: Part
+    seed: int
+    pass_number: int
+    stride: int
+    phase: int
+    blocks: int  # The cursor: how many blocks come before this one, and their running checksum.
+    checksum: int
+    tolerant: bool
+    open_limit: int  # How many files a worker may have to keep open.
+
+
+Request = Listing | Scan | Read | Measure | Pull
+
+
+class Fault(NamedTuple):
+    """A bad sample."""
+
+    row: int  # Its record's place in the request.
+    gap: int  # How many of the block's samples come before it.
+    name: str
+    message: str
+
+
+class Block(NamedTuple):
+    columns: Any
+    size: int
+    faults: list[Fault]
+    checksum: int = 0  # For a stream: of the file's records so far.
+    is_last: bool = True
 
 
 class Answer(NamedTuple):
     value: Any
     seconds: float  # What it took to compute.
     size: int  # In bytes, as it travelled; 0 if it did not.
-
-
-# Answers requests in order, here or on workers, and may read ahead in them.
-Run = Callable[[Iterable[Request]], Iterator[Answer]]

@@ -4,11 +4,13 @@ import contextlib
 import random
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from feedline.core.errors import SampleError
+
+T = TypeVar("T")
 
 
 def call(label: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -43,10 +45,20 @@ def globals_restored() -> Iterator[None]:
             generator.set_state(torch_state)
 
 
+def as_on_a_worker(work: Callable[[], T]) -> T:
+    while True:
+        had_torch = _torch_is_imported()
+        with _one_torch_thread():
+            result = work()
+        # A function that imports torch as it runs uses it before it can be seeded.
+        if _torch_is_imported() == had_torch:
+            return result
+
+
 @contextlib.contextmanager
-def one_torch_thread() -> Iterator[None]:
-    """As on a worker, since the last bits of a sum depend on how threads divide it."""
-    if not torch_is_imported() or (threads := sys.modules["torch"].get_num_threads()) == 1:
+def _one_torch_thread() -> Iterator[None]:
+    """The last bits of a sum depend on how threads divide it."""
+    if not _torch_is_imported() or (threads := sys.modules["torch"].get_num_threads()) == 1:
         yield
         return
     sys.modules["torch"].set_num_threads(1)
@@ -56,7 +68,7 @@ def one_torch_thread() -> Iterator[None]:
         sys.modules["torch"].set_num_threads(threads)
 
 
-def torch_is_imported() -> bool:
+def _torch_is_imported() -> bool:
     return _torch_generator() is not None
 
 

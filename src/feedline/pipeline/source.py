@@ -1,63 +1,132 @@
-"""What a source must do. Its methods run on workers, never in the trainer."""
+"""What a source must do. Its methods run on workers, never in the trainer.
+
+Reading has two halves. `fetch` and `records` do the I/O, and give *records*: samples as they are
+stored. `parse` decodes those, and is the only one that may blame a sample.
+"""
 
 import abc
+import functools
 from collections import defaultdict
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.core.errors import FeedlineError
+from feedline.core.buffers import Array
+from feedline.core.errors import whole_number
 from feedline.core.nested import Columns
-from feedline.order.keys import Words
+from feedline.order.keys import Words, derive, root_key
 from feedline.pipeline.request import Part
 
 
-class Places:
-    """Where a block's records lie: for each, a part and an index within it."""
+@dataclass(frozen=True)
+class Streaming:
+    """How a stream is read.
 
-    def __init__(self, parts: tuple[Part, ...], records: Words) -> None:
-        starts = np.array([part.first_record for part in parts], np.uint64)
-        self._parts = parts
-        self._part_of = np.searchsorted(starts, records, side="right") - 1
-        self.indexes = (records - starts[self._part_of]).astype(np.int64)
+    Its files are dealt into `lanes`, by default one for each rank. A lane reads `open_files` at
+    once, and `block_size` records of a file travel together. All three are part of the order.
+    """
+
+    open_files: int = 8
+    block_size: int = 256
+    lanes: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("open_files", "block_size", *(() if self.lanes is None else ("lanes",))):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
+
+
+class Listed(NamedTuple):
+    path: str
+    note: bytes = b""  # Comes back as `Part.note`.
+
+
+class Scanned(NamedTuple):
+    records: int
+    digest: bytes  # Of the contents, never of their location or dates.
+    note: bytes = b""  # Replaces `Part.note`. It travels with every request, so it is short.
+    packed: int = 0  # The part's size, if it must be unpacked to be read out of order.
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where a block's records lie: for each row, a part and an index within it."""
+
+    parts: tuple[Part, ...]
+    part_of: Array
+    indexes: Array  # As int64.
+    records: Words  # Numbered through the whole pipeline.
+    passes: Words
+    seed: int
+    whole_files: bool = False  # The rest of these parts is needed soon, so copies would pay.
 
     def __len__(self) -> int:
         return len(self.indexes)
 
     def __getitem__(self, row: int) -> tuple[Part, int]:
-        return self._parts[self._part_of[row]], int(self.indexes[row])
+        return self.parts[self.part_of[row]], int(self.indexes[row])
 
     def by_part(self) -> list[tuple[Part, list[tuple[int, int]]]]:
         """Each part, with the (row in the block, index in the part) of its records."""
         groups = defaultdict(list)
         for row, (part, index) in enumerate(
-            zip(self._part_of.tolist(), self.indexes.tolist(), strict=True)
+            zip(self.part_of.tolist(), self.indexes.tolist(), strict=True)
         ):
             groups[part].append((row, index))
-        return [(self._parts[part], wanted) for part, wanted in groups.items()]
+        return [(self.parts[part], wanted) for part, wanted in groups.items()]
+
+    @functools.cached_property
+    def keys(self) -> Words:
+        """A random key for each row, for a source that draws."""
+        return derive(root_key(self.seed, "source"), self.passes, self.records)
+
+    def select(self, rows: Array) -> "Places":
+        arrays = (self.part_of[rows], self.indexes[rows], self.records[rows], self.passes[rows])
+        return Places(self.parts, *arrays, self.seed, self.whole_files)
+
+
+def place_records(parts: tuple[Part, ...], records: bytes, passes: bytes, seed: int) -> Places:
+    numbers = np.frombuffer(records, np.uint64)
+    starts = np.array([part.first_record for part in parts], np.uint64)
+    part_of = np.searchsorted(starts, numbers, side="right") - 1
+    indexes = (numbers - starts[part_of]).astype(np.int64)
+    return Places(parts, part_of, indexes, numbers, np.frombuffer(passes, np.uint64), seed)
 
 
 class Source(abc.ABC):
+    """Indexed, with `scan` and `fetch`; or if `streaming` is set a stream, with `records`."""
+
+    streaming: Streaming | None = None
     parts_are_classes = False
 
-    def list_parts(self) -> list[str]:
-        """The parts' paths, in order. A source in memory has one part, with no path."""
-        return [""]
+    def list_parts(self) -> list[Listed]:
+        """The parts, in order. A source in memory has one, with no path."""
+        return [Listed("")]
+
+    def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
+        """What each part holds; or unless `costly`, the bytes to download or unpack to learn it."""
+        raise NotImplementedError
+
+    def fetch(self, places: Places) -> list[Any] | Array:
+        """The record at each place. A part whose digest has changed must be refused.
+
+        It runs no code of the user's, and may run in several threads at once.
+        """
+        raise NotImplementedError
+
+    def records(self, part: Part, key: int) -> Generator[Any, None, None]:
+        """A stream's records, the same each time for one random `key`. Closing it frees all."""
+        raise NotImplementedError
 
     @abc.abstractmethod
-    def scan(self, path: str) -> tuple[int, bytes]:
-        """A part's number of records and the digest of its contents."""
+    def parse(self, records: Any) -> Columns:
+        """New samples for any slice of such records, which are left as they are."""
 
-    @abc.abstractmethod
-    def read(self, places: Places) -> Columns:
-        """The samples at these places. A part whose digest has changed must be refused."""
-
-    def describe(self, part: Part, index: int) -> str:
+    def describe(self, part: Part, index: int, record: Any) -> str:
         """Name a sample so that a person can find it."""
         return f"sample {index}"
 
-
-def changed_error(path: str) -> FeedlineError:
-    return FeedlineError(
-        f"{path} is not what it was when the loader scanned it: it has changed, or this worker "
-        "has another copy. Give all workers the same files, and start a new loader."
-    )
+    def edition(self, part: Part) -> bytes:
+        """What changes when a part's contents do. A stream's digest covers only its name."""
+        return part.digest

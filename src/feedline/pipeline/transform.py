@@ -2,20 +2,21 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from feedline.core import nested
 from feedline.core.buffers import Allocate
-from feedline.core.errors import FeedlineError, SampleError
+from feedline.core.errors import SampleError
 from feedline.core.nested import Columns
 from feedline.image.ops import Op, output_size
 from feedline.pipeline import seeding
-
-VALID = "__valid__"
+from feedline.storage import files
 
 
 class Transform(abc.ABC):
@@ -38,7 +39,91 @@ class Map(Transform):
         if self.seed_globals:
             seeding.seed_globals(key)
         extra = [np.random.default_rng(key)] if self.rng else []
-        return seeding.call(self.label, self.function, sample, *extra)
+        return seeding.call(self.label, self._result, sample, *extra)
+
+    def _result(self, sample: Any, *extra: Any) -> Any:
+        return self.function(sample, *extra)
+
+
+class Verdict(Map):
+    """Whether a filter keeps each sample."""
+
+    def _result(self, sample: Any, *extra: Any) -> bool:
+        return bool(self.function(sample))
+
+
+class Spread(Map):
+    """Gives a list for each sample, whose items take its place. Only a stream can have one."""
+
+
+class Filter(Spread):
+    def _result(self, sample: Any, *extra: Any) -> list[Any]:
+        return [sample] if self.function(sample) else []
+
+    def __str__(self) -> str:
+        return "filter()"
+
+
+class FlatMap(Spread):
+    def _result(self, sample: Any, *extra: Any) -> list[Any]:
+        children = self.function(sample, *extra)
+        if isinstance(children, Mapping | str | bytes) or not isinstance(children, Iterable):
+            raise TypeError(f"it returned {type(children).__name__}, not a list or a generator")
+        # A generator may yield one object again and again, with changes.
+        return [nested.detached(child) for child in children]
+
+    def __str__(self) -> str:
+        return "flat_map()"
+
+
+class Marker(Transform):
+    """A stage that needs more than samples and their keys, and so is the executor's work."""
+
+    def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
+        return columns
+
+
+@dataclass(frozen=True)
+class Cache(Marker):
+    name: str | None
+
+
+@dataclass(frozen=True)
+class Sieve(Marker):
+    """A stream's `split`: a fixed hash of where each sample lies decides its piece."""
+
+    shares: tuple[Fraction, ...]
+    piece: int
+    seed: int
+    depth: int  # How many splits come before it, each of which must hash in its own way.
+
+    def __str__(self) -> str:
+        return f"split([{', '.join(map(str, self.shares))}], seed={self.seed})[{self.piece}]"
+
+
+@dataclass(frozen=True)
+class ReadFile(Transform):
+    field: str | int
+    root: str
+
+    def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
+        def contents(names: Columns) -> list[bytes]:
+            return files.read_files(nested.each_row(self._path, nested.rows(names, len(keys))))
+
+        return nested.map_field(columns, self.field, contents)
+
+    def _path(self, name: Any) -> str:
+        path = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
+        if not path or "\0" in path:
+            raise SampleError(
+                f"field {self.field!r} holds {name!r:.60}, which is no path or URL. Give read a "
+                "field that names a file."
+            )
+        if files.is_pipe(path):
+            raise SampleError(
+                f"field {self.field!r} holds a pipe: command, which data may not run. Name a file."
+            )
+        return path if "://" in path else os.path.join(self.root, path)
 
 
 @dataclass(frozen=True)
@@ -47,22 +132,47 @@ class DecodeImage(Transform):
     ops: tuple[Op, ...]
     gray: bool
     exif: bool
+    masks: tuple[str | int, ...] = ()
+    boxes: tuple[str | int, ...] = ()
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
-        return nested.map_field(columns, self.field, lambda v: self._render(v, keys, allocate))
+        # Each row's masks and boxes, which `_render` moves along with its image.
+        marks: list[dict[Any, Any]] = [{}] * len(keys)
+        if marked := self.masks + self.boxes:
+            marks = nested.each_row(
+                lambda sample: {name: nested.field_of(sample, name) for name in marked},
+                nested.rows(columns, len(keys)),
+            )
+        columns = nested.map_field(
+            columns, self.field, lambda values: self._render(values, marks, keys, allocate)
+        )
+        for name in marked:
+            moved = [row[name] for row in marks]
+            columns = nested.map_field(columns, name, lambda _, moved=moved: moved)  # type: ignore[misc]
+        return columns
 
-    def _render(self, values: Any, keys: list[int], allocate: Allocate) -> Columns:
-        from feedline.image.render import render  # The trainer has no need of the decoders.
+    def _render(
+        self, values: Any, marks: list[dict[Any, Any]], keys: list[int], allocate: Allocate
+    ) -> Columns:
+        from feedline.image import render  # The trainer has no need of the decoders.
 
-        def one(value: Any, key: int, out: Any = None) -> Any:
-            return render(value, self.ops, key, gray=self.gray, exif=self.exif, out=out)
+        def one(value: Any, mark: dict[Any, Any], key: int, out: Any = None) -> Any:
+            options = {"gray": self.gray, "exif": self.exif, "out": out}
+            if not mark:
+                return render.render(value, self.ops, key, **options)
+            masks, boxes = ({n: mark[n] for n in names} for names in (self.masks, self.boxes))
+            image, moved = render.render_annotated(
+                value, self.ops, key, masks=masks, boxes=boxes, **options
+            )
+            mark.update(moved)
+            return image
 
         values = nested.rows(values, len(keys))
         try:
             if (size := output_size(self.ops)) is None:
-                return nested.each_row(one, values, keys)
+                return nested.each_row(one, values, marks, keys)
             images = allocate((len(keys), *size, 1 if self.gray else 3), np.uint8)
-            nested.each_row(one, values, keys, images)
+            nested.each_row(one, values, marks, keys, images)
         except SampleError as error:
             raise SampleError(f"field {self.field!r}: {error}", error.row) from None
         return images
@@ -75,35 +185,3 @@ class Batch:
     remainder: str | None
     collate: Map | None
     multiple_of: int
-
-    def gather(self, columns: Columns, count: int, key: int, allocate: Allocate) -> Any:
-        if self.collate is None:
-            return nested.stack(refuse_none(columns), allocate)
-        try:
-            (batch,) = self.collate.apply([nested.rows(columns, count)], [key], allocate)
-            return nested.plain(refuse_none([batch])[0], allocate)
-        except SampleError as error:
-            raise BatchError(str(error)) from error.__cause__
-
-    def mark_valid(self, batch: Any, count: int, valid: int) -> Any:
-        if self.remainder != "pad":
-            return batch
-        if not isinstance(batch, Mapping) or VALID in batch:
-            found = "has one already" if isinstance(batch, Mapping) else "is not a dict"
-            raise BatchError(
-                f"remainder='pad' adds the field {VALID}, but this batch {found}. Map the "
-                "samples to dicts without that field, or use remainder='drop'."
-            )
-        return {**batch, VALID: np.arange(count) < valid}
-
-
-class BatchError(FeedlineError):
-    """A whole batch is bad, and no one sample is known to be the cause."""
-
-
-def refuse_none(columns: Any) -> Any:
-    if isinstance(columns, list):
-        for row, sample in enumerate(columns):
-            if sample is None:
-                raise SampleError("a function returned None. Make it return its result.", row)
-    return columns

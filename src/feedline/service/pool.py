@@ -13,18 +13,22 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.machine import rank_memory
 from feedline.pipeline.executor import describe
-from feedline.pipeline.request import Answer, Request
+from feedline.pipeline.request import Request
+from feedline.pipeline.workers import Affinity, Task, Workers
 from feedline.service.channel import Channel, hang_up
 from feedline.service.job import Job
 from feedline.service.link import FailedStartError, Link
 from feedline.service.network import reason
 from feedline.service.patience import Vacancy, Watch
 from feedline.service.scheduler import MAX_CRASHES, Scheduler
+
+T = TypeVar("T")
 
 _TICK_SECONDS = 0.25
 _EXIT_SECONDS = 30.0
@@ -34,13 +38,12 @@ _MAX_FAILED_RESTARTS = 10  # A job that has loaded before more likely meets a pa
 log = logging.getLogger("feedline")
 
 
-class Pool:
+class Pool(Workers):
     def __init__(self, job: Job) -> None:
         self.closing = threading.Event()
         self.vacancy = Vacancy("The workers are starting.", math.inf)
         self._job = job
-        self._scheduler: Scheduler[Link, Request, Answer | FeedlineError]
-        self._scheduler = Scheduler(window_bytes=rank_memory() // 4)
+        self._scheduler = Scheduler[Link](window_bytes=rank_memory() // 4)
         # Not a Condition, which is written in Python: Ctrl-C inside it can leave it locked.
         self._lock = threading.RLock()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -53,15 +56,42 @@ class Pool:
 
     # For the trainer's thread.
 
-    def run(self, requests: Iterable[Request]) -> Iterator[Answer]:
-        """Answer requests in order, working ahead. A new run replaces the last one."""
-        pending = iter(requests)
+    def window(self) -> int:
+        return self._scheduler.window()
+
+    def submit(self, request: Request, affinity: Affinity | None = None) -> Task:
+        self._refuse_other_process()
+        with self._lock:
+            self._scheduler.submit(task := Task(request, affinity))
+            self._assign()
+        return task
+
+    def wait(self, poll: Callable[[], T | None]) -> T:
+        self._refuse_other_process()
+        watch = None
+        while True:
+            result = poll()
+            if self.closing.is_set():
+                raise WorkersError("The loader was closed while it waited for a batch.")
+            if result is not None:
+                return result
+            if self._failure:
+                raise self._failure
+            watch = watch or Watch()
+            try:
+                self._bell.get(timeout=_TICK_SECONDS)
+            except queue.Empty:
+                self._note_silences()
+            with self._lock:
+                self._assign()
+                awaited = self._scheduler.oldest
+            if awaited:
+                watch.check(awaited, self._current_vacancy())
+
+    def clear(self) -> None:
         self._refuse_other_process()
         with self._lock:
             self._scheduler.clear()
-        while answer := self._next_answer(pending):
-            yield answer
-            del answer  # Its memory cannot be used again while this frame refers to it.
 
     def stop(self) -> None:
         """Tell every thread to end. It takes no lock, since the garbage collector may call it."""
@@ -79,30 +109,6 @@ class Pool:
                 thread.join(max(0, deadline - time.monotonic()))
             with self._lock:
                 self._scheduler.clear()
-
-    def _next_answer(self, pending: Iterator[Request]) -> Answer | None:
-        self._refuse_other_process()
-        watch = Watch()
-        while True:
-            with self._lock:
-                result = self._scheduler.take()
-                while self._scheduler.has_room() and (request := next(pending, None)):
-                    self._scheduler.submit(request)
-                self._assign()
-                awaited = self._scheduler.oldest
-            if isinstance(result, FeedlineError):
-                raise result
-            if self.closing.is_set():
-                raise WorkersError("The loader was closed while it waited for a batch.")
-            if result is not None or awaited is None:
-                return result
-            if self._failure:
-                raise self._failure
-            try:
-                self._bell.get(timeout=_TICK_SECONDS)
-            except queue.Empty:
-                self._note_silences()
-            watch.check(awaited, self._current_vacancy())
 
     def _note_silences(self) -> None:
         with self._lock:
@@ -203,10 +209,8 @@ class Pool:
                 self._scheduler.set_silent(link, False)
                 self._assign()
             return
-        ticket, result = reply
-        size, seconds = (result.size, result.seconds) if isinstance(result, Answer) else (0, 0.0)
         with self._event():
-            self._scheduler.answered(link, ticket, result, size, seconds)
+            self._scheduler.answered(link, *reply)
 
     @contextlib.contextmanager
     def _event(self) -> Iterator[None]:

@@ -11,19 +11,22 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 import msgspec
 
+from feedline.core.buffers import Allocate
 from feedline.core.errors import FeedlineError
-from feedline.pipeline.executor import execute
-from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.executor import Executor
 from feedline.service import job
 from feedline.service.channel import Channel
 from feedline.service.messages import Alive, Failed, Ready, Work
 from feedline.service.spawn import Seat, Start
 from feedline.service.transport import Outbox
+
+_Finish = Callable[[Allocate], Any]
+_Inbox = queue.SimpleQueue[tuple[Work, _Finish]]
 
 _PR_SET_PDEATHSIG = 1
 _HEARTBEAT_SECONDS = 1.0
@@ -47,30 +50,32 @@ def main() -> NoReturn:
 def _serve(channel: Channel, seat: Seat | None) -> None:
     threading.Thread(target=_beat, args=(channel,), daemon=True).start()
     frame = channel.receive()
-    inbox: queue.SimpleQueue[Work] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
+    inbox: _Inbox = queue.SimpleQueue()
+    loaded: queue.SimpleQueue[Executor] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(channel, loaded, inbox), daemon=True).start()
     try:
-        pipeline = job.unpack(frame)
+        loaded.put(Executor(job.unpack(frame)))
     except FeedlineError as error:
         channel.send(Failed(None, _explain(error)))
         return
     outbox = Outbox(channel)
     channel.send(Ready())
     while True:
-        work = inbox.get()
-        outbox.take_back(work.returns)
-        try:
-            _answer(pipeline, work, outbox, seat)
-        except FeedlineError as error:
-            channel.send(Failed(work.ticket, _explain(error)))
+        _answer(*inbox.get(), channel, outbox, seat)
 
 
-def _answer(pipeline: Pipeline, work: Work, outbox: Outbox, seat: Seat | None) -> None:
-    with _seated(seat) if seat else contextlib.nullcontext():
-        began = time.perf_counter()
-        value = execute(pipeline, work.request, outbox.allocate)
-        seconds = time.perf_counter() - began
-    outbox.send(work.ticket, seconds, value)
+def _answer(
+    work: Work, finish: _Finish, channel: Channel, outbox: Outbox, seat: Seat | None
+) -> None:
+    outbox.take_back(work.returns)
+    try:
+        with _seated(seat) if seat else contextlib.nullcontext():
+            began = time.perf_counter()
+            value = finish(outbox.allocate)
+            seconds = time.perf_counter() - began
+        outbox.send(work.ticket, seconds, value)
+    except FeedlineError as error:
+        channel.send(Failed(work.ticket, _explain(error)))
 
 
 def _beat(channel: Channel) -> None:
@@ -80,11 +85,16 @@ def _beat(channel: Channel) -> None:
             time.sleep(_HEARTBEAT_SECONDS)
 
 
-def _listen(channel: Channel, inbox: queue.SimpleQueue[Work]) -> None:
-    """In a thread, so that a hang-up ends the process even in the middle of a request."""
+def _listen(channel: Channel, loaded: queue.SimpleQueue[Executor], inbox: _Inbox) -> None:
+    """In a thread, so that a hang-up ends the process even in the middle of a request.
+
+    It also starts each request's remote reads, which then overlap the work on the one before.
+    """
     try:
+        work, executor = channel.expect(Work), loaded.get()
         while True:
-            inbox.put(channel.expect(Work))
+            inbox.put((work, executor.begin(work.request, early=True)))
+            work = channel.expect(Work)
     finally:
         _end()
 

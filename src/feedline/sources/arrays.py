@@ -3,7 +3,7 @@
 import hashlib
 import mmap
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,9 @@ from feedline.core.errors import UsageError
 from feedline.core.nested import Columns
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
-from feedline.pipeline.source import Places, Source, changed_error
+from feedline.pipeline.request import Part
+from feedline.pipeline.source import Places, Scanned, Source
+from feedline.storage.files import changed_error
 
 # A digest covers evenly spaced rows, since all of them could be terabytes.
 _DIGEST_BYTES = 16 << 20
@@ -95,13 +97,16 @@ def _mapped_column(path: str, layout: tuple[Any, ...], digest: bytes) -> _Column
 class _Arrays(Source):
     columns: Any
 
-    def scan(self, path: str) -> tuple[int, bytes]:
+    def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         columns = [column for _, column in _leaves(self.columns, "")]
         digest = hashlib.sha256(b"".join(sorted(column.digest() for column in columns)))
-        return columns[0].length, digest.digest()[:16]
+        return [Scanned(columns[0].length, digest.digest()[:16])]
 
-    def read(self, places: Places) -> Columns:
-        return _take(self.columns, places.indexes)
+    def fetch(self, places: Places) -> Array:
+        return places.indexes
+
+    def parse(self, records: Array) -> Columns:
+        return _take(self.columns, records)
 
 
 def _take(columns: Any, indexes: Array) -> Columns:

@@ -3,7 +3,9 @@
 import functools
 import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +14,9 @@ from feedline.core.nested import Columns
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
-from feedline.pipeline.source import Places, Source, changed_error
+from feedline.pipeline.source import Listed, Places, Scanned, Source
 from feedline.storage import listing, tables
+from feedline.storage.files import changed_error
 from feedline.storage.tables import Table
 
 _SUFFIXES = (
@@ -38,7 +41,7 @@ class _ClassFolders(Source):
     root: str
     parts_are_classes = True
 
-    def list_parts(self) -> list[str]:
+    def list_parts(self) -> list[Listed]:
         entries = listing.entries(self.root)
         for entry in entries:
             if not os.path.exists(entry.path):
@@ -46,21 +49,24 @@ class _ClassFolders(Source):
                     f"{entry.path} is a link to nothing. If it is a class, the labels after it "
                     "would shift. Mend the link, or remove it."
                 )
-        if folders := [entry.path for entry in entries if entry.is_dir()]:
+        if folders := [Listed(entry.path) for entry in entries if entry.is_dir()]:
             return folders
         raise FeedlineError(
             f"{self.root} has no class folders. Lay the images out as ROOT/CLASS/NAME.jpg, and "
             "pass ROOT."
         )
 
-    def scan(self, path: str) -> tuple[int, bytes]:
+    def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
+        return [Scanned(*self._scan(part.path)) for part in parts]
+
+    def _scan(self, path: str) -> tuple[int, bytes]:
         # A folder's dates say nothing of the files below it, so it is listed at every start.
         table, digest = _list_images(path)
         if tables.load(_cache_key(digest)) is None:
             tables.store(_cache_key(digest), table)
         return len(table["sizes"]), digest
 
-    def read(self, places: Places) -> Columns:
+    def fetch(self, places: Places) -> list[Any]:
         images, labels = [], []
         for row in range(len(places)):
             part, index = places[row]
@@ -70,9 +76,12 @@ class _ClassFolders(Source):
             if len(images[-1]) != size:
                 raise changed_error(path)
             labels.append(part.number)
-        return {"image": images, "label": labels}
+        return list(zip(images, labels, strict=True))
 
-    def describe(self, part: Part, index: int) -> str:
+    def parse(self, records: list[Any]) -> Columns:
+        return {"image": [image for image, _ in records], "label": [label for _, label in records]}
+
+    def describe(self, part: Part, index: int, record: Any) -> str:
         return _locate(part, index)[0]
 
 

@@ -1,5 +1,6 @@
 """Any object with `__len__` and `__getitem__`, such as a torch dataset."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,8 @@ from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.nested import Columns, detached
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
-from feedline.pipeline.source import Places, Source
+from feedline.pipeline.request import Part
+from feedline.pipeline.source import Places, Scanned, Source
 from feedline.pipeline.transform import Map
 
 
@@ -31,18 +33,21 @@ class _Indexes(Source):
 
     obj: Any
 
-    def scan(self, path: str) -> tuple[int, bytes]:
+    def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         try:
-            return len(self.obj), b""
+            return [Scanned(len(self.obj), b"")]
         except Exception as error:
             raise FeedlineError(
                 f"len() of the {type(self.obj).__name__} given to source raised "
                 f"{type(error).__name__}: {error}. Make it return the number of samples."
             ) from error
 
-    def read(self, places: Places) -> Columns:
-        indexes: list[Any] = places.indexes.tolist()
+    def fetch(self, places: Places) -> list[int]:
+        indexes: list[int] = places.indexes.tolist()
         return indexes
+
+    def parse(self, records: list[int]) -> Columns:
+        return records
 
     def get(self, index: int) -> Any:
         return detached(self.obj[index])

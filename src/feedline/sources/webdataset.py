@@ -13,8 +13,9 @@ from feedline.formats.webdataset import ShardIndex, build_index, decode_field
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
-from feedline.pipeline.source import Places, Source, changed_error
+from feedline.pipeline.source import Listed, Places, Scanned, Source
 from feedline.storage import tables
+from feedline.storage.files import changed_error
 from feedline.storage.listing import FileNames, Files
 
 KEY = "__key__"
@@ -40,14 +41,20 @@ class _Shards(Source):
     files: FileNames
     selection: Selection | None
 
-    def list_parts(self) -> list[str]:
-        return self.files.resolve(SHARD_SUFFIXES)
+    def list_parts(self) -> list[Listed]:
+        return [Listed(path) for path in self.files.resolve(SHARD_SUFFIXES)]
 
-    def scan(self, path: str) -> tuple[int, bytes]:
-        index = _index(path, _version(os.stat(path)))
-        return index.count, index.digest
+    def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
+        indexes = [_index(part.path, _version(os.stat(part.path))) for part in parts]
+        return [Scanned(index.count, index.digest) for index in indexes]
 
-    def read(self, places: Places) -> Columns:
+    def parse(self, records: list[Any]) -> Columns:
+        for row, record in enumerate(records):
+            if isinstance(record, SampleError):
+                raise SampleError(str(record), row)
+        return [dict(record) for record in records]
+
+    def fetch(self, places: Places) -> list[Any]:
         samples: list[Any] = [None] * len(places)
         for part, wanted in places.by_part():
             # Opened for each block, so that any number of shards needs one descriptor.
@@ -58,16 +65,16 @@ class _Shards(Source):
                     raise changed_error(part.path)
                 try:
                     for row, number in wanted:
-                        samples[row] = self._sample(file, index, number)
-                except SampleError as error:
-                    error.row = row
-                    raise
+                        try:
+                            samples[row] = self._sample(file, index, number)
+                        except SampleError as error:
+                            samples[row] = error
                 finally:
                     if _version(os.fstat(file.fileno())) != version:
                         raise changed_error(part.path)
         return samples
 
-    def describe(self, part: Part, index: int) -> str:
+    def describe(self, part: Part, index: int, record: Any) -> str:
         key = _index(part.path, _version(os.stat(part.path))).key(index)
         return f"sample {key!r} of {part.path}"
 

@@ -1,0 +1,69 @@
+"""From a step's samples to its batch: on a worker, or for a stream in the trainer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.core import nested
+from feedline.core.buffers import Allocate
+from feedline.core.errors import FeedlineError, SampleError
+from feedline.core.nested import Columns
+from feedline.order.keys import Words, derive, root_key
+from feedline.pipeline.request import Step
+from feedline.pipeline.transform import Batch, Transform
+
+VALID = "__valid__"
+
+Keyed = tuple[Transform, Words]  # A stage, with its random key.
+
+
+class BatchError(FeedlineError):
+    """A whole batch is bad, and no one sample is known to be the cause."""
+
+
+def gather(
+    batch: Batch, columns: Columns, count: int, seed: int, step: Step, allocate: Allocate
+) -> Any:
+    """Stack or collate. A `SampleError` blames a row that does not fit with the others."""
+    if batch.collate is None:
+        result = nested.stack(refuse_none(columns), allocate)
+    else:
+        collate = [(batch.collate, root_key(seed, "collate"))]
+        result = transform_batch(collate, nested.rows(columns, count), step, allocate)
+    if batch.remainder != "pad" and step.masked is None:
+        return result
+    valid = np.arange(count) < step.valid
+    valid[list(step.masked or ())] = False
+    return with_valid(result, valid)
+
+
+def transform_batch(stages: Sequence[Keyed], batch: Any, step: Step, allocate: Allocate) -> Any:
+    if not stages:
+        return batch
+    block: Any = [batch]
+    try:
+        for stage, key in stages:
+            keys = derive(key, step.pass_number, step.number, step.rank).tolist()
+            block = stage.apply(block, keys, allocate)
+        return nested.plain(refuse_none(nested.rows(block, 1))[0], allocate)
+    except SampleError as error:
+        raise BatchError(str(error)) from error.__cause__
+
+
+def with_valid(value: Any, valid: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping) or VALID in value:
+        found = "has one already" if isinstance(value, Mapping) else "is not a dict"
+        raise BatchError(
+            f"remainder='pad' and on_error='mask' add the field {VALID}, but this {found}. Map "
+            "the samples to dicts without that field, or use 'drop' or 'replace'."
+        )
+    return {**value, VALID: valid}
+
+
+def refuse_none(columns: Any) -> Any:
+    if isinstance(columns, list):
+        for row, sample in enumerate(columns):
+            if sample is None:
+                raise SampleError("a function returned None. Make it return its result.", row)
+    return columns

@@ -1,0 +1,197 @@
+"""Takes one request's records through the stages before `batch`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from feedline.core import nested
+from feedline.core.buffers import Allocate, Array
+from feedline.core.errors import FeedlineError, SampleError
+from feedline.core.nested import Columns
+from feedline.order.keys import Words, derive, root_key
+from feedline.order.slices import split_bounds
+from feedline.pipeline.batching import Keyed
+from feedline.pipeline.memory import Memory, recall, remember
+from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.reorder import stage_keys
+from feedline.pipeline.request import Route
+from feedline.pipeline.source import Places
+from feedline.pipeline.transform import Cache, FlatMap, ReadFile, Sieve, Spread, Transform
+
+# Gives the records at some rows of a request, all from the source at a route.
+Fetch = Callable[[Route, Array], Any]
+
+
+class BadSampleError(FeedlineError):
+    """Names its sample."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    columns: Columns
+    rows: Array  # For each sample, its record's row in the request. They never decrease.
+    lineage: tuple[Words, ...] = ()  # For each `flat_map` so far, which child each sample is.
+
+    def listed(self) -> list[Any]:
+        return nested.rows(self.columns, len(self.rows))
+
+    def picked(self, columns: Columns, places: Any) -> "Samples":
+        """Other columns, whose samples come from those at `places`."""
+        return Samples(columns, self.rows[places], tuple(line[places] for line in self.lineage))
+
+
+def keyed_transforms(pipeline: Pipeline, route: Route, seed: int) -> list[Keyed]:
+    stages = pipeline.at(route).sample_transforms
+    return list(zip(stages, stage_keys(stages, seed, "sample", route), strict=True))
+
+
+@dataclass
+class Evaluation:
+    """With a list of `faults`, it goes a sample at a time and leaves out the bad ones."""
+
+    pipeline: Pipeline
+    places: Places
+    fetch: Fetch
+    memory: Memory
+    allocate: Allocate
+    faults: list[tuple[tuple[int, ...], str, str]] | None  # Row and lineage, name, message.
+
+    def output(self, route: Route, rows: Array) -> Samples:
+        return self.through(route, keyed_transforms(self.pipeline, route, self.places.seed), rows)
+
+    def through(self, route: Route, stages: Sequence[Keyed], rows: Array) -> Samples:
+        if not stages:
+            return self._input(route, rows)
+        stage, key = stages[-1]
+        if isinstance(stage, Cache):
+            return self._cached(route, stages, rows)
+        samples = self.through(route, stages[:-1], rows)
+        if not len(samples.rows):
+            return samples
+        if isinstance(stage, Sieve):
+            return self._sieved(stage, samples)
+        return self._transformed(stage, key, samples)
+
+    def blame(self, samples: Samples, error: SampleError) -> BadSampleError:
+        name = self._name(_identity(samples, error.row))
+        blamed = BadSampleError(f"In {name}: {error}")
+        blamed.__cause__ = error.__cause__
+        return blamed
+
+    def _input(self, route: Route, rows: Array) -> Samples:
+        if not self.pipeline.at(route).nested:
+            parse, records = self.pipeline.source_at(route).parse, self.fetch(route, rows)
+            return self._guarded(Samples(records, rows), lambda block, _: parse(block))
+        inner = np.array([self.places[row][0].source[len(route)] for row in rows.tolist()])
+        pieces = [self.output((*route, n), rows[inner == n]) for n in np.unique(inner).tolist()]
+        if len(pieces) == 1:
+            return pieces[0]
+        listed = [sample for piece in pieces for sample in piece.listed()]
+        rows = np.concatenate([piece.rows for piece in pieces])
+        order = np.argsort(rows)
+        return Samples([listed[place] for place in order.tolist()], rows[order])
+
+    def _transformed(self, stage: Transform, key: Words, samples: Samples) -> Samples:
+        places, rows = self.places, samples.rows
+        keys = derive(key, places.passes[rows], places.records[rows], *samples.lineage).tolist()
+        samples = self._guarded(
+            samples,
+            lambda block, span: stage.apply(block, keys[span], self.allocate),
+            # It changes nothing in place, so may be tried twice; and its reads should overlap.
+            try_whole=isinstance(stage, ReadFile),
+        )
+        return (
+            _spread(samples, isinstance(stage, FlatMap)) if isinstance(stage, Spread) else samples
+        )
+
+    def _guarded(
+        self, samples: Samples, change: Callable[[Any, slice], Columns], try_whole: bool = False
+    ) -> Samples:
+        if self.faults is None or try_whole:
+            try:
+                return replace(samples, columns=change(samples.columns, slice(None)))
+            except SampleError as error:
+                if self.faults is None:
+                    blamed = self.blame(samples, error)
+                    raise blamed from blamed.__cause__
+        results, kept = [], []
+        for place in range(len(samples.rows)):
+            span = slice(place, place + 1)
+            try:
+                results += nested.rows(change(nested.sliced(samples.columns, span), span), 1)
+                kept.append(place)
+            except SampleError as error:
+                identity = _identity(samples, place)
+                self.faults.append((identity, self._name(identity), str(error)))
+        return samples.picked(results, kept)
+
+    def _cached(self, route: Route, stages: Sequence[Keyed], rows: Array) -> Samples:
+        """What is kept for a record is all the samples that it has become, with their lineage."""
+        stage, key = stages[-1]
+        assert isinstance(stage, Cache)
+        store = self.memory.store(stage, key)
+        keys = {row: self._cache_key(row) for row in rows.tolist()}
+        found = dict(zip(keys, recall(store, list(keys.values())), strict=True))
+        if missing := [row for row, family in found.items() if family is None]:
+            at_start = replace(self.places, passes=np.zeros_like(self.places.passes))
+            made = replace(self, places=at_start).through(route, stages[:-1], np.array(missing))
+            found |= {row: [] for row in missing}
+            for place, sample in enumerate(made.listed()):
+                row, *lineage = _identity(made, place)
+                found[row].append((lineage, nested.detached(sample)))
+            sound = sorted(set(missing) - {identity[0] for identity, _, _ in self.faults or ()})
+            stored = remember(store, [keys[row] for row in sound], [found[row] for row in sound])
+            found |= zip(sound, stored, strict=True)
+        members = [member for family in found.values() for member in family]
+        return Samples(
+            [sample for _, sample in members],
+            rows.repeat([len(family) for family in found.values()]),
+            tuple(np.array([lineage for lineage, _ in members], np.uint64).T),
+        )
+
+    def _cache_key(self, row: int) -> bytes:
+        part, index = self.places[row]
+        edition = self._editions[self.places.part_of[row]]
+        return b"%d %d %d %b" % (self.places.records[row], part.number, index, edition)
+
+    @functools.cached_property
+    def _editions(self) -> list[bytes]:
+        return [self.pipeline.source_at(part.source).edition(part) for part in self.places.parts]
+
+    def _sieved(self, stage: Sieve, samples: Samples) -> Samples:
+        # Not by `records`, which change when one piece is put into a concat.
+        parts = [derive(root_key(p.number, p.digest.hex())).item() for p in self.places.parts]
+        where = np.array(parts, np.uint64)[self.places.part_of[samples.rows]]
+        indexes = self.places.indexes[samples.rows].astype(np.uint64)
+        key = derive(root_key(stage.seed, "split"), stage.depth, where, indexes, *samples.lineage)
+        low, high = split_bounds(2**63, stage.shares)[stage.piece : stage.piece + 2]
+        kept = np.flatnonzero((key >> 1 >= low) & (key >> 1 < high))
+        listed = samples.listed()
+        return samples.picked([listed[place] for place in kept.tolist()], kept)
+
+    def _name(self, identity: tuple[int, ...]) -> str:
+        row, *lineage = identity
+        part, index = self.places[row]
+        (record,) = self.fetch(part.source, np.array([row]))
+        name = self.pipeline.source_at(part.source).describe(part, index, record)
+        if not part.path and len(self.pipeline.sources()) > 1:
+            name += f" of concat's dataset {'.'.join(map(str, part.source))}"
+        return "".join(f"child {child} of " for child in reversed(lineage)) + name
+
+
+def _identity(samples: Samples, place: int) -> tuple[int, ...]:
+    return tuple(int(numbers[place]) for numbers in (samples.rows, *samples.lineage))
+
+
+def _spread(samples: Samples, is_new_generation: bool) -> Samples:
+    families = samples.listed()
+    sizes = np.array([len(family) for family in families], np.int64)
+    parents = np.arange(len(families)).repeat(sizes)
+    result = samples.picked([child for family in families for child in family], parents)
+    if not is_new_generation:
+        return result
+    numbers = np.arange(len(parents)) - (np.cumsum(sizes) - sizes)[parents]
+    return replace(result, lineage=(*result.lineage, numbers.astype(np.uint64)))

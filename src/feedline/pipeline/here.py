@@ -1,0 +1,49 @@
+"""The calling thread as the only worker."""
+
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from feedline.core.errors import FeedlineError
+from feedline.pipeline.executor import Executor
+from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.request import Answer, Request
+from feedline.pipeline.workers import Affinity, Task, Workers
+
+T = TypeVar("T")
+
+
+class Here(Workers):
+    """A task runs only while someone waits, and never once its planner has let go of it."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._executor = Executor(pipeline)
+        self._waiting: deque[weakref.ref[Task]] = deque()
+
+    def window(self) -> int:
+        return 1
+
+    def submit(self, request: Request, affinity: Affinity | None = None) -> Task:
+        self._waiting.append(weakref.ref(task := Task(request)))
+        return task
+
+    def wait(self, poll: Callable[[], T | None]) -> T:
+        while (result := poll()) is None:
+            if task := self._waiting.popleft()():
+                began = time.perf_counter()
+                try:
+                    value = self._executor.begin(task.request)(np.empty)
+                    task.outcome = Answer(value, time.perf_counter() - began, 0)
+                except FeedlineError as error:
+                    task.outcome = error
+        return result
+
+    def clear(self) -> None:
+        self._waiting.clear()
+
+    def close(self) -> None:
+        self._executor.close()

@@ -1,0 +1,1 @@
+"""Plans the steps of data whose length is known."""

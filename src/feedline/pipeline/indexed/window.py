@@ -1,0 +1,143 @@
+"""The requests that a feed has out. One with a bad sample is asked again, with a stand-in."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from feedline.core import nested
+from feedline.core.errors import FeedlineError
+from feedline.order.keys import Words, derive, root_key
+from feedline.order.permutation import permute
+from feedline.pipeline.batching import with_valid
+from feedline.pipeline.plan import Delivery, Position
+from feedline.pipeline.request import Answer, Fault, Step
+from feedline.pipeline.survey import Survey
+from feedline.pipeline.workers import Task, Workers
+
+# Lone samples travel in blocks that are worth a round trip, yet neither slow nor large.
+_BLOCK_SECONDS = 0.02
+_BLOCK_BYTES = 4 << 20
+_MAX_BLOCK = 1024
+
+_MAX_STAND_INS = 64
+_NEARBY = 1024  # A first stand-in lies this near, and so likely in a file that is at hand.
+
+
+@dataclass(eq=False)
+class Errand:
+    """A batch, or a block of lone samples."""
+
+    epoch: int
+    step: Step | None
+    spots: Words  # (4, rows): each row's position and its pass, then its record and that one's.
+    task: Task = field(init=False)
+    faults: dict[int, list[Fault]] = field(default_factory=dict)  # By row, one for each try.
+
+
+class Window:
+    def __init__(
+        self,
+        survey: Survey,
+        workers: Workers,
+        errands: Callable[[Callable[[], int]], Iterator[Errand]],
+    ) -> None:
+        self._survey, self._policy, self._workers = survey, survey.policy, workers
+        self._block = 1
+        self._upcoming = errands(lambda: self._block)
+        self._out: deque[Errand] = deque()
+        self._arrived: deque[tuple[Any, list[Fault]]] = deque()
+
+    def deliver(self, epoch: int, after: Position) -> Delivery:
+        while not self._arrived:
+            errand = self._workers.wait(lambda: self._finished(epoch))
+            self._out.remove(errand)
+            if isinstance(errand.task.outcome, FeedlineError) and self._can_halve(errand):
+                self._halve(errand)
+            else:
+                self._unpack(errand, errand.task.answer())
+            self._fill()
+        value, faults = self._arrived.popleft()
+        return Delivery(value, after, faults)
+
+    def _fill(self) -> None:
+        while len(self._out) < self._workers.window() and (errand := next(self._upcoming, None)):
+            self._out.append(self._submit(errand))
+
+    def _submit(self, errand: Errand) -> Errand:
+        step = errand.step
+        if step and step.masked is not None:
+            step = msgspec.structs.replace(step, masked=tuple(sorted(errand.faults)))
+        errand.task = self._workers.submit(
+            self._survey.read(errand.spots[2], errand.spots[3], step)
+        )
+        return errand
+
+    def _finished(self, epoch: int) -> Errand | None:
+        self._fill()
+        found = None
+        for number, errand in enumerate(self._out):
+            # Stand-ins are asked for at once, and not when their turn has come.
+            is_done = errand.task.outcome is not None and not self._ask_again(errand)
+            is_due = number == 0 or (not self._policy.ordered and errand.epoch == epoch)
+            found = found or (errand if is_done and is_due else None)
+            if not self._policy.tolerant and (found or self._policy.ordered):
+                break
+        return found
+
+    def _ask_again(self, errand: Errand) -> bool:
+        outcome = errand.task.outcome
+        if not isinstance(outcome, Answer) or not (faults := outcome.value.faults):
+            return False
+        for fault in faults:
+            tries = errand.faults.setdefault(fault.row, [])
+            tries.append(fault)
+            if (stand_in := self._stand_in(errand.spots[:2, fault.row], len(tries) - 1)) is None:
+                errand.task.outcome = FeedlineError(
+                    f"No sample can stand in for {tries[0].name}: {tries[0].message}\nThe "
+                    f"{len(tries) - 1} others that were tried are bad too. Mend the data."
+                )
+                return False
+            errand.spots[2:, fault.row] = stand_in
+        every = [fault for tries in errand.faults.values() for fault in tries]
+        if self._policy.is_past_limit(len({fault.name for fault in every})):
+            errand.task.outcome = self._policy.limit_error(every[-1])
+            return False
+        self._submit(errand)
+        return True
+
+    def _stand_in(self, spot: Words, attempt: int) -> Words | None:
+        """Another of the epoch's samples, which depends on the position alone: not on the ranks."""
+        order, (position, pass_number) = self._survey.orders[()], spot[:, None]
+        length = order.length or 2**63
+        reach = min(length - 1, _NEARBY << attempt // 2)
+        if attempt >= min(reach, _MAX_STAND_INS):
+            return None
+        key = derive(root_key(self._survey.seed, "stand-in"), pass_number, position)
+        distance = permute(np.array([attempt], np.uint64), reach, key) + np.uint64(1)
+        return np.concatenate(order.locate((position + distance) % np.uint64(length), pass_number))
+
+    def _can_halve(self, errand: Errand) -> bool:
+        return errand.step is None and errand.spots.shape[1] > 1
+
+    def _halve(self, errand: Errand) -> None:
+        """So that an error comes at its sample's place, however the blocks had fallen."""
+        for spots in reversed(np.array_split(errand.spots, 2, axis=1)):
+            spots[2:] = self._survey.orders[()].locate(spots[0], spots[1])  # Without stand-ins.
+            self._out.appendleft(self._submit(Errand(errand.epoch, None, spots)))
+
+    def _unpack(self, errand: Errand, answer: Answer) -> None:
+        block, faults = answer.value, errand.faults
+        if errand.step:
+            self._arrived.append(
+                (block.columns, [f for row in sorted(faults) for f in faults[row]])
+            )
+            return
+        fullness = max(answer.seconds / _BLOCK_SECONDS, answer.size / _BLOCK_BYTES, 1 / 4)
+        self._block = max(1, min(int(block.size / fullness), _MAX_BLOCK))
+        for row, sample in enumerate(nested.rows(block.columns, block.size, own=True)):
+            marked = with_valid(sample, row not in faults) if self._policy.masks else sample
+            self._arrived.append((marked, faults.get(row, [])))

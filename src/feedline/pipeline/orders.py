@@ -1,0 +1,62 @@
+"""Which record stands at each position of indexed data. Its `str` goes into saved states."""
+
+import abc
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from feedline.order.keys import Words
+from feedline.pipeline.reorder import Reorder
+
+
+class Order(abc.ABC):
+    length: int | None  # None if endless.
+
+    @abc.abstractmethod
+    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
+        """The record at each position, and the pass over the data that it belongs to."""
+
+
+class Span(Order):
+    def __init__(self, first: int, length: int | None) -> None:
+        self.first, self.length = np.uint64(first), length
+
+    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
+        return positions + self.first, passes
+
+    def __str__(self) -> str:
+        return ""
+
+
+class Staged(Order):
+    def __init__(self, before: Order, stage: Reorder, key: Words) -> None:
+        self._before, self._stage, self._key = before, stage, key
+        self.length = stage.length(before.length)
+        self._text = f"{before}.{stage}".removeprefix(".")
+
+    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
+        located = self._stage.locate(positions, passes, self._before.length, self._key)
+        return self._before.locate(*located)
+
+    def __str__(self) -> str:
+        return self._text
+
+
+class Concatenation(Order):
+    def __init__(self, orders: Sequence[Order]) -> None:
+        self._orders = orders
+        bounds = [0, *itertools.accumulate(order.length or 0 for order in orders)]
+        self._starts, self.length = np.array(bounds[:-1], np.uint64), bounds[-1]
+
+    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
+        owners = np.searchsorted(self._starts, positions, side="right") - 1
+        records, inner_passes = np.empty_like(positions), np.empty_like(passes)
+        for owner in np.unique(owners).tolist():
+            rows = owners == owner
+            within = positions[rows] - self._starts[owner]
+            records[rows], inner_passes[rows] = self._orders[owner].locate(within, passes[rows])
+        return records, inner_passes
+
+    def __str__(self) -> str:
+        return f"concat({', '.join(f'{order.length}:{order}' for order in self._orders)})"

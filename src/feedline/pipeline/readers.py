@@ -1,0 +1,66 @@
+"""A worker's open files of a stream. They are only a cache: any block can be had by rereading."""
+
+import itertools
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.core.errors import FeedlineError
+from feedline.core.nested import checksum
+from feedline.pipeline.request import Pull
+from feedline.pipeline.source import Source
+from feedline.storage.files import shown
+
+
+@dataclass
+class _Reader:
+    records: Generator[Any, None, None]
+    blocks: int = 0
+    checksum: int = 0
+
+    def next_block(self, pull: Pull, size: int) -> list[Any]:
+        block = list(itertools.islice(self.records, pull.phase, size * pull.stride, pull.stride))
+        self.blocks += 1
+        self.checksum = checksum(block, self.checksum)
+        return block
+
+
+class Readers:
+    def __init__(self) -> None:
+        self._open: dict[tuple[object, ...], _Reader] = {}  # The longest unused comes first.
+
+    def read(self, source: Source, pull: Pull, key: int) -> tuple[list[Any], int]:
+        """The records of a block, and the running checksum after it."""
+        assert source.streaming is not None
+        size = source.streaming.block_size
+        name = (pull.part, pull.pass_number, pull.stride, pull.phase)
+        reader = self._open.pop(name, None)
+        if reader and reader.blocks > pull.blocks:
+            reader.records.close()
+            reader = None
+        reader = reader or _Reader(source.records(pull.part, key))
+        try:
+            while reader.blocks < pull.blocks:
+                reader.next_block(pull, size)
+            if reader.checksum != pull.checksum:
+                raise replay_error(shown(pull.part.path))
+            block = reader.next_block(pull, size)
+            if len(block) == size:
+                self._open[name] = reader
+            return block, reader.checksum
+        finally:
+            if name not in self._open:
+                reader.records.close()
+            self.close(keep=pull.open_limit)
+
+    def close(self, keep: int = 0) -> None:
+        while len(self._open) > keep:
+            self._open.pop(next(iter(self._open))).records.close()
+
+
+def replay_error(name: str) -> FeedlineError:
+    return FeedlineError(
+        f"{name} gave other records when it was read again, so the stream cannot go on from "
+        "where it was. Keep the files unchanged and alike on all workers, and make commands and "
+        "readers give the same output each time."
+    )

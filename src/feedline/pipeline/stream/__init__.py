@@ -1,0 +1,1 @@
+"""Plans the steps of data that is read as it comes."""

@@ -1,0 +1,93 @@
+"""A stream's files: which of them a lane gets in a pass, and the request for each block."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from feedline.order.keys import Words, derive, root_key
+from feedline.order.permutation import permute
+from feedline.pipeline.pipeline import Joined, Pipeline, Unrolled
+from feedline.pipeline.reorder import Shuffle
+from feedline.pipeline.request import Pull, Request, Route
+from feedline.pipeline.source import Streaming
+from feedline.pipeline.stream.flows import Lap
+from feedline.pipeline.survey import Survey
+from feedline.storage.files import shown
+
+
+class Deck:
+    """All the files under one pipeline, numbered through its sources."""
+
+    def __init__(self, survey: Survey, route: Route, lanes: int, rank_lanes: int) -> None:
+        pipeline = survey.pipeline.at(route)
+        assert pipeline.streaming is not None
+        self.survey, self.lanes, self.open_files = survey, lanes, pipeline.streaming.open_files
+        self.is_shuffled = Shuffle() in pipeline.sample_order
+        self.key = root_key(survey.seed, f"stream {route}")
+        self._open_limit = 2 * self.open_files * rank_lanes  # The next files are opened early.
+        self._suits = list(self._find_suits(pipeline, route))
+        self._starts = [0, *itertools.accumulate(len(files) for _, files in self._suits)]
+        # With fewer files than lanes, each lane reads them all and keeps its share of the records.
+        self._stride = lanes if self._starts[-1] < lanes else 1
+
+    def hand(self, lane: int, lap: Lap) -> Words:
+        """The numbers of a lane's files, in the order in which it opens them."""
+        count = self._starts[-1]
+        first, step = (0, 1) if self._stride > 1 else ((lane + lap.turn) % self.lanes, self.lanes)
+        slots = np.arange(first, count, step, dtype=np.uint64)
+        key = derive(self.key, lap.pass_number, 0)
+        return permute(slots, count, key) if self.is_shuffled else slots
+
+    def request(self, file: int, lane: int, lap: Lap, blocks: int, checksum: int) -> Request:
+        route, files, number = self._find(file)
+        phase = (lane + lap.turn - file) % self._stride
+        if isinstance(files, range):
+            return self._run(route, files, number, phase, lap)
+        return Pull(
+            part=self.survey.manifest.parts[files[number]],
+            seed=self.survey.seed,
+            pass_number=lap.pass_number,
+            stride=self._stride,
+            phase=phase,
+            blocks=blocks,
+            checksum=checksum,
+            tolerant=self.survey.policy.tolerant,
+            open_limit=self._open_limit,
+        )
+
+    def name(self, file: int) -> str:
+        _, files, number = self._find(file)
+        if isinstance(files, range):
+            return f"the samples from {files[number]} on"
+        return shown(self.survey.manifest.parts[files[number]].path)
+
+    def _find(self, file: int) -> tuple[Route, Sequence[int], int]:
+        suit = bisect.bisect_right(self._starts, file) - 1
+        return *self._suits[suit], file - self._starts[suit]
+
+    def _find_suits(self, pipeline: Pipeline, route: Route) -> list[tuple[Route, Sequence[int]]]:
+        """Each source's files: a list of its parts, or a range of where its runs start."""
+        if isinstance(pipeline.source, Joined):
+            inner = enumerate(pipeline.nested)
+            return [suit for n, part in inner for suit in self._find_suits(part, (*route, n))]
+        if isinstance(pipeline.source, Unrolled):
+            length = self.survey.orders[*route, 0].length or 0
+            return [
+                ((*route, 0), range(0, length, self._run_size(length, pipeline.source.streaming)))
+            ]
+        return [(route, self.survey.manifest.numbers_under(route))]
+
+    def _run_size(self, length: int, streaming: Streaming) -> int:
+        return max(1, min(streaming.block_size, length // (self.lanes * self.open_files)))
+
+    def _run(self, route: Route, runs: range, number: int, phase: int, lap: Lap) -> Request:
+        start, stop = runs[number], min(runs[number] + runs.step, runs.stop)
+        positions = np.arange(start + phase, stop, self._stride, dtype=np.uint64)
+        if not len(positions):
+            return self.survey.read(positions, positions)
+        if self.is_shuffled:  # Indexed data need not settle for shuffling whole runs.
+            positions = permute(positions, runs.stop, derive(self.key, lap.pass_number, 1, *route))
+        passes = np.full_like(positions, lap.pass_number)
+        return self.survey.read(*self.survey.orders[route].locate(positions, passes))

@@ -1,0 +1,140 @@
+"""One lane in one pass: a few open files, read in rounds.
+
+A round is the next block of each open file, mixed if the stream is shuffled. A file that has ended
+makes way for the next. So the order depends on the files' contents alone, and the state is a cursor
+in each file at the round's start, with how much of the round has been taken.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.core import nested
+from feedline.order.keys import Words, derive
+from feedline.order.permutation import permute
+from feedline.pipeline.readers import replay_error
+from feedline.pipeline.request import Answer, Block, Fault
+from feedline.pipeline.stream.deck import Deck
+from feedline.pipeline.stream.flows import Flow, Lap, Saved
+from feedline.pipeline.workers import Affinity, Task, Workers
+
+
+class StandIn(NamedTuple):
+    sample: Any
+    fault: Fault
+
+
+@dataclass(eq=False)
+class _File:
+    number: int
+    blocks: int = 0
+    checksum: int = 0
+    affinity: Affinity = field(default_factory=Affinity)
+    tasks: deque[Task] = field(default_factory=deque)  # For this round's block, and the next.
+
+
+class Lane(Flow):
+    def __init__(
+        self, deck: Deck, workers: Workers, lane: int, lap: Lap, saved: Saved | None
+    ) -> None:
+        self._deck, self._workers, self._lane, self._lap = deck, workers, lane, lap
+        self._policy = deck.survey.policy
+        self._hand = deck.hand(lane, lap)
+        start: Saved = saved or (0, 0, 0, 0, ())
+        self._dealt, self._round, self._taken, self._proof, cursors = start
+        self._open = [self._begin(_File(*cursor)) for cursor in cursors]
+        self._opened_early: deque[_File] = deque()
+        self._in_round: list[_File] = []
+        self._samples: list[Any] = []
+        self._top_up()
+
+    def draw(self, count: int) -> list[Any]:
+        drawn: list[Any] = []
+        while len(drawn) < count and self._open:
+            if not self._in_round:
+                self._start_round()
+            more = self._samples[self._taken : self._taken + count - len(drawn)]
+            drawn += more
+            self._taken += len(more)
+            if self._taken >= len(self._samples):
+                self._end_round()
+        return drawn
+
+    def save(self) -> Saved:
+        return (self._dealt, self._round, self._taken, self._proof, self._cursors)
+
+    def _start_round(self) -> None:
+        files = self._workers.wait(self._arrived)
+        blocks: list[Block] = [file.tasks[0].answer().value for file in files]
+        # A cursor vouches for what lies before the round, and this for the round itself.
+        proof = nested.checksum([(block.checksum, block.size) for block in blocks])
+        if self._taken and proof != self._proof:
+            raise replay_error(" or ".join(self._deck.name(file.number) for file in files))
+        key = derive(self._deck.key, self._lap.pass_number, 2, self._lane, self._round)
+        samples = self._with_stand_ins(blocks, key)
+        if self._deck.is_shuffled:
+            order = permute(np.arange(len(samples), dtype=np.uint64), len(samples), key)
+            samples = [samples[place] for place in order.tolist()]
+        self._in_round, self._samples, self._proof = files, samples, proof
+
+    def _with_stand_ins(self, blocks: list[Block], key: Words) -> list[Any]:
+        own = self._deck.survey.pipeline.batch is None  # Stacking makes a copy anyway.
+        listed = [nested.rows(block.columns, block.size, own=own) for block in blocks]
+        good = [sample for samples in listed for sample in samples]
+        faults = [(number, fault) for number, block in enumerate(blocks) for fault in block.faults]
+        if not good:
+            self._policy.report(
+                (fault for _, fault in faults), "With no stand-in at hand, left out"
+            )
+        if not good or not faults:
+            return good
+        for count, (number, fault) in reversed(list(enumerate(faults))):
+            other = good[derive(key, count).item() % len(good)]
+            listed[number].insert(fault.gap, StandIn(nested.detached(other), fault))
+        return [sample for samples in listed for sample in samples]
+
+    def _end_round(self) -> None:
+        for file in self._in_round:
+            block = file.tasks.popleft().answer().value
+            file.blocks, file.checksum = file.blocks + 1, block.checksum
+            if block.is_last:
+                self._open.remove(file)
+        self._in_round, self._samples = [], []
+        self._round, self._taken, self._proof = self._round + 1, 0, 0
+        self._top_up()
+
+    def _top_up(self) -> None:
+        while len(self._open) < self._deck.open_files and self._dealt < len(self._hand):
+            self._open_early(1)
+            self._open.append(self._opened_early.popleft())
+            self._dealt += 1
+        self._cursors = tuple((file.number, file.blocks, file.checksum) for file in self._open)
+
+    def _arrived(self) -> list[_File] | None:
+        """The files of the next round, once they have answered. Asks for the round after it."""
+        arrived, ending = [], 0
+        for file in self._open:
+            if (outcome := file.tasks[0].outcome) is None:
+                continue
+            arrived.append(file)
+            if isinstance(outcome, Answer) and outcome.value.is_last:
+                ending += 1
+            elif isinstance(outcome, Answer) and len(file.tasks) == 1:
+                self._ask(file, file.blocks + 1, outcome.value.checksum)
+        self._open_early(ending)
+        is_enough = len(arrived) == len(self._open) or (arrived and not self._policy.ordered)
+        return arrived if is_enough else None
+
+    def _open_early(self, count: int) -> None:
+        for number in self._hand[self._dealt + len(self._opened_early) : self._dealt + count]:
+            self._opened_early.append(self._begin(_File(int(number))))
+
+    def _begin(self, file: _File) -> _File:
+        self._ask(file, file.blocks, file.checksum)
+        return file
+
+    def _ask(self, file: _File, blocks: int, checksum: int) -> None:
+        request = self._deck.request(file.number, self._lane, self._lap, blocks, checksum)
+        file.tasks.append(self._workers.submit(request, file.affinity))

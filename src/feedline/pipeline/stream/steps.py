@@ -1,0 +1,109 @@
+"""A rank's lanes, drawn into steps."""
+
+import itertools
+import logging
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from feedline.core import nested
+from feedline.core.errors import UsageError
+from feedline.pipeline.plan import Plan
+from feedline.pipeline.request import Step
+from feedline.pipeline.stream.flows import Flow, Lap, Open, Saved
+
+ENDED = "ended"  # Saved in place of a lane whose rank had finished the epoch.
+
+log = logging.getLogger("feedline")
+
+
+class Drawn(NamedTuple):
+    samples: list[Any]
+    step: Step
+
+
+class Steps(Flow):
+    """Steps are drawn `group` at a time, since a last group is dropped or padded as a whole.
+
+    It saves the samples of all ranks so far, and each lane as it was when its group began.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        lanes: Mapping[int, Open],
+        draws: Callable[[int], Any],
+        group: int,
+        limit: int | None,
+        lap: Lap,
+        saved: Saved | None,
+    ) -> None:
+        self._plan, self._draws, self._group, self._limit, self._lap = (
+            plan,
+            draws,
+            group,
+            limit,
+            lap,
+        )
+        self._samples: int = saved[0] if saved else 0
+        kept = dict(saved[1] if saved else ())
+        self._ended = tuple((lane, ENDED) for lane in lanes if kept.get(lane) == ENDED)
+        self._lanes = {n: lanes[n](lap, kept.get(n)) for n in lanes if kept.get(n) != ENDED}
+        self._waiting: deque[Drawn] = deque()
+        self._saved_lanes = self._save_lanes()
+
+    def draw(self, count: int) -> list[Drawn]:
+        steps: list[Drawn] = []
+        while len(steps) < count and (self._waiting or self._draw_group()):
+            steps.append(self._waiting.popleft())
+            self._samples += self._plan.global_size
+            if not self._waiting:
+                self._saved_lanes = self._save_lanes()
+        return steps
+
+    def save(self) -> Saved:
+        return (self._samples, self._saved_lanes)
+
+    def _save_lanes(self) -> Saved:
+        return (*((number, lane.save()) for number, lane in self._lanes.items()), *self._ended)
+
+    def _draw_group(self) -> bool:
+        plan = self._plan
+        number, size = self._samples // plan.global_size, plan.global_size // plan.world_size
+        if self._limit is not None and number >= self._limit:
+            return False
+        first = number - number % self._group
+        batches = [self._draw_batch(step, size) for step in range(first, first + self._group)]
+        valid = [len(batch) for batch in batches]
+        if valid[-1] < size:
+            batches = self._last_group(batches, size)
+        self._waiting.extend(
+            Drawn(batch, Step(step, self._lap.pass_number, plan.rank, real))
+            for step, batch, real in zip(itertools.count(first), batches, valid)
+            if step >= number
+        )
+        return bool(self._waiting)
+
+    def _draw_batch(self, step: int, size: int) -> list[Any]:
+        batch: list[Any] = []
+        for lane, count in self._draws(step):
+            batch += self._lanes[lane].draw(count) if lane in self._lanes else []
+        for flow in self._lanes.values() if len(batch) < size else ():  # Some have run out.
+            batch += flow.draw(size - len(batch))
+        return batch
+
+    def _last_group(self, batches: list[list[Any]], size: int) -> list[list[Any]]:
+        if not (rest := [sample for batch in batches for sample in batch]):
+            return []
+        if self._plan.remainder == "drop":
+            log.info("remainder='drop' leaves out this pass's last %d samples.", len(rest))
+            return []
+        if self._plan.remainder == "pad":
+            filler = map(nested.detached, itertools.cycle(rest))
+            return [[*batch, *itertools.islice(filler, size - len(batch))] for batch in batches]
+        if not batches[-1]:
+            raise UsageError(
+                "The stream has ended on a number of steps that multiple_of does not divide. "
+                "Pass remainder='drop' or remainder='pad' to batch."
+            )
+        return batches

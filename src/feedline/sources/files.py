@@ -1,0 +1,85 @@
+"""Files of any kind, through the user's own reader."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from feedline.core import nested
+from feedline.core.errors import FeedlineError, UsageError
+from feedline.order.keys import derive
+from feedline.pipeline import seeding
+from feedline.pipeline.dataset import Dataset
+from feedline.pipeline.request import Part
+from feedline.pipeline.source import Listed, Source, Streaming
+from feedline.sources.names import Files, Names, from_files
+from feedline.storage.files import is_pipe, open_file, shown, stat
+
+Reader = Callable[[BinaryIO], Iterable[Any]]
+
+
+def files(files: Files, reader: Reader, *, stream: bool | Streaming = True) -> Dataset:
+    """A stream of whatever `reader(file)` yields for each file, which is open for binary reading.
+
+    After a fault or a resume a file is read again, and must then give the same samples.
+    """
+    if not callable(reader):
+        raise UsageError(f"files needs a function as its reader, not {reader!r}.")
+    if stream is False:
+        raise UsageError("files is always a stream, since only its reader knows the samples.")
+    return from_files(files, stream, lambda names, streaming: _Files(names, reader, streaming))
+
+
+@dataclass(eq=False)
+class _Files(Source):
+    names: Names
+    reader: Reader
+    streaming: Streaming | None
+
+    def list_parts(self) -> list[Listed]:
+        return [Listed(path) for path in self.names.resolve(())]
+
+    def records(self, part: Part, key: int) -> Generator[Any, None, None]:
+        assert self.streaming is not None
+        size = self.streaming.block_size
+        with open_file(part.path) as file, contextlib.closing(self._samples(file, part)) as samples:
+            for number in itertools.count():
+                # A block at a time, so that the reader's draws are not disturbed by other files'.
+                with seeding.globals_restored():
+                    seeding.seed_globals(derive(np.array([key], np.uint64), number).item())
+                    block = list(itertools.islice(samples, size))
+                yield from block
+                if len(block) < size:
+                    return
+
+    def parse(self, records: list[Any]) -> list[Any]:
+        return [nested.detached(record) for record in records]
+
+    def describe(self, part: Part, index: int, record: Any) -> str:
+        return f"sample {index} of {shown(part.path)}"
+
+    def edition(self, part: Part) -> bytes:
+        return part.digest + (b"" if is_pipe(part.path) else stat(part.path).version.encode())
+
+    def _samples(self, file: BinaryIO, part: Part) -> Generator[Any, None, None]:
+        count = 0
+        try:
+            samples: object = self.reader(file)
+            if isinstance(samples, Mapping | str | bytes) or not isinstance(samples, Iterable):
+                raise TypeError(f"it returned {type(samples).__name__}, not a list or a generator")
+            for sample in samples:
+                yield nested.detached(sample)  # It may yield one object again, with changes.
+                count += 1
+        except FeedlineError:
+            raise
+        except Exception as error:
+            raise FeedlineError(
+                f"In {shown(part.path)}, after {count} samples, the reader "
+                f"{seeding.function_name(self.reader)} raised {type(error).__name__}: {error}\n"
+                "Mend the reader or the file. To pass over a bad sample, catch its error there."
+            ) from error
+        if is_pipe(part.path) and not file.closed:
+            file.read(1)  # A command that failed says so at its end, which a reader may not reach.

@@ -1,0 +1,83 @@
+"""What all file sources do with their `files` and `stream` arguments."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.core.errors import FeedlineError, UsageError
+from feedline.pipeline import building
+from feedline.pipeline.dataset import Dataset
+from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.planning import first_epoch
+from feedline.pipeline.reorder import Repeat, Shuffle
+from feedline.pipeline.source import Source, Streaming
+from feedline.storage import listing
+from feedline.storage.listing import FileNames
+
+Files = listing.Files | FileNames | Dataset
+
+
+def file_list(path: listing.PathLike) -> FileNames:
+    """The files that a text file names, one a line, each perhaps after its size in bytes.
+
+    Give the result to a source as its `files`. Names are relative to the list's folder, or else
+    to the working directory.
+    """
+    return FileNames.listed_in(path)
+
+
+@dataclass(frozen=True)
+class _NamesInData:
+    pipeline: Pipeline
+    working_directory: str
+
+    def resolve(self, suffixes: tuple[str, ...]) -> list[str]:
+        if not (names := [_name(sample) for sample in first_epoch(self.pipeline)]):
+            raise FeedlineError("The dataset of files' names is empty. Check what makes it.")
+        return FileNames.literal(names, self.working_directory).resolve(suffixes)
+
+
+Names = FileNames | _NamesInData
+
+
+def from_files(
+    files: Files, stream: bool | Streaming, make_source: Callable[[Names, Streaming | None], Source]
+) -> Dataset:
+    streaming = _streaming(stream)
+    if not isinstance(files, Dataset):
+        names = FileNames.of(files)
+        return Dataset(Pipeline(make_source(names, streaming or _streaming(names.has_pipe))))
+    # The names are listed once, so shuffling and repeating them is done to their files.
+    fixed, later = building.without_last(files._pipeline, Shuffle, Repeat)
+    if fixed.batch or fixed.endless:
+        raise UsageError(
+            "A dataset of files' names must be unbatched, and have an end. Call batch and repeat "
+            "on the source that reads the files."
+        )
+    source = make_source(_NamesInData(fixed, os.getcwd()), streaming)
+    return Dataset(building.reordered(Pipeline(source), *later))
+
+
+def streamed(dataset: Dataset, stream: bool | Streaming) -> Dataset:
+    """An indexed dataset, as a stream if `stream` asks for one."""
+    streaming = _streaming(stream)
+    return Dataset(building.as_stream(dataset._pipeline, streaming)) if streaming else dataset
+
+
+def _streaming(stream: object) -> Streaming | None:
+    if isinstance(stream, Streaming):
+        return stream
+    if not isinstance(stream, bool):
+        raise UsageError(f"stream={stream!r} is not allowed. Pass True, or fl.Streaming(...).")
+    return Streaming() if stream else None
+
+
+def _name(sample: Any) -> str:
+    values = [*sample.values()] if isinstance(sample, Mapping) else sample
+    name = values[0] if isinstance(values, list | tuple) and len(values) == 1 else sample
+    if not isinstance(name, str | bytes):
+        raise FeedlineError(
+            f"The dataset of files' names gave {sample!r:.100}. Map each sample to one str."
+        )
+    return os.fsdecode(name)

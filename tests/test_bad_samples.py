@@ -1,0 +1,126 @@
+"""`on_error` and `max_errors`."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from support import frozen, ids, number_files, number_stream, numbers, run
+
+BAD = {3, 4, 17}
+
+
+def failing_on(bad):
+    def check(sample):
+        if sample["id"] in bad:
+            raise ValueError("spoilt")
+        sample["calls"] = sample.get("calls", 0) + 1  # In place, so a second try would show.
+        return sample
+
+    return check
+
+
+@pytest.fixture(params=["indexed", "stream"])
+def twenty(request, tmp_path):
+    if request.param == "indexed":
+        return numbers(20)
+    return number_stream(number_files(tmp_path, [20]), block_size=8)
+
+
+def column(batches, name):
+    return np.hstack([batch[name] for batch in batches])
+
+
+@pytest.mark.parametrize("cut", [lambda d: d, lambda d: d.batch(6), lambda d: d.cache().batch(6)])
+def test_a_good_sample_stands_in_for_each_bad_one(twenty, cut, anywhere, caplog):
+    data = cut(twenty.map(failing_on(BAD)))
+    masked = run(data, epochs=2, on_error="mask", max_errors=3, **anywhere)
+    assert caplog.text.count("Masked sample") == 3
+    assert "sample 17" in caplog.text and "ValueError: spoilt" in caplog.text
+    found, places = column(masked, "id"), np.arange(40) % 20
+    assert column(masked, "__valid__").tolist() == [n not in BAD for n in places]
+    assert ((found == places) == column(masked, "__valid__")).all()
+    assert BAD.isdisjoint(found)
+    assert set(column(masked, "calls")) == {1}
+    for batch in masked:
+        del batch["__valid__"]
+    assert frozen(run(data, epochs=2, on_error="replace")) == frozen(masked)
+
+
+def test_stand_ins_do_not_depend_on_the_ranks_or_the_batches():
+    data = numbers(24).shuffle().map(failing_on(BAD))
+    expected = ids(run(data, on_error="replace"))
+    for world_size in (1, 3):
+        options = {"world_size": world_size, "on_error": "replace"}
+        slices = [run(data.batch(global_size=6), rank=r, **options) for r in range(world_size)]
+        assert column(itertools.chain(*zip(*slices, strict=True)), "id").tolist() == expected
+
+
+def test_stand_ins_never_come_from_held_out_data():
+    train, _ = numbers(100).split([0.2, 0.8])
+    members = ids(run(train))
+    found = ids(run(train.map(failing_on(set(members[1:]))), epochs=2, on_error="replace"))
+    assert found == [members[0]] * 40
+
+
+def test_mask_and_pad_mark_one_field():
+    data = numbers(5).map(failing_on({1})).batch(4, remainder="pad")
+    batches = run(data, on_error="mask")
+    assert column(batches, "__valid__").tolist() == [1, 0, 1, 1, 1, 0, 0, 0]
+
+
+def test_the_run_stops_past_max_errors(twenty, anywhere):
+    data = twenty.map(failing_on(BAD)).batch(2)
+    with fl.Loader(data, on_error="replace", max_errors=2, **anywhere) as loader:
+        batches = []
+        with pytest.raises(fl.FeedlineError, match=r"max_errors=2.*sample (17|3|4).*spoilt"):
+            batches.extend(loader)
+        assert loader.state_dict()["samples"] == 2 * len(batches) <= 16
+
+
+@pytest.mark.parametrize("max_errors", [100, None])
+def test_data_that_is_all_bad_ends_in_an_error(max_errors):
+    data = numbers(300).map(failing_on(range(300))).batch(4)
+    with pytest.raises(fl.FeedlineError, match=r"(max_errors=100|stand in for sample 0).*spoilt"):
+        run(data, on_error="replace", max_errors=max_errors)
+
+
+def test_a_stream_with_no_stand_in_at_hand_leaves_the_sample_out(tmp_path, caplog):
+    data = number_stream(number_files(tmp_path, [1, 1, 1]), open_files=1).map(failing_on({1}))
+    assert ids(run(data, on_error="replace")) == [0, 2]
+    assert "left out sample 0 of" in caplog.text
+
+
+def test_a_bad_child_does_not_take_its_siblings_with_it(caplog):
+    data = numbers(1).flat_map(lambda _: [{"id": n} for n in range(5)]).map(failing_on({3}))
+    samples = run(data, on_error="mask")
+    assert sorted(s["id"] for s in samples if s["__valid__"]) == [0, 1, 2, 4]
+    assert "child 3 of sample 0" in caplog.text
+
+
+def test_a_filter_leaves_out_what_it_cannot_judge(caplog):
+    data = numbers(6).filter(failing_on({3, 4}))
+    assert ids(run(data, on_error="replace")) == [0, 1, 2, 5]
+    assert caplog.text.count("A filter left out") == 2
+    with pytest.raises(fl.FeedlineError, match="max_errors=1"):
+        run(data, on_error="replace", max_errors=1)
+
+
+def test_samples_that_do_not_fit_together_are_never_replaced():
+    data = numbers(4).map(lambda sample: np.zeros(1 + (sample["id"] == 2))).batch(4)
+    with pytest.raises(fl.FeedlineError, match=r"sample 2.*shape"):
+        run(data, on_error="replace")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"on_error": "skip"}, "'raise' or 'replace' or 'mask'"),
+        ({"max_errors": -1}, "max_errors=-1"),
+        ({"on_error": "mask"}, "is not a dict"),
+    ],
+)
+def test_mistakes_are_refused_with_the_fix(options, message):
+    with pytest.raises(fl.FeedlineError, match=message):
+        run(fl.source([1, 2]).batch(2), **options)

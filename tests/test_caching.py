@@ -1,0 +1,109 @@
+"""The stage `cache`."""
+
+import random
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import feedline as fl
+from support import counter, frozen, ids, number_files, number_stream, numbers, read_numbers, run
+
+
+def drawing(name):
+    return lambda sample: {**sample, name: random.random()}
+
+
+def test_stages_before_it_run_once_and_see_the_first_pass(tmp_path, anywhere):
+    noting, noted = counter(tmp_path / "notes")
+    before = numbers(20).map(drawing("before"))
+    data = before.map(noting).cache().shuffle().map(drawing("after")).batch(20)
+    with fl.Loader(data, **anywhere) as loader:
+        first = loader.batch_at(0, epoch=5)
+        batches = [first, *loader, *loader]
+    assert noted() == list(range(20))
+    expected = sorted((sample["id"], sample["before"]) for sample in run(before))
+    assert all(sorted(zip(b["id"], b["before"], strict=True)) == expected for b in batches)
+    assert len({draw for batch in batches for draw in batch["after"]}) == 60
+    assert frozen(batches[1:]) == frozen(run(data, epochs=2))
+
+
+def test_it_keeps_types_and_is_safe_from_changes_in_place():
+    def change(sample):
+        sample["array"] += 1
+        return {"array": sample["array"], "mode": sample["picture"].mode}
+
+    data = fl.source([{"array": np.zeros(2), "picture": Image.new("L", (2, 2))}]).cache()
+    expected = {"array": np.ones(2), "mode": "L"}
+    assert frozen(run(data.map(change).repeat(3))) == frozen([expected] * 3)
+
+
+def test_it_outlives_a_loader_only_under_a_name_and_for_the_same_data(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / "cache"))
+
+    def values(data, version, name, **options):
+        return [
+            s["value"] for s in run(data.map(lambda _: {"value": version}).cache(name), **options)
+        ]
+
+    assert values(numbers(2), 1, None, workers=1) + values(numbers(2), 2, None) == [1, 1, 2, 2]
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 1000
+    assert values(numbers(2), 1, "n", workers=1) + values(numbers(2), 2, "n") == [1, 1, 1, 1]
+    assert values(numbers(2), 3, "other") == [3, 3]
+    assert values(fl.arrays({"id": np.ones(2)}), 4, "n") == [4, 4]
+
+
+def test_the_same_bytes_with_the_cache_off(monkeypatch):
+    data = numbers(9).map(drawing("before")).cache().shuffle().map(drawing("after")).batch(4)
+    expected = run(data, epochs=2)
+    monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "0")
+    assert frozen(run(data, epochs=2)) == frozen(expected)
+
+
+def test_after_batch_it_keeps_steps(tmp_path, anywhere):
+    noting, noted = counter(tmp_path / "notes")
+    data = numbers(5).map(noting).map(drawing("sample")).batch(2).map(drawing("before"))
+    data = data.cache().map(drawing("after"))
+    with fl.Loader(data, **anywhere) as loader:
+        batches = [loader.batch_at(step, epoch) for epoch in (0, 1) for step in range(3)]
+    assert noted() == list(range(5))
+    assert len({batch.pop("after") for batch in batches}) == 6
+    assert frozen(batches[:3]) == frozen(batches[3:])
+
+
+def test_a_cached_stream_is_not_read_again(tmp_path):
+    paths, opened = number_files(tmp_path, [8, 0, 10]), []
+
+    def reader(file):
+        opened.append(file.name)
+        return map(drawing("read"), read_numbers(file))
+
+    data = fl.files(paths, reader, stream=fl.Streaming(block_size=4))
+    data = data.flat_map(lambda s: [dict(s)] * (s["id"] % 3)).map(drawing("before"))
+    expected = sorted(tuple(sample.values()) for sample in run(data))
+    opened.clear()
+    samples = run(data.cache().shuffle().map(drawing("after")), epochs=3)
+    assert len(opened) == 3
+    assert len({sample.pop("after") for sample in samples}) == len(samples)
+    assert sorted(tuple(sample.values()) for sample in samples) == sorted(expected * 3)
+
+
+def test_a_named_cache_of_a_stream_notices_a_changed_file(tmp_path):
+    (path,) = number_files(tmp_path, [3])
+    assert ids(run(number_stream(path).cache("changing"))) == [0, 1, 2]
+    path.write_text("7\n8\n9\n")
+    assert ids(run(number_stream(path).cache("changing"))) == [7, 8, 9]
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda d: d.shuffle().cache(), "cache before shuffle"),
+        (lambda d: d.shuffle().batch(2).cache(), "cache before shuffle"),
+        (lambda d: d.cache(3), "name=3"),
+        (lambda d: run(d.map(lambda s: (n for n in s)).cache()), "cannot store a sample"),
+    ],
+)
+def test_mistakes_are_refused_with_the_fix(build, message):
+    with pytest.raises(fl.FeedlineError, match=message):
+        build(numbers(8))

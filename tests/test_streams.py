@@ -1,0 +1,486 @@
+import itertools
+import json
+import os
+import random
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import feedline as fl
+from support import (
+    frozen,
+    ids,
+    number_files,
+    number_stream,
+    numbers,
+    read_numbers,
+    run,
+    wait_until,
+    worker_processes,
+)
+
+SIZES = [13, 0, 30, 7, 8, 1, 21]
+
+
+@pytest.fixture
+def paths(tmp_path):
+    return number_files(tmp_path, SIZES)
+
+
+def with_draw(sample):
+    return {**sample, "draw": random.random()}
+
+
+def first(loader, count):
+    return list(itertools.islice(loader, count))
+
+
+def flat(batches):
+    return [n for batch in ids(batches) for n in batch]
+
+
+def ranks(data, world_size, **options):
+    return [
+        fl.Loader(data, workers=0, rank=rank, world_size=world_size, **options)
+        for rank in range(world_size)
+    ]
+
+
+def global_batches(loaders, count):
+    return [flat(step) for step in zip(*(first(loader, count) for loader in loaders), strict=True)]
+
+
+def saved(loader):
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+def test_an_unshuffled_stream_takes_blocks_of_its_open_files_in_turn(tmp_path):
+    paths = number_files(tmp_path, [6, 5, 2])
+    assert ids(run(number_stream(paths, open_files=1), epochs=2)) == list(range(13)) * 2
+    assert ids(run(number_stream(paths, open_files=2))) == [
+        0,
+        1,
+        2,
+        3,
+        6,
+        7,
+        8,
+        9,
+        4,
+        5,
+        10,
+        11,
+        12,
+    ]
+
+
+def test_golden_order_and_state(paths):
+    """A saved state must lead to the same samples, and the same randomness, in every release."""
+    data = number_stream(paths, open_files=2, lanes=2).shuffle().repeat().map(with_draw).batch(6)
+    state = {
+        "version": 1,
+        "epoch": 0,
+        "samples": 30,
+        "stream": "7f49b22a [2,[0,1],[30,[[0,[0,4,2,6,2132401174,[[6,2,627606846],[2,0,0]]]],"
+        "[1,[0,2,1,7,322025530,[[0,1,3052360533],[4,1,266579890]]]]]]]",
+        "fingerprint": {
+            "seed": 3,
+            "length": 0,
+            "data": "5cc4f3dd83351d0236b6ebb73a43dd19",
+            "order": "stream(open_files=2, block_size=4).shuffle().repeat()",
+            "steps": "",
+        },
+    }
+    with fl.Loader(data, seed=3, workers=0) as loader:
+        loader.load_state_dict(state)
+        batch = next(iter(loader))
+    assert (ids([batch]), batch["draw"][0]) == ([[16, 15, 72, 55, 9, 8]], 0.06909563462179957)
+    assert frozen(batch) == frozen(run(data.take(6), seed=3)[-1])
+
+
+def test_shuffling_mixes_open_files_anew_for_each_pass(paths):
+    data = number_stream(paths, open_files=3).shuffle()
+    order = ids(run(data.repeat(2), epochs=2)) + ids(run(data, seed=1))
+    passes = [order[i : i + 80] for i in range(0, 400, 80)]
+    assert all(sorted(one) == list(range(80)) for one in passes)
+    assert len({frozenset(one[:8]) for one in passes}) > 2
+    assert max(np.mean(np.diff(one) == 1) for one in passes) < 0.4
+
+
+def test_the_same_bytes_anywhere(paths, anywhere):
+    data = (
+        number_stream(paths, open_files=3, lanes=2)
+        .shuffle()
+        .filter(lambda sample: sample["id"] % 7)
+        .flat_map(lambda sample: [sample] * (sample["id"] % 3))
+        .map(lambda sample: {**with_draw(sample), "large": np.full(9000, sample["id"])})
+        .batch(8)
+        .map(lambda batch: {**batch, "noise": np.random.rand()})
+    )
+    batches = run(data, epochs=2, **anywhere)
+    assert frozen(batches) == frozen(run(data, epochs=2))
+    assert sorted(flat(batches)) == [n for n in range(80) if n % 7 for _ in range(n % 3 * 2)]
+    assert len({draw for batch in batches for draw in batch["draw"]}) == len(flat(batches))
+
+
+def test_killed_workers_change_nothing(tmp_path):
+    paths = number_files(tmp_path, [300, 200, 250, 100, 50])
+    data = number_stream(paths, open_files=3).shuffle().map(with_draw).batch(10)
+    with fl.Loader(data, workers=2) as loader:
+        batches = []
+        for step, batch in enumerate(loader):
+            batches.append(batch)
+            if step in (10, 40):
+                for process in wait_until(worker_processes)[: 1 + step // 40]:
+                    process.kill()
+    assert frozen(batches) == frozen(run(data))
+
+
+def test_the_first_batch_reads_only_the_start_of_a_few_files(tmp_path):
+    paths, log = number_files(tmp_path, [5000] * 20), tmp_path / "log"
+
+    def reader(file):
+        for sample in read_numbers(file):
+            with open(log, "a") as notes:
+                notes.write(f"{sample['id']}\n")
+            yield sample
+
+    data = fl.files(paths, reader, stream=fl.Streaming(open_files=3, block_size=16))
+    with fl.Loader(data.shuffle().batch(8), workers=1) as loader:
+        first(loader, 1)
+    read = np.array(log.read_text().split(), int)
+    assert len(set(read // 5000)) == 3
+    assert (read % 5000).max() < 2 * 16
+
+
+@pytest.mark.parametrize("remainder", ["keep", "drop", "pad"])
+@pytest.mark.parametrize("after", [lambda d: d, lambda d: d.take(9).repeat(2).take(14)])
+def test_resuming_at_every_step(paths, remainder, after):
+    data = number_stream(paths, open_files=2, lanes=3).shuffle().map(with_draw)
+    data = after(data.batch(7, remainder=remainder, multiple_of=1 if remainder == "keep" else 5))
+    expected, batches = run(data, epochs=2), []
+    state = saved(fl.Loader(data, workers=0))
+    while state["epoch"] < 2:
+        with fl.Loader(data, workers=0) as loader:
+            loader.load_state_dict(state)
+            assert saved(loader) == state
+            batches += first(loader, 1)
+            state = saved(loader)
+    assert frozen(batches) == frozen(expected)
+
+
+def test_resuming_reopens_only_the_open_files(tmp_path):
+    paths, opened = number_files(tmp_path, [20] * 30), []
+
+    def reader(file):
+        opened.append(file.name)
+        return read_numbers(file)
+
+    data = fl.files(paths, reader, stream=fl.Streaming(2, 4)).shuffle().batch(3)
+    with fl.Loader(data, workers=0) as loader, fl.Loader(data, workers=0) as resumed:
+        first(loader, 150)
+        opened.clear()
+        resumed.load_state_dict(loader.state_dict())
+        first(resumed, 1)
+    assert len(opened) == 2
+
+
+@pytest.mark.parametrize("files", [30, 5])
+@pytest.mark.parametrize("size", [24, 48, 120])
+def test_all_ranks_states_resume_on_any_number_that_divides_the_lanes(tmp_path, files, size):
+    paths = number_files(tmp_path, [11 + n % 5 for n in range(files)])
+    data = number_stream(paths, lanes=24).shuffle().repeat().batch(global_size=size)
+    expected, found, states = global_batches(ranks(data, 1), 9), [], None
+    for world_size in (4, 3, 8):
+        loaders = ranks(data, world_size)
+        for loader in loaders if states else ():
+            loader.load_state_dict(states)
+        found += global_batches(loaders, 3)
+        states = [saved(loader) for loader in loaders]
+    assert found == expected
+
+
+def test_lanes_default_to_the_ranks_and_a_state_keeps_them(paths):
+    data = number_stream(paths).shuffle().repeat().batch(global_size=12)
+    expected, loaders = global_batches(ranks(data, 4), 8), ranks(data, 4)
+    global_batches(loaders, 4)
+    states, loaders = [saved(loader) for loader in loaders], ranks(data, 2)
+    for loader in loaders:
+        loader.load_state_dict(states)
+    assert global_batches(loaders, 4) == expected[4:]
+    with pytest.raises(fl.FeedlineError, match="4 lanes, which 3 ranks cannot share"):
+        ranks(data, 3)[0].load_state_dict(states)
+
+
+def test_a_state_that_lacks_a_lane_replays_and_warns(paths):
+    data = number_stream(paths, lanes=4).shuffle().repeat().batch(global_size=8)
+    (whole,), half = ranks(data, 1), ranks(data, 2)[0]
+    expected = first(whole, 9)
+    first(half, 5)
+    (resumed,) = ranks(data, 1)
+    with pytest.warns(UserWarning, match="read again up to step 5"):
+        resumed.load_state_dict(half.state_dict())
+    assert frozen(first(resumed, 4)) == frozen(expected[5:])
+
+
+def test_a_finite_stream_on_several_ranks_needs_uneven(paths):
+    data = number_stream(paths).shuffle().batch(4)
+    with pytest.raises(fl.FeedlineError, match="uneven=True"):
+        first(ranks(data, 2)[0], 1)
+    for world_size in (2, 7, 9):
+        every = [n for loader in ranks(data, world_size, uneven=True) for n in flat(loader)]
+        assert sorted(every) == list(range(80))
+
+
+def test_an_uneven_stream_resumes_after_one_rank_has_finished(tmp_path):
+    data = number_stream(number_files(tmp_path, [4, 30])).batch(2)
+    loaders = ranks(data, 2, uneven=True)
+    before = [n for loader in loaders for n in flat(first(loader, 5))]
+    (resumed,) = ranks(data, 1)
+    resumed.load_state_dict([saved(loader) for loader in loaders])
+    assert sorted(before + flat(resumed)) == list(range(34))
+
+
+@pytest.mark.parametrize(
+    ("build", "steps"),
+    [
+        (lambda d: d.repeat().batch(4).take(30), 30),
+        (lambda d: d.batch(4, remainder="drop").repeat().take(30), 30),
+        (lambda d: d.repeat().take(96).batch(4), 8),
+        (lambda d: d.repeat().take(95).batch(4, remainder="drop"), 7),
+        (lambda d: d.repeat().take(95).batch(4, remainder="pad", multiple_of=3), 9),
+        (lambda d: d.repeat().take(30), 10),
+    ],
+)
+def test_an_endless_stream_that_is_cut_has_equal_known_steps(paths, build, steps):
+    for loader in ranks(build(number_stream(paths).shuffle()), 3):
+        assert len(loader) == len(list(loader)) == steps
+        assert loader.epoch == 1
+
+
+STAGES = st.lists(
+    st.tuples(st.sampled_from(["take", "skip"]), st.integers(0, 30))
+    | st.tuples(st.just("repeat"), st.integers(1, 3)),
+    max_size=3,
+)
+ON_LISTS = {"take": lambda x, n: x[:n], "skip": lambda x, n: x[n:], "repeat": lambda x, n: x * n}
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.integers(0, 9), min_size=1, max_size=4),
+    STAGES,
+    st.integers(1, 7),
+    STAGES,
+    st.integers(0, 10),
+)
+def test_stages_and_a_resume_agree_with_lists(tmp_path_factory, sizes, before, size, after, stop):
+    data = number_stream(number_files(tmp_path_factory.mktemp("s"), sizes), open_files=1)
+    expected = list(range(sum(sizes)))
+    for name, n in before:
+        data, expected = getattr(data, name)(n), ON_LISTS[name](expected, n)
+    data = data.batch(size)
+    expected = [expected[i : i + size] for i in range(0, len(expected), size)]
+    for name, n in after:
+        data, expected = getattr(data, name)(n), ON_LISTS[name](expected, n)
+    with fl.Loader(data, workers=0) as loader, fl.Loader(data, workers=0) as resumed:
+        batches = first(loader, stop)
+        resumed.load_state_dict(saved(loader))
+        assert ids(batches + (list(resumed) if resumed.epoch == 0 else [])) == expected
+
+
+def test_the_epoch_advances_with_the_last_batch_and_batch_at_replays(paths, anywhere):
+    data = number_stream(paths).shuffle().batch(20)
+    with fl.Loader(data, **anywhere) as loader:
+        seen = [(loader.epoch, batch, loader.batch_at(step)) for step, batch in enumerate(loader)]
+        assert [epoch for epoch, _, _ in seen] == [0, 0, 0, 1]
+        assert all(frozen(batch) == frozen(again) for _, batch, again in seen)
+        with pytest.raises(fl.FeedlineError, match="past the end"):
+            loader.batch_at(4)
+
+
+def test_pad_and_drop(tmp_path):
+    data = number_stream(number_files(tmp_path, [5]))
+    padded = run(data.batch(2, remainder="pad", multiple_of=2))
+    assert ids(padded) == [[0, 1], [2, 3], [4, 4], [4, 4]]
+    assert [b["__valid__"].tolist() for b in padded] == [[1, 1], [1, 1], [1, 0], [0, 0]]
+    assert ids(run(data.batch(2, remainder="drop"), epochs=2)) == [[0, 1], [2, 3]] * 2
+    with pytest.raises(fl.FeedlineError, match="multiple_of does not divide"):
+        run(data.batch(2, multiple_of=2))
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_file_that_reads_differently_the_second_time_is_an_error(tmp_path, steps):
+    (path,) = number_files(tmp_path, [40])
+    data = number_stream(path).batch(2)
+    with fl.Loader(data, workers=0) as loader, fl.Loader(data, workers=0) as resumed:
+        first(loader, steps)
+        resumed.load_state_dict(loader.state_dict())
+        path.write_text("99\n" + path.read_text())
+        with pytest.raises(fl.FeedlineError, match=r"000\.txt gave other records"):
+            first(resumed, 1)
+
+
+def test_states_of_other_streams_are_refused(paths):
+    def load(data, state):
+        fl.Loader(data.batch(2), workers=0).load_state_dict(state)
+
+    with fl.Loader(number_stream(paths, lanes=1).batch(2), workers=0) as loader:
+        early, _, state = loader.state_dict(), first(loader, 3), loader.state_dict()
+    for data, given_state, message in [
+        (number_stream(paths, block_size=5), state, "block_size=4.*block_size=5"),
+        (number_stream(paths[::-1]), state, "same files in the same order"),
+        (number_stream(paths, lanes=2), state, "different numbers of lanes"),
+        (number_stream(paths), {**state, "samples": 4}, "not a loader's state"),
+        (number_stream(paths), [early, state], "different moments"),
+    ]:
+        with pytest.raises(fl.FeedlineError, match=message):
+            load(data, given_state)
+
+
+def test_a_readers_draws_repeat_and_its_reused_object_is_copied(paths, anywhere):
+    def reader(file):
+        sample = {}
+        for line in file:
+            sample.update(id=int(line), draw=random.random())
+            yield sample
+
+    data = fl.files(paths, reader, stream=fl.Streaming(block_size=4, lanes=8))
+    samples = run(data, epochs=2, **anywhere)
+    assert samples == run(data, epochs=2)
+    assert sorted(ids(samples)) == sorted(list(range(80)) * 2)
+    assert len({sample["draw"] for sample in samples}) == 160
+
+
+def test_a_readers_error_names_the_file_and_is_never_replaced(paths):
+    paths[2].write_text("1\n2\nthree\n")
+    with pytest.raises(fl.FeedlineError, match=r"002\.txt, after 2 samples.*ValueError"):
+        run(number_stream(paths), on_error="replace")
+
+
+def test_a_dataset_of_names_passes_on_its_shuffle_and_repeat(paths, tmp_path, anywhere):
+    names = fl.source([path.name for path in paths]).map(lambda name: f"{tmp_path}/{name}")
+    expected = run(number_stream(paths).shuffle().repeat(2))
+    assert run(number_stream(names.shuffle().repeat(2)), **anywhere) == expected
+    with pytest.raises(fl.FeedlineError, match="pipe:"):
+        run(number_stream(fl.source([f"pipe:touch {tmp_path}/ran"])))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_pipes_are_streams_and_a_failed_command_is_an_error(anywhere):
+    assert ids(run(number_stream("pipe:seq 0 9"), **anywhere)) == list(range(10))
+    with pytest.raises(fl.FeedlineError, match="3"):
+        run(number_stream("pipe:seq 0 1; exit 3"), **anywhere)
+
+
+def test_open_files_are_bounded_and_closed(tmp_path):
+    data = number_stream(number_files(tmp_path, [9] * 100), open_files=3).shuffle()
+    before = len(os.listdir("/proc/self/fd"))
+    with fl.Loader(data, workers=0) as loader:
+        most = max(len(os.listdir("/proc/self/fd")) for _ in itertools.islice(loader, 850))
+    assert before < most <= before + 6
+    assert len(os.listdir("/proc/self/fd")) <= before
+
+
+def test_flat_map_makes_indexed_data_a_stream(anywhere):
+    def children(sample):
+        for child in range(sample["id"] % 3):
+            yield {"id": sample["id"] * 10 + child}
+
+    expected = [n * 10 + child for n in range(50) for child in range(n % 3)]
+    assert ids(run(numbers(50).flat_map(children), **anywhere)) == expected
+    for data in (
+        numbers(50).shuffle().flat_map(children),
+        numbers(50).flat_map(children).shuffle(),
+    ):
+        one, two = ids(run(data.batch(100), epochs=2))
+        assert sorted(one) == sorted(two) == expected
+        assert expected != one != two
+    endless = numbers(50).repeat().flat_map(children).take(2 * len(expected))
+    assert ids(run(endless)) == expected * 2
+
+
+@pytest.mark.parametrize("length", [2, 50])
+def test_flat_map_deals_indexed_data_to_the_ranks(length):
+    data = numbers(length).flat_map(lambda sample: [sample, sample])
+    every = [n for loader in ranks(data, 4, uneven=True) for n in ids(loader)]
+    assert sorted(every) == sorted([*range(length)] * 2)
+
+
+def test_split_is_disjoint_and_fixed(tmp_path):
+    data = number_stream(number_files(tmp_path, [500, 300, 200]), block_size=64)
+    train, held = data.split([0.8, 0.2])
+    members = sorted(ids(run(held)))
+    assert 150 < len(members) < 250
+    assert sorted(ids(run(fl.concat([train]).shuffle(), seed=9)) + members) == list(range(1000))
+    assert 0.35 < len(run(held.split([0.5, 0.5])[0])) / len(members) < 0.65
+
+
+def test_concat_of_streams(paths):
+    one, two = number_stream(paths[:3], open_files=1), number_stream(paths[3:], open_files=1)
+    negated = two.map(lambda sample: {"id": -sample["id"]})
+    assert ids(run(fl.concat([one.take(3), negated]))) == [0, 1, 2, *range(-43, -80, -1)]
+    mixed = ids(run(fl.concat([one, negated]).shuffle(), epochs=12))
+    assert sorted(map(abs, mixed[:80])) == list(range(80))
+    assert min(mixed[::80]) < 0 <= max(mixed[::80])
+
+
+def held_up_by(path, which):
+    def wait(sample):
+        while sample["id"] == which and not path.exists():
+            time.sleep(0.01)
+        return sample
+
+    return wait
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_unordered_hands_over_what_is_ready(tmp_path, is_stream):
+    data = number_stream(number_files(tmp_path, [20] * 4)) if is_stream else numbers(80)
+    data = data.map(held_up_by(tmp_path / "go", 0)).batch(4)
+    with fl.Loader(data, workers=2, ordered=False) as loader:
+        batches = []
+        for batch in loader:
+            batches.append(batch)
+            (tmp_path / "go").touch()
+        assert batches[0]["id"][0] != 0
+        assert sorted(flat(batches)) == sorted(flat(loader)) == list(range(80))
+        with pytest.raises(fl.FeedlineError, match="ordered=False has no state"):
+            loader.state_dict()
+
+
+def test_an_unordered_loader_does_not_guess_after_an_error():
+    data = numbers(8).map(lambda sample: 1 // (int(sample["id"]) - 5)).batch(2)
+    with fl.Loader(data, workers=0, ordered=False) as loader:
+        batches = iter(loader)
+        with pytest.raises(fl.FeedlineError, match="ZeroDivisionError"):
+            list(batches)
+        with pytest.raises(fl.FeedlineError, match="cannot tell which samples"):
+            next(batches)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (len, "no length"),
+        (lambda d: d.take(3).shuffle(), "Call shuffle first"),
+        (lambda d: d.skip(3).filter(bool), "Call filter first"),
+        (lambda d: fl.concat([d.repeat(2), d]).shuffle(), "Call shuffle first"),
+        (lambda d: d.shuffle(window_files=2), "open_files"),
+        (lambda d: d.batch(2).cache(), "cache before batch"),
+        (lambda d: fl.concat([d, numbers(3)]), "stream=True"),
+        (lambda d: run(d.filter(lambda s: False).repeat()), "nothing to repeat"),
+        (lambda d: run(d.flat_map(lambda s: s)), "returned dict, not a list"),
+        (lambda d: run(d.map(lambda s: np.zeros(s["id"])).batch(2)), "batch 0: row 1.*shape"),
+        (lambda d: fl.Streaming(open_files=0), "open_files=0"),
+        (lambda d: fl.files("a", read_numbers, stream="yes"), "stream='yes'"),
+        (lambda d: fl.files("a", "text"), "needs a function"),
+        (lambda d: run(number_stream(numbers(3))), "Map each sample to one str"),
+    ],
+)
+def test_mistakes_are_refused_with_the_fix(paths, build, message):
+    with pytest.raises(fl.FeedlineError, match=message):
+        build(number_stream(paths))
