@@ -1,0 +1,167 @@
+"""What other files say of a file of records, and so spare its scan at the start.
+
+A claim travels in its part's note. It is checked, and the index is had, when a worker first reads
+the file.
+"""
+
+import functools
+import hashlib
+import logging
+import zlib
+
+import msgspec
+from msgspec.structs import replace
+
+from feedline.core.errors import FeedlineError
+from feedline.formats import dali, index_file
+from feedline.formats.base import Format, index_table
+from feedline.pipeline.request import Part
+from feedline.sources.contents import identity, probe
+from feedline.sources.scans import Index, described, glance, scan
+from feedline.storage import tables
+from feedline.storage.files import File, changed_error, read_files, read_ranges, shown, stat
+from feedline.storage.tables import Table
+
+log = logging.getLogger("feedline")
+
+
+class Counted(msgspec.Struct, frozen=True, array_like=True, tag=0):
+    """The number of records, from TFDS or wids."""
+
+    count: int
+    size: int | None
+    origin: str  # For messages.
+
+
+class Offsets(msgspec.Struct, frozen=True, array_like=True, tag=1):
+    """There may be a DALI index beside the file."""
+
+    convention: int  # Which of `dali.index_names`.
+    version: str = ""
+
+
+class Shared(msgspec.Struct, frozen=True, array_like=True, tag=2):
+    """The file's entry in what `feedline index` wrote, with its table's offset in that file."""
+
+    entry: index_file.Entry
+
+
+Claim = Counted | Offsets | Shared
+
+
+class _UnfitError(Exception):
+    pass
+
+
+def survey(
+    claim: Claim, format: Format, file: File, index: str | None
+) -> tuple[Claim, int, bytes, bool] | None:
+    """The claim, the count, the digest and whether it is compressed; or None if a scan must say."""
+    if isinstance(claim, Shared):
+        if claim.entry.size != file.size:
+            cause = f"it has {file.size:,} bytes, not {claim.entry.size:,}"
+            raise _not_indexed(file, index, cause)
+        return claim, claim.entry.count, claim.entry.digest, claim.entry.packed
+    if isinstance(claim, Counted):
+        if claim.size not in (None, file.size):
+            raise _stale(file, claim, f"{claim.size:,} bytes", f"{file.size:,}")
+        count = claim.count
+    elif side := stat_if_there(dali.index_names(file.path)[claim.convention]):
+        claim = replace(claim, version=f"{side.size} {side.version}")
+        count = found.records if (found := _from_offsets(claim, file)) else 0
+    else:
+        return None
+    if count <= 0:  # Such a file would never be read, so a wrong count would never be found.
+        return None
+    ends, is_packed = glance(format, file)
+    return claim, count, _digest(count, ends), is_packed
+
+
+def honour(
+    claim: Claim, format: Format, part: Part, file: File, index: str | None, copy_remote: bool
+) -> Index:
+    """The index of a file that was not scanned at the start, if the claim about it holds."""
+    if isinstance(claim, Shared):
+        assert index is not None
+        key = f"{format.name} table {claim.entry.table_checksum} for {identity(file)}"
+        fetch = functools.partial(_shared_table, claim.entry, file, index)
+        return Index.of(file, tables.load_or_build(f"{key} {claim.entry.probe.hex()}", fetch))
+    if _digest(part.count, glance(format, file)[0]) != part.digest:
+        raise changed_error(file.path)
+    found = _from_offsets(claim, file) if isinstance(claim, Offsets) else None
+    found = found or scan(format, file, copy_remote)
+    if found.records == part.count:
+        return found
+    if isinstance(claim, Counted):
+        raise _stale(file, claim, f"{claim.count:,} records", f"{found.records:,}")
+    raise changed_error(dali.index_names(file.path)[claim.convention])
+
+
+def stat_if_there(path: str) -> File | None:
+    try:
+        return stat(path)
+    except FeedlineError:  # Many servers answer "forbidden" for a name that they do not have.
+        return None
+
+
+def _digest(count: int, ends: bytes) -> bytes:
+    # It must not depend on whether this host happens to have scanned the file.
+    return hashlib.sha256(b"%d %b" % (count, ends)).digest()[:16]
+
+
+def _from_offsets(claim: Offsets, file: File) -> Index | None:
+    path = dali.index_names(file.path)[claim.convention]
+
+    def build() -> Table:
+        if not stat_if_there(path):  # This host has only the records.
+            raise _UnfitError
+        if (bounds := dali.read_bounds(read_files([path])[0], file.size)) is None:
+            log.warning(
+                "%s does not fit %s, which is scanned instead. Write it again, or remove it.",
+                shown(path),
+                shown(file.path),
+            )
+            return {"count": index_table(0, b"")["count"]}
+        return described(index_table(len(bounds) - 1, bytes(16), bounds=bounds), None, file.size)
+
+    try:
+        table = tables.load_or_build(f"offsets {claim.version} for {identity(file)}", build)
+    except _UnfitError:
+        return None
+    return Index.of(file, table) if "bounds" in table else None
+
+
+def _shared_table(entry: index_file.Entry, file: File, index: str) -> Table:
+    if probe(file).digest != entry.probe:
+        raise _not_indexed(file, index, "its contents differ")
+    try:
+        data = _read_table(entry, _last_seen(index))
+    except FeedlineError:  # It may have been written again, with the same table in the same place.
+        _last_seen.cache_clear()
+        data = _read_table(entry, _last_seen(index))
+    if zlib.crc32(data) != entry.table_checksum or (table := tables.deserialise(data)) is None:
+        raise index_file.damaged_error(shown(index))
+    return table
+
+
+def _read_table(entry: index_file.Entry, index: File) -> bytes:
+    if entry.table_offset + entry.table_size > index.size:
+        raise index_file.damaged_error(shown(index.path))
+    return read_ranges([(index, entry.table_offset, entry.table_size)])[0]
+
+
+_last_seen = functools.lru_cache(maxsize=64)(stat)
+
+
+def _not_indexed(file: File, index: str | None, cause: str) -> FeedlineError:
+    return FeedlineError(
+        f"{shown(file.path)} is not the file that the index {shown(index or '')} describes: "
+        f"{cause}. Copy the file again, or write the index again with `feedline index`."
+    )
+
+
+def _stale(file: File, claim: Counted, said: str, found: str) -> FeedlineError:
+    return FeedlineError(
+        f"{claim.origin} says that {shown(file.path)} has {said}, but it has {found}. Copy the "
+        f"file again; or if it is sound, correct {claim.origin} or do without it."
+    )

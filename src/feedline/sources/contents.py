@@ -1,0 +1,241 @@
+"""The bytes in a file, which may be compressed or remote: in order, or from any place."""
+
+import contextlib
+import functools
+import hashlib
+import io
+import itertools
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO, NamedTuple
+
+from feedline.core.settings import cache_folder, cache_limit, size_text
+from feedline.sources.recent import Recent
+from feedline.storage.cache import local_copy
+from feedline.storage.compression import unpacked
+from feedline.storage.files import (
+    File,
+    changed_error,
+    in_parallel,
+    is_remote,
+    open_file,
+    read_ranges,
+    stat,
+)
+
+Ranges = Sequence[tuple[int, int]]  # Offsets and sizes.
+
+HEAD_BYTES = 512
+_PROBE_BYTES = 16 * 1024  # At each end. That is more than the zeros that end a tar.
+_CHUNK_BYTES = 1 << 20
+# A copy that is evicted this often, each time within so many blocks of its last use, does not fit
+# beside the others that are in use. To make it again and again would cost more than to do without.
+_EVICTIONS, _BLOCKS = 2, 64
+
+log = logging.getLogger("feedline")
+
+_blocks = itertools.count()
+_uses: Recent[tuple[int, int]] = Recent(4096)  # Of a copy: the last block, and its evictions.
+_readers: Recent[BinaryIO] = Recent(8)  # Compressed files with no copy, where they were left.
+
+
+class Contents(NamedTuple):
+    file: File
+    compression: str | None
+    size: int  # Unpacked.
+
+
+class Probe(NamedTuple):
+    digest: bytes
+    head: bytes
+
+
+def identity(file: File) -> str:
+    """One version of one file, by whatever link it is reached."""
+    location = file.path if is_remote(file.path) else os.path.realpath(file.path)
+    return f"{file.size} {file.version} {location}"
+
+
+def read_head(file: File, size: int = HEAD_BYTES) -> bytes:
+    return read_ranges([(file, 0, min(size, file.size))])[0]
+
+
+def probe(file: File) -> Probe:
+    """A digest of a file's size and its two ends, which tells files apart at little cost."""
+    first = min(_PROBE_BYTES, file.size)
+    last = min(_PROBE_BYTES, file.size - first)
+    head, tail = read_ranges([(file, 0, first), (file, file.size - last, last)])
+    return Probe(hashlib.sha256(b"%d %b%b" % (file.size, head, tail)).digest()[:16], head)
+
+
+def open_in_order(
+    path: str, compression: Callable[[bytes], str | None], head_size: int = HEAD_BYTES
+) -> BinaryIO:
+    """Any file or pipe, unpacked as `compression` says of its first bytes."""
+    file = open_file(path)
+    try:
+        head = file.read(head_size)
+        if file.seekable():
+            file.seek(0)
+        else:
+            file = io.BufferedReader(_Rejoined(head, file))
+        return unpacked(file, kind, path) if (kind := compression(head)) else file
+    except BaseException:
+        file.close()
+        raise
+
+
+@contextlib.contextmanager
+def open_to_scan(file: File, compression: str | None, copy_remote: bool) -> Iterator[BinaryIO]:
+    """The contents, by way of the cache if they must be unpacked, so that that is done once."""
+    opener = functools.partial(_open, file, compression)
+    with contextlib.ExitStack() as stack:
+        copy = None
+        if compression or (copy_remote and is_remote(file.path)):
+            copy = stack.enter_context(local_copy(_copy_key(file, compression), opener, file.size))
+        yield copy or stack.enter_context(opener())
+    if not is_remote(file.path):
+        _refuse_a_change(file)
+
+
+def size_at_end(stream: BinaryIO) -> int:
+    if stream.seekable():
+        return stream.seek(0, os.SEEK_END)
+    while stream.read(_CHUNK_BYTES):
+        pass
+    return stream.tell()
+
+
+def read_contents(
+    wanted: Sequence[tuple[Contents, Ranges]], copy_remote: bool
+) -> list[list[bytes]]:
+    """The bytes of each file's ranges. A file that is no longer that version is refused."""
+    block, results = next(_blocks), {}
+    uncopied = []
+    for number, (contents, ranges) in enumerate(wanted):
+        if contents.compression or is_remote(contents.file.path):
+            if (chunks := _from_copy(contents, ranges, block, make=False)) is not None:
+                results[number] = chunks
+            elif contents.compression or copy_remote:
+                uncopied.append(number)
+
+    def copy_and_read(number: int) -> None:
+        contents, ranges = wanted[number]
+        if (chunks := _from_copy(contents, ranges, block, make=True)) is not None:
+            results[number] = chunks
+        elif contents.compression:
+            results[number] = _in_one_pass(contents, ranges)
+
+    in_parallel(copy_and_read, uncopied)
+    rest = [(n, each.file, ranges) for n, (each, ranges) in enumerate(wanted) if n not in results]
+    found = iter(read_ranges([(file, *span) for _, file, ranges in rest for span in ranges]))
+    for number, _, ranges in rest:
+        results[number] = list(itertools.islice(found, len(ranges)))
+    return [results[number] for number in range(len(wanted))]
+
+
+def _from_copy(contents: Contents, ranges: Ranges, block: int, make: bool) -> list[bytes] | None:
+    file, compression, size = contents
+    if compression and not is_remote(file.path):
+        _refuse_a_change(file)
+    key = _copy_key(file, compression)
+    history = (cache_folder(), key)
+    last_block, evictions = _uses.get(history) or (0, -1)
+    if block - last_block > _BLOCKS:
+        evictions = -1
+    evictions += make
+    opener = functools.partial(_open, file, compression)
+    with local_copy(key, opener if make and evictions < _EVICTIONS else None, size) as copy:
+        if make or copy:
+            _uses.put(history, (block, max(evictions, 0)))
+        if copy is None or os.fstat(copy.fileno()).st_size != size:
+            return None
+        return [_read_at(copy, *span) for span in ranges]
+
+
+def _read_at(copy: BinaryIO, offset: int, size: int) -> bytes:
+    if len(data := os.pread(copy.fileno(), size, offset)) == size:
+        return data
+    copy.seek(offset)  # One call reads at most 2 GiB.
+    return copy.read(size)
+
+
+def _in_one_pass(contents: Contents, ranges: Ranges) -> list[bytes]:
+    """The reader stays open, so a file that is read in order is still unpacked only once."""
+    _warn_no_room(str(cache_folder()), cache_limit())
+    rows = sorted(range(len(ranges)), key=ranges.__getitem__)
+    chunks = [b""] * len(ranges)
+    reader = _readers.pop(contents.file)
+    if reader and rows and reader.tell() > ranges[rows[0]][0]:
+        reader.close()
+        reader = None
+    reader = reader or _open(contents.file, contents.compression)
+    try:
+        start, held = reader.tell(), b""  # Ranges may repeat or overlap.
+        for row in rows:
+            offset, size = ranges[row]
+            while (gap := offset - reader.tell()) > 0 and reader.read(min(gap, _CHUNK_BYTES)):
+                pass
+            start, held = offset, held[offset - start :]
+            held += reader.read(max(0, size - len(held)))
+            if len(held) < size:
+                raise changed_error(contents.file.path)
+            chunks[row] = held[:size]
+    except BaseException:
+        reader.close()
+        raise
+    if displaced := _readers.put(contents.file, reader):
+        displaced.close()
+    return chunks
+
+
+def _open(file: File, compression: str | None) -> BinaryIO:
+    stream = open_file(file.path)
+    try:
+        _refuse_a_change(file)  # From here on the open file notices.
+    except BaseException:
+        stream.close()
+        raise
+    return unpacked(stream, compression, file.path) if compression else stream
+
+
+def _refuse_a_change(file: File) -> None:
+    if stat(file.path) != file:
+        raise changed_error(file.path)
+
+
+@functools.lru_cache(maxsize=1024)
+def _copy_key(file: File, compression: str | None) -> str:
+    return f"{compression or 'plain'} contents of {identity(file)}"
+
+
+@functools.cache
+def _warn_no_room(folder: str, limit: int) -> None:
+    log.warning(
+        "The compressed files in use do not fit unpacked in the cache %s, of %s, so reading them "
+        "out of order is slow. Raise FEEDLINE_CACHE_SIZE, read fewer at a time with "
+        "shuffle(window_files=N), or pass stream=True.",
+        folder,
+        size_text(limit),
+    )
+
+
+class _Rejoined(io.RawIOBase):
+    """A file that cannot seek, with the bytes that were taken from its start put back."""
+
+    def __init__(self, head: bytes, rest: BinaryIO) -> None:
+        self._head, self._rest = io.BytesIO(head), rest
+        self._read = getattr(rest, "read1", rest.read)  # Takes what a pipe has, without waiting.
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._head.read(len(buffer)) or self._read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        super().close()
+        self._rest.close()

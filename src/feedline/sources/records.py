@@ -1,0 +1,156 @@
+"""Files of records in any `Format`, read by index or as a stream."""
+
+import functools
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from feedline.core.errors import UsageError
+from feedline.core.nested import Columns
+from feedline.formats.base import Format
+from feedline.formats.tfrecord import TFRecords
+from feedline.pipeline.dataset import Dataset
+from feedline.pipeline.request import Part
+from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
+from feedline.sources import claims, scans, side_files
+from feedline.sources.contents import open_in_order, read_contents
+from feedline.sources.names import Files, Names, from_files
+from feedline.sources.recent import file_edition, for_files, remember, with_known_files
+from feedline.sources.scans import Index
+from feedline.storage import listing
+from feedline.storage.files import File, changed_error, shown, stat
+
+
+def record_files(
+    files: Files,
+    format: Format,
+    *,
+    stream: bool | Streaming = False,
+    index: listing.PathLike | None = None,
+) -> Dataset:
+    index_path = None if index is None else listing.absolute(index)
+
+    def make_source(names: Names, streaming: Streaming | None) -> Source:
+        if streaming and index_path:
+            raise UsageError(
+                f"Got index={shown(index_path)!r} for a stream, which reads in order and uses no "
+                "index. Leave out one of index= and stream=; a pipe is always a stream."
+            )
+        return RecordFiles(names, format, streaming, index_path)
+
+    return from_files(files, stream, make_source)
+
+
+class _Note(msgspec.Struct, frozen=True, array_like=True):
+    format: str  # So that what is remembered of one file read in two ways is kept apart.
+    claim: claims.Claim | None = None
+    size: int = 0  # With `version`, it spares other workers a request.
+    version: str = ""
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(_Note).decode
+
+
+@dataclass(frozen=True, eq=False)
+class RecordFiles(Source):
+    names: Names
+    format: Format
+    streaming: Streaming | None = None
+    index: str | None = None
+    thorough: bool = False  # Check every claim at the start, and so have every file's index.
+
+    def list_parts(self) -> list[Listed]:
+        found = side_files.data_files(self.names.resolve(self.format.suffixes), self.format)
+        paths = [path for path, _ in found if path != self.index]
+        said: Sequence[claims.Claim | None]
+        if self.streaming:
+            return [Listed(path) for path in paths]
+        if self.index:
+            said = side_files.in_index(paths, self.format, self.index)
+        elif isinstance(self.format, TFRecords):
+            said = side_files.beside(paths)
+        else:
+            said = [claim for _, claim in found]
+        return [
+            Listed(path, _encode(_Note(self.format.name, claim)))
+            for path, claim in zip(paths, said, strict=True)
+        ]
+
+    def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
+        scan_one = functools.partial(self._scan, costly=costly)
+        return for_files(scan_one, parts, [part.path for part in parts])
+
+    def fetch(self, places: Places) -> list[Any]:
+        groups = places.by_part()
+        numbers = [[number for _, number in wanted] for _, wanted in groups]
+
+        def read(indexes: list[Index]) -> list[Any]:
+            wanted = [
+                (index.contents, self.format.ranges(index.table, each))
+                for index, each in zip(indexes, numbers, strict=True)
+            ]
+            records: list[Any] = [None] * len(places)
+            for (_, rows), index, each, chunks in zip(
+                groups, indexes, numbers, read_contents(wanted, places.whole_files), strict=True
+            ):
+                cut = self.format.cut(index.table, each, chunks, shown(index.contents.file.path))
+                for (row, _), record in zip(rows, cut, strict=True):
+                    records[row] = record
+            return records
+
+        learn = functools.partial(self.index_of, copy_remote=places.whole_files)
+        return with_known_files([part for part, _ in groups], scanned_as, learn, read)
+
+    def records(self, part: Part, key: int) -> Generator[Any, None, None]:
+        with open_in_order(part.path, self.format.compression) as file:
+            yield from self.format.records(file, shown(part.path))
+
+    def parse(self, records: Any) -> Columns:
+        return self.format.parse(records)
+
+    def describe(self, part: Part, index: int, record: Any) -> str:
+        return f"{self.format.describe(index, record)} of {shown(part.path)}"
+
+    def edition(self, part: Part) -> bytes:
+        return file_edition(self, part.path) if self.streaming else part.digest
+
+    def index_of(self, part: Part, file: File, copy_remote: bool = False) -> Index:
+        """The index of this worker's file, if that is the file that was scanned."""
+        if claim := _decode(part.note).claim:
+            return claims.honour(claim, self.format, part, file, self.index, copy_remote)
+        index = scans.scan(self.format, file, copy_remote)
+        if index.digest != part.digest:
+            raise changed_error(part.path)
+        return index
+
+    def scan_size(self, part: Part) -> int:
+        """The bytes that a scan of a listed part would read, from any place."""
+        file, claim = stat(part.path), _decode(part.note).claim
+        return 0 if claim or scans.cached(self.format, file) else file.size
+
+    def _scan(self, part: Part, costly: bool) -> Scanned | int:
+        file, claim = stat(part.path), _decode(part.note).claim
+        index = None
+        if claim and (surveyed := claims.survey(claim, self.format, file, self.index)):
+            claim, count, digest, is_packed = surveyed
+        elif index := (scans.scan if costly else scans.scan_if_cheap)(self.format, file):
+            claim, count, digest = None, index.records, index.digest
+            is_packed = index.contents.compression is not None
+        else:
+            return file.size
+        note = _encode(_Note(self.format.name, claim, file.size, file.version))
+        part = replace(part, count=count, digest=digest, note=note)
+        if index:  # With the cache off, this is the only copy.
+            remember(part, file, index)
+        elif self.thorough:
+            self.index_of(part, file)
+        return Scanned(count, digest, note, file.size if is_packed else 0)
+
+
+def scanned_as(part: Part) -> File:
+    note = _decode(part.note)
+    return File(part.path, note.size, note.version)

@@ -1,0 +1,83 @@
+"""A file's index, made by reading the file once and kept in the cache."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.formats.base import Format
+from feedline.sources.contents import (
+    HEAD_BYTES,
+    Contents,
+    identity,
+    open_to_scan,
+    probe,
+    read_head,
+    size_at_end,
+)
+from feedline.storage import tables
+from feedline.storage.files import File, is_remote, shown
+from feedline.storage.tables import Table
+
+
+class Index(NamedTuple):
+    contents: Contents
+    table: Table  # The format's own, and what `described` adds.
+
+    @classmethod
+    def of(cls, file: File, table: Table) -> "Index":
+        compression = table["compression"].tobytes().decode() or None
+        return cls(Contents(file, compression, table["unpacked_size"].item()), table)
+
+    @property
+    def records(self) -> int:
+        return int(self.table["count"].item())
+
+    @property
+    def digest(self) -> bytes:
+        return self.table["digest"].tobytes()
+
+
+def described(table: Table, compression: str | None, size: int) -> Table:
+    name = np.frombuffer((compression or "").encode(), np.uint8)
+    return {**table, "compression": name, "unpacked_size": np.array([size], "<i8")}
+
+
+def cached(format: Format, file: File) -> Index | None:
+    table = tables.load(_key(format, file))
+    return None if table is None else Index.of(file, table)
+
+
+def scan_if_cheap(format: Format, file: File) -> Index | None:
+    """None if the file would have to be downloaded or unpacked."""
+    if index := cached(format, file):
+        return index
+    if is_remote(file.path) or format.compression(read_head(file)):
+        return None
+    return scan(format, file)
+
+
+def scan(format: Format, file: File, copy_remote: bool = False) -> Index:
+    def build() -> Table:
+        compression = format.compression(read_head(file))
+        with open_to_scan(file, compression, copy_remote) as stream:
+            table = format.index(stream, shown(file.path))
+            return described(table, compression, size_at_end(stream) if compression else file.size)
+
+    return Index.of(file, tables.load_or_build(_key(format, file), build))
+
+
+def glance(format: Format, file: File) -> tuple[bytes, bool]:
+    """The digest of a file's ends, and whether it is compressed: what is known with no scan."""
+
+    def build() -> Table:
+        digest, head = probe(file)
+        is_packed = format.compression(head[:HEAD_BYTES]) is not None
+        return {"digest": np.frombuffer(digest, np.uint8), "packed": np.array([is_packed])}
+
+    key = f"{format.name} probe of {identity(file)}"
+    table = tables.load_or_build(key, build) if is_remote(file.path) else build()
+    return table["digest"].tobytes(), table["packed"].item()
+
+
+def _key(format: Format, file: File) -> str:
+    return f"{format.name} index of {identity(file)}"
