@@ -1,0 +1,262 @@
+"""Windows of a fixed length, cut from files of text or tokens."""
+
+import functools
+import hashlib
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, BinaryIO
+
+import msgspec
+import numpy as np
+from numpy.typing import DTypeLike
+
+from feedline.core.buffers import Array
+from feedline.core.errors import FeedlineError, UsageError, whole_number
+from feedline.core.nested import NUMERIC_KINDS, Columns
+from feedline.formats import items, npy
+from feedline.formats.items import DType, Items
+from feedline.pipeline.dataset import Dataset
+from feedline.pipeline.reorder import Draw
+from feedline.pipeline.request import Part
+from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
+from feedline.sources import contents
+from feedline.sources.contents import Contents
+from feedline.sources.gather import Run, gather
+from feedline.sources.names import Files, Names, from_files, streamed
+from feedline.sources.recent import file_edition, for_files, with_known_files
+from feedline.storage import tables
+from feedline.storage.files import File, changed_error, is_pipe, is_remote, shown, stat
+from feedline.storage.tables import Table
+
+_STEMS = (".txt", ".text", ".bin", ".npy", ".raw", ".tokens")
+SUFFIXES = tuple(stem + end for stem in _STEMS for end in ("", ".gz", ".zst", ".bz2", ".xz"))
+_CHUNK_BYTES = 1 << 18
+
+
+class _Default(str):
+    """Tells a dtype that was left out, which a `.npy` header overrides, from one that was given."""
+
+
+_BYTES = _Default("uint8")
+
+
+def byte_windows(
+    files: Files,
+    length: int,
+    dtype: DTypeLike = _BYTES,
+    stride: int | None = None,
+    *,
+    stream: bool | Streaming = False,
+) -> Dataset:
+    """Samples of `tokens`: `length` items from a random place, with files weighted by size.
+
+    An epoch has as many windows as fit in all the files together. With `stride`, it is instead
+    every window that starts at a multiple of that, in order. A file shorter than `length` is
+    padded with zeros. A `.npy` file states its own `dtype`.
+    """
+    length = whole_number("length", length, 1)
+    stride = None if stride is None else whole_number("stride", stride, 1)
+    given = None if dtype is _BYTES or dtype is None else _numeric(dtype)
+
+    def make_source(names: Names, streaming: Streaming | None) -> Source:
+        if streaming and not stride:
+            raise UsageError(
+                "Random windows need the size of every file, which a pipe does not give. Pass "
+                "stride= to read its windows in order, or name files or URLs."
+            )
+        return _Windows(names, length, stride, given, streaming)
+
+    if stride:
+        return from_files(files, stream, make_source)
+    pipeline = from_files(files, False, make_source)._pipeline
+    order = (Draw(length), *pipeline.sample_order)
+    return streamed(Dataset(replace(pipeline, sample_order=order)), stream)
+
+
+class _Note(msgspec.Struct, frozen=True, array_like=True):
+    dtype: str  # That of all the files, in native order.
+    size: int = 0
+    version: str = ""
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(_Note).decode
+
+
+@dataclass(frozen=True, eq=False)
+class _Windows(Source):
+    """Without a stride a record is an item, so drawing records weights the files by size."""
+
+    names: Names
+    length: int
+    stride: int | None
+    dtype: DType | None
+    streaming: Streaming | None
+
+    def list_parts(self) -> list[Listed]:
+        paths = self.names.resolve(SUFFIXES)
+        note = _encode(_Note(self._common_type(paths).str))
+        return [Listed(path, note) for path in paths]
+
+    def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
+        def scan_one(part: Part) -> Scanned | int:
+            file = stat(part.path)
+            if (outline := _outline(file, costly)) is None:
+                return file.size
+            run, digest = self._run(part, file, outline)
+            note = _encode(_Note(_decode(part.note).dtype, file.size, file.version))
+            packed = file.size if run.contents.compression else 0
+            return Scanned(self._count(run.items), digest, note, packed)
+
+        return for_files(scan_one, parts, [part.path for part in parts])
+
+    def fetch(self, places: Places) -> Array:
+        order = np.argsort(places.part_of, kind="stable")
+        numbers, firsts, counts = np.unique(
+            places.part_of[order], return_index=True, return_counts=True
+        )
+
+        def read(runs: list[Run]) -> Array:
+            if self.stride:
+                starts = places.indexes[order] * self.stride
+            else:
+                choices = np.array([max(1, run.items - self.length + 1) for run in runs], np.uint64)
+                starts = (places.keys[order] % choices.repeat(counts)).astype(np.int64)
+            out = np.zeros((len(places), self.length), runs[0].stored.newbyteorder("="))
+            spans = map(slice, firsts.tolist(), (firsts + counts).tolist())
+            wanted = [(run, order[s], starts[s]) for run, s in zip(runs, spans, strict=True)]
+            gather(wanted, out, places.whole_files)
+            return out
+
+        parts = [places.parts[number] for number in numbers.tolist()]
+        return with_known_files(parts, _scanned_as, self._learn, read)
+
+    def records(self, part: Part, key: int) -> Generator[tuple[str, bytes], None, None]:
+        assert self.stride
+        name = shown(part.path)
+        with _open(part.path) as file:
+            held = file.read(npy.MAX_HEADER_BYTES)
+            found = self._items(part, held)
+            width, step = (n * found.stored.itemsize for n in (self.length, self.stride))
+            size, start, is_short = len(held), found.offset, True
+            while True:
+                while start + width <= len(held):
+                    yield found.stored.str, held[start : start + width]
+                    start, is_short = start + step, False
+                if not (more := file.read(max(width, _CHUNK_BYTES))):
+                    break
+                used = min(start, len(held))
+                held, start, size = held[used:] + more, start - used, size + len(more)
+        if found.total(size, name) and is_short:
+            yield found.stored.str, held[start:].ljust(width, b"\0")
+
+    def parse(self, records: Any) -> Columns:
+        if isinstance(records, np.ndarray):
+            return {"tokens": records.copy()}
+        windows = [np.frombuffer(data, stored) for stored, data in records]
+        return {"tokens": np.array(windows, windows[0].dtype.newbyteorder("="))}
+
+    def describe(self, part: Part, index: int, record: Any) -> str:
+        where = f"the window at item {index * self.stride:,}" if self.stride else "a window"
+        return f"{where} of {shown(part.path)}"
+
+    def edition(self, part: Part) -> bytes:
+        return file_edition(self, part.path) if self.streaming else part.digest
+
+    def _common_type(self, paths: Sequence[str]) -> DType:
+        """That of the first file with anything in it, since a batch has one type."""
+        if self.dtype is not None:
+            return self.dtype.newbyteorder("=")
+        for path in paths:
+            if is_pipe(path):  # A command is run only to be read.
+                break
+            if self.streaming or (outline := _outline(stat(path), costly=False)) is None:
+                with _open(path) as file:
+                    head = file.read(npy.MAX_HEADER_BYTES)
+            else:
+                head = outline["head"].tobytes()
+            if head:
+                return items.read_items(head, shown(path), None).native
+        return np.dtype(np.uint8)
+
+    def _items(self, part: Part, head: bytes) -> Items:
+        found = items.read_items(head, shown(part.path), self.dtype)
+        if head and found.native != (common := np.dtype(_decode(part.note).dtype)):
+            raise FeedlineError(
+                f"{shown(part.path)} holds {found.native}, but the dataset's type is {common}, "
+                "from its first file. Give all the files one type, and pass it as dtype= if any "
+                "of them is a pipe or has no .npy header."
+            )
+        return found
+
+    def _run(self, part: Part, file: File, outline: Table) -> tuple[Run, bytes]:
+        found = self._items(part, outline["head"].tobytes())
+        size = outline["size"].item()
+        held = Contents(file, outline["compression"].tobytes().decode() or None, size)
+        run = Run(held, found.stored, found.offset, found.total(size, shown(file.path)))
+        terms = f"{size} {found.stored.str} {self.length} {self.stride}".encode()
+        return run, hashlib.sha256(outline["probe"].tobytes() + terms).digest()[:16]
+
+    def _learn(self, part: Part, file: File) -> Run:
+        outline = _outline(file, costly=True)
+        assert outline is not None
+        try:
+            run, digest = self._run(part, file, outline)
+        except FeedlineError as error:  # It was sound when it was scanned.
+            raise changed_error(part.path) from error
+        if digest != part.digest:
+            raise changed_error(part.path)
+        return run
+
+    def _count(self, total: int) -> int:
+        if self.stride is None or not total:
+            return total
+        return max(0, total - self.length) // self.stride + 1
+
+
+def _outline(file: File, costly: bool) -> Table | None:
+    """A file's probe, compression, unpacked size and head; None if that needs unpacking it."""
+
+    def key() -> str:
+        return f"outline of {contents.identity(file)}"
+
+    if is_remote(file.path) and (table := tables.load(key())) is not None:
+        return table
+    digest, head = contents.probe(file)
+    kind = items.may_be_compressed(head)
+    kind = kind and items.compression(contents.read_head(file, items.TRIAL_BYTES), shown(file.path))
+
+    def outline(head: bytes, size: int) -> Table:
+        head = head[: npy.MAX_HEADER_BYTES if head.startswith(npy.MAGIC) else 64]
+        texts = {"probe": digest, "compression": (kind or "").encode(), "head": head}
+        arrays = {name: np.frombuffer(text, np.uint8) for name, text in texts.items()}
+        return {**arrays, "size": np.array([size], "<i8")}
+
+    def unpack() -> Table:
+        with contents.open_to_scan(file, kind, copy_remote=False) as stream:
+            return outline(stream.read(npy.MAX_HEADER_BYTES), contents.size_at_end(stream))
+
+    if kind:
+        return tables.load_or_build(key(), unpack) if costly else tables.load(key())
+    table = outline(head, file.size)
+    return tables.store(key(), table) if is_remote(file.path) else table
+
+
+def _open(path: str) -> BinaryIO:
+    sniff = functools.partial(items.compression, name=shown(path))
+    return contents.open_in_order(path, sniff, items.TRIAL_BYTES)
+
+
+def _scanned_as(part: Part) -> File:
+    note = _decode(part.note)
+    return File(part.path, note.size, note.version)
+
+
+def _numeric(dtype: Any) -> DType:
+    try:
+        found: DType = np.dtype(dtype)
+        if found.kind in NUMERIC_KINDS:
+            return found
+    except (TypeError, ValueError):
+        pass
+    raise UsageError(f"dtype={dtype!r} is not allowed. Pass a type of number, such as 'uint16'.")
