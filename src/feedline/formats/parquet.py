@@ -17,7 +17,7 @@ from feedline.core.errors import FeedlineError
 from feedline.formats.arrow import UnreadableTypeError, getter
 from feedline.formats.base import index_table
 from feedline.formats.refusals import cut_short, wrong_kind
-from feedline.storage.files import File, read_ranges, shown
+from feedline.storage.files import File, read_ranges
 from feedline.storage.tables import Table
 
 _MAGIC, _ENCRYPTED = b"PAR1", b"PARE"
@@ -32,9 +32,9 @@ Names = tuple[str, ...] | None  # The wanted columns, or None for all.
 Row = dict[str, Any] | str  # Or why it cannot be read.
 
 
-def index(file: File, names: Names) -> Table:
+def index(file: File, names: Names, path: str) -> Table:
     """What the footer says. Each section has its first row, first row group and decoded size."""
-    path, footer = shown(file.path), _footer(file)
+    footer = _footer(file, path)
     with _explained(path):
         metadata = pq.read_metadata(pa.BufferReader(_MAGIC + footer))
         _check_columns(metadata.schema.to_arrow_schema(), names, path)
@@ -108,14 +108,14 @@ def row_getter(batch: pa.RecordBatch, names: Names) -> Callable[[int], Row]:
     return row
 
 
-def _footer(file: File) -> bytes:
+def _footer(file: File, path: str) -> bytes:
     """The file's end, from the start of its footer."""
 
     def read(offset: int, size: int) -> bytes:
         start = max(0, offset)
         return read_ranges([(file, start, min(size, file.size - start))])[0]
 
-    path, tail = shown(file.path), read(file.size - _TAIL, _TAIL)
+    tail = read(file.size - _TAIL, _TAIL)
     if tail.endswith(_ENCRYPTED):
         raise FeedlineError(f"{path} is encrypted. Write it again without encryption.")
     if not tail.endswith(_MAGIC) or file.size < len(_MAGIC) + _TRAILER:

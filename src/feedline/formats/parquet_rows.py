@@ -21,7 +21,7 @@ from feedline.core.settings import cache_limit
 from feedline.formats import parquet
 from feedline.formats.parquet import Names, Row
 from feedline.storage.cache import local_copy
-from feedline.storage.files import File, shown
+from feedline.storage.files import File, changed_error, is_remote, shown, stat
 from feedline.storage.tables import Table
 
 _MEMORY_BYTES = 1 << 30
@@ -33,10 +33,13 @@ log = logging.getLogger("feedline")
 def read_rows(file: File, table: Table, names: Names, numbers: Sequence[int]) -> list[Row]:
     places = np.searchsorted(table["rows"], numbers, side="right") - 1
     rows: list[Any] = [None] * len(numbers)
-    for place in set(places.tolist()):
+    for place in sorted(set(places.tolist())):
         section, first = _section(file, table, names, place), table["rows"].item(place)
         for n in np.flatnonzero(places == place).tolist():
             rows[n] = section.row(numbers[n] - first)
+    # No byte of the file may have been read. Asking a server would cost a request, though.
+    if not is_remote(file.path) and stat(file.path) != file:
+        raise changed_error(file.path)
     return rows
 
 

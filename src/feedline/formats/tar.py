@@ -72,10 +72,6 @@ def files(
             yield member
 
 
-def members(file: BinaryIO, length: int, path: str) -> Iterator[Member]:
-    return files(file, path, lambda name: BLOCK)
-
-
 def _linked(
     cursor: Cursor, path: str, link: _Entry, target: Member | None, wanted: float
 ) -> Member:

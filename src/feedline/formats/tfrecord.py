@@ -24,9 +24,12 @@ from feedline.storage.tables import Table
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = 4
+_DIGIT = "[0-9]"
 _STEMS = (
     *(".tfrecord", ".tfrecords", ".tfrec", ".tfr", ".record", ".records"),
-    *("*-of-*[0-9]", "*.tfrecord*[0-9]", "part-r-*[0-9]"),  # TFDS, ImageNet, TFX and Spark.
+    # Numbered shards. A wildcard comes before four digits at least, or it would match `.sha256`.
+    *(f"{start}*{_DIGIT * 4}" for start in ("*-of-", "*.tfrecord", "part-r-")),
+    *(f"*-of-{_DIGIT * count}" for count in (1, 2, 3)),
 )
 
 Record = tuple[int, bytes, bytes]  # Its offset, its data and their checksum.
@@ -39,7 +42,7 @@ class TFRecords(Format):
     raw: bool = False
 
     name = "tfrecord"
-    suffixes = tuple(stem + end for stem in _STEMS for end in ("", ".gz", ".zlib", ".zz", ".zst"))
+    suffixes = tuple(stem + end for end in ("", ".gz", ".zlib", ".zst") for stem in _STEMS)
 
     def compression(self, head: bytes) -> str | None:
         # A plain file starts with a length, which can look like any magic number.

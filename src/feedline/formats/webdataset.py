@@ -15,7 +15,7 @@ from feedline.core.errors import SampleError
 from feedline.core.nested import Columns, each_row
 from feedline.formats import tar
 from feedline.formats.base import Format, index_table
-from feedline.formats.decoders import decode_field as decode_field
+from feedline.formats.decoders import decode_field
 from feedline.formats.refusals import misfit
 from feedline.storage.compression import detect
 from feedline.storage.tables import Table, pack_names, unpack_name
@@ -52,15 +52,11 @@ class Shards(Format):
         return None if tar.is_header(head) else detect(head, ("gzip", "zstd", "bzip2", "xz"))
 
     def index(self, file: BinaryIO, path: str) -> Table:
-        return self.tabulate(
-            tar.files(file, path, lambda name: tar.BLOCK if self.split(name) else 0), path
-        )
-
-    def tabulate(self, members: Iterator[tar.Member], path: str) -> Table:
         keys: list[bytes] = []
         fields: dict[str, int] = {}
         firsts, offsets, sizes, numbers = (array.array(code) for code in "qqqi")
         digest = hashlib.sha256()
+        members = tar.files(file, path, lambda name: tar.BLOCK if self.split(name) else 0)
         for key, field, member in self._named(members):
             if not keys or key != keys[-1]:
                 keys.append(key)
@@ -227,30 +223,3 @@ def _missing(name: str, choices: Sequence[str], fields: Sequence[str]) -> Sample
         f"there is no {';'.join(choices)!r} for the field {name!r}: the sample has "
         f"{sorted(fields)}. Name those in fields=; or if {fix}."
     )
-
-
-def build_index(members: Iterator[tar.Member], path: str) -> Table:
-    return Shards().tabulate(members, path)
-
-
-class ShardIndex:
-    """Looks samples up in the table that `build_index` made."""
-
-    def __init__(self, table: Table) -> None:
-        self._table = table
-        self.digest = table["digest"].tobytes()
-        self.count = len(table["member_bounds"]) - 1
-        text, bounds = table["field_text"], table["field_bounds"]
-        self._fields = [unpack_name(text, bounds, n).decode() for n in range(len(bounds) - 1)]
-
-    def key(self, row: int) -> str:
-        name = unpack_name(self._table["key_text"], self._table["key_bounds"], row)
-        return name.decode(errors="surrogateescape")
-
-    def members(self, row: int) -> list[tuple[str, int, int]]:
-        """The field, offset and size of each of a sample's files."""
-        table = self._table
-        start, stop = table["member_bounds"][row : row + 2].tolist()
-        names = [self._fields[number] for number in table["fields"][start:stop].tolist()]
-        offsets, sizes = table["offsets"][start:stop].tolist(), table["sizes"][start:stop].tolist()
-        return list(zip(names, offsets, sizes, strict=True))

@@ -1,0 +1,148 @@
+"""Parquet files. A row has no bytes of its own, so they are no `Format` of records."""
+
+import contextlib
+import importlib
+import shutil
+import tempfile
+import zlib
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from feedline.core.errors import FeedlineError, SampleError
+from feedline.core.nested import Columns, detached, each_row
+from feedline.pipeline.dataset import Dataset
+from feedline.pipeline.request import Part
+from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
+from feedline.sources.contents import identity
+from feedline.sources.fields import Fields, stored_names
+from feedline.sources.names import Files, Names, from_files
+from feedline.sources.recent import file_edition, for_files, with_known_files
+from feedline.storage import tables
+from feedline.storage.files import File, changed_error, open_file, shown, stat
+from feedline.storage.tables import Table
+
+_SUFFIXES = (".parquet", ".parq", ".pqt", ".pq")
+
+
+def parquet(files: Files, fields: Fields = None, *, stream: bool | Streaming = False) -> Dataset:
+    """The columns of each row, with their stored types. Workers need pyarrow.
+
+    `fields` picks columns, or renames them as in `{"text": "content"}`. The rest are not read.
+    """
+    selection = stored_names(fields, "columns", {"text": "content"})
+    return from_files(files, stream, lambda names, streaming: _Rows(names, selection, streaming))
+
+
+@dataclass(frozen=True, eq=False)
+class _Rows(Source):
+    names: Names
+    selection: dict[str, str] | None
+    streaming: Streaming | None = None
+
+    def list_parts(self) -> list[Listed]:
+        return [Listed(path) for path in self.names.resolve(_SUFFIXES)]
+
+    def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
+        paths = [part.path for part in parts]
+        return for_files(self._scan, paths, paths)
+
+    def fetch(self, places: Places) -> list[Any]:
+        _require_pyarrow()
+        from feedline.formats.parquet_rows import read_rows
+
+        groups = places.by_part()
+        records: list[Any] = [None] * len(places)
+
+        def read(known: list[tuple[File, Table]]) -> list[Any]:
+            def read_part(number: int) -> None:
+                rows, numbers = zip(*groups[number][1], strict=True)
+                found = read_rows(*known[number], self._columns, numbers)
+                for row, record in zip(rows, found, strict=True):
+                    records[row] = record
+
+            for_files(read_part, range(len(groups)), [file.path for file, _ in known])
+            return records
+
+        return with_known_files([part for part, _ in groups], _scanned_as, self._learn, read)
+
+    def records(self, part: Part, key: int) -> Generator[Any, None, None]:
+        _require_pyarrow()
+        from feedline.formats.parquet import batches, index, row_getter
+
+        path, columns = shown(part.path), self._columns
+        with _with_ranges(part.path) as file:
+            table = index(file, columns, path)
+            for batch in batches(file, table, columns, range(len(table["sizes"])), path):
+                yield from map(row_getter(batch, columns), range(batch.num_rows))
+
+    def parse(self, records: Any) -> Columns:
+        return each_row(self._sample, records)
+
+    def describe(self, part: Part, index: int, record: Any) -> str:
+        return f"row {index} of {shown(part.path)}"
+
+    def edition(self, part: Part) -> bytes:
+        return file_edition(self, part.path) if self.streaming else part.digest
+
+    @property
+    def _columns(self) -> tuple[str, ...] | None:
+        return tuple(sorted(set(self.selection.values()))) if self.selection else None
+
+    def _sample(self, record: dict[str, Any] | str) -> dict[str, Any]:
+        if isinstance(record, str):
+            raise SampleError(record)
+        names = self.selection.items() if self.selection else zip(record, record, strict=True)
+        return {name: detached(record[column]) for name, column in names}
+
+    def _scan(self, path: str) -> Scanned | int:
+        table = self._index(file := stat(path))
+        # With the columns, so that what is remembered of one file read in two ways is kept apart.
+        columns = zlib.crc32(repr(self._columns).encode())
+        note = msgspec.msgpack.encode((file.size, file.version, columns))
+        return Scanned(
+            table["count"].item(), table["digest"].tobytes(), note, int(table["sizes"].sum())
+        )
+
+    def _learn(self, part: Part, file: File) -> tuple[File, Table]:
+        table = self._index(file)
+        if table["digest"].tobytes() != part.digest:
+            raise changed_error(part.path)
+        return file, table
+
+    def _index(self, file: File) -> Table:
+        _require_pyarrow()
+        from feedline.formats.parquet import index
+
+        key = f"parquet index for {self._columns} of {identity(file)}"
+        return tables.load_or_build(key, lambda: index(file, self._columns, shown(file.path)))
+
+
+def _scanned_as(part: Part) -> File:
+    size, version, _ = msgspec.msgpack.decode(part.note)
+    return File(part.path, size, version)
+
+
+@contextlib.contextmanager
+def _with_ranges(path: str) -> Iterator[File]:
+    """The footer comes last and is needed first, so what cannot seek is copied to the disk."""
+    with contextlib.ExitStack() as stack:
+        with open_file(path) as source:
+            if not source.seekable():
+                copy = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(source, copy)
+                copy.flush()
+                path = f"/dev/fd/{copy.fileno()}"
+        yield stat(path)
+
+
+def _require_pyarrow() -> None:
+    try:
+        importlib.import_module("pyarrow")
+    except ImportError as error:
+        raise FeedlineError(
+            f"Reading Parquet needs pyarrow on every worker ({error}). Run "
+            "`pip install 'feedline[parquet]'`."
+        ) from None

@@ -1,0 +1,43 @@
+"""TFRecord files of Examples, SequenceExamples or any bytes."""
+
+from collections.abc import Collection
+
+from feedline.core.errors import UsageError, one_of
+from feedline.formats.tfrecord import TFRecords
+from feedline.pipeline.dataset import Dataset
+from feedline.pipeline.source import Streaming
+from feedline.sources.fields import Fields, stored_names
+from feedline.sources.names import Files
+from feedline.sources.records import record_files
+from feedline.storage.listing import PathLike
+
+
+def tfrecord(
+    files: Files,
+    fields: Fields = None,
+    ragged: Collection[str] = (),
+    *,
+    parse: bool = True,
+    stream: bool | Streaming = False,
+    index: PathLike | None = None,
+) -> Dataset:
+    """The features of each Example or SequenceExample, as int64, float32 or bytes.
+
+    `fields` picks them, or renames them as in `{"image": "image/encoded"}`. A list of one is a
+    scalar unless its field is in `ragged`. With `parse=False` a sample is `{"record": bytes}`.
+    """
+    one_of("parse", parse, (True, False))
+    names = stored_names(fields, "names", {"image": "image/encoded"})
+    if not isinstance(ragged, list | tuple | set | frozenset) or not all(
+        isinstance(name, str) for name in ragged
+    ):
+        raise UsageError(f"ragged={ragged!r} is not allowed. Pass a list of fields' names.")
+    if not parse and (names or ragged):
+        raise UsageError("With parse=False a record has no features. Leave out fields and ragged.")
+    if names and (unknown := sorted(set(ragged) - set(names))):
+        raise UsageError(
+            f"ragged has {unknown[0]!r}, which is not one of the fields {list(names)}. Use the "
+            "name that it has in a sample."
+        )
+    records = TFRecords(names, frozenset(ragged), raw=not parse)
+    return record_files(files, records, stream=stream, index=index)
