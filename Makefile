@@ -3,13 +3,20 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/image/*.[ch] src/feedline/image/*/*.[ch])
 
-.PHONY: demo test lint bench
+.PHONY: demo test servers lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
 
-test: lint
+test: lint servers
 	$(BIN)/pytest
+
+# SeaweedFS stands in for S3. Tests that need a server which is absent are skipped, except in CI.
+servers:
+	@if ! command -v weed >/dev/null && [ ! -x .servers/bin/weed ] && command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/.servers" --channel conda-forge seaweedfs \
+		|| echo "SeaweedFS could not be installed, so S3 cannot be tested."; \
+	fi
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

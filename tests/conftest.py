@@ -1,11 +1,12 @@
+import contextlib
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import feedline as fl
+import servers
 from support import python, wait_until, worker_processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -19,9 +20,22 @@ def missing(what):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{what} is missing")
 
 
+@pytest.fixture(scope="session")
+def cloud_ports():
+    """One for S3 and one for the other clouds. Workers learn them before any server is up."""
+    with servers.reserve_port() as for_s3, servers.reserve_port() as for_others:
+        yield for_s3, for_others
+
+
 @pytest.fixture(scope="session", autouse=True)
-def private_settings(tmp_path_factory):
+def private_settings(tmp_path_factory, cloud_ports):
     with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith((*servers.CLOUD_PREFIXES, "FEEDLINE_")):
+                patch.delenv(name)
+        ports = [holder.getsockname()[1] for holder in cloud_ports]
+        for name, value in servers.cloud_settings(*ports).items():
+            patch.setenv(name, value)
         patch.setenv("FEEDLINE_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("FEEDLINE_TOKEN", "the tests' own token")
         for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
@@ -43,7 +57,50 @@ def photographs(shared_data):
 
 @pytest.fixture(scope="session")
 def program():
-    return lambda name: shutil.which(name) or missing(f"The program {name}")
+    return lambda name: servers.find_program(name) or missing(f"The program {name}")
+
+
+@pytest.fixture(scope="session")
+def nginx(program, tmp_path_factory):
+    program("nginx")
+    with servers.Nginx(tmp_path_factory.mktemp("nginx")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3(program, cloud_ports, tmp_path_factory):
+    program("weed")
+    port = cloud_ports[0].getsockname()[1]
+    cloud_ports[0].close()
+    with servers.SeaweedFS(tmp_path_factory.mktemp("s3"), port) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def publish(request):
+    """`publish(scheme, path)` is the name of a file or folder on "disk", "http" or "s3"."""
+
+    def name_there(scheme, path):
+        if scheme == "disk":
+            return str(path)
+        return request.getfixturevalue({"http": "nginx", "s3": "s3"}[scheme]).publish(path)
+
+    return name_there
+
+
+@pytest.fixture
+def proxied(request, monkeypatch):
+    """`proxied(scheme, path)` is a URL on "http" or "s3", and the `Proxy` that it passes."""
+    with contextlib.ExitStack() as stack:
+
+        def name_and_proxy(scheme, path):
+            server = request.getfixturevalue({"http": "nginx", "s3": "s3"}[scheme])
+            proxy = stack.enter_context(servers.Proxy(server.url))
+            if scheme == "s3":
+                monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+            return proxy.through(server.publish(path)), proxy
+
+        yield name_and_proxy
 
 
 @pytest.fixture(scope="session")
@@ -62,7 +119,7 @@ def shards(photographs, shared_data, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def service():
+def service(private_settings):
     with fl.Service(workers=2) as running:
         yield running.address
 

@@ -29,6 +29,16 @@ def scan_limit() -> int:
     return _size("FEEDLINE_SCAN_LIMIT", "20GB")
 
 
+def io_timeout() -> float:
+    """How many seconds a server may stay silent before it is asked again."""
+    return _number("FEEDLINE_IO_TIMEOUT", 30, minimum=0.001)
+
+
+def io_retries() -> int:
+    """How often in a row a request that brings no bytes is made again."""
+    return int(_number("FEEDLINE_IO_RETRIES", 8, minimum=0))
+
+
 def token_file() -> Path:
     return platformdirs.user_config_path("feedline") / "token"
 
@@ -50,3 +60,10 @@ def _size(name: str, default: str) -> int:
     number, prefix, binary = match.groups()
     power = _PREFIXES.lower().index(prefix.lower()) + 1 if prefix else 0
     return round(float(number) * float((1024 if binary else 1000) ** power))
+
+
+def _number(name: str, default: float, minimum: float) -> float:
+    text = os.environ.get(name) or str(default)
+    if not (re.fullmatch(r"\s*\d{1,9}(\.\d*)?\s*", text) and float(text) >= minimum):
+        raise UsageError(f"{name}={text!r} is not allowed. Set it to a number, such as {default}.")
+    return float(text)

@@ -7,6 +7,9 @@ from urllib.parse import quote, unquote
 
 from feedline.core.errors import FeedlineError, UsageError
 
+CLOUDS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"}
+CLOUDS |= dict.fromkeys(("az", "azure", "abfs", "abfss"), "az")
+
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _URL_IN_TEXT = re.compile(r"""[a-z][a-z0-9+.-]+://(?:(?!['"](?:[\s;|)]|$))\S)+""", re.IGNORECASE)
 _QUERY_IN_TEXT = re.compile(r"""\?[^\s'"=]+=[^\s'"]*""")

@@ -1,0 +1,191 @@
+"""One remote file's bytes in order, through any number of requests and faults."""
+
+import io
+import os
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from feedline.core.errors import FeedlineError
+from feedline.storage.names import File, changed_error, no_ranges_error, shown
+from feedline.storage.replies import Fault, Reply, Retries
+
+Get = Callable[[str, int, int | None], Reply]
+
+_PIECE_BYTES = 1 << 20
+_SKIP_BYTES = 1 << 20  # Reading this much takes about as long as another request.
+_FIRST_WINDOW = 128 * 1024
+_LAST_WINDOW = 32 << 20
+
+
+class Download:
+    """The whole of `url`, or the bytes from `start` to `stop` of a version that is known."""
+
+    def __init__(
+        self, get: Get, url: str, start: int = 0, stop: int | None = None, known: File | None = None
+    ) -> None:
+        self._get, self.url = get, url
+        self.position, self.stop = start, stop
+        self.size = known.size if known else None
+        self._version = known.version if known else None
+        self.has_ranges, self.encoding = True, ""
+        self.retries = Retries(url)
+        self._reply: Reply | None = None
+        self._at = self._asked = 0  # Where the reply is in the file, and where it was wanted.
+        self._window: int | None = None  # How much to ask for, once reads have jumped.
+        # Without ranges a fault means starting again, and these show that the bytes are the same.
+        self._checksum = self._checksum_so_far = 0
+        self._pieces: list[bytes] = []
+
+    @property
+    def is_done(self) -> bool:
+        end = self.size if self.stop is None else self.stop
+        return end is not None and self.position >= end
+
+    @property
+    def is_open(self) -> bool:
+        return self._reply is not None
+
+    def open(self) -> None:
+        while self._reply is None:
+            self.retries.wait()
+            stop = self.stop
+            if self._window and self.size is not None:
+                stop = min(self.position + self._window, self.size)
+            try:
+                self.accept(self._get(self.url, self.position if self.has_ranges else 0, stop))
+            except Fault as fault:
+                self.fail(fault)
+
+    def accept(self, reply: Reply) -> None:
+        self.close()
+        self._reply, self._at, self._asked, self._checksum = reply, reply.start, self.position, 0
+        resized = None not in (self.size, reply.size) and self.size != reply.size
+        if self.stop is not None and reply.encoding and not is_compressed_by_name(self.url):
+            raise no_ranges_error(self.url, f"its server sends it encoded as {reply.encoding}")
+        if resized or self._version not in (None, reply.version):
+            raise changed_error(self.url)
+        if self.stop is not None and not reply.has_ranges and self.position:
+            raise no_ranges_error(self.url, "its server does not answer range requests")
+        if reply.start > self.position:
+            raise Fault("the server sent other bytes than were asked for")
+        if self._version is None:
+            self.has_ranges, self.encoding = reply.has_ranges or reply.size == 0, reply.encoding
+        self.size = reply.size if self.size is None else self.size
+        self._version = reply.version
+
+    def fail(self, fault: Fault) -> None:
+        self.close()
+        self.retries.note(Fault(f"{fault}, at byte {self.position:,}", fault.pause))
+
+    def read(self, limit: int) -> bytes:
+        """What comes next. No bytes means the end."""
+        while limit and not self.is_done:
+            self.open()
+            try:
+                if data := self._step(limit):
+                    return data
+            except Fault as fault:
+                self.fail(fault)
+        return b""
+
+    def collect(self) -> None:
+        """Keep the piece that has arrived for `rest`. A `Fault` is the caller's to note."""
+        self._pieces.append(self._step(_PIECE_BYTES))
+
+    def rest(self) -> bytes:
+        try:
+            while data := self.read(_PIECE_BYTES):
+                self._pieces.append(data)
+        finally:
+            self.close()
+        pieces, self._pieces = self._pieces, []
+        return b"".join(pieces)
+
+    def seek(self, position: int) -> None:
+        self.position = position
+        if self._reply is None or not 0 <= position - self._at <= _SKIP_BYTES:
+            self.close()
+            self._window = _FIRST_WINDOW  # A request that is read to its end keeps its connection.
+
+    def close(self) -> None:
+        if self._reply is not None:
+            self._reply.close()
+            self._reply = None
+
+    def _step(self, limit: int) -> bytes:
+        assert self._reply is not None
+        behind = self.position - self._at
+        limit = limit if self.stop is None else min(limit, self.stop - self.position)
+        data = self._reply.read(min(behind or limit, _PIECE_BYTES))
+        if not data:
+            self._at_end_of_reply()
+            return b""
+        self._at += len(data)
+        if not self.has_ranges:
+            self._checksum = zlib.crc32(data, self._checksum)
+            if behind == len(data) and self._checksum != self._checksum_so_far:
+                raise changed_error(self.url)
+        if behind:
+            return b""
+        self.position, self._checksum_so_far, self.retries.count = self._at, self._checksum, 0
+        return data
+
+    def _at_end_of_reply(self) -> None:
+        assert self._reply is not None
+        was_range = self._reply.has_ranges
+        self.close()
+        if self.size is None and self._at >= self.position:
+            self.size = self._at
+        elif not was_range or self._at <= self._asked:
+            raise Fault("the file ends early")
+        elif self._window:
+            self._window = 4 * self._window if self._window < _LAST_WINDOW else None
+
+
+class RemoteFile(io.RawIOBase):
+    def __init__(self, download: Download) -> None:
+        self.name = shown(download.url)  # Other libraries put it in their messages.
+        self._download = download
+        self._owner = os.getpid()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._download.has_ranges and self._download.size is not None
+
+    def tell(self) -> int:
+        return self._download.position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if not self.seekable():
+            raise io.UnsupportedOperation(f"{self.name} cannot seek: its server has no ranges")
+        position = offset + (0, self._download.position, self._download.size or 0)[whence]
+        if position < 0:
+            raise OSError(22, "Invalid argument")  # As a file on disk does; zipfile relies on it.
+        if position != self._download.position:
+            self._own().seek(position)
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._own().read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self._own().rest()
+
+    def close(self) -> None:
+        self._download.close()
+        super().close()
+
+    def _own(self) -> Download:
+        if os.getpid() != self._owner:
+            raise FeedlineError(f"{self.name} was opened before a fork. Open it again.")
+        return self._download
+
+
+def is_compressed_by_name(url: str) -> bool:
+    """Servers call a `.gz` file encoded, though its gzip is the file itself."""
+    return url.partition("?")[0].lower().endswith((".gz", ".tgz", ".gzip", ".zst", ".zstd"))
