@@ -145,7 +145,9 @@ class SeaweedFS(_Server):
         command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.port.iceberg=0"]
         command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=40"]
         command += ["-volume.minFreeSpace=0"]
-        keys = {"AWS_ACCESS_KEY_ID": S3_KEY, "AWS_SECRET_ACCESS_KEY": S3_SECRET}
+        self._ports = [port, *ports]
+        settings = {"AWS_ACCESS_KEY_ID": S3_KEY, "AWS_SECRET_ACCESS_KEY": S3_SECRET}
+        settings["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # A second volume would wait for 15 s.
         self.store = S3Store(
             BUCKET,
             endpoint=self.url,
@@ -155,7 +157,13 @@ class SeaweedFS(_Server):
             client_options={"allow_http": True},
             retry_config={"max_retries": 0},
         )
-        self._start(command, Path(folder), self._takes_a_file, env={**os.environ, **keys})
+        self._start(command, Path(folder), self._takes_a_file, env={**os.environ, **settings})
+
+    def close(self):
+        super().close()
+        for port in self._ports:  # It has no option for where these go.
+            for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                path.unlink(missing_ok=True)
 
     def publish(self, path):
         """The URL of a copy of a file or folder."""
