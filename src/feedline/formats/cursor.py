@@ -35,7 +35,10 @@ class Cursor:
         """Pass over that many bytes, and say whether the file has them."""
         target = self.offset + size
         if self.seekable and size > _SHORT:
-            self.offset = self._file.seek(min(target, self._end()))
+            # The last byte is read to see that it is there. To ask for the file's length would
+            # drop a download's connection, but a lying size can be more than `seek` takes.
+            self._file.seek((target if size <= _PIECE else min(target, self._end())) - 1)
+            self.offset = self._file.tell() if self._file.read(1) else self._end()
         else:
             while self.offset < target and self.read(min(target - self.offset, 1 << 20)):
                 pass
@@ -50,6 +53,7 @@ class Cursor:
 
     def _end(self) -> int:
         if self._length is None:
+            here = self._file.tell()
             self._length = self._file.seek(0, io.SEEK_END)
-            self._file.seek(self.offset)
+            self._file.seek(here)
         return self._length

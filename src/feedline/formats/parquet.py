@@ -6,6 +6,7 @@ A file is decoded in *sections*: runs of row groups, large enough to be worth a 
 import contextlib
 import hashlib
 import io
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -129,14 +130,15 @@ def _footer(file: File, path: str) -> bytes:
 
 
 def _check_columns(schema: pa.Schema, names: Names, path: str) -> None:
-    for name in names or schema.names:
-        if name not in schema.names:
+    found = Counter(schema.names)
+    for name in names or found:
+        if name not in found:
             raise FeedlineError(
                 f"{path} has no column {name!r}: it has {schema.names}. Name those in fields=. "
                 "A column that is written only in folders' names, as `name=value`, is not read."
             )
         try:
-            if schema.names.count(name) > 1:
+            if found[name] > 1:
                 raise UnreadableTypeError("another column's name")
             getter(pa.nulls(0, schema.field(name).type))
         except UnreadableTypeError as error:

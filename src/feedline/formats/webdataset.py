@@ -56,8 +56,7 @@ class Shards(Format):
         fields: dict[str, int] = {}
         firsts, offsets, sizes, numbers = (array.array(code) for code in "qqqi")
         digest = hashlib.sha256()
-        members = tar.files(file, path, lambda name: tar.BLOCK if self.split(name) else 0)
-        for key, field, member in self._named(members):
+        for key, field, member in self._named(tar.files(file, path, lambda name: tar.BLOCK)):
             if not keys or key != keys[-1]:
                 keys.append(key)
                 firsts.append(len(offsets))
