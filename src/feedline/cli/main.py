@@ -15,8 +15,14 @@ from feedline.service.dispatcher import Dispatcher
 from feedline.service.network import DEFAULT_PORT, LOOPBACK, Address
 from feedline.service.remote import VACANCY_SECONDS
 from feedline.service.worker import Worker
+from feedline.tools.terminal import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Files = Annotated[
+    list[str],
+    typer.Argument(metavar="FILES...", help="Paths, folders, globs, brace patterns or URLs."),
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -45,6 +51,53 @@ def demo(
     from feedline.tools.demo import run_demo
 
     run_demo(data)
+
+
+@app.command()
+def index(
+    files: Files,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="PATH_OR_URL",
+            help="Also write one file that any host can pass as index=.",
+        ),
+    ] = None,
+    format: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="webdataset, webdataset-last-dot, tfrecord, jsonl or text. Default: by content.",
+        ),
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=0, help="Processes that scan. Default: one for each core.")
+    ] = None,
+) -> None:
+    """Scan files ahead, so that loaders start at once."""
+    from feedline.tools.index import run_index
+
+    run_index(files, output, format, workers)
+
+
+@app.command()
+def inspect(files: Files) -> None:
+    """Say what files hold, and print a pipeline that reads them."""
+    from feedline.tools.inspect import run_inspect
+
+    run_inspect(files)
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Remove all that is not in use.")] = False,
+) -> None:
+    """Show or clear this host's disk cache."""
+    from feedline.tools.cache import clear_cache, show_cache
+
+    (clear_cache if clear else show_cache)()
 
 
 @app.command()
@@ -92,5 +145,5 @@ def main() -> None:
     try:
         app(prog_name="feedline")
     except FeedlineError as error:
-        print(f"feedline: {error}", file=sys.stderr)
+        print(printable(f"feedline: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -14,24 +14,29 @@ from feedline.core.nested import Columns
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
-from feedline.pipeline.source import Listed, Places, Scanned, Source
+from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
+from feedline.sources.names import streamed
+from feedline.sources.recent import Recent, for_files
 from feedline.storage import listing, tables
-from feedline.storage.files import changed_error
+from feedline.storage.files import changed_error, is_remote, read_files, shown
 from feedline.storage.tables import Table
 
-_SUFFIXES = (
+SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
     *(".avif", ".heic", ".jp2", ".jxl", ".qoi", ".tga"),
 )
 
+# By folder and digest. There is room for ImageNet-21k, within the limit on mappings.
+_indexes: Recent[Table] = Recent(32768)
 
-def image_folder(root: listing.PathLike) -> Dataset:
+
+def image_folder(root: listing.PathLike, *, stream: bool | Streaming = False) -> Dataset:
     """Samples of `image` (the file's bytes) and `label`, from `root/CLASS/.../NAME.jpg`.
 
     Labels number the class folders in sorted order; the dataset's `classes` names them.
     """
-    return Dataset(Pipeline(_ClassFolders(listing.absolute(root))))
+    return streamed(Dataset(Pipeline(_ClassFolders(listing.absolute(root)))), stream)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,72 +47,71 @@ class _ClassFolders(Source):
     parts_are_classes = True
 
     def list_parts(self) -> list[Listed]:
-        entries = listing.entries(self.root)
-        for entry in entries:
-            if not os.path.exists(entry.path):
-                raise FeedlineError(
-                    f"{entry.path} is a link to nothing. If it is a class, the labels after it "
-                    "would shift. Mend the link, or remove it."
-                )
-        if folders := [Listed(entry.path) for entry in entries if entry.is_dir()]:
-            return folders
+        if folders := listing.subfolders(self.root):
+            return [Listed(folder) for folder in folders]
         raise FeedlineError(
-            f"{self.root} has no class folders. Lay the images out as ROOT/CLASS/NAME.jpg, and "
-            "pass ROOT."
+            f"{shown(self.root)} has no class folders. Lay the images out as "
+            "ROOT/CLASS/NAME.jpg, and pass ROOT."
         )
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
-        return [Scanned(*self._scan(part.path)) for part in parts]
+        folders = [part.path for part in parts]
+        return [*for_files(_scan, folders, folders)]
 
-    def _scan(self, path: str) -> tuple[int, bytes]:
-        # A folder's dates say nothing of the files below it, so it is listed at every start.
-        table, digest = _list_images(path)
-        if tables.load(_cache_key(digest)) is None:
-            tables.store(_cache_key(digest), table)
-        return len(table["sizes"]), digest
-
-    def fetch(self, places: Places) -> list[Any]:
-        images, labels = [], []
-        for row in range(len(places)):
-            part, index = places[row]
-            path, size = _locate(part, index)
-            with open(path, "rb", buffering=0) as file:
-                images.append(file.read())
-            if len(images[-1]) != size:
+    def fetch(self, places: Places) -> list[tuple[bytes, int]]:
+        parts = [places.parts[number] for number in places.part_of.tolist()]
+        unknown = [part for part in set(parts) if _indexes.get((part.path, part.digest)) is None]
+        for_files(_index, unknown, [part.path for part in unknown])
+        located = list(map(_locate, parts, places.indexes.tolist()))
+        images = read_files([path for path, _ in located])
+        for image, (path, size) in zip(images, located, strict=True):
+            if len(image) != size:
                 raise changed_error(path)
-            labels.append(part.number)
-        return list(zip(images, labels, strict=True))
+        return [(image, part.number) for image, part in zip(images, parts, strict=True)]
 
-    def parse(self, records: list[Any]) -> Columns:
+    def parse(self, records: list[tuple[bytes, int]]) -> Columns:
         return {"image": [image for image, _ in records], "label": [label for _, label in records]}
 
     def describe(self, part: Part, index: int, record: Any) -> str:
-        return _locate(part, index)[0]
+        return shown(_locate(part, index)[0])
+
+
+def _scan(folder: str) -> Scanned:
+    # A folder's dates say nothing of the files below it, so it is listed at every start.
+    table, digest = _list_images(folder)
+    tables.load_or_build(_cache_key(digest), lambda: table)
+    return Scanned(len(table["sizes"]), digest)
 
 
 def _locate(part: Part, index: int) -> tuple[str, int]:
-    table = _index(part.path, part.digest)
+    table = _index(part)
     name = tables.unpack_name(table["name_text"], table["name_bounds"], index)
-    return os.path.join(part.path, os.fsdecode(name)), int(table["sizes"][index])
+    return f"{part.path}/{os.fsdecode(name)}", table["sizes"].item(index)
 
 
-@functools.lru_cache(maxsize=32768)  # Room for ImageNet-21k, within the limit on mappings.
-def _index(folder: str, digest: bytes) -> Table:
-    if (table := tables.load(_cache_key(digest))) is not None:
-        return table
-    table, found = _list_images(folder)  # Another host scanned it, or the cache is gone.
-    if found != digest:
-        raise changed_error(folder)
-    return tables.store(_cache_key(digest), table)
+def _index(part: Part) -> Table:
+    if (table := _indexes.get(key := (part.path, part.digest))) is None:
+        table = tables.load_or_build(_cache_key(part.digest), functools.partial(_list_again, part))
+        _indexes.put(key, table)
+    return table
+
+
+def _list_again(part: Part) -> Table:
+    """Another host scanned the folder, or the cache is gone."""
+    table, digest = _list_images(part.path)
+    if digest != part.digest:
+        raise changed_error(part.path)
+    return table
 
 
 def _list_images(folder: str) -> tuple[Table, bytes]:
-    names, sizes = [], []
-    for entry in listing.walk(folder, _SUFFIXES):
-        names.append(os.fsencode(entry.path[len(folder) + 1 :]))
-        sizes.append(entry.stat().st_size)
-    text, bounds = tables.pack_names(names)
-    table = {"name_text": text, "name_bounds": bounds, "sizes": np.array(sizes, "<i8")}
+    if is_remote(folder):
+        found = [(file.path, file.size) for file in listing.walk_files(folder, SUFFIXES)]
+    else:  # This spares a part of the work for each of millions of files.
+        found = [(entry.path, entry.stat().st_size) for entry in listing.walk(folder, SUFFIXES)]
+    text, bounds = tables.pack_names([os.fsencode(path[len(folder) + 1 :]) for path, _ in found])
+    sizes = np.array([size for _, size in found], "<i8")
+    table = {"name_text": text, "name_bounds": bounds, "sizes": sizes}
     contents = [os.fsencode(os.path.basename(folder)), *(a.tobytes() for a in table.values())]
     return table, hashlib.sha256(b"\0".join(contents)).digest()[:16]
 

@@ -1,0 +1,34 @@
+"""What the disk cache holds."""
+
+from feedline.core.settings import size_text
+from feedline.storage import cache
+from feedline.tools.terminal import counted, say, say_columns
+
+_TITLES = {
+    "indexes": "Indexes",
+    "copies": "Unpacked and downloaded files",
+    "records": "Results of cache() and filter()",
+    "partial": "Being written",
+}
+
+
+def show_cache() -> None:
+    usage = cache.usage()
+    limit = f"of {size_text(usage.limit)}" if usage.limit else "and off: FEEDLINE_CACHE_SIZE is 0"
+    say(f"{usage.folder}: {size_text(usage.total)} {limit}", bold=True)
+    rows = [
+        (_TITLES.get(kind, kind), size_text(size), counted(entries, "entry", "entries"))
+        for kind, (size, entries) in usage.kinds.items()
+        if entries
+    ]
+    say_columns(rows, "  ")
+    say("FEEDLINE_CACHE sets the folder, and FEEDLINE_CACHE_SIZE its limit.")
+
+
+def clear_cache() -> None:
+    before = cache.usage()
+    cache.clear()
+    left = cache.usage().total
+    say(f"Removed {size_text(max(0, before.total - left))} from {before.folder}")
+    if left:
+        say(f"{size_text(left)} stays, which is in use or cannot be removed.")

@@ -1,0 +1,86 @@
+"""What some samples hold, in words."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from feedline.tools.recognise import is_picture
+
+_VALUE_WIDTH = 60
+
+
+class Field(NamedTuple):
+    name: str
+    values: list[Any]  # From the samples that have it.
+
+    @property
+    def pictures(self) -> list[tuple[str, int, int]]:
+        """The format, width and height of each value, if all are encoded images."""
+        found = [_picture(value) for value in self.values]
+        return [each for each in found if each] if all(found) else []
+
+    @property
+    def type(self) -> str:
+        if pictures := self.pictures:
+            formats, widths, heights = zip(*pictures, strict=True)
+            return f"bytes: {_any_of(formats)}, {_span(widths)} x {_span(heights)}"
+        if all(isinstance(value, np.ndarray) for value in self.values):
+            dtypes, shapes = zip(*((v.dtype.name, v.shape) for v in self.values), strict=True)
+            if len(set(map(len, shapes))) == 1:
+                sides = [_span(side) for side in zip(*shapes, strict=True)]
+                return f"{_any_of(dtypes)} ({', '.join(sides)}{',' * (len(sides) == 1)})"
+        if all(isinstance(value, list) for value in self.values):
+            items = _any_of([_type(item) for value in self.values for item in value[:8]])
+            return f"list of {_span([len(value) for value in self.values])} {items}".rstrip()
+        return _any_of([_type(value) for value in self.values])
+
+
+def fields_of(samples: Sequence[Mapping[str, Any]]) -> list[Field]:
+    names = dict.fromkeys(name for sample in samples for name in sample)
+    return [Field(name, [s[name] for s in samples if name in s]) for name in names]
+
+
+def brief(value: Any) -> str:
+    text = _literal(value)
+    return text if len(text) <= _VALUE_WIDTH else f"{text[: _VALUE_WIDTH - 3]}..."
+
+
+def _literal(value: Any) -> str:
+    if _picture(value):
+        return f"<{len(value):,} bytes>"
+    if isinstance(value, np.ndarray) and value.ndim:
+        value = list(value.flat[:_VALUE_WIDTH])
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(brief, value[:_VALUE_WIDTH]))}]"
+    if isinstance(value, dict):
+        items = list(value.items())[:_VALUE_WIDTH]
+        return f"{{{', '.join(f'{name!r}: {brief(item)}' for name, item in items)}}}"
+    return repr(value[:_VALUE_WIDTH]) if isinstance(value, str | bytes) else str(value)
+
+
+def _picture(value: Any) -> tuple[str, int, int] | None:
+    if not (isinstance(value, bytes) and is_picture(value)):
+        return None
+    try:
+        with Image.open(io.BytesIO(value)) as image:
+            return image.format or "image", *image.size
+    except Exception:  # Each of Pillow's formats has errors of its own.
+        return None
+
+
+def _type(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype} array"
+    return "None" if value is None else type(value).__name__
+
+
+def _any_of(words: Sequence[str]) -> str:
+    return " or ".join(dict.fromkeys(words))
+
+
+def _span(numbers: Sequence[int]) -> str:
+    low, high = min(numbers), max(numbers)
+    return str(low) if low == high else f"{low}..{high}"

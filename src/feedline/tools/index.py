@@ -1,0 +1,139 @@
+"""Scan files ahead: into this host's cache, and into one file that every host can use."""
+
+import contextlib
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Sequence
+from typing import BinaryIO
+
+from feedline.core.errors import UsageError, one_of
+from feedline.core.progress import with_progress
+from feedline.core.settings import cache_folder, cache_limit, size_text
+from feedline.formats import index_file
+from feedline.formats.webdataset import DottedShards
+from feedline.loader.ranks import Ranks
+from feedline.loader.runner import Runner
+from feedline.pipeline import manifest
+from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.request import Part
+from feedline.sources.claims import stat_if_there
+from feedline.sources.contents import read_head
+from feedline.sources.recent import for_files, with_known_files
+from feedline.sources.records import RecordFiles, scanned_as
+from feedline.sources.scans import Index, glance
+from feedline.sources.side_files import relative_names
+from feedline.storage import listing, tables
+from feedline.storage.files import shown, write_file
+from feedline.storage.listing import FileNames
+from feedline.tools import recognise
+from feedline.tools.recognise import Found
+from feedline.tools.terminal import counted, say
+
+FORMATS = {
+    kind.format.name: kind
+    for kind in (
+        *(recognise.WEBDATASET, recognise.TFRECORD, recognise.JSONL, recognise.TEXT),
+        recognise.WEBDATASET._replace(format=DottedShards()),
+    )
+    if kind.format
+}
+_FILES_AT_ONCE = 64
+
+
+def run_index(
+    names: Sequence[str], output: str | None, format: str | None, workers: int | None
+) -> None:
+    if FileNames.of(list(names)).has_pipe:
+        raise UsageError("A pipe is always read as a stream, so it has no index. Name files.")
+    _check_output(output)
+    if format is not None:
+        one_of("--format", format, tuple(FORMATS))
+    kind, files = recognise.recognise(names) if format is None else _as_given(names, format)
+    if kind.format is None:
+        if output:
+            raise UsageError(f"fl.{kind.source} needs no scan and takes no index. Drop --output.")
+        return say(f"{kind.title}: fl.{kind.source} needs no scan, so there is nothing to do.")
+    began = time.monotonic()
+    source = RecordFiles(FileNames.of(files), kind.format, thorough=True)
+    # With no cache, what a worker scanned would be lost with it.
+    runner = Runner(Pipeline(source), workers if cache_limit() else 0, None, None)
+    with contextlib.closing(runner):
+        found = manifest.scan(Pipeline(source), runner.workers(Ranks(0, 1)), None)
+    written = _write(source, found.parts, listing.absolute(output)) if output else 0
+    size = size_text(sum(scanned_as(part).size for part in found.parts))
+    say(
+        f"Indexed {counted(found.length, 'sample')} in {counted(len(found.parts), 'file')} "
+        f"({kind.format.name}, {size}) in {time.monotonic() - began:.1f} s",
+        bold=True,
+    )
+    if not output:
+        say(f"Loaders on this host find the result in {cache_folder()}.")
+        return say("To share it with other hosts, add --output PATH_OR_URL.")
+    is_dotted = isinstance(kind.format, DottedShards)
+    options = f"index={shown(output)!r}" + (", key_ends='last_dot'" if is_dotted else "")
+    say(f"Wrote {shown(output)} ({size_text(written)}). On any host, start with no scan:")
+    return say(f"\n    fl.{kind.source}({files!r}, {options})\n")
+
+
+def _as_given(names: Sequence[str], format: str) -> Found:
+    return Found(FORMATS[format], names[0] if len(names) == 1 else list(names))
+
+
+def _check_output(output: str | None) -> None:
+    if output is None:
+        if not cache_limit():
+            raise UsageError(
+                "FEEDLINE_CACHE_SIZE is 0, so the result would not be kept. Raise it, or pass "
+                "--output."
+            )
+        return
+    old = stat_if_there(listing.absolute(output))
+    if old and old.size and not read_head(old).startswith(index_file.MAGIC):
+        raise UsageError(
+            f"--output {shown(output)} exists and is not an index, so it is not replaced. Name "
+            "another file."
+        )
+
+
+def _write(source: RecordFiles, parts: Sequence[Part], output: str) -> int:
+    """Returns the file's size. The tables wait on disk, since together they can outgrow memory."""
+    with tempfile.TemporaryFile() as waiting, tempfile.TemporaryFile() as whole:
+        entries = _write_tables(source, parts, waiting)
+        whole.write(index_file.encode_directory(index_file.Directory(source.format.name, entries)))
+        waiting.seek(0)
+        shutil.copyfileobj(waiting, whole)
+        size = whole.tell()
+        whole.seek(0)
+        write_file(output, whole)
+    return size
+
+
+def _write_tables(
+    source: RecordFiles, parts: Sequence[Part], out: BinaryIO
+) -> list[index_file.Entry]:
+    def with_probes(indexes: list[Index]) -> list[tuple[Index, tuple[bytes, bool]]]:
+        files = [index.contents.file for index in indexes]
+        probes = for_files(lambda file: glance(source.format, file), files, [f.path for f in files])
+        return list(zip(indexes, probes, strict=True))
+
+    named = dict(zip(relative_names([part.path for part in parts]), parts, strict=True))
+    distinct = list(named.values())
+    found = (
+        each
+        for start in range(0, len(distinct), _FILES_AT_ONCE)
+        for each in with_known_files(
+            distinct[start : start + _FILES_AT_ONCE], scanned_as, source.index_of, with_probes
+        )
+    )
+    entries = []
+    for (index, glanced), (name, part) in zip(
+        with_progress(found, len(named), "Writing"), named.items(), strict=True
+    ):
+        data = tables.serialise(index.table)
+        place = (out.tell(), len(data), zlib.crc32(data))
+        size = index.contents.file.size
+        entries.append(index_file.Entry(name, size, *glanced, part.count, part.digest, *place))
+        out.write(data)
+    return entries

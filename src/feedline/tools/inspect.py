@@ -1,0 +1,167 @@
+"""Say what some files hold, and write a pipeline that reads them."""
+
+import itertools
+import os
+import shlex
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import feedline
+from feedline.core import nested
+from feedline.core.errors import FeedlineError, SampleError
+from feedline.core.settings import scan_limit, size_text
+from feedline.loader.loader import Loader
+from feedline.pipeline.dataset import Dataset
+from feedline.pipeline.request import Part
+from feedline.pipeline.source import Streaming
+from feedline.sources.contents import HEAD_BYTES
+from feedline.sources.recent import for_files
+from feedline.sources.records import RecordFiles
+from feedline.storage.files import is_pipe, is_remote, open_file, shown, stat
+from feedline.tools import recognise
+from feedline.tools.fields import Field, brief, fields_of
+from feedline.tools.recognise import Found
+from feedline.tools.terminal import counted, say, say_columns
+
+_SAMPLES = 64
+_SAMPLE_BYTES = 64 << 20
+_QUICK_SCAN_BYTES = 100_000_000
+_WINDOW = 1024
+_SHOWN_CLASSES = 5
+_SMALL_SIDE = 96  # Images of one size, up to this, are used as they are.
+_IMAGE_FIELDS = ("jpg", "jpeg", "png", "webp")
+
+
+class _Census(NamedTuple):
+    rows: list[tuple[str, str]]
+    needs_stream: bool = False
+
+
+def run_inspect(names: Sequence[str]) -> None:
+    found = recognise.recognise(names)
+    say(found.kind.title, bold=True)
+    census = _census(found)
+    say_columns(census.rows, "  ")
+    samples = _first_samples(found)
+    fields = fields_of(samples)
+    say(f"\nFields, from the first {counted(len(samples), 'sample')}", bold=True)
+    rows = [("name", "type", "first value")]
+    for field in fields:
+        share = "" if len(field.values) == len(samples) else f", in {len(field.values)} of them"
+        rows.append((field.name, field.type + share, brief(field.values[0])))
+    say_columns(rows, "  ")
+    say("\nA pipeline to start from\n", bold=True)
+    say(_program(found, samples, fields, census.needs_stream))
+
+
+def _dataset(found: Found, **options: Any) -> Dataset:
+    arguments = (_WINDOW,) if found.kind is recognise.ARRAYS else ()
+    dataset: Dataset = getattr(feedline, found.kind.source)(found.files, *arguments, **options)
+    return dataset
+
+
+def _census(found: Found) -> _Census:
+    dataset = _dataset(found)
+    if found.kind is recognise.IMAGES:
+        classes = dataset.classes
+        listed = ", ".join(classes[:_SHOWN_CLASSES]) + ", ..." * (len(classes) > _SHOWN_CLASSES)
+        return _Census(
+            [("Classes", f"{len(classes):,}: {listed}"), ("Images", f"{len(dataset):,}")]
+        )
+    source = dataset._pipeline.source_at(())
+    parts = [Part(os.fsencode(path), 0, note=note) for path, note in source.list_parts()]
+    paths = [part.path for part in parts]
+    rows = [("First", shown(paths[0])), ("Last", shown(paths[-1]))] * (len(paths) > 1)
+    rows = rows or [("Path", shown(paths[0]))]
+    if any(map(is_pipe, paths)):
+        return _Census([*rows, ("Samples", "not counted: a pipe is read as a stream")])
+    size = sum(file.size for file in for_files(stat, paths, paths))
+    rows.insert(0, ("Files", f"{len(paths):,} ({size_text(size)})"))
+    unread = (
+        sum(for_files(source.scan_size, parts, paths)) if isinstance(source, RecordFiles) else 0
+    )
+    if unread <= min(_QUICK_SCAN_BYTES, scan_limit()):
+        title = f"Windows of {_WINDOW}" if found.kind is recognise.ARRAYS else "Samples"
+        return _Census([*rows, (title, f"{len(dataset):,}")])
+    names = shlex.quote(found.files) if isinstance(found.files, str) else "FILES..."
+    rows.append(("Samples", f"not counted: a scan would read {size_text(unread)}"))
+    rows.append(("", f"To scan them once: feedline index {names}"))
+    assert found.kind.format
+    with open_file(paths[0]) as first:
+        is_costly = is_remote(paths[0]) or found.kind.format.compression(first.read(HEAD_BYTES))
+    return _Census(rows, bool(is_costly) and unread > scan_limit())
+
+
+def _first_samples(found: Found) -> list[dict[str, Any]]:
+    if found.kind is recognise.IMAGES:
+        dataset = _dataset(found)
+    else:
+        stride = {"stride": _WINDOW} if found.kind is recognise.ARRAYS else {}
+        dataset = _dataset(found, stream=Streaming(open_files=4, block_size=8), **stride)
+    samples, size = [], 0
+    with Loader(dataset, workers=0, rank=0, world_size=1) as loader:
+        for sample in itertools.islice(loader, _SAMPLES):
+            samples.append(sample)
+            size += sum(len(value) for value in sample.values() if isinstance(value, bytes))
+            if size > _SAMPLE_BYTES:
+                break
+    if not samples:
+        raise FeedlineError("There are no samples in these files. Check the path.")
+    return samples
+
+
+def _program(found: Found, samples: list[Any], fields: list[Field], stream: bool) -> str:
+    arguments = [_literal(found.files)] + [str(_WINDOW)] * (found.kind is recognise.ARRAYS)
+    if found.kind is recognise.WEBDATASET and (chosen := _with_one_image(samples, fields)):
+        arguments.append(f"fields={_literal(chosen)}")
+        samples = [
+            {
+                name: next(s[f] for f in choices.split(";") if f in s)
+                for name, choices in chosen.items()
+            }
+            for s in samples
+        ]
+        fields = fields_of(samples)
+    arguments += ["stream=True"] * stream
+    stages = [f"fl.{found.kind.source}({', '.join(arguments)})", ".shuffle()"]
+    pictures = [field for field in fields if field.pictures and len(field.values) == len(samples)]
+    for field in pictures:
+        sizes = {(width, height) for _, width, height in field.pictures}
+        is_small = len(sizes) == 1 and max(sizes.pop()) <= _SMALL_SIDE
+        ops = "" if is_small else ", fl.image.RandomResizedCrop(224)"
+        stages.append(f".decode_image({_literal(field.name)}{ops})")
+    batch = ".batch(32)"
+    if not _can_be_stacked(samples):
+        batch = ".batch(32, collate=list)  # The samples differ in their fields or shapes."
+    chain = "\n".join(f"    {stage}" for stage in [*stages, batch])
+    return (
+        f"import feedline as fl\n\ndata = (\n{chain}\n)\n"
+        "with fl.Loader(data) as loader:\n    batch = next(iter(loader))"
+    )
+
+
+def _with_one_image(samples: list[Any], fields: list[Field]) -> dict[str, str] | None:
+    """For shards in which the image has one of several extensions, a `fields=` that joins them."""
+    images = [f.name for f in fields if f.name in _IMAGE_FIELDS and len(f.values) < len(samples)]
+    if not all(any(name in sample for name in images) for sample in samples):
+        return None
+    everywhere = {f.name: f.name for f in fields if len(f.values) == len(samples)}
+    return {**everywhere, "image": ";".join(images)}
+
+
+def _can_be_stacked(samples: list[Any]) -> bool:
+    try:
+        # In pairs as well, since one None in a batch lets any values be gathered in a list.
+        for group in [samples, *([samples[0], other] for other in samples[1:])]:
+            nested.stack(group, np.empty)
+    except SampleError:
+        return False
+    return True
+
+
+def _literal(value: Any) -> str:
+    """Python's own, with the quotes that its formatters use."""
+    text = repr(value)
+    return text if '"' in text or "\\" in text else text.replace("'", '"')

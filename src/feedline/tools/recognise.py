@@ -1,0 +1,147 @@
+"""Which source reads some files, as their contents show."""
+
+import glob
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from feedline.core.errors import FeedlineError
+from feedline.formats import index_file, npy, tar
+from feedline.formats.base import Format
+from feedline.formats.jsonl import JsonLines
+from feedline.formats.lines import TextLines
+from feedline.formats.refusals import wrong_kind
+from feedline.formats.tfrecord import TFRecords, _length
+from feedline.formats.webdataset import Shards
+from feedline.sources import side_files
+from feedline.sources.contents import open_in_order
+from feedline.sources.image_folder import SUFFIXES as IMAGE_SUFFIXES
+from feedline.storage import listing
+from feedline.storage.files import is_pipe, is_remote, shown
+from feedline.storage.folders import has_suffix
+from feedline.storage.listing import FileNames
+from feedline.storage.names import is_web
+
+_HEAD_BYTES = 1 << 16
+_FILES_TO_WEIGH = 1000
+_FILES_TO_OPEN = 8
+_PICTURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
+_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{[ \t]*["}]')
+
+
+class Kind(NamedTuple):
+    title: str
+    source: str  # The public function.
+    suffixes: tuple[str, ...]
+    format: Format | None = None  # If its files are scanned.
+
+
+def _of_records(title: str, source: str, format: Format) -> Kind:
+    return Kind(title, source, format.suffixes, format)
+
+
+WEBDATASET = _of_records("WebDataset shards", "webdataset", Shards())
+TFRECORD = _of_records("TFRecord files", "tfrecord", TFRecords())
+JSONL = _of_records("JSON lines", "jsonl", JsonLines())
+TEXT = _of_records("Lines of text", "text_lines", TextLines())
+PARQUET = Kind("Parquet files", "parquet", (".parquet", ".pq", ".parq"))
+ARRAYS = Kind("NumPy arrays", "byte_windows", (".npy",))
+IMAGES = Kind("A folder of images, by class", "image_folder", IMAGE_SUFFIXES)
+_KINDS = (WEBDATASET, TFRECORD, PARQUET, JSONL, ARRAYS, IMAGES, TEXT)
+
+
+class Found(NamedTuple):
+    kind: Kind
+    files: str | list[str]  # What to give its source.
+
+
+def recognise(names: Sequence[str]) -> Found:
+    files: str | list[str] = names[0] if len(names) == 1 else list(names)
+    if isinstance(files, str) and (found := _in_folder(files)):
+        return found
+    every_suffix = tuple(suffix for kind in _KINDS for suffix in kind.suffixes)
+    paths = FileNames.of(files).resolve(every_suffix)
+    paths = [path for path, _ in side_files.data_files(paths, TFRecords())]
+    return Found(_by_content(paths), _as_pattern(names, paths) or files)
+
+
+def is_picture(data: bytes) -> bool:
+    return _PICTURE.match(data) is not None
+
+
+def _in_folder(name: str) -> Found | None:
+    """The kind with the most bytes, since folders hold labels and notes as well."""
+    if is_pipe(name) or is_web(name) or not (is_remote(name) or os.path.isdir(name)):
+        return None
+    if is_remote(name) and glob.has_magic(name):
+        return None
+    folder = listing.absolute(name).rstrip("/") or "/"
+    files = list(itertools.islice(listing.walk_files(folder, ()), _FILES_TO_WEIGH))
+    groups: dict[Kind | str, list[str]] = {}
+    weights: Counter[Kind | str] = Counter()
+    for file in files:
+        base = os.path.basename(file.path)
+        ending = os.path.splitext(base)[1]
+        group = next((kind for kind in _KINDS if has_suffix(base, kind.suffixes)), ending)
+        groups.setdefault(group, []).append(file.path)
+        weights[group] += file.size
+    if not weights:
+        return None
+    group = max(weights, key=lambda each: (isinstance(each, Kind) and each != TEXT, weights[each]))
+    if group == IMAGES:
+        return Found(IMAGES, name)
+    kind = _by_content(groups[group])
+    if kind == group and kind != ARRAYS:  # For byte_windows a folder stands for its text too.
+        return Found(kind, name)
+    endings = {os.path.splitext(path)[1] for path in groups[group]}
+    ending = endings.pop() if len(endings) == 1 else ""
+    return Found(kind, f"{glob.escape(name.rstrip('/'))}/**/*{glob.escape(ending)}")
+
+
+def _by_content(paths: Sequence[str]) -> Kind:
+    for path in paths[:_FILES_TO_OPEN]:
+        with open_in_order(path, _compression) as file:
+            if head := file.read(_HEAD_BYTES):
+                return _by_head(head, path)
+    raise FeedlineError(f"{shown(paths[0])} is empty. Check the path, or copy the file again.")
+
+
+def _compression(head: bytes) -> str | None:
+    return None if tar.is_header(head) else TFRecords().compression(head)
+
+
+def _by_head(head: bytes, path: str) -> Kind:
+    if tar.is_header(head[: tar.BLOCK]):
+        return WEBDATASET
+    if _length(head[:12]) is not None:
+        return TFRECORD
+    if head.startswith(b"PAR1\x15"):
+        return PARQUET
+    if head.startswith(npy.MAGIC):
+        return ARRAYS
+    if side_files.is_wids_index(path) and re.search(rb'"(wids_version|shardlist)"\s*:', head):
+        return WEBDATASET
+    if head.startswith(index_file.MAGIC):
+        fix = "It is an index, for index=. Name the files that it describes."
+    elif is_picture(head):
+        fix = "It is an image. Name the folder that holds the class folders."
+    elif head[:512].count(0) > 1 and not head.startswith((b"\xff\xfe", b"\xfe\xff")):
+        fix = "If it is raw tokens, read it with fl.byte_windows(files, length, dtype)."
+    else:
+        TextLines().check_head(head, shown(path))
+        return JSONL if _OBJECT.match(head) else TEXT
+    raise wrong_kind(shown(path), "tar, TFRecord, Parquet, .npy or text", head, fix)
+
+
+def _as_pattern(names: Sequence[str], paths: list[str]) -> str | None:
+    """A glob for the many names that a shell made of one, if it gives just those files."""
+    if len(names) < 4 or any(is_remote(name) or is_pipe(name) for name in names):
+        return None
+    start = side_files.common_start(names).rstrip("0123456789")
+    end = side_files.common_start([name[len(start) :][::-1] for name in names])[::-1]
+    pattern = f"{glob.escape(start)}*{glob.escape(end)}"
+    matched = [listing.absolute(path) for path in sorted(glob.glob(pattern))]
+    return pattern if matched == paths else None
