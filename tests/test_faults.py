@@ -122,7 +122,7 @@ def test_missing_files_are_named(tmp_path, anywhere):
         (fl.webdataset(tmp_path / "no.tar"), "no.tar does not exist. Check the name"),
         (fl.webdataset(tmp_path / "s-{0..1}.tar"), "s-1.tar, from the pattern"),
         (fl.webdataset(tmp_path / "*.tgz"), f"No file matches {tmp_path}/*.tgz. Check"),
-        (fl.image_folder(tmp_path / "no"), f"{tmp_path}/no: No such file or directory. Check"),
+        (fl.image_folder(tmp_path / "no"), f"{tmp_path}/no does not exist. Check"),
         (fl.image_folder(tmp_path), f"{tmp_path} has no class folders. Lay"),
     ]:
         with pytest.raises(fl.FeedlineError, match=re.escape(message)):

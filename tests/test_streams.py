@@ -84,8 +84,8 @@ def test_golden_order_and_state(paths):
         "version": 1,
         "epoch": 0,
         "samples": 30,
-        "stream": "7f49b22a [2,[0,1],[30,[[0,[0,4,2,6,2132401174,[[6,2,627606846],[2,0,0]]]],"
-        "[1,[0,2,1,7,322025530,[[0,1,3052360533],[4,1,266579890]]]]]]]",
+        "stream": "384ac242 [2,[0,1],[30,[[0,[0,4,2,6,4128116891,[[6,2,3604509623],[2,0,0"
+        "]]]],[1,[0,2,1,7,1753168415,[[0,1,1123803195],[4,1,1507590991]]]]]]]",
         "fingerprint": {
             "seed": 3,
             "length": 0,
@@ -97,7 +97,7 @@ def test_golden_order_and_state(paths):
     with fl.Loader(data, seed=3, workers=0) as loader:
         loader.load_state_dict(state)
         batch = next(iter(loader))
-    assert (ids([batch]), batch["draw"][0]) == ([[16, 15, 72, 55, 9, 8]], 0.06909563462179957)
+    assert (ids([batch]), batch["draw"][0]) == ([[68, 14, 72, 57, 8, 11]], 0.42073896819971923)
     assert frozen(batch) == frozen(run(data.take(6), seed=3)[-1])
 
 

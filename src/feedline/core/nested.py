@@ -7,7 +7,6 @@ is thus columns too, so a stage works on whichever form is cheap for it.
 
 import copy
 import sys
-import zlib
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
@@ -21,6 +20,7 @@ T = TypeVar("T")
 Columns: TypeAlias = "list[Any] | Array | dict[Any, Columns] | tuple[Columns, ...]"
 
 NUMERIC_KINDS = "biufc"
+_SIMPLE = {type(None), str, bytes, int, float, bool}
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
@@ -28,7 +28,11 @@ def rows(columns: Columns, count: int, *, own: bool = False) -> list[Any]:
     """The samples in a block. With `own`, none of them keeps the whole block in memory."""
     if isinstance(columns, dict):
         fields = {name: rows(column, count, own=own) for name, column in columns.items()}
-        return [{name: values[row] for name, values in fields.items()} for row in range(count)]
+        samples: list[dict[Any, Any]] = [{} for _ in range(count)]
+        for name, values in fields.items():
+            for sample, value in zip(samples, values, strict=True):
+                sample[name] = value
+        return samples
     if isinstance(columns, tuple):
         parts = [rows(column, count, own=own) for column in columns]
         return [like_tuple(columns, (values[row] for values in parts)) for row in range(count)]
@@ -86,7 +90,7 @@ def stack(columns: Columns, allocate: Allocate, path: str = "") -> Any:
 
 def plain(value: Any, allocate: Allocate, path: str = "") -> Any:
     """Copy a user's value into the types that can travel, so that it is the same from anywhere."""
-    if value is None or type(value) in (str, bytes, int, float, bool):
+    if type(value) in _SIMPLE:
         return value
     if isinstance(value, Mapping):
         return {
@@ -100,7 +104,7 @@ def plain(value: Any, allocate: Allocate, path: str = "") -> Any:
         return "".join(value)  # A subclass's own __str__ may say something else.
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
-    array = _as_array(value, path)
+    array = as_array(value, path)
     if array is None:
         raise _refusal(type(value).__name__, path)
     if isinstance(value, _NUMBERS):
@@ -111,7 +115,9 @@ def plain(value: Any, allocate: Allocate, path: str = "") -> Any:
 
 
 def plain_columns(columns: Columns, allocate: Allocate, path: str = "") -> Columns:
-    """A block that can travel. Columns that are arrays already are not copied."""
+    """A block that can travel, by field where it can. Arrays of a whole column are not copied."""
+    if isinstance(columns, list) and _are_alike_dicts(columns):
+        columns = _transpose(columns, path)
     if isinstance(columns, dict):
         return {
             _plain_key(name, path): plain_columns(column, allocate, inside(path, name))
@@ -123,7 +129,9 @@ def plain_columns(columns: Columns, allocate: Allocate, path: str = "") -> Colum
     return each_plain(columns, allocate, path) if isinstance(columns, list) else columns
 
 
-def each_plain(values: Iterable[Any], allocate: Allocate, path: str = "") -> list[Any]:
+def each_plain(values: list[Any], allocate: Allocate, path: str = "") -> list[Any]:
+    if set(map(type, values)) <= _SIMPLE:
+        return values.copy()
     return each_row(lambda value: plain(value, allocate, path), values)
 
 
@@ -148,28 +156,6 @@ def detached(sample: Any) -> Any:
         is_flat = set(map(type, sample)) <= {str, bytes, int, float}
         return sample.copy() if is_flat else [detached(item) for item in sample]
     return sample
-
-
-def checksum(value: Any, running: int = 0) -> int:
-    """Go on with a CRC-32 over a value. An object of an unknown type counts by its type alone."""
-    if isinstance(value, bytes | bytearray):
-        return zlib.crc32(value, running ^ len(value) & 0xFFFFFFFF)
-    if isinstance(value, str):
-        return checksum(value.encode(errors="surrogatepass"), running)
-    if isinstance(value, int | float):
-        return checksum(hex(value) if isinstance(value, int) else value.hex(), running)
-    if isinstance(value, Mapping):
-        # In any order, since that can come from a set's, which differs between processes.
-        return checksum(sorted(checksum(pair) for pair in value.items()), running)
-    if isinstance(value, list | tuple):
-        for item in value:
-            running = checksum(item, running)
-        return running
-    try:
-        array = _as_array(value, "")
-    except SampleError:
-        array = None
-    return checksum(type(value).__name__ if array is None else array.tobytes(), running)
 
 
 def like_tuple(model: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
@@ -197,6 +183,8 @@ def _with_field(sample: Any, field: Any, value: Any) -> Columns:
 def _transpose(samples: list[Any], path: str) -> Columns:
     """Split samples by one level of their structure, which must be the same in all."""
     first = samples[0]
+    if _are_alike_dicts(samples):  # Nearly always, and quick to tell.
+        return {name: [sample[name] for sample in samples] for name in first}
     if not isinstance(first, Mapping | tuple) or any(sample is None for sample in samples):
         return samples
     expected = _structure(first)
@@ -210,6 +198,11 @@ def _transpose(samples: list[Any], path: str) -> Columns:
     if isinstance(first, Mapping):
         return {name: [sample[name] for sample in samples] for name in first}
     return like_tuple(first, ([sample[i] for sample in samples] for i in range(len(first))))
+
+
+def _are_alike_dicts(samples: list[Any]) -> bool:
+    """With the same keys in the same order, so that a split by field loses nothing."""
+    return set(map(type, samples)) == {dict} and len(set(map(tuple, samples))) == 1
 
 
 def _structure(value: Any) -> Any:
@@ -232,7 +225,7 @@ def _stack_values(values: list[Any], allocate: Allocate, path: str) -> Any:
         return np.array(values)
     if types <= {str, bytes} or type(None) in types:
         return each_plain(values, allocate, path)
-    arrays = each_row(lambda value: _as_array(value, path), values)
+    arrays = each_row(lambda value: as_array(value, path), values)
     numeric = [array for array in arrays if array is not None]
     if len(numeric) == len(values):
         return _stack_arrays(numeric, allocate, path)
@@ -277,7 +270,7 @@ def _fits_int64(numbers: list[int]) -> bool:
     return min(numbers) >= -(2**63) and max(numbers) < 2**63
 
 
-def _as_array(value: Any, path: str) -> Array | None:
+def as_array(value: Any, path: str) -> Array | None:
     """View a number, an array, a tensor, a picture or a list of numbers as an array."""
     if isinstance(value, list):
         return _list_as_array(value)

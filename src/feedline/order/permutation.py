@@ -20,20 +20,27 @@ def permute(positions: Words, length: int, keys: Words) -> Words:
     """Map positions in [0, length) through the permutation of one key, or of a key each."""
     side = max(math.isqrt(max(length - 1, 0)) + 1, _MIN_SIDE)
     side += side % 2  # With an odd side, the network could reach only even permutations.
+    keys = derive(keys, np.arange(_ROUNDS, dtype=np.uint64)[:, None])  # (rounds, keys)
     result = _feistel(positions, np.uint64(side), keys)
     outside = np.flatnonzero(result >= length)
     while outside.size:
-        their_keys = keys if keys.size == 1 else keys[outside]
+        their_keys = keys if keys.size == _ROUNDS else keys[:, outside]
         result[outside] = _feistel(result[outside], np.uint64(side), their_keys)
         outside = outside[result[outside] >= length]
     return result
 
 
+def random_order(length: int, key: Words) -> list[int]:
+    """A whole permutation at once, which for a short length is much the cheaper way."""
+    order: list[int] = np.argsort(derive(key, np.arange(length, dtype=np.uint64))).tolist()
+    return order
+
+
 def _feistel(numbers: Words, side: np.uint64, keys: Words) -> Words:
     high, low = np.divmod(numbers, side)
-    for turn in range(_ROUNDS):
+    for key in keys:
         # The hash is halved so that the sum cannot wrap, which would break the bijection.
-        shift = scramble(derive(keys, turn) ^ low) >> np.uint64(1)
+        shift = scramble(key ^ low) >> np.uint64(1)
         high, low = low, (high + shift) % side
     result: Words = high * side + low
     return result

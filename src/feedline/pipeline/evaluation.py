@@ -57,7 +57,7 @@ class Evaluation:
     fetch: Fetch
     memory: Memory
     allocate: Allocate
-    faults: list[tuple[tuple[int, ...], str, str]] | None  # Row and lineage, name, message.
+    faults: list[tuple[tuple[int, ...], str, str]] | None = None  # Identity, name, message.
 
     def output(self, route: Route, rows: Array) -> Samples:
         return self.through(route, keyed_transforms(self.pipeline, route, self.places.seed), rows)
@@ -74,6 +74,9 @@ class Evaluation:
         if isinstance(stage, Sieve):
             return self._sieved(stage, samples)
         return self._transformed(stage, key, samples)
+
+    def in_first_pass(self) -> "Evaluation":
+        return replace(self, places=replace(self.places, passes=np.zeros_like(self.places.passes)))
 
     def blame(self, samples: Samples, error: SampleError) -> BadSampleError:
         name = self._name(_identity(samples, error.row))
@@ -136,8 +139,7 @@ class Evaluation:
         keys = {row: self._cache_key(row) for row in rows.tolist()}
         found = dict(zip(keys, recall(store, list(keys.values())), strict=True))
         if missing := [row for row, family in found.items() if family is None]:
-            at_start = replace(self.places, passes=np.zeros_like(self.places.passes))
-            made = replace(self, places=at_start).through(route, stages[:-1], np.array(missing))
+            made = self.in_first_pass().through(route, stages[:-1], np.array(missing))
             found |= {row: [] for row in missing}
             for place, sample in enumerate(made.listed()):
                 row, *lineage = _identity(made, place)
@@ -183,6 +185,7 @@ class Evaluation:
 
 
 def _identity(samples: Samples, place: int) -> tuple[int, ...]:
+    """A sample's row, and then its lineage."""
     return tuple(int(numbers[place]) for numbers in (samples.rows, *samples.lineage))
 
 

@@ -1,9 +1,7 @@
 """Runs a request. This one class makes every sample, in the trainer or on any worker."""
 
-import contextlib
-import hashlib
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +9,16 @@ import msgspec
 import numpy as np
 
 from feedline.core import nested
-from feedline.core.buffers import Allocate, Array
-from feedline.core.errors import FeedlineError, SampleError
-from feedline.order.keys import derive, root_key
+from feedline.core.buffers import Allocate
+from feedline.core.errors import SampleError
 from feedline.pipeline import seeding
-from feedline.pipeline.batching import BatchError, Keyed, gather, refuse_none, transform_batch
+from feedline.pipeline.batching import Keyed, gather, refuse_none, transform_batch
 from feedline.pipeline.evaluation import BadSampleError, Evaluation, Samples, keyed_transforms
-from feedline.pipeline.memory import Memory, recall, remember
+from feedline.pipeline.explaining import describe, explained
+from feedline.pipeline.fetches import IndexedRecords, PulledRecords
+from feedline.pipeline.memory import Memory, hashed, recall, remember
 from feedline.pipeline.pipeline import Pipeline
-from feedline.pipeline.readers import Readers, replay_error
+from feedline.pipeline.readers import Readers
 from feedline.pipeline.reorder import Keep, stage_keys
 from feedline.pipeline.request import (
     Block,
@@ -33,37 +32,7 @@ from feedline.pipeline.request import (
     Scan,
     Step,
 )
-from feedline.pipeline.source import Places, place_records
 from feedline.pipeline.transform import Cache
-from feedline.storage.files import is_remote, shown
-
-
-class _Fetches:
-    """The records of one request, each fetched once though a bad sample makes a second try."""
-
-    def __init__(self, pipeline: Pipeline, request: Read) -> None:
-        self._pipeline, self._windowed = pipeline, request.windowed
-        self.places = place_records(request.parts, request.records, request.passes, request.seed)
-        self._fetched: dict[tuple[Route, bytes], Future[Any]] = {}
-
-    def start(self, threads: ThreadPoolExecutor) -> None:
-        parts = self.places.parts
-        for route in {part.source for part in parts if is_remote(part.path)}:
-            is_inside = np.array([part.source == route for part in parts])
-            rows = np.flatnonzero(is_inside[self.places.part_of])
-            self._fetched[route, rows.tobytes()] = threads.submit(self._fetch, route, rows)
-
-    def __call__(self, route: Route, rows: Array) -> Any:
-        if (future := self._fetched.get((route, rows.tobytes()))) is None:
-            future = Future()
-            future.set_result(self._fetch(route, rows))
-            self._fetched[route, rows.tobytes()] = future
-        return future.result()
-
-    def _fetch(self, route: Route, rows: Array) -> Any:
-        is_windowed = any(route[: len(outer)] == outer for outer in self._windowed)
-        places = replace(self.places.select(rows), whole_files=is_windowed)
-        return self._pipeline.source_at(route).fetch(places)
 
 
 class Executor:
@@ -75,13 +44,13 @@ class Executor:
     def begin(self, request: Request, *, early: bool = False) -> Callable[[Allocate], Any]:
         """A call that answers a request. If `early`, its remote reads start now, in a thread."""
         read = request.read if isinstance(request, Measure) else request
-        fetches = _Fetches(self._pipeline, read) if isinstance(read, Read) else None
-        if early and fetches and not self._pipeline.has_cache:  # A cache may spare the reads.
-            fetches.start(self._threads)
+        records = IndexedRecords(self._pipeline, read) if isinstance(read, Read) else None
+        if early and records and not self._pipeline.has_cache:  # A cache may spare the reads.
+            records.start(self._threads)
 
         def finish(allocate: Allocate) -> Any:
             with explained(lambda: describe(request)):
-                return seeding.as_on_a_worker(lambda: self._answer(request, fetches, allocate))
+                return seeding.as_on_a_worker(lambda: self._answer(request, records, allocate))
 
         return finish
 
@@ -89,7 +58,7 @@ class Executor:
         self._readers.close()
         self._memory.close()
 
-    def _answer(self, request: Request, fetches: _Fetches | None, allocate: Allocate) -> Any:
+    def _answer(self, request: Request, records: IndexedRecords | None, allocate: Allocate) -> Any:
         if isinstance(request, Listing):
             return [tuple(part) for part in self._pipeline.source_at(request.source).list_parts()]
         if isinstance(request, Scan):
@@ -97,12 +66,8 @@ class Executor:
             return source.scan(request.parts, costly=request.costly)
         if isinstance(request, Pull):
             return self._pull(request, allocate)
-        assert fetches is not None
-        evaluation = Evaluation(
-            self._pipeline, fetches.places, fetches, self._memory, allocate, None
-        )
-        if not len(fetches.places):
-            return Block([], 0, [])
+        assert records is not None
+        evaluation = self._evaluation(records, allocate)
         if isinstance(request, Measure):
             return self._measure(request, evaluation)
         if request.step is None:
@@ -153,61 +118,24 @@ class Executor:
         stage, key = stages[-1]
         assert isinstance(stage, Cache)
         store, step = self._memory.store(stage, key), msgspec.structs.replace(step, pass_number=0)
-        name = _hashed([part.digest for part in request.parts], request.records, step)
+        name = hashed([part.digest for part in request.parts], request.records, step)
         (block,) = recall(store, [name])
         if block is None:
-            places = replace(evaluation.places, passes=np.zeros_like(evaluation.places.passes))
-            block = self._gathered(request, step, replace(evaluation, places=places))
+            block = self._gathered(request, step, evaluation.in_first_pass())
             if not block.faults:
                 batch = transform_batch(stages[:-1], block.columns, step, np.empty)
                 (block,) = remember(store, [name], [block._replace(columns=batch)])
         return Block(*block)
 
     def _pull(self, pull: Pull, allocate: Allocate) -> Block:
-        part, source = pull.part, self._pipeline.source_at(pull.part.source)
-        assert source.streaming is not None
-        block_size = source.streaming.block_size
-        caches = [
-            self._memory.store(stage, key)
-            for depth in range(len(part.source) + 1)
-            for stage, key in keyed_transforms(self._pipeline, part.source[:depth], pull.seed)
-            if isinstance(stage, Cache)
-        ]
-        file = derive(root_key(part.number, f"file {part.source}"))
-        key = derive(root_key(pull.seed, "reader"), 0 if caches else pull.pass_number, file).item()
-        records: list[Any] | None = None
-        # A cache also keeps each block's size and checksum, so that the file need not be opened.
-        cursor = (pull.stride, pull.phase, block_size, pull.blocks, pull.checksum)
-        name = _hashed(part.source, part.number, source.edition(part), cursor) if caches else b""
-        if not caches or (outline := recall(caches[0], [name])[0]) is None:
-            records, checksum = self._readers.read(source, pull, key)
-            outline = (len(records), checksum)
-            if caches:
-                remember(caches[0], [name], [outline])
-        size, checksum = outline
+        records = PulledRecords(self._pipeline, pull, self._readers, self._memory)
+        block = _block(self._evaluation(records, allocate), pull.tolerant)
+        return block._replace(checksum=records.checksum, is_last=records.is_last)
 
-        def fetch(route: Route, rows: Array) -> list[Any]:
-            nonlocal records
-            if records is None:
-                records, found = self._readers.read(source, pull, key)
-                if found != checksum:
-                    raise replay_error(shown(part.path))
-            return [records[row] for row in rows.tolist()]
-
-        if not size:
-            return Block([], 0, [], checksum)
-        indexes = (pull.blocks * block_size + np.arange(size)) * pull.stride + pull.phase
-        places = Places(
-            parts=(part,),
-            part_of=np.zeros(size, int),
-            indexes=indexes,
-            records=derive(file, indexes.astype(np.uint64)),
-            passes=np.full(size, pull.pass_number, np.uint64),
-            seed=pull.seed,
-        )
-        evaluation = Evaluation(self._pipeline, places, fetch, self._memory, allocate, None)
-        block = _block(evaluation, pull.tolerant)
-        return block._replace(checksum=checksum, is_last=size < block_size)
+    def _evaluation(
+        self, records: IndexedRecords | PulledRecords, allocate: Allocate
+    ) -> Evaluation:
+        return Evaluation(self._pipeline, records.places, records, self._memory, allocate)
 
 
 def _evaluate(
@@ -230,50 +158,11 @@ def _evaluate(
 
 
 def _block(evaluation: Evaluation, tolerant: bool) -> Block:
+    if not len(evaluation.places):
+        return Block([], 0, [])
     samples, faults = _evaluate(evaluation, tolerant)
     try:
         columns = nested.plain_columns(refuse_none(samples.columns), evaluation.allocate)
     except SampleError as error:
         raise evaluation.blame(samples, error) from error.__cause__
     return Block(columns, len(samples.rows), faults)
-
-
-def _hashed(*values: Any) -> bytes:
-    return hashlib.sha256(msgspec.msgpack.encode(values)).digest()
-
-
-@contextlib.contextmanager
-def explained(subject: Callable[[], str]) -> Iterator[None]:
-    """Turn any error into Feedline's own, which says what was being made."""
-    try:
-        yield
-    except BatchError as error:
-        raise FeedlineError(f"In {subject()}: {error}") from error.__cause__
-    except FeedlineError:
-        raise
-    except OSError as error:
-        raise FeedlineError(
-            f"Cannot read {error.filename or subject()}: {error.strerror or error}. "
-            "Check that it is there, and that the workers may read it."
-        ) from error
-    except Exception as error:
-        raise FeedlineError(f"Making {subject()} raised {type(error).__name__}: {error}") from error
-
-
-def describe(request: Request) -> str:
-    """Name a request with what the trainer knows, which is not the samples' keys."""
-    if isinstance(request, Listing):
-        return "the list of files"
-    if isinstance(request, Scan):
-        others = f" and {len(request.parts) - 1} more" * (len(request.parts) > 1)
-        return f"the index of {shown(request.parts[0].path) or 'the source'}{others}"
-    if isinstance(request, Pull):
-        return f"block {request.blocks} of {shown(request.part.path)}"
-    if isinstance(request, Measure):
-        return f"the filter's choice of {describe(request.read)}"
-    places = place_records(request.parts, request.records, request.passes, request.seed)
-    first = [places[row] for row in range(min(len(places), 4))]
-    names = [f"{index} of {shown(part.path)}" if part.path else str(index) for part, index in first]
-    more = f" and {len(places) - len(first)} more" if len(places) > len(first) else ""
-    samples = f"sample{'s' * (len(places) > 1)} {', '.join(names)}{more}"
-    return f"batch {request.step.number} ({samples})" if request.step else samples

@@ -1,10 +1,12 @@
 """What `cache()` remembers: values by key, on this host's disk, shared by its workers."""
 
+import hashlib
 import pickle
 from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
+import msgspec
 
 from feedline.core.errors import FeedlineError
 from feedline.order.keys import Words
@@ -27,6 +29,10 @@ class Memory:
     def close(self) -> None:
         while self._stores:
             self._stores.popitem()[1].close()
+
+
+def hashed(*values: Any) -> bytes:
+    return hashlib.sha256(msgspec.msgpack.encode(values)).digest()
 
 
 def recall(store: RecordStore, keys: Sequence[bytes]) -> list[Any]:

@@ -5,8 +5,8 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
 
+from feedline.core.checksum import checksum
 from feedline.core.errors import FeedlineError
-from feedline.core.nested import checksum
 from feedline.pipeline.request import Pull
 from feedline.pipeline.source import Source
 from feedline.storage.files import shown

@@ -6,6 +6,8 @@ that starts with a tag. Large arrays stay outside, and are named by their place 
 
 import collections
 import functools
+import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +16,8 @@ import numpy as np
 
 from feedline.core.buffers import POOLED_BYTES, Array, Bytes
 from feedline.core.nested import NUMERIC_KINDS
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def encode(value: Any) -> tuple[bytes, list[Array]]:
@@ -35,6 +39,8 @@ def _flatten(value: Any, large: list[Array]) -> Any:
         return ["scalar", value.dtype.str, value.tobytes()]
     if isinstance(value, dict):
         return ["dict", *(_flatten(item, large) for pair in value.items() for item in pair)]
+    if type(value) is list and _are_themselves(value):
+        return ["same", value]
     if isinstance(value, list | tuple):
         items = [_flatten(item, large) for item in value]
         if fields := getattr(value, "_fields", None):
@@ -45,6 +51,16 @@ def _flatten(value: Any, large: list[Array]) -> Any:
     if isinstance(value, int) and value.bit_length() > 63:
         return ["int", hex(value)]
     return value
+
+
+def _are_themselves(items: list[Any]) -> bool:
+    """Whether a column can be sent with no Python for each item."""
+    types = set(map(type, items))
+    if types == {int}:
+        return bool(min(items) >= -(2**63) and max(items) < 2**63)
+    if types == {str}:
+        return not any(map(_SURROGATE.search, itertools.filterfalse(str.isascii, items)))
+    return types <= {bytes, float, bool, type(None)}
 
 
 def _rebuild(node: Any, large: Sequence[Bytes]) -> Any:
@@ -62,6 +78,8 @@ def _rebuild(node: Any, large: Sequence[Bytes]) -> Any:
             return dict(zip(flat[::2], flat[1::2], strict=True))
         case ["list", *items]:
             return [_rebuild(item, large) for item in items]
+        case ["same", items]:
+            return items
         case ["tuple", *items]:
             return tuple(_rebuild(item, large) for item in items)
         case ["named", name, fields, *items]:

@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.machine import rank_memory
-from feedline.pipeline.executor import describe
+from feedline.pipeline.explaining import describe
 from feedline.pipeline.request import Request
 from feedline.pipeline.workers import Affinity, Task, Workers
 from feedline.service.channel import Channel, hang_up

@@ -9,11 +9,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from feedline.core import nested
+from feedline.core.checksum import checksum
 from feedline.order.keys import Words, derive
-from feedline.order.permutation import permute
+from feedline.order.permutation import random_order
 from feedline.pipeline.readers import replay_error
 from feedline.pipeline.request import Answer, Block, Fault
 from feedline.pipeline.stream.deck import Deck
@@ -69,14 +68,13 @@ class Lane(Flow):
         files = self._workers.wait(self._arrived)
         blocks: list[Block] = [file.tasks[0].answer().value for file in files]
         # A cursor vouches for what lies before the round, and this for the round itself.
-        proof = nested.checksum([(block.checksum, block.size) for block in blocks])
+        proof = checksum([(block.checksum, block.size) for block in blocks])
         if self._taken and proof != self._proof:
             raise replay_error(" or ".join(self._deck.name(file.number) for file in files))
         key = derive(self._deck.key, self._lap.pass_number, 2, self._lane, self._round)
         samples = self._with_stand_ins(blocks, key)
         if self._deck.is_shuffled:
-            order = permute(np.arange(len(samples), dtype=np.uint64), len(samples), key)
-            samples = [samples[place] for place in order.tolist()]
+            samples = [samples[place] for place in random_order(len(samples), key)]
         self._in_round, self._samples, self._proof = files, samples, proof
 
     def _with_stand_ins(self, blocks: list[Block], key: Words) -> list[Any]:

@@ -13,7 +13,7 @@ from feedline.core.errors import FeedlineError, SampleError, UsageError
 from feedline.order.lanes import lane_draws, rank_lanes, share
 from feedline.pipeline import seeding
 from feedline.pipeline.batching import BatchError, gather, transform_batch, with_valid
-from feedline.pipeline.executor import explained
+from feedline.pipeline.explaining import explained
 from feedline.pipeline.pipeline import Joined, Pipeline, Unrolled
 from feedline.pipeline.plan import NO_STEP, Delivery, Plan, Position
 from feedline.pipeline.reorder import Reorder, Repeat, Shuffle, Skip, Take, stage_keys

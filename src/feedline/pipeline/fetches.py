@@ -1,0 +1,93 @@
+"""Where a request's records come from: places in indexed parts, or the next block of a file."""
+
+import functools
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from feedline.core.buffers import Array
+from feedline.order.keys import derive, root_key
+from feedline.pipeline.evaluation import keyed_transforms
+from feedline.pipeline.memory import Memory, hashed, recall, remember
+from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.readers import Readers, replay_error
+from feedline.pipeline.request import Pull, Read, Route
+from feedline.pipeline.source import Places, place_records
+from feedline.pipeline.transform import Cache
+from feedline.storage.files import is_remote, shown
+
+
+class IndexedRecords:
+    """The records of one request, each fetched once though a bad sample makes a second try."""
+
+    def __init__(self, pipeline: Pipeline, request: Read) -> None:
+        self._pipeline, self._windowed = pipeline, request.windowed
+        self.places = place_records(request.parts, request.records, request.passes, request.seed)
+        self._fetched: dict[tuple[Route, bytes], Future[Any]] = {}
+
+    def start(self, threads: ThreadPoolExecutor) -> None:
+        parts = self.places.parts
+        for route in {part.source for part in parts if is_remote(part.path)}:
+            is_inside = np.array([part.source == route for part in parts])
+            rows = np.flatnonzero(is_inside[self.places.part_of])
+            self._fetched[route, rows.tobytes()] = threads.submit(self._fetch, route, rows)
+
+    def __call__(self, route: Route, rows: Array) -> Any:
+        if (future := self._fetched.get((route, rows.tobytes()))) is None:
+            future = Future()
+            future.set_result(self._fetch(route, rows))
+            self._fetched[route, rows.tobytes()] = future
+        return future.result()
+
+    def _fetch(self, route: Route, rows: Array) -> Any:
+        is_windowed = any(route[: len(outer)] == outer for outer in self._windowed)
+        places = replace(self.places.select(rows), whole_files=is_windowed)
+        return self._pipeline.source_at(route).fetch(places)
+
+
+class PulledRecords:
+    """A block of a stream. If a cache knows its size and checksum, the file may stay closed."""
+
+    def __init__(self, pipeline: Pipeline, pull: Pull, readers: Readers, memory: Memory) -> None:
+        part, source = pull.part, pipeline.source_at(pull.part.source)
+        assert source.streaming is not None
+        block_size = source.streaming.block_size
+        stores = (
+            memory.store(stage, key)
+            for depth in range(len(part.source) + 1)
+            for stage, key in keyed_transforms(pipeline, part.source[:depth], pull.seed)
+            if isinstance(stage, Cache)
+        )
+        store, file = next(stores, None), root_key(part.number, f"file {part.source}")
+        key = derive(root_key(pull.seed, "reader"), 0 if store else pull.pass_number, file).item()
+        self._part, self._read = part, functools.partial(readers.read, source, pull, key)
+        self._records: list[Any] | None = None
+        if store is None:
+            size, self.checksum = self._outline()
+        else:
+            cursor = (pull.stride, pull.phase, block_size, pull.blocks, pull.checksum)
+            names = [hashed(part.source, part.number, source.edition(part), cursor)]
+            (known,) = recall(store, names)
+            size, self.checksum = known or remember(store, names, [self._outline()])[0]
+        self.is_last = size < block_size
+        indexes = (pull.blocks * block_size + np.arange(size)) * pull.stride + pull.phase
+        self.places = Places(
+            parts=(part,),
+            part_of=np.zeros(size, int),
+            indexes=indexes,
+            records=derive(file, indexes.astype(np.uint64)),
+            passes=np.full(size, pull.pass_number, np.uint64),
+            seed=pull.seed,
+        )
+
+    def __call__(self, route: Route, rows: Array) -> list[Any]:
+        if self._records is None and self._outline()[1] != self.checksum:
+            raise replay_error(shown(self._part.path))
+        assert self._records is not None
+        return [self._records[row] for row in rows.tolist()]
+
+    def _outline(self) -> tuple[int, int]:
+        self._records, checksum = self._read()
+        return len(self._records), checksum
