@@ -21,7 +21,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 Files = Annotated[
     list[str],
-    typer.Argument(metavar="FILES...", help="Paths, folders, globs, brace patterns or URLs."),
+    typer.Argument(metavar="FILES", help="Paths, folders, globs, brace patterns or URLs."),
 ]
 
 

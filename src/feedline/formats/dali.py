@@ -15,8 +15,9 @@ def index_names(path: str) -> list[str]:
     """Where people put the index of this file. Each place in the list is one convention."""
     stem, extension = posixpath.splitext(path)
     # In `a.tfrecord-00001-of-00002` the part after the dot is what tells the files apart.
-    stems = [path, stem] if extension[1:].isalpha() else [path]
-    return [stem + suffix for stem in stems for suffix in _SUFFIXES]
+    if not extension[1:].isalpha() or extension in _SUFFIXES:
+        stem = path
+    return [start + suffix for start in (path, stem) for suffix in _SUFFIXES]
 
 
 def read_bounds(text: bytes, file_size: int) -> Array | None:

@@ -115,13 +115,16 @@ def _from_offsets(claim: Offsets, file: File) -> Index | None:
     def build() -> Table:
         if not stat_if_there(path):  # This host has only the records.
             raise _UnfitError
-        if (bounds := dali.read_bounds(read_files([path])[0], file.size)) is None:
+        (text,) = read_files([path])
+        if text.startswith(index_file.MAGIC):  # `feedline index` was given the same name.
+            return {}
+        if (bounds := dali.read_bounds(text, file.size)) is None:
             log.warning(
                 "%s does not fit %s, which is scanned instead. Write it again, or remove it.",
                 shown(path),
                 shown(file.path),
             )
-            return {"count": index_table(0, b"")["count"]}
+            return {}
         return described(index_table(len(bounds) - 1, bytes(16), bounds=bounds), None, file.size)
 
     try:

@@ -7,6 +7,7 @@ import io
 import itertools
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
@@ -35,6 +36,7 @@ _EVICTIONS, _BLOCKS = 2, 64
 
 log = logging.getLogger("feedline")
 
+_warning = threading.Lock()
 _blocks = itertools.count()
 _uses: Recent[tuple[int, int]] = Recent(4096)  # Of a copy: the last block, and its evictions.
 _readers: Recent[BinaryIO] = Recent(8)  # Compressed files with no copy, where they were left.
@@ -163,7 +165,8 @@ def _read_at(copy: BinaryIO, offset: int, size: int) -> bytes:
 
 def _in_one_pass(contents: Contents, ranges: Ranges) -> list[bytes]:
     """The reader stays open, so a file that is read in order is still unpacked only once."""
-    _warn_no_room(str(cache_folder()), cache_limit())
+    with _warning:  # Or threads that arrive together would each warn.
+        _warn_no_room(str(cache_folder()), cache_limit())
     rows = sorted(range(len(ranges)), key=ranges.__getitem__)
     chunks = [b""] * len(ranges)
     reader = _readers.pop(contents.file)

@@ -65,7 +65,7 @@ class RecordFiles(Source):
 
     def list_parts(self) -> list[Listed]:
         found = side_files.data_files(self.names.resolve(self.format.suffixes), self.format)
-        paths = [path for path, _ in found if path != self.index]
+        paths = [path for path, _ in found if path != self.index or len(found) == 1]
         said: Sequence[claims.Claim | None]
         if self.streaming:
             return [Listed(path) for path in paths]

@@ -1,5 +1,6 @@
 """A file's index, made by reading the file once and kept in the cache."""
 
+import ctypes
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ from feedline.sources.contents import (
 from feedline.storage import tables
 from feedline.storage.files import File, is_remote, shown
 from feedline.storage.tables import Table
+
+_LARGE_INDEX = 100_000  # Records.
 
 
 class Index(NamedTuple):
@@ -63,7 +66,11 @@ def scan(format: Format, file: File, copy_remote: bool = False) -> Index:
             table = format.index(stream, shown(file.path))
             return described(table, compression, size_at_end(stream) if compression else file.size)
 
-    return Index.of(file, tables.load_or_build(_key(format, file), build))
+    index = Index.of(file, tables.load_or_build(_key(format, file), build))
+    # The C library would keep the memory that building took, which is more than the index.
+    if index.records > _LARGE_INDEX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+    return index
 
 
 def glance(format: Format, file: File) -> tuple[bytes, bool]:

@@ -149,7 +149,7 @@ def _without_side_files(paths: Sequence[str]) -> list[str]:
 
 
 def _offsets_beside(path: str) -> Offsets | None:
-    names = dali.index_names(path)
+    names = [*dict.fromkeys(dali.index_names(path))]
     found = for_files(stat_if_there, names, names)
     return next((Offsets(number) for number, file in enumerate(found) if file), None)
 
