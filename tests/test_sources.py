@@ -1,16 +1,12 @@
-import gzip
-import io
 import os
 import shutil
 import subprocess
-import tarfile
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import feedline as fl
-from feedline.formats import tar
 from support import frozen, run, write_tar
 
 
@@ -22,115 +18,12 @@ def labels(files, **options):
     return [sample["cls"] for sample in run(fl.webdataset(files), **options)]
 
 
-def test_shards_give_what_the_real_reader_gives(shards):
-    import webdataset
-
-    theirs = list(webdataset.WebDataset(shards, shardshuffle=False))
-    assert len(theirs) == 250
-    assert run(fl.webdataset(shards)) == [
-        {"__key__": s["__key__"], "cls": int(s["cls"]), "jpg": s["jpg"]} for s in theirs
-    ]
-
-
 def test_public_shards_give_their_stated_contents(shared_data):
     folder = shared_data / "webdataset"
     packed = run(fl.webdataset(folder / "mpdata.tar"))
     assert packed[-1] == {"__key__": "000099", "mp": {"x": 99, "y": 9801}}
     zipped = run(fl.webdataset(folder / "compressed.tar"))
     assert [sample["txt.gz"] for sample in zipped] == ["hello\n", "world\n", "gzip\n"]
-
-
-def test_safe_types_are_decoded_and_pickles_are_not(tmp_path):
-    array = io.BytesIO()
-    np.save(array, np.arange(3))
-    files = {"a.CLS": b" 7\r\n", "a.txt": "é".encode(), "a.json": b'{"k": [1]}', "a.pkl": b"!"}
-    (sample,) = run(fl.webdataset(write_tar(tmp_path / "s", {**files, "a.npy": array.getvalue()})))
-    expected = {"cls": 7, "txt": "é", "json": {"k": [1]}, "pkl": b"!", "npy": np.arange(3)}
-    assert frozen(sample) == frozen({"__key__": "a", **expected})
-
-
-def test_fields_pick_and_rename_and_the_rest_is_not_read(tmp_path):
-    files = {"a.png": b"P", "a.json": b"broken", "b.png": b"p", "b.jpg": b"J"}
-    shard = write_tar(tmp_path / "s.tar", files)
-    picked = run(fl.webdataset(shard, fields={"image": "jpg;png", "name": "__key__"}))
-    assert picked == [{"image": b"P", "name": "a"}, {"image": b"J", "name": "b"}]
-    assert run(fl.webdataset(shard, fields=["png"])) == [{"png": b"P"}, {"png": b"p"}]
-
-
-@pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, tarfile.USTAR_FORMAT])
-def test_names_follow_the_convention_in_every_tar_format(tmp_path, form):
-    long = "ü" * 60 + "/" + "é" * (40 if form == tarfile.USTAR_FORMAT else 200)
-    files = ["README", "v1.2/a.jpg", "v1.2/._a.jpg", "v1.2/a.seg.PNG", "__meta__/x.json"]
-    files += [f"{long}.bin", "\udcff.bin", "v1.2/a.bin"]
-    shard = write_tar(tmp_path / "s.tar", dict.fromkeys(files, b"1"), format=form)
-    assert run(fl.webdataset(shard)) == [
-        {"__key__": "v1.2/a", "jpg": b"1", "seg.png": b"1"},
-        {"__key__": long, "bin": b"1"},
-        {"__key__": "\udcff", "bin": b"1"},
-        {"__key__": "v1.2/a", "bin": b"1"},
-    ]
-
-
-@pytest.mark.parametrize("form", ["gnu", "posix", "ustar", "v7"])
-def test_archives_from_gnu_tar(tmp_path, program, form):
-    (tmp_path / "d").mkdir()
-    for n in range(3):
-        (tmp_path / "d" / f"{n}.cls").write_text(str(n))
-    (tmp_path / "d" / "link.cls").symlink_to("0.cls")
-    command = [program("tar"), f"--format={form}", "--sort=name", "-cf", "s.tar", "./d"]
-    subprocess.run(command, cwd=tmp_path, check=True)
-    assert labels(tmp_path / "s.tar") == [0, 1, 2]
-
-
-def test_archives_joined_end_to_end_lose_nothing(tmp_path):
-    parts = [labelled(tmp_path / "part", part).read_bytes() for part in ([0, 1], [2])]
-    (tmp_path / "s.tar").write_bytes(b"".join(parts))
-    assert labels(tmp_path / "s.tar") == [0, 1, 2]
-
-
-def test_a_tar_cut_anywhere_is_refused(tmp_path):
-    files = {"a.bin": b"x" * 700, "é" * 80 + ".bin": bytes(600)}
-    whole = write_tar(tmp_path / "s.tar", files).read_bytes()
-    end = 512 + 1024 + 1024 + 512 + 1024
-    for length in sorted({*range(0, end + 512, 37), *range(0, end + 512, 512)}):
-        with pytest.raises(fl.FeedlineError, match=r"s\.tar is cut short.*again"):
-            list(tar.members(io.BytesIO(whole[:length]), length, "s.tar"))
-    assert len(list(tar.members(io.BytesIO(whole), end + 512, "s.tar"))) == 2
-
-
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda data: data[:1030] + b"!" + data[1031:], "damaged at byte 1,024"),
-        (lambda data: data[:1024] + bytes(1024) + data[2048:], "damaged at byte 1,024"),
-        (lambda data: data[:2048] + bytes(len(data) - 2048) + b"junk" * 200, "damaged at byte"),
-        (lambda data: data[:2048] + bytes(12_288), "damaged at byte 2,048"),
-        (gzip.compress, "compressed with gzip"),
-        (lambda data: b"<html>" * 200, "not a tar archive.*<html>"),
-        (lambda data: b"version https://git-lfs", "not a tar archive.*version"),
-        (lambda data: bytes(10240), "no samples"),
-    ],
-)
-def test_a_spoilt_tar_is_refused_with_the_cause(tmp_path, spoil, message):
-    shard = labelled(tmp_path / "s.tar", range(3))
-    shard.write_bytes(spoil(shard.read_bytes()))
-    with pytest.raises(fl.FeedlineError, match=message) as raised:
-        labels(shard)
-    assert str(shard) in str(raised.value)
-
-
-@pytest.mark.parametrize(
-    ("files", "message"),
-    [
-        ([("k.cls", b"1"), ("k.cls", b"2")], "'cls' comes twice"),
-        ([("k.jpg", b""), ("k.txt", b"")], r"no 'cls' for the field 'label'.*\['jpg', 'txt'\]"),
-        ([("k.cls", b"cat")], "b'cat', is not what its extension says"),
-    ],
-)
-def test_a_bad_sample_is_named(tmp_path, files, message):
-    shard = write_tar(tmp_path / "s.tar", [("good.cls", b"0"), *files])
-    with pytest.raises(fl.FeedlineError, match=f"sample 'k' of {shard}.*{message}"):
-        run(fl.webdataset(shard, fields={"label": "cls"}).batch(2))
 
 
 def test_every_way_to_name_files(tmp_path, monkeypatch):
@@ -274,7 +167,6 @@ def test_source_runs_torchvision_transforms_repeatably(classes):
     [
         (lambda: fl.webdataset([]), "list of files is empty"),
         (lambda: fl.webdataset(3), "does not name a file"),
-        (lambda: fl.webdataset("s3://bucket/a.tar?secret"), "not s3: URLs. Pass a path.$"),
         (lambda: fl.webdataset("a.tar", fields="jpg"), "list of extensions"),
         (lambda: len(fl.webdataset("a-{0..3.tar")), "braces"),
         (lambda: len(fl.webdataset(os.path.dirname(__file__))), r"has no \.tar"),
@@ -301,13 +193,6 @@ def test_hard_links_are_samples_too(tmp_path, program, form):
         [program("tar"), f"--format={form}", "-cf", "s", *names], cwd=tmp_path, check=True
     )
     assert labels(tmp_path / "s") == [7, 8, 7]
-
-
-def test_an_unsorted_tar_is_reported(tmp_path, caplog):
-    shard = write_tar(tmp_path / "s.tar", dict.fromkeys(["a.jpg", "b.jpg", "a.cls", "b.cls"], b"1"))
-    with pytest.raises(fl.FeedlineError, match="--sort=name"):
-        run(fl.webdataset(shard, fields=["jpg", "cls"]))
-    assert "2 keys come back" in caplog.text
 
 
 def test_a_class_that_is_a_broken_link_is_refused(classes):

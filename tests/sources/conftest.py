@@ -1,0 +1,57 @@
+import itertools
+
+import pytest
+
+from feedline.sources import image_folder, recent
+
+
+@pytest.fixture(autouse=True)
+def new_host(tmp_path_factory, monkeypatch):
+    """Each test starts with an empty cache and memory, and may call this to do so again."""
+    folder, numbers = tmp_path_factory.mktemp("caches"), itertools.count()
+
+    def forget(keep_cache=False):
+        monkeypatch.setattr(recent, "_known", recent.Recent(8192))
+        monkeypatch.setattr(image_folder, "_indexes", recent.Recent(8192))
+        if not keep_cache:
+            monkeypatch.setenv("FEEDLINE_CACHE", str(folder / str(next(numbers))))
+
+    forget()
+    return forget
+
+
+@pytest.fixture
+def scans(monkeypatch):
+    """The names of the files that this process has scanned."""
+    from feedline.formats.lines import TextLines
+    from feedline.formats.tfrecord import TFRecords
+    from feedline.formats.webdataset import Shards
+
+    names = []
+
+    def noting(index):
+        def noted(self, file, path):
+            names.append(path.rpartition("/")[2])
+            return index(self, file, path)
+
+        return noted
+
+    for format in (TextLines, TFRecords, Shards):
+        monkeypatch.setattr(format, "index", noting(format.index))
+    return names
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `feedline ...` in this process, checks its exit code, and returns all that it said."""
+    from feedline.cli.main import main
+
+    def run(*arguments, code=0):
+        monkeypatch.setattr("sys.argv", ["feedline", *map(str, arguments)])
+        with pytest.raises(SystemExit) as raised:
+            main()
+        said = capsys.readouterr()
+        assert raised.value.code == code, said
+        return said.out + said.err
+
+    return run
