@@ -59,7 +59,7 @@ def test_a_workers_port_is_not_taken_for_a_dispatcher(worker_address):
 def test_a_server_must_prove_itself_too(version, message):
     def impostor():
         with listener.accept()[0] as peer:
-            peer.sendall(trust._GREETING.pack(b"FEEDLINE", version, Role.DISPATCHER, 0, bytes(32)))
+            peer.sendall(trust._GREETING.pack(b"FEEDLINE", version, Role.DISPATCHER, 0, b"", b""))
             peer.recv(trust._GREETING.size, socket.MSG_WAITALL)
             if proof := peer.recv(32, socket.MSG_WAITALL):
                 peer.sendall(proof)

@@ -44,6 +44,7 @@ class Seal(msgspec.Struct, frozen=True):
 class Seals(msgspec.Struct, frozen=True):
     outgoing: Seal
     incoming: Seal
+    wish: bytes = b""  # The client's, from its greeting.
 
 
 class Frame(NamedTuple):

@@ -3,8 +3,9 @@
 import logging
 
 from feedline.service.channel import Channel
-from feedline.service.messages import Directory, Lookup, Ready, Report
+from feedline.service.messages import Ready
 from feedline.service.network import Address, Server
+from feedline.service.reports import Directory, Lookup, Offer, Report
 from feedline.service.trust import Role, load_token
 
 SILENCE_SECONDS = 10.0
@@ -28,15 +29,17 @@ class Dispatcher:
         try:
             while isinstance(message := channel.receive().message, Report | Lookup):
                 if isinstance(message, Lookup):
-                    channel.send(Directory(list(self._workers.copy().values())))
+                    reports = self._workers.copy().values()
+                    channel.send(Directory("", [r.offer for r in reports if not r.is_draining]))
                     continue
                 if channel not in self._workers:
-                    log.info("%s joined with %d processes.", self._name(message), message.processes)
+                    offer = message.offer
+                    log.info("%s joined with %d processes.", self._name(offer), offer.processes)
                 self._workers[channel] = message
                 channel.send(Ready())
         finally:
             if worker := self._workers.pop(channel, None):
-                log.info("%s left.", self._name(worker))
+                log.info("%s left.", self._name(worker.offer))
 
-    def _name(self, worker: Report) -> str:
+    def _name(self, worker: Offer) -> str:
         return f"The worker at {Address(worker.host or self.address.host, worker.port)}"

@@ -51,7 +51,7 @@ def reason(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def connect(address: Address, role: Role, token: bytes) -> Iterator[Channel]:
+def connect(address: Address, role: Role, token: bytes, wish: bytes = b"") -> Iterator[Channel]:
     try:
         connection = socket.create_connection(address, HANDSHAKE_SECONDS)
     except UnicodeError:
@@ -62,7 +62,7 @@ def connect(address: Address, role: Role, token: bytes) -> Iterator[Channel]:
             raise ConnectionRefusedError("Connection refused")
         _tune(connection)
         try:
-            seals = shake_hands(connection, token, Role.CLIENT, role)
+            seals = shake_hands(connection, token, Role.CLIENT, role, wish)
         except RefusedError as error:
             raise RefusedError(f"The {role.name.lower()} at {address} {error}.") from None
         yield Channel(connection, seals)

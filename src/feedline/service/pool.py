@@ -19,7 +19,7 @@ from typing import TypeVar
 from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.machine import rank_memory
 from feedline.pipeline.explaining import describe
-from feedline.pipeline.request import Request
+from feedline.pipeline.request import Answer, Request
 from feedline.pipeline.workers import Affinity, Task, Workers
 from feedline.service.channel import Channel, hang_up
 from feedline.service.job import Job
@@ -27,6 +27,7 @@ from feedline.service.link import FailedStartError, Link
 from feedline.service.network import reason
 from feedline.service.patience import Vacancy, Watch
 from feedline.service.scheduler import MAX_CRASHES, Scheduler
+from feedline.service.tally import Tally
 
 T = TypeVar("T")
 
@@ -42,6 +43,7 @@ class Pool(Workers):
     def __init__(self, job: Job) -> None:
         self.closing = threading.Event()
         self.vacancy = Vacancy("The workers are starting.", math.inf)
+        self.tally = Tally()
         self._job = job
         self._scheduler = Scheduler[Link](window_bytes=rank_memory() // 4)
         # Not a Condition, which is written in Python: Ctrl-C inside it can leave it locked.
@@ -53,6 +55,10 @@ class Pool(Workers):
         self._sockets: set[socket.socket] = set()
         self._awaited: list[threading.Thread] = []
         self._owner = os.getpid()
+
+    @property
+    def workers(self) -> int:
+        return self._scheduler.workers
 
     # For the trainer's thread.
 
@@ -79,7 +85,8 @@ class Pool(Workers):
                 raise self._failure
             watch = watch or Watch()
             try:
-                self._bell.get(timeout=_TICK_SECONDS)
+                with self.tally.waiting():
+                    self._bell.get(timeout=_TICK_SECONDS)
             except queue.Empty:
                 self._note_silences()
             with self._lock:
@@ -198,6 +205,7 @@ class Pool(Workers):
                 return
             ending = fate(error)
         with self._event():
+            self.tally.lost += 1
             if culprit := self._scheduler.lost(link):
                 self._scheduler.settle(culprit[0], _crash_error(culprit[1], ending))
         log.warning("The worker %s %s. Its work goes to another.", name, ending)
@@ -211,6 +219,8 @@ class Pool(Workers):
             return
         with self._event():
             self._scheduler.answered(link, *reply)
+            if isinstance(reply[1], Answer):
+                self.tally.count(reply[1])
 
     @contextlib.contextmanager
     def _event(self) -> Iterator[None]:

@@ -3,16 +3,20 @@
 import functools
 import logging
 import math
+import os
+import secrets
+import socket
+import sys
 import time
 from dataclasses import dataclass
 
 from feedline.core.errors import WorkersError
 from feedline.service.dispatcher import SILENCE_SECONDS
 from feedline.service.link import FailedStartError
-from feedline.service.messages import Directory, Lookup, Report
 from feedline.service.network import Address, connect, reason
 from feedline.service.patience import Vacancy, retry_delay
 from feedline.service.pool import Pool
+from feedline.service.reports import Directory, Lookup, Offer, Progress
 from feedline.service.trust import RefusedError, Role, load_token
 
 CONTACT_SECONDS = 10.0  # A dispatcher that has never answered is most likely a wrong address.
@@ -44,10 +48,14 @@ class Recruiter:
         self._pool, self._dispatcher, self._timeout = pool, dispatcher, timeout
         self._rank, self._world_size = rank, world_size
         self._token = load_token()
-        self._places: dict[tuple[Report, int], _Place] = {}
+        self._places: dict[tuple[Offer, int], _Place] = {}
         self._has_answered = False
         self._last_refusal = ""
         self._recruited_at = 0.0
+        self._identity = secrets.token_hex(8)
+        program = os.path.basename(sys.argv[0]) if sys.argv else ""
+        name = f"{program or 'python'} on {socket.gethostname()}, process {os.getpid()}"
+        self._name = name.encode(errors="replace").decode()
 
     def start(self) -> None:
         self._explain_unreachable("no answer yet")
@@ -70,13 +78,21 @@ class Recruiter:
             self._pool.holding(channel.socket),
         ):
             channel.socket.settimeout(SILENCE_SECONDS)
+            edition, offers = "", list[Offer]()
             while not self._pool.closing.is_set():
-                channel.send(Lookup())
-                self._learn(channel.expect(Directory).workers)
+                channel.send(Lookup(edition, self._progress()))
+                directory = channel.expect(Directory)
+                edition = directory.edition
+                offers = offers if directory.offers is None else directory.offers
+                self._learn(offers)
                 self._recruit()
                 self._pool.closing.wait(_POLL_SECONDS)
 
-    def _learn(self, workers: list[Report]) -> None:
+    def _progress(self) -> Progress:
+        who = (self._identity, self._name, None, self._rank, self._world_size)
+        return Progress(*who, workers=self._pool.workers, **self._pool.tally.totals())
+
+    def _learn(self, workers: list[Offer]) -> None:
         self._has_answered = True
         # A dispatcher that has just restarted knows fewer workers than there are.
         places = {key: place for key, place in self._places.items() if place.taken}

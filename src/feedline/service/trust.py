@@ -25,7 +25,7 @@ PROTOCOL_VERSION = 1
 HANDSHAKE_SECONDS = 5.0
 
 _MAGIC = b"FEEDLINE"
-_GREETING = struct.Struct("<8sHB?32s")  # Magic, version, role, off loopback, nonce.
+_GREETING = struct.Struct("<8sHB?32s64s")  # Magic, version, role, off loopback, nonce, wish.
 _PROOF_BYTES = 32
 
 
@@ -70,17 +70,22 @@ def _create_token(path: Path) -> None:
             os.link(draft.name, path)
 
 
-def shake_hands(connection: socket.socket, token: bytes, ours: Role, theirs: Role) -> Seals:
-    """Raises `RefusedError` with a clause about the peer, or `OSError` if it went quiet."""
+def shake_hands(
+    connection: socket.socket, token: bytes, ours: Role, theirs: Role, wish: bytes = b""
+) -> Seals:
+    """Raises `RefusedError` with a clause about the peer, or `OSError` if it went quiet.
+
+    A client's `wish` is up to 64 bytes of text that say which of a worker's processes it wants.
+    """
     deadline = time.monotonic() + HANDSHAKE_SECONDS
     is_client = ours is Role.CLIENT
     exposed = not is_loopback(connection.getpeername()[0])
-    sent = _GREETING.pack(_MAGIC, PROTOCOL_VERSION, ours, exposed, secrets.token_bytes(32))
+    sent = _GREETING.pack(_MAGIC, PROTOCOL_VERSION, ours, exposed, secrets.token_bytes(32), wish)
     connection.sendall(sent)
     if (magic := _read(connection, len(_MAGIC), deadline)) != _MAGIC:
         raise RefusedError(f"is not Feedline: it sent {magic!r}. Check the host and the port")
     received = magic + _read(connection, _GREETING.size - len(magic), deadline)
-    _, version, role, peer_exposed, _ = _GREETING.unpack(received)
+    _, version, role, peer_exposed, _, their_wish = _GREETING.unpack(received)
     if version != PROTOCOL_VERSION:
         raise RefusedError(
             f"speaks version {version} of Feedline's protocol, and this process version "
@@ -107,7 +112,7 @@ def shake_hands(connection: socket.socket, token: bytes, ours: Role, theirs: Rol
     connection.settimeout(None)
     # Code goes up, and is always signed. Batches come down, and loopback cannot be tampered with.
     up, down = Seal(secret(b"up"), True), Seal(secret(b"down"), exposed or peer_exposed)
-    return Seals(up, down) if is_client else Seals(down, up)
+    return Seals(up, down) if is_client else Seals(down, up, their_wish.rstrip(b"\0"))
 
 
 def is_loopback(ip: str) -> bool:

@@ -15,8 +15,9 @@ import time
 from feedline.core.errors import WorkersError
 from feedline.service.channel import Channel, hang_up
 from feedline.service.dispatcher import SILENCE_SECONDS
-from feedline.service.messages import Ready, Report
+from feedline.service.messages import Ready
 from feedline.service.network import Address, Server, connect, reason
+from feedline.service.reports import Offer, Report
 from feedline.service.spawn import Spawner
 from feedline.service.trust import RefusedError, Role, is_loopback, load_token
 
@@ -95,7 +96,8 @@ class Worker:
             self._dispatcher,
         )
         while not self._closing.is_set():
-            channel.send(Report(self._identity, host, port, self._processes))
+            offer = Offer(self._identity, host, port, self._processes)
+            channel.send(Report(offer, len(self.process_ids), is_draining=False))
             channel.expect(Ready)
             self._closing.wait(_HEARTBEAT_SECONDS)
 

@@ -1,0 +1,56 @@
+"""What goes to and from the dispatcher. Change `trust.PROTOCOL_VERSION` along with it."""
+
+import msgspec
+
+
+class Tagged(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    """The base of all messages."""
+
+
+class Offer(msgspec.Struct, frozen=True):
+    """A worker's entry in the directory."""
+
+    identity: str  # New at each start, so that a restarted worker is given a new chance.
+    host: str  # Empty if the worker is wherever the dispatcher is.
+    port: int
+    processes: int  # For each job.
+
+
+class Report(Tagged, frozen=True):
+    """A worker's heartbeat. It is answered by `Ready`."""
+
+    offer: Offer
+    running: int  # Its processes now, for all jobs together.
+    is_draining: bool  # If so, trainers are not sent to it.
+
+
+class Progress(msgspec.Struct, frozen=True):
+    """One rank of a job. The counts are totals since it last started its workers."""
+
+    identity: str
+    name: str  # Its program, host and process.
+    share: str | None
+    rank: int
+    world_size: int
+    workers: int  # Processes that are ready for its requests.
+    answers: int
+    size: int  # Of those answers, in bytes.
+    lost: int  # Processes that it has lost.
+    seconds: float
+    waited: float  # Of those seconds, how many the trainer has spent waiting for workers.
+    computed: float  # Seconds that workers have spent on its answers.
+
+
+class Lookup(Tagged, frozen=True):
+    """A trainer's heartbeat."""
+
+    edition: str  # Of the directory that it has.
+    progress: Progress
+
+
+class Directory(Tagged, frozen=True):
+    edition: str
+    offers: list[Offer] | None  # None if the trainer has this edition.
+
+
+DispatcherMessage = Report | Lookup | Directory
