@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 from pathlib import Path
 
@@ -67,13 +68,30 @@ def nginx(program, tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session", autouse=True)
+def starting_s3(request, private_settings, cloud_ports, tmp_path_factory):
+    """SeaweedFS is slow to warm up, so it does that while the first tests run."""
+    users = {"s3", "publish", "proxied"}
+    is_wanted = any(users.intersection(item.fixturenames) for item in request.session.items)
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def started():
+            port = cloud_ports[0].getsockname()[1]
+            cloud_ports[0].close()
+            server = servers.SeaweedFS(tmp_path_factory.mktemp("s3"), port, wait=False)
+            return stack.enter_context(server)
+
+        if is_wanted and servers.find_program("weed"):
+            started()
+        yield started
+
+
 @pytest.fixture(scope="session")
-def s3(program, cloud_ports, tmp_path_factory):
+def s3(program, starting_s3):
     program("weed")
-    port = cloud_ports[0].getsockname()[1]
-    cloud_ports[0].close()
-    with servers.SeaweedFS(tmp_path_factory.mktemp("s3"), port) as server:
-        yield server
+    starting_s3().wait()
+    return starting_s3()
 
 
 @pytest.fixture(scope="session")

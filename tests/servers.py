@@ -65,17 +65,19 @@ def cloud_settings(s3_port, other_port):
 
 
 class _Server:
-    def _start(self, command, folder, ready, **options):
-        self._numbers = itertools.count()
-        with open(folder / "output.log", "wb") as output:
+    def _start(self, command, folder, **options):
+        self._numbers, self._log = itertools.count(), folder / "output.log"
+        with open(self._log, "wb") as output:
             self.process = subprocess.Popen(
                 command, cwd=folder, stdout=output, stderr=output, **options
             )
+
+    def _wait_until(self, ready):
         try:
             deadline = time.monotonic() + 120
             while not ready():
                 failed = self.process.poll() is not None or time.monotonic() > deadline
-                assert not failed, (folder / "output.log").read_text()[-3000:]
+                assert not failed, self._log.read_text()[-3000:]
                 time.sleep(0.05)
         except BaseException:
             self.close()
@@ -117,7 +119,8 @@ class Nginx(_Server):
             }}"""
         )
         command = [*prefix, find_program("nginx"), "-e", "stderr", "-c", folder / "nginx.conf"]
-        self._start(command, folder, lambda: _answers(self.port))
+        self._start(command, folder)
+        self._wait_until(lambda: _answers(self.port))
 
     def publish(self, path):
         """The URL of a file or folder. It is a link, so later changes show."""
@@ -130,7 +133,7 @@ class Nginx(_Server):
 class SeaweedFS(_Server):
     """An S3 server that checks signatures, with one bucket. `store` is a client of that."""
 
-    def __init__(self, folder, port):
+    def __init__(self, folder, port, *, wait=True):
         from obstore.store import S3Store
 
         self.port, self.url = port, f"http://127.0.0.1:{port}"
@@ -144,10 +147,10 @@ class SeaweedFS(_Server):
         command += [f"-{name}={number}" for name, number in zip(names, ports, strict=True)]
         command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.port.iceberg=0"]
         command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=40"]
-        command += ["-volume.minFreeSpace=0"]
+        command += ["-volume.minFreeSpace=0", "-master.peers=none"]
         self._ports = [port, *ports]
         settings = {"AWS_ACCESS_KEY_ID": S3_KEY, "AWS_SECRET_ACCESS_KEY": S3_SECRET}
-        settings["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # A second volume would wait for 15 s.
+        settings["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"
         self.store = S3Store(
             BUCKET,
             endpoint=self.url,
@@ -157,7 +160,13 @@ class SeaweedFS(_Server):
             client_options={"allow_http": True},
             retry_config={"max_retries": 0},
         )
-        self._start(command, Path(folder), self._takes_a_file, env={**os.environ, **settings})
+        self._start(command, Path(folder), env={**os.environ, **settings})
+        if wait:
+            self.wait()
+
+    def wait(self):
+        """Until it takes files. It holds back all but the first for 15 s after its start."""
+        self._wait_until(self._takes_a_file)
 
     def close(self):
         super().close()

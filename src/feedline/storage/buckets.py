@@ -16,7 +16,7 @@ from feedline.core.errors import FeedlineError
 from feedline.core.settings import io_retries, io_timeout
 from feedline.storage import aws_profiles, disk
 from feedline.storage.names import CLOUDS, File, MissingError, scheme, shown, without_secrets
-from feedline.storage.replies import Fault, Reply, is_passing, version_of
+from feedline.storage.replies import Fault, Reply, is_passing, short_error, version_of
 
 _CHUNK_BYTES = 64 * 1024
 _STATUS = re.compile(r"status code: (\d{3})")
@@ -100,8 +100,18 @@ def _locate(url: str, *, retried: bool = False) -> tuple[Any, str]:
     """The client and the key. Pages and parts are `retried` by obstore, which knows their place."""
     cloud = CLOUDS[scheme(url)]
     bucket, _, key = url.partition("://")[2].partition("/")
-    settings = (os.getpid(), *map(os.environ.get, _SETTINGS[cloud]))
+    if _first_user() != os.getpid():
+        raise FeedlineError(
+            f"Cannot use {shown(url)} in a process that was forked after its parent used a bucket: "
+            "obstore's threads are not there. Start the process with multiprocessing's 'spawn'."
+        )
+    settings = tuple(map(os.environ.get, _SETTINGS[cloud]))
     return _client(cloud, bucket, io_retries() if retried else 0, io_timeout(), settings), key
+
+
+@functools.cache
+def _first_user() -> int:
+    return os.getpid()
 
 
 @functools.lru_cache(maxsize=256)
@@ -146,6 +156,8 @@ def _failure(url: str, error: Exception, retried: bool) -> Exception:
             f"{shown(url)} does not exist{f' ({code[1]})' if code else ''}. Check the bucket and "
             "the key; end a folder's name with a slash."
         )
+    if status and status[1] == "416":
+        return short_error(url)
     lost = isinstance(error, exceptions.GenericError) and "HTTP error" in text
     if not retried and (is_passing(int(status[1])) if status else lost):
         return Fault(cause)

@@ -55,6 +55,17 @@ _TESTS: dict[str, Callable[[bytes], object]] = {
 }
 
 
+def _has_whole_gzip_header(start: bytes) -> bool:
+    if len(start) < 12 or not _GZIP.match(start) or len(start) > 16 * _CHUNK_BYTES:
+        return len(start) >= 12  # Damage is for the decompressor to name.
+    flags = start[3]
+    end = 12 + int.from_bytes(start[10:12], "little") if flags & 4 else 10
+    for flag in (8, 16):  # A name and a comment.
+        if flags & flag and not (end := start.find(b"\0", end) + 1):
+            return False
+    return end + (flags & 2) <= len(start)
+
+
 def _decompressor(kind: str) -> Any:
     """One for a single member, with the interface of `bz2.BZ2Decompressor`."""
     if kind in ("gzip", "zlib"):
@@ -80,10 +91,11 @@ def _decompressor(kind: str) -> Any:
 
 class _Unpacker(io.RawIOBase):
     def __init__(self, file: BinaryIO, kind: str, path: str) -> None:
-        self.name = path
+        self.name = shown(path)
         self._file, self._kind = file, kind
         self._read = getattr(file, "read1", file.read)  # Takes what a pipe has, without waiting.
-        self._member = _decompressor(kind)
+        self._member: Any = None
+        self._ended = False
         self._position = 0
         self._failure: FeedlineError | None = None
 
@@ -108,9 +120,9 @@ class _Unpacker(io.RawIOBase):
     def _unpack(self, limit: int) -> bytes:
         if self._failure:
             raise self._failure
-        while limit and self._member is not None:
+        while limit and not self._ended:
             packed, starved = b"", False
-            if self._member.eof:
+            if self._member is None or self._member.eof:
                 if not (packed := self._next_member()):
                     break
             elif self._member.needs_input:
@@ -128,16 +140,26 @@ class _Unpacker(io.RawIOBase):
         return b""
 
     def _next_member(self) -> bytes:
-        # Tapes, and xz itself, pad with zeros between members and after the last.
-        rest: bytes = self._member.unused_data.lstrip(b"\0")
-        while not rest and (more := self._read(_CHUNK_BYTES)):
-            rest = more.lstrip(b"\0")
-        self._member = _decompressor(self._kind) if rest else None
-        return rest
+        """Start on the next member and give its first bytes, or none at the end."""
+        start: bytes
+        if self._member is None:
+            if not (start := self._read(_CHUNK_BYTES)):
+                raise self._fail("is cut short")
+        else:  # Tapes, and xz itself, pad with zeros between members and after the last.
+            start = self._member.unused_data.lstrip(b"\0")
+            while not start and (more := self._read(_CHUNK_BYTES)):
+                start = more.lstrip(b"\0")
+        # ISA-L loses its place in a header with several optional fields that comes in two parts.
+        while start and self._kind == "gzip" and not _has_whole_gzip_header(start):
+            if not (more := self._read(_CHUNK_BYTES)):
+                raise self._fail("is cut short")
+            start += more
+        self._member, self._ended = _decompressor(self._kind), not start
+        return start
 
     def _fail(self, what: str) -> FeedlineError:
         self._failure = FeedlineError(
-            f"{shown(self.name)} {what}: its {self._kind} data cannot be unpacked beyond byte "
+            f"{self.name} {what}: its {self._kind} data cannot be unpacked beyond byte "
             f"{self._position:,} of the contents. Copy or make the file again."
         )
         return self._failure

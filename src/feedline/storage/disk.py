@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 from feedline.core.errors import FeedlineError
-from feedline.storage.names import File, changed_error, missing_error, no_ranges_error
+from feedline.storage.names import UNKNOWN_SIZE, File, changed_error, missing_error
 
 
 @contextlib.contextmanager
@@ -38,9 +38,10 @@ def stat(path: str) -> File:
         status = os.stat(path)
         if modes.S_ISDIR(status.st_mode):
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
-    if not modes.S_ISREG(status.st_mode):  # Its size would read as 0.
-        raise no_ranges_error(path, "it is a pipe or a device")
-    return described(path, status)
+    # A named pipe's size reads as 0, and its dates change with every write.
+    return (
+        described(path, status) if modes.S_ISREG(status.st_mode) else File(path, UNKNOWN_SIZE, "")
+    )
 
 
 def read_spans(file: File, spans: Sequence[tuple[int, int]]) -> list[bytes]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from feedline.core.errors import FeedlineError
 from feedline.storage.names import File, changed_error, no_ranges_error, shown
-from feedline.storage.replies import Fault, Reply, Retries
+from feedline.storage.replies import Fault, Reply, Retries, is_encoded
 
 Get = Callable[[str, int, int | None], Reply]
 
@@ -61,7 +61,7 @@ class Download:
         self.close()
         self._reply, self._at, self._asked, self._checksum = reply, reply.start, self.position, 0
         resized = None not in (self.size, reply.size) and self.size != reply.size
-        if self.stop is not None and reply.encoding and not is_compressed_by_name(self.url):
+        if self.stop is not None and is_encoded(self.url, reply.encoding):
             raise no_ranges_error(self.url, f"its server sends it encoded as {reply.encoding}")
         if resized or self._version not in (None, reply.version):
             raise changed_error(self.url)
@@ -184,8 +184,3 @@ class RemoteFile(io.RawIOBase):
         if os.getpid() != self._owner:
             raise FeedlineError(f"{self.name} was opened before a fork. Open it again.")
         return self._download
-
-
-def is_compressed_by_name(url: str) -> bool:
-    """Servers call a `.gz` file encoded, though its gzip is the file itself."""
-    return url.partition("?")[0].lower().endswith((".gz", ".tgz", ".gzip", ".zst", ".zstd"))

@@ -8,6 +8,7 @@ from typing import BinaryIO
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.storage import disk
 from feedline.storage.names import (
+    UNKNOWN_SIZE,
     File,
     MissingError,
     changed_error,
@@ -57,6 +58,8 @@ def read_ranges(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
     """The bytes at each (file, offset, size). A file that is no longer that version is refused."""
     by_file: dict[File, list[tuple[int, int, int]]] = defaultdict(list)
     for row, (file, offset, size) in enumerate(ranges):
+        if file.size == UNKNOWN_SIZE:
+            raise no_ranges_error(file.path, "its length is not known until it has been read")
         if size:
             by_file[file].append((int(offset), int(offset) + int(size), row))
     results = [b""] * len(ranges)

@@ -1,14 +1,16 @@
 """Text files that name other files, one a line, each perhaps after its size in bytes."""
 
 import codecs
+import functools
 import io
 import os
 import re
+import stat
 from typing import NamedTuple
 
 from feedline.core.errors import FeedlineError
 from feedline.storage import compression, files
-from feedline.storage.names import MissingError, is_pipe, is_remote, join, shown
+from feedline.storage.names import UNKNOWN_SIZE, MissingError, is_pipe, is_remote, join, shown
 
 _SIZED = re.compile(r"\s*([0-9]{1,19})[ \t]+(\S.*)", re.DOTALL)
 _MARKS = (
@@ -17,7 +19,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_FOLDER = -1  # In place of a size.
+_LINES_ALONE = 3  # They settle where the files lie, before threads ask for the rest.
+_FOLDER = -2  # In place of a size.
 
 
 class _Reading(NamedTuple):
@@ -30,15 +33,15 @@ class _Reading(NamedTuple):
 def read_list(path: str, working_directory: str) -> list[str]:
     """The whole paths and URLs that a list names, in its order. A folder's ends in a slash."""
     lines = [(n, line) for n, line in enumerate(_lines(path), 1) if line.strip()]
-    if not lines:
-        raise FeedlineError(f"The list {shown(path)} is empty. Write one file's name on each line.")
     finder = _Finder(path, working_directory)
-    found = [finder.find(*lines[0])]  # Alone, since it settles where a remote list's files lie.
-    if is_remote(path) or is_remote(found[0] or ""):
-        found += files.in_parallel(lambda line: finder.find(*line), lines[1:])
+    found = [finder.find(*line) for line in lines[:_LINES_ALONE]]
+    if any(is_remote(name or "") for name in found):
+        found += files.in_parallel(lambda line: finder.find(*line), lines[_LINES_ALONE:])
     else:
-        found += [finder.find(*line) for line in lines[1:]]
-    return _without_listed_folders([name for name in found if name is not None])
+        found += [finder.find(*line) for line in lines[_LINES_ALONE:]]
+    if not (paths := [name for name in found if name is not None]):
+        raise FeedlineError(f"The list {shown(path)} is empty. Write one file's name on each line.")
+    return _without_listed_folders(paths)
 
 
 class _Finder:
@@ -46,60 +49,75 @@ class _Finder:
         self._list = shown(path)
         folder = (path.partition("?")[0] if is_remote(path) else path).rpartition("/")[0] or "/"
         self._folders = list(dict.fromkeys([folder, working_directory]))
+        # Once one name is found beside a remote list, the others cost no request.
         self._found_beside_list = False
+        self._size = functools.lru_cache(1024)(_size)
 
     def find(self, number: int, line: str) -> str | None:
-        """The file that a line names, or None for a line that only sums the others."""
-        where = f"Line {number:,} of {self._list}"
+        """The file that a line names, or None for a comment or for the total that `wc` adds."""
         readings = _readings(line)
         if any(is_pipe(reading.name) for reading in readings):
             raise FeedlineError(
-                f"{where} is a pipe: command, which runs only if the program itself names it. "
-                "Pass such commands to the source as a Python list."
+                f"{self._where(number)} is a pipe: command, which runs only if the program itself "
+                "names it. Pass such commands to the source as a Python list."
             )
+        name, listed = readings[-1]
+        is_remark = line.lstrip().startswith("#") or (listed is not None and name == "total")
+        if is_remote(name) and listed is None:
+            return name
+        if is_remote(self._folders[0]):  # Each try is a request, so the likely one leads.
+            readings.reverse()
+            if self._found_beside_list and listed is None and not is_remark and "\\" not in name:
+                return join(self._folders[0], name)
+        if "\\" in line:  # Windows wrote it.
+            readings += [_Reading(each.replace("\\", "/"), size) for each, size in readings]
         mismatch = None
-        sized = readings[-1].size is not None
-        # On a disk the whole line wins. Elsewhere each try is a request, so the likely one leads.
-        for name, listed in readings[::-1] if sized and is_remote(self._folders[0]) else readings:
-            for folder in self._folders:
-                path = join(folder, name)
-                if is_remote(path) and not sized and (is_remote(name) or self._found_beside_list):
-                    return path
-                if (size := _size(path)) is None:
-                    continue
-                if size == _FOLDER:
-                    return os.path.join(path, "")
-                if listed in (None, size):
-                    self._found_beside_list |= folder == self._folders[0] and not is_remote(name)
-                    return path
-                mismatch = mismatch or (
-                    f"{where} gives {shown(path)} {listed:,} bytes, but it has {size:,}. If the "
-                    "file is right, make the list again, with `wc -c` or `du -b`, or leave the "
-                    "sizes out."
-                )
-                break
-        if mismatch:
-            raise FeedlineError(mismatch)
-        name = readings[-1].name
-        if (sized and name == "total") or line.lstrip().startswith("#"):
+        for reading in readings:
+            path, size = self._look_up(reading.name)
+            if size == _FOLDER:
+                return os.path.join(path, "")
+            if size is not None and (reading.size in (None, size) or size == UNKNOWN_SIZE):
+                return path
+            if size is not None:
+                mismatch = f"{shown(path)} {reading.size:,} bytes, but it has {size:,}"
+        if is_remark:
             return None
+        if mismatch:
+            raise FeedlineError(
+                f"{self._where(number)} gives {mismatch}. If the file is right, make the list "
+                "again, with `wc -c` or `du -b`, or leave the sizes out."
+            )
         whole = is_remote(name) or os.path.isabs(name)
         places = "" if whole else f" in {' or '.join(map(shown, self._folders))}"
         raise MissingError(
-            f"{where} names {shown(name)[:300]!r}, which does not exist{places}. Write one name "
-            "on each line, perhaps after its size; with a service, the workers must see the files."
+            f"{self._where(number)} names {shown(name)[:300]!r}, which does not exist{places}. "
+            "Write one name on each line, perhaps after its size; with a service, the workers "
+            "must see the files."
         )
+
+    def _look_up(self, name: str) -> tuple[str, int | None]:
+        for folder in self._folders:
+            if (size := self._size(path := join(folder, name))) is not None:
+                self._found_beside_list |= folder == self._folders[0] and path != name
+                return path, size
+        return name, None
+
+    def _where(self, number: int) -> str:
+        return f"Line {number:,} of {self._list}"
 
 
 def _readings(line: str) -> list[_Reading]:
     """The ways to take a line, the most literal first."""
     if is_remote(line.strip()):
         return [_Reading(line.strip(), None)]
-    readings = [_Reading(line, None), _Reading(line.strip(), None)]
     if match := _SIZED.fullmatch(line):
         name, size = match[2], int(match[1])
-        readings += [_Reading(name, size)] * (not is_remote(name)) + [_Reading(name.strip(), size)]
-    return list(dict.fromkeys(readings))
+        if is_remote(name):
+            return [_Reading(name.strip(), size)]
+        sized = [_Reading(name, size), _Reading(name.strip(), size)]
+    else:
+        sized = []
+    return list(dict.fromkeys([_Reading(line, None), _Reading(line.strip(), None), *sized]))
 
 
 def _size(path: str) -> int | None:
@@ -108,9 +126,11 @@ def _size(path: str) -> int | None:
             return _FOLDER if path.endswith("/") else files.stat(path).size
         except MissingError:
             return None
-    if os.path.isdir(path):
-        return _FOLDER
-    return os.path.getsize(path) if os.path.exists(path) else None
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return _FOLDER if stat.S_ISDIR(status.st_mode) else status.st_size
 
 
 def _without_listed_folders(paths: list[str]) -> list[str]:

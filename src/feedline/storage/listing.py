@@ -99,8 +99,7 @@ class FileNames:
         exact = self.origin == "data" if is_remote(name) else os.path.exists(self._absolute(name))
         if exact:
             return [name]
-        found = _braces(name)
-        return found if self.origin == "program" else map(_not_a_pipe, found)
+        return _braces(name) if is_pipe(name) else map(_not_a_pipe, _braces(name))
 
     def _expand(self, pattern: str, name: str, suffixes: tuple[str, ...]) -> list[str]:
         if is_pipe(pattern):

@@ -7,6 +7,7 @@ from urllib.parse import quote, unquote
 
 from feedline.core.errors import FeedlineError, UsageError
 
+UNKNOWN_SIZE = -1
 CLOUDS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"}
 CLOUDS |= dict.fromkeys(("az", "azure", "abfs", "abfss"), "az")
 
@@ -16,7 +17,7 @@ _QUERY_IN_TEXT = re.compile(r"""\?[^\s'"=]+=[^\s'"]*""")
 # How commands are given secrets: in headers, options and variables.
 _SECRET_IN_TEXT = re.compile(
     r"""(
-        (?:authorization|cookie|[\w-]*(?:token|key|secret)):\s+
+        (?:authorization|cookie|[\w-]*(?:token|key|secret)):(?!//)\s*
         | (?<!\S)(?:-u\s*(?=\S+:)|--(?:user|[\w-]*(?:token|key|secret|password|bearer))[=\s]+)
         | \b\w*(?:token|key|secret|password)\w*=
     )(?:(?:bearer|basic|token)\s+)?(?:'[^']*'|"[^"]*"|[^\s'"]+)""",
@@ -26,7 +27,7 @@ _SECRET_IN_TEXT = re.compile(
 
 class File(NamedTuple):
     path: str
-    size: int
+    size: int  # UNKNOWN_SIZE if only reading it all would tell.
     version: str  # Differs once the contents do: an ETag, or the dates of a file on disk.
 
 
@@ -91,7 +92,7 @@ def shown(path: str) -> str:
         return path
     start, _, rest = path.partition("://")
     if not start.lower().startswith("abfs"):  # Azure puts the container before the @.
-        rest = re.sub(r"^(?:[^/]*|[^/:\[]*:(?!\d*/)[^@]*)@", "", rest)
+        rest = re.sub(r"^(?:[^/?]*|[^/?:\[]*:(?!\d*/)[^@]*)@", "", rest)
     rest, mark, _ = rest.partition("?")
     if is_web(path):
         return f"{start}://{rest.partition('#')[0]}"

@@ -23,7 +23,7 @@ class Pipe(io.RawIOBase):
     _process: subprocess.Popen[bytes] | None = None
 
     def __init__(self, path: str) -> None:
-        self.name = path
+        self.name = shown(path)  # Other libraries put it in their messages.
         self._owner = os.getpid()
         # Without pipefail, `curl URL | tr ...` would end cleanly when curl fails.
         bash = shutil.which("bash")
@@ -49,7 +49,7 @@ class Pipe(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         assert self._process is not None and self._process.stdout is not None
         if os.getpid() != self._owner:
-            raise FeedlineError(f"{shown(self.name)} was opened before a fork. Open it again.")
+            raise FeedlineError(f"{self.name} was opened before a fork. Open it again.")
         if count := os.readv(self._process.stdout.fileno(), [buffer]):
             return count
         if len(buffer) and (status := self._process.wait()) not in _CLEAN_ENDS:
@@ -72,7 +72,7 @@ class Pipe(io.RawIOBase):
         said = without_secrets(bytes(self._said).decode(errors="replace")).strip()
         end = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
         return FeedlineError(
-            f"{shown(self.name)} {end}, so its output may be incomplete. Try the command in a "
+            f"{self.name} {end}, so its output may be incomplete. Try the command in a "
             f"shell on the worker's machine. It said: {said[-_SHOWN_CHARACTERS:] or 'nothing'}"
         )
 

@@ -93,8 +93,11 @@ class RecordStore:
 
     def _reserve(self, size: int) -> bool:
         size = 2 * (size + 4 * _PAGE_BYTES)  # In the log, and then in the file as well.
+        pending = 0  # What the log holds has yet to be copied to the file.
+        with contextlib.suppress(FileNotFoundError):
+            pending = os.path.getsize(f"{self._folder}/records.sqlite-wal")
         with self._space.ledger() as ledger:
-            if ledger.make_room(size, "records"):
+            if ledger.make_room(size + pending, "records"):
                 ledger.add("records", size)
                 return True
         self._writable = False

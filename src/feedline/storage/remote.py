@@ -7,10 +7,10 @@ from typing import BinaryIO, Protocol
 from feedline.core.errors import FeedlineError
 from feedline.storage import bursts, compression, filesystems, web
 from feedline.storage.connections import MAX_IDLE
-from feedline.storage.download import Download, RemoteFile, is_compressed_by_name
+from feedline.storage.download import Download, RemoteFile
 from feedline.storage.names import CLOUDS, File, MissingError, is_web, scheme, shown
 from feedline.storage.parallel import in_parallel
-from feedline.storage.replies import Reply, retried
+from feedline.storage.replies import Reply, is_encoded, retried
 
 _ENCODINGS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "zlib", "zstd": "zstd"}
 
@@ -97,7 +97,7 @@ def _complete(downloads: list[Download]) -> list[bytes]:
 
 
 def _decoded(file: BinaryIO, download: Download) -> BinaryIO:
-    if not download.encoding or is_compressed_by_name(download.url):
+    if not is_encoded(download.url, download.encoding):
         return file
     if download.encoding not in _ENCODINGS:
         raise FeedlineError(

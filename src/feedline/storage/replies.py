@@ -79,6 +79,19 @@ def retried(url: str, attempt: Callable[[], T]) -> T:
         retries.wait()
 
 
+def short_error(url: str) -> FeedlineError:
+    return FeedlineError(
+        f"{shown(url)} ends before the bytes that are wanted: it has changed, or is cut short. "
+        "Copy it again, and start a new loader."
+    )
+
+
+def is_encoded(url: str, encoding: str) -> bool:
+    """Servers also call a `.gz` file encoded, though its gzip is the file itself."""
+    packed = (".gz", ".tgz", ".gzip", ".zst", ".zstd")
+    return bool(encoding) and not url.partition("?")[0].lower().endswith(packed)
+
+
 def is_passing(status: int) -> bool:
     return status in (408, 429) or (status >= 500 and status not in (501, 505))
 

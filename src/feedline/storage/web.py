@@ -14,8 +14,8 @@ from urllib.parse import quote, urljoin, urlsplit
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.settings import VERSION
 from feedline.storage.connections import Connection, Origin, credentials, idle_connection
-from feedline.storage.names import File, MissingError, is_web, no_ranges_error, shown
-from feedline.storage.replies import Fault, Reply, is_passing, version_of
+from feedline.storage.names import UNKNOWN_SIZE, File, MissingError, is_web, shown
+from feedline.storage.replies import Fault, Reply, is_encoded, is_passing, short_error, version_of
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_REDIRECTS = 10
@@ -178,7 +178,7 @@ def send_ahead(url: str, start: int, stop: int | None) -> Exchange | None:
     if (target == url and origin in _redirecting) or not (connection := idle_connection(origin)):
         return None
     try:
-        return Exchange(connection, target, start if stop else -1, stop)
+        return Exchange(connection, target, start, stop)
     except Fault:
         return None
 
@@ -198,8 +198,8 @@ def stat(url: str) -> File:
     # A signed URL is good for GET alone, so HEAD would be refused.
     exchange = _follow(url, url, 0, 1)
     exchange.drain() if exchange.has_ranges else exchange.close()
-    if exchange.size is None:
-        raise no_ranges_error(url, "its server does not say how long it is")
+    if exchange.size is None or is_encoded(url, exchange.encoding):
+        return File(url, UNKNOWN_SIZE, exchange.version)
     return File(url, exchange.size, exchange.version)
 
 
@@ -222,12 +222,12 @@ def _follow(url: str, target: str, start: int, stop: int | None) -> Exchange:
         if exchange.status == 416 and start == 0:  # An empty file has no first byte.
             exchange.drain()
             exchange = _ask(url, target, -1, None)
-        if is_data(exchange) or exchange.status == 416:
+        if is_data(exchange):
             if target != url:
                 if len(_led_to) >= _MAX_REMEMBERED:
                     _led_to.clear()
                 _led_to[url] = target
-            return _checked(exchange, url)
+            return exchange
         body = exchange.drain()
         location = exchange.headers.get("location", "").encode("latin-1")
         if exchange.status not in _REDIRECTS or not location:
@@ -243,16 +243,6 @@ def _follow(url: str, target: str, start: int, stop: int | None) -> Exchange:
         f"{shown(url)} redirects in a circle, or to something that is not on the web. Check the "
         "URL; it may need a login."
     )
-
-
-def _checked(exchange: Exchange, url: str) -> Exchange:
-    if exchange.status == 416:
-        exchange.drain()
-        raise FeedlineError(
-            f"{shown(url)} ends before the bytes that are wanted: it has changed, or is cut "
-            "short. Copy it again, and start a new loader."
-        )
-    return exchange
 
 
 def _ask(url: str, target: str, start: int, stop: int | None) -> Exchange:
@@ -296,6 +286,8 @@ def _refusal(url: str, status: int, body: bytes) -> FeedlineError:
     # Only the code is quoted, since the rest of a store's complaint repeats the signature.
     code = re.search(rb"<Code>(\w{1,60})</Code>", body)
     answer = f"the server answered {status}{f' ({code[1].decode()})' if code else ''}"
+    if status == 416:
+        return short_error(url)
     if status in (404, 410):
         return MissingError(f"{shown(url)} does not exist: {answer}. Check the URL.")
     fix = "Check its credentials; a signed URL may have expired" * (status in (400, 401, 403))

@@ -1,0 +1,143 @@
+import contextlib
+import hashlib
+import os
+import stat
+import time
+
+import numpy as np
+import pytest
+
+from feedline.storage import cache, tables
+from feedline.storage.records import RecordStore
+
+pytestmark = pytest.mark.usefixtures("folder")
+
+WRITER = """if True:
+    import hashlib, itertools, sys
+    from feedline.storage.records import RecordStore
+    store = RecordStore("key", temporary=True)
+    for number in itertools.count(int(sys.argv[1])):
+        key = b"%d" % (number % 900)
+        value = hashlib.sha256(key).digest() * (number % 900 % 50) ** 2
+        assert store.get([key])[0] in (None, value)
+        store.put([(key, value)])
+        if number % 100 == 9:
+            print(flush=True)
+"""
+
+
+def opened(key="key", temporary=False):
+    return contextlib.closing(RecordStore(key, temporary=temporary))
+
+
+def test_values_of_any_size_outlive_the_store(folder):
+    items = [(b"", b""), (b"\0a", b"small"), (b"\0b", os.urandom(20_000_000))]
+    with opened() as store:
+        store.put([])
+        store.put(items + items)
+        modes = {stat.S_IMODE(path.stat().st_mode) for path in folder.glob("records/*/*")}
+    assert modes == {0o600} and store.get([b""]) == [None]
+    cache.sweep()
+    with opened() as store, opened("other") as other:
+        assert store.get([b"\0", *dict(items)]) == [None, *dict(items).values()]
+        assert other.get([b""]) == [None]
+
+
+def test_writers_may_be_killed_at_any_moment(start, caplog):
+    keys = [b"%d" % number for number in range(900)]
+    with opened(temporary=True) as store:
+        writers = [start("-c", WRITER, first) for first in (0, 300, 600)]
+        for number, writer in enumerate(writers):
+            assert writer.stdout.readline() == "\n"
+            time.sleep(0.003 * number)
+            writer.kill()
+            assert not writer.communicate()[0].strip()
+        found = {key: value for key, value in zip(keys, store.get(keys), strict=True) if value}
+        assert len(found) >= 25
+        assert all(v == hashlib.sha256(k).digest() * (int(k) % 50) ** 2 for k, v in found.items())
+        store.put([(b"last", b"value")])
+        assert store.get([b"last"]) == [b"value"] and not caplog.text
+
+
+def test_a_temporary_store_lasts_while_a_live_process_holds_it(start):
+    writer = start("-c", WRITER, 0)
+    writer.stdout.readline()
+    cache.sweep()
+    cache.clear()
+    with opened(temporary=True) as store:
+        assert store.get([b"1"]) != [None]
+    writer.kill()
+    writer.wait()
+    assert cache.usage().kinds["records"].entries == 1
+    cache.sweep()
+    assert cache.usage().kinds["records"] == (0, 0)
+
+
+def test_a_full_store_keeps_what_it_has_and_warns_once(monkeypatch, caplog):
+    monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "6MB")
+    keys = [b"%d" % number for number in range(99)]
+    with opened("idle") as idle:
+        idle.put([(b"a", bytes(2_000_000))])
+    with opened() as store:
+        for key in keys:
+            store.put([(key, key * 50_000)])
+            assert cache.usage().total <= 6e6
+        values = store.get(keys)
+        kept = values.index(None)
+        assert kept > 40 and values == [key * 50_000 for key in keys[:kept]] + [None] * (99 - kept)
+        assert len(caplog.records) == 1 and "Raise FEEDLINE_CACHE_SIZE" in caplog.text
+        assert cache.usage().kinds["records"].entries == 1
+        tables.store("index", {"a": np.zeros(500_000)})
+        assert store.get(keys) == values
+
+
+def test_nothing_is_written_when_the_cache_is_off(folder, monkeypatch, caplog):
+    monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "0")
+    with opened() as store:
+        store.put([(b"a", b"b")])
+        assert store.get([b"a"]) == [None] and not folder.exists()
+
+
+@pytest.mark.parametrize("place", [0, -20_000])
+def test_a_damaged_store_gives_no_wrong_value_and_is_made_anew(place, folder, caplog):
+    value = os.urandom(200_000)
+    with opened() as store:
+        store.put([(b"a", value)])
+    (path,) = folder.glob("records/*/*.sqlite")
+    damaged = bytearray(path.read_bytes())
+    damaged[place] ^= 1
+    path.write_bytes(damaged)
+    for expected in (None, value):
+        with opened() as store:
+            assert store.get([b"a"]) == [None]
+            store.put([(b"a", value)])
+            assert store.get([b"a"]) == [expected]
+    assert len(caplog.records) == 1
+
+
+@pytest.mark.parametrize("pattern", ["records/*", "records/*/*.sqlite"])
+def test_what_another_user_could_have_written_is_not_read(pattern, folder, caplog):
+    with opened() as store:
+        store.put([(b"a", b"a pickle")])
+    (path,) = folder.glob(pattern)
+    os.chown(path, 1234, -1) if os.geteuid() == 0 else path.chmod(0o777)
+    with opened() as store:
+        assert store.get([b"a"]) == [None]
+    assert "another user" in caplog.text
+
+
+def test_a_forked_child_leaves_its_parents_store_alone(start):
+    program = """if True:
+        import os, sys
+        from feedline.storage import cache, records
+        store = records.RecordStore("key", temporary=True)
+        store.put([(b"a", b"1")])
+        if os.fork() == 0:
+            store.put([(b"b", b"2")])
+            store.close()
+            sys.exit()
+        os.wait()
+        cache.sweep()
+        print(records.RecordStore("key", temporary=True).get([b"a", b"b"]))
+    """
+    assert start("-c", program).communicate()[0] == "[b'1', None]\n"
