@@ -158,7 +158,7 @@ class SeaweedFS(_Server):
             access_key_id=S3_KEY,
             secret_access_key=S3_SECRET,
             client_options={"allow_http": True},
-            retry_config={"max_retries": 0},
+            retry_config={"max_retries": 8},  # It fails a put now and then while it warms up.
         )
         self._start(command, Path(folder), env={**os.environ, **settings})
         if wait:

@@ -21,6 +21,8 @@ from feedline.storage.replies import Fault, Reply, is_passing, short_error, vers
 _CHUNK_BYTES = 64 * 1024
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")
+_METADATA_SERVICE = re.compile(r"169\.254\.169\.254|metadata\.google\.internal")
+_TO_CONNECT = datetime.timedelta(seconds=5)
 _FOR_EVER = datetime.timedelta(days=3650)  # A stream's one request lasts as long as its file.
 _PREFIXES = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}
 # A client is kept while these stay the same.
@@ -117,7 +119,7 @@ def _first_user() -> int:
 @functools.lru_cache(maxsize=256)
 def _client(cloud: str, bucket: str, retries: int, timeout: float, settings: object) -> Any:
     seconds = datetime.timedelta(seconds=timeout)
-    client: dict[str, Any] = {"connect_timeout": seconds, "read_timeout": seconds}
+    client: dict[str, Any] = {"connect_timeout": min(seconds, _TO_CONNECT), "read_timeout": seconds}
     # Plain HTTP is only ever used if the user's endpoint says so.
     client |= {"timeout": _FOR_EVER, "allow_http": True}
     for name in ("allow_invalid_certificates", "proxy_url"):  # Options hide their variables.
@@ -151,7 +153,10 @@ def _failure(url: str, error: Exception, retried: bool) -> Exception:
     cause = without_secrets(text.partition("<")[0]).strip()[:400]
     if status:
         cause = f"the server answered {status[1]}{f' ({code[1]})' if code else ''}"
-    if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
+    credentials = _CREDENTIALS[CLOUDS[scheme(url)]]
+    if _METADATA_SERVICE.search(text):  # The last place where obstore looks for them.
+        cause = f"no credentials were found (set {credentials})"
+    elif isinstance(error, FileNotFoundError | exceptions.NotFoundError):
         return MissingError(
             f"{shown(url)} does not exist{f' ({code[1]})' if code else ''}. Check the bucket and "
             "the key; end a folder's name with a slash."
@@ -161,7 +166,5 @@ def _failure(url: str, error: Exception, retried: bool) -> Exception:
     lost = isinstance(error, exceptions.GenericError) and "HTTP error" in text
     if not retried and (is_passing(int(status[1])) if status else lost):
         return Fault(cause)
-    return FeedlineError(
-        f"Cannot use {shown(url)}: {cause}. Check the name, and the worker's "
-        f"{_CREDENTIALS[CLOUDS[scheme(url)]]}."
-    )
+    advice = "" if credentials in cause else f" Check the name, and the worker's {credentials}."
+    return FeedlineError(f"Cannot use {shown(url)}: {cause}.{advice}")

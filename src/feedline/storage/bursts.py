@@ -1,6 +1,6 @@
 """Many small downloads at once, from one thread: send every request, then take what arrives.
 
-A thread for each would cost several times the CPU, and would fight the decoder for the GIL. Only
+A thread for each would cost more CPU, and would fight the decoder for the GIL. Only
 the plain case is handled here. Whatever needs a new connection, a redirect or a pause is left
 unfinished, and goes on from where it stopped in `Download.rest`.
 """

@@ -6,6 +6,7 @@ the header's end, and spaces and zeros keep every array on a multiple of eight b
 """
 
 import contextlib
+import itertools
 import json
 import struct
 import zlib
@@ -103,7 +104,8 @@ def _chunks(table: Table) -> list[bytes | memoryview]:
 
 def pack_names(names: list[bytes]) -> tuple[Array, Array]:
     """Many strings as two arrays: their bytes, and where each starts and the last ends."""
-    bounds = np.cumsum([0, *map(len, names)], dtype="<i8")
+    bounds = np.fromiter(itertools.chain([0], map(len, names)), "<i8", len(names) + 1)
+    np.cumsum(bounds, out=bounds)
     return np.frombuffer(b"".join(names), np.uint8), bounds
 
 
