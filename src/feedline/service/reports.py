@@ -23,6 +23,10 @@ class Report(Tagged, frozen=True):
     running: int  # Its processes now, for all jobs together.
     is_draining: bool  # If so, trainers are not sent to it.
 
+    @property
+    def state(self) -> str:
+        return "draining" if self.is_draining else "serving" if self.running else "idle"
+
 
 class Progress(msgspec.Struct, frozen=True):
     """One rank of a job. The counts are totals since it last started its workers."""
@@ -53,4 +57,20 @@ class Directory(Tagged, frozen=True):
     offers: list[Offer] | None  # None if the trainer has this edition.
 
 
-DispatcherMessage = Report | Lookup | Directory
+class Inquiry(Tagged, frozen=True):
+    """Asks for an `Overview`."""
+
+
+class Activity(msgspec.Struct, frozen=True):
+    """A rank's totals now and some seconds ago, from which its rates follow."""
+
+    earlier: Progress
+    latest: Progress
+
+
+class Overview(Tagged, frozen=True):
+    workers: list[Report]
+    ranks: list[Activity]  # In the order in which they came.
+
+
+DispatcherMessage = Report | Lookup | Directory | Inquiry | Overview
