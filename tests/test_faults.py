@@ -3,9 +3,7 @@
 import ctypes
 import os
 import re
-import signal
 import socket
-import sys
 import threading
 
 import numpy as np
@@ -167,23 +165,6 @@ def test_an_exception_in_a_function_names_the_sample_at_its_place(error, anywher
         assert isinstance(raised.value.__cause__, error)
     else:
         assert 'raise error("not this one")' in message
-
-
-@pytest.mark.parametrize(
-    ("crash", "ending"),
-    [
-        (lambda: os.kill(os.getpid(), signal.SIGSEGV), "signal 11"),
-        (lambda: sys.exit(3), "status 3"),
-    ],
-)
-def test_a_sample_that_keeps_crashing_workers_ends_in_an_error(crash, ending, service):
-    data = numbers(8).map(lambda sample: crash() if sample["id"] == 5 else sample).batch(2)
-    with pytest.raises(
-        fl.FeedlineError, match=rf"died in turn on batch 2 \(samples 4, 5.*{ending}"
-    ):
-        run(data, workers=2)
-    with pytest.raises(fl.FeedlineError, match="died in turn on batch 2"):
-        run(data, service=service)
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_every_task_gets_its_own_answer_under_faults(seed):
             scheduler.joined(name)
         while requests and len(out) < scheduler.window():
             out.append(submit(scheduler, requests.popleft(), rng.choice(files)))
-        for worker, ticket, request in scheduler.assign(now):
+        for worker, ticket, request, _ in scheduler.assign(now):
             queues[worker].append((ticket, request))
         running = [ticket for w in queues.keys() - frozen for ticket, _ in queues[w]]
         assert seed % 2 or max(map(len, queues.values())) <= DEPTH
@@ -66,9 +66,9 @@ def test_the_least_busy_worker_is_preferred():
     scheduler = with_workers("a", "b")
     for request in range(5):
         submit(scheduler, request)
-    assert [worker for worker, _, _ in scheduler.assign(0)] == ["a", "b", "a", "b"]
+    assert [worker for worker, *_ in scheduler.assign(0)] == ["a", "b", "a", "b"]
     scheduler.answered("b", 1, answer("one"))
-    assert scheduler.assign(0) == [("b", 4, 4)]
+    assert scheduler.assign(0) == [("b", 4, 4, False)]
 
 
 @pytest.mark.parametrize(("size", "window"), [(1, 4 * WINDOW_PER_WORKER), (250, 4), (5000, 1)])
@@ -83,9 +83,9 @@ def test_the_window_is_bounded_in_bytes(size, window):
 def test_a_late_request_gets_one_more_attempt_and_the_first_answer_wins():
     scheduler = with_workers("a", "b", "c")
     task = submit(scheduler, "request")
-    assert scheduler.assign(0) == [("a", 0, "request")]
+    assert scheduler.assign(0) == [("a", 0, "request", False)]
     assert scheduler.assign(1) == []
-    assert scheduler.assign(100) == [("b", 0, "request")]
+    assert scheduler.assign(100) == [("b", 0, "request", False)]
     assert scheduler.assign(1000) == []
     scheduler.answered("b", 0, answer("first"))
     scheduler.answered("a", 0, answer("second"))
@@ -100,14 +100,14 @@ def test_answers_from_before_a_clear_are_dropped():
     new = submit(scheduler, "new")
     scheduler.answered("a", 0, answer("old answer"))
     assert old.outcome is new.outcome is None
-    assert scheduler.assign(0) == [("a", 1, "new")]
+    assert scheduler.assign(0) == [("a", 1, "new", False)]
 
 
 def test_a_lost_host_blames_no_request_but_fresh_crashes_do():
     scheduler = with_workers(*range(20))
     submit(scheduler, "request")
     for _ in range(20):
-        ((worker, _, _),) = scheduler.assign(0)
+        ((worker, *_),) = scheduler.assign(0)
         assert scheduler.lost(worker) is None
     verdicts = []
     for fresh in range(20, 19 + MAX_CRASHES):
@@ -120,12 +120,12 @@ def test_a_lost_host_blames_no_request_but_fresh_crashes_do():
 def test_silent_workers_get_no_work_and_their_attempts_do_not_count():
     scheduler = with_workers(*"abcd")
     submit(scheduler, "request")
-    assert [worker for now in (0, 100) for worker, _, _ in scheduler.assign(now)] == ["a", "b"]
+    assert [worker for now in (0, 100) for worker, *_ in scheduler.assign(now)] == ["a", "b"]
     for worker in "abcd":
         scheduler.set_silent(worker, True)
     assert scheduler.assign(101) == []
     scheduler.set_silent("d", False)
-    assert scheduler.assign(101) == [("d", 0, "request")]
+    assert scheduler.assign(101) == [("d", 0, "request", False)]
 
 
 def test_a_file_stays_with_its_worker_until_that_is_lost_or_another_joins():
@@ -136,7 +136,7 @@ def test_a_file_stays_with_its_worker_until_that_is_lost_or_another_joins():
             submit(scheduler, number, file)
         homes = {}
         while orders := scheduler.assign(0):
-            for worker, ticket, number in orders:
+            for worker, ticket, number, _ in orders:
                 homes[number] = worker
                 scheduler.answered(worker, ticket, answer("block"))
         return homes

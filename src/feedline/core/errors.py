@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 
@@ -48,6 +49,15 @@ def whole_number(
     else:
         return number
     raise UsageError(f"{name}={value!r} is not allowed. Pass a whole number{bound}.")
+
+
+def seconds(name: str, value: Any) -> float | None:
+    """Return a time limit as a float, or refuse it by name."""
+    if value is None or (
+        isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0
+    ):
+        return None if value is None else float(value)
+    raise UsageError(f"{name}={value!r} is not allowed. Pass seconds, above 0.")
 
 
 def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:

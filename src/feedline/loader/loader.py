@@ -36,7 +36,9 @@ class Loader:
 
     `on_error` can "replace" or "mask" up to `max_errors` different bad samples. `uneven` lets the
     ranks of a finite stream take different numbers of steps. Unless `ordered`, batches come as
-    they are ready, and there is no state to save.
+    they are ready, and there is no state to save. `sample_timeout` makes a sample bad if one call
+    on it takes longer. With mode="parallel_epochs" an epoch is `passes` passes over the data, by
+    default one for each worker. Jobs on one service with one `share` name pay once for a sample.
     """
 
     def __init__(
@@ -54,6 +56,10 @@ class Loader:
         uneven: bool = False,
         to: Literal["numpy", "torch"] = "numpy",
         service_timeout: float | None = None,
+        sample_timeout: float | None = None,
+        mode: Literal["distributed_epoch", "parallel_epochs"] = "distributed_epoch",
+        passes: int | None = None,
+        share: str | None = None,
     ) -> None:
         if not isinstance(data, Dataset):
             raise UsageError(
@@ -64,11 +70,20 @@ class Loader:
         one_of("ordered", ordered, (True, False))
         one_of("uneven", uneven, (True, False))
         max_errors = None if max_errors is None else whole_number("max_errors", max_errors, 0)
-        self._policy, self._uneven = Policy(on_error, max_errors, ordered), uneven
+        self._policy, self._uneven = Policy(on_error, max_errors, ordered, bool(share)), uneven
         self._pipeline = data._pipeline.for_one_run()
         self._seed = whole_number("seed", seed, -(2**63), 2**64 - 1)
         self._given_ranks = given_ranks(rank, world_size)
-        self._runner = Runner(self._pipeline, workers, service, service_timeout)
+        self._runner = Runner(
+            self._pipeline, workers, service, service_timeout, sample_timeout, share, self._seed
+        )
+        one_of("mode", mode, ("distributed_epoch", "parallel_epochs"))
+        self._is_parallel = mode == "parallel_epochs"
+        if passes is not None and not self._is_parallel:
+            raise UsageError(f"passes={passes} needs mode='parallel_epochs'. Or use repeat(times).")
+        self._passes = self._given_passes = (
+            None if passes is None else whole_number("passes", passes, 1)
+        )
         self._convert = frameworks.converter(to)
         self._ranks: Ranks | None = self._given_ranks
         self._plan: Plan | None = None
@@ -82,6 +97,13 @@ class Loader:
     def epoch(self) -> int:
         """The epoch that the next batch belongs to."""
         return self._position.epoch
+
+    @property
+    def passes(self) -> int:
+        """How many passes `mode` makes an epoch. Asking may start the workers, to count them."""
+        if self._is_parallel:
+            self._planned()
+        return self._passes or 1
 
     @property
     def sampler(self) -> SimpleNamespace:
@@ -135,13 +157,18 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """What the trainer has taken so far, as small JSON. Only a stream's differs by rank."""
         self._refuse_if_unordered()
-        return state.save(self._planned(), self._position)
+        return state.save(self._planned(), self._position, self._passes)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on from a saved state, or a list of all ranks' states, on any number of ranks."""
         self._refuse_if_unordered()
         with self._turn:
-            self._plan, position = state.restore(self._planned(), state_dict)
+            passes = state.saved_passes(state_dict) if self._is_parallel else None
+            passes = self._given_passes or passes or self._passes
+            is_planned = self._plan is not None and passes == self._passes
+            plan, passes = (self._planned(), passes) if is_planned else self._make_plan(passes)
+            self._plan, position = state.restore(plan, state_dict)
+            self._passes = passes
             self._feed, self._position, self._restored = None, position, True
 
     def close(self) -> None:
@@ -189,12 +216,25 @@ class Loader:
     def _planned(self) -> Plan:
         with self._turn:
             if self._plan is None:
-                with self._running() as workers:
-                    manifest = scan(self._pipeline, workers, scan_limit())
-                    survey = Survey(self._pipeline, manifest, workers, self._seed, self._policy)
-                    self._plan = make_plan(survey, *self._resolved_ranks(), self._uneven)
-                _report_dropped(self._plan)
+                self._plan, self._passes = self._make_plan(self._passes)
             return self._plan
+
+    def _make_plan(self, passes: int | None) -> tuple[Plan, int | None]:
+        pipeline, ranks = self._pipeline, self._resolved_ranks()
+        if self._is_parallel and passes is None and ranks.world_size > 1:
+            raise UsageError(
+                "On several ranks, mode='parallel_epochs' needs passes=, since each rank could "
+                "find another number of workers."
+            )
+        with self._running() as workers:
+            manifest = scan(pipeline, workers, scan_limit())
+            if self._is_parallel:
+                passes = passes or workers.count()
+                pipeline = Dataset(pipeline).repeat(passes)._pipeline
+            survey = Survey(pipeline, manifest, workers, self._seed, self._policy)
+            plan = make_plan(survey, *ranks, self._uneven)
+        _report_dropped(plan)
+        return plan, passes
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[Workers]:

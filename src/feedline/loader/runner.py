@@ -1,37 +1,54 @@
 """Where a loader's requests run: in the calling thread, on its own workers, or on a service."""
 
+import logging
 import weakref
-from numbers import Real
+from dataclasses import replace
 
-from feedline.core.errors import UsageError, whole_number
+from feedline.core.errors import UsageError, seconds, whole_number
 from feedline.loader.ranks import Ranks
 from feedline.pipeline.here import Here
 from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.transform import Cache
 from feedline.pipeline.workers import Workers
-from feedline.service import embedded, remote
-from feedline.service.job import Job
+from feedline.service import embedded, user_code
+from feedline.service.job import Job, versions
+from feedline.service.likeness import likeness
 from feedline.service.network import Address
 from feedline.service.pool import Pool
+from feedline.service.remote import Recruiter, Share
 from feedline.storage import cache
+
+log = logging.getLogger("feedline")
 
 
 class Runner:
     """Starts workers when they are first needed, and again after `stop`."""
 
     def __init__(
-        self, pipeline: Pipeline, workers: int | None, service: str | None, timeout: float | None
+        self,
+        pipeline: Pipeline,
+        workers: int | None,
+        service: str | None = None,
+        service_timeout: float | None = None,
+        sample_timeout: float | None = None,
+        share: str | None = None,
+        seed: int = 0,
     ) -> None:
         if workers is not None and service is not None:
             raise UsageError(
                 f"Got both workers={workers} and service={service!r}. A service brings its own "
                 "workers, so pass one of the two."
             )
-        if timeout is not None and not (isinstance(timeout, Real) and timeout > 0):
-            raise UsageError(f"service_timeout={timeout!r} is not allowed. Pass seconds, above 0.")
-        self._pipeline, self._timeout = pipeline, timeout
+        if share is not None:
+            _check_share(share, pipeline, service)
+        self._pipeline, self._share_name, self._seed = pipeline, share, seed
         self._count = None if workers is None else whole_number("workers", workers, 0)
         self._service = None if service is None else Address.parse(service)
-        self._job: Job | None = None
+        self._service_timeout = seconds("service_timeout", service_timeout)
+        self._sample_timeout = seconds("sample_timeout", sample_timeout)
+        if self._count == 0 and sample_timeout:
+            log.warning("With workers=0 there is no process to end, so sample_timeout is not used.")
+        self._job: tuple[Job, Share | None] | None = None
         self._started: Workers | None = None
 
     def workers(self, ranks: Ranks) -> Workers:
@@ -39,11 +56,11 @@ class Runner:
             self._started = Here(self._pipeline)
             self._when_dropped = weakref.finalize(self, self._started.close)
         elif self._started is None:
-            self._job = self._job or Job(self._pipeline)
-            self._started = pool = Pool(self._job)
+            job, share = self._job = self._job or self._packed()
+            self._started = pool = Pool(job, self._sample_timeout, is_shared=bool(share))
             self._when_dropped = weakref.finalize(self, pool.stop)
             if self._service:
-                remote.Recruiter(pool, self._service, *ranks, self._timeout).start()
+                Recruiter(pool, self._service, *ranks, self._service_timeout, share).start()
             else:
                 embedded.start_workers(pool, self._count)
         return self._started
@@ -59,3 +76,26 @@ class Runner:
         self._job = None
         if self._pipeline.has_cache:
             cache.sweep()
+
+    def _packed(self) -> tuple[Job, Share | None]:
+        if self._share_name is None:
+            return Job(self._pipeline), None
+        old = self._pipeline
+        common = Pipeline(old.source, old.sample_order, old.sample_transforms)
+        digest = likeness((common, self._seed, versions()), user_code.collect())
+        return Job(replace(common, run_name=digest)), Share(self._share_name, digest)
+
+
+def _check_share(name: object, pipeline: Pipeline, service: str | None) -> None:
+    if not (isinstance(name, str) and name and name.isprintable()):
+        raise UsageError(f"share={name!r} is not allowed. Pass a name that all the jobs use.")
+    if service is None:
+        raise UsageError(
+            f"share={name!r} needs service=, since a loader's own workers serve no other. Start "
+            "one with fl.Service(), or with `feedline dispatcher` and `feedline worker`."
+        )
+    if any(isinstance(stage, Cache) for stage in pipeline.step_transforms):
+        raise UsageError(
+            "With share=, no worker sees the batches, so none can cache them. Call cache before "
+            "batch."
+        )

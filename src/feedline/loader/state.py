@@ -29,14 +29,22 @@ class _State(NamedTuple):
     own_lanes: Sequence[int] = ()
 
 
-def save(plan: Plan, position: Position) -> dict[str, Any]:
+def save(plan: Plan, position: Position, passes: int | None) -> dict[str, Any]:
     epoch, samples, place = position
     state: dict[str, Any] = {"version": FORMAT_VERSION, "epoch": epoch, "samples": samples}
+    if passes is not None:
+        state["passes"] = passes
     if isinstance(plan, StreamPlan):
         # As text, since tools that convert, flatten or shard a checkpoint leave that as it is.
         text = json.dumps([plan.lanes, plan.own_lanes, place], separators=(",", ":"))
         state["stream"] = f"{_seal(epoch, samples, text)} {text}"
     return {**state, "fingerprint": _fingerprint(plan)}
+
+
+def saved_passes(given: Any) -> int | None:
+    state = given[0] if isinstance(given, list | tuple) and given else given
+    passes = state.get("passes") if isinstance(state, Mapping) else None
+    return passes if isinstance(passes, int) and passes > 0 else None
 
 
 def restore(plan: Plan, given: Any) -> tuple[Plan, Position]:

@@ -1,7 +1,7 @@
 """Takes one request's records through the stages before `batch`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from feedline.pipeline.batching import Keyed
 from feedline.pipeline.memory import Memory, recall, remember
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.reorder import stage_keys
-from feedline.pipeline.request import Route
+from feedline.pipeline.request import Fault, Route
 from feedline.pipeline.source import Places
 from feedline.pipeline.transform import Cache, FlatMap, ReadFile, Sieve, Spread, Transform
 
@@ -58,6 +58,30 @@ class Evaluation:
     memory: Memory
     allocate: Allocate
     faults: list[tuple[tuple[int, ...], str, str]] | None = None  # Identity, name, message.
+
+    def run(
+        self, route: Route, stages: Sequence[Keyed], tolerant: bool, doomed: Mapping[int, str]
+    ) -> tuple[Samples, list[Fault]]:
+        """All rows as one block, which is fastest, and a sample at a time only if one is bad.
+
+        The `doomed` rows are known to be bad, and are not touched.
+        """
+        rows = np.arange(len(self.places))
+        rows = np.delete(rows, list(doomed)) if doomed else rows
+        faults: list[tuple[tuple[int, ...], str, str]]
+        faults = [((row,), self._name((row,)), message) for row, message in doomed.items()]
+        if faults and not tolerant:
+            raise BadSampleError("In {1}: {2}".format(*faults[0]))
+        try:
+            samples = self.through(route, stages, rows) if len(rows) else Samples([], rows)
+        except BadSampleError:
+            if not tolerant:
+                raise
+            samples = replace(self, faults=faults).through(route, stages, rows)
+        return samples, [
+            Fault(row, int(np.searchsorted(samples.rows, row)), name, message)
+            for (row, *_), name, message in sorted(faults)
+        ]
 
     def output(self, route: Route, rows: Array) -> Samples:
         return self.through(route, keyed_transforms(self.pipeline, route, self.places.seed), rows)

@@ -1,8 +1,8 @@
 """Runs a request. This one class makes every sample, in the trainer or on any worker."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -31,8 +31,12 @@ from feedline.pipeline.request import (
     Route,
     Scan,
     Step,
+    Trial,
 )
 from feedline.pipeline.transform import Cache
+
+Records = IndexedRecords | PulledRecords
+Evaluate = Callable[[Evaluation], tuple[Samples, list[Fault]]]
 
 
 class Executor:
@@ -40,17 +44,18 @@ class Executor:
         self._pipeline = pipeline
         self._memory, self._readers = Memory(pipeline.run_name), Readers()
         self._threads = ThreadPoolExecutor(2, "feedline-fetch")
+        self._on_trial: tuple[Request, Records] | None = None
 
     def begin(self, request: Request, *, early: bool = False) -> Callable[[Allocate], Any]:
         """A call that answers a request. If `early`, its remote reads start now, in a thread."""
-        read = request.read if isinstance(request, Measure) else request
-        records = IndexedRecords(self._pipeline, read) if isinstance(read, Read) else None
-        if early and records and not self._pipeline.has_cache:  # A cache may spare the reads.
+        records = None
+        if early and isinstance(request, Read | Measure) and not self._pipeline.has_cache:
+            records = IndexedRecords(self._pipeline, _read_of(request))
             records.start(self._threads)
 
         def finish(allocate: Allocate) -> Any:
             with explained(lambda: describe(request)):
-                return seeding.as_on_a_worker(lambda: self._answer(request, records, allocate))
+                return seeding.as_on_a_worker(lambda: self._answer(request, records, allocate, {}))
 
         return finish
 
@@ -58,109 +63,130 @@ class Executor:
         self._readers.close()
         self._memory.close()
 
-    def _answer(self, request: Request, records: IndexedRecords | None, allocate: Allocate) -> Any:
+    def _answer(
+        self,
+        request: Request,
+        records: Records | None,
+        allocate: Allocate,
+        doomed: Mapping[int, str],
+    ) -> Any:
         if isinstance(request, Listing):
             return [tuple(part) for part in self._pipeline.source_at(request.source).list_parts()]
         if isinstance(request, Scan):
             source = self._pipeline.source_at(request.parts[0].source)
             return source.scan(request.parts, costly=request.costly)
-        if isinstance(request, Pull):
-            return self._pull(request, allocate)
-        assert records is not None
-        evaluation = self._evaluation(records, allocate)
-        if isinstance(request, Measure):
-            return self._measure(request, evaluation)
-        if request.step is None:
-            return _block(evaluation, request.tolerant)
-        return self._batch(request, request.step, evaluation)
+        if isinstance(request, Trial):
+            return self._trial(request, allocate)
+        records = records or self._records(request)
+        evaluation = Evaluation(self._pipeline, records.places, records, self._memory, allocate)
+        tolerant = request.tolerant if isinstance(request, Pull) else _read_of(request).tolerant
 
-    def _measure(self, request: Measure, evaluation: Evaluation) -> Block:
+        def evaluate(evaluation: Evaluation) -> tuple[Samples, list[Fault]]:
+            return evaluation.run(*self._stages(request), tolerant, doomed)
+
+        if isinstance(request, Measure):
+            verdicts, faults = evaluate(evaluation)
+            kept = verdicts.rows[np.array(verdicts.columns, bool)]
+            return Block(kept, len(kept), faults)
+        if isinstance(request, Read) and request.step:
+            return self._batch(request, request.step, evaluation, evaluate)
+        block = _block(evaluation, evaluate)
+        if isinstance(records, PulledRecords):
+            return block._replace(checksum=records.checksum, is_last=records.is_last)
+        return block
+
+    def _records(self, request: Read | Measure | Pull) -> Records:
+        if isinstance(request, Pull):
+            return PulledRecords(self._pipeline, request, self._readers, self._memory)
+        return IndexedRecords(self._pipeline, _read_of(request))
+
+    def _stages(self, request: Read | Measure | Pull) -> tuple[Route, list[Keyed]]:
+        """The pipeline whose samples a request wants, and that one's stages up to there."""
+        if not isinstance(request, Measure):
+            return (), keyed_transforms(self._pipeline, (), request.seed)
         route, seed = request.pipeline, request.read.seed
         order = self._pipeline.at(route).sample_order
         keep, key = order[request.stage], stage_keys(order, seed, "order", route)[request.stage]
         assert isinstance(keep, Keep)
-        stages: list[Keyed] = keyed_transforms(self._pipeline, route, seed)[: keep.transforms]
+        stages = keyed_transforms(self._pipeline, route, seed)[: keep.transforms]
         stages += [(keep.predicate, key), *([(Cache(keep.name), key)] if keep.name else [])]
-        verdicts, faults = _evaluate(evaluation, request.read.tolerant, route, stages)
-        kept = verdicts.rows[np.array(verdicts.columns, bool)]
-        return Block(kept, len(kept), faults)
+        return route, stages
 
-    def _batch(self, request: Read, step: Step, evaluation: Evaluation) -> Block:
-        transforms = self._pipeline.step_transforms
-        stages = list(zip(transforms, stage_keys(transforms, request.seed, "step"), strict=True))
-        cut = max((n + 1 for n, s in enumerate(transforms) if isinstance(s, Cache)), default=0)
+    def _trial(self, trial: Trial, allocate: Allocate) -> Any:
+        request = trial.request
+        if not isinstance(request, Read | Measure | Pull):
+            return self._answer(request, None, allocate, {}) if trial.row is None else 0
+        if self._on_trial is None or self._on_trial[0] != request:
+            self._on_trial = (request, self._records(request))
+        records = self._on_trial[1]
+        if trial.row is None:
+            return self._answer(request, records, allocate, trial.doomed)
+        if trial.row >= 0:
+            evaluation = Evaluation(self._pipeline, records.places, records, self._memory, np.empty)
+            if isinstance(request, Read) and self._cached_steps():
+                evaluation = evaluation.in_first_pass()
+            with contextlib.suppress(BadSampleError):  # Only a crash matters here.
+                evaluation.through(*self._stages(request), np.array([trial.row]))
+        return len(records.places)
+
+    def _cached_steps(self) -> int:
+        """How many of the stages after `batch` lie up to the last cache."""
+        stages = self._pipeline.step_transforms
+        return max((n + 1 for n, stage in enumerate(stages) if isinstance(stage, Cache)), default=0)
+
+    def _batch(self, read: Read, step: Step, evaluation: Evaluation, evaluate: Evaluate) -> Block:
+        transforms, cut = self._pipeline.step_transforms, self._cached_steps()
+        stages = list(zip(transforms, stage_keys(transforms, read.seed, "step"), strict=True))
         if cut:
-            block = self._cached_batch(request, step, evaluation, stages[:cut])
+            block = self._cached_batch(read, step, evaluation, evaluate, stages[:cut])
         else:
-            block = self._gathered(request, step, evaluation)
+            block = _gathered(step, evaluation, evaluate)
         if block.faults:
             return block
         batch = transform_batch(stages[cut:], block.columns, step, evaluation.allocate)
         return block._replace(columns=batch)
 
-    def _gathered(self, request: Read, step: Step, evaluation: Evaluation) -> Block:
-        assert self._pipeline.batch is not None
-        samples, faults = _evaluate(evaluation, request.tolerant)
-        if faults:
-            return Block(None, 0, faults)  # The planner asks again, with others in their place.
-        size, allocate = len(samples.rows), evaluation.allocate
-        try:
-            batch = gather(
-                self._pipeline.batch, samples.columns, size, request.seed, step, allocate
-            )
-        except SampleError as error:
-            raise evaluation.blame(samples, error) from error.__cause__
-        return Block(batch, size, [])
-
     def _cached_batch(
-        self, request: Read, step: Step, evaluation: Evaluation, stages: list[Keyed]
+        self,
+        read: Read,
+        step: Step,
+        evaluation: Evaluation,
+        evaluate: Evaluate,
+        stages: list[Keyed],
     ) -> Block:
         stage, key = stages[-1]
         assert isinstance(stage, Cache)
         store, step = self._memory.store(stage, key), msgspec.structs.replace(step, pass_number=0)
-        name = hashed([part.digest for part in request.parts], request.records, step)
+        name = hashed([part.digest for part in read.parts], read.records, step)
         (block,) = recall(store, [name])
         if block is None:
-            block = self._gathered(request, step, evaluation.in_first_pass())
+            block = _gathered(step, evaluation.in_first_pass(), evaluate)
             if not block.faults:
                 batch = transform_batch(stages[:-1], block.columns, step, np.empty)
                 (block,) = remember(store, [name], [block._replace(columns=batch)])
         return Block(*block)
 
-    def _pull(self, pull: Pull, allocate: Allocate) -> Block:
-        records = PulledRecords(self._pipeline, pull, self._readers, self._memory)
-        block = _block(self._evaluation(records, allocate), pull.tolerant)
-        return block._replace(checksum=records.checksum, is_last=records.is_last)
 
-    def _evaluation(
-        self, records: IndexedRecords | PulledRecords, allocate: Allocate
-    ) -> Evaluation:
-        return Evaluation(self._pipeline, records.places, records, self._memory, allocate)
+def _read_of(request: Read | Measure) -> Read:
+    return request.read if isinstance(request, Measure) else request
 
 
-def _evaluate(
-    evaluation: Evaluation, tolerant: bool, route: Route = (), stages: list[Keyed] | None = None
-) -> tuple[Samples, list[Fault]]:
-    """All rows as one block, which is fastest, and a sample at a time only if one is bad."""
-    rows = np.arange(len(evaluation.places))
-    stages = stages or keyed_transforms(evaluation.pipeline, route, evaluation.places.seed)
+def _gathered(step: Step, evaluation: Evaluation, evaluate: Evaluate) -> Block:
+    samples, faults = evaluate(evaluation)
+    if faults:
+        return Block(None, 0, faults)  # The planner asks again, with others in their place.
+    batch, size, seed = evaluation.pipeline.batch, len(samples.rows), evaluation.places.seed
+    assert batch is not None
     try:
-        return evaluation.through(route, stages, rows), []
-    except BadSampleError:
-        if not tolerant:
-            raise
-    careful = replace(evaluation, faults=[])
-    samples = careful.through(route, stages, rows)
-    return samples, [
-        Fault(row, int(np.searchsorted(samples.rows, row)), name, message)
-        for (row, *_), name, message in sorted(careful.faults or ())
-    ]
+        return Block(
+            gather(batch, samples.columns, size, seed, step, evaluation.allocate), size, []
+        )
+    except SampleError as error:
+        raise evaluation.blame(samples, error) from error.__cause__
 
 
-def _block(evaluation: Evaluation, tolerant: bool) -> Block:
-    if not len(evaluation.places):
-        return Block([], 0, [])
-    samples, faults = _evaluate(evaluation, tolerant)
+def _block(evaluation: Evaluation, evaluate: Evaluate) -> Block:
+    samples, faults = evaluate(evaluation)
     try:
         columns = nested.plain_columns(refuse_none(samples.columns), evaluation.allocate)
     except SampleError as error:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.batching import BatchError
-from feedline.pipeline.request import Listing, Measure, Pull, Request, Scan
+from feedline.pipeline.request import Listing, Measure, Pull, Request, Scan, Trial
 from feedline.pipeline.source import place_records
 from feedline.storage.files import shown
 
@@ -30,6 +30,8 @@ def explained(subject: Callable[[], str]) -> Iterator[None]:
 
 def describe(request: Request) -> str:
     """Name a request with what the trainer knows, which is not the samples' keys."""
+    if isinstance(request, Trial):
+        return describe(request.request)
     if isinstance(request, Listing):
         return "the list of files"
     if isinstance(request, Scan):

@@ -24,6 +24,9 @@ class Here(Workers):
         self._executor = Executor(pipeline)
         self._waiting: deque[weakref.ref[Task]] = deque()
 
+    def count(self) -> int:
+        return 1
+
     def window(self) -> int:
         return 1
 

@@ -1,4 +1,4 @@
-"""What a loader does about bad samples and slow workers."""
+"""What a loader does about bad samples, slow workers and other jobs."""
 
 import logging
 from collections.abc import Iterable
@@ -18,6 +18,7 @@ class Policy:
     on_error: OnError = "raise"
     max_errors: int | None = None
     ordered: bool = True
+    is_shared: bool = False
     _seen: set[str] = field(default_factory=set)
 
     @property

@@ -90,7 +90,18 @@ class Pull(_Request, frozen=True):
     open_limit: int  # How many files a worker may have to keep open.
 
 
-Request = Listing | Scan | Read | Measure | Pull
+class Trial(_Request, frozen=True):
+    """A request that has crashed workers: one row of it, or all but the rows that crash alone.
+
+    With a row, it is answered by the number of rows. The row -1 only reads the records.
+    """
+
+    request: "Request"
+    row: int | None
+    doomed: dict[int, str] = msgspec.field(default_factory=dict)  # What to say of each such row.
+
+
+Request = Listing | Scan | Read | Measure | Pull | Trial
 
 
 class Fault(NamedTuple):

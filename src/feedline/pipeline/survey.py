@@ -37,8 +37,10 @@ class Survey:
             if not inner.streaming:
                 self.orders[route] = self._order(route, inner, workers)
 
-    def read(self, records: Words, passes: Words, step: Step | None = None) -> Read:
-        parts, tolerant = self.manifest.parts_holding(records), self.policy.tolerant
+    def read(
+        self, records: Words, passes: Words, step: Step | None = None, *, tolerant: bool = False
+    ) -> Read:
+        parts, tolerant = self.manifest.parts_holding(records), tolerant or self.policy.tolerant
         windowed = tuple(self._windowed)
         return Read(parts, self.seed, records.tobytes(), passes.tobytes(), tolerant, windowed, step)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core import nested
+from feedline.core import nested, watchdog
 from feedline.core.buffers import Allocate
 from feedline.core.errors import SampleError
 from feedline.core.nested import Columns
@@ -33,7 +33,9 @@ class Map(Transform):
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> list[Any]:
         with seeding.globals_restored() if self.seed_globals else contextlib.nullcontext():
-            return nested.each_row(self._call, nested.rows(columns, len(keys)), keys)
+            return nested.each_row(
+                watchdog.timed(self._call), nested.rows(columns, len(keys)), keys
+            )
 
     def _call(self, sample: Any, key: int) -> Any:
         if self.seed_globals:
@@ -156,6 +158,7 @@ class DecodeImage(Transform):
     ) -> Columns:
         from feedline.image import render  # The trainer has no need of the decoders.
 
+        @watchdog.timed
         def one(value: Any, mark: dict[Any, Any], key: int, out: Any = None) -> Any:
             options = {"gray": self.gray, "exif": self.exif, "out": out}
             if not mark:

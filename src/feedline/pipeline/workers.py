@@ -31,6 +31,10 @@ class Task:
 
 class Workers(abc.ABC):
     @abc.abstractmethod
+    def count(self) -> int:
+        """How many there are, or are starting. It is known once one has answered."""
+
+    @abc.abstractmethod
     def window(self) -> int:
         """How many requests, answered or not, are worth having out."""
 

@@ -9,7 +9,7 @@ import functools
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -20,9 +20,14 @@ from feedline.core.nested import NUMERIC_KINDS
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def encode(value: Any) -> tuple[bytes, list[Array]]:
+class Encoded(NamedTuple):
+    tree: bytes
+    arrays: list[Array]
+
+
+def encode(value: Any) -> Encoded:
     large: list[Array] = []
-    return msgspec.msgpack.encode(_flatten(value, large)), large
+    return Encoded(msgspec.msgpack.encode(_flatten(value, large)), large)
 
 
 def decode(data: msgspec.Raw | bytes, large: Sequence[Bytes]) -> Any:

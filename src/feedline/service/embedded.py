@@ -15,7 +15,8 @@ from feedline.service.spawn import Seat, Spawner, how_it_ended
 def start_workers(pool: Pool, count: int | None) -> None:
     """With no count: a process for each of this rank's cores, shared with its other loaders."""
     spawner = Spawner()
-    for number in range(count or rank_cores()):
+    pool.expected = count or rank_cores()
+    for number in range(pool.expected):
         seat = None if count else Seat(_seats(), number)
         pool.start_thread(functools.partial(_keep_worker, pool, spawner, seat), awaited=True)
 
@@ -40,7 +41,7 @@ def _keep_worker(pool: Pool, spawner: Spawner, seat: Seat | None) -> None:
 
 def _run_worker(pool: Pool, spawner: Spawner, seat: Seat | None) -> None:
     ours, theirs = socket.socketpair()
-    with ours, theirs, spawner.process(Channel(theirs, None), seat) as process:
+    with ours, theirs, spawner.process(theirs, seat) as process:
         theirs.close()  # Now the worker's death closes the connection.
         ours.settimeout(None)  # Whatever default the trainer has set.
         pool.serve(Channel(ours, None), f"process {process.pid}", lambda _: how_it_ended(process))

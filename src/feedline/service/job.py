@@ -8,7 +8,7 @@ import pickle
 import sys
 import weakref
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import cloudpickle
 import numpy as np
@@ -70,29 +70,43 @@ class Job:
             channel.send(message, [self._memory])
 
 
-def unpack(frame: Frame) -> Pipeline:
-    message, buffers, descriptors = frame
-    if not isinstance(message, Load):
-        raise ConnectionError(f"{type(message).__name__} came in place of a job")
-    for name, ours in versions().items():
-        if (theirs := message.versions.get(name)) != ours:
-            raise FeedlineError(
-                f"it has {name} {ours} and the trainer has {theirs}, which could change the "
-                "bytes. Install the same version on both."
+class Packed(NamedTuple):
+    """A job as a worker process has it."""
+
+    message: Load
+    memory: Bytes
+
+    @classmethod
+    def received(cls, frame: Frame) -> Self:
+        message, buffers, descriptors = frame
+        if not isinstance(message, Load):
+            raise ConnectionError(f"{type(message).__name__} came in place of a job")
+        for name, ours in versions().items():
+            if (theirs := message.versions.get(name)) != ours:
+                raise FeedlineError(
+                    f"it has {name} {ours} and the trainer has {theirs}, which could change the "
+                    "bytes. Install the same version on both."
+                )
+        memory = buffers[0] if buffers else map_file(descriptors[0], shared=False)
+        close_all(descriptors)
+        return cls(message, memory)
+
+    def send(self, channel: Channel) -> None:
+        channel.send(self.message, [self.memory])
+
+    def unpack(self) -> Pipeline:
+        sections = (self.memory[start:stop].data for start, stop in self.message.sections)
+        modules, pickled, *arrays = sections
+        try:
+            pipeline: Pipeline = user_code.load(
+                pickle.loads(modules), lambda: pickle.loads(pickled, buffers=arrays)
             )
-    memory: Bytes = buffers[0] if buffers else map_file(descriptors[0], shared=False)
-    close_all(descriptors)
-    modules, pickled, *arrays = (memory[start:stop].data for start, stop in message.sections)
-    try:
-        pipeline: Pipeline = user_code.load(
-            pickle.loads(modules), lambda: pickle.loads(pickled, buffers=arrays)
-        )
-    except Exception as error:
-        raise FeedlineError(
-            f"loading it raised {type(error).__name__}: {error}. Give the workers the packages "
-            "and files that the pipeline uses."
-        ) from error
-    return pipeline
+        except Exception as error:
+            raise FeedlineError(
+                f"loading it raised {type(error).__name__}: {error}. Give the workers the packages "
+                "and files that the pipeline uses."
+            ) from error
+        return pipeline
 
 
 @functools.cache

@@ -6,67 +6,74 @@ import time
 from typing import Self
 
 from feedline.core.errors import FeedlineError, WorkersError
-from feedline.pipeline.request import Answer, Request
+from feedline.pipeline.request import Answer
 from feedline.service.channel import Channel, hang_up
 from feedline.service.job import Job
-from feedline.service.messages import Alive, Failed, Ready, Work
+from feedline.service.messages import Alive, Busy, Failed, Leaving, Ready, Work
+from feedline.service.scheduler import Order
 from feedline.service.transport import Inbox
 from feedline.service.trust import RefusedError
-
-# Silence may only be a long call that holds the GIL, so a silent worker is avoided, never ended.
-SILENT_SECONDS = 5.0
 
 
 class FailedStartError(WorkersError):
     """A worker process ended before it was ready. The next one may do better."""
 
 
+class BusyError(WorkersError):
+    """A worker has no process to give now."""
+
+
 class Link:
-    def __init__(self, channel: Channel, job: Job) -> None:
-        self._channel, self._inbox = channel, Inbox(channel)
-        self._heard_at = time.monotonic()
-        self._outgoing: queue.SimpleQueue[tuple[int, Request] | None] = queue.SimpleQueue()
+    def __init__(self, channel: Channel, job: Job, sample_timeout: float | None) -> None:
+        self._channel, self._inbox, self._sample_timeout = channel, Inbox(channel), sample_timeout
+        self.heard_at = time.monotonic()
+        self._outgoing: queue.SimpleQueue[Order[Link] | None] = queue.SimpleQueue()
         self._sender = threading.Thread(
             target=self._send_all, args=(job,), name="feedline-send", daemon=True
         )
 
     def __enter__(self) -> Self:
-        self._sender.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         hang_up(self._channel.socket)
         self._outgoing.put(None)
-        self._sender.join()
+        if self._sender.ident:
+            self._sender.join()
         self._inbox.close()
 
-    def is_silent(self) -> bool:
-        return time.monotonic() - self._heard_at > SILENT_SECONDS
-
-    def await_ready(self, name: str) -> None:
-        message = None
-        while not isinstance(message, Ready):
+    def await_ready(self, name: str) -> str:
+        """Send the job once there is a process to take it. Returns the worker's note."""
+        while True:
             message = self._channel.receive().message
-            self._heard_at = time.monotonic()
-            if not isinstance(message, Alive | Ready):
+            self.heard_at = time.monotonic()
+            if isinstance(message, Ready):
+                return message.note
+            if isinstance(message, Busy | Leaving):
+                why = message.why if isinstance(message, Busy) else "is shutting down."
+                raise BusyError(f"The worker {name} {why}")
+            if not isinstance(message, Alive):
                 why = message.message if isinstance(message, Failed) else "it made no sense."
                 raise RefusedError(f"The worker {name} cannot run this pipeline: {why}")
+            if not self._sender.ident:
+                self._sender.start()
 
-    def send(self, ticket: int, request: Request) -> None:
+    def send(self, order: "Order[Link]") -> None:
         """Never blocks."""
-        self._outgoing.put((ticket, request))
+        self._outgoing.put(order)
 
-    def receive(self) -> tuple[int, Answer | FeedlineError] | None:
-        """A ticket and its outcome, or None for a heartbeat."""
+    def receive(self) -> tuple[int, Answer | FeedlineError] | Alive | Leaving:
+        """A ticket and its outcome, or a heartbeat."""
         reply = self._inbox.receive()
-        self._heard_at = time.monotonic()
+        self.heard_at = time.monotonic()
         return reply
 
     def _send_all(self, job: Job) -> None:
         try:
             job.send(self._channel)
-            for ticket, request in iter(self._outgoing.get, None):
-                self._channel.send(Work(ticket, request, self._inbox.returns()))
+            for _, ticket, request, is_suspect in iter(self._outgoing.get, None):
+                returns = self._inbox.returns()
+                self._channel.send(Work(ticket, request, returns, self._sample_timeout, is_suspect))
         except OSError:
             pass
         finally:

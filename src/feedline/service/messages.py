@@ -14,7 +14,25 @@ class Load(Tagged, frozen=True):
 
 
 class Ready(Tagged, frozen=True):
-    pass
+    note: str = ""  # For the trainer's log.
+
+
+class Busy(Tagged, frozen=True):
+    """A worker has no process for this trainer now."""
+
+    why: str
+
+
+class Leaving(Tagged, frozen=True):
+    """The heartbeat of a process that wants no more requests, and its worker's word to it."""
+
+
+class Attach(Tagged, frozen=True):
+    """From a worker to its process, with the descriptor of a trainer's connection."""
+
+    seals: bytes
+    is_shared: bool
+    note: str
 
 
 class Alive(Tagged, frozen=True):
@@ -25,6 +43,8 @@ class Work(Tagged, frozen=True):
     ticket: int
     request: Request
     returns: list[tuple[int, bool]]  # Slots that the trainer is done with, and if each is reusable.
+    timeout: float | None = None  # For each call on a sample.
+    is_suspect: bool = False  # It has crashed workers, so it is to be run in spare processes.
 
 
 class Slot(msgspec.Struct, frozen=True, array_like=True):
@@ -45,4 +65,4 @@ class Failed(Tagged, frozen=True):
     message: str
 
 
-Message = Load | Ready | Alive | Work | Done | Failed | DispatcherMessage
+Message = Load | Ready | Busy | Leaving | Attach | Alive | Work | Done | Failed | DispatcherMessage

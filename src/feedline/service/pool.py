@@ -24,14 +24,18 @@ from feedline.pipeline.workers import Affinity, Task, Workers
 from feedline.service.channel import Channel, hang_up
 from feedline.service.job import Job
 from feedline.service.link import FailedStartError, Link
+from feedline.service.messages import Leaving
 from feedline.service.network import reason
 from feedline.service.patience import Vacancy, Watch
 from feedline.service.scheduler import MAX_CRASHES, Scheduler
+from feedline.service.sharing import routing_key
 from feedline.service.tally import Tally
 
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.25
+_FROZEN_SECONDS = 5.0  # Of silence, at the most, before a trainer looks for other workers.
+_GATHER_SECONDS = 3.0
 _EXIT_SECONDS = 30.0
 _MAX_FAILED_STARTS = 3
 _MAX_FAILED_RESTARTS = 10  # A job that has loaded before more likely meets a passing fault.
@@ -40,11 +44,14 @@ log = logging.getLogger("feedline")
 
 
 class Pool(Workers):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, sample_timeout: float | None, is_shared: bool) -> None:
+        self.expected = 0  # Processes that whoever makes the connections means to have.
         self.closing = threading.Event()
         self.vacancy = Vacancy("The workers are starting.", math.inf)
         self.tally = Tally()
-        self._job = job
+        self._job, self._sample_timeout, self._is_shared = job, sample_timeout, is_shared
+        self._gathering_until = math.inf if is_shared else 0.0
+        self._next_tick, self._notes = 0.0, {""}
         self._scheduler = Scheduler[Link](window_bytes=rank_memory() // 4)
         # Not a Condition, which is written in Python: Ctrl-C inside it can leave it locked.
         self._lock = threading.RLock()
@@ -62,13 +69,17 @@ class Pool(Workers):
 
     # For the trainer's thread.
 
+    def count(self) -> int:
+        return self.expected
+
     def window(self) -> int:
         return self._scheduler.window()
 
     def submit(self, request: Request, affinity: Affinity | None = None) -> Task:
         self._refuse_other_process()
+        task, key = Task(request, affinity), routing_key(request) if self._is_shared else None
         with self._lock:
-            self._scheduler.submit(task := Task(request, affinity))
+            self._scheduler.submit(task, key)
             self._assign()
         return task
 
@@ -84,12 +95,14 @@ class Pool(Workers):
             if self._failure:
                 raise self._failure
             watch = watch or Watch()
-            try:
-                with self.tally.waiting():
-                    self._bell.get(timeout=_TICK_SECONDS)
-            except queue.Empty:
-                self._note_silences()
+            with self.tally.waiting(), contextlib.suppress(queue.Empty):
+                self._bell.get(timeout=_TICK_SECONDS)
+            if (now := time.monotonic()) < self._next_tick:
+                continue
+            self._next_tick = now + _TICK_SECONDS / 2
             with self._lock:
+                for link in self._silent_links(self._scheduler.silent_after()):
+                    self._scheduler.set_silent(link, True)
                 self._assign()
                 awaited = self._scheduler.oldest
             if awaited:
@@ -117,11 +130,10 @@ class Pool(Workers):
             with self._lock:
                 self._scheduler.clear()
 
-    def _note_silences(self) -> None:
-        with self._lock:
-            for link in self._links.copy():
-                if link.is_silent():
-                    self._scheduler.set_silent(link, True)
+    def _silent_links(self, seconds: float) -> list[Link]:
+        # Silence may be a long call that holds the GIL, so a silent worker is avoided, never ended.
+        since = time.monotonic() - seconds
+        return [link for link in self._links.copy() if link.heard_at < since]
 
     def _current_vacancy(self) -> Vacancy | None:
         if self.all_are_silent():
@@ -169,21 +181,28 @@ class Pool(Workers):
             self._sockets.discard(connection)
 
     def all_are_silent(self) -> bool:
-        links = self._links.copy()
-        return bool(links) and all(link.is_silent() for link in links)
+        seconds = min(self._scheduler.silent_after(), _FROZEN_SECONDS)
+        return 0 < len(self._links) <= len(self._silent_links(seconds))
 
     def is_hopeless(self, failed_starts: int) -> bool:
         """Whether to give up on a worker whose starts have failed so many times in a row."""
         limit = _MAX_FAILED_RESTARTS if self._job_has_loaded else _MAX_FAILED_STARTS
         return failed_starts >= limit and not self._scheduler.workers
 
-    def serve(self, channel: Channel, name: str, fate: Callable[[OSError], str]) -> None:
-        """Give a worker process the job, then work, until it is lost. `fate` says how it ended."""
-        with self.holding(channel.socket), Link(channel, self._job) as link:
+    def serve(
+        self, channel: Channel, name: str, fate: Callable[[OSError], str], number: int = 0
+    ) -> None:
+        """Give a worker process the job, then work, until it is lost or has left.
+
+        `fate` says how it ended. Every job knows a service's process by the same `number`.
+        """
+        with self.holding(channel.socket), Link(channel, self._job, self._sample_timeout) as link:
             self._links.add(link)
             try:
-                link.await_ready(name)
-                self._collect(link, name, fate)
+                if (note := link.await_ready(name)) not in self._notes:
+                    self._notes.add(note)
+                    log.warning("%s", note)
+                self._collect(link, name, fate, number)
             except OSError as error:
                 if not self.closing.is_set():
                     raise FailedStartError(
@@ -193,13 +212,16 @@ class Pool(Workers):
             finally:
                 self._links.discard(link)
 
-    def _collect(self, link: Link, name: str, fate: Callable[[OSError], str]) -> None:
+    def _collect(self, link: Link, name: str, fate: Callable[[OSError], str], number: int) -> None:
         self._job_has_loaded = True
         with self._event():
-            self._scheduler.joined(link)
+            self._scheduler.joined(link, number)
+            self._gathering_until = min(self._gathering_until, time.monotonic() + _GATHER_SECONDS)
         try:
-            while True:
-                self._receive(link)
+            while self._receive(link):
+                pass
+            log.info("The worker %s has left.", name)
+            return
         except OSError as error:
             if self.closing.is_set():
                 return
@@ -210,33 +232,45 @@ class Pool(Workers):
                 self._scheduler.settle(culprit[0], _crash_error(culprit[1], ending))
         log.warning("The worker %s %s. Its work goes to another.", name, ending)
 
-    def _receive(self, link: Link) -> None:
-        if (reply := link.receive()) is None:
-            # No bell: silences are looked for only while it is quiet, and heartbeats never stop.
-            with self._lock:
-                self._scheduler.set_silent(link, False)
-                self._assign()
-            return
-        with self._event():
-            self._scheduler.answered(link, *reply)
-            if isinstance(reply[1], Answer):
-                self.tally.count(reply[1])
+    def _receive(self, link: Link) -> bool:
+        """Take in one message, and say whether to go on."""
+        reply = link.receive()
+        with self._lock:
+            self._scheduler.set_silent(link, False)
+            if isinstance(reply, Leaving):
+                self._scheduler.leaving(link)
+            elif isinstance(reply, tuple):
+                self._scheduler.answered(link, *reply)
+                if isinstance(reply[1], Answer):
+                    self.tally.count(reply[1])
+            if has_finished := self._scheduler.has_finished(link):
+                self._scheduler.lost(link)
+            self._assign()
+        if isinstance(reply, tuple):
+            self._ring()
+        return not has_finished
 
     @contextlib.contextmanager
     def _event(self) -> Iterator[None]:
         with self._lock:
             yield
             self._assign()
+        self._ring()
+
+    def _ring(self) -> None:
         if self._bell.empty():
             self._bell.put(None)
 
     def _assign(self) -> None:
-        for link, ticket, request in self._scheduler.assign(time.monotonic()):
-            link.send(ticket, request)
+        # Jobs that share must choose among the same processes, so the first few are not enough.
+        if (now := time.monotonic()) > self._gathering_until or self.workers >= self.expected > 0:
+            self._gathering_until = 0.0
+            for order in self._scheduler.assign(now):
+                order.worker.send(order)
 
 
 def _crash_error(request: Request, ending: str) -> FeedlineError:
     return FeedlineError(
-        f"{MAX_CRASHES} workers died in turn on {describe(request)}; the last {ending}. Look for "
-        "a crash in the workers' output, or run it in this process with workers=0."
+        f"{MAX_CRASHES} workers died in turn on {describe(request)}; the last {ending}. None of "
+        "its samples was found to be the cause: look at the workers' output and their memory."
     )

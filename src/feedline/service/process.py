@@ -1,8 +1,13 @@
-"""A worker process: loads one pipeline and answers its requests in order, until hung up on."""
+"""A worker process: loads one pipeline and answers requests for it, one at a time.
+
+A loader's own process is given its trainer's connection. A service's is given one to its worker,
+which hands it trainers: one, or several if they share. Users' code runs in the main thread alone.
+"""
 
 import contextlib
 import ctypes
 import fcntl
+import functools
 import os
 import queue
 import signal
@@ -10,26 +15,27 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any, NoReturn
 
 import msgspec
+import numpy as np
 
+from feedline.core import watchdog
 from feedline.core.buffers import Allocate
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.executor import Executor
-from feedline.service import job
-from feedline.service.channel import Channel
-from feedline.service.messages import Alive, Failed, Ready, Work
+from feedline.service import codec
+from feedline.service.channel import Channel, Seals
+from feedline.service.job import Packed
+from feedline.service.messages import Attach, Ready, Work
+from feedline.service.narrowing import answer_safely
+from feedline.service.peer import Peer
+from feedline.service.sharing import Answers
 from feedline.service.spawn import Seat, Start
-from feedline.service.transport import Outbox
-
-_Finish = Callable[[Allocate], Any]
-_Inbox = queue.SimpleQueue[tuple[Work, _Finish]]
 
 _PR_SET_PDEATHSIG = 1
-_HEARTBEAT_SECONDS = 1.0
 _SEAT_PATIENCE_SECONDS = 10.0
 
 
@@ -38,65 +44,111 @@ def main() -> NoReturn:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     start = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Start)
-    connection = socket.socket(fileno=start.descriptor)
+    process, channel = _Process(start.seat), Channel(_adopt(start.descriptor), None)
+
+    def listen() -> None:
+        """In a thread, so that a hang-up ends the process even in the middle of a request."""
+        try:
+            process.take_trainers(channel) if start.is_hosted else process.serve(channel)
+        finally:
+            _end()
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        process.chores.get()()
+
+
+class _Process:
+    def __init__(self, seat: Seat | None) -> None:
+        self.chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._seat, self._is_draining = seat, threading.Event()
+        self._loaded: Future[tuple[Packed, Executor]] = Future()
+        self._answers: Answers | None = None  # Kept only if jobs share this process.
+
+    def take_trainers(self, worker: Channel) -> None:
+        while True:
+            message, _, descriptors = worker.receive()
+            if not isinstance(message, Attach):
+                self._is_draining.set()
+                continue
+            if message.is_shared:
+                self._answers = self._answers or Answers()
+            channel = Channel(
+                _adopt(descriptors[0]), msgspec.msgpack.decode(message.seals, type=Seals)
+            )
+            threading.Thread(target=self.serve, args=(channel, message.note), daemon=True).start()
+
+    def serve(self, channel: Channel, note: str = "") -> None:
+        with (
+            contextlib.closing(Peer(channel, self._is_draining)) as peer,
+            contextlib.suppress(OSError),
+        ):
+            try:
+                self._await_load(Packed.received(channel.receive()))
+            except FeedlineError as error:
+                peer.refuse(error)
+                return
+            channel.send(Ready(note))
+            while True:
+                self._accept(peer, channel.expect(Work))
+
+    def _await_load(self, job: Packed) -> None:
+        if not self._loaded.done():
+            self.chores.put(functools.partial(self._load, job))
+        self._loaded.result()
+
+    def _load(self, job: Packed) -> None:
+        if not self._loaded.done():
+            try:
+                self._loaded.set_result((job, Executor(job.unpack())))
+            except FeedlineError as error:
+                self._loaded.set_exception(error)
+
+    def _accept(self, peer: Peer, work: Work) -> None:
+        job, executor = self._loaded.result()
+        if self._answers and (known := self._answers.find(work.request)):
+            peer.answer(work.ticket, 0.0, known)
+            return
+        # Remote reads start now, and so overlap the work on the request before.
+        finish = (
+            (lambda _: answer_safely(job, work))
+            if work.is_suspect
+            else executor.begin(work.request, early=True)
+        )
+        self.chores.put(functools.partial(self._answer, peer, work, finish))
+
+    def _answer(self, peer: Peer, work: Work, finish: Callable[[Allocate], Any]) -> None:
+        if peer.is_gone:
+            return
+        peer.outbox.take_back(work.returns)
+        outcome: codec.Encoded | FeedlineError | None
+        outcome = self._answers.find(work.request) if self._answers else None
+        with _seated(self._seat) if self._seat else contextlib.nullcontext():
+            began = time.perf_counter()
+            outcome = outcome or self._compute(peer, work, finish)
+            seconds = time.perf_counter() - began
+        peer.answer(work.ticket, seconds, outcome)
+
+    def _compute(
+        self, peer: Peer, work: Work, finish: Callable[[Allocate], Any]
+    ) -> codec.Encoded | FeedlineError:
+        watchdog.set_limit(work.timeout)
+        try:
+            answer = codec.encode(finish(np.empty if self._answers else peer.outbox.allocate))
+        except FeedlineError as error:
+            return error
+        if self._answers:
+            self._answers.keep(work.request, answer)
+        return answer
+
+
+def _adopt(descriptor: int) -> socket.socket:
+    connection = socket.socket(fileno=descriptor)
+    connection.settimeout(None)
     # A child of users' code that kept the socket open would hide this process's death.
     connection.set_inheritable(False)
     os.register_at_fork(after_in_child=connection.close)
-    with contextlib.suppress(OSError):
-        _serve(Channel(connection, start.seals), start.seat)
-    _end()
-
-
-def _serve(channel: Channel, seat: Seat | None) -> None:
-    threading.Thread(target=_beat, args=(channel,), daemon=True).start()
-    frame = channel.receive()
-    inbox: _Inbox = queue.SimpleQueue()
-    loaded: queue.SimpleQueue[Executor] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(channel, loaded, inbox), daemon=True).start()
-    try:
-        loaded.put(Executor(job.unpack(frame)))
-    except FeedlineError as error:
-        channel.send(Failed(None, _explain(error)))
-        return
-    outbox = Outbox(channel)
-    channel.send(Ready())
-    while True:
-        _answer(*inbox.get(), channel, outbox, seat)
-
-
-def _answer(
-    work: Work, finish: _Finish, channel: Channel, outbox: Outbox, seat: Seat | None
-) -> None:
-    outbox.take_back(work.returns)
-    try:
-        with _seated(seat) if seat else contextlib.nullcontext():
-            began = time.perf_counter()
-            value = finish(outbox.allocate)
-            seconds = time.perf_counter() - began
-        outbox.send(work.ticket, seconds, value)
-    except FeedlineError as error:
-        channel.send(Failed(work.ticket, _explain(error)))
-
-
-def _beat(channel: Channel) -> None:
-    with contextlib.suppress(OSError):
-        while True:
-            channel.send(Alive())
-            time.sleep(_HEARTBEAT_SECONDS)
-
-
-def _listen(channel: Channel, loaded: queue.SimpleQueue[Executor], inbox: _Inbox) -> None:
-    """In a thread, so that a hang-up ends the process even in the middle of a request.
-
-    It also starts each request's remote reads, which then overlap the work on the one before.
-    """
-    try:
-        work, executor = channel.expect(Work), loaded.get()
-        while True:
-            inbox.put((work, executor.begin(work.request, early=True)))
-            work = channel.expect(Work)
-    finally:
-        _end()
+    return connection
 
 
 @contextlib.contextmanager
@@ -113,13 +165,6 @@ def _seated(seat: Seat) -> Iterator[None]:
         yield
     finally:
         fcntl.lockf(seat.descriptor, fcntl.LOCK_UN, 1, seat.number)
-
-
-def _explain(error: FeedlineError) -> str:
-    text = str(error)
-    if error.__cause__ and not isinstance(error.__cause__, FeedlineError):
-        text += "\n\nOn the worker:\n" + "".join(traceback.format_exception(error.__cause__))
-    return text.rstrip().encode(errors="backslashreplace").decode()
 
 
 def _end() -> NoReturn:

@@ -9,14 +9,16 @@ import socket
 import sys
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from feedline.core.errors import WorkersError
 from feedline.service.dispatcher import SILENCE_SECONDS
-from feedline.service.link import FailedStartError
+from feedline.service.link import BusyError, FailedStartError
 from feedline.service.network import Address, connect, reason
 from feedline.service.patience import Vacancy, retry_delay
 from feedline.service.pool import Pool
 from feedline.service.reports import Directory, Lookup, Offer, Progress
+from feedline.service.sharing import number_of, wish_for
 from feedline.service.trust import RefusedError, Role, load_token
 
 CONTACT_SECONDS = 10.0  # A dispatcher that has never answered is most likely a wrong address.
@@ -28,11 +30,18 @@ _RETRY_SECONDS = 2.0
 log = logging.getLogger("feedline")
 
 
+class Share(NamedTuple):
+    name: str
+    likeness: str  # Of the pipeline before `batch`, and the seed.
+
+
 @dataclass
 class _Place:
     """One of the processes that a worker offers."""
 
     address: Address
+    identity: str
+    number: int
     taken: bool = False
     retry_at: float = 0.0  # Infinite once it has refused the job.
     failed_starts: int = 0
@@ -43,10 +52,17 @@ class Recruiter:
     """Keeps a rank connected to its share of the service. The dispatcher may come and go."""
 
     def __init__(
-        self, pool: Pool, dispatcher: Address, rank: int, world_size: int, timeout: float | None
+        self,
+        pool: Pool,
+        dispatcher: Address,
+        rank: int,
+        world_size: int,
+        timeout: float | None,
+        share: Share | None,
     ) -> None:
         self._pool, self._dispatcher, self._timeout = pool, dispatcher, timeout
         self._rank, self._world_size = rank, world_size
+        self._share = share
         self._token = load_token()
         self._places: dict[tuple[Offer, int], _Place] = {}
         self._has_answered = False
@@ -89,7 +105,8 @@ class Recruiter:
                 self._pool.closing.wait(_POLL_SECONDS)
 
     def _progress(self) -> Progress:
-        who = (self._identity, self._name, None, self._rank, self._world_size)
+        share = self._share and self._share.name
+        who = (self._identity, self._name, share, self._rank, self._world_size)
         return Progress(*who, workers=self._pool.workers, **self._pool.tally.totals())
 
     def _learn(self, workers: list[Offer]) -> None:
@@ -99,7 +116,9 @@ class Recruiter:
         for worker in workers:
             address = Address(worker.host or self._dispatcher.host, worker.port)
             for number in range(worker.processes):
-                places[worker, number] = self._places.get((worker, number)) or _Place(address)
+                places[worker, number] = self._places.get((worker, number)) or _Place(
+                    address, worker.identity, number
+                )
         self._places = places
         problem = next((place.problem for place in places.values() if place.problem), None)
         if places and all(place.retry_at == math.inf for place in places.values()):
@@ -114,7 +133,9 @@ class Recruiter:
         """Each rank starts at its own share of the places, so a core gets about one process."""
         keys = sorted(self._places, key=lambda key: (key[1], key[0].identity))
         places = [self._places[key] for key in keys]
-        share = math.ceil(len(places) / self._world_size)
+        # A shared block may lie with any process, and all ranks use the same ones anyway.
+        share = len(places) if self._share else math.ceil(len(places) / self._world_size)
+        self._pool.expected = share
         first = self._rank * len(places) // self._world_size
         wanted = share - sum(place.taken for place in places)
         now = time.monotonic()
@@ -127,12 +148,14 @@ class Recruiter:
 
     def _use(self, place: _Place) -> None:
         try:
-            with connect(place.address, Role.WORKER, self._token) as channel:
+            wish = wish_for(*self._share, place.number) if self._share else b""
+            name, number = f"at {place.address}", number_of((place.identity, place.number))
+            with connect(place.address, Role.WORKER, self._token, wish) as channel:
                 place.problem = ""
-                self._pool.serve(
-                    channel, f"at {place.address}", lambda e: f"was lost ({reason(e)})"
-                )
+                self._pool.serve(channel, name, lambda e: f"was lost ({reason(e)})", number)
             place.failed_starts = 0
+        except BusyError as error:
+            place.problem, place.retry_at = str(error), time.monotonic() + _RETRY_SECONDS
         except OSError as error:
             place.retry_at = time.monotonic() + _RETRY_SECONDS
             place.problem = (

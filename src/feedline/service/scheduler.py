@@ -6,57 +6,72 @@ simply asked of another worker, and the first answer is kept.
 """
 
 import heapq
-import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.request import Answer, Request
-from feedline.pipeline.workers import Affinity, Task
+from feedline.pipeline.workers import Task
+from feedline.service.placement import Homes, Rendezvous
 
 W = TypeVar("W", bound=Hashable)
 
 DEPTH = 2  # Requests at one worker: one that runs, and one to start on without a round trip.
 WINDOW_PER_WORKER = 3
-MAX_CRASHES = 4
+SUSPICIOUS_LOSSES = 2
+MAX_CRASHES = 10
 
+_MIN_SILENT_SECONDS = 1.5
+_FIRST_SILENT_SECONDS = 5.0
 _MIN_LATE_SECONDS = 5.0
 _FIRST_LATE_SECONDS = 30.0  # Until an answer has shown how long one takes.
 _LATE_FACTOR = 5
 _MEMORY = 0.9  # How much of a peak in size or time is remembered after the next answer.
 
 
+class Order(NamedTuple, Generic[W]):
+    worker: W
+    ticket: int
+    request: Request
+    is_suspect: bool
+
+
 @dataclass
 class _Pending(Generic[W]):
     task: Task
+    key: int | None
     attempts: list[W] = field(default_factory=list)
     sent_at: float = 0.0
-    crashes: int = 0
-    joins_at_first_crash: int = 0
+    losses: int = 0  # Of workers that were running it.
+    crashes: int = 0  # Those of the losses that one host's end cannot explain.
+    joins_at_first_loss: int = 0
 
 
 @dataclass
 class _Worker:
     join_number: int
+    number: int
     tickets: list[int] = field(default_factory=list)
     is_silent: bool = False
-    # The files that it has open, oldest first, for as long as a planner wants more of them.
-    affinities: weakref.WeakKeyDictionary[Affinity, None] = field(
-        default_factory=weakref.WeakKeyDictionary
-    )
+    is_leaving: bool = False
+
+    @property
+    def takes_work(self) -> bool:
+        return not (self.is_silent or self.is_leaving)
 
 
 class Scheduler(Generic[W]):
     def __init__(self, window_bytes: int) -> None:
         self._window_bytes = window_bytes
         self._workers: dict[W, _Worker] = {}
-        self._by_load: list[dict[W, None]] = [{} for _ in range(DEPTH + 1)]
+        # Not plain dicts, in which finding the first key gets slow as keys come and go.
+        self._by_load: list[OrderedDict[W, None]] = [OrderedDict() for _ in range(DEPTH + 1)]
         self._pending: OrderedDict[int, _Pending[W]] = OrderedDict()  # Not yet answered.
-        self._unassigned: list[int] = []  # A heap, since the oldest is needed first.
-        self._homebound: list[int] = []  # Tickets that wait for no free worker, but for their own.
-        self._homes: weakref.WeakKeyDictionary[Affinity, W] = weakref.WeakKeyDictionary()
+        self._unplaced: list[int] = []  # Tickets that may have a worker of their own.
+        self._unassigned: list[int] = []  # Those that have none. A heap: the oldest is due first.
+        self._homes, self._rendezvous = Homes[W](), Rendezvous[W]()
         self._tickets = self._joins = 0
         self._peak_size: float | None = None
         self._peak_seconds: float | None = None
@@ -76,37 +91,47 @@ class Scheduler(Generic[W]):
         fit = int(self._window_bytes // max(1, self._peak_size))
         return max(1, min(WINDOW_PER_WORKER * self.workers, fit))
 
-    def submit(self, task: Task) -> None:
-        self._pending[self._tickets] = _Pending(task)
-        if task.affinity and task.affinity in self._homes:
-            self._homebound.append(self._tickets)
-        else:
-            heapq.heappush(self._unassigned, self._tickets)
+    def silent_after(self) -> float:
+        """Seconds without a heartbeat. A call that holds the GIL stops them too, until it ends."""
+        if self._peak_seconds is None:
+            return _FIRST_SILENT_SECONDS
+        return max(_MIN_SILENT_SECONDS, 2 * self._peak_seconds)
+
+    def has_finished(self, worker: W) -> bool:
+        state = self._workers[worker]
+        return state.is_leaving and not any(ticket in self._pending for ticket in state.tickets)
+
+    def submit(self, task: Task, key: int | None = None) -> None:
+        """A task with a `key` goes where every job's task with that key goes."""
+        self._pending[self._tickets] = _Pending(task, key)
+        self._unplaced.append(self._tickets)
         self._tickets += 1
 
     def clear(self) -> None:
         """Forget all tasks. Workers stay busy until they answer; those answers are dropped."""
         self._pending.clear()
         self._unassigned.clear()
-        self._homebound.clear()
+        self._unplaced.clear()
         self._peak_size = self._peak_seconds = None
 
-    def joined(self, worker: W) -> None:
+    def joined(self, worker: W, number: int = 0) -> None:
         self._joins += 1
-        self._workers[worker] = new = _Worker(self._joins)
+        self._workers[worker] = _Worker(self._joins, number)
+        self._homes.add(worker)
         self._file(worker)
-        # A file can be read for hours, so a newcomer takes its share: those least costly to reread.
-        while self._homes:
-            most = max((list(state.affinities) for state in self._workers.values()), key=len)
-            if len(most) <= len(new.affinities) + 1:
-                break
-            self._settle_in(most[-1], worker)
+
+    def leaving(self, worker: W) -> None:
+        self._workers[worker].is_leaving = True
+        self._file(worker)
 
     def set_silent(self, worker: W, is_silent: bool) -> None:
-        """A silent worker gets no more work, and its attempts no longer count."""
+        """A silent worker gets no more work, and others are asked for what it has."""
         if (state := self._workers.get(worker)) and state.is_silent != is_silent:
             state.is_silent = is_silent
             self._file(worker)
+            for ticket in state.tickets if is_silent else ():
+                if ticket in self._pending and len(self._pending[ticket].attempts) == 1:
+                    self._unplaced.append(ticket)
 
     def answered(self, worker: W, ticket: int, outcome: Answer | FeedlineError) -> None:
         state = self._workers[worker]
@@ -116,7 +141,7 @@ class Scheduler(Generic[W]):
         if ticket not in self._pending:
             return
         if (pending := self._pending[ticket]).task.affinity and len(pending.attempts) > 1:
-            self._settle_in(pending.task.affinity, worker)
+            self._homes.move(pending.task.affinity, worker)
         if isinstance(outcome, Answer):
             self._peak_size = max(outcome.size, (self._peak_size or 0) * _MEMORY)
             self._peak_seconds = max(outcome.seconds, (self._peak_seconds or 0) * _MEMORY)
@@ -124,66 +149,71 @@ class Scheduler(Generic[W]):
 
     def lost(self, worker: W) -> tuple[int, Request] | None:
         """Reissue a worker's tasks. Returns one that keeps crashing workers, to be `settle`d."""
-        self.set_silent(worker, True)
-        state = self._workers.pop(worker)
-        for affinity in list(state.affinities):
-            del self._homes[affinity]
-        culprit = None
+        self.leaving(worker)
+        self._homes.remove(worker)
+        state, culprit = self._workers.pop(worker), None
         for ticket in state.tickets:
-            if (pending := self._pending.get(ticket)) is None:
-                continue
-            pending.attempts.remove(worker)
-            if not pending.attempts:
-                heapq.heappush(self._unassigned, ticket)
-            if ticket == state.tickets[0] and self._blame(pending, state) >= MAX_CRASHES:
-                culprit = (ticket, pending.task.request)
+            if pending := self._pending.get(ticket):
+                pending.attempts.remove(worker)
+                self._unplaced.append(ticket)
+                if ticket == state.tickets[0] and self._blame(pending, state) >= MAX_CRASHES:
+                    culprit = (ticket, pending.task.request)
         return culprit
 
     def settle(self, ticket: int, outcome: Answer | FeedlineError) -> None:
         self._pending.pop(ticket).task.outcome = outcome
 
-    def assign(self, now: float) -> list[tuple[W, int, Request]]:
+    def assign(self, now: float) -> list[Order[W]]:
         """What to send to whom. Call it after every event, and now and then besides."""
         orders = []
-        if self._by_load[0] and (late := self._late_ticket(now)) is not None:
-            orders.append(self._start(late, next(iter(self._by_load[0])), now))
-        for ticket in self._homebound:
-            home = self._homes.get(self._pending[ticket].task.affinity)  # type: ignore[arg-type]
-            if home is None or self._workers[home].is_silent:
-                heapq.heappush(self._unassigned, ticket)
-            else:
-                orders.append(self._start(ticket, home, now))
-        self._homebound.clear()
+        for ticket in self._unplaced if any(self._by_load) else ():
+            if pending := self._wanting(ticket):
+                if (worker := self._own_worker(pending)) is None:
+                    heapq.heappush(self._unassigned, ticket)
+                else:
+                    orders.append(self._start(ticket, worker, now))
+        if any(self._by_load):
+            self._unplaced.clear()
         while self._unassigned and (least_busy := next(filter(None, self._by_load[:DEPTH]), None)):
-            if pending := self._pending.get(ticket := heapq.heappop(self._unassigned)):
+            if pending := self._wanting(ticket := heapq.heappop(self._unassigned)):
                 worker = next(iter(least_busy))
                 if affinity := pending.task.affinity:
                     with_room = (w for workers in self._by_load[:DEPTH] for w in workers)
-                    worker = min(with_room, key=lambda w: len(self._workers[w].affinities))
-                    self._settle_in(affinity, worker)
+                    self._homes.move(affinity, worker := min(with_room, key=self._homes.count))
                 orders.append(self._start(ticket, worker, now))
+        if self._by_load[0] and (late := self._late_ticket(now)) is not None:
+            orders.append(self._start(late, next(iter(self._by_load[0])), now))
         return orders
 
-    def _start(self, ticket: int, worker: W, now: float) -> tuple[W, int, Request]:
+    def _wanting(self, ticket: int) -> _Pending[W] | None:
+        """The task, if it is unanswered and no live worker has it."""
+        pending = self._pending.get(ticket)
+        return pending if pending and not self._live_attempts(pending) else None
+
+    def _live_attempts(self, pending: _Pending[W]) -> int:
+        return sum(not self._workers[worker].is_silent for worker in pending.attempts)
+
+    def _own_worker(self, pending: _Pending[W]) -> W | None:
+        if pending.key is not None:
+            return self._rendezvous.choose(pending.key)
+        home = self._homes.of(pending.task.affinity)
+        return home if home is not None and self._workers[home].takes_work else None
+
+    def _start(self, ticket: int, worker: W, now: float) -> Order[W]:
         pending = self._pending[ticket]
         self._workers[worker].tickets.append(ticket)
         self._file(worker)
         pending.attempts.append(worker)
         pending.sent_at = now
-        return worker, ticket, pending.task.request
+        return Order(worker, ticket, pending.task.request, pending.losses >= SUSPICIOUS_LOSSES)
 
     def _file(self, worker: W) -> None:
         """Put a worker last among those that are as busy."""
         for workers in self._by_load:
             workers.pop(worker, None)
-        if not (state := self._workers[worker]).is_silent:
+        if (state := self._workers[worker]).takes_work:
             self._by_load[min(len(state.tickets), DEPTH)][worker] = None
-
-    def _settle_in(self, affinity: Affinity, worker: W) -> None:
-        if (old := self._homes.get(affinity)) is not None:
-            del self._workers[old].affinities[affinity]
-        self._homes[affinity] = worker
-        self._workers[worker].affinities[affinity] = None
+        self._rendezvous.set(worker, state.number if state.takes_work else None)
 
     def _late_ticket(self, now: float) -> int | None:
         ticket, pending = next(iter(self._pending.items()), (None, None))
@@ -192,14 +222,14 @@ class Scheduler(Generic[W]):
         patience = _FIRST_LATE_SECONDS
         if self._peak_seconds is not None:
             patience = max(_MIN_LATE_SECONDS, _LATE_FACTOR * self._peak_seconds)
-        live = sum(not self._workers[worker].is_silent for worker in pending.attempts)
+        live = self._live_attempts(pending)
         return ticket if live == 0 or (live == 1 and now - pending.sent_at > patience) else None
 
     def _blame(self, pending: _Pending[W], worker: _Worker) -> int:
         # When a host is lost, a request may visit each of its processes before their ends are
-        # noticed. So after the first crash only workers that have joined since then count.
-        if not pending.crashes:
-            pending.crashes, pending.joins_at_first_crash = 1, self._joins
-        elif worker.join_number > pending.joins_at_first_crash:
-            pending.crashes += 1
+        # noticed. So after the first loss only workers that have joined since then count.
+        if not pending.losses:
+            pending.joins_at_first_loss = self._joins
+        pending.crashes += not pending.losses or worker.join_number > pending.joins_at_first_loss
+        pending.losses += 1
         return pending.crashes

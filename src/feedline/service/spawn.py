@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -10,7 +11,6 @@ from collections.abc import Iterator
 import msgspec
 
 from feedline.core.errors import WorkersError
-from feedline.service.channel import Channel, Seals
 
 _ENTRY = "from feedline.service.process import main; main()"
 _ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
@@ -24,10 +24,10 @@ class Seat(msgspec.Struct, frozen=True):
 
 
 class Start(msgspec.Struct, frozen=True):
-    """Sent on standard input, where other users cannot see the keys."""
+    """Sent on standard input."""
 
     descriptor: int
-    seals: Seals | None
+    is_hosted: bool  # Whether that leads to a service's worker, and not to a trainer.
     seat: Seat | None
 
 
@@ -47,10 +47,10 @@ class Spawner:
 
     @contextlib.contextmanager
     def process(
-        self, channel: Channel, seat: Seat | None = None
+        self, connection: socket.socket, seat: Seat | None = None, *, is_hosted: bool = False
     ) -> Iterator[subprocess.Popen[bytes]]:
-        """A process that serves `channel`. It ends with this block, and with the calling thread."""
-        start = Start(channel.socket.fileno(), channel.seals, seat)
+        """A process on `connection`. It ends with this block, and with the calling thread."""
+        start = Start(connection.fileno(), is_hosted, seat)
         try:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _ENTRY],
@@ -85,5 +85,7 @@ def how_it_ended(process: subprocess.Popen[bytes]) -> str:
         return "closed its connection"
     if code >= 0:
         return f"exited with status {code}"
+    if code == -signal.SIGALRM:
+        return "ran past sample_timeout"
     hint = ", perhaps for want of memory" if code == -signal.SIGKILL else ""
     return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

@@ -29,7 +29,7 @@ from feedline.core.errors import FeedlineError, WorkersError
 from feedline.pipeline.request import Answer
 from feedline.service import codec
 from feedline.service.channel import Channel, close_all
-from feedline.service.messages import Alive, Done, Failed, Slot
+from feedline.service.messages import Alive, Done, Failed, Leaving, Slot
 
 _forks = 0
 
@@ -72,8 +72,8 @@ class Outbox:
                 self._pool.retire(slot)
             del self._with_trainer[slot]
 
-    def send(self, ticket: int, seconds: float, value: object) -> None:
-        tree, arrays = codec.encode(value)
+    def send(self, ticket: int, seconds: float, value: codec.Encoded) -> None:
+        tree, arrays = value
         slots: list[Slot | None] = []
         buffers, descriptors = [], []
         for array in arrays:
@@ -149,11 +149,11 @@ class Inbox:
         self._shared.clear()
         self._pool = SlotPool(_private_memory)
 
-    def receive(self) -> tuple[int, Answer | FeedlineError] | None:
+    def receive(self) -> tuple[int, Answer | FeedlineError] | Alive | Leaving:
         message, buffers, descriptors = self._channel.receive(self._allocate)
         try:
-            if isinstance(message, Alive):
-                return None
+            if isinstance(message, Alive | Leaving):
+                return message
             if isinstance(message, Failed) and message.ticket is not None:
                 return message.ticket, FeedlineError(message.message)
             if not isinstance(message, Done):

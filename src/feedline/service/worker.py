@@ -1,4 +1,4 @@
-"""A service's worker: reports to the dispatcher, and starts a process for each connection.
+"""A service's worker: reports to the dispatcher, and hands each trainer to a process.
 
 It runs no user code and touches no batch. The process takes the connection over, so a pipeline's
 crash, imports and memory end with it.
@@ -7,7 +7,6 @@ crash, imports and memory end with it.
 import ipaddress
 import logging
 import secrets
-import select
 import socket
 import threading
 import time
@@ -15,41 +14,49 @@ import time
 from feedline.core.errors import WorkersError
 from feedline.service.channel import Channel, hang_up
 from feedline.service.dispatcher import SILENCE_SECONDS
+from feedline.service.hosting import Host
 from feedline.service.messages import Ready
 from feedline.service.network import Address, Server, connect, reason
 from feedline.service.reports import Offer, Report
-from feedline.service.spawn import Spawner
 from feedline.service.trust import RefusedError, Role, is_loopback, load_token
+
+MAX_JOBS = 16
 
 _HEARTBEAT_SECONDS = 1.0
 _RETRY_SECONDS = 0.5
-_POLL_MILLISECONDS = 100
-_HUNG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)
+_DRAIN_SECONDS = 25.0  # Within the 30 s that Kubernetes and Slurm allow by default.
 
 log = logging.getLogger("feedline")
 
 
 class Worker:
     def __init__(
-        self, dispatcher: Address, processes: int, host: str | None = None, port: int = 0
+        self,
+        dispatcher: Address,
+        processes: int,
+        host: str | None = None,
+        port: int = 0,
+        max_jobs: int = MAX_JOBS,
     ) -> None:
         """With no `host`, it listens on the interface by which it reaches the dispatcher."""
-        self.process_ids: set[int] = set()
-        self._dispatcher, self._processes, self._host, self._port = (
-            dispatcher,
-            processes,
-            host,
-            port,
-        )
+        self.is_registered = False
+        self._dispatcher, self._processes = dispatcher, processes
+        self._host, self._port = host, port
         self._identity = secrets.token_hex(8)
         self._token = load_token()
-        self._spawner = Spawner()
+        self._hosting = Host(max_jobs * processes)
         self._server: Server | None = None
         self._reporting: socket.socket | None = None
         self._closing = threading.Event()
+        self._drain_until: float | None = None
+
+    @property
+    def process_ids(self) -> set[int]:
+        return self._hosting.process_ids
 
     def run(self, patience: float) -> None:
-        """Serve until `stop`. Only a dispatcher that has never answered is given up on."""
+        """Serve until stopped or drained. Only a dispatcher that never answered is given up on."""
+        threading.Thread(target=self._watch_drain, name="feedline-drain", daemon=True).start()
         deadline, complained = time.monotonic() + patience, False
         try:
             while not self._closing.is_set():
@@ -58,6 +65,7 @@ class Worker:
                         complained = False
                         self._report(channel)
                 except (OSError, RefusedError) as error:
+                    self.is_registered = False
                     if self._server is None and isinstance(error, RefusedError):
                         raise
                     problem = f"Cannot reach the dispatcher at {self._dispatcher}: {reason(error)}."
@@ -71,20 +79,36 @@ class Worker:
                     complained = True
                 self._closing.wait(_RETRY_SECONDS)
         finally:
+            self.stop()
             if self._server:
                 self._server.close()
 
+    def drain(self) -> None:
+        """Take no more requests, and stop once all are answered. A signal handler may call it."""
+        self._drain_until = self._drain_until or time.monotonic() + _DRAIN_SECONDS
+
     def stop(self) -> None:
+        self.is_registered = False
         self._closing.set()
         if self._reporting:
             hang_up(self._reporting)
+
+    def _watch_drain(self) -> None:
+        while not self._closing.wait(0.1):
+            if self._drain_until and not self._hosting.is_draining:
+                log.info("Draining: finishing the requests at hand.")
+                self._hosting.drain()
+            if self._hosting.is_draining and (
+                self._hosting.is_idle or time.monotonic() > (self._drain_until or 0)
+            ):
+                self.stop()
 
     def _report(self, channel: Channel) -> None:
         self._reporting = channel.socket
         route = channel.socket.getsockname()[0]
         if self._server is None:
             address = Address(route if self._host is None else self._host, self._port)
-            self._server = Server(address, Role.WORKER, self._token, self._serve)
+            self._server = Server(address, Role.WORKER, self._token, self._hosting.serve)
         host, port = self._server.address
         if ipaddress.ip_address(host).is_unspecified:
             host = "" if is_loopback(route) else route
@@ -97,20 +121,7 @@ class Worker:
         )
         while not self._closing.is_set():
             offer = Offer(self._identity, host, port, self._processes)
-            channel.send(Report(offer, len(self.process_ids), is_draining=False))
+            channel.send(Report(offer, len(self.process_ids), self._hosting.is_draining))
             channel.expect(Ready)
+            self.is_registered = True
             self._closing.wait(_HEARTBEAT_SECONDS)
-
-    def _serve(self, channel: Channel) -> None:
-        # The process would see a hang-up itself, but not while users' code holds its GIL.
-        connection = select.poll()
-        connection.register(channel.socket, _HUNG_UP)
-        try:
-            with self._spawner.process(channel) as process:
-                self.process_ids.add(process.pid)
-                log.info("Process %d serves %s.", process.pid, channel.socket.getpeername()[0])
-                while process.poll() is None and not connection.poll(_POLL_MILLISECONDS):
-                    pass
-                self.process_ids.discard(process.pid)
-        except WorkersError as error:
-            log.warning("%s", error)

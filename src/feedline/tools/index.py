@@ -58,7 +58,7 @@ def run_index(
     began = time.monotonic()
     source = RecordFiles(FileNames.of(files), kind.format, thorough=True)
     # With no cache, what a worker scanned would be lost with it.
-    runner = Runner(Pipeline(source), workers if cache_limit() else 0, None, None)
+    runner = Runner(Pipeline(source), workers if cache_limit() else 0)
     with contextlib.closing(runner):
         found = manifest.scan(Pipeline(source), runner.workers(Ranks(0, 1)), None)
     written = _write(source, found.parts, listing.absolute(output)) if output else 0

@@ -8,6 +8,7 @@ import numpy as np
 from feedline.core.errors import FeedlineError
 from feedline.order.keys import Words
 from feedline.order.slices import rank_positions
+from feedline.pipeline.indexed.shared import SharedWindow
 from feedline.pipeline.indexed.window import Errand, Window
 from feedline.pipeline.orders import Order, Span, Staged
 from feedline.pipeline.plan import NO_STEP, Delivery, Plan, Position
@@ -36,6 +37,7 @@ class IndexedPlan(Plan):
         for stage, key in zip(stages, stage_keys(stages, survey.seed, "order"), strict=True):
             self._steps = Staged(self._steps, stage, key)
         self.steps = self._steps.length
+        self._window = SharedWindow if survey.policy.is_shared else Window
 
     def feed(self, workers: Workers, start: Position) -> Iterator[Delivery]:
         first = self._through(start.samples)
@@ -46,7 +48,7 @@ class IndexedPlan(Plan):
             for later in itertools.count(start.epoch + 1) if self.steps else ():
                 yield from self._errands(later, 0, block)
 
-        window = Window(self.survey, workers, errands)
+        window = self._window(self.survey, workers, errands)
         plan, epoch, samples = first, start.epoch, start.samples
         while True:
             left = None if plan.steps is None else plan.steps - samples // self.global_size
@@ -60,7 +62,8 @@ class IndexedPlan(Plan):
 
     def step_at(self, workers: Workers, step: int, epoch: int) -> Delivery:
         errand = next(self._errands(epoch, step, lambda: 1))
-        return Window(self.survey, workers, lambda _: iter([errand])).deliver(epoch, Position(0, 0))
+        window = self._window(self.survey, workers, lambda _: iter([errand]))
+        return window.deliver(epoch, Position(0, 0))
 
     def check_resumable(self, position: Position) -> None:
         end = max(self._samples.length or 0, (self.steps or 0) * self.global_size)
@@ -99,7 +102,7 @@ class IndexedPlan(Plan):
             valid = (positions < length).sum(axis=1)
             positions %= np.uint64(length)  # Padding is real samples, from the epoch's start.
         asked = (positions.ravel(), step_passes.repeat(size))
-        spots = np.stack([*asked, *self._samples.locate(*asked)])
+        spots = np.stack([*asked, asked[0], *self._samples.locate(*asked)])
         if self.pipeline.batch is None:
             done = 0
             while done < len(steps):

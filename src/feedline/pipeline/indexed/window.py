@@ -14,7 +14,7 @@ from feedline.order.keys import Words, derive, root_key
 from feedline.order.permutation import permute
 from feedline.pipeline.batching import with_valid
 from feedline.pipeline.plan import Delivery, Position
-from feedline.pipeline.request import Answer, Fault, Step
+from feedline.pipeline.request import Answer, Block, Fault, Step
 from feedline.pipeline.survey import Survey
 from feedline.pipeline.workers import Task, Workers
 
@@ -22,6 +22,10 @@ from feedline.pipeline.workers import Task, Workers
 _BLOCK_SECONDS = 0.02
 _BLOCK_BYTES = 4 << 20
 _MAX_BLOCK = 1024
+
+# The rows of `Errand.spots`: a position and its pass; the position that is asked for, which is
+# another if a stand-in is needed; and that one's record, with the record's own pass.
+POSITION, PASS, ASKED, RECORD, RECORD_PASS = range(5)
 
 _MAX_STAND_INS = 64
 _NEARBY = 1024  # A first stand-in lies this near, and so likely in a file that is at hand.
@@ -33,9 +37,10 @@ class Errand:
 
     epoch: int
     step: Step | None
-    spots: Words  # (4, rows): each row's position and its pass, then its record and that one's.
+    spots: Words  # (5, rows)
     task: Task = field(init=False)
     faults: dict[int, list[Fault]] = field(default_factory=dict)  # By row, one for each try.
+    blocks: dict[tuple[int, int], Task] = field(default_factory=dict)  # If the job shares.
 
 
 class Window:
@@ -64,24 +69,34 @@ class Window:
         return Delivery(value, after, faults)
 
     def _fill(self) -> None:
-        while len(self._out) < self._workers.window() and (errand := next(self._upcoming, None)):
+        while self._has_room() and (errand := next(self._upcoming, None)):
             self._out.append(self._submit(errand))
 
+    def _has_room(self) -> bool:
+        return len(self._out) < self._workers.window()
+
     def _submit(self, errand: Errand) -> Errand:
-        step = errand.step
-        if step and step.masked is not None:
-            step = msgspec.structs.replace(step, masked=tuple(sorted(errand.faults)))
-        errand.task = self._workers.submit(
-            self._survey.read(errand.spots[2], errand.spots[3], step)
-        )
+        records, passes = errand.spots[RECORD], errand.spots[RECORD_PASS]
+        errand.task = self._workers.submit(self._survey.read(records, passes, self._step(errand)))
         return errand
+
+    def _has_answer(self, errand: Errand) -> bool:
+        return errand.task.outcome is not None
+
+    def _batch(self, errand: Errand, block: Block) -> Any:
+        return block.columns
+
+    def _step(self, errand: Errand) -> Step | None:
+        if errand.step is None or errand.step.masked is None:
+            return errand.step
+        return msgspec.structs.replace(errand.step, masked=tuple(sorted(errand.faults)))
 
     def _finished(self, epoch: int) -> Errand | None:
         self._fill()
         found = None
         for number, errand in enumerate(self._out):
             # Stand-ins are asked for at once, and not when their turn has come.
-            is_done = errand.task.outcome is not None and not self._ask_again(errand)
+            is_done = self._has_answer(errand) and not self._ask_again(errand)
             is_due = number == 0 or (not self._policy.ordered and errand.epoch == epoch)
             found = found or (errand if is_done and is_due else None)
             if not self._policy.tolerant and (found or self._policy.ordered):
@@ -95,13 +110,14 @@ class Window:
         for fault in faults:
             tries = errand.faults.setdefault(fault.row, [])
             tries.append(fault)
-            if (stand_in := self._stand_in(errand.spots[:2, fault.row], len(tries) - 1)) is None:
+            if (stand_in := self._stand_in(errand.spots[:, fault.row], len(tries) - 1)) is None:
                 errand.task.outcome = FeedlineError(
                     f"No sample can stand in for {tries[0].name}: {tries[0].message}\nThe "
                     f"{len(tries) - 1} others that were tried are bad too. Mend the data."
                 )
                 return False
-            errand.spots[2:, fault.row] = stand_in
+            errand.spots[ASKED, fault.row] = stand_in
+        self._locate(errand.spots)
         every = [fault for tries in errand.faults.values() for fault in tries]
         if self._policy.is_past_limit(len({fault.name for fault in every})):
             errand.task.outcome = self._policy.limit_error(every[-1])
@@ -109,16 +125,18 @@ class Window:
         self._submit(errand)
         return True
 
-    def _stand_in(self, spot: Words, attempt: int) -> Words | None:
+    def _stand_in(self, spot: Words, attempt: int) -> int | None:
         """Another of the epoch's samples, which depends on the position alone: not on the ranks."""
-        order, (position, pass_number) = self._survey.orders[()], spot[:, None]
-        length = order.length or 2**63
+        length = self._survey.orders[()].length or 2**63
         reach = min(length - 1, _NEARBY << attempt // 2)
         if attempt >= min(reach, _MAX_STAND_INS):
             return None
-        key = derive(root_key(self._survey.seed, "stand-in"), pass_number, position)
-        distance = permute(np.array([attempt], np.uint64), reach, key) + np.uint64(1)
-        return np.concatenate(order.locate((position + distance) % np.uint64(length), pass_number))
+        key = derive(root_key(self._survey.seed, "stand-in"), spot[PASS], spot[POSITION])
+        distance = permute(np.array([attempt], np.uint64), reach, key)
+        return (int(spot[POSITION]) + int(distance[0]) + 1) % length
+
+    def _locate(self, spots: Words) -> None:
+        spots[RECORD:] = self._survey.orders[()].locate(spots[ASKED], spots[PASS])
 
     def _can_halve(self, errand: Errand) -> bool:
         return errand.step is None and errand.spots.shape[1] > 1
@@ -126,15 +144,15 @@ class Window:
     def _halve(self, errand: Errand) -> None:
         """So that an error comes at its sample's place, however the blocks had fallen."""
         for spots in reversed(np.array_split(errand.spots, 2, axis=1)):
-            spots[2:] = self._survey.orders[()].locate(spots[0], spots[1])  # Without stand-ins.
+            spots[ASKED] = spots[POSITION]
+            self._locate(spots)
             self._out.appendleft(self._submit(Errand(errand.epoch, None, spots)))
 
     def _unpack(self, errand: Errand, answer: Answer) -> None:
         block, faults = answer.value, errand.faults
         if errand.step:
-            self._arrived.append(
-                (block.columns, [f for row in sorted(faults) for f in faults[row]])
-            )
+            met = [fault for row in sorted(faults) for fault in faults[row]]
+            self._arrived.append((self._batch(errand, block), met))
             return
         fullness = max(answer.seconds / _BLOCK_SECONDS, answer.size / _BLOCK_BYTES, 1 / 4)
         self._block = max(1, min(int(block.size / fullness), _MAX_BLOCK))

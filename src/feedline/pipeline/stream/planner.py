@@ -7,16 +7,14 @@ from collections.abc import Iterator, Sequence
 from enum import Enum
 
 import msgspec
-import numpy as np
 
-from feedline.core.errors import FeedlineError, SampleError, UsageError
+from feedline.core.errors import FeedlineError, UsageError
 from feedline.order.lanes import lane_draws, rank_lanes, share
-from feedline.pipeline import seeding
-from feedline.pipeline.batching import BatchError, gather, transform_batch, with_valid
-from feedline.pipeline.explaining import explained
+from feedline.pipeline.batching import with_valid
+from feedline.pipeline.gathering import batch_here
 from feedline.pipeline.pipeline import Joined, Pipeline, Unrolled
 from feedline.pipeline.plan import NO_STEP, Delivery, Plan, Position
-from feedline.pipeline.reorder import Reorder, Repeat, Shuffle, Skip, Take, stage_keys
+from feedline.pipeline.reorder import Reorder, Repeat, Shuffle, Skip, Take
 from feedline.pipeline.request import Route
 from feedline.pipeline.stream.deck import Deck
 from feedline.pipeline.stream.flows import Chained, Flow, Lap, Open, staged
@@ -195,21 +193,10 @@ class StreamPlan(Plan):
         if bad:
             samples = [s.sample if row in bad else s for row, s in enumerate(samples)]
         faults, masks, seed = list(bad.values()), self.survey.policy.masks, self.survey.seed
-        if (batch := self.pipeline.batch) is None:
+        if self.pipeline.batch is None:
             return Delivery(with_valid(samples[0], not bad) if masks else samples[0], after, faults)
         step = msgspec.structs.replace(step, masked=tuple(bad) if masks else None)
-        transforms = self.pipeline.step_transforms
-        stages = list(zip(transforms, stage_keys(transforms, seed, "step"), strict=True))
-
-        def make() -> object:
-            try:
-                gathered = gather(batch, samples, len(samples), seed, step, np.empty)
-            except SampleError as error:
-                raise BatchError(f"row {error.row}: {error}") from error.__cause__
-            return transform_batch(stages, gathered, step, np.empty)
-
-        with explained(lambda: f"batch {step.number}"):
-            return Delivery(seeding.as_on_a_worker(make), after, faults)
+        return Delivery(batch_here(self.pipeline, samples, seed, step), after, faults)
 
 
 def _lane_length(pipeline: Pipeline, lane: int, lanes: int) -> Length:

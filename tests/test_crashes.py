@@ -1,0 +1,100 @@
+"""Samples that end or hang a worker's process."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+
+import pytest
+
+import feedline as fl
+from support import ids, number_files, number_stream, numbers, python, run
+
+
+def segfault():
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+
+def doing(harm, *victims):
+    return lambda sample: harm() if sample["id"] in victims else sample
+
+
+def raising():
+    raise ValueError
+
+
+@pytest.mark.parametrize(
+    ("harm", "ending"),
+    [
+        (segfault, "signal 11"),
+        (lambda: sys.exit(3), "status 3"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "signal 9.*memory"),
+    ],
+)
+def test_a_sample_that_crashes_workers_is_named_at_its_step(harm, ending):
+    with fl.Loader(numbers(80).map(doing(harm, 5)).batch(2), workers=2) as loader:
+        batches = []
+        with pytest.raises(fl.FeedlineError, match=f"In sample 5: each fresh process.*{ending}"):
+            batches.extend(loader)
+    assert ids(batches) == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream", "filter"])
+def test_on_error_treats_it_as_any_bad_sample(kind, service, tmp_path, caplog):
+    def build(harm):
+        if kind == "filter":
+            return numbers(8).filter(doing(harm, 5)).batch(8)
+        data = numbers(800) if kind == "indexed" else number_stream(number_files(tmp_path, [800]))
+        return data.map(doing(harm, 5, 7)).batch(8)
+
+    def first_batch(harm, **options):
+        with fl.Loader(build(harm), on_error="mask", **options) as loader:
+            return next(iter(loader))
+
+    batch = first_batch(segfault, service=service)
+    assert "sample 5" in caplog.text and "signal 11" in caplog.text
+    expected = first_batch(raising, workers=0)
+    assert batch["id"].tolist() == expected["id"].tolist()
+    assert batch["__valid__"].tolist() == expected["__valid__"].tolist()
+
+
+def test_a_crash_that_no_one_sample_causes_is_an_error_whatever_on_error_says():
+    data = numbers(4).batch(2, collate=lambda _: segfault())
+    with pytest.raises(fl.FeedlineError, match=r"batch 0 \(samples 0, 1\).*11.*no one sample"):
+        run(data, workers=1, on_error="replace")
+
+
+@pytest.mark.parametrize("hang", [lambda: time.sleep(600), lambda: ctypes.PyDLL(None).sleep(600)])
+def test_sample_timeout_ends_a_call_that_hangs(hang):
+    data = numbers(40).map(doing(hang, 2)).batch(4)
+    with pytest.raises(fl.FeedlineError, match=r"In sample 2: .*ran past sample_timeout"):
+        run(data, workers=1, sample_timeout=0.3)
+
+
+def test_sample_timeout_counts_each_call_and_not_the_batch():
+    data = numbers(15).map(lambda sample: time.sleep(0.1) or sample).batch(15)
+    assert ids(run(data, workers=1, sample_timeout=1)) == [list(range(15))]
+
+
+def test_kills_from_outside_never_change_the_data(tmp_path, caplog):
+    def dawdle(sample):
+        if sample["id"] == 2 and len(list(tmp_path.iterdir())) < 6:
+            (tmp_path / str(os.getpid())).touch()
+            time.sleep(600)
+        return sample
+
+    # Six in a row, all in one sample: two workers, and then four spare processes.
+    script = f"""
+import os, pathlib, time
+killed = set()
+while len(killed) < 6:
+    for pid in {{path.name for path in pathlib.Path({str(tmp_path)!r}).iterdir()}} - killed:
+        os.kill(int(pid), 9), killed.add(pid)
+    time.sleep(0.02)
+"""
+    with python("-c", script) as killer:
+        batches = run(numbers(4).map(dawdle).batch(4), workers=1, on_error="replace")
+    assert killer.returncode == 0
+    assert ids(batches) == [[0, 1, 2, 3]]
+    assert "Replaced" not in caplog.text
