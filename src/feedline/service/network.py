@@ -1,6 +1,7 @@
 """TCP connections, none of which is handed out before its handshake has passed."""
 
 import contextlib
+import functools
 import logging
 import socket
 import threading
@@ -9,12 +10,16 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
 from feedline.core.errors import UsageError, WorkersError
-from feedline.service.channel import Channel, hang_up
+from feedline.service import tls
+from feedline.service.admission import Admission, Refusals
+from feedline.service.channel import MAX_FRAME_BYTES, BadFrameError, Channel, Seals, hang_up
 from feedline.service.trust import HANDSHAKE_SECONDS, RefusedError, Role, shake_hands
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 50050
-MAX_UNPROVEN_PEERS = 256
+MAX_DISPATCHER_FRAME_BYTES = 2**20  # It gets reports and questions, never code or batches.
+
+_LINGER_SECONDS = 1.0
 
 # A host that vanishes sends no reset. With these the kernel ends its connections in a minute.
 _TCP_OPTIONS = {
@@ -53,6 +58,10 @@ def reason(error: Exception) -> str:
 @contextlib.contextmanager
 def connect(address: Address, role: Role, token: bytes, wish: bytes = b"") -> Iterator[Channel]:
     try:
+        files = tls.configured()
+    except WorkersError as error:  # A peer that is at work outlasts a refusal, and so a renewal.
+        raise RefusedError(str(error)) from None
+    try:
         connection = socket.create_connection(address, HANDSHAKE_SECONDS)
     except UnicodeError:
         raise ConnectionError("not a valid host name") from None
@@ -62,7 +71,7 @@ def connect(address: Address, role: Role, token: bytes, wish: bytes = b"") -> It
             raise ConnectionRefusedError("Connection refused")
         _tune(connection)
         try:
-            seals = shake_hands(connection, token, Role.CLIENT, role, wish)
+            seals = shake_hands(connection, token, Role.CLIENT, role, wish, files)
         except RefusedError as error:
             raise RefusedError(f"The {role.name.lower()} at {address} {error}.") from None
         yield Channel(connection, seals)
@@ -75,9 +84,10 @@ class Server:
         self, address: Address, role: Role, token: bytes, handle: Callable[[Channel], None]
     ) -> None:
         self._role, self._token, self._handle = role, token, handle
+        self._tls = tls.configured()
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         try:
-            self._listener = socket.create_server(address, family=family, backlog=1024)
+            self._listener = socket.create_server(address, family=family, backlog=4096)
         except (OSError, OverflowError) as error:
             raise WorkersError(
                 f"Cannot listen on {address}: {reason(error).partition(' (while')[0]}. Choose a "
@@ -85,7 +95,8 @@ class Server:
             ) from None
         self.address = Address(*self._listener.getsockname()[:2])
         self._peers: dict[threading.Thread, socket.socket] = {}
-        self._unproven = threading.Semaphore(MAX_UNPROVEN_PEERS)
+        self._refusals = Refusals()
+        self._admission = Admission(self._refusals)
         self._closed = False
         self._acceptor = threading.Thread(target=self._accept, name="feedline-accept", daemon=True)
         self._acceptor.start()
@@ -108,31 +119,59 @@ class Server:
             except OSError:  # Closed, or out of descriptors for now.
                 time.sleep(0 if self._closed else 0.1)
                 continue
-            if not self._unproven.acquire(blocking=False):
-                connection.close()
-                continue
+            self._admission.arrive(connection, host)
             thread = threading.Thread(
                 target=self._serve, args=(connection, Address(host, port)), daemon=True
             )
             self._peers[thread] = connection
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError:
+                self._refusals.note(host, "no thread can be started for it. Raise `ulimit -u`")
+                self._drop(thread)
 
     def _serve(self, connection: socket.socket, peer: Address) -> None:
+        limit = MAX_DISPATCHER_FRAME_BYTES if self._role is Role.DISPATCHER else MAX_FRAME_BYTES
         try:
-            try:
-                _tune(connection)
-                seals = shake_hands(connection, self._token, self._role, Role.CLIENT)
-            finally:
-                self._unproven.release()
-            self._handle(Channel(connection, seals))
-        except RefusedError as error:
-            log.warning("Refused %s, which %s.", peer, error)
+            if seals := self._prove(connection, peer):
+                self._handle(Channel(connection, seals, limit))
+        except BadFrameError as error:
+            self._refusals.note(peer.host, str(error))
         except OSError as error:
             log.debug("The connection from %s ended: %s.", peer, reason(error))
         finally:
-            hang_up(connection)
-            connection.close()
-            del self._peers[threading.current_thread()]
+            self._drop(threading.current_thread())
+
+    def _prove(self, connection: socket.socket, peer: Address) -> Seals | None:
+        _tune(connection)
+        admit = functools.partial(self._admission.admit, connection, peer.host)
+        try:
+            return shake_hands(
+                connection, self._token, self._role, Role.CLIENT, files=self._tls, admit=admit
+            )
+        except RefusedError as error:
+            self._refusals.note(peer.host, f"it {error}")
+        except WorkersError as error:  # The TLS files have gone bad since the start.
+            self._refusals.note(peer.host, str(error).rstrip("."))
+        _linger(connection)
+        return None
+
+    def _drop(self, thread: threading.Thread) -> None:
+        connection = self._peers[thread]
+        self._admission.leave(connection)
+        hang_up(connection)
+        connection.close()
+        del self._peers[thread]
+
+
+def _linger(connection: socket.socket) -> None:
+    """Let the peer read why it was refused. To close with bytes unread would reset it first."""
+    connection.shutdown(socket.SHUT_WR)
+    deadline = time.monotonic() + _LINGER_SECONDS
+    while (left := deadline - time.monotonic()) > 0:
+        connection.settimeout(left)
+        if not connection.recv(4096):
+            return
 
 
 def _tune(connection: socket.socket) -> None:
