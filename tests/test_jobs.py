@@ -43,7 +43,9 @@ def test_four_jobs_that_share_pay_once_for_a_sample(kind, service, tmp_path):
         return sample["id"] % 5 if kind == "filtered" else sample
 
     data = number_stream(number_files(tmp_path, [90] * 5)) if kind == "stream" else numbers(450)
-    data = (data.filter(noting) if kind == "filtered" else data.map(noting)).shuffle().map(with_draw)
+    data = (
+        (data.filter(noting) if kind == "filtered" else data.map(noting)).shuffle().map(with_draw)
+    )
     jobs = [data.batch(7), data.batch(64, remainder="pad"), data, data.batch(10).map(with_draw)]
     loaders = [fl.Loader(job, service=service, share="sweep") for job in jobs]
     found = [[] for _ in jobs]
