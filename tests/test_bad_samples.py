@@ -89,7 +89,7 @@ def test_data_that_is_all_bad_ends_in_an_error(max_errors):
 def test_a_stream_with_no_stand_in_at_hand_leaves_the_sample_out(tmp_path, caplog):
     data = number_stream(number_files(tmp_path, [1, 1, 1]), open_files=1).map(failing_on({1}))
     assert ids(run(data, on_error="replace")) == [0, 2]
-    assert "left out sample 0 of" in caplog.text
+    assert "Left out sample 0 of" in caplog.text
 
 
 def test_a_bad_child_does_not_take_its_siblings_with_it(caplog):
@@ -105,6 +105,25 @@ def test_a_filter_leaves_out_what_it_cannot_judge(caplog):
     assert caplog.text.count("A filter left out") == 2
     with pytest.raises(fl.FeedlineError, match="max_errors=1"):
         run(data, on_error="replace", max_errors=1)
+
+
+def test_a_streams_filter_and_split_get_no_stand_ins_for_what_they_would_not_keep(tmp_path):
+    data = number_stream(number_files(tmp_path, [40]), block_size=40)
+    assert len(run(data.filter(failing_on(BAD)), on_error="replace")) == 37
+    for piece, clean in zip(
+        *(d.split([0.5, 0.5]) for d in (data.map(failing_on(BAD)), data)), strict=True
+    ):
+        assert len(run(piece, on_error="replace")) == len(run(clean))
+
+
+def test_a_stream_raises_only_for_a_sample_that_it_hands_over(tmp_path, anywhere):
+    data = number_stream(number_files(tmp_path, [20]), block_size=50).map(failing_on(BAD))
+    assert ids(run(data.skip(5).take(12), **anywhere)) == list(range(5, 17))
+    samples = []
+    with fl.Loader(data, **anywhere) as loader:
+        with pytest.raises(fl.FeedlineError, match=r'(?s)sample 3 of.*raise ValueError\("spoilt'):
+            samples.extend(loader)
+        assert ids(samples) == [0, 1, 2]
 
 
 def test_samples_that_do_not_fit_together_are_never_replaced():

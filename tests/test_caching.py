@@ -53,6 +53,20 @@ def test_it_outlives_a_loader_only_under_a_name_and_for_the_same_data(tmp_path, 
     assert values(fl.arrays({"id": np.ones(2)}), 4, "n") == [4, 4]
 
 
+def test_a_name_covers_only_the_users_code_and_not_other_settings(tmp_path):
+    train, held = number_stream(number_files(tmp_path, [50])).split([0.8, 0.2])
+    assert [run(part.cache("one")) for part in (train, held)] == [run(train), run(held)]
+    images = fl.arrays({"image": np.zeros((2, 9, 9, 3), np.uint8)})
+    for size in (4, 2):
+        data = images.decode_image("image", fl.image.CenterCrop(size)).cache("one")
+        assert run(data)[0]["image"].shape == (size, size, 3)
+    for value in (1, 2):
+        assert run(fl.source([value]).cache("one")) == [value]
+    for remainder in ("drop", "pad"):
+        data = numbers(5).batch(2, remainder=remainder)
+        assert frozen(run(data.cache("one"))) == frozen(run(data))
+
+
 def test_the_same_bytes_with_the_cache_off(monkeypatch):
     data = numbers(9).map(drawing("before")).cache().shuffle().map(drawing("after")).batch(4)
     expected = run(data, epochs=2)

@@ -84,8 +84,8 @@ def test_golden_order_and_state(paths):
         "version": 1,
         "epoch": 0,
         "samples": 30,
-        "stream": "384ac242 [2,[0,1],[30,[[0,[0,4,2,6,4128116891,[[6,2,3604509623],[2,0,0"
-        "]]]],[1,[0,2,1,7,1753168415,[[0,1,1123803195],[4,1,1507590991]]]]]]]",
+        "stream": "ddd0e781 [2,[0,1],[1,6],[30,[[0,[0,4,2,6,4128116891,[[6,2,3604509623],"
+        "[2,0,0]]]],[1,[0,2,1,7,1753168415,[[0,1,1123803195],[4,1,1507590991]]]]]]]",
         "fingerprint": {
             "seed": 3,
             "length": 0,
@@ -189,7 +189,7 @@ def test_resuming_reopens_only_the_open_files(tmp_path):
 
 
 @pytest.mark.parametrize("files", [30, 5])
-@pytest.mark.parametrize("size", [24, 48, 120])
+@pytest.mark.parametrize("size", [24, 72])
 def test_all_ranks_states_resume_on_any_number_that_divides_the_lanes(tmp_path, files, size):
     paths = number_files(tmp_path, [11 + n % 5 for n in range(files)])
     data = number_stream(paths, lanes=24).shuffle().repeat().batch(global_size=size)
@@ -221,9 +221,62 @@ def test_a_state_that_lacks_a_lane_replays_and_warns(paths):
     expected = first(whole, 9)
     first(half, 5)
     (resumed,) = ranks(data, 1)
-    with pytest.warns(UserWarning, match="read again up to step 5"):
+    with pytest.warns(UserWarning, match="read again up to step 5 of epoch 0"):
         resumed.load_state_dict(half.state_dict())
     assert frozen(first(resumed, 4)) == frozen(expected[5:])
+
+
+@pytest.mark.parametrize("size", [{"global_size": 8}, {"size": 4}])
+def test_a_replay_follows_the_old_ranks_where_a_lane_had_run_out(tmp_path, size):
+    data = number_stream(number_files(tmp_path, [10, 100])).batch(**size)
+    loaders = ranks(data, 2, uneven=True)
+    before = [n for loader in loaders for n in flat(first(loader, 8))]
+    (resumed,) = ranks(data, 1)
+    with pytest.warns(UserWarning, match="read again"):
+        resumed.load_state_dict(saved(loaders[1]))
+    assert sorted(before + flat(resumed)) == list(range(110))
+
+
+def test_other_ranks_cannot_finish_a_group_of_steps(paths):
+    data = number_stream(paths).batch(global_size=4, remainder="pad", multiple_of=4)
+    loaders = ranks(data, 2, uneven=True)
+    global_batches(loaders, 3)
+    with pytest.raises(fl.FeedlineError, match="within a group of multiple_of=4"):
+        ranks(data, 1)[0].load_state_dict([saved(loader) for loader in loaders])
+
+
+def test_between_epochs_the_lanes_follow_the_ranks(paths):
+    data = number_stream(paths).batch(4)
+    (loader,) = ranks(data, 1)
+    list(loader)
+    more = ranks(data, 3, uneven=True)
+    for other in more:
+        other.load_state_dict(saved(loader))
+    assert sorted(n for other in more for n in flat(other)) == list(range(80))
+    assert [other.epoch for other in more] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("cut", [lambda d: d.batch(4).take(5), lambda d: d.take(20).batch(4)])
+def test_epochs_that_are_cut_from_a_shuffled_stream_follow_on(tmp_path, cut):
+    data = number_stream(number_files(tmp_path, [50, 50]), lanes=2).shuffle().repeat()
+    data = cut(data).map(with_draw)
+    batches = run(data, epochs=5)
+    assert sorted(flat(batches)) == list(range(100))
+    assert len({batch["draw"] for batch in batches}) == 25
+    (loader,), (resumed,), (jumped,) = (ranks(data, 1) for _ in range(3))
+    for epoch in range(2):
+        loader.set_epoch(epoch)
+        list(loader)
+    resumed.load_state_dict(saved(loader))
+    jumped.set_epoch(2)
+    assert frozen(list(resumed)) == frozen(list(jumped)) == frozen(batches[10:15])
+    assert frozen(loader.batch_at(1, epoch=3)) == frozen(batches[16])
+
+
+def test_take_gives_the_same_samples_in_every_lap(paths):
+    for count in (2, 30):
+        data = number_stream(paths[2:], lanes=4).take(count)
+        assert set(ids(first(ranks(data.repeat(), 1)[0], 8 * count))) == set(ids(run(data)))
 
 
 def test_a_finite_stream_on_several_ranks_needs_uneven(paths):
@@ -405,7 +458,7 @@ def test_flat_map_makes_indexed_data_a_stream(anywhere):
 
 @pytest.mark.parametrize("length", [2, 50])
 def test_flat_map_deals_indexed_data_to_the_ranks(length):
-    data = numbers(length).flat_map(lambda sample: [sample, sample])
+    data = numbers(length).flat_map(lambda sample: [sample, sample], stream=fl.Streaming(lanes=8))
     every = [n for loader in ranks(data, 4, uneven=True) for n in ids(loader)]
     assert sorted(every) == sorted([*range(length)] * 2)
 
@@ -416,7 +469,15 @@ def test_split_is_disjoint_and_fixed(tmp_path):
     members = sorted(ids(run(held)))
     assert 150 < len(members) < 250
     assert sorted(ids(run(fl.concat([train]).shuffle(), seed=9)) + members) == list(range(1000))
+    fewer_files = number_stream(sorted(tmp_path.iterdir())[1:]).split([0.8, 0.2])[1]
+    assert sorted(ids(run(fewer_files))) == [n for n in members if n >= 500]
     assert 0.35 < len(run(held.split([0.5, 0.5])[0])) / len(members) < 0.65
+
+
+def test_split_holds_for_a_reader_that_shuffles(paths):
+    data = fl.files(paths, lambda file: sorted(read_numbers(file), key=lambda _: random.random()))
+    train, held = data.split([0.5, 0.5])
+    assert set(ids(run(train, epochs=3, seed=1))).isdisjoint(ids(run(held)))
 
 
 def test_concat_of_streams(paths):
@@ -475,6 +536,10 @@ def test_an_unordered_loader_does_not_guess_after_an_error():
         (lambda d: run(d.filter(lambda s: False).repeat()), "nothing to repeat"),
         (lambda d: run(d.flat_map(lambda s: s)), "returned dict, not a list"),
         (lambda d: run(d.map(lambda s: np.zeros(s["id"])).batch(2)), "batch 0: row 1.*shape"),
+        (lambda d: run(d.skip(1).repeat(), rank=0, world_size=2), "no first samples to skip"),
+        (lambda d: run(d.filter(lambda s: False).repeat().take(3)), "nothing to repeat"),
+        (lambda d: number_stream(fl.source(["a", "b"]).shuffle().take(1)), "same in every pass"),
+        (lambda d: d.flat_map(list, stream=fl.Streaming()), "only on indexed data"),
         (lambda d: fl.Streaming(open_files=0), "open_files=0"),
         (lambda d: fl.files("a", read_numbers, stream="yes"), "stream='yes'"),
         (lambda d: fl.files("a", "text"), "needs a function"),

@@ -1,6 +1,7 @@
 """Every error that Feedline raises. A message gives the value, the cause and the fix."""
 
 import operator
+import traceback
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -32,6 +33,13 @@ class SampleError(FeedlineError):
     def __init__(self, message: str, row: int = 0) -> None:
         super().__init__(message)
         self.row = row
+
+
+def trace_of(error: FeedlineError) -> str:
+    """The traceback of a foreign cause, as the end of a message that leaves this process."""
+    if error.__cause__ is None or isinstance(error.__cause__, FeedlineError):
+        return ""
+    return "\n\nOn the worker:\n" + "".join(traceback.format_exception(error.__cause__)).rstrip()
 
 
 def whole_number(

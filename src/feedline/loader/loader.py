@@ -87,7 +87,7 @@ class Loader:
         self._convert = frameworks.converter(to)
         self._ranks: Ranks | None = self._given_ranks
         self._plan: Plan | None = None
-        self._position = Position(0, 0)
+        self._position = self._epoch_start = Position(0, 0)
         self._restored = False  # The position was loaded, and nothing has been taken since.
         self._feed: Iterator[Delivery] | None = None  # If not None, it stands at the position.
         self._warned_of_restart = self._closed = False
@@ -122,7 +122,7 @@ class Loader:
                 stacklevel=2,
             )
         with self._turn:
-            self._move_to(Position(epoch, 0))
+            self._move_to(self._start_of(epoch))
 
     def __iter__(self) -> Iterator[Any]:
         self._refuse_if_closed()
@@ -136,7 +136,7 @@ class Loader:
                     stacklevel=2,
                 )
             with self._turn:
-                self._move_to(Position(self.epoch, 0))
+                self._move_to(self._start_of(self.epoch))
         return _Pass(self)
 
     def __len__(self) -> int:
@@ -169,6 +169,7 @@ class Loader:
             plan, passes = (self._planned(), passes) if is_planned else self._make_plan(passes)
             self._plan, position = state.restore(plan, state_dict)
             self._passes = passes
+            self._epoch_start = Position(0, 0) if position.samples else position
             self._feed, self._position, self._restored = None, position, True
 
     def close(self) -> None:
@@ -208,7 +209,13 @@ class Loader:
         self._policy.report(delivery.faults)
         return self._convert(delivery.value)
 
+    def _start_of(self, epoch: int) -> Position:
+        # A stream's epoch may begin at cursors, which only a replay could find again.
+        return self._epoch_start if self._epoch_start.epoch == epoch else Position(epoch, 0)
+
     def _move_to(self, position: Position) -> None:
+        if not position.samples:
+            self._epoch_start = position
         if position != self._position:
             self._feed, self._position = None, position
         self._restored = False

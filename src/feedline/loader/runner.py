@@ -5,6 +5,7 @@ import weakref
 from dataclasses import replace
 
 from feedline.core.errors import UsageError, seconds, whole_number
+from feedline.core.likeness import likeness
 from feedline.loader.ranks import Ranks
 from feedline.pipeline.here import Here
 from feedline.pipeline.pipeline import Pipeline
@@ -12,7 +13,6 @@ from feedline.pipeline.transform import Cache
 from feedline.pipeline.workers import Workers
 from feedline.service import embedded, user_code
 from feedline.service.job import Job, versions
-from feedline.service.likeness import likeness
 from feedline.service.network import Address
 from feedline.service.pool import Pool
 from feedline.service.remote import Recruiter, Share

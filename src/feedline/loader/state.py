@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.plan import Plan, Position
-from feedline.pipeline.stream.planner import StreamPlan
-from feedline.pipeline.stream.steps import ENDED
+from feedline.pipeline.stream.planner import Layout, StreamPlan
+from feedline.pipeline.stream.steps import joined_place
 
 FORMAT_VERSION = 1
 MAX_EPOCH = 2**32 - 1
@@ -27,6 +27,7 @@ class _State(NamedTuple):
     position: Position
     lanes: int = 0  # A stream's, on all ranks together.
     own_lanes: Sequence[int] = ()
+    layout: Layout = Layout(1, 1)
 
 
 def save(plan: Plan, position: Position, passes: int | None) -> dict[str, Any]:
@@ -36,7 +37,10 @@ def save(plan: Plan, position: Position, passes: int | None) -> dict[str, Any]:
         state["passes"] = passes
     if isinstance(plan, StreamPlan):
         # As text, since tools that convert, flatten or shard a checkpoint leave that as it is.
-        text = json.dumps([plan.lanes, plan.own_lanes, place], separators=(",", ":"))
+        layout = Layout(plan.world_size, plan.global_size)
+        if isinstance(place, Layout):  # Restored, and not yet replayed.
+            layout, place = place, None
+        text = json.dumps([plan.lanes, plan.own_lanes, layout, place], separators=(",", ":"))
         state["stream"] = f"{_seal(epoch, samples, text)} {text}"
     return {**state, "fingerprint": _fingerprint(plan)}
 
@@ -53,8 +57,9 @@ def restore(plan: Plan, given: Any) -> tuple[Plan, Position]:
     several = given if isinstance(given, list | tuple) and given else [given]
     states = [_parse(state, ours) for state in several]
     if isinstance(plan, StreamPlan):
-        plan = _with_their_lanes(plan, {state.lanes for state in states})
+        plan = _with_their_lanes(plan, states)
         position = _joined(states, plan.own_lanes)
+        plan.check_new_ranks(position, states[0].layout)
     else:
         position = _agreed([state.position for state in states])
     plan.check_resumable(position)
@@ -83,8 +88,8 @@ def _parse(state: Any, ours: dict[str, Any]) -> _State:
             _compare(old, ours)
             seal, _, text = str(state.get("stream")).partition(" ")
             if seal == _seal(epoch, samples, text):
-                lanes, own_lanes, place = json.loads(text)
-                return _State(Position(epoch, samples, place), lanes, own_lanes)
+                lanes, own_lanes, layout, place = json.loads(text)
+                return _State(Position(epoch, samples, place), lanes, own_lanes, Layout(*layout))
             if "stream" not in state and 0 <= epoch <= MAX_EPOCH and 0 <= samples < 2**63:
                 return _State(Position(epoch, samples))
     raise _malformed(state)
@@ -106,7 +111,8 @@ def _compare(theirs: Mapping[Any, Any], ours: dict[str, Any]) -> None:
         raise FeedlineError(" ".join(["This state was saved by another loader.", *differences]))
 
 
-def _with_their_lanes(plan: StreamPlan, counts: set[int]) -> StreamPlan:
+def _with_their_lanes(plan: StreamPlan, states: list[_State]) -> StreamPlan:
+    counts = {state.lanes for state in states}
     assert plan.pipeline.streaming is not None
     if 0 in counts:
         raise _malformed("a stream's has the key 'stream'")
@@ -115,7 +121,9 @@ def _with_their_lanes(plan: StreamPlan, counts: set[int]) -> StreamPlan:
             f"The states and this stream have different numbers of lanes: {sorted(every)}. Pass "
             "the states of one run, and the same Streaming(lanes=)."
         )
-    return plan.with_lanes(counts.pop())
+    # Between two epochs that share no cursors, the lanes are free to change with the ranks.
+    is_free = all(state.position[1:] == (0, None) for state in states)
+    return plan if is_free and min(counts) % plan.world_size else plan.with_lanes(min(counts))
 
 
 def _agreed(positions: list[Position]) -> Position:
@@ -128,26 +136,15 @@ def _agreed(positions: list[Position]) -> Position:
 
 
 def _joined(states: list[_State], own_lanes: list[int]) -> Position:
-    """This rank's lanes, from whichever ranks had them. If one is lacking, no place at all."""
+    """This rank's lanes, from whichever ranks had them. If one is lacking, a replay."""
     epoch = min(state.position.epoch for state in states)
     # Of an uneven stream's ranks, some may have finished the epoch while others go on.
     going = [state for state in states if state.position[:2] != (epoch + 1, 0)]
     position = _agreed([state.position for state in going])
-    saved: dict[int, Any] = {}
-    counters = []
-    for state in states:
-        if state not in going:
-            saved |= dict.fromkeys(state.own_lanes, ENDED)
-        elif state.position.place and not set(own_lanes).isdisjoint(state.own_lanes):
-            counters.append(state.position.place[:-1])
-            saved |= dict(state.position.place[-1])
-    if not saved.keys() >= set(own_lanes):
-        return position._replace(place=None)
-    if not counters:
+    ended = [lane for state in states if state not in going for lane in state.own_lanes]
+    if set(ended) >= set(own_lanes):
         return Position(epoch + 1, 0)
-    if any(other != counters[0] for other in counters):
-        raise FeedlineError(
-            "The ranks that saved these states were in different passes of a repeat after batch. "
-            "Resume on as many ranks; with repeat before batch, the number could change."
-        )
-    return position._replace(place=(*counters[0], [(lane, saved[lane]) for lane in own_lanes]))
+    places = [state.position.place for state in going if state.position.place]
+    if not places and not position.samples:
+        return position
+    return position._replace(place=joined_place(places, own_lanes, ended) or states[0].layout)

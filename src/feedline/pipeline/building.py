@@ -33,7 +33,7 @@ def without_last(old: Pipeline, *kinds: type[Reorder]) -> tuple[Pipeline, Sequen
     return replace(old, sample_order=old.sample_order[:cut]), old.sample_order[cut:]
 
 
-def as_stream(old: Pipeline, streaming: Streaming = _UNROLLED) -> Pipeline:
+def as_stream(old: Pipeline, streaming: Streaming | None = None) -> Pipeline:
     if old.streaming:
         return old
     inner, repeats = without_last(old, Repeat) if old.endless else (old, ())
@@ -42,7 +42,7 @@ def as_stream(old: Pipeline, streaming: Streaming = _UNROLLED) -> Pipeline:
             "skip after an endless repeat cannot come before flat_map or filter. Call skip after "
             "them, or before repeat."
         )
-    return reordered(Pipeline(Unrolled(inner, streaming)), *repeats)
+    return reordered(Pipeline(Unrolled(inner, streaming or _UNROLLED)), *repeats)
 
 
 def filtered(old: Pipeline, test: Map, name: str | None) -> Pipeline:
@@ -53,7 +53,7 @@ def filtered(old: Pipeline, test: Map, name: str | None) -> Pipeline:
         return reordered(fixed, Keep(Verdict(*options), len(old.sample_transforms), name), *later)
     if name is not None:
         raise UsageError(
-            f"filter got name={name!r}, but here it has no verdicts to keep: it follows a stream, "
+            "filter got a name, but here it has no verdicts to keep: it follows a stream, "
             "or a choice of samples that changes. Leave the name out, or filter earlier."
         )
     return transformed(as_stream(old), Filter(*options))
@@ -65,9 +65,10 @@ def check_stream_order(pipeline: Pipeline, stage: str) -> None:
         # Shuffling a concat deals all its files together, once each.
         kinds = (Take, Skip, Repeat) if depth and stage == "shuffle" else (Take, Skip)
         if earlier := next((s for s in inner.sample_order if isinstance(s, kinds)), None):
+            weigh = " To weigh the parts of a concat, list one twice, or split it." * bool(depth)
             raise UsageError(
                 f"{stage} cannot follow {earlier} on a stream, whose samples are counted last. "
-                f"Call {stage} first."
+                f"Call {stage} first, or hold data out with split.{weigh}"
             )
 
 

@@ -11,6 +11,7 @@ from numbers import Real
 from typing import Any, Literal
 
 from feedline.core.errors import NoClassesError, NoLengthError, UsageError, one_of, whole_number
+from feedline.core.likeness import outline
 from feedline.image.ops import Op
 from feedline.pipeline import building
 from feedline.pipeline.here import Here
@@ -19,6 +20,7 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.planning import planned_here
 from feedline.pipeline.reorder import Reorder, Repeat, Shuffle, Skip, Split, Take
 from feedline.pipeline.seeding import function_name
+from feedline.pipeline.source import Streaming
 from feedline.pipeline.transform import (
     Batch,
     Cache,
@@ -119,16 +121,30 @@ class Dataset:
         self._refuse_after_batch("filter", "would drop whole batches, and on some ranks only")
         building.check_stream_order(self._pipeline, "filter")
         predicate = Map(fn, _label("filter", fn), seed_globals)
-        return Dataset(building.filtered(self._pipeline, predicate, _checked_name(name)))
+        return Dataset(
+            building.filtered(self._pipeline, predicate, self._lasting_name(name, predicate))
+        )
 
     def flat_map(
-        self, fn: Callable[..., Iterable[Any]], *, seed_globals: bool = True, rng: bool = False
+        self,
+        fn: Callable[..., Iterable[Any]],
+        *,
+        seed_globals: bool = True,
+        rng: bool = False,
+        stream: Streaming | None = None,
     ) -> "Dataset":
-        """Replace each sample by all that `fn(sample)` yields. The result is a stream."""
+        """Replace each sample by all that `fn(sample)` yields.
+
+        The result is a stream. If the data was indexed, `stream` says how it is read.
+        """
+        if stream is not None and (self._pipeline.streaming or not isinstance(stream, Streaming)):
+            raise UsageError(
+                f"flat_map got stream={stream!r}. Pass an fl.Streaming, and only on indexed data."
+            )
         self._refuse_after_batch("flat_map", "would give the ranks different steps")
         building.check_stream_order(self._pipeline, "flat_map")
         stage = FlatMap(fn, _label("flat_map", fn), seed_globals, rng)
-        return Dataset(building.as_stream(self._pipeline))._transformed(stage)
+        return Dataset(building.as_stream(self._pipeline, stream))._transformed(stage)
 
     def read(self, field: Field, root: listing.PathLike | None = None) -> "Dataset":
         """Replace a field's path or URL by that file's bytes. Relative paths start at `root`."""
@@ -144,7 +160,7 @@ class Dataset:
         self._refuse_after_shuffle("cache", "would repeat the first epoch's order or choice")
         if self._pipeline.streaming:
             self._refuse_after_batch("cache", "cannot keep a stream's steps, which no worker sees")
-        return self._transformed(Cache(_checked_name(name)))
+        return self._transformed(Cache(self._lasting_name(name)))
 
     def decode_image(
         self,
@@ -241,6 +257,16 @@ class Dataset:
     def _transformed(self, stage: Transform) -> "Dataset":
         return Dataset(building.transformed(self._pipeline, stage))
 
+    def _lasting_name(self, name: object, *more: object) -> str | None:
+        """The user vouches for their code. All else that decides the samples joins the name."""
+        if name is None:
+            return None
+        if not (isinstance(name, str) and name):
+            raise UsageError(
+                f"name={name!r} is not allowed. Pass a string, and change it with your code."
+            )
+        return f"{name!a} {outline((self._pipeline, more))}"
+
     def _refuse_after_batch(self, stage: str, harm: str) -> None:
         if self._pipeline.batch:
             raise UsageError(f"{stage} after batch {harm}. Call {stage} before batch.")
@@ -283,12 +309,6 @@ def _fields(given: Field | Iterable[Field]) -> tuple[Field, ...]:
     if not all(isinstance(field, str | int) for field in fields):
         raise UsageError(f"masks= and boxes= got {given!r:.80}. Pass the names of fields.")
     return fields
-
-
-def _checked_name(name: object) -> str | None:
-    if name is None or (isinstance(name, str) and name):
-        return name
-    raise UsageError(f"name={name!r} is not allowed. Pass a string, and change it with your code.")
 
 
 def _label(role: str, function: Any) -> str:

@@ -1,5 +1,6 @@
 """Takes one request's records through the stages before `batch`."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ import numpy as np
 
 from feedline.core import nested
 from feedline.core.buffers import Allocate, Array
-from feedline.core.errors import FeedlineError, SampleError
+from feedline.core.errors import FeedlineError, SampleError, trace_of
 from feedline.core.nested import Columns
 from feedline.order.keys import Words, derive, root_key
 from feedline.order.slices import split_bounds
@@ -19,7 +20,7 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.reorder import stage_keys
 from feedline.pipeline.request import Fault, Route
 from feedline.pipeline.source import Places
-from feedline.pipeline.transform import Cache, FlatMap, ReadFile, Sieve, Spread, Transform
+from feedline.pipeline.transform import Cache, Filter, FlatMap, ReadFile, Sieve, Spread, Transform
 
 # Gives the records at some rows of a request, all from the source at a route.
 Fetch = Callable[[Route, Array], Any]
@@ -43,6 +44,15 @@ class Samples:
         return Samples(columns, self.rows[places], tuple(line[places] for line in self.lineage))
 
 
+@dataclass
+class _Bad:
+    identity: tuple[int, ...]
+    name: str
+    message: str
+    trace: str = ""
+    is_unjudged: bool = False  # A filter follows, which might not have kept it.
+
+
 def keyed_transforms(pipeline: Pipeline, route: Route, seed: int) -> list[Keyed]:
     stages = pipeline.at(route).sample_transforms
     return list(zip(stages, stage_keys(stages, seed, "sample", route), strict=True))
@@ -57,7 +67,7 @@ class Evaluation:
     fetch: Fetch
     memory: Memory
     allocate: Allocate
-    faults: list[tuple[tuple[int, ...], str, str]] | None = None  # Identity, name, message.
+    faults: list[_Bad] | None = None
 
     def run(
         self, route: Route, stages: Sequence[Keyed], tolerant: bool, doomed: Mapping[int, str]
@@ -68,19 +78,21 @@ class Evaluation:
         """
         rows = np.arange(len(self.places))
         rows = np.delete(rows, list(doomed)) if doomed else rows
-        faults: list[tuple[tuple[int, ...], str, str]]
-        faults = [((row,), self._name((row,)), message) for row, message in doomed.items()]
+        faults = [_Bad((row,), self._name((row,)), message) for row, message in doomed.items()]
         if faults and not tolerant:
-            raise BadSampleError("In {1}: {2}".format(*faults[0]))
-        try:
-            samples = self.through(route, stages, rows) if len(rows) else Samples([], rows)
-        except BadSampleError:
-            if not tolerant:
-                raise
-            samples = replace(self, faults=faults).through(route, stages, rows)
+            raise BadSampleError(f"In {faults[0].name}: {faults[0].message}")
+        samples = None if len(rows) else Samples([], rows)
+        if not faults:
+            with contextlib.suppress(*([BadSampleError] if tolerant else [])):
+                samples = samples or self.through(route, stages, rows)
+        samples = samples or replace(self, faults=faults).through(route, stages, rows)
+        faults.sort(key=lambda bad: bad.identity)
+        gaps = np.searchsorted(samples.rows, [bad.identity[0] for bad in faults]).tolist()
         return samples, [
-            Fault(row, int(np.searchsorted(samples.rows, row)), name, message)
-            for (row, *_), name, message in sorted(faults)
+            Fault(
+                bad.identity[0], None if bad.is_unjudged else gap, bad.name, bad.message, bad.trace
+            )
+            for bad, gap in zip(faults, gaps, strict=True)
         ]
 
     def output(self, route: Route, rows: Array) -> Samples:
@@ -93,11 +105,13 @@ class Evaluation:
         if isinstance(stage, Cache):
             return self._cached(route, stages, rows)
         samples = self.through(route, stages[:-1], rows)
-        if not len(samples.rows):
-            return samples
         if isinstance(stage, Sieve):
             return self._sieved(stage, samples)
-        return self._transformed(stage, key, samples)
+        if len(samples.rows):
+            samples = self._transformed(stage, key, samples)
+        for bad in (self.faults or ()) if isinstance(stage, Filter) else ():
+            bad.is_unjudged = True
+        return samples
 
     def in_first_pass(self) -> "Evaluation":
         return replace(self, places=replace(self.places, passes=np.zeros_like(self.places.passes)))
@@ -152,7 +166,9 @@ class Evaluation:
                 kept.append(place)
             except SampleError as error:
                 identity = _identity(samples, place)
-                self.faults.append((identity, self._name(identity), str(error)))
+                self.faults.append(
+                    _Bad(identity, self._name(identity), str(error), trace_of(error))
+                )
         return samples.picked(results, kept)
 
     def _cached(self, route: Route, stages: Sequence[Keyed], rows: Array) -> Samples:
@@ -168,7 +184,7 @@ class Evaluation:
             for place, sample in enumerate(made.listed()):
                 row, *lineage = _identity(made, place)
                 found[row].append((lineage, nested.detached(sample)))
-            sound = sorted(set(missing) - {identity[0] for identity, _, _ in self.faults or ()})
+            sound = sorted(set(missing) - {bad.identity[0] for bad in self.faults or ()})
             stored = remember(store, [keys[row] for row in sound], [found[row] for row in sound])
             found |= zip(sound, stored, strict=True)
         members = [member for family in found.values() for member in family]
@@ -188,15 +204,24 @@ class Evaluation:
         return [self.pipeline.source_at(part.source).edition(part) for part in self.places.parts]
 
     def _sieved(self, stage: Sieve, samples: Samples) -> Samples:
-        # Not by `records`, which change when one piece is put into a concat.
-        parts = [derive(root_key(p.number, p.digest.hex())).item() for p in self.places.parts]
-        where = np.array(parts, np.uint64)[self.places.part_of[samples.rows]]
-        indexes = self.places.indexes[samples.rows].astype(np.uint64)
-        key = derive(root_key(stage.seed, "split"), stage.depth, where, indexes, *samples.lineage)
-        low, high = split_bounds(2**63, stage.shares)[stage.piece : stage.piece + 2]
-        kept = np.flatnonzero((key >> 1 >= low) & (key >> 1 < high))
+        if self.faults:  # The other pieces' bad samples are not this one's concern.
+            self.faults[:] = [
+                bad
+                for bad in self.faults
+                if len(bad.identity) <= len(samples.lineage)
+                or self._in_piece(stage, *np.array(bad.identity, np.uint64)[:, None])
+            ]
+        kept = np.flatnonzero(self._in_piece(stage, samples.rows, *samples.lineage))
         listed = samples.listed()
         return samples.picked([listed[place] for place in kept.tolist()], kept)
+
+    def _in_piece(self, stage: Sieve, rows: Array, *lineage: Words) -> Array:
+        # Not by `records`, which change when a file is added or one piece is put into a concat.
+        parts = np.concatenate([root_key(0, part.digest.hex()) for part in self.places.parts])
+        where = parts[self.places.part_of[rows]], self.places.indexes[rows].astype(np.uint64)
+        key = derive(root_key(stage.seed, "split"), stage.depth, *where, *lineage)
+        low, high = split_bounds(2**63, stage.shares)[stage.piece : stage.piece + 2]
+        return (key >> 1 >= low) & (key >> 1 < high)
 
     def _name(self, identity: tuple[int, ...]) -> str:
         row, *lineage = identity

@@ -79,7 +79,7 @@ class Executor:
             return self._trial(request, allocate)
         records = records or self._records(request)
         evaluation = Evaluation(self._pipeline, records.places, records, self._memory, allocate)
-        tolerant = request.tolerant if isinstance(request, Pull) else _read_of(request).tolerant
+        tolerant = isinstance(request, Pull) or _read_of(request).tolerant
 
         def evaluate(evaluation: Evaluation) -> tuple[Samples, list[Fault]]:
             return evaluation.run(*self._stages(request), tolerant, doomed)

@@ -15,7 +15,7 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.readers import Readers, replay_error
 from feedline.pipeline.request import Pull, Read, Route
 from feedline.pipeline.source import Places, place_records
-from feedline.pipeline.transform import Cache
+from feedline.pipeline.transform import Cache, Sieve
 from feedline.storage.files import is_remote, shown
 
 
@@ -54,14 +54,20 @@ class PulledRecords:
         part, source = pull.part, pipeline.source_at(pull.part.source)
         assert source.streaming is not None
         block_size = source.streaming.block_size
-        stores = (
-            memory.store(stage, key)
+        stages = [
+            keyed
             for depth in range(len(part.source) + 1)
-            for stage, key in keyed_transforms(pipeline, part.source[:depth], pull.seed)
-            if isinstance(stage, Cache)
-        )
-        store, file = next(stores, None), root_key(part.number, f"file {part.source}")
-        key = derive(root_key(pull.seed, "reader"), 0 if store else pull.pass_number, file).item()
+            for keyed in keyed_transforms(pipeline, part.source[:depth], pull.seed)
+        ]
+        store = next((memory.store(s, key) for s, key in stages if isinstance(s, Cache)), None)
+        file = root_key(part.number, f"file {part.source}")
+        if any(isinstance(stage, Sieve) for stage, _ in stages):
+            # A split goes by place, so a reader that shuffles must do so alike in every run.
+            key = root_key(0, part.digest.hex()).item()
+        else:
+            key = derive(
+                root_key(pull.seed, "reader"), 0 if store else pull.pass_number, file
+            ).item()
         self._part, self._read = part, functools.partial(readers.read, source, pull, key)
         self._records: list[Any] | None = None
         if store is None:

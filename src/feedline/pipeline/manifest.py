@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import logging
 import os
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,11 +19,12 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Listing, Part, Route, Scan
 from feedline.pipeline.source import Scanned
 from feedline.pipeline.workers import Workers
-from feedline.storage.files import shown
+from feedline.storage.files import is_remote, shown
 
 # Many small files share a request, while few large ones are spread over all the workers.
 _SCAN_REQUESTS = 64
 _MAX_PARTS_IN_A_SCAN = 256
+_ASKED_AT_ONCE = 32  # Remote files whose versions a worker asks for together.
 
 log = logging.getLogger("feedline")
 
@@ -69,8 +71,9 @@ def scan(pipeline: Pipeline, workers: Workers, limit: int | None) -> Manifest:
         _refuse_past_limit(costs, limit)
         found |= _scan_parts(workers, list(costs), costly=True)
     parts, packed, first_record = [], [], 0
+    namesakes: Counter[tuple[Route, str]] = Counter()
     for part in listed:
-        result = Scanned(*found[part]) if part in found else _unscanned(part)
+        result = Scanned(*found[part]) if part in found else _unscanned(part, namesakes)
         count, digest, note = result.records, result.digest, result.note
         parts.append(
             msgspec.structs.replace(
@@ -87,6 +90,8 @@ def scan(pipeline: Pipeline, workers: Workers, limit: int | None) -> Manifest:
 
 def _scan_parts(workers: Workers, parts: list[Part], *, costly: bool) -> dict[Part, Any]:
     size = max(1, min(len(parts) // _SCAN_REQUESTS, _MAX_PARTS_IN_A_SCAN))
+    if not costly and all(is_remote(part.path) for part in parts):
+        size = max(size, _ASKED_AT_ONCE)
     groups = [tuple(group) for _, group in itertools.groupby(parts, lambda part: part.source)]
     scans = [Scan(g[i : i + size], costly) for g in groups for i in range(0, len(g), size)]
     results = itertools.chain.from_iterable(workers.run(scans))
@@ -94,10 +99,13 @@ def _scan_parts(workers: Workers, parts: list[Part], *, costly: bool) -> dict[Pa
     return {part: result for result, part in zip(shown_results, parts, strict=True)}
 
 
-def _unscanned(part: Part) -> Scanned:
+def _unscanned(part: Part, namesakes: Counter[tuple[Route, str]]) -> Scanned:
     """A stream's file is known by its name, and by running checksums once it is open."""
-    name = os.fsencode(shown(part.path).rpartition("/")[2])
-    return Scanned(0, hashlib.sha256(name).digest()[:16], part.note)
+    name = shown(part.path).rpartition("/")[2]
+    earlier = namesakes[part.source, name]
+    namesakes[part.source, name] += 1
+    text = f"{name}/{earlier}" if earlier else name
+    return Scanned(0, hashlib.sha256(os.fsencode(text)).digest()[:16], part.note)
 
 
 def _refuse_past_limit(costs: dict[Part, int], limit: int) -> None:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from feedline.core.errors import FeedlineError
+
 # The way from the whole pipeline down to one that is nested in it, as by `concat`.
 Route = tuple[int, ...]
 
@@ -77,7 +79,10 @@ class Measure(_Request, frozen=True):
 
 
 class Pull(_Request, frozen=True):
-    """Answered by a `Block` of a stream's file, of which it reads every `stride`th record."""
+    """Answered by a `Block` of a stream's file, of which it reads every `stride`th record.
+
+    Bad samples are always reported as faults, since `take` or `skip` may yet leave them out.
+    """
 
     part: Part
     seed: int
@@ -86,7 +91,6 @@ class Pull(_Request, frozen=True):
     phase: int
     blocks: int  # The cursor: how many blocks come before this one, and their running checksum.
     checksum: int
-    tolerant: bool
     open_limit: int  # How many files a worker may have to keep open.
 
 
@@ -108,9 +112,14 @@ class Fault(NamedTuple):
     """A bad sample."""
 
     row: int  # Its record's place in the request.
-    gap: int  # How many of the block's samples come before it.
+    gap: int | None  # How many of the block's samples come before it. None if a filter follows.
     name: str
     message: str
+    trace: str = ""  # Of the error in the user's function.
+
+
+def fault_error(fault: Fault) -> FeedlineError:
+    return FeedlineError(f"In {fault.name}: {fault.message}{fault.trace}")
 
 
 class Block(NamedTuple):

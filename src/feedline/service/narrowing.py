@@ -31,7 +31,7 @@ class _CrashError(Exception):
 
 def answer_safely(job: Packed, work: Work) -> Any:
     request = work.request
-    tolerant = getattr(request.read if isinstance(request, Measure) else request, "tolerant", False)
+    tolerant = getattr(request.read if isinstance(request, Measure) else request, "tolerant", True)
     doomed: dict[int, str] = {}
     with contextlib.closing(_Spare(job, work)) as spare:
         for row in range(spare.count_rows()):

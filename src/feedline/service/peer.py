@@ -4,10 +4,9 @@ import concurrent.futures
 import contextlib
 import threading
 import time
-import traceback
 from collections.abc import Callable
 
-from feedline.core.errors import FeedlineError
+from feedline.core.errors import FeedlineError, trace_of
 from feedline.service import codec
 from feedline.service.channel import Channel, hang_up
 from feedline.service.messages import Alive, Failed, Leaving
@@ -65,7 +64,4 @@ class Peer:
 
 
 def _explain(error: FeedlineError) -> str:
-    text = str(error)
-    if error.__cause__ and not isinstance(error.__cause__, FeedlineError):
-        text += "\n\nOn the worker:\n" + "".join(traceback.format_exception(error.__cause__))
-    return text.rstrip().encode(errors="backslashreplace").decode()
+    return f"{error}{trace_of(error)}".encode(errors="backslashreplace").decode()

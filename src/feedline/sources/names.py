@@ -50,10 +50,10 @@ def from_files(
         return Dataset(Pipeline(make_source(names, streaming or _streaming(names.has_pipe))))
     # The names are listed once, so shuffling and repeating them is done to their files.
     fixed, later = building.without_last(files._pipeline, Shuffle, Repeat)
-    if fixed.batch or fixed.endless:
+    if fixed.batch or fixed.endless or fixed.varies:
         raise UsageError(
-            "A dataset of files' names must be unbatched, and have an end. Call batch and repeat "
-            "on the source that reads the files."
+            "A dataset of files' names is read once, so it must be unbatched, have an end, and "
+            "be the same in every pass. Call shuffle and repeat last, and batch on the source."
         )
     source = make_source(_NamesInData(fixed, os.getcwd()), streaming)
     return Dataset(building.reordered(Pipeline(source), *later))

@@ -12,7 +12,7 @@ from feedline.core import nested
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.gathering import batch_here
 from feedline.pipeline.indexed.window import ASKED, PASS, Errand, Window
-from feedline.pipeline.request import Answer, Block, Fault
+from feedline.pipeline.request import Answer, Block, Fault, fault_error
 from feedline.pipeline.workers import Task
 
 BLOCK_SIZE = 16  # Small enough that a rank's slice of a step wastes little at its ends.
@@ -59,7 +59,7 @@ class SharedWindow(Window):
         for row, address in enumerate(_addresses(errand)):
             sample, fault = rows[address[:2]][address[2]]
             if fault and not self._policy.tolerant:
-                raise FeedlineError(f"In {fault.name}: {fault.message}")
+                raise fault_error(fault)
             faults += [fault._replace(row=row)] if fault else []
             picked.append(nested.detached(sample) if address in seen else sample)
             seen.add(address)

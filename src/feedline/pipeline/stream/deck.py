@@ -2,19 +2,24 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from feedline.order.keys import Words, derive, root_key
+from feedline.order.keys import derive, root_key
 from feedline.order.permutation import permute
 from feedline.pipeline.pipeline import Joined, Pipeline, Unrolled
-from feedline.pipeline.reorder import Shuffle
+from feedline.pipeline.reorder import Shuffle, Skip, Take
 from feedline.pipeline.request import Pull, Request, Route
 from feedline.pipeline.source import Streaming
 from feedline.pipeline.stream.flows import Lap
 from feedline.pipeline.survey import Survey
-from feedline.storage.files import shown
+from feedline.storage.files import is_pipe, shown
+
+_DEALT_AT_ONCE = 1024
+
+log = logging.getLogger("feedline")
 
 
 class Deck:
@@ -25,20 +30,31 @@ class Deck:
         assert pipeline.streaming is not None
         self.survey, self.lanes, self.open_files = survey, lanes, pipeline.streaming.open_files
         self.is_shuffled = Shuffle() in pipeline.sample_order
+        # What `take` and `skip` hold out must not depend on which block was ready first.
+        stages = (stage for _, inner in survey.pipeline.walk() for stage in inner.order)
+        is_counted = not self.is_shuffled and any(isinstance(s, Take | Skip) for s in stages)
+        self.is_ordered = survey.policy.ordered or is_counted
         self.key = root_key(survey.seed, f"stream {route}")
         self._open_limit = 2 * self.open_files * rank_lanes  # The next files are opened early.
         self._suits = list(self._find_suits(pipeline, route))
         self._starts = [0, *itertools.accumulate(len(files) for _, files in self._suits)]
         # With fewer files than lanes, each lane reads them all and keeps its share of the records.
         self._stride = lanes if self._starts[-1] < lanes else 1
+        if self._stride > 1 and any(is_pipe(part.path) for part in survey.manifest.parts):
+            log.warning(
+                "With fewer pipe: commands than lanes, each of the %d lanes runs them all. Samples "
+                "are lost or repeated unless a command gives the same output every time.",
+                lanes,
+            )
 
-    def hand(self, lane: int, lap: Lap) -> Words:
-        """The numbers of a lane's files, in the order in which it opens them."""
-        count = self._starts[-1]
+    def deal(self, lane: int, lap: Lap, dealt: int) -> Iterator[int]:
+        """The numbers of a lane's files after the first `dealt`, in the order of their opening."""
+        count, key = self._starts[-1], derive(self.key, lap.pass_number, 0)
         first, step = (0, 1) if self._stride > 1 else ((lane + lap.turn) % self.lanes, self.lanes)
-        slots = np.arange(first, count, step, dtype=np.uint64)
-        key = derive(self.key, lap.pass_number, 0)
-        return permute(slots, count, key) if self.is_shuffled else slots
+        for start in range(first + dealt * step, count, _DEALT_AT_ONCE * step):
+            stop = min(start + _DEALT_AT_ONCE * step, count)
+            slots = np.arange(start, stop, step, dtype=np.uint64)
+            yield from (permute(slots, count, key) if self.is_shuffled else slots).tolist()
 
     def request(self, file: int, lane: int, lap: Lap, blocks: int, checksum: int) -> Request:
         route, files, number = self._find(file)
@@ -53,7 +69,6 @@ class Deck:
             phase=phase,
             blocks=blocks,
             checksum=checksum,
-            tolerant=self.survey.policy.tolerant,
             open_limit=self._open_limit,
         )
 
@@ -90,4 +105,4 @@ class Deck:
         if self.is_shuffled:  # Indexed data need not settle for shuffling whole runs.
             positions = permute(positions, runs.stop, derive(self.key, lap.pass_number, 1, *route))
         passes = np.full_like(positions, lap.pass_number)
-        return self.survey.read(*self.survey.orders[route].locate(positions, passes))
+        return self.survey.read(*self.survey.orders[route].locate(positions, passes), tolerant=True)

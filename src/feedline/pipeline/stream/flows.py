@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.core.errors import FeedlineError
 from feedline.order.lanes import share
 from feedline.pipeline.reorder import Reorder, Repeat, Skip, Take
 
 Saved = Sequence[Any]
 
 _SKIPPED_AT_ONCE = 1024
-_EMPTY_LAPS_PER_LANE = 64
+_EMPTY_LAPS_PER_LANE = 24  # So many that a lane is not given up for a run of bad luck.
 
 
 class Lap(NamedTuple):
@@ -33,6 +32,10 @@ class Flow(abc.ABC):
 
     @abc.abstractmethod
     def save(self) -> Saved: ...
+
+    def renew(self) -> None:
+        """Let the outermost `take` count anew, from where the stream stands."""
+        raise NotImplementedError
 
 
 Open = Callable[[Lap, Saved | None], Flow]
@@ -53,7 +56,8 @@ def staged(inner: Open, stages: Sequence[Reorder], lane: int = 0, lanes: int = 1
 class _Counted(Flow):
     def __init__(self, inner: Open, limit: int, lap: Lap, saved: Saved | None) -> None:
         self._limit, self._count = limit, saved[0] if saved else 0
-        self._inner = inner(lap, saved[1:] if saved else None)
+        # What is taken or skipped is the same in every lap, so lanes do not change files.
+        self._inner = inner(lap._replace(turn=0), saved[1:] if saved else None)
 
     def save(self) -> Saved:
         return (self._count, *self._inner.save())
@@ -68,6 +72,9 @@ class _Counted(Flow):
 class _Taken(_Counted):
     def draw(self, count: int) -> list[Any]:
         return self._draw_counted(count)
+
+    def renew(self) -> None:
+        self._count = 0
 
 
 class _Skipped(_Counted):
@@ -121,13 +128,10 @@ class _Repeated(_Series):
         return self._again(Lap((self._first_pass + self._number) % 2**64, turn), saved)
 
     def _has_next(self, empty_in_a_row: int) -> bool:
-        if self._times is None and empty_in_a_row >= self._patience:
-            raise FeedlineError(
-                "repeat() has nothing to repeat: a lane of this stream gets no samples. Check "
-                "that the files hold records, that filter, take and skip leave some for each "
-                "lane, and that a batch with remainder='drop' is not larger than the data."
-            )
-        return self._times is None or self._number + 1 < self._times
+        if self._times is None:
+            self._patience *= empty_in_a_row < self._patience  # Once given up, it stays so.
+            return self._patience > 0
+        return self._number + 1 < self._times
 
 
 class Chained(_Series):

@@ -5,6 +5,7 @@ makes way for the next. So the order depends on the files' contents alone, and t
 in each file at the round's start, with how much of the round has been taken.
 """
 
+import itertools
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -40,9 +41,9 @@ class Lane(Flow):
     ) -> None:
         self._deck, self._workers, self._lane, self._lap = deck, workers, lane, lap
         self._policy = deck.survey.policy
-        self._hand = deck.hand(lane, lap)
         start: Saved = saved or (0, 0, 0, 0, ())
         self._dealt, self._round, self._taken, self._proof, cursors = start
+        self._hand = deck.deal(lane, lap, self._dealt)
         self._open = [self._begin(_File(*cursor)) for cursor in cursors]
         self._opened_early: deque[_File] = deque()
         self._in_round: list[_File] = []
@@ -82,16 +83,14 @@ class Lane(Flow):
         listed = [nested.rows(block.columns, block.size, own=own) for block in blocks]
         good = [sample for samples in listed for sample in samples]
         faults = [(number, fault) for number, block in enumerate(blocks) for fault in block.faults]
-        if not good:
-            self._policy.report(
-                (fault for _, fault in faults), "With no stand-in at hand, left out"
-            )
-        if not good or not faults:
-            return good
+        if self._policy.tolerant:
+            lacking = [fault for _, fault in faults if fault.gap is None or not good]
+            self._policy.report(lacking, "Left out")
+            faults = [(n, fault) for n, fault in faults if fault.gap is not None and good]
         for count, (number, fault) in reversed(list(enumerate(faults))):
-            other = good[derive(key, count).item() % len(good)]
-            listed[number].insert(fault.gap, StandIn(nested.detached(other), fault))
-        return [sample for samples in listed for sample in samples]
+            other = good[derive(key, count).item() % len(good)] if good else None
+            listed[number].insert(fault.gap or 0, StandIn(nested.detached(other), fault))
+        return [sample for samples in listed for sample in samples] if faults else good
 
     def _end_round(self) -> None:
         for file in self._in_round:
@@ -104,8 +103,8 @@ class Lane(Flow):
         self._top_up()
 
     def _top_up(self) -> None:
-        while len(self._open) < self._deck.open_files and self._dealt < len(self._hand):
-            self._open_early(1)
+        self._open_early(room := self._deck.open_files - len(self._open))
+        for _ in range(min(room, len(self._opened_early))):
             self._open.append(self._opened_early.popleft())
             self._dealt += 1
         self._cursors = tuple((file.number, file.blocks, file.checksum) for file in self._open)
@@ -122,12 +121,12 @@ class Lane(Flow):
             elif isinstance(outcome, Answer) and len(file.tasks) == 1:
                 self._ask(file, file.blocks + 1, outcome.value.checksum)
         self._open_early(ending)
-        is_enough = len(arrived) == len(self._open) or (arrived and not self._policy.ordered)
+        is_enough = len(arrived) == len(self._open) or (arrived and not self._deck.is_ordered)
         return arrived if is_enough else None
 
     def _open_early(self, count: int) -> None:
-        for number in self._hand[self._dealt + len(self._opened_early) : self._dealt + count]:
-            self._opened_early.append(self._begin(_File(int(number))))
+        for number in itertools.islice(self._hand, max(0, count - len(self._opened_early))):
+            self._opened_early.append(self._begin(_File(number)))
 
     def _begin(self, file: _File) -> _File:
         self._ask(file, file.blocks, file.checksum)

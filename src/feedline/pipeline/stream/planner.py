@@ -1,35 +1,41 @@
 """Builds a rank's flow of steps from the pipeline, and makes its batches in the calling thread."""
 
+import copy
 import functools
 import itertools
+import logging
 import warnings
-from collections.abc import Iterator, Sequence
-from enum import Enum
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import msgspec
 
 from feedline.core.errors import FeedlineError, UsageError
-from feedline.order.lanes import lane_draws, rank_lanes, share
+from feedline.order.lanes import lane_draws, rank_lanes
 from feedline.pipeline.batching import with_valid
 from feedline.pipeline.gathering import batch_here
 from feedline.pipeline.pipeline import Joined, Pipeline, Unrolled
 from feedline.pipeline.plan import NO_STEP, Delivery, Plan, Position
-from feedline.pipeline.reorder import Reorder, Repeat, Shuffle, Skip, Take
-from feedline.pipeline.request import Route
+from feedline.pipeline.reorder import Repeat, Shuffle, Skip, Take
+from feedline.pipeline.request import Route, fault_error
 from feedline.pipeline.stream.deck import Deck
 from feedline.pipeline.stream.flows import Chained, Flow, Lap, Open, staged
 from feedline.pipeline.stream.lane import Lane, StandIn
-from feedline.pipeline.stream.steps import Drawn, Steps
+from feedline.pipeline.stream.lengths import Length, Unknown, lane_length, length_after
+from feedline.pipeline.stream.steps import Drawn, Steps, joined_place
 from feedline.pipeline.survey import Survey
 from feedline.pipeline.transform import Sieve, Spread
 from feedline.pipeline.workers import Workers
 
-
-class _Unknown(Enum):
-    FINITE = 1
+log = logging.getLogger("feedline")
 
 
-Length = int | _Unknown | None  # None if endless.
+class Layout(NamedTuple):
+    """How a run was dealt to its ranks. As a position's place, it asks for a replay of that run."""
+
+    world_size: int
+    global_size: int
 
 
 class StreamPlan(Plan):
@@ -45,20 +51,23 @@ class StreamPlan(Plan):
             raise UsageError(
                 f"This stream has {self.lanes} lanes, which {world_size} ranks cannot share "
                 "equally. Use a number of ranks that divides the lanes; Streaming(lanes=) sets "
-                "them, and a saved state keeps them."
+                "them, on a source or on flat_map, and a saved state keeps them."
             )
         self.own_lanes = rank_lanes(self.lanes, self.global_size, rank, world_size)
         self._decks: dict[Route, Deck] = {}
         self._limit: int | None = None
-        self._length = _lane_length(pipeline, 0, self.lanes)
-        steps = _after(pipeline.step_order, self._count_known_batches())
+        self._length = lane_length(pipeline, 0, self.lanes)
+        steps = length_after(pipeline.step_order, self._count_known_batches())
         self.steps = steps if isinstance(steps, int) else None
-        if steps is _Unknown.FINITE and world_size > 1 and not uneven:
+        if steps is Unknown.FINITE and world_size > 1 and not uneven:
             raise UsageError(
                 f"This stream ends, and its {world_size} ranks may not all take the same steps, "
-                "which would hang a collective. Write .repeat() before batch, and .take(steps) "
-                "after it if epochs are wanted; or pass uneven=True to the loader."
+                "which would hang a collective. Write .repeat() before batch, and any .take(steps) "
+                "after it; or pass uneven=True to the loader."
             )
+        if self.lanes > 1:
+            _refuse_skip(pipeline, self.lanes)
+        self._goes_on = _goes_on(pipeline)
 
     def with_lanes(self, lanes: int) -> "StreamPlan":
         return StreamPlan(self.survey, self.rank, self.world_size, self._uneven, lanes)
@@ -67,48 +76,57 @@ class StreamPlan(Plan):
         epoch, samples, _ = start
         flow = self._flow_at(workers, start)
         while True:
-            upcoming = flow.draw(1)
-            if not upcoming:
-                yield Delivery(NO_STEP, Position(epoch + 1, 0))
-                flow = self._open(workers)(Lap(epoch + 1, 0), None)
+            if not (upcoming := self._draw(flow, samples)):
+                flow, after = self._next_epoch(workers, flow, epoch)
+                yield Delivery(NO_STEP, after)
             while upcoming:
                 samples += self.global_size
                 drawn, after = upcoming.pop(), Position(epoch, samples, flow.save())
                 if self.pipeline.endless:
-                    yield self._deliver(drawn, after)
-                    upcoming = flow.draw(1)
+                    yield self._deliver(drawn, epoch, after)
+                    upcoming = self._draw(flow, samples)
                     continue
                 try:
-                    upcoming = flow.draw(1)  # The epoch must advance with its last step.
+                    upcoming = self._draw(flow, samples)  # The epoch advances with its last step.
                 except FeedlineError:
-                    yield self._deliver(drawn, after)
+                    yield self._deliver(drawn, epoch, after)
                     raise
                 if not upcoming:
-                    after = Position(epoch + 1, 0)
-                    flow = self._open(workers)(Lap(epoch + 1, 0), None)
-                yield self._deliver(drawn, after)
+                    flow, after = self._next_epoch(workers, flow, epoch)
+                yield self._deliver(drawn, epoch, after)
             epoch, samples = epoch + 1, 0
 
     def step_at(self, workers: Workers, step: int, epoch: int) -> Delivery:
-        flow = self._replayed(workers, epoch, step)
-        if not (drawn := flow.draw(1)):
+        if not (drawn := self._replayed(workers, epoch, step).draw(1)):
             raise UsageError(f"step={step} is past the end of this stream's epoch.")
-        return self._deliver(drawn[0], Position(0, 0))
+        return self._deliver(drawn[0], epoch, Position(0, 0))
 
     def check_resumable(self, position: Position) -> None:
-        is_between_steps = position.samples % self.global_size
-        if is_between_steps and (position.place is None or self.steps is not None):
+        if self.steps is not None and position.samples % self.global_size:
             raise FeedlineError(
                 f"This state is {position.samples} samples into its epoch, which is no whole "
                 f"number of steps of {self.global_size}. Keep the global batch size, as with "
-                "batch(global_size=), and pass a list of all ranks' states."
+                "batch(global_size=)."
             )
-        if position.samples and position.place is None:
+        if isinstance(position.place, Layout) and (
+            position.samples or position.epoch * self._goes_on
+        ):
             warnings.warn(
                 "This state lacks some of this rank's lanes, so the stream is read again up to "
-                f"step {position.samples // self.global_size}. To resume at once, pass a list of "
-                "all ranks' states.",
+                f"step {position.samples // position.place.global_size} of epoch {position.epoch}. "
+                "To resume at once, pass a list of all ranks' states.",
                 stacklevel=4,
+            )
+
+    def check_new_ranks(self, position: Position, old: Layout) -> None:
+        """Lanes are saved as a group of steps began, and other ranks would draw it otherwise."""
+        if (
+            old.world_size != self.world_size
+            and position.samples // old.global_size % self._group()
+        ):
+            raise FeedlineError(
+                f"This state was saved on {old.world_size} ranks, within a group of multiple_of="
+                f"{self.multiple_of} steps. Resume on as many, or save after a whole group."
             )
 
     def describe_order(self) -> tuple[str, str]:
@@ -144,23 +162,68 @@ class StreamPlan(Plan):
         group = self.global_size // self.world_size * self.multiple_of
         groups = {-(-length // group) for length in by_rank}
         is_even = self.remainder == "pad" or not any(length % group for length in by_rank)
-        return groups.pop() * self.multiple_of if is_even and len(groups) == 1 else _Unknown.FINITE
+        return groups.pop() * self.multiple_of if is_even and len(groups) == 1 else Unknown.FINITE
 
     def _rank_length(self, rank: int) -> int:
         lanes = rank_lanes(self.lanes, self.global_size, rank, self.world_size)
-        lengths = (_lane_length(self.pipeline, lane, self.lanes) for lane in lanes)
+        lengths = (lane_length(self.pipeline, lane, self.lanes) for lane in lanes)
         return sum(length for length in lengths if isinstance(length, int))
 
     def _group(self) -> int:
         return 1 if self._length is None else self.multiple_of
 
+    def _draw(self, flow: Flow, samples: int) -> list[Drawn]:
+        drawn = flow.draw(1)
+        is_owed = samples < (self.steps or 0) * self.global_size
+        if not drawn and (self.pipeline.endless or is_owed):
+            raise FeedlineError(
+                "repeat() has nothing to repeat: this rank's lanes get no samples. Check that the "
+                "files hold records, that filter, take and skip leave some for each rank, and that "
+                "a batch with remainder='drop' is not larger than the data."
+            )
+        return drawn
+
+    def _next_epoch(self, workers: Workers, flow: Flow, epoch: int) -> tuple[Flow, Position]:
+        if not self._goes_on:
+            return self._open(workers)(Lap(epoch + 1, 0), None), Position(epoch + 1, 0)
+        flow.renew()
+        return flow, Position(epoch + 1, 0, flow.save())
+
     def _flow_at(self, workers: Workers, position: Position) -> Flow:
-        if position.place is None:
-            return self._replayed(workers, position.epoch, position.samples // self.global_size)
-        return self._open(workers)(Lap(position.epoch, 0), position.place)
+        epoch, samples, place = position
+        if place is None and epoch and self._goes_on:
+            log.warning(
+                "This stream's epochs follow on from each other, so to reach epoch %d it is read "
+                "from its start. load_state_dict gets there at once.",
+                epoch,
+            )
+        if place is None or place == Layout(self.world_size, self.global_size):
+            return self._replayed(workers, epoch, samples // self.global_size)
+        if isinstance(place, Layout):
+            # As the old ranks read it, since a lane that runs out is made up for within its rank.
+            old_ranks = (self._as_rank(rank, place) for rank in range(place.world_size))
+            places = [
+                old._replayed(workers, epoch, samples // old.global_size).save()
+                for old in old_ranks
+                if set(old.own_lanes) & set(self.own_lanes)
+            ]
+            steps = max(place[-2] for place in places)  # A rank that had ended took fewer.
+            place = joined_place([(*p[:-2], steps, p[-1]) for p in places], self.own_lanes, ())
+        return self._open(workers)(Lap(0 if self._goes_on else epoch, 0), place)
+
+    def _as_rank(self, rank: int, layout: Layout) -> "StreamPlan":
+        other = copy.copy(self)
+        other.rank, (other.world_size, other.global_size) = rank, layout
+        other.own_lanes = rank_lanes(self.lanes, layout.global_size, rank, layout.world_size)
+        other._decks = {}
+        return other
 
     def _replayed(self, workers: Workers, epoch: int, steps: int) -> Flow:
-        flow = self._open(workers)(Lap(epoch, 0), None)
+        flow = self._open(workers)(Lap(0 if self._goes_on else epoch, 0), None)
+        for _ in range(epoch if self._goes_on else 0):
+            while flow.draw(1):
+                pass
+            flow.renew()
         for _ in itertools.islice(iter(lambda: flow.draw(1), []), steps):
             pass
         return flow
@@ -187,9 +250,13 @@ class StreamPlan(Plan):
             inner = functools.partial(Lane, self._decks[route], workers, lane)
         return staged(inner, pipeline.sample_order, lane, self.lanes)
 
-    def _deliver(self, drawn: Drawn, after: Position) -> Delivery:
+    def _deliver(self, drawn: Drawn, epoch: int, after: Position) -> Delivery:
         samples, step = drawn
         bad = {row: s.fault for row, s in enumerate(samples) if type(s) is StandIn}
+        if bad and not self.survey.policy.tolerant:
+            raise fault_error(bad[min(bad)])
+        if self._goes_on and not self.pipeline.step_order:  # Its steps count anew in each epoch.
+            step = msgspec.structs.replace(step, pass_number=epoch)
         if bad:
             samples = [s.sample if row in bad else s for row, s in enumerate(samples)]
         faults, masks, seed = list(bad.values()), self.survey.policy.masks, self.survey.seed
@@ -199,21 +266,24 @@ class StreamPlan(Plan):
         return Delivery(batch_here(self.pipeline, samples, seed, step), after, faults)
 
 
-def _lane_length(pipeline: Pipeline, lane: int, lanes: int) -> Length:
-    length: Length = _Unknown.FINITE
-    if isinstance(pipeline.source, Joined):
-        lengths = [_lane_length(inner, lane, lanes) for inner in pipeline.nested]
-        known = [n for n in lengths if isinstance(n, int)]
-        length = sum(known) if len(known) == len(lengths) else length
-    return _after(pipeline.sample_order, length, lane, lanes)
+def _goes_on(pipeline: Pipeline) -> bool:
+    """Whether `take` cuts epochs from one endless, shuffled stream.
+
+    If each began anew, it would read only the start of its files, and their ends never.
+    """
+    last = "step_order" if pipeline.step_order else "sample_order"
+    *earlier, cut = getattr(pipeline, last) or [None]
+    stages = (stage for _, inner in pipeline.walk() if inner.streaming for stage in inner.order)
+    uncut = replace(pipeline, **{last: tuple(earlier)})  # type: ignore[arg-type]
+    return isinstance(cut, Take) and uncut.endless and Shuffle() in stages
 
 
-def _after(stages: Sequence[Reorder], length: Length, lane: int = 0, lanes: int = 1) -> Length:
-    for stage in stages:
-        if stage == Repeat(None):
-            length = None
-        elif isinstance(stage, Take | Skip) and not isinstance(length, _Unknown):
-            length = type(stage)(share(stage.count, lane, lanes)).length(length)
-        elif not isinstance(length, _Unknown):
-            length = stage.length(length)
-    return length
+def _refuse_skip(pipeline: Pipeline, lanes: int) -> None:
+    for _, inner in pipeline.walk():
+        before = itertools.takewhile(lambda stage: stage != Repeat(None), inner.order)
+        if inner.streaming and any(isinstance(stage, Skip) and stage.count for stage in before):
+            raise UsageError(
+                f"A stream in {lanes} lanes has no first samples to skip, so what take holds out "
+                "would be trained on. Hold data out with split, or by files; drop headers with "
+                "filter."
+            )

@@ -3,11 +3,11 @@
 import itertools
 import logging
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from feedline.core import nested
-from feedline.core.errors import UsageError
+from feedline.core.errors import FeedlineError, UsageError
 from feedline.pipeline.plan import Plan
 from feedline.pipeline.request import Step
 from feedline.pipeline.stream.flows import Flow, Lap, Open, Saved
@@ -15,6 +15,22 @@ from feedline.pipeline.stream.flows import Flow, Lap, Open, Saved
 ENDED = "ended"  # Saved in place of a lane whose rank had finished the epoch.
 
 log = logging.getLogger("feedline")
+
+
+def joined_place(
+    places: Sequence[Saved], own_lanes: Sequence[int], ended: Sequence[int]
+) -> Saved | None:
+    """One rank's place, from those of whichever ranks had its lanes. None if one is lacking."""
+    places = [place for place in places if any(lane in own_lanes for lane, _ in place[-1])]
+    saved = dict.fromkeys(ended, ENDED) | {lane: at for place in places for lane, at in place[-1]}
+    if not places or not saved.keys() >= set(own_lanes):
+        return None
+    if any(list(place[:-1]) != list(places[0][:-1]) for place in places):
+        raise FeedlineError(
+            "The ranks that had these lanes were in different steps, or passes of a repeat after "
+            "batch. Resume on as many ranks; with repeat before batch, the number could change."
+        )
+    return (*places[0][:-1], [(lane, saved[lane]) for lane in own_lanes])
 
 
 class Drawn(NamedTuple):
@@ -38,13 +54,8 @@ class Steps(Flow):
         lap: Lap,
         saved: Saved | None,
     ) -> None:
-        self._plan, self._draws, self._group, self._limit, self._lap = (
-            plan,
-            draws,
-            group,
-            limit,
-            lap,
-        )
+        self._plan, self._draws, self._lap = plan, draws, lap
+        self._group, self._limit = group, limit
         self._samples: int = saved[0] if saved else 0
         kept = dict(saved[1] if saved else ())
         self._ended = tuple((lane, ENDED) for lane in lanes if kept.get(lane) == ENDED)
@@ -63,6 +74,11 @@ class Steps(Flow):
 
     def save(self) -> Saved:
         return (self._samples, self._saved_lanes)
+
+    def renew(self) -> None:
+        for lane in self._lanes.values():
+            lane.renew()
+        self._samples, self._saved_lanes = 0, self._save_lanes()
 
     def _save_lanes(self) -> Saved:
         return (*((number, lane.save()) for number, lane in self._lanes.items()), *self._ended)

@@ -29,6 +29,11 @@ def likeness(value: Any, user_modules: Collection[str]) -> str:
     return _Walk({"__main__", *user_modules}).digest(value).hex()[:32]
 
 
+def outline(value: Any) -> str:
+    """Likewise, but of settings alone: code counts by its name, and an array by its shape."""
+    return _Outline(set()).digest(value).hex()[:32]
+
+
 class _Walk:
     def __init__(self, user_modules: set[str]) -> None:
         self._user_modules = user_modules
@@ -96,6 +101,16 @@ class _Walk:
                 is_inner = isinstance(value, ModuleType) and names is not None
                 chosen[name] = self._variables(value, names - {name}) if is_inner else value  # type: ignore[operator]
         return chosen
+
+
+class _Outline(_Walk):
+    def _contents(self, value: Any) -> bytes:
+        if isinstance(value, np.ndarray):
+            return f"{value.dtype} {value.shape}".encode()
+        return super()._contents(value)
+
+    def _code(self, value: FunctionType | type) -> list[Any]:
+        return []
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -1,0 +1,37 @@
+"""What is known of a stream's length: only where `take` cuts one that is endless."""
+
+from collections.abc import Sequence
+from enum import Enum
+
+from feedline.order.lanes import share
+from feedline.pipeline.pipeline import Joined, Pipeline
+from feedline.pipeline.reorder import Reorder, Repeat, Skip, Take
+
+
+class Unknown(Enum):
+    FINITE = 1
+
+
+Length = int | Unknown | None  # None if endless.
+
+
+def lane_length(pipeline: Pipeline, lane: int, lanes: int) -> Length:
+    length: Length = Unknown.FINITE
+    if isinstance(pipeline.source, Joined):
+        lengths = [lane_length(inner, lane, lanes) for inner in pipeline.nested]
+        known = [n for n in lengths if isinstance(n, int)]
+        length = sum(known) if len(known) == len(lengths) else length
+    return length_after(pipeline.sample_order, length, lane, lanes)
+
+
+def length_after(
+    stages: Sequence[Reorder], length: Length, lane: int = 0, lanes: int = 1
+) -> Length:
+    for stage in stages:
+        if stage == Repeat(None):
+            length = None
+        elif isinstance(stage, Take | Skip) and not isinstance(length, Unknown):
+            length = type(stage)(share(stage.count, lane, lanes)).length(length)
+        elif not isinstance(length, Unknown):
+            length = stage.length(length)
+    return length
