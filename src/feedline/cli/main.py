@@ -1,20 +1,13 @@
 """Arguments in, exit codes out: 0 done, 1 failed, 2 misused."""
 
-import logging
-import signal
 import sys
-import threading
 from typing import Annotated
 
 import typer
 
+from feedline.cli import service
 from feedline.core.errors import FeedlineError, UsageError
-from feedline.core.machine import usable_cores
 from feedline.core.settings import VERSION
-from feedline.service.dispatcher import Dispatcher
-from feedline.service.network import DEFAULT_PORT, LOOPBACK, Address
-from feedline.service.remote import VACANCY_SECONDS
-from feedline.service.worker import Worker
 from feedline.tools.terminal import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -100,45 +93,8 @@ def cache(
     (clear_cache if clear else show_cache)()
 
 
-@app.command()
-def dispatcher(
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = DEFAULT_PORT,
-    host: Annotated[str, typer.Option(help="Use 0.0.0.0 to admit other machines.")] = LOOPBACK,
-) -> None:
-    """Keep the list of a service's workers, for trainers to find them."""
-    _behave_as_server()
-    server = Dispatcher(Address(host, port))
-    try:
-        print(f"Dispatcher listening on {server.address}", flush=True)
-        threading.Event().wait()
-    finally:
-        server.close()
-
-
-@app.command()
-def worker(
-    address: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The dispatcher.")],
-    processes: Annotated[
-        int | None, typer.Option(min=1, help="Processes for each job. Default: one for each core.")
-    ] = None,
-    host: Annotated[
-        str | None,
-        typer.Option(help="Where to listen. Default: the interface that reaches the dispatcher."),
-    ] = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 0,
-    timeout: Annotated[
-        float, typer.Option(min=0, help="Seconds to wait for the dispatcher at the start.")
-    ] = VACANCY_SECONDS,
-) -> None:
-    """Prepare batches on this machine for a service's trainers."""
-    _behave_as_server()
-    Worker(Address.parse(address), processes or usable_cores(), host, port).run(timeout)
-
-
-def _behave_as_server() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%F %T", level=logging.INFO)
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda *_: sys.exit(0))
+for command in (service.dispatcher, service.worker, service.status, service.verify):
+    app.command()(command)
 
 
 def main() -> None:

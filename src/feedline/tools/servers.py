@@ -1,0 +1,71 @@
+"""A dispatcher or a worker as a program: its signals, and its port for metrics."""
+
+import contextlib
+import signal
+import sys
+import threading
+
+from feedline.service.dispatcher import Dispatcher
+from feedline.service.metrics import dispatcher_metrics, worker_metrics
+from feedline.service.monitoring import monitoring
+from feedline.service.network import LOOPBACK, Address
+from feedline.service.worker import Worker
+
+
+def run_dispatcher(address: Address, metrics_port: int | None) -> None:
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, _exit)
+    with contextlib.ExitStack() as parts:
+        dispatcher = parts.enter_context(contextlib.closing(Dispatcher(address)))
+        lines = [f"Dispatcher listening on {dispatcher.address}"]
+        if metrics_port is not None:
+            where = Address(address.host, metrics_port)
+            port = monitoring(where, lambda: dispatcher_metrics(dispatcher.overview()))
+            lines.append(_metrics_line(parts.enter_context(port)))
+        print("\n".join(lines), flush=True)
+        threading.Event().wait()
+
+
+def run_worker(
+    dispatcher: Address,
+    processes: int,
+    host: str | None,
+    port: int,
+    max_jobs: int,
+    timeout: float,
+    metrics_port: int | None,
+) -> None:
+    worker, is_draining = Worker(dispatcher, processes, host, port, max_jobs), False
+
+    def drain(*_: object) -> None:
+        nonlocal is_draining
+        signal.signal(signal.SIGTERM, _exit)
+        is_draining = True
+        worker.drain()
+
+    def obstacle() -> str | None:
+        if is_draining:
+            return "Draining."
+        return None if worker.is_registered else f"No answer from the dispatcher at {dispatcher}."
+
+    signal.signal(signal.SIGINT, _exit)
+    signal.signal(signal.SIGTERM, drain)
+    with contextlib.ExitStack() as parts:
+        if metrics_port is not None:
+            monitor = monitoring(
+                Address(host or LOOPBACK, metrics_port),
+                lambda: worker_metrics(
+                    processes, len(worker.process_ids), worker.is_registered, is_draining
+                ),
+                obstacle,
+            )
+            print(_metrics_line(parts.enter_context(monitor)), flush=True)
+        worker.run(timeout)
+
+
+def _metrics_line(address: Address) -> str:
+    return f"Metrics at http://{address}/metrics"
+
+
+def _exit(*_: object) -> None:
+    sys.exit(0)
