@@ -1,11 +1,16 @@
-"""`Service`: a dispatcher and a worker on this machine."""
+"""`Service`: a dispatcher in this process, with workers on this machine or on Ray."""
 
+import atexit
+import contextlib
+import importlib.util
+import ipaddress
 import os
 import threading
 import weakref
-from typing import Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
-from feedline.core.errors import whole_number
+from feedline.core.errors import FeedlineError, UsageError, whole_number
 from feedline.core.machine import usable_cores
 from feedline.service.dispatcher import Dispatcher
 from feedline.service.network import LOOPBACK, Address
@@ -31,7 +36,52 @@ class Service:
         thread.start()
         self.address = str(dispatcher.address)
         # Not tied to this object's life: `Service().address` must stay good.
-        self._close = weakref.finalize(thread, _stop, os.getpid(), self._worker, thread, dispatcher)
+        self._close: Callable[[], object] = weakref.finalize(
+            thread, _stop, os.getpid(), self._worker, thread, dispatcher
+        )
+
+    @classmethod
+    def on_ray(
+        cls,
+        min_workers: int,
+        max_workers: int,
+        *,
+        processes: int = 1,
+        ray_options: Mapping[str, Any] | None = None,
+        host: str | None = None,
+        port: int = 0,
+    ) -> Self:
+        """A service whose workers are Ray actors, added while trainers wait and released after.
+
+        Each worker offers `processes` and reserves as many of Ray's CPUs; `ray_options` are further
+        options for its actor. The dispatcher runs in this process and listens on `host`, by default
+        the address by which Ray knows this node.
+        """
+        minimum = whole_number("min_workers", min_workers, 0)
+        maximum = whole_number("max_workers", max_workers, max(1, minimum))
+        processes = whole_number("processes", processes, 1)
+        port = whole_number("port", port, 0, 65535)
+        if host is not None and not (isinstance(host, str) and host):
+            raise UsageError(f"host={host!r} is not allowed. Pass an address of this machine.")
+        if importlib.util.find_spec("ray") is None:
+            raise FeedlineError("on_ray needs Ray. Run `pip install 'feedline[ray]'`.")
+        from feedline.service import ray_fleet
+        from feedline.service.scaling import Scaler
+
+        actors, node = ray_fleet.actor_class(processes, ray_options), ray_fleet.node_address()
+        with contextlib.ExitStack() as parts:
+            dispatcher = Dispatcher(Address(host or node, port))
+            parts.callback(dispatcher.close)
+            address = dispatcher.address
+            if ipaddress.ip_address(address.host).is_unspecified:
+                address = Address(node, address.port)
+            scaler = Scaler(minimum, maximum, processes)
+            fleet = ray_fleet.Fleet(dispatcher, address, actors, processes, scaler)
+            parts.callback(fleet.close)
+            fleet.start()
+            service = cls.__new__(cls)
+            service.address, service._close = str(address), _closed_at_exit(parts.pop_all())
+        return service
 
     def close(self) -> None:
         self._close()
@@ -48,3 +98,16 @@ def _stop(owner: int, worker: Worker, thread: threading.Thread, dispatcher: Disp
         worker.stop()
         thread.join()
         dispatcher.close()
+
+
+def _closed_at_exit(parts: contextlib.ExitStack) -> Callable[[], None]:
+    owner = os.getpid()
+
+    def close() -> None:
+        if os.getpid() == owner:
+            atexit.unregister(close)
+            parts.close()
+
+    # Not `weakref.finalize`, whose turn may come only after Ray has shut down.
+    atexit.register(close)
+    return close
