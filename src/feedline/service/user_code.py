@@ -7,11 +7,15 @@ such as its parsed arguments, is sent too.
 
 import argparse
 import contextlib
+import functools
 import importlib.abc
 import importlib.util
 import io
+import linecache
+import marshal
 import os
 import pickle
+import socket
 import sys
 import sysconfig
 from collections.abc import Callable, Sequence
@@ -20,41 +24,53 @@ from pathlib import Path, PosixPath
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
+from feedline.core.errors import WorkersError
+from feedline.service import editions, late_imports
+from feedline.service.editions import Edition
+
 T = TypeVar("T")
 
 _SETTING_TYPES = (PosixPath, argparse.Namespace, SimpleNamespace)
 
 
 class Module(NamedTuple):
-    path: str
-    source: bytes
+    path: str | None  # None for a folder with no __init__.py.
+    edition: Edition
     package_path: list[str] | None
     settings: dict[str, bytes]  # Its public variables that hold plain data, pickled.
 
 
-def collect() -> dict[str, Module]:
-    """The source of each imported module that is not installed, standard or Feedline's."""
-    standard = os.path.join(sysconfig.get_path("stdlib"), "")
-    found = {}
+class Modules(dict[str, Module]):
+    """With what a worker needs to judge an import by a computed name, which none could foresee."""
+
+    view: str  # Which machine's files the trainer sees.
+    search_path: list[str]
+    own_names: set[str]  # Those that the trainer's own top-level modules and packages may have.
+
+
+def collect() -> Modules:
+    """Each module that is not installed, standard or Feedline's, and is or may be imported."""
+    found = Modules()
     for name, module in sys.modules.copy().items():
-        # Not `getattr`, which would wake lazy modules.
-        attributes = object.__getattribute__(module, "__dict__") if _is_module(module) else {}
-        path = attributes.get("__file__")
+        variables = _variables(module)
+        path, folders = variables.get("__file__", ""), variables.get("__path__")
         if (
-            isinstance(path, str)
-            and path.endswith(".py")
-            and attributes.get("__name__") == name
-            and name.partition(".")[0] not in ("__main__", "feedline")
-            and not path.startswith(standard)
-            and {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
-            and os.path.isfile(path)
+            _is_own(name, path)
+            and variables.get("__name__") == name
+            and (edition := editions.imported(path, variables))
         ):
-            source, folders = Path(path).read_bytes(), attributes.get("__path__")
-            found[name] = Module(path, source, folders and [*folders], _settings(attributes))
+            found[name] = Module(path, edition, folders and [*folders], _settings(variables))
+    _add_late_imports(found)
+    found.view, found.search_path = _view(), [os.path.abspath(entry) for entry in sys.path]
+    found.own_names = {name.partition(".")[0] for name in found}
+    for folder in filter(_is_own_place, found.search_path):
+        with contextlib.suppress(OSError):
+            names = (entry.removesuffix(".py") for entry in os.listdir(folder))
+            found.own_names.update(filter(str.isidentifier, names))
     return found
 
 
-def load(modules: dict[str, Module], unpickle: Callable[[], T]) -> T:
+def load(modules: Modules, unpickle: Callable[[], T]) -> T:
     """Have imports find the trainer's modules from now on, and unpickle what refers to them."""
     sys.meta_path.insert(0, finder := _Finder(modules))
     result = unpickle()
@@ -63,6 +79,85 @@ def load(modules: dict[str, Module], unpickle: Callable[[], T]) -> T:
         _apply_settings(sys.modules[name], modules[name].settings)
     finder.is_loaded = True
     return result
+
+
+def _add_late_imports(found: Modules) -> None:
+    """Add what the modules and the script name in `import` statements, and the folders above."""
+
+    @functools.cache
+    def visit(name: str) -> list[str] | None:
+        """Returns a package's folders."""
+        parent, _, last = name.rpartition(".")
+        above = visit(parent) if parent else None
+        if name in found:
+            return found[name].package_path
+        if (parent and parent not in found) or not last.isidentifier():
+            return None
+        if name in sys.modules:
+            variables = _variables(sys.modules[name])
+            path, folders = variables.get("__file__"), variables.get("__path__")
+        elif (above or not parent) and (spec := _locate(last, above)):
+            path, folders = spec.origin, spec.submodule_search_locations
+        else:
+            return None
+        with contextlib.suppress(OSError, TypeError):
+            folders = folders and [*folders]
+            if path is None and folders and any(map(_is_own_place, folders)):
+                found[name] = Module(None, Edition(), folders, {})
+            elif path and _is_own(name, path) and name not in sys.modules:
+                found[name] = Module(path, Edition(Path(path).read_bytes()), folders, {})
+                waiting.append(name)
+        return folders if name in found else None
+
+    waiting = list(found)
+    for name in set(late_imports.in_scripts()):
+        visit(name)
+    while waiting:
+        module = found[name := waiting.pop()]
+        package = name if module.package_path is not None else name.rpartition(".")[0]
+        if module.edition.bytecode:
+            names = late_imports.in_code(marshal.loads(module.edition.bytecode), package)
+        else:
+            names = late_imports.in_source(module.edition.source or b"", package)
+        for other in (name, *names):
+            visit(other)
+
+
+def _locate(name: str, folders: list[str] | None) -> ModuleSpec | None:
+    """Imports nothing. A package's module is looked for as if it were at the top of `folders`."""
+    if spec := PathFinder.find_spec(name, folders):
+        return spec
+    if folders is None and name not in sys.stdlib_module_names:
+        with contextlib.suppress(ImportError, ValueError):
+            return importlib.util.find_spec(name)  # An editable install may bring its own finder.
+    return None
+
+
+def _is_own(name: str, path: object) -> bool:
+    return (
+        isinstance(path, str)
+        and path.endswith(".py")
+        and name.partition(".")[0] not in ("__main__", "feedline")
+        and _is_own_place(path)
+    )
+
+
+def _is_own_place(path: str) -> bool:
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
+    return not is_installed and not f"{path}{os.sep}".startswith(_standard_folder())
+
+
+@functools.cache
+def _standard_folder() -> str:
+    return os.path.join(sysconfig.get_path("stdlib"), "")
+
+
+def _view() -> str:
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return boot + os.readlink("/proc/self/ns/mnt")
+    except OSError:
+        return socket.gethostname()
 
 
 class _PlainPickler(pickle.Pickler):
@@ -90,42 +185,97 @@ def _apply_settings(module: ModuleType, settings: dict[str, bytes]) -> None:
             setattr(module, name, pickle.loads(pickled))
 
 
-def _is_module(value: object) -> bool:
-    return issubclass(type(value), ModuleType)
+def _variables(module: object) -> dict[str, Any]:
+    # Not `getattr` or `isinstance`, which would wake lazy modules.
+    is_module = issubclass(type(module), ModuleType)
+    return object.__getattribute__(module, "__dict__") if is_module else {}
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, modules: dict[str, Module]) -> None:
+    def __init__(self, modules: Modules) -> None:
         self._modules = modules
+        self._sees_trainers_files = modules.view == _view()
         self.is_loaded = False
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if module := self._modules.get(name):
-            return importlib.util.spec_from_file_location(
-                name,
-                module.path,
-                loader=_Loader(name, module, module.settings if self.is_loaded else {}),
-                submodule_search_locations=module.package_path,
-            )
-        if any(other.startswith(f"{name}.") for other in self._modules):
-            # A folder with no __init__.py, which this machine need not have.
-            return PathFinder.find_spec(name, path) or ModuleSpec(name, None, is_package=True)
-        return None
+        if (module := self._modules.get(name)) is None:
+            is_own = name.partition(".")[0] in self._modules.own_names
+            return self._unforeseen(name, path) if is_own else None
+        if module.path is None:
+            return self._folder(name, path, module.package_path)
+        loader = _Loader(
+            name, module.path, module.edition, module.settings if self.is_loaded else {}
+        )
+        return importlib.util.spec_from_file_location(
+            name, module.path, loader=loader, submodule_search_locations=module.package_path
+        )
+
+    def _unforeseen(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        if name in sys.builtin_module_names:
+            return None
+        if self._sees_trainers_files:
+            spec = PathFinder.find_spec(name, path or self._modules.search_path)
+            if spec and spec.origin is None:
+                return self._folder(name, path, spec.submodule_search_locations)
+            return spec if spec and _is_own(name, spec.origin) else None
+        if (spec := self._workers_own(name, path)) and _is_own(name, spec.origin):
+            spec.loader = _Unchecked()
+        return spec
+
+    def _folder(
+        self, name: str, path: Sequence[str] | None, folders: list[str] | None
+    ) -> ModuleSpec:
+        """A package with no code. One that is installed here may add to it, or come before it."""
+        here = self._workers_own(name, path)
+        if here and here.origin and not _is_own(name, here.origin):
+            return here
+        more = here.submodule_search_locations if here else None
+        spec = ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = list(dict.fromkeys([*(folders or ()), *(more or ())]))
+        return spec
+
+    def _workers_own(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        others = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
+        return next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+
+
+class _Unchecked(importlib.abc.Loader):
+    def exec_module(self, module: ModuleType) -> None:
+        # Not an ImportError, which code that treats the module as optional would swallow.
+        raise WorkersError(
+            f"The trainer did not send the module {module.__name__}, since no import statement "
+            f"names it, and the worker's own {module.__file__} may be stale. Import it in the "
+            "trainer before the loader starts"
+        )
 
 
 class _Loader(SourceFileLoader):
-    def __init__(self, name: str, module: Module, settings: dict[str, bytes]) -> None:
-        super().__init__(name, module.path)
-        self._source, self._settings = module.source, settings
+    def __init__(self, name: str, path: str, edition: Edition, settings: dict[str, bytes]) -> None:
+        super().__init__(name, path)
+        self._edition, self._settings = edition, settings
 
     def exec_module(self, module: ModuleType) -> None:
+        # A traceback must not quote another copy of the file.
+        lines = (self.get_source(None) or "").splitlines(keepends=True)
+        linecache.cache[self.path] = (0, None, lines, self.path)
         super().exec_module(module)
         _apply_settings(module, self._settings)
 
     def get_code(self, fullname: str | None) -> CodeType:
-        return compile(self._source, self.path, "exec", dont_inherit=True)
+        source, bytecode = self._edition
+        if source is not None:
+            return compile(source, self.path, "exec", dont_inherit=True)
+        if bytecode is None:
+            raise WorkersError(
+                f"{self.path} has changed since the trainer imported it, and the old code is gone. "
+                f"Restart the trainer, or call importlib.reload({self.name}) and build the "
+                "pipeline again"
+            )
+        code: CodeType = marshal.loads(bytecode)
+        return code
 
-    def get_source(self, fullname: str | None) -> str:
-        return importlib.util.decode_source(self._source)
+    def get_source(self, fullname: str | None) -> str | None:
+        source = self._edition.source
+        return None if source is None else importlib.util.decode_source(source)

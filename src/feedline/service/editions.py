@@ -1,0 +1,122 @@
+"""The code that a module was imported with, although its file may have been edited since.
+
+Python keeps no copy of the text. But it leaves the bytecode in `__pycache__`, and the module's
+functions show whether some code can be the one that ran.
+"""
+
+import contextlib
+import importlib.util
+import inspect
+import marshal
+import os
+import sys
+import time
+import warnings
+import zipimport
+from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+
+class Edition(NamedTuple):
+    """One of the two, or neither if the code is lost."""
+
+    source: bytes | None = None
+    bytecode: bytes | None = None
+
+
+def _start_time() -> float:
+    try:
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+    except OSError:
+        return 0.0
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+
+
+_started = _start_time()  # Now, since a forked child inherits its parent's modules.
+# So that a loader that starts hours later runs what the first did. A reload makes a new spec.
+_known: dict[str, tuple[object, Edition]] = {}
+
+
+def imported(path: str, variables: dict[str, Any]) -> Edition | None:
+    """None for a module that only claims to have a file."""
+    spec = variables.get("__spec__")
+    loader = getattr(spec, "loader", None)
+    try:
+        source = (
+            loader.get_data(path)
+            if isinstance(loader, zipimport.zipimporter)
+            else Path(path).read_bytes()
+        )
+    except OSError:
+        source = None
+    # Another loader may rewrite code, and IPython's autoreload makes it follow the file.
+    if type(loader) is not SourceFileLoader or "IPython.extensions.autoreload" in sys.modules:
+        return None if source is None else Edition(source)
+    if path not in _known or _known[path][0] is not spec:
+        if (edition := _deduce(path, source, variables)) == Edition():
+            return edition  # The user may yet put the file back.
+        _known[path] = spec, edition
+    return _known[path][1]
+
+
+def _deduce(path: str, source: bytes | None, variables: dict[str, Any]) -> Edition:
+    status = None
+    with contextlib.suppress(OSError):
+        status = os.stat(path)
+    if status and status.st_ctime < _started:
+        return Edition(source)
+    running = {_bare(code) for code in _functions(variables) if code.co_filename == path}
+    with contextlib.suppress(OSError, EOFError, ValueError):
+        if (bytecode := _outdated_bytecode(path, status)) and running <= _all(
+            marshal.loads(bytecode)
+        ):
+            return Edition(bytecode=bytecode)
+    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        if source is not None and running <= _all(compile(source, path, "exec", dont_inherit=True)):
+            return Edition(source)
+    return Edition()
+
+
+def _outdated_bytecode(path: str, status: os.stat_result | None) -> bytes | None:
+    """The import brought it up to date, if it could. So the file has been changed since."""
+    cached = Path(importlib.util.cache_from_source(path))
+    if sys.dont_write_bytecode or not os.access(cached.parent, os.W_OK):
+        return None
+    data = cached.read_bytes()
+    stamp = (int(status.st_mtime), status.st_size) if status else ()
+    is_current = data[8:16] == b"".join((n % 2**32).to_bytes(4, "little") for n in stamp)
+    is_dated = data[:8] == importlib.util.MAGIC_NUMBER + bytes(4)
+    return data[16:] if is_dated and not is_current else None
+
+
+def _functions(variables: dict[str, Any]) -> Iterator[CodeType]:
+    """Those in a module and its classes, through the usual wrappers. It wakes no lazy object."""
+    waiting, seen = list(variables.values()), {}
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen[id(value)] = value
+        if type(value) is FunctionType:
+            yield value.__code__
+        if issubclass(type(value), type):
+            if vars(value).get("__module__") == variables["__name__"]:
+                waiting += vars(value).values()
+        elif type(value) in (staticmethod, classmethod):
+            waiting.append(value.__func__)
+        elif type(value) is property:
+            waiting.append(value.fget)
+        elif callable(value):
+            waiting.append(inspect.getattr_static(value, "__wrapped__", None))
+
+
+def _all(code: CodeType) -> set[CodeType]:
+    return {_bare(code)}.union(*(_all(c) for c in code.co_consts if isinstance(c, CodeType)))
+
+
+def _bare(code: CodeType) -> CodeType:
+    """Without its place in the file, so that a new comment changes nothing."""
+    constants = tuple(_bare(c) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return code.replace(co_firstlineno=1, co_linetable=b"", co_consts=constants)
