@@ -1,44 +1,61 @@
-"""Batches as a framework's tensors, without copies."""
+"""Batches as a framework's tensors, sent to its device a step before they are needed."""
 
-import importlib
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, get_args
 
-import numpy as np
+from feedline.core.errors import UsageError, one_of
+from feedline.loader.target import Target
+from feedline.loader.to_jax import JaxTarget
+from feedline.loader.to_tensorflow import TensorFlowTarget
+from feedline.loader.to_torch import torch_target
+from feedline.pipeline.plan import Delivery
 
-from feedline.core.errors import FeedlineError, one_of
-from feedline.core.nested import like_tuple
+Framework = Literal["numpy", "torch", "jax", "tensorflow"]
 
 
-def converter(to: str) -> Callable[[Any], Any]:
-    one_of("to", to, ("numpy", "torch"))
-    if to == "numpy":
-        return lambda batch: batch
+def target(to: Framework, device: Any) -> Target:
+    one_of("to", to, get_args(Framework))
+    if to == "torch":
+        return torch_target(device)
+    if to == "jax":
+        return JaxTarget(device)
+    if to == "tensorflow":
+        return TensorFlowTarget(device)
+    if device is not None:
+        raise UsageError(
+            f"device={device!r} needs a framework, since NumPy has no devices. Pass to='torch', "
+            "to='jax' or to='tensorflow' too."
+        )
+    return Target()
+
+
+def sent(target: Target, world_size: int, delivery: Delivery) -> Delivery:
+    """With an `Arrival` in place of the batch. A batch that cannot be sent fails on arrival."""
     try:
-        torch = importlib.import_module("torch")
-    except ImportError as error:
-        raise FeedlineError(
-            f"to='torch' needs PyTorch, which cannot be imported ({error}). Install torch, or "
-            "use to='numpy'."
-        ) from error
-
-    def to_tensor(array: Any) -> Any:
-        try:
-            return torch.from_numpy(array)
-        except TypeError:
-            raise FeedlineError(
-                f"torch has no type for an array of {array.dtype}. Convert it with map."
-            ) from None
-
-    return lambda batch: _each_array(batch, to_tensor)
+        return delivery._replace(value=target.send(delivery.value, world_size))
+    except Exception as error:
+        return delivery._replace(value=functools.partial(_raise, error))
 
 
-def _each_array(value: Any, convert: Callable[[Any], Any]) -> Any:
-    if isinstance(value, np.ndarray):
-        return convert(value)
-    if isinstance(value, dict):
-        return {name: _each_array(item, convert) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_each_array(item, convert) for item in value]
-        return like_tuple(value, items) if isinstance(value, tuple) else items
-    return value
+def one_ahead(feed: Iterator[Delivery], failed: Callable[[], None]) -> Iterator[Delivery]:
+    """Draw each step before the one in front of it is handed over, but keep its error till then.
+
+    This has no thread, since drawing can run users' functions, which seed the global generators.
+    It stops at an epoch's end, so that the last batch never waits for an epoch that may not come.
+    """
+    for current in feed:
+        while current.after.samples:
+            try:
+                following = next(feed)
+            except Exception:
+                failed()
+                yield current
+                raise
+            yield current
+            current = following
+        yield current
+
+
+def _raise(error: Exception) -> None:
+    raise error

@@ -1,10 +1,11 @@
 """`Loader`: a position in a pipeline, and the rules by which it moves."""
 
 import contextlib
+import functools
 import logging
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Literal, Self
 
@@ -32,7 +33,8 @@ class Loader:
     they are made. `workers` is a number of local processes (by default this rank's share of the
     cores; 0 is the calling thread), and `service` a dispatcher's address to use instead, waited
     for during `service_timeout` seconds. `rank` and `world_size` default to those of torch, JAX
-    or the environment. Nothing starts until the loader is first used.
+    or the environment. Nothing starts until the loader is first used. `to` names the framework
+    whose tensors come, and `device` one of its devices, or a JAX sharding, to prefetch them to.
 
     `on_error` can "replace" or "mask" up to `max_errors` different bad samples. `uneven` lets the
     ranks of a finite stream take different numbers of steps. Unless `ordered`, batches come as
@@ -54,7 +56,8 @@ class Loader:
         max_errors: int | None = 100,
         ordered: bool = True,
         uneven: bool = False,
-        to: Literal["numpy", "torch"] = "numpy",
+        to: frameworks.Framework = "numpy",
+        device: Any = None,
         service_timeout: float | None = None,
         sample_timeout: float | None = None,
         mode: Literal["distributed_epoch", "parallel_epochs"] = "distributed_epoch",
@@ -84,7 +87,7 @@ class Loader:
         self._passes = self._given_passes = (
             None if passes is None else whole_number("passes", passes, 1)
         )
-        self._convert = frameworks.converter(to)
+        self._target, self._prefetches = frameworks.target(to, device), device is not None
         self._ranks: Ranks | None = self._given_ranks
         self._plan: Plan | None = None
         self._position = self._epoch_start = Position(0, 0)
@@ -152,7 +155,7 @@ class Loader:
         plan, epoch = self._planned(), whole_number("epoch", epoch, 0, MAX_EPOCH)
         step = whole_number("step", step, 0, plan.last_step())
         with self._turn, self._running() as workers:
-            return self._handed_over(plan.step_at(workers, step, epoch))
+            return self._handed_over(self._sender()(plan.step_at(workers, step, epoch)))
 
     def state_dict(self) -> dict[str, Any]:
         """What the trainer has taken so far, as small JSON. Only a stream's differs by rank."""
@@ -196,7 +199,7 @@ class Loader:
         with self._running() as workers:
             if feed is None:
                 workers.clear()
-                feed = plan.feed(workers, self._position)
+                feed = self._new_feed(plan, workers)
             delivery = next(feed)
         batch = self._handed_over(delivery)
         self._move_to(delivery.after)
@@ -205,9 +208,17 @@ class Loader:
             raise StopIteration
         return batch
 
-    def _handed_over(self, delivery: Delivery) -> Any:
-        self._policy.report(delivery.faults)
-        return self._convert(delivery.value)
+    def _new_feed(self, plan: Plan, workers: Workers) -> Iterator[Delivery]:
+        # The feed must not refer to the loader, or one that is dropped would keep its workers.
+        feed = map(self._sender(), plan.feed(workers, self._position))
+        return frameworks.one_ahead(feed, self._runner.stop) if self._prefetches else feed
+
+    def _sender(self) -> Callable[[Delivery], Delivery]:
+        return functools.partial(frameworks.sent, self._target, self._resolved_ranks().world_size)
+
+    def _handed_over(self, sent: Delivery) -> Any:
+        self._policy.report(sent.faults)
+        return sent.value()
 
     def _start_of(self, epoch: int) -> Position:
         # A stream's epoch may begin at cursors, which only a replay could find again.
