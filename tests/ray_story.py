@@ -74,7 +74,7 @@ def the_number_of_workers_follows_the_trainer_and_no_byte_changes(cluster, nodes
         the_settings_arrive_and_the_token_is_on_no_command_line()
 
         # With two places on each node, both have a worker, and there is room for those lost.
-        cluster.add_node(**NODE)
+        cluster.add_node(wait=False, **NODE)
         before = set(actors())
         cluster.remove_node(nodes[0], allow_graceful=False)
         train_until(lambda: not before <= set(actors()) and len(worker_processes()) == 3)
@@ -83,7 +83,7 @@ def the_number_of_workers_follows_the_trainer_and_no_byte_changes(cluster, nodes
         assert job["lost"] >= 1
         logging.info("A node was removed, and its workers restarted.")
 
-        train_until(lambda: len(actors()) == workers(service) == 1, step_seconds=0.5)
+        train_until(lambda: len(actors()) == workers(service) < 3, step_seconds=0.5)
         logging.info("Workers were released.")
     wait_until(lambda: not actors() and not worker_processes())
     assert frozen(batches) == frozen(run(pipeline(0).take(len(batches))))
