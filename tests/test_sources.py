@@ -53,14 +53,14 @@ def test_an_empty_shard_among_others_is_reported(tmp_path, caplog):
 def test_a_second_start_scans_nothing_and_a_damaged_index_is_rebuilt(tmp_path, monkeypatch):
     monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / "cache"))
     shard = labelled(tmp_path / "s.tar", range(5))
-    assert labels(shard, workers=1) == list(range(5))
+    assert labels(shard) == list(range(5))
     (index,) = (tmp_path / "cache" / "indexes").iterdir()
     original, inode = index.read_bytes(), index.stat().st_ino
     assert labels(shard, workers=1) == list(range(5))
     assert index.stat().st_ino == inode
     for damaged in (b"", original[:-9], original[:-90] + b"\xff" + original[-89:]):
         index.write_bytes(damaged)
-        assert labels(shard, workers=1) == list(range(5))
+        assert labels(shard) == list(range(5))
         assert index.read_bytes() == original
 
 
@@ -73,9 +73,10 @@ def test_an_unusable_cache_costs_only_a_warning(tmp_path, monkeypatch, caplog):
 
 def test_a_shard_that_changes_under_a_loader_is_refused(tmp_path, anywhere):
     shard = write_tar(tmp_path / "s.tar", {"a.cls": b"1"})
+    os.utime(shard, (1, 1))
     with fl.Loader(fl.webdataset(shard), **anywhere) as loader:
         assert loader.batch_at(0)["cls"] == 1
-        os.utime(shard, (1, 1))
+        os.link(shard, tmp_path / "backup")
         assert loader.batch_at(0)["cls"] == 1
         write_tar(shard, {"a.cls": b"2"})
         os.utime(shard, (1, 1))

@@ -191,7 +191,7 @@ def test_objects_batch_by_their_keys(tmp_path):
     assert frozen(run(fl.jsonl(tmp_path).batch(2))) == frozen([expected])
 
 
-@pytest.mark.parametrize(("form", "line", "width"), [(TEXT, b"a\n", 4), (JSON, b"{}\n\n", 8)])
+@pytest.mark.parametrize(("form", "line", "width"), [(TEXT, b"a\n", 5), (JSON, b"{}\n\n", 9)])
 def test_ten_million_lines_take_a_few_bytes_each(form, line, width):
     file = io.BytesIO(line * 10**7)
     tracemalloc.start()

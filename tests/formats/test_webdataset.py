@@ -285,11 +285,37 @@ def test_a_key_may_repeat_in_another_shard_and_a_duplicate_follows_the_error_pol
     assert batch["cls"][:2].tolist() == [1, 2]
 
 
-def test_an_unsorted_tar_is_reported(tmp_path, caplog):
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_unsorted_tar_is_reported(tmp_path, caplog, stream):
     shard = write_tar(tmp_path / "s.tar", dict.fromkeys(["a.jpg", "b.jpg", "a.cls", "b.cls"], b"1"))
     with pytest.raises(fl.FeedlineError, match="--sort=name"):
-        run(fl.webdataset(shard, fields=["jpg", "cls"]))
-    assert "2 keys come back" in caplog.text
+        run(fl.webdataset(shard, fields=["jpg", "cls"], stream=stream))
+    assert caplog.text.count("keys come back") == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_symbolic_links_are_not_lost_in_silence(tmp_path, caplog, stream):
+    link = tarfile.TarInfo("b.cls")
+    link.type, link.linkname = tarfile.SYMTYPE, "../blobs/b"
+    (shard := tmp_path / "s.tar").write_bytes(labelled([1])[:1024] + link.tobuf() + bytes(1024))
+    assert len(run(fl.webdataset(shard, stream=stream))) == 1
+    assert "--dereference" in caplog.text
+
+
+def test_litter_that_was_packed_is_no_sample():
+    litter = ["d/Thumbs.db", "d/.ipynb_checkpoints/a-checkpoint.cls", "@eaDir/a.jpg/THUMB.jpg"]
+    data = packed(dict.fromkeys([".d/a.cls", *litter, ".d/a.id"], b"1"))
+    assert samples(SHARDS, data) == [{"__key__": ".d/a", "cls": 1, "id": 1}]
+
+
+def test_a_headers_checksum_may_be_signed_or_large():
+    name = "\udcff" * 155 + "/" + "\udcff" * 96
+    member = tarfile.TarInfo(f"{name}.bin")
+    member.uname = "\udcff" * 32
+    header = bytearray(member.tobuf(tarfile.USTAR_FORMAT))
+    for checksum in tarfile.calc_chksums(header):
+        header[148:156] = b"%06o\0 " % checksum
+        assert samples(SHARDS, bytes(header) + bytes(1024)) == [{"__key__": name, "bin": b""}]
 
 
 @pytest.mark.parametrize(

@@ -183,11 +183,11 @@ def test_mistakes_are_refused_when_built(arguments, message):
 
 
 @pytest.mark.parametrize("batch", [2, 200])
-def test_a_file_that_shrinks_is_refused_and_one_that_is_touched_is_not(tmp_path, batch):
+def test_a_file_that_shrinks_is_refused_and_one_with_a_new_mode_is_not(tmp_path, batch):
     path = tokens(tmp_path / "a", range(60_000))
     with fl.Loader(fl.byte_windows(path, 4, "uint16").batch(batch), workers=0) as loader:
         first = loader.batch_at(0)
-        os.utime(path, (1, 1))
+        os.chmod(path, 0o600)
         assert frozen(loader.batch_at(0)) == frozen(first)
         os.truncate(path, 100)
         with pytest.raises(fl.FeedlineError, match="a is not what it was"):
@@ -201,3 +201,12 @@ def test_few_of_many_files_stay_open(tmp_path):
     with fl.Loader(fl.byte_windows(tmp_path, 2, "uint16").batch(10_000), workers=0) as loader:
         assert len(np.unique(next(iter(loader))["tokens"])) == 100
         assert psutil.Process().num_fds() <= before + 16
+
+
+def test_a_folder_of_text_and_its_tokens_is_doubted(tmp_path, caplog):
+    tokens(tmp_path / "all.bin", range(8))
+    (tmp_path / "input.txt").write_text("text")
+    len(fl.byte_windows(tmp_path / "*.bin", 2, "uint16"))
+    assert not caplog.messages
+    len(fl.byte_windows(tmp_path, 2, "uint16"))
+    assert "reads both text" in caplog.text

@@ -170,3 +170,10 @@ def test_piped_output_is_plain_in_any_encoding(tmp_path):
     said = process.communicate()[0]
     assert process.returncode == 0
     assert "'\\xe9'" in said and "\x1b" not in said
+
+
+def test_commands_do_not_print_a_urls_signature(tmp_path, publish, command):
+    (path := tmp_path / "a.txt").write_text("1\n")
+    url = f"{publish('http', path)}?token=hush"
+    assert "hush" not in command("inspect", url)
+    assert "hush" not in command("index", url, "-o", tmp_path / "index", "--workers", 0)

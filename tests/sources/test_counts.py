@@ -49,7 +49,7 @@ def test_a_counted_file_that_changes_is_refused(tmp_path):
     paths = tfds_folder(tmp_path, [3, 4])
     with fl.Loader(fl.tfrecord(paths), workers=0) as loader:
         assert len(loader) == 7
-        paths[0].touch()
+        paths[0].chmod(0o600)
         write_tfrecord(paths[1], [9, 9, 9, 9])
         assert loader.batch_at(0) == {"id": 0}
         with pytest.raises(fl.FeedlineError, match="00001-of-00002 is not what it was"):

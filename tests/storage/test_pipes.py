@@ -44,3 +44,10 @@ def test_closing_early_ends_every_process_without_an_error():
     with open_file("pipe:trap '' TERM; sleep 999 & echo $! $$; wait") as file:
         processes = [psutil.Process(int(number)) for number in file.readline().split()]
     wait_until(lambda: not any(map(is_alive, processes)))
+
+
+@pytest.mark.parametrize("words", ["sshpass -p hush ssh", r"-H Authorization:\ Bearer\ hush"])
+def test_a_failed_command_is_named_without_its_password(words):
+    with open_file(f"pipe:false {words}") as file, pytest.raises(fl.FeedlineError) as raised:
+        file.read()
+    assert "status 1" in str(raised.value) and "hush" not in str(raised.value)

@@ -23,6 +23,7 @@ class Format(abc.ABC):
 
     name: ClassVar[str]  # Indexes are kept under it, so no option may change an index.
     suffixes: ClassVar[tuple[str, ...]]  # Of the files that a folder stands for, as in `walk`.
+    digests_everything: ClassVar[bool] = True  # Whether equal digests show equal records.
 
     @abc.abstractmethod
     def compression(self, head: bytes) -> str | None:
@@ -35,15 +36,22 @@ class Format(abc.ABC):
         The table has "count", one int64, and "digest", 16 uint8 that depend on contents alone.
         """
 
-    @abc.abstractmethod
     def ranges(self, table: Table, numbers: Sequence[int]) -> list[tuple[int, int]]:
-        """The offsets and sizes to read for these records, which may repeat, in any order."""
+        """The offsets and sizes to read for these records, which may repeat, in any order.
+
+        By default records lie end to end, and the table's "bounds" has their starts and the end.
+        """
+        bound = table["bounds"].item
+        return [(bound(number), bound(number + 1) - bound(number)) for number in numbers]
 
     @abc.abstractmethod
     def cut(
         self, table: Table, numbers: Sequence[int], chunks: Sequence[bytes], path: str
     ) -> list[Any]:
-        """Those records, from the bytes of those ranges. Bytes that do not fit are refused."""
+        """Those records, from the bytes of those ranges. Bytes that do not fit are refused.
+
+        An index may be shared with a copy that was never scanned, so it holds a check of each.
+        """
 
     @abc.abstractmethod
     def records(self, file: BinaryIO, path: str) -> Iterator[Any]:

@@ -10,12 +10,12 @@ from feedline.core.errors import FeedlineError
 from feedline.core.nested import NUMERIC_KINDS
 from feedline.formats import npy
 from feedline.formats.refusals import wrong_kind
-from feedline.storage.compression import detect, unpacked
+from feedline.storage.compression import SUFFIXES, detect, unpacked
 
 DType = np.dtype[Any]
 
 TRIAL_BYTES = 160 * 1024  # More than a block of zstd.
-_PACKED_SUFFIXES = (".gz", ".tgz", ".zst", ".zstd", ".bz2", ".xz")
+_PACKED_SUFFIXES = (*SUFFIXES, ".tgz")
 _ARCHIVE_SUFFIXES = (".npz", ".zip", ".pt", ".pth")
 
 log = logging.getLogger("feedline")

@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from feedline.core.errors import FeedlineError, SampleError
-from feedline.formats.lines import COMPRESSED, TextLines, decode_line
+from feedline.formats.lines import TextLines, decode_line
 from feedline.formats.refusals import wrong_kind
+from feedline.storage.compression import SUFFIXES, with_compressed
 
 _ARRAY = re.compile(rb"\[\s*([{\[\]\"\d]|$)")
 _decode = msgspec.json.Decoder().decode
@@ -18,8 +19,8 @@ class JsonLines(TextLines):
     name = "jsonl"
     # A plain `.json` in a folder is more often a description of the data than a part of it.
     suffixes = (
-        *(stem + end for stem in (".jsonl", ".ndjson", ".jsonlines") for end in ("", *COMPRESSED)),
-        *(".json" + end for end in COMPRESSED),
+        *with_compressed(".jsonl", ".ndjson", ".jsonlines"),
+        *(".json" + end for end in SUFFIXES),
         *("part-*.json", "*-of-*[0-9].json"),
     )
     skips_blanks = True

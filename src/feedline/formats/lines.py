@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, ClassVar
 
@@ -13,11 +14,10 @@ from feedline.core.nested import Columns, each_row
 from feedline.formats.base import Format, index_table
 from feedline.formats.cursor import Cursor
 from feedline.formats.refusals import misfit, recognise, wrong_kind
-from feedline.storage.compression import detect
+from feedline.storage.compression import detect, with_compressed
 from feedline.storage.tables import Table
 
 BOM = codecs.BOM_UTF8
-COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 _HEAD = 1 << 16
 _SCAN_BLOCK = 1 << 20
 _MAX_LINE = 1 << 30
@@ -34,7 +34,7 @@ Record = tuple[int, bytes]  # Its line's number, from 1, and the line without it
 
 class TextLines(Format):
     name = "text"
-    suffixes = tuple(stem + end for stem in (".txt", ".text") for end in ("", *COMPRESSED))
+    suffixes = with_compressed(".txt", ".text")
     skips_blanks: ClassVar[bool] = False
 
     def compression(self, head: bytes) -> str | None:
@@ -45,6 +45,7 @@ class TextLines(Format):
         """A record's bounds take in the blank lines after it, if those are skipped."""
         digest, seen, end = hashlib.sha256(), 0, 0
         bounds: list[Array] = []
+        sums: list[Array] = [np.empty(0, np.uint8)]
         # Line numbers are kept from the first blank line on. Until then they are the records'.
         lines: list[Array] = [np.empty(0, np.uint32)]
         for offset, block in self._blocks(file, path, _SCAN_BLOCK):
@@ -52,34 +53,33 @@ class TextLines(Format):
             breaks = np.flatnonzero(np.frombuffer(block, np.uint8)[:-1] == ord("\n"))
             starts = np.concatenate(([0], breaks + 1))
             first, seen, end = seen + 1, seen + len(starts), offset + len(block)
+            line_sums = _sums(block, starts)
             if self.skips_blanks:
                 filled = _filled_lines(block, starts)
                 if len(lines) > 1 or len(filled) < len(starts):
                     lines.append(_narrow(filled + first, seen))
-                    starts = starts[filled]
+                    starts, line_sums = starts[filled], line_sums[filled]
+            sums.append(line_sums)
             bounds.append(_narrow(starts + offset, end))
         joined = np.concatenate([*bounds, _narrow(np.array([end]), end)])
         bounds.clear()
-        return index_table(
-            len(joined) - 1, digest.digest(), bounds=joined, last_lines=np.concatenate(lines)
-        )
-
-    def ranges(self, table: Table, numbers: Sequence[int]) -> list[tuple[int, int]]:
-        bound = table["bounds"].item
-        return [(bound(number), bound(number + 1) - bound(number)) for number in numbers]
+        more = {"last_lines": np.concatenate(lines), "sums": np.concatenate(sums)}
+        return index_table(len(joined) - 1, digest.digest(), bounds=joined, **more)
 
     def cut(
         self, table: Table, numbers: Sequence[int], chunks: Sequence[bytes], path: str
     ) -> list[Record]:
         count, lines = table["count"].item(), table["last_lines"]
         unnumbered = count - len(lines)
-        records = []
+        records, wanted_sum = [], table["sums"].item
         for number, (offset, size), chunk in zip(
             numbers, self.ranges(table, numbers), chunks, strict=True
         ):
             line, ending, rest = chunk.partition(b"\n")
             has_more = bool(rest) and not (self.skips_blanks and _is_blank(rest))
             if len(chunk) != size or has_more or not (ending or number == count - 1):
+                raise misfit(path, offset)
+            if _sum(chunk[: len(line) + 1]) != wanted_sum(number):
                 raise misfit(path, offset)
             place = number + 1 if number < unnumbered else lines.item(number - unnumbered)
             records.append((place, line))
@@ -172,6 +172,17 @@ def _filled_lines(block: bytes, starts: Array) -> Array:
     is_text[list(_SPACE)] = False
     octets = np.frombuffer(block.replace(BOM, b" " * len(BOM)), np.uint8)
     return np.flatnonzero(np.logical_or.reduceat(is_text[octets], starts))
+
+
+def _sums(block: bytes, starts: Array) -> Array:
+    """Each line's bytes added up in one. Unlike a CRC, that takes no call for each line."""
+    return np.add.reduceat(np.frombuffer(block, np.uint8), starts, dtype=np.uint8)
+
+
+def _sum(line: bytes) -> int:
+    if len(line) <= 256:  # Adler's low half is one more than the sum, until that reaches 65,520.
+        return zlib.adler32(line) - 1 & 255
+    return int(np.add.reduce(np.frombuffer(line, np.uint8), dtype=np.uint8))
 
 
 def _narrow(numbers: Array, limit: int) -> Array:

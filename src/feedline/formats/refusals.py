@@ -44,5 +44,5 @@ def cut_short(path: str, length: int, where: str) -> FeedlineError:
 def misfit(path: str, offset: int) -> FeedlineError:
     return FeedlineError(
         f"{path} is not what it was when it was indexed: the bytes at {offset:,} do not fit. "
-        "Restore the file, or index it again."
+        "Restore the file, or write its index again."
     )

@@ -4,12 +4,14 @@ Python's `tarfile` takes a cut or damaged header for the archive's end, which wo
 silence, and it is several times slower than a scan needs to be.
 """
 
+import zlib
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from feedline.core.errors import FeedlineError
 from feedline.formats.cursor import Cursor
 from feedline.formats.refusals import cut_short, recognise, wrong_kind
+from feedline.storage.doubts import warn_once
 
 BLOCK = 512
 _EMPTY_BLOCK = bytes(BLOCK)
@@ -28,11 +30,7 @@ class Member(NamedTuple):
     data: bytes  # At least as much of its start as was wanted.
 
 
-class _Entry(NamedTuple):
-    name: bytes
-    size: int
-    kind: bytes
-    target: bytes  # Of a hard link.
+_Entry = tuple[bytes, int, bytes, bytes]  # Its name, size and kind, and a hard link's target.
 
 
 def is_header(block: bytes) -> bool:
@@ -51,21 +49,28 @@ def files(
     Hard links, as deduplicated sets have, may point to the first `remembered` files.
     """
     cursor = Cursor(file)
-    earlier: dict[bytes, Member | None] = {}
+    earlier: dict[bytes, tuple[int, int, bytes] | None] = {}  # As in a `Member`.
     while entry := _next_entry(cursor, path):
         name, size, kind, target = entry
         start, member = cursor.offset, None
         if kind in _REGULAR and not name.endswith(b"/"):
-            data = cursor.read(int(min(size, max(wanted(name), BLOCK))))
+            data = cursor.read(size if size <= BLOCK else int(min(size, max(wanted(name), BLOCK))))
             member = Member(name, start, size, data)
             if len(earlier) < remembered:
                 # What cannot be read again is kept, if it is small.
                 is_kept = not cursor.seekable and len(data) <= BLOCK
-                earlier[name] = member if is_kept else Member(name, start, size, b"")
-        elif kind == _SYMBOLIC_LINK and len(earlier) < remembered:
-            earlier[name] = None
+                earlier[name] = (start, size, data if is_kept else b"")
+        elif kind == _SYMBOLIC_LINK:
+            if wanted(name):
+                warn_once(
+                    f"{path} holds symbolic links, which are passed over. If they are samples, "
+                    "pack it again with `tar --dereference`."
+                )
+            if len(earlier) < remembered:
+                earlier[name] = None
         elif kind == _HARD_LINK and (target not in earlier or earlier[target]):
-            member = _linked(cursor, path, entry, earlier.get(target), wanted(name))
+            found = earlier.get(target)
+            member = _linked(cursor, path, entry, found and Member(name, *found), wanted(name))
         if not cursor.skip(start + size + -size % BLOCK - cursor.offset):
             raise cut_short(path, cursor.offset, f"inside {_shown(name)}")
         if member:
@@ -75,16 +80,17 @@ def files(
 def _linked(
     cursor: Cursor, path: str, link: _Entry, target: Member | None, wanted: float
 ) -> Member:
+    name, _, _, target_name = link
     if not wanted:
-        return Member(link.name, 0, 0, b"")
+        return Member(name, 0, 0, b"")
     if target:
         size = int(min(target.size, wanted))
         if len(target.data) >= size:
-            return target._replace(name=link.name, data=target.data[:size])
+            return target._replace(data=target.data[:size])
         if cursor.seekable:
-            return target._replace(name=link.name, data=cursor.read_back(target.offset, size))
+            return target._replace(data=cursor.read_back(target.offset, size))
     raise FeedlineError(
-        f"In {path}, {_shown(link.name)} is a hard link to {_shown(link.target)}, which is absent "
+        f"In {path}, {_shown(name)} is a hard link to {_shown(target_name)}, which is absent "
         "or has gone by in a stream. Read the file without stream=, or pack it again with "
         "`tar --hard-dereference`."
     )
@@ -110,6 +116,8 @@ def _next_entry(cursor: Cursor, path: str) -> _Entry | None:
         zeros = 0
         try:
             name, size, kind = _parse_header(header)
+            if kind in _REGULAR and not overrides:  # As nearly all are.
+                return name, size, kind, b""
             if kind not in b"LKxg":
                 name = overrides.get(b"path", name)
                 size = 0 if kind in _WITHOUT_DATA else _unsigned(overrides.get(b"size", size))
@@ -126,20 +134,29 @@ def _next_entry(cursor: Cursor, path: str) -> _Entry | None:
         if kind == b"S" or any(key.startswith(b"GNU.sparse") for key in overrides):
             raise FeedlineError(f"{path} holds sparse files. Pack it again without --sparse.")
         target = _link_target(header, overrides) if kind == _HARD_LINK else b""
-        return _Entry(name, size, kind, target)
+        return name, size, kind, target
     if zeros < BLOCK:
         raise cut_short(path, cursor.offset, "with no end-of-archive mark")
     return None
 
 
 def _parse_header(header: bytes) -> tuple[bytes, int, bytes]:
-    # The checksum counts its own eight bytes as spaces.
-    if len(header) < BLOCK or _number(header[148:156]) != sum(header) - sum(header[148:156]) + 256:
+    if len(header) < BLOCK:
+        raise ValueError
+    # The checksum counts its own eight bytes as spaces. Adler's low half is a quick sum, plus one.
+    field = header[148:156]
+    stated = _number(field) + sum(field) - 256
+    if (stated + 1) % 65521 != zlib.adler32(header) & 0xFFFF and stated != _signed_sum(header):
         raise ValueError
     name = header[:100].partition(b"\0")[0]
     if header[257:263] == b"ustar\0" and header[345]:
         name = header[345:500].partition(b"\0")[0] + b"/" + name
     return name, _number(header[124:136]), header[156:157]
+
+
+def _signed_sum(header: bytes) -> int:
+    """Some archivers take the bytes of a name that is not ASCII for negative numbers."""
+    return sum(memoryview(header).cast("b"))
 
 
 def _link_target(header: bytes, overrides: dict[bytes, bytes]) -> bytes:
@@ -149,7 +166,9 @@ def _link_target(header: bytes, overrides: dict[bytes, bytes]) -> bytes:
 def _number(field: bytes) -> int:
     if field[0] == 0x80:  # GNU's binary form, for sizes of 8 GiB and more.
         return int.from_bytes(field[1:], "big")
-    return _unsigned(int(field.partition(b"\0")[0].strip() or b"0", 8))
+    if (number := int(field.partition(b"\0")[0].strip() or b"0", 8)) < 0:
+        raise ValueError
+    return number
 
 
 def _unsigned(value: bytes | int) -> int:

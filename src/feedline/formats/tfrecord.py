@@ -46,29 +46,37 @@ class TFRecords(Format):
 
     def compression(self, head: bytes) -> str | None:
         # A plain file starts with a length, which can look like any magic number.
-        if _length(head[: _HEADER.size]) is not None:
+        if is_record(head):
             return None
         return detect(head, ("gzip", "zlib", "zstd", "bzip2", "xz"))
 
     def index(self, file: BinaryIO, path: str) -> Table:
         cursor, digest, bounds = Cursor(file), hashlib.sha256(), array.array("q", [0])
+        checks = bytearray()  # The first byte of each record's own checksum.
         while (size := _next_length(cursor, path)) is not None:
             cursor.skip(size)
-            digest.update(b"%d %b" % (size, _read_checksum(cursor, bounds[-1], path)))
+            checksum = _read_checksum(cursor, bounds[-1], path)
+            digest.update(b"%d %b" % (size, checksum))
+            checks.append(checksum[0])
             bounds.append(cursor.offset)
-        return index_table(len(bounds) - 1, digest.digest(), bounds=np.frombuffer(bounds, np.int64))
-
-    def ranges(self, table: Table, numbers: Sequence[int]) -> list[tuple[int, int]]:
-        bound = table["bounds"].item
-        return [(bound(number), bound(number + 1) - bound(number)) for number in numbers]
+        return index_table(
+            len(checks),
+            digest.digest(),
+            bounds=np.frombuffer(bounds, np.int64),
+            checks=np.frombuffer(checks, np.uint8),
+        )
 
     def cut(
         self, table: Table, numbers: Sequence[int], chunks: Sequence[bytes], path: str
     ) -> list[Record]:
-        records = []
-        for (offset, size), chunk in zip(self.ranges(table, numbers), chunks, strict=True):
+        records, checks = [], table.get("checks")  # DALI's offsets come with none.
+        for number, (offset, size), chunk in zip(
+            numbers, self.ranges(table, numbers), chunks, strict=True
+        ):
             data = chunk[_HEADER.size : -_CHECKSUM]
             if len(chunk) != size or _length(chunk[: _HEADER.size]) != len(data):
+                raise misfit(path, offset)
+            if checks is not None and chunk[-_CHECKSUM] != checks.item(number):
                 raise misfit(path, offset)
             records.append((offset, data, chunk[-_CHECKSUM:]))
         return records
@@ -92,6 +100,10 @@ class TFRecords(Format):
                 "the record's data does not match its checksum. Copy or write the file again."
             )
         return {"record": data} if self.raw else parse_example(data, self.selection, self.ragged)
+
+
+def is_record(head: bytes) -> bool:
+    return _length(head[: _HEADER.size]) is not None
 
 
 def _masked_crc(data: bytes) -> int:

@@ -1,13 +1,14 @@
 """WebDataset's conventions: adjacent files of a tar that share a key are one sample."""
 
 import array
+import functools
 import hashlib
 import itertools
-import logging
 import math
 import os
+import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -17,31 +18,25 @@ from feedline.formats import tar
 from feedline.formats.base import Format, index_table
 from feedline.formats.decoders import decode_field
 from feedline.formats.refusals import misfit
-from feedline.storage.compression import detect
+from feedline.storage.compression import detect, with_compressed
+from feedline.storage.doubts import warn_once
 from feedline.storage.tables import Table, pack_names, unpack_name
 
 KEY, URL = "__key__", "__url__"
-_LINK_TARGETS = 1 << 16  # A stream may be endless, so it remembers only this many files.
-
-log = logging.getLogger("feedline")
+_REMEMBERED = 1 << 16  # A stream may be endless, so it remembers only this many files and keys.
+# What systems and tools leave in a folder that is then packed.
+_LITTER_FILES = (b"Thumbs.db", b"desktop.ini")
+_LITTER_FOLDERS = frozenset({b".ipynb_checkpoints", b"@eaDir"})
 
 Selection = Mapping[str, tuple[str, ...]]  # For each name, the fields that may supply it.
 # Its key; its shard, if that is wanted; every field that it has; and the data of those in use.
 Record = tuple[bytes, bytes, list[str], dict[str, bytes]]
 
 
-class _File(NamedTuple):
-    key: bytes
-    field: str
-    member: tar.Member
-
-
 class Shards(Format):
     name = "webdataset"
-    suffixes = (
-        *(".tar", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tar.zstd"),
-        *(".tgz", ".tbz", ".tbz2", ".txz", ".tzst"),
-    )
+    suffixes = (*with_compressed(".tar"), ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
+    digests_everything = False  # A scan reads only the first block of each file.
 
     def __init__(self, selection: Selection | None = None) -> None:
         self._selection = selection
@@ -54,25 +49,24 @@ class Shards(Format):
     def index(self, file: BinaryIO, path: str) -> Table:
         keys: list[bytes] = []
         fields: dict[str, int] = {}
-        firsts, offsets, sizes, numbers = (array.array(code) for code in "qqqi")
+        firsts, offsets, sizes, numbers, checks = (array.array(code) for code in "qqqiI")
         digest = hashlib.sha256()
-        for key, field, member in self._named(tar.files(file, path, lambda name: tar.BLOCK)):
+        for name, offset, size, start in tar.files(file, path, lambda name: tar.BLOCK):
+            if not (parts := self.split(name)):
+                continue
+            key, field = parts
             if not keys or key != keys[-1]:
                 keys.append(key)
                 firsts.append(len(offsets))
-            offsets.append(member.offset)
-            sizes.append(member.size)
+            offsets.append(offset)
+            sizes.append(size)
             numbers.append(fields.setdefault(field, len(fields)))
             # The first block is read with the header, and tells a relabelled set from the original.
-            digest.update(b"%b\0%d\0%b" % (member.name, member.size, member.data))
+            digest.update(b"%b\0%d\0%b" % (name, size, start))
+            checks.append(zlib.crc32(start))
         firsts.append(len(offsets))
-        if returning := len(keys) - len(set(keys)):
-            log.warning(
-                "In %s, %d keys come back after other keys, and start new samples. If a sample's "
-                "files lie apart, pack the shard again with `tar --sort=name`.",
-                path,
-                returning,
-            )
+        if len(set(keys)) < len(keys):
+            _warn_of_returning_keys(path)
         key_text, key_bounds = pack_names(keys)
         field_text, field_bounds = pack_names([field.encode() for field in fields])
         return index_table(
@@ -86,21 +80,25 @@ class Shards(Format):
             offsets=np.array(offsets, "<i8"),
             sizes=np.array(sizes, "<i8"),
             fields=np.array(numbers, "<i4"),
+            checks=np.array(checks, "<u4"),
         )
 
     def ranges(self, table: Table, numbers: Sequence[int]) -> list[tuple[int, int]]:
-        return [span for _, spans in self._layouts(table, numbers) for span in spans.values()]
+        offset, size = table["offsets"].item, table["sizes"].item
+        layouts = self._layouts(table, numbers)
+        return [(offset(row), size(row)) for _, used in layouts for row in used.values()]
 
     def cut(
         self, table: Table, numbers: Sequence[int], chunks: Sequence[bytes], path: str
     ) -> list[Record]:
         records, unused, url = [], iter(chunks), self._url(path)
-        for number, (fields, spans) in zip(numbers, self._layouts(table, numbers), strict=True):
+        size, check = table["sizes"].item, table["checks"].item
+        for number, (fields, used) in zip(numbers, self._layouts(table, numbers), strict=True):
             data = {}
-            for field, (offset, size) in spans.items():
-                data[field] = next(unused)
-                if len(data[field]) != size:
-                    raise misfit(path, offset)
+            for field, row in used.items():
+                data[field] = chunk = next(unused)
+                if len(chunk) != size(row) or zlib.crc32(chunk[: tar.BLOCK]) != check(row):
+                    raise misfit(path, table["offsets"].item(row))
             key = unpack_name(table["key_text"], table["key_bounds"], number)
             records.append((key, url, fields, data))
         return records
@@ -110,9 +108,15 @@ class Shards(Format):
             parts = self.split(name)
             return math.inf if parts and (not self._selection or parts[1] in self._choices) else 0
 
-        named = self._named(tar.files(file, path, wanted, _LINK_TARGETS))
-        for key, group in itertools.groupby(named, lambda named_file: named_file.key):
-            files = [(field, member.data) for _, field, member in group]
+        members = tar.files(file, path, wanted, _REMEMBERED)
+        named = ((*parts, member.data) for member in members if (parts := self.split(member.name)))
+        seen: set[int] = set()
+        for key, group in itertools.groupby(named, lambda named_file: named_file[0]):
+            if hash(key) in seen:
+                _warn_of_returning_keys(path)
+            elif len(seen) < _REMEMBERED:
+                seen.add(hash(key))
+            files = [(field, data) for _, field, data in group]
             data = dict(files)
             used = {field: data[field] for field in self._used(data)}
             yield key, self._url(path), [field for field, _ in files], used
@@ -126,10 +130,10 @@ class Shards(Format):
     def split(self, name: bytes) -> tuple[bytes, str] | None:
         """A member's key and field, or None if it belongs to no sample."""
         folder, slash, base = name.rpartition(b"/")
-        top = name.removeprefix(b"./").partition(b"/")[0]
-        is_metadata = len(top) >= 4 and top.startswith(b"__") and top.endswith(b"__")
         # Hidden files include the `._x.jpg` that macOS puts beside `x.jpg`.
-        if base.find(b".") < 1 or is_metadata:
+        if base.find(b".") < 1 or base in _LITTER_FILES:
+            return None
+        if (b"__" in name and _is_metadata(name)) or (folder and _is_litter(folder)):
             return None
         dot = self.key_end(base)
         return folder + slash + base[:dot], base[dot + 1 :].decode(errors="replace").lower()
@@ -137,15 +141,12 @@ class Shards(Format):
     def key_end(self, base: bytes) -> int:
         return base.index(b".")
 
-    def _named(self, members: Iterator[tar.Member]) -> Iterator[_File]:
-        return (_File(*parts, member) for member in members if (parts := self.split(member.name)))
-
     def _layouts(
         self, table: Table, numbers: Sequence[int]
-    ) -> Iterator[tuple[list[str], dict[str, tuple[int, int]]]]:
-        """Each sample's fields, and the offset and size of those in use."""
+    ) -> Iterator[tuple[list[str], dict[str, int]]]:
+        """Each sample's fields, and the row in the table of those in use."""
         names: dict[int, str] = {}  # Only those met: names with dots can make thousands.
-        bound, offset, size = (table[name].item for name in ("member_bounds", "offsets", "sizes"))
+        bound = table["member_bounds"].item
         for number in numbers:
             start = bound(number)
             codes = table["fields"][start : bound(number + 1)].tolist()
@@ -153,7 +154,7 @@ class Shards(Format):
                 names[code] = unpack_name(table["field_text"], table["field_bounds"], code).decode()
             fields = [names[code] for code in codes]
             rows = {field: row for row, field in enumerate(fields, start)}
-            yield fields, {f: (offset(rows[f]), size(rows[f])) for f in self._used(rows)}
+            yield fields, {field: rows[field] for field in self._used(rows)}
 
     def _used(self, fields: Collection[str]) -> Collection[str]:
         if not self._selection:
@@ -195,6 +196,23 @@ class DottedShards(Shards):
         if base[dot:].lower() == b".gz" and b"." in base[:dot]:
             return base.rindex(b".", 0, dot)
         return dot
+
+
+def _is_metadata(name: bytes) -> bool:
+    top = name.removeprefix(b"./").partition(b"/")[0]
+    return len(top) >= 4 and top.startswith(b"__") and top.endswith(b"__")
+
+
+@functools.lru_cache(maxsize=64)
+def _is_litter(folder: bytes) -> bool:
+    return not _LITTER_FOLDERS.isdisjoint(folder.split(b"/"))
+
+
+def _warn_of_returning_keys(path: str) -> None:
+    warn_once(
+        f"In {path}, keys come back after other keys, and start new samples. If a sample's files "
+        "lie apart, pack the shard again with `tar --sort=name`."
+    )
 
 
 def _first(choices: Sequence[str], fields: Collection[str]) -> str | None:

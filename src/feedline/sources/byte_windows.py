@@ -6,7 +6,6 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
-import msgspec
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -23,13 +22,16 @@ from feedline.sources import contents
 from feedline.sources.contents import Contents
 from feedline.sources.gather import Run, gather
 from feedline.sources.names import Files, Names, from_files, streamed
-from feedline.sources.recent import file_edition, for_files, with_known_files
+from feedline.sources.versions import file_edition, note, terms_of, with_known_files
 from feedline.storage import tables
-from feedline.storage.files import File, changed_error, is_pipe, is_remote, shown, stat
+from feedline.storage.compression import with_compressed
+from feedline.storage.doubts import warn_once
+from feedline.storage.files import File, changed_error, for_files, is_pipe, is_remote, shown, stat
+from feedline.storage.folders import has_suffix
 from feedline.storage.tables import Table
 
-_STEMS = (".txt", ".text", ".bin", ".npy", ".raw", ".tokens")
-SUFFIXES = tuple(stem + end for stem in _STEMS for end in ("", ".gz", ".zst", ".bz2", ".xz"))
+_TEXT_SUFFIXES = with_compressed(".txt", ".text")
+_TOKEN_SUFFIXES = with_compressed(".bin", ".npy", ".raw", ".tokens")
 _CHUNK_BYTES = 1 << 18
 
 
@@ -73,16 +75,6 @@ def byte_windows(
     return streamed(Dataset(replace(pipeline, sample_order=order)), stream)
 
 
-class _Note(msgspec.Struct, frozen=True, array_like=True):
-    dtype: str  # That of all the files, in native order.
-    size: int = 0
-    version: str = ""
-
-
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(_Note).decode
-
-
 @dataclass(frozen=True, eq=False)
 class _Windows(Source):
     """Without a stride a record is an item, so drawing records weights the files by size."""
@@ -94,9 +86,10 @@ class _Windows(Source):
     streaming: Streaming | None
 
     def list_parts(self) -> list[Listed]:
-        paths = self.names.resolve(SUFFIXES)
-        note = _encode(_Note(self._common_type(paths).str))
-        return [Listed(path, note) for path in paths]
+        paths = self.names.resolve(_TEXT_SUFFIXES + _TOKEN_SUFFIXES)
+        _doubt_a_mixture(paths)
+        common = note(self._common_type(paths).str.encode())
+        return [Listed(path, common) for path in paths]
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         def scan_one(part: Part) -> Scanned | int:
@@ -104,9 +97,8 @@ class _Windows(Source):
             if (outline := _outline(file, costly)) is None:
                 return file.size
             run, digest = self._run(part, file, outline)
-            note = _encode(_Note(_decode(part.note).dtype, file.size, file.version))
             packed = file.size if run.contents.compression else 0
-            return Scanned(self._count(run.items), digest, note, packed)
+            return Scanned(self._count(run.items), digest, note(terms_of(part), file), packed)
 
         return for_files(scan_one, parts, [part.path for part in parts])
 
@@ -129,7 +121,7 @@ class _Windows(Source):
             return out
 
         parts = [places.parts[number] for number in numbers.tolist()]
-        return with_known_files(parts, _scanned_as, self._learn, read)
+        return with_known_files(parts, self._learn, read)
 
     def records(self, part: Part, key: int) -> Generator[tuple[str, bytes], None, None]:
         assert self.stride
@@ -181,7 +173,7 @@ class _Windows(Source):
 
     def _items(self, part: Part, head: bytes) -> Items:
         found = items.read_items(head, shown(part.path), self.dtype)
-        if head and found.native != (common := np.dtype(_decode(part.note).dtype)):
+        if head and found.native != (common := np.dtype(terms_of(part).decode())):
             raise FeedlineError(
                 f"{shown(part.path)} holds {found.native}, but the dataset's type is {common}, "
                 "from its first file. Give all the files one type, and pass it as dtype= if any "
@@ -247,9 +239,14 @@ def _open(path: str) -> BinaryIO:
     return contents.open_in_order(path, sniff, items.TRIAL_BYTES)
 
 
-def _scanned_as(part: Part) -> File:
-    note = _decode(part.note)
-    return File(part.path, note.size, note.version)
+def _doubt_a_mixture(paths: Sequence[str]) -> None:
+    """Tokenizers leave their output beside their input, and a folder stands for both."""
+    text = next((path for path in paths if has_suffix(path, _TEXT_SUFFIXES)), None)
+    if text and (tokens := next((p for p in paths if has_suffix(p, _TOKEN_SUFFIXES)), None)):
+        warn_once(
+            f"byte_windows reads both text, such as {shown(text)}, and numbers, such as "
+            f"{shown(tokens)}, as one type. Name those that are meant with a glob."
+        )
 
 
 def _numeric(dtype: Any) -> DType:

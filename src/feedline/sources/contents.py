@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-from feedline.core.settings import cache_folder, cache_limit, size_text
+from feedline.core.settings import size_text
 from feedline.sources.recent import Recent
 from feedline.storage.cache import local_copy
 from feedline.storage.compression import unpacked
@@ -24,6 +24,7 @@ from feedline.storage.files import (
     read_ranges,
     stat,
 )
+from feedline.storage.space import Space
 
 Ranges = Sequence[tuple[int, int]]  # Offsets and sizes.
 
@@ -55,8 +56,17 @@ class Probe(NamedTuple):
 
 def identity(file: File) -> str:
     """One version of one file, by whatever link it is reached."""
-    location = file.path if is_remote(file.path) else os.path.realpath(file.path)
+    location = file.path if is_remote(file.path) else _real_path(file.path)
     return f"{file.size} {file.version} {location}"
+
+
+def _real_path(path: str) -> str:
+    folder, _, name = path.rpartition("/")
+    return os.path.realpath(path) if os.path.islink(path) else f"{_real_folder(folder)}/{name}"
+
+
+# A link that is later pointed elsewhere leads to files of other versions, so no name is confused.
+_real_folder = functools.lru_cache(maxsize=1024)(os.path.realpath)
 
 
 def read_head(file: File, size: int = HEAD_BYTES) -> bytes:
@@ -142,7 +152,7 @@ def _from_copy(contents: Contents, ranges: Ranges, block: int, make: bool) -> li
     if compression and not is_remote(file.path):
         _refuse_a_change(file)
     key = _copy_key(file, compression)
-    history = (cache_folder(), key)
+    history = (Space.current().folder, key)
     last_block, evictions = _uses.get(history) or (0, -1)
     if block - last_block > _BLOCKS:
         evictions = -1
@@ -166,7 +176,7 @@ def _read_at(copy: BinaryIO, offset: int, size: int) -> bytes:
 def _in_one_pass(contents: Contents, ranges: Ranges) -> list[bytes]:
     """The reader stays open, so a file that is read in order is still unpacked only once."""
     with _warning:  # Or threads that arrive together would each warn.
-        _warn_no_room(str(cache_folder()), cache_limit())
+        _warn_no_room(*Space.current())
     rows = sorted(range(len(ranges)), key=ranges.__getitem__)
     chunks = [b""] * len(ranges)
     reader = _readers.pop(contents.file)

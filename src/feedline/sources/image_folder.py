@@ -16,9 +16,9 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources.names import streamed
-from feedline.sources.recent import Recent, for_files
-from feedline.storage import listing, tables
-from feedline.storage.files import changed_error, is_remote, read_files, shown
+from feedline.sources.recent import Recent
+from feedline.storage import doubts, listing, tables
+from feedline.storage.files import changed_error, for_files, is_remote, read_files, shown
 from feedline.storage.tables import Table
 
 SUFFIXES = (
@@ -48,6 +48,7 @@ class _ClassFolders(Source):
 
     def list_parts(self) -> list[Listed]:
         if folders := listing.subfolders(self.root):
+            doubts.about_classes(self.root, folders)
             return [Listed(folder) for folder in folders]
         raise FeedlineError(
             f"{shown(self.root)} has no class folders. Lay the images out as "

@@ -2,14 +2,13 @@
 
 import contextlib
 import importlib
+import re
 import shutil
 import tempfile
 import zlib
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import msgspec
 
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.nested import Columns, detached, each_row
@@ -19,12 +18,20 @@ from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources.contents import identity
 from feedline.sources.fields import Fields, stored_names
 from feedline.sources.names import Files, Names, from_files
-from feedline.sources.recent import file_edition, for_files, with_known_files
+from feedline.sources.versions import file_edition, note, with_known_files
 from feedline.storage import tables
-from feedline.storage.files import File, changed_error, open_file, shown, stat
+from feedline.storage.doubts import warn_once
+from feedline.storage.files import File, changed_error, for_files, open_file, shown, stat
+from feedline.storage.folders import has_suffix
+from feedline.storage.names import location
 from feedline.storage.tables import Table
 
-_SUFFIXES = (".parquet", ".parq", ".pqt", ".pq")
+SUFFIXES = (".parquet", ".parq", ".pqt", ".pq")
+_TABLE_LOGS = (  # Delta Lake's, and Iceberg's.
+    f"*{'[0-9]' * 20}.json",
+    *("v[0-9]*.metadata.json", f"{'[0-9]' * 5}-*.metadata.json"),
+)
+_PARTITION = re.compile(r"(?<=/)([^/=]+)=([^/]*)/")
 
 
 def parquet(files: Files, fields: Fields = None, *, stream: bool | Streaming = False) -> Dataset:
@@ -43,7 +50,11 @@ class _Rows(Source):
     streaming: Streaming | None = None
 
     def list_parts(self) -> list[Listed]:
-        return [Listed(path) for path in self.names.resolve(_SUFFIXES)]
+        paths = self.names.resolve(SUFFIXES + _TABLE_LOGS)
+        _refuse_a_table(paths)
+        if not self.selection:  # Otherwise a column that is wanted and absent is an error.
+            _doubt_partitions(paths)
+        return [Listed(path) for path in paths]
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         paths = [part.path for part in parts]
@@ -66,7 +77,7 @@ class _Rows(Source):
             for_files(read_part, range(len(groups)), [file.path for file, _ in known])
             return records
 
-        return with_known_files([part for part, _ in groups], _scanned_as, self._learn, read)
+        return with_known_files([part for part, _ in groups], self._learn, read)
 
     def records(self, part: Part, key: int) -> Generator[Any, None, None]:
         _require_pyarrow()
@@ -99,11 +110,9 @@ class _Rows(Source):
 
     def _scan(self, path: str) -> Scanned | int:
         table = self._index(file := stat(path))
-        # With the columns, so that what is remembered of one file read in two ways is kept apart.
-        columns = zlib.crc32(repr(self._columns).encode())
-        note = msgspec.msgpack.encode((file.size, file.version, columns))
+        noted = note(b"%d" % zlib.crc32(repr(self._columns).encode()), file)
         return Scanned(
-            table["count"].item(), table["digest"].tobytes(), note, int(table["sizes"].sum())
+            table["count"].item(), table["digest"].tobytes(), noted, int(table["sizes"].sum())
         )
 
     def _learn(self, part: Part, file: File) -> tuple[File, Table]:
@@ -120,9 +129,27 @@ class _Rows(Source):
         return tables.load_or_build(key, lambda: index(file, self._columns, shown(file.path)))
 
 
-def _scanned_as(part: Part) -> File:
-    size, version, _ = msgspec.msgpack.decode(part.note)
-    return File(part.path, size, version)
+def _refuse_a_table(paths: Sequence[str]) -> None:
+    for path in paths:
+        if has_suffix(path.rpartition("/")[2], _TABLE_LOGS):
+            raise FeedlineError(
+                f"{shown(path)} is the log of a Delta Lake or Iceberg table, whose files also hold "
+                "rows that were deleted or replaced. Pass the list of its present files, as from "
+                "DeltaTable.file_uris(); or, to read them all, a glob of the Parquet files."
+            )
+
+
+def _doubt_partitions(paths: Sequence[str]) -> None:
+    first: dict[str, str] = {}
+    for path in paths:
+        for name, value in _PARTITION.findall(location(path)):
+            if first.setdefault(name, value) != value:
+                return warn_once(
+                    f"The values of {name!r} in folders' names, as in {shown(path)}, do not "
+                    "become a column. If the files lack it, read each folder on its own, add the "
+                    "value with map, and join them with concat. fields= ends this warning."
+                )
+    return None
 
 
 @contextlib.contextmanager

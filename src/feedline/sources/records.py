@@ -18,10 +18,10 @@ from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources import claims, scans, side_files
 from feedline.sources.contents import open_in_order, read_contents
 from feedline.sources.names import Files, Names, from_files
-from feedline.sources.recent import file_edition, for_files, remember, with_known_files
 from feedline.sources.scans import Index
+from feedline.sources.versions import file_edition, note, remember, terms_of, with_known_files
 from feedline.storage import listing
-from feedline.storage.files import File, changed_error, shown, stat
+from feedline.storage.files import File, changed_error, for_files, shown, stat
 
 
 def record_files(
@@ -44,15 +44,8 @@ def record_files(
     return from_files(files, stream, make_source)
 
 
-class _Note(msgspec.Struct, frozen=True, array_like=True):
-    format: str  # So that what is remembered of one file read in two ways is kept apart.
-    claim: claims.Claim | None = None
-    size: int = 0  # With `version`, it spares other workers a request.
-    version: str = ""
-
-
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(_Note).decode
+_decode = msgspec.msgpack.Decoder(tuple[str, claims.Claim | None]).decode
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,10 +68,7 @@ class RecordFiles(Source):
             said = side_files.beside(paths)
         else:
             said = [claim for _, claim in found]
-        return [
-            Listed(path, _encode(_Note(self.format.name, claim)))
-            for path, claim in zip(paths, said, strict=True)
-        ]
+        return [Listed(path, self._note(claim)) for path, claim in zip(paths, said, strict=True)]
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         scan_one = functools.partial(self._scan, costly=costly)
@@ -103,7 +93,7 @@ class RecordFiles(Source):
             return records
 
         learn = functools.partial(self.index_of, copy_remote=places.whole_files)
-        return with_known_files([part for part, _ in groups], scanned_as, learn, read)
+        return with_known_files([part for part, _ in groups], learn, read, self._is_same)
 
     def records(self, part: Part, key: int) -> Generator[Any, None, None]:
         with open_in_order(part.path, self.format.compression) as file:
@@ -120,7 +110,7 @@ class RecordFiles(Source):
 
     def index_of(self, part: Part, file: File, copy_remote: bool = False) -> Index:
         """The index of this worker's file, if that is the file that was scanned."""
-        if claim := _decode(part.note).claim:
+        if claim := _claim(part):
             return claims.honour(claim, self.format, part, file, self.index, copy_remote)
         index = scans.scan(self.format, file, copy_remote)
         if index.digest != part.digest:
@@ -129,11 +119,11 @@ class RecordFiles(Source):
 
     def scan_size(self, part: Part) -> int:
         """The bytes that a scan of a listed part would read, from any place."""
-        file, claim = stat(part.path), _decode(part.note).claim
+        file, claim = stat(part.path), _claim(part)
         return 0 if claim or scans.cached(self.format, file) else file.size
 
     def _scan(self, part: Part, costly: bool) -> Scanned | int:
-        file, claim = stat(part.path), _decode(part.note).claim
+        file, claim = stat(part.path), _claim(part)
         index = None
         if claim and (surveyed := claims.survey(claim, self.format, file, self.index)):
             claim, count, digest, is_packed = surveyed
@@ -142,15 +132,23 @@ class RecordFiles(Source):
             is_packed = index.contents.compression is not None
         else:
             return file.size
-        note = _encode(_Note(self.format.name, claim, file.size, file.version))
-        part = replace(part, count=count, digest=digest, note=note)
+        part = replace(part, count=count, digest=digest, note=self._note(claim, file))
         if index:  # With the cache off, this is the only copy.
             remember(part, file, index)
         elif self.thorough:
             self.index_of(part, file)
-        return Scanned(count, digest, note, file.size if is_packed else 0)
+        return Scanned(count, digest, part.note, file.size if is_packed else 0)
+
+    def _note(self, claim: claims.Claim | None, scanned: File | None = None) -> bytes:
+        return note(_encode((self.format.name, claim)), scanned)
+
+    def _is_same(self, part: Part, file: File) -> bool:
+        """Of a file that `index_of` has passed, which with no claim means that it scanned it."""
+        return self.format.digests_everything and (
+            not _claim(part) or scans.scan(self.format, file).digest == part.digest
+        )
 
 
-def scanned_as(part: Part) -> File:
-    note = _decode(part.note)
-    return File(part.path, note.size, note.version)
+def _claim(part: Part) -> claims.Claim | None:
+    claim: claims.Claim | None = _decode(terms_of(part))[1]
+    return claim

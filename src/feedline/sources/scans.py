@@ -1,6 +1,7 @@
 """A file's index, made by reading the file once and kept in the cache."""
 
 import ctypes
+import io
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from feedline.storage.files import File, is_remote, shown
 from feedline.storage.tables import Table
 
 _LARGE_INDEX = 100_000  # Records.
+_SMALL_FILE = 32 * 1024  # To scan so many bytes twice costs less than to take turns.
 
 
 class Index(NamedTuple):
@@ -54,8 +56,14 @@ def scan_if_cheap(format: Format, file: File) -> Index | None:
     """None if the file would have to be downloaded or unpacked."""
     if index := cached(format, file):
         return index
-    if is_remote(file.path) or format.compression(read_head(file)):
+    if is_remote(file.path):
         return None
+    head = read_head(file, file.size if file.size <= _SMALL_FILE else HEAD_BYTES)
+    if format.compression(head[:HEAD_BYTES]):
+        return None
+    if len(head) == file.size:
+        table = described(format.index(io.BytesIO(head), file.path), None, file.size)
+        return Index.of(file, tables.store(_key(format, file), table))
     return scan(format, file)
 
 

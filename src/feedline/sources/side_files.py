@@ -5,7 +5,6 @@ import os
 import posixpath
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
-from urllib.parse import unquote
 
 from msgspec.structs import replace
 
@@ -16,9 +15,8 @@ from feedline.formats.tfrecord import TFRecords
 from feedline.formats.webdataset import Shards
 from feedline.sources.claims import Claim, Counted, Offsets, Shared, stat_if_there
 from feedline.sources.contents import read_head
-from feedline.sources.recent import for_files
-from feedline.storage.files import File, is_pipe, is_remote, read_files, shown, stat
-from feedline.storage.names import is_web
+from feedline.storage.files import File, for_files, is_pipe, is_remote, read_files, shown, stat
+from feedline.storage.names import is_web, location
 
 T = TypeVar("T")
 Claimed = list[tuple[str, Claim | None]]
@@ -77,13 +75,6 @@ def in_index(paths: Sequence[str], format: Format, index: str) -> list[Claim]:
         f"{shown(index)} is not an index: it starts with {head[:32]!r}. Pass index= a file that "
         "`feedline index --output` wrote."
     )
-
-
-def location(path: str) -> str:
-    """A path in one spelling, in which a file has the name that it has on a disk."""
-    if is_web(path):
-        return unquote(path.partition("?")[0], errors="surrogateescape")
-    return path if is_remote(path) else os.path.normpath(path)
 
 
 def relative_names(paths: Sequence[str]) -> list[bytes]:

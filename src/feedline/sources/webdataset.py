@@ -11,8 +11,6 @@ from feedline.sources.names import Files
 from feedline.sources.records import record_files
 from feedline.storage.listing import PathLike
 
-SHARD_SUFFIXES = Shards.suffixes
-
 
 def webdataset(
     files: Files,

@@ -11,12 +11,17 @@ from feedline.core.errors import FeedlineError
 from feedline.storage.names import shown
 
 KINDS = ("gzip", "zlib", "zstd", "bzip2", "xz")
+SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 
 _CHUNK_BYTES = 64 * 1024
 _GZIP = re.compile(rb"\x1f\x8b\x08[\x00-\x1f]")
 _BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17\x72\x45\x38\x50\x90)")  # A block, or the end.
 _SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x1a]")
+
+
+def with_compressed(*suffixes: str) -> tuple[str, ...]:
+    return (*suffixes, *(suffix + end for suffix in suffixes for end in SUFFIXES))
 
 
 def detect(head: bytes, kinds: Sequence[str]) -> str | None:

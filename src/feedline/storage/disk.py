@@ -33,6 +33,10 @@ def described(path: str, status: os.stat_result) -> File:
     return File(path, status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
 
 
+def date_written(file: File) -> str:
+    return file.version.partition(" ")[0]
+
+
 def stat(path: str) -> File:
     with explained(path):
         status = os.stat(path)

@@ -19,12 +19,13 @@ from feedline.storage.names import (
     on_disk,
     shown,
 )
-from feedline.storage.parallel import in_parallel
+from feedline.storage.parallel import for_files, in_parallel
 
 __all__ = [
     "File",
     "MissingError",
     "changed_error",
+    "for_files",
     "in_parallel",
     "is_pipe",
     "is_remote",

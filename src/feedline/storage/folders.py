@@ -13,7 +13,13 @@ from feedline.storage import disk
 from feedline.storage.names import File, MissingError, is_remote, on_disk
 from feedline.storage.parallel import in_parallel
 
-_LITTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "_success", "icon\r", "$recycle.bin"})
+_LITTER = frozenset(
+    {
+        *("__macosx", "icon\r", "thumbs.db", "desktop.ini", "$recycle.bin", "lost+found"),
+        *("@eadir", "#recycle", "#snapshot"),  # Synology's thumbnails, and old copies.
+        *("_success", "_temporary"),  # Spark's mark, and what its unfinished tasks wrote.
+    }
+)
 
 
 def is_litter(name: str) -> bool:

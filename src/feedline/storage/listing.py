@@ -11,6 +11,7 @@ from typing import Literal
 from braceexpand import braceexpand
 
 from feedline.core.errors import FeedlineError, UsageError
+from feedline.storage import doubts
 from feedline.storage import files as storage
 from feedline.storage.folders import entries, has_suffix, matches, subfolders, walk, walk_files
 from feedline.storage.list_files import read_list
@@ -113,6 +114,7 @@ class FileNames:
         elif not glob.has_magic(pattern):
             raise missing_error(path, "" if pattern == name else f", from the pattern {name},")
         if paths := _with_folders(*matches(pattern, self.working_directory), suffixes):
+            doubts.about_files(path, paths)
             return paths
         raise MissingError(
             f"No file matches {shown(path)}. Check the pattern; with a service, the workers "
@@ -137,12 +139,17 @@ def _file_or_folder(path: str, suffixes: tuple[str, ...]) -> list[str]:
 
 
 def _inside(folder: str, suffixes: tuple[str, ...]) -> list[str]:
-    if found := _walked(folder, suffixes):
-        return found
-    kind = f"{' or '.join(suffixes)} " if suffixes else ""
-    raise (MissingError if is_remote(folder) else FeedlineError)(
-        f"The folder {shown(folder)} has no {kind}files. Check the path, or name the files with "
-        "a glob if they end in another way."
+    if not (found := _walked(folder, suffixes)):
+        raise _empty_error(folder, suffixes)
+    doubts.about_files(os.path.join(folder, ""), found)
+    return found
+
+
+def _empty_error(folder: str, suffixes: tuple[str, ...]) -> FeedlineError:
+    kind = f"{' or '.join(suffixes[:2])} " if suffixes else ""
+    return (MissingError if is_remote(folder) else FeedlineError)(
+        f"The folder {shown(folder)} has no {kind}files{', or the like' * (len(suffixes) > 2)}. "
+        "Check the path, or name the files with a glob if they end in another way."
     )
 
 
@@ -161,7 +168,9 @@ def _with_folders(files: list[str], folders: list[str], suffixes: tuple[str, ...
         if path in matched:
             paths.append(path)
         if path in outermost:
-            found = _walked(path, suffixes) if files else _inside(path, suffixes)
+            found = _walked(path, suffixes)
+            if not (found or files):
+                raise _empty_error(path, suffixes)
             paths += [each for each in found if each not in matched]
             if not found and path not in covered:
                 log.warning("The folder %s matches, but has no files to read.", shown(path))

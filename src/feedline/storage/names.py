@@ -17,10 +17,11 @@ _QUERY_IN_TEXT = re.compile(r"""\?[^\s'"=]+=[^\s'"]*""")
 # How commands are given secrets: in headers, options and variables.
 _SECRET_IN_TEXT = re.compile(
     r"""(
-        (?:authorization|cookie|[\w-]*(?:token|key|secret)):(?!//)\s*
+        (?:authorization|cookie|[\w-]*(?:token|key|secret)):(?!//)(?:\\?\s)*
+        | \bsshpass\s+-p\s*
         | (?<!\S)(?:-u\s*(?=\S+:)|--(?:user|[\w-]*(?:token|key|secret|password|bearer))[=\s]+)
         | \b\w*(?:token|key|secret|password)\w*=
-    )(?:(?:bearer|basic|token)\s+)?(?:'[^']*'|"[^"]*"|[^\s'"]+)""",
+    )(?:(?:bearer|basic|token)\\?\s+)?(?:'[^']*'|"[^"]*"|[^\s'"]+)""",
     re.IGNORECASE | re.VERBOSE,
 )
 
@@ -82,6 +83,13 @@ def join(folder: str, name: str) -> str:
     host, _, above = rest.partition("/")
     # Stores take `.` and `..` for names like any other.
     return f"{start}://{host}{os.path.normpath(os.path.join('/', above, name))}{query}"
+
+
+def location(path: str) -> str:
+    """A path in one spelling, in which a file has the name that it has on a disk."""
+    if is_web(path):
+        return unquote(path.partition("?")[0], errors="surrogateescape")
+    return path if is_remote(path) else os.path.normpath(path)
 
 
 def shown(path: str) -> str:

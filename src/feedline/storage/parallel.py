@@ -2,8 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
+
+from feedline.storage.names import is_remote
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -59,6 +61,13 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     if errors:
         raise errors[min(errors)]
     return results
+
+
+def for_files(function: Callable[[T], R], items: Sequence[T], paths: Sequence[str]) -> list[R]:
+    """`function` of each item: in threads if they wait on a network, where alone that pays."""
+    if any(map(is_remote, paths)):
+        return in_parallel(function, items)
+    return [function(item) for item in items]
 
 
 def _forget_the_parents_threads() -> None:

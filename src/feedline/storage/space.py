@@ -7,6 +7,7 @@ being written lies in `partial`, locked by its writer and as long as the room th
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -29,6 +30,7 @@ _OURS = re.compile(r"[0-9a-f]{40}(-[a-z]+)?\.feedline")
 _LEDGER = struct.Struct(f"<d{len(KINDS)}q")  # When all kinds were last counted, and their totals.
 _RECOUNT_SECONDS = 600
 _BLOCK = 4096
+_SETTINGS = ("FEEDLINE_CACHE", "FEEDLINE_CACHE_SIZE", "XDG_CACHE_HOME", "HOME")
 
 _frozen_ledgers: set[str] = set()
 
@@ -45,7 +47,7 @@ class Space(NamedTuple):
 
     @classmethod
     def current(cls) -> "Space":
-        return cls(os.path.abspath(cache_folder()), cache_limit())
+        return _space(*map(os.environ.get, _SETTINGS))
 
     def path(self, kind: str, key: str, mark: str = "") -> str:
         digest = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:40]
@@ -176,6 +178,12 @@ class Ledger:
 
     def _excess(self, size: int) -> int:
         return int(sum(self._totals.values()) + size - self._space.limit)
+
+
+@functools.lru_cache(maxsize=1)
+def _space(*settings: str | None) -> Space:
+    """Working it out takes longer than reading a small file's index."""
+    return Space(os.path.abspath(cache_folder()), cache_limit())
 
 
 def on_disk(size: int) -> int:

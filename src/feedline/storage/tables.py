@@ -8,6 +8,7 @@ the header's end, and spaces and zeros keep every array on a multiple of eight b
 import contextlib
 import itertools
 import json
+import os
 import struct
 import zlib
 from collections.abc import Callable
@@ -22,8 +23,9 @@ from feedline.storage.space import Space
 Table = dict[str, Array]
 
 MAGIC = b"FEEDLINE"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PREFIX = struct.Struct("<8sIIQ")
+_SMALL_BYTES = 4096  # To map so little costs more, in time and in memory, than to read it.
 
 
 def load(key: str) -> Table | None:
@@ -37,8 +39,10 @@ def store(key: str, table: Table) -> Table:
     if not space.limit:
         return table
     chunks = _chunks(table)
+    if (size := sum(map(len, chunks))) <= _SMALL_BYTES:
+        chunks = [b"".join(chunks)]
     with contextlib.closing(Draft(space, "indexes", key)) as draft:
-        if draft.reserve(sum(map(len, chunks))) and all(map(draft.write, chunks)):
+        if draft.reserve(size) and all(map(draft.write, chunks)):
             return _mapped(draft.publish(durable=False)) or table
     return table
 
@@ -80,6 +84,8 @@ def _mapped(file: BinaryIO | None) -> Table | None:
         return None
     try:
         with file:
+            if os.fstat(file.fileno()).st_size <= _SMALL_BYTES:
+                return deserialise(file.read())
             return deserialise(map_file(file.fileno(), shared=False))
     except OSError:
         return None

@@ -16,12 +16,13 @@ from rich.progress import track
 
 from feedline.core.errors import FeedlineError
 from feedline.core.machine import rank_cores
+from feedline.formats.webdataset import Shards
 from feedline.image import RandomFlip, RandomResizedCrop
 from feedline.loader.loader import Loader
 from feedline.pipeline.dataset import Dataset
 from feedline.service.local import Service
 from feedline.sources.image_folder import image_folder
-from feedline.sources.webdataset import SHARD_SUFFIXES, webdataset
+from feedline.sources.webdataset import webdataset
 from feedline.storage.listing import walk
 from feedline.tools.photographs import write_shards
 
@@ -52,7 +53,7 @@ def run_demo(data: str | None) -> None:
 
 
 def _open(data: str) -> Dataset:
-    if os.path.isdir(data) and not any(walk(data, SHARD_SUFFIXES)):
+    if os.path.isdir(data) and not any(walk(data, Shards.suffixes)):
         return image_folder(data)
     return webdataset(data, fields=_FIELDS)
 

@@ -20,12 +20,12 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.sources.claims import stat_if_there
 from feedline.sources.contents import read_head
-from feedline.sources.recent import for_files, with_known_files
-from feedline.sources.records import RecordFiles, scanned_as
+from feedline.sources.records import RecordFiles
 from feedline.sources.scans import Index, glance
 from feedline.sources.side_files import relative_names
+from feedline.sources.versions import scanned_as, with_known_files
 from feedline.storage import listing, tables
-from feedline.storage.files import shown, write_file
+from feedline.storage.files import for_files, shown, write_file
 from feedline.storage.listing import FileNames
 from feedline.tools import recognise
 from feedline.tools.recognise import Found
@@ -50,7 +50,8 @@ def run_index(
     _check_output(output)
     if format is not None:
         one_of("--format", format, tuple(FORMATS))
-    kind, files = recognise.recognise(names) if format is None else _as_given(names, format)
+    given = recognise.recognise(names) if format is None else _as_given(names, format)
+    kind, files = given
     if kind.format is None:
         if output:
             raise UsageError(f"fl.{kind.source} needs no scan and takes no index. Drop --output.")
@@ -74,7 +75,7 @@ def run_index(
     is_dotted = isinstance(kind.format, DottedShards)
     options = f"index={shown(output)!r}" + (", key_ends='last_dot'" if is_dotted else "")
     say(f"Wrote {shown(output)} ({size_text(written)}). On any host, start with no scan:")
-    return say(f"\n    fl.{kind.source}({files!r}, {options})\n")
+    return say(f"\n    fl.{kind.source}({given.shown_files!r}, {options})\n")
 
 
 def _as_given(names: Sequence[str], format: str) -> Found:
@@ -124,7 +125,7 @@ def _write_tables(
         each
         for start in range(0, len(distinct), _FILES_AT_ONCE)
         for each in with_known_files(
-            distinct[start : start + _FILES_AT_ONCE], scanned_as, source.index_of, with_probes
+            distinct[start : start + _FILES_AT_ONCE], source.index_of, with_probes
         )
     )
     entries = []

@@ -17,9 +17,8 @@ from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Streaming
 from feedline.sources.contents import HEAD_BYTES
-from feedline.sources.recent import for_files
 from feedline.sources.records import RecordFiles
-from feedline.storage.files import is_pipe, is_remote, open_file, shown, stat
+from feedline.storage.files import for_files, is_pipe, is_remote, open_file, shown, stat
 from feedline.tools import recognise
 from feedline.tools.fields import Field, brief, fields_of
 from feedline.tools.recognise import Found
@@ -53,6 +52,8 @@ def run_inspect(names: Sequence[str]) -> None:
         rows.append((field.name, field.type + share, brief(field.values[0])))
     say_columns(rows, "  ")
     say("\nA pipeline to start from\n", bold=True)
+    if found.shown_files != found.files:
+        say("# Put back the query, password or token, which is left out here.")
     say(_program(found, samples, fields, census.needs_stream))
 
 
@@ -85,7 +86,7 @@ def _census(found: Found) -> _Census:
     if unread <= min(_QUICK_SCAN_BYTES, scan_limit()):
         title = f"Windows of {_WINDOW}" if found.kind is recognise.ARRAYS else "Samples"
         return _Census([*rows, (title, f"{len(dataset):,}")])
-    names = shlex.quote(found.files) if isinstance(found.files, str) else "FILES..."
+    names = shlex.quote(shown(found.files)) if isinstance(found.files, str) else "FILES..."
     rows.append(("Samples", f"not counted: a scan would read {size_text(unread)}"))
     rows.append(("", f"To scan them once: feedline index {names}"))
     assert found.kind.format
@@ -113,7 +114,7 @@ def _first_samples(found: Found) -> list[dict[str, Any]]:
 
 
 def _program(found: Found, samples: list[Any], fields: list[Field], stream: bool) -> str:
-    arguments = [_literal(found.files)] + [str(_WINDOW)] * (found.kind is recognise.ARRAYS)
+    arguments = [_literal(found.shown_files)] + [str(_WINDOW)] * (found.kind is recognise.ARRAYS)
     if found.kind is recognise.WEBDATASET and (chosen := _with_one_image(samples, fields)):
         arguments.append(f"fields={_literal(chosen)}")
         samples = [

@@ -14,11 +14,12 @@ from feedline.formats.base import Format
 from feedline.formats.jsonl import JsonLines
 from feedline.formats.lines import TextLines
 from feedline.formats.refusals import wrong_kind
-from feedline.formats.tfrecord import TFRecords, _length
+from feedline.formats.tfrecord import TFRecords, is_record
 from feedline.formats.webdataset import Shards
 from feedline.sources import side_files
 from feedline.sources.contents import open_in_order
 from feedline.sources.image_folder import SUFFIXES as IMAGE_SUFFIXES
+from feedline.sources.parquet import SUFFIXES as PARQUET_SUFFIXES
 from feedline.storage import listing
 from feedline.storage.files import is_pipe, is_remote, shown
 from feedline.storage.folders import has_suffix
@@ -47,7 +48,7 @@ WEBDATASET = _of_records("WebDataset shards", "webdataset", Shards())
 TFRECORD = _of_records("TFRecord files", "tfrecord", TFRecords())
 JSONL = _of_records("JSON lines", "jsonl", JsonLines())
 TEXT = _of_records("Lines of text", "text_lines", TextLines())
-PARQUET = Kind("Parquet files", "parquet", (".parquet", ".pq", ".parq"))
+PARQUET = Kind("Parquet files", "parquet", PARQUET_SUFFIXES)
 ARRAYS = Kind("NumPy arrays", "byte_windows", (".npy",))
 IMAGES = Kind("A folder of images, by class", "image_folder", IMAGE_SUFFIXES)
 _KINDS = (WEBDATASET, TFRECORD, PARQUET, JSONL, ARRAYS, IMAGES, TEXT)
@@ -56,6 +57,10 @@ _KINDS = (WEBDATASET, TFRECORD, PARQUET, JSONL, ARRAYS, IMAGES, TEXT)
 class Found(NamedTuple):
     kind: Kind
     files: str | list[str]  # What to give its source.
+
+    @property
+    def shown_files(self) -> str | list[str]:
+        return shown(self.files) if isinstance(self.files, str) else [*map(shown, self.files)]
 
 
 def recognise(names: Sequence[str]) -> Found:
@@ -116,7 +121,7 @@ def _compression(head: bytes) -> str | None:
 def _by_head(head: bytes, path: str) -> Kind:
     if tar.is_header(head[: tar.BLOCK]):
         return WEBDATASET
-    if _length(head[:12]) is not None:
+    if is_record(head):
         return TFRECORD
     if head.startswith(b"PAR1\x15"):
         return PARQUET

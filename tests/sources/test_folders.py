@@ -1,0 +1,80 @@
+"""Folders that hold more, or less, than their owners think."""
+
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import feedline as fl
+from feedline.storage.listing import FileNames
+
+
+def tree(folder, names):
+    for name in names.split():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(b"1\n")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("names", "pattern", "warning"),
+    [
+        ("m-train.tfrecord-00000-of-00001 m-test.tfrecord-00000-of-00001", "", "mixes training"),
+        ("train-00000-of-00001 validation-00000-of-00001", "*", "mixes training"),
+        ("Train/0.tar Val/0.tar", "", "mixes training"),
+        ("a.txt a.txt.gz", "", "both plain and compressed"),
+        ("a-00000-of-00003 a-00002-of-00003", "a-*", "only 2 of the 3 shards"),
+        ("a-0-of-2-f00.parquet b-0-of-1.parquet", "", "only 1 of the 2 shards.*'a-'"),
+        ("a-00000-of-00003 a-00002-of-00003", "a-0000*", None),
+        ("a-00001-of-00002 a-00002-of-00002 a-00002-of-00002.idx", "", None),
+        ("train/0.tar val/0.tar", "train", None),
+        ("train/0.tar val/0.tar", "{train,val}/*", None),
+        ("strain.txt contest.txt", "", None),
+    ],
+)
+def test_doubtful_folders_and_globs_are_reported(tmp_path, caplog, names, pattern, warning):
+    FileNames.of(tree(tmp_path, names) / pattern).resolve(())
+    assert [bool(re.search(warning or "", m)) for m in caplog.messages] == [True] * bool(warning)
+
+
+def test_a_folder_that_a_link_repeats_is_reported(tmp_path, caplog):
+    (tree(tmp_path, "v2/a.txt") / "latest").symlink_to("v2")
+    assert len(fl.text_lines(tmp_path)) == 2
+    assert "come twice" in caplog.text
+
+
+@pytest.mark.parametrize(("other", "doubted"), [("val", True), ("test_tube", False)])
+def test_splits_that_would_be_classes_are_reported(tmp_path, caplog, other, doubted):
+    len(fl.image_folder(tree(tmp_path, f"train/cat/a.jpg {other}/cat/a.jpg")))
+    assert ("look like splits" in caplog.text) == doubted
+
+
+def test_thumbnails_and_unfinished_output_are_no_samples(tmp_path):
+    images = fl.image_folder(tree(tmp_path, "cat/a.jpg cat/@eaDir/a.jpg/T.jpg lost+found/x"))
+    assert ([*images.classes], len(images)) == (["cat"], 1)
+    assert len(fl.text_lines(tree(tmp_path, "part-0.txt _temporary/0/part-0.txt"))) == 1
+
+
+def test_a_folder_with_no_such_files_gives_a_short_message(tmp_path):
+    with pytest.raises(fl.FeedlineError, match=r"has no \.tfrecord or \.tfrecords files, or the"):
+        len(fl.tfrecord(tree(tmp_path, "a.txt")))
+
+
+def test_values_in_folders_names_are_not_dropped_in_silence(tmp_path, caplog):
+    table = pa.table({"id": [1, 2], "label": ["a", "b"]})
+    pq.write_to_dataset(table, root := tmp_path / "lr=0.1", partition_cols=["label"])
+    assert len(fl.parquet(root, ["id"])) == 2 * len(fl.parquet(root / "label=a"))
+    assert not caplog.messages
+    len(fl.parquet(root))
+    assert "values of 'label'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "log", [f"_delta_log/{1:020}.json", "metadata/v2.metadata.json", "m/00001-ab.metadata.json"]
+)
+def test_a_table_whose_files_hold_deleted_rows_is_refused(tmp_path, log):
+    pq.write_table(pa.table({"id": [1]}), tree(tmp_path, log) / "a.parquet")
+    with pytest.raises(fl.FeedlineError, match="Delta Lake or Iceberg"):
+        len(fl.parquet(tmp_path))
+    assert len(fl.parquet(tmp_path / "*.parquet")) == 1
