@@ -1,11 +1,16 @@
 """Feedline feeds machine-learning trainers the same bytes through any fault.
 
-The names in `__all__`, and those in `feedline.image.__all__`, are public. All else is private.
+The names in `__all__`, here and in the packages that it names, are public. All else is private.
 """
+
+import importlib
+from typing import TYPE_CHECKING
 
 from feedline import image
 from feedline.core.errors import FeedlineError
 from feedline.core.settings import VERSION
+from feedline.loader.for_keras import for_keras
+from feedline.loader.for_transformers import TrainerMixin
 from feedline.loader.loader import Loader
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.source import Streaming
@@ -22,6 +27,17 @@ from feedline.sources.text import jsonl, text_lines
 from feedline.sources.tfrecord import tfrecord
 from feedline.sources.webdataset import webdataset
 
+if TYPE_CHECKING:
+    from feedline import presets
+else:
+
+    def __getattr__(name: str) -> object:
+        # Every worker imports this package, and few of them need the presets.
+        if name == "presets":
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
 __version__ = VERSION
 
 __all__ = [
@@ -30,15 +46,18 @@ __all__ = [
     "Loader",
     "Service",
     "Streaming",
+    "TrainerMixin",
     "arrays",
     "byte_windows",
     "concat",
     "file_list",
     "files",
+    "for_keras",
     "image",
     "image_folder",
     "jsonl",
     "parquet",
+    "presets",
     "source",
     "text_lines",
     "tfrecord",
