@@ -102,7 +102,7 @@ def test_a_bad_child_does_not_take_its_siblings_with_it(caplog):
 def test_a_filter_leaves_out_what_it_cannot_judge(caplog):
     data = numbers(6).filter(failing_on({3, 4}))
     assert ids(run(data, on_error="replace")) == [0, 1, 2, 5]
-    assert caplog.text.count("A filter left out") == 2
+    assert caplog.text.count("Left out") == 2
     with pytest.raises(fl.FeedlineError, match="max_errors=1"):
         run(data, on_error="replace", max_errors=1)
 

@@ -17,10 +17,10 @@ from feedline.pipeline.source import Streaming
 from feedline.service.local import Service
 from feedline.sources.arrays import arrays
 from feedline.sources.byte_windows import byte_windows
-from feedline.sources.concat import concat
 from feedline.sources.files import files
 from feedline.sources.image_folder import image_folder
 from feedline.sources.indexable import source
+from feedline.sources.joining import concat, mix
 from feedline.sources.names import file_list
 from feedline.sources.parquet import parquet
 from feedline.sources.text import jsonl, text_lines
@@ -56,6 +56,7 @@ __all__ = [
     "image",
     "image_folder",
     "jsonl",
+    "mix",
     "parquet",
     "presets",
     "source",

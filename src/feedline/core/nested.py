@@ -56,7 +56,7 @@ def map_field(columns: Columns, field: Any, change: Callable[[Any], Any]) -> Col
     values = each_row(lambda sample: field_of(sample, field), columns)
     first = _structure(columns[0])
     if all(_structure(sample) == first for sample in columns):
-        return _with_field(_transpose(columns, ""), field, change(values))
+        return _with_field(transpose(columns, ""), field, change(values))
     return [_with_field(s, field, new) for s, new in zip(columns, change(values), strict=True)]
 
 
@@ -75,7 +75,7 @@ def each_row(function: Callable[..., T], *columns: Iterable[Any]) -> list[T]:
 def stack(columns: Columns, allocate: Allocate, path: str = "") -> Any:
     """The batch for a block. Columns that are arrays already are not copied."""
     if isinstance(columns, list):
-        columns = _transpose(columns, path)
+        columns = transpose(columns, path)
     if isinstance(columns, dict):
         return {
             _plain_key(name, path): stack(column, allocate, inside(path, name))
@@ -117,7 +117,7 @@ def plain(value: Any, allocate: Allocate, path: str = "") -> Any:
 def plain_columns(columns: Columns, allocate: Allocate, path: str = "") -> Columns:
     """A block that can travel, by field where it can. Arrays of a whole column are not copied."""
     if isinstance(columns, list) and _are_alike_dicts(columns):
-        columns = _transpose(columns, path)
+        columns = transpose(columns, path)
     if isinstance(columns, dict):
         return {
             _plain_key(name, path): plain_columns(column, allocate, inside(path, name))
@@ -180,7 +180,7 @@ def _with_field(sample: Any, field: Any, value: Any) -> Columns:
     return {**sample, field: value}
 
 
-def _transpose(samples: list[Any], path: str) -> Columns:
+def transpose(samples: list[Any], path: str) -> Columns:
     """Split samples by one level of their structure, which must be the same in all."""
     first = samples[0]
     if _are_alike_dicts(samples):  # Nearly always, and quick to tell.
@@ -252,7 +252,7 @@ def _stack_arrays(arrays: list[Array], allocate: Allocate, path: str) -> Array:
             raise SampleError(
                 f"{_subject(path)} has shape {array.shape}, but in the batch's first sample it has "
                 f"{shape}. Make the shapes equal before batch (for images, with Resize and "
-                "CenterCrop), or pass collate= to batch.",
+                "CenterCrop), or pass pad= or collate= to batch.",
                 row,
             )
         is_rounded = dtype.kind == "f" and array.dtype.kind in "iu"

@@ -9,6 +9,7 @@ from feedline.core import nested
 from feedline.core.buffers import Allocate
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.nested import Columns
+from feedline.core.padding import padded
 from feedline.order.keys import Words, derive, root_key
 from feedline.pipeline.request import Step
 from feedline.pipeline.transform import Batch, Transform
@@ -27,7 +28,8 @@ def gather(
 ) -> Any:
     """Stack or collate. A `SampleError` blames a row that does not fit with the others."""
     if batch.collate is None:
-        result = nested.stack(refuse_none(columns), allocate)
+        columns = padded(refuse_none(columns), count, batch.pad or {}, allocate)
+        result = nested.stack(columns, allocate)
     else:
         collate = [(batch.collate, root_key(seed, "collate"))]
         result = transform_batch(collate, nested.rows(columns, count), step, allocate)

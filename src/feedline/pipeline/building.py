@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from feedline.core.errors import UsageError
-from feedline.pipeline.pipeline import Pipeline, Unrolled
+from feedline.pipeline.lengths import Buckets, Counted, TokenCount
+from feedline.pipeline.pipeline import Joined, Packed, Pipeline, Unrolled
 from feedline.pipeline.reorder import Keep, Reorder, Repeat, Shuffle, Skip, Take
 from feedline.pipeline.source import Streaming
-from feedline.pipeline.transform import Filter, Map, Transform, Verdict
+from feedline.pipeline.transform import Cache, Filter, Map, Transform
 
 # All that a block's samples become is held at once, so `flat_map` takes fewer than a file gives.
 _UNROLLED = Streaming(block_size=64)
@@ -22,6 +23,11 @@ def reordered(old: Pipeline, *stages: Reorder) -> Pipeline:
 def transformed(old: Pipeline, stage: Transform) -> Pipeline:
     if old.batch:
         return replace(old, step_transforms=(*old.step_transforms, stage))
+    if type(stage) is not Map and any(inner.packs_here for _, inner in old.walk()):
+        raise UsageError(
+            "A stream is packed in the trainer, where only map can follow. Call the other stages "
+            "before pack."
+        )
     return replace(old, sample_transforms=(*old.sample_transforms, stage))
 
 
@@ -37,26 +43,73 @@ def as_stream(old: Pipeline, streaming: Streaming | None = None) -> Pipeline:
     if old.streaming:
         return old
     inner, repeats = without_last(old, Repeat) if old.endless else (old, ())
-    if inner.endless:
-        raise UsageError(
-            "skip after an endless repeat cannot come before flat_map or filter. Call skip after "
-            "them, or before repeat."
-        )
     return reordered(Pipeline(Unrolled(inner, streaming or _UNROLLED)), *repeats)
 
 
-def filtered(old: Pipeline, test: Map, name: str | None) -> Pipeline:
-    """Indexed data stays so if the filter has the same samples to choose from in each pass."""
+def shuffled(old: Pipeline, stage: Shuffle) -> Pipeline:
+    """A mix is shuffled in its parts, so that no tail goes unseen, and so is a stream's pack."""
+    if (old.is_mix or old.packs_here) and all(
+        isinstance(s, Repeat) and s.times for s in old.sample_order
+    ):
+        inner = tuple(p if p.endless and p.varies else shuffled(p, stage) for p in old.nested)
+        if isinstance(old.source, Joined):
+            return replace(old, source=replace(old.source, pipelines=inner))
+        assert isinstance(old.source, Packed)
+        return replace(old, source=replace(old.source, pipeline=inner[0]))
+    if old.endless:
+        raise UsageError(
+            "shuffle after an endless repeat has no end to shuffle up to. Write "
+            ".shuffle().repeat(), which reshuffles each pass."
+        )
+    if stage.window_files is not None:
+        _check_windows(old)
+    check_stream_order(old, "shuffle")
+    if any(inner.is_mix or inner.packs_here for _, inner in _stream_parts(old)):
+        raise UsageError(
+            "shuffle would deal out the files of a stream's mix or pack together with others. "
+            "Call shuffle before concat."
+        )
+    return reordered(old, stage)
+
+
+def packed(old: Pipeline, field: str, length: int) -> Pipeline:
+    finite, repeats = without_last(old, Repeat) if old.endless else (old, ())
+    if (inner := _measured(finite, TokenCount(field))) is None:
+        return Pipeline(Packed(as_stream(old), field, length))
+    return reordered(Pipeline(Packed(inner, field, length)), *repeats)
+
+
+def bucketed(old: Pipeline, buckets: Buckets) -> Pipeline:
+    # Sorting all samples by length would undo what windows of files are for.
+    is_local = any(isinstance(s, Shuffle) and s.window_files for s in old.sample_order)
+    inner = None if is_local else _measured(old, buckets.length)
+    return replace(inner or as_stream(old), batch=buckets)
+
+
+def _measured(old: Pipeline, *tests: Transform, name: str | None = None) -> Pipeline | None:
+    """Indexed data stays so if a measuring pass would meet the same samples in every pass."""
     fixed, later = without_last(old, Shuffle, Repeat)
-    options = (test.function, test.label, test.seed_globals)
-    if not (old.streaming or fixed.varies or fixed.endless):
-        return reordered(fixed, Keep(Verdict(*options), len(old.sample_transforms), name), *later)
+    if old.streaming or fixed.varies or fixed.endless:
+        return None
+    placed = tuple((test, len(old.sample_transforms)) for test in tests)
+    # Filters just before share the pass, unless what they leave out would then be remembered.
+    if isinstance(last := (None, *fixed.sample_order)[-1], Keep) and not last.name:
+        between = old.sample_transforms[last.tests[0][1] :]
+        if not any(isinstance(stage, Cache) for stage in between):
+            fixed = replace(fixed, sample_order=fixed.sample_order[:-1])
+            placed = last.tests[:-1] + placed
+    return reordered(fixed, Keep(placed, name), *later)
+
+
+def filtered(old: Pipeline, test: Filter, name: str | None) -> Pipeline:
+    if indexed := _measured(old, test, Counted(), name=name):
+        return indexed
     if name is not None:
         raise UsageError(
             "filter got a name, but here it has no verdicts to keep: it follows a stream, "
             "or a choice of samples that changes. Leave the name out, or filter earlier."
         )
-    return transformed(as_stream(old), Filter(*options))
+    return transformed(as_stream(old), test)
 
 
 def check_stream_order(pipeline: Pipeline, stage: str) -> None:
@@ -72,7 +125,7 @@ def check_stream_order(pipeline: Pipeline, stage: str) -> None:
             )
 
 
-def check_windows(pipeline: Pipeline) -> None:
+def _check_windows(pipeline: Pipeline) -> None:
     if pipeline.streaming:
         raise UsageError(
             "window_files is for indexed data. A stream mixes the files that it has open: pass "

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from numbers import Real
@@ -15,6 +15,7 @@ from feedline.core.likeness import outline
 from feedline.image.ops import Op
 from feedline.pipeline import building
 from feedline.pipeline.here import Here
+from feedline.pipeline.lengths import Buckets, Length
 from feedline.pipeline.manifest import Manifest, list_parts
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.planning import planned_here
@@ -25,6 +26,7 @@ from feedline.pipeline.transform import (
     Batch,
     Cache,
     DecodeImage,
+    Filter,
     FlatMap,
     Map,
     ReadFile,
@@ -34,6 +36,7 @@ from feedline.pipeline.transform import (
 from feedline.storage import listing
 
 Field = str | int
+Remainder = Literal["keep", "drop", "pad"]
 
 _OTHER_SAMPLES = (
     "would choose other samples in each epoch, and so mix training and held-out data (to resume a "
@@ -59,16 +62,9 @@ class Dataset:
         With `window_files`, files come in a random order and only so many are mixed at a time.
         """
         self._refuse_after_batch("shuffle", "would mix whole batches, not samples")
-        if self._pipeline.endless:
-            raise UsageError(
-                "shuffle after an endless repeat has no end to shuffle up to. Write "
-                ".shuffle().repeat(), which reshuffles each pass."
-            )
         if window_files is not None:
             window_files = whole_number("window_files", window_files, 1)
-            building.check_windows(self._pipeline)
-        building.check_stream_order(self._pipeline, "shuffle")
-        return self._reordered(Shuffle(window_files))
+        return Dataset(building.shuffled(self._pipeline, Shuffle(window_files)))
 
     def repeat(self, times: int | None = None) -> "Dataset":
         """Make `times` passes in an epoch, or passes without end, each with its own randomness."""
@@ -120,7 +116,7 @@ class Dataset:
         """
         self._refuse_after_batch("filter", "would drop whole batches, and on some ranks only")
         building.check_stream_order(self._pipeline, "filter")
-        predicate = Map(fn, _label("filter", fn), seed_globals)
+        predicate = Filter(fn, _label("filter", fn), seed_globals)
         return Dataset(
             building.filtered(self._pipeline, predicate, self._lasting_name(name, predicate))
         )
@@ -189,12 +185,54 @@ class Dataset:
         one_of("mode", mode, ("rgb", "gray"))
         return self._transformed(DecodeImage(field, ops, mode == "gray", exif, masks, boxes))
 
+    def pack(self, field: str, length: int) -> "Dataset":
+        """Lay the documents' `field` end to end, and cut rows of `length`. No token is dropped.
+
+        Rows get `segment_ids` and `positions`. Fields as long as `field` are packed alike, and
+        the rest are left out.
+        """
+        self._refuse_after_batch("pack", "would get batches, not documents")
+        if not isinstance(field, str):
+            raise UsageError(f"pack needs a field's name first, not {field!r}.")
+        return Dataset(building.packed(self._pipeline, field, whole_number("length", length, 1)))
+
+    def bucket(
+        self,
+        length: Field | Callable[[Any], float],
+        *,
+        max_total: float,
+        max_size: int,
+        remainder: Remainder | None = None,
+        pad: Mapping[str, float] | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+    ) -> "Dataset":
+        """In place of `batch`: batch samples of like `length`, which is a field or a function.
+
+        A rank's batch has at most `max_size` samples, and their count times the longest is at most
+        `max_total`. `remainder` is for the last step's whole batches.
+        """
+        if isinstance(max_total, bool) or not (
+            isinstance(max_total, Real) and 0 < max_total < math.inf
+        ):
+            raise UsageError(f"max_total={max_total!r} is not allowed. Pass a number above 0.")
+        of = length if isinstance(length, str | int) else Map(length, _label("length", length))
+        buckets = Buckets(
+            size=1,
+            global_size=None,
+            multiple_of=1,
+            length=Length(of, float(max_total)),
+            max_size=whole_number("max_size", max_size, 1),
+            **self._stacking(remainder, pad, collate),
+        )
+        return Dataset(building.bucketed(self._pipeline, buckets))
+
     def batch(
         self,
         size: int | None = None,
         *,
         global_size: int | None = None,
-        remainder: Literal["keep", "drop", "pad"] | None = None,
+        remainder: Remainder | None = None,
+        pad: Mapping[str, float] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
         multiple_of: int = 1,
     ) -> "Dataset":
@@ -202,23 +240,19 @@ class Dataset:
 
         `remainder` says what becomes of the last, short step: "keep" it (the default, on one rank
         only), "drop" it, or "pad" it with real samples and add `__valid__` to every batch.
-        `multiple_of` rounds the number of steps in the same way. `collate` replaces the stacking.
+        `multiple_of` rounds the number of steps in the same way. `pad={field: value}` extends
+        ragged fields and adds `<field>_length`. `collate` replaces the stacking.
         """
-        if self._pipeline.batch:
-            raise UsageError("This dataset is batched already. Call batch once.")
         if (size is None) == (global_size is None):
             raise UsageError(
                 f"batch got size={size} and global_size={global_size}. Give exactly one: size is "
                 "for each rank, and global_size for all ranks together."
             )
-        if remainder is not None:
-            one_of("remainder", remainder, ("keep", "drop", "pad"))
         batch = Batch(
             size=None if size is None else whole_number("size", size, 1),
             global_size=None if size is not None else whole_number("global_size", global_size, 1),
-            remainder=remainder,
-            collate=None if collate is None else Map(collate, _label("collate", collate)),
             multiple_of=whole_number("multiple_of", multiple_of, 1),
+            **self._stacking(remainder, pad, collate),
         )
         return Dataset(replace(self._pipeline, batch=batch))
 
@@ -256,6 +290,24 @@ class Dataset:
 
     def _transformed(self, stage: Transform) -> "Dataset":
         return Dataset(building.transformed(self._pipeline, stage))
+
+    def _stacking(self, remainder: Any, pad: Any, collate: Any) -> dict[str, Any]:
+        """The options that `batch` and `bucket` have in common."""
+        if self._pipeline.batch:
+            raise UsageError("This dataset is batched already. Call batch or bucket once.")
+        if remainder is not None:
+            one_of("remainder", remainder, ("keep", "drop", "pad"))
+        if pad is not None and not (
+            isinstance(pad, Mapping)
+            and all(isinstance(name, str) and isinstance(fill, Real) for name, fill in pad.items())
+        ):
+            raise UsageError(f"pad={pad!r} is not allowed. Pass a dict such as {{'tokens': 0}}.")
+        if pad and collate:
+            raise UsageError(
+                "pad is part of the stacking, which collate replaces. Pass one of them."
+            )
+        stacker = None if collate is None else Map(collate, _label("collate", collate))
+        return {"remainder": remainder, "pad": pad and dict(pad), "collate": stacker}
 
     def _lasting_name(self, name: object, *more: object) -> str | None:
         """The user vouches for their code. All else that decides the samples joins the name."""

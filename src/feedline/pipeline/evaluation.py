@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from feedline.order.keys import Words, derive, root_key
 from feedline.order.slices import split_bounds
 from feedline.pipeline.batching import Keyed
 from feedline.pipeline.memory import Memory, recall, remember
-from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.packing import Piece, packable, packed_row
+from feedline.pipeline.pipeline import Packed, Pipeline
 from feedline.pipeline.reorder import stage_keys
 from feedline.pipeline.request import Fault, Route
 from feedline.pipeline.source import Places
@@ -42,6 +43,17 @@ class Samples:
     def picked(self, columns: Columns, places: Any) -> "Samples":
         """Other columns, whose samples come from those at `places`."""
         return Samples(columns, self.rows[places], tuple(line[places] for line in self.lineage))
+
+
+class RowSpan(NamedTuple):
+    """The record of a packed row: some of a request's documents."""
+
+    places: Places
+    fetch: Fetch
+    lengths: Array
+    first: int
+    documents: int
+    offset: int
 
 
 @dataclass
@@ -123,6 +135,9 @@ class Evaluation:
         return blamed
 
     def _input(self, route: Route, rows: Array) -> Samples:
+        if isinstance(pack := self.pipeline.at(route).source, Packed):
+            spans = Samples(self.fetch(route, rows), rows)
+            return self._guarded(spans, lambda block, _: self._packed(route, pack, block))
         if not self.pipeline.at(route).nested:
             parse, records = self.pipeline.source_at(route).parse, self.fetch(route, rows)
             return self._guarded(Samples(records, rows), lambda block, _: parse(block))
@@ -134,6 +149,35 @@ class Evaluation:
         rows = np.concatenate([piece.rows for piece in pieces])
         order = np.argsort(rows)
         return Samples([listed[place] for place in order.tolist()], rows[order])
+
+    def _packed(self, route: Route, pack: Packed, spans: list[RowSpan]) -> list[Any]:
+        places, fetch, lengths, *_ = spans[0]
+        wanted = sorted(
+            {n for span in spans for n in range(span.first, span.first + span.documents)}
+        )
+        inner = Evaluation(self.pipeline, places, fetch, self.memory, np.empty)
+        try:
+            made = inner.output((*route, 0), np.array(wanted))
+            try:
+                fields = nested.each_row(
+                    functools.partial(_as_measured, pack.field), made.listed(), lengths[wanted]
+                )
+            except SampleError as error:
+                raise inner.blame(made, error) from None
+        except BadSampleError as error:
+            if self.faults is None:
+                raise
+            raise SampleError(str(error)) from error.__cause__
+        documents = dict(zip(wanted, fields, strict=True))
+
+        def row(span: RowSpan) -> Any:
+            pieces, start, room = [], span.offset, pack.length
+            for number in range(span.first, span.first + span.documents):
+                pieces.append(Piece(documents[number], start, min(lengths[number], start + room)))
+                start, room = 0, room - (pieces[-1].stop - start)
+            return packed_row(pieces, pack.length)
+
+        return nested.each_row(row, spans)
 
     def _transformed(self, stage: Transform, key: Words, samples: Samples) -> Samples:
         places, rows = self.places, samples.rows
@@ -201,7 +245,9 @@ class Evaluation:
 
     @functools.cached_property
     def _editions(self) -> list[bytes]:
-        return [self.pipeline.source_at(part.source).edition(part) for part in self.places.parts]
+        sources = self.pipeline.sources()
+        parts = self.places.parts
+        return [sources[p.source].edition(p) if p.source in sources else p.digest for p in parts]
 
     def _sieved(self, stage: Sieve, samples: Samples) -> Samples:
         if self.faults:  # The other pieces' bad samples are not this one's concern.
@@ -226,11 +272,23 @@ class Evaluation:
     def _name(self, identity: tuple[int, ...]) -> str:
         row, *lineage = identity
         part, index = self.places[row]
+        if isinstance(self.pipeline.at(part.source).source, Packed):
+            return f"packed row {index}"
         (record,) = self.fetch(part.source, np.array([row]))
         name = self.pipeline.source_at(part.source).describe(part, index, record)
         if not part.path and len(self.pipeline.sources()) > 1:
             name += f" of concat's dataset {'.'.join(map(str, part.source))}"
         return "".join(f"child {child} of " for child in reversed(lineage)) + name
+
+
+def _as_measured(field: str, document: Any, length: int) -> dict[Any, Array]:
+    fields = packable(document, field)
+    if len(fields[field]) != length:
+        raise SampleError(
+            f"field {field!r} has {len(fields[field])} tokens, but had {length} when pack measured "
+            "it. Make the stages before pack depend only on the sample and the seeded generators."
+        )
+    return fields
 
 
 def _identity(samples: Samples, place: int) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ import numpy as np
 from feedline.core import nested
 from feedline.core.buffers import Allocate
 from feedline.core.errors import SampleError
+from feedline.order.keys import derive
 from feedline.pipeline import seeding
 from feedline.pipeline.batching import Keyed, gather, refuse_none, transform_batch
 from feedline.pipeline.evaluation import BadSampleError, Evaluation, Samples, keyed_transforms
@@ -85,9 +86,8 @@ class Executor:
             return evaluation.run(*self._stages(request), tolerant, doomed)
 
         if isinstance(request, Measure):
-            verdicts, faults = evaluate(evaluation)
-            kept = verdicts.rows[np.array(verdicts.columns, bool)]
-            return Block(kept, len(kept), faults)
+            kept, faults = evaluate(evaluation)
+            return Block((kept.rows, np.array(kept.columns, float)), len(kept.rows), faults)
         if isinstance(request, Read) and request.step:
             return self._batch(request, request.step, evaluation, evaluate)
         block = _block(evaluation, evaluate)
@@ -103,14 +103,18 @@ class Executor:
     def _stages(self, request: Read | Measure | Pull) -> tuple[Route, list[Keyed]]:
         """The pipeline whose samples a request wants, and that one's stages up to there."""
         if not isinstance(request, Measure):
-            return (), keyed_transforms(self._pipeline, (), request.seed)
+            parts = [request.part] if isinstance(request, Pull) else request.parts
+            route = self._pipeline.workers_part(parts[0].source if parts else ())
+            return route, keyed_transforms(self._pipeline, route, request.seed)
         route, seed = request.pipeline, request.read.seed
         order = self._pipeline.at(route).sample_order
         keep, key = order[request.stage], stage_keys(order, seed, "order", route)[request.stage]
         assert isinstance(keep, Keep)
-        stages = keyed_transforms(self._pipeline, route, seed)[: keep.transforms]
-        stages += [(keep.predicate, key), *([(Cache(keep.name), key)] if keep.name else [])]
-        return route, stages
+        transforms, stages, done = keyed_transforms(self._pipeline, route, seed), [], 0
+        for number, (test, after) in enumerate(keep.tests):
+            stages += [*transforms[done:after], (test, derive(key, number))]
+            done = after
+        return route, [*stages, (Cache(keep.name), key)] if keep.name else stages
 
     def _trial(self, trial: Trial, allocate: Allocate) -> Any:
         request = trial.request

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.core.buffers import Array
 from feedline.order.keys import derive, root_key
-from feedline.pipeline.evaluation import keyed_transforms
+from feedline.pipeline.evaluation import RowSpan, keyed_transforms
 from feedline.pipeline.memory import Memory, hashed, recall, remember
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.readers import Readers, replay_error
@@ -25,10 +25,16 @@ class IndexedRecords:
     def __init__(self, pipeline: Pipeline, request: Read) -> None:
         self._pipeline, self._windowed = pipeline, request.windowed
         self.places = place_records(request.parts, request.records, request.passes, request.seed)
+        self._packings = {
+            packing.pipeline: (packing, IndexedRecords(pipeline, packing.documents))
+            for packing in request.packings
+        }
         self._fetched: dict[tuple[Route, bytes], Future[Any]] = {}
 
     def start(self, threads: ThreadPoolExecutor) -> None:
         parts = self.places.parts
+        for _, documents in self._packings.values():
+            documents.start(threads)
         for route in {part.source for part in parts if is_remote(part.path)}:
             is_inside = np.array([part.source == route for part in parts])
             rows = np.flatnonzero(is_inside[self.places.part_of])
@@ -42,9 +48,19 @@ class IndexedRecords:
         return future.result()
 
     def _fetch(self, route: Route, rows: Array) -> Any:
+        if route in self._packings:
+            return self._spans(route, rows)
         is_windowed = any(route[: len(outer)] == outer for outer in self._windowed)
         places = replace(self.places.select(rows), whole_files=is_windowed)
         return self._pipeline.source_at(route).fetch(places)
+
+    def _spans(self, route: Route, rows: Array) -> list[RowSpan]:
+        packing, documents = self._packings[route]
+        is_inside = np.array([part.source == route for part in self.places.parts])
+        numbers = (np.cumsum(is_inside[self.places.part_of]) - 1)[rows]
+        spans = np.frombuffer(packing.spans, np.int64).reshape(-1, 3)[numbers].tolist()
+        lengths = np.frombuffer(packing.lengths, np.int64)
+        return [RowSpan(documents.places, documents, lengths, *span) for span in spans]
 
 
 class PulledRecords:

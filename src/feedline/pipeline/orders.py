@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from feedline.order.keys import Words
+from feedline.order.mixing import Mixing
 from feedline.pipeline.reorder import Reorder
 
 
@@ -16,6 +17,18 @@ class Order(abc.ABC):
     @abc.abstractmethod
     def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
         """The record at each position, and the pass over the data that it belongs to."""
+
+    def records(self, pass_number: int = 0) -> Words:
+        positions = np.arange(self.length or 0, dtype=np.uint64)
+        return (
+            self.locate(positions, np.full_like(positions, pass_number))[0]
+            if self.length
+            else positions
+        )
+
+    def stand_ins(self, position: int) -> range:
+        """The positions whose samples may take this one's place."""
+        return range(self.length or 2**63 - 1)
 
 
 class Span(Order):
@@ -51,12 +64,30 @@ class Concatenation(Order):
 
     def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
         owners = np.searchsorted(self._starts, positions, side="right") - 1
-        records, inner_passes = np.empty_like(positions), np.empty_like(passes)
-        for owner in np.unique(owners).tolist():
-            rows = owners == owner
-            within = positions[rows] - self._starts[owner]
-            records[rows], inner_passes[rows] = self._orders[owner].locate(within, passes[rows])
-        return records, inner_passes
+        return _from_parts(self._orders, owners, positions - self._starts[owners], passes)
 
     def __str__(self) -> str:
         return f"concat({', '.join(f'{order.length}:{order}' for order in self._orders)})"
+
+
+class Mixture(Order):
+    def __init__(self, orders: Sequence[Order], mixing: Mixing) -> None:
+        self._orders, self._mixing = orders, mixing
+        self.length = mixing.length([order.length for order in orders])
+
+    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
+        return _from_parts(self._orders, *self._mixing.locate(positions), passes)
+
+    def __str__(self) -> str:
+        parts = zip(self._mixing.counts, self._orders, strict=True)
+        return f"mix({', '.join(f'{count} of {order.length}:{order}' for count, order in parts)})"
+
+
+def _from_parts(
+    orders: Sequence[Order], owners: np.ndarray, within: Words, passes: Words
+) -> tuple[Words, Words]:
+    records, inner_passes = np.empty_like(within), np.empty_like(passes)
+    for owner in np.unique(owners).tolist():
+        rows = owners == owner
+        records[rows], inner_passes[rows] = orders[owner].locate(within[rows], passes[rows])
+    return records, inner_passes

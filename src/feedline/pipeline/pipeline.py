@@ -12,9 +12,19 @@ from feedline.pipeline.transform import Batch, Cache, Transform
 
 @dataclass(frozen=True, eq=False)
 class Joined:
-    """Pipelines one after another: all indexed, or all streams."""
+    """Pipelines, all indexed or all streams: one after another, or with `counts` interleaved."""
 
     pipelines: tuple["Pipeline", ...]
+    counts: tuple[int, ...] | None = None  # How many samples each gives in one period.
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A pipeline's documents, cut into rows: on workers, or for a stream in the trainer."""
+
+    pipeline: "Pipeline"
+    field: str
+    length: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +39,7 @@ class Unrolled:
 class Pipeline:
     """Randomness is keyed by record, so transforms and reorderings commute and are kept apart."""
 
-    source: Source | Joined | Unrolled
+    source: Source | Joined | Packed | Unrolled
     sample_order: tuple[Reorder, ...] = ()
     sample_transforms: tuple[Transform, ...] = ()
     batch: Batch | None = None
@@ -48,7 +58,7 @@ class Pipeline:
                 return False
             if stage == Repeat(None):
                 return True
-        return False
+        return bool(self.nested) and all(inner.endless for inner in self.nested)
 
     @property
     def varies(self) -> bool:
@@ -62,15 +72,29 @@ class Pipeline:
 
     @property
     def streaming(self) -> Streaming | None:
-        if isinstance(self.source, Joined):
-            return self.source.pipelines[0].streaming
+        if isinstance(self.source, Joined | Packed):
+            return self.nested[0].streaming
         return self.source.streaming
 
     @property
     def nested(self) -> tuple["Pipeline", ...]:
         if isinstance(self.source, Joined):
             return self.source.pipelines
-        return (self.source.pipeline,) if isinstance(self.source, Unrolled) else ()
+        return (self.source.pipeline,) if isinstance(self.source, Packed | Unrolled) else ()
+
+    @property
+    def is_mix(self) -> bool:
+        return isinstance(self.source, Joined) and self.source.counts is not None
+
+    @property
+    def packs_here(self) -> bool:
+        """Whether its source is rows that the trainer makes, which no worker sees."""
+        return isinstance(self.source, Packed) and self.streaming is not None
+
+    def workers_part(self, route: Route) -> Route:
+        """The outermost pipeline on the way to a source whose stages run on workers."""
+        depths = (depth + 1 for depth in range(len(route)) if self.at(route[:depth]).packs_here)
+        return route[: max(depths, default=0)]
 
     def for_one_run(self) -> "Pipeline":
         return replace(self, run_name=secrets.token_hex(16))

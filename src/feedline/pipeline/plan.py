@@ -31,6 +31,7 @@ class Plan(abc.ABC):
 
     steps: int | None = None  # In an epoch, if that is known and finite.
     dropped = 0
+    unit = "samples"  # What positions count.
 
     def __init__(self, survey: Survey, rank: int, world_size: int) -> None:
         self.survey, self.pipeline = survey, survey.pipeline
@@ -71,13 +72,13 @@ class Plan(abc.ABC):
         return steps
 
     def _check_kept_remainder(self, length: int, steps: int) -> None:
-        choose = "Pass remainder='drop' or remainder='pad' to batch"
+        choose = "Pass remainder='drop' or remainder='pad'"
         if self.world_size > 1 and length % self.global_size:
             if self.pipeline.batch is None:
                 even = length - length % self.world_size
                 choose = f"Add take({even}), or batch with remainder='drop' or remainder='pad'"
             raise UsageError(
-                f"{length} samples do not divide into steps of {self.global_size}, so the "
+                f"{length} {self.unit} do not divide into steps of {self.global_size}, so the "
                 f"{self.world_size} ranks would not all take the same steps. {choose}."
             )
         if steps != (kept := step_count(length, self.global_size, drop=False)):

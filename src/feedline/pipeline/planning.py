@@ -6,7 +6,9 @@ from typing import Any
 
 from feedline.core.settings import scan_limit
 from feedline.pipeline.here import Here
+from feedline.pipeline.indexed.buckets import BucketPlan
 from feedline.pipeline.indexed.planner import IndexedPlan
+from feedline.pipeline.lengths import Buckets
 from feedline.pipeline.manifest import Manifest, scan
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.plan import NO_STEP, Plan, Position
@@ -19,7 +21,8 @@ from feedline.pipeline.workers import Workers
 def make_plan(survey: Survey, rank: int = 0, world_size: int = 1, uneven: bool = False) -> Plan:
     if survey.pipeline.streaming:
         return StreamPlan(survey, rank, world_size, uneven)
-    return IndexedPlan(survey, rank, world_size)
+    kind = BucketPlan if isinstance(survey.pipeline.batch, Buckets) else IndexedPlan
+    return kind(survey, rank, world_size)
 
 
 @contextlib.contextmanager

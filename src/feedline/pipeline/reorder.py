@@ -9,19 +9,20 @@ import abc
 import functools
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
+from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError
 from feedline.order.keys import Words, derive, root_key, scramble
 from feedline.order.permutation import permute
 from feedline.order.slices import split_bounds
 from feedline.order.windows import WindowShuffle
 from feedline.pipeline.request import Route
-from feedline.pipeline.transform import Map
+from feedline.pipeline.transform import Transform
 
 
 class Reorder(abc.ABC):
@@ -68,10 +69,9 @@ class WindowedShuffle(Shuffle):
     def locate(
         self, positions: Words, passes: Words, before: int | None, key: Words
     ) -> tuple[Words, Words]:
-        result = np.empty_like(positions)
-        for number in np.unique(passes).tolist():
-            rows = passes == number
-            result[rows] = self._shuffle(derive(key, number).item()).locate(positions[rows])
+        result = each_pass(
+            positions, passes, lambda n, rows: self._shuffle(derive(key, n).item()).locate(rows)
+        )
         return result if self._by_file is None else self._by_file[result], passes
 
     def __str__(self) -> str:
@@ -99,12 +99,15 @@ class Draw(Reorder):
 
 @dataclass(frozen=True, eq=False)
 class Keep(Reorder):
-    """A filter on indexed data. It has `positions` once the workers have measured them."""
+    """One measuring pass over indexed data: filters, and then what gives each sample's length.
 
-    predicate: Map
-    transforms: int  # How many of the pipeline's transforms come before it.
+    Each test comes after so many of the pipeline's transforms. The survey fills in the results.
+    """
+
+    tests: tuple[tuple[Transform, int], ...]
     name: str | None
     positions: Words | None = None
+    lengths: Array | None = None
 
     def length(self, before: int | None) -> int | None:
         assert self.positions is not None
@@ -118,8 +121,10 @@ class Keep(Reorder):
 
     def __str__(self) -> str:
         assert self.positions is not None
-        digest = hashlib.sha256(self.positions.astype("<u8", copy=False).data).hexdigest()
-        return f"filter({len(self.positions)} kept, {digest[:16]})"
+        digest = hashlib.sha256(self.positions.astype("<u8", copy=False).data)
+        if self.lengths is not None:
+            digest.update(self.lengths.astype("<f8", copy=False).data)
+        return f"filter({len(self.positions)} kept, {digest.hexdigest()[:16]})"
 
 
 @dataclass(frozen=True)
@@ -206,6 +211,14 @@ class Split(Reorder):
 
     def __str__(self) -> str:
         return f"split([{', '.join(map(str, self.shares))}], seed={self.seed})[{self.piece}]"
+
+
+def each_pass(positions: Words, passes: Words, locate: Callable[[int, Words], Array]) -> Words:
+    """For an order that is worked out a whole pass at a time."""
+    result = np.empty_like(positions)
+    for number in np.unique(passes).tolist():
+        result[passes == number] = locate(number, positions[passes == number])
+    return result
 
 
 def stage_keys(stages: Sequence[object], seed: int, scope: str, route: Route = ()) -> list[Words]:

@@ -68,14 +68,24 @@ class Read(_Request, frozen=True):
     tolerant: bool  # Whether bad samples are reported as faults, or fail the request.
     windowed: tuple[Route, ...] = ()  # Pipelines that are shuffled in windows of files.
     step: Step | None = None
+    packings: tuple["Packing", ...] = ()
+
+
+class Packing(msgspec.Struct, frozen=True, array_like=True):
+    """What makes the packed rows that a `Read` wants of one pipeline."""
+
+    pipeline: Route
+    documents: Read
+    lengths: bytes  # As int64: each document's, as it was measured.
+    spans: bytes  # As int64, for each row: its first document, how many, and where it starts.
 
 
 class Measure(_Request, frozen=True):
-    """Answered by a `Block` with the rows that a filter keeps."""
+    """Answered by a `Block` with the rows that filters keep, and the length of each."""
 
     read: Read
     pipeline: Route
-    stage: int  # The filter's place in that pipeline's order.
+    stage: int  # The `Keep`'s place in that pipeline's order.
 
 
 class Pull(_Request, frozen=True):

@@ -47,13 +47,6 @@ class Map(Transform):
         return self.function(sample, *extra)
 
 
-class Verdict(Map):
-    """Whether a filter keeps each sample."""
-
-    def _result(self, sample: Any, *extra: Any) -> bool:
-        return bool(self.function(sample))
-
-
 class Spread(Map):
     """Gives a list for each sample, whose items take its place. Only a stream can have one."""
 
@@ -188,3 +181,4 @@ class Batch:
     remainder: str | None
     collate: Map | None
     multiple_of: int
+    pad: Mapping[str, Any] | None = None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError
 from feedline.order.keys import Words
 from feedline.order.slices import rank_positions
@@ -30,7 +31,7 @@ class IndexedPlan(Plan):
 
     def __init__(self, survey: Survey, rank: int, world_size: int, offset: int = 0) -> None:
         super().__init__(survey, rank, world_size)
-        self._samples, self._offset = survey.orders[()], offset
+        self._samples, self._offset = self._dealt(), offset
         length, stages = self._samples.length, self.pipeline.step_order
         batches = None if length is None else self._count_batches(max(0, length - offset))
         self._steps: Order = Span(0, batches)
@@ -78,10 +79,13 @@ class IndexedPlan(Plan):
         # How samples are cut into batches has no effect on their order, unless steps are reordered.
         return str(self._samples), self._describe_steps() if self.pipeline.step_order else ""
 
+    def _dealt(self) -> Order:
+        return self.survey.orders[()]
+
     def _through(self, samples: int) -> "IndexedPlan":
         """The plan in which a step begins after this many samples."""
         offset = samples % self.global_size
-        return IndexedPlan(self.survey, self.rank, self.world_size, offset) if offset else self
+        return type(self)(self.survey, self.rank, self.world_size, offset) if offset else self
 
     def _errands(self, epoch: int, first_step: int, block: Callable[[], int]) -> Iterator[Errand]:
         """The rest of an epoch: an errand for each batch, or for each `block()` lone samples."""
@@ -92,15 +96,20 @@ class IndexedPlan(Plan):
                 return
             yield from self._chunk(epoch, np.arange(start, stop, dtype=np.uint64), block)
 
-    def _chunk(self, epoch: int, steps: Words, block: Callable[[], int]) -> Iterator[Errand]:
+    def _positions(self, epoch: int, steps: Words) -> tuple[Words, Words, Words, Array]:
+        """Each step's number and pass, its positions, and how many of those are not padding."""
         steps, step_passes = self._steps.locate(steps, np.full_like(steps, epoch))
         positions = rank_positions(steps, self.global_size, self.rank, self.world_size)
         positions += np.uint64(self._offset)  # (steps, size)
-        size = positions.shape[1]
-        valid = np.full(len(steps), size)
+        valid = np.full(len(steps), positions.shape[1])
         if (length := self._samples.length) is not None:
             valid = (positions < length).sum(axis=1)
             positions %= np.uint64(length)  # Padding is real samples, from the epoch's start.
+        return steps, step_passes, positions, valid
+
+    def _chunk(self, epoch: int, steps: Words, block: Callable[[], int]) -> Iterator[Errand]:
+        steps, step_passes, positions, valid = self._positions(epoch, steps)
+        size = positions.shape[1]
         asked = (positions.ravel(), step_passes.repeat(size))
         spots = np.stack([*asked, asked[0], *self._samples.locate(*asked)])
         if self.pipeline.batch is None:

@@ -127,13 +127,13 @@ class Window:
 
     def _stand_in(self, spot: Words, attempt: int) -> int | None:
         """Another of the epoch's samples, which depends on the position alone: not on the ranks."""
-        length = self._survey.orders[()].length or 2**63
-        reach = min(length - 1, _NEARBY << attempt // 2)
+        others = self._survey.orders[()].stand_ins(position := int(spot[POSITION]))
+        reach = min(len(others) - 1, _NEARBY << attempt // 2)
         if attempt >= min(reach, _MAX_STAND_INS):
             return None
         key = derive(root_key(self._survey.seed, "stand-in"), spot[PASS], spot[POSITION])
         distance = permute(np.array([attempt], np.uint64), reach, key)
-        return (int(spot[POSITION]) + int(distance[0]) + 1) % length
+        return others[(position - others.start + int(distance[0]) + 1) % len(others)]
 
     def _locate(self, spots: Words) -> None:
         spots[RECORD:] = self._survey.orders[()].locate(spots[ASKED], spots[PASS])

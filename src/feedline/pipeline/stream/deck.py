@@ -18,6 +18,7 @@ from feedline.pipeline.survey import Survey
 from feedline.storage.files import is_pipe, shown
 
 _DEALT_AT_ONCE = 1024
+_ENDLESS = 2**62
 
 log = logging.getLogger("feedline")
 
@@ -88,7 +89,8 @@ class Deck:
             inner = enumerate(pipeline.nested)
             return [suit for n, part in inner for suit in self._find_suits(part, (*route, n))]
         if isinstance(pipeline.source, Unrolled):
-            length = self.survey.orders[*route, 0].length or 0
+            length = self.survey.orders[*route, 0].length
+            length = _ENDLESS if length is None else length
             return [
                 ((*route, 0), range(0, length, self._run_size(length, pipeline.source.streaming)))
             ]

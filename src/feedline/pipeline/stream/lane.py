@@ -6,6 +6,7 @@ in each file at the round's start, with how much of the round has been taken.
 """
 
 import itertools
+import logging
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,6 +20,10 @@ from feedline.pipeline.request import Answer, Block, Fault
 from feedline.pipeline.stream.deck import Deck
 from feedline.pipeline.stream.flows import Flow, Lap, Saved
 from feedline.pipeline.workers import Affinity, Task, Workers
+
+_SUSPICIOUS_ROUNDS = 1000
+
+log = logging.getLogger("feedline")
 
 
 class StandIn(NamedTuple):
@@ -48,6 +53,7 @@ class Lane(Flow):
         self._opened_early: deque[_File] = deque()
         self._in_round: list[_File] = []
         self._samples: list[Any] = []
+        self._empty_rounds = 0
         self._top_up()
 
     def draw(self, count: int) -> list[Any]:
@@ -74,6 +80,9 @@ class Lane(Flow):
             raise replay_error(" or ".join(self._deck.name(file.number) for file in files))
         key = derive(self._deck.key, self._lap.pass_number, 2, self._lane, self._round)
         samples = self._with_stand_ins(blocks, key)
+        self._empty_rounds = 0 if samples else self._empty_rounds + 1
+        if self._empty_rounds == _SUSPICIOUS_ROUNDS:
+            log.warning("A stream has long given no samples. Check its filter and flat_map.")
         if self._deck.is_shuffled:
             samples = [samples[place] for place in random_order(len(samples), key)]
         self._in_round, self._samples, self._proof = files, samples, proof

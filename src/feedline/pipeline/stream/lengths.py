@@ -17,7 +17,9 @@ Length = int | Unknown | None  # None if endless.
 
 def lane_length(pipeline: Pipeline, lane: int, lanes: int) -> Length:
     length: Length = Unknown.FINITE
-    if isinstance(pipeline.source, Joined):
+    if pipeline.nested and all(inner.endless for inner in pipeline.nested):
+        length = None
+    elif isinstance(pipeline.source, Joined) and not pipeline.is_mix:
         lengths = [lane_length(inner, lane, lanes) for inner in pipeline.nested]
         known = [n for n in lengths if isinstance(n, int)]
         length = sum(known) if len(known) == len(lengths) else length

@@ -12,15 +12,20 @@ from typing import NamedTuple
 import msgspec
 
 from feedline.core.errors import FeedlineError, UsageError
+from feedline.order.keys import derive, root_key
 from feedline.order.lanes import lane_draws, rank_lanes
+from feedline.order.mixing import mixing
 from feedline.pipeline.batching import with_valid
+from feedline.pipeline.evaluation import keyed_transforms
 from feedline.pipeline.gathering import batch_here
-from feedline.pipeline.pipeline import Joined, Pipeline, Unrolled
+from feedline.pipeline.lengths import Buckets
+from feedline.pipeline.pipeline import Joined, Packed, Pipeline, Unrolled
 from feedline.pipeline.plan import NO_STEP, Delivery, Plan, Position
 from feedline.pipeline.reorder import Repeat, Shuffle, Skip, Take
 from feedline.pipeline.request import Route, fault_error
 from feedline.pipeline.stream.deck import Deck
 from feedline.pipeline.stream.flows import Chained, Flow, Lap, Open, staged
+from feedline.pipeline.stream.grouping import Bucketed, Mixed, PackedRows
 from feedline.pipeline.stream.lane import Lane, StandIn
 from feedline.pipeline.stream.lengths import Length, Unknown, lane_length, length_after
 from feedline.pipeline.stream.steps import Drawn, Steps, joined_place
@@ -57,6 +62,8 @@ class StreamPlan(Plan):
         self._decks: dict[Route, Deck] = {}
         self._limit: int | None = None
         self._length = lane_length(pipeline, 0, self.lanes)
+        if isinstance(pipeline.batch, Buckets) and self._length is not None:
+            self._length = Unknown.FINITE
         steps = length_after(pipeline.step_order, self._count_known_batches())
         self.steps = steps if isinstance(steps, int) else None
         if steps is Unknown.FINITE and world_size > 1 and not uneven:
@@ -131,7 +138,8 @@ class StreamPlan(Plan):
 
     def describe_order(self) -> tuple[str, str]:
         counts_steps = self.pipeline.step_order or self._group() > 1 or self._limit is not None
-        return self._describe(()), self._describe_steps() if counts_steps else ""
+        buckets = f".{self.pipeline.batch}" if isinstance(self.pipeline.batch, Buckets) else ""
+        return self._describe(()) + buckets, self._describe_steps() if counts_steps else ""
 
     def _describe(self, route: Route) -> str:
         pipeline = self.pipeline.at(route)
@@ -140,7 +148,10 @@ class StreamPlan(Plan):
         settings = f"open_files={streaming.open_files}, block_size={streaming.block_size}"
         if isinstance(pipeline.source, Joined):
             inner = (self._describe((*route, n)) for n in range(len(pipeline.nested)))
-            start = f"concat({', '.join(inner)})"
+            kind = f"mix{list(pipeline.source.counts)}" if pipeline.source.counts else "concat"
+            start = f"{kind}({', '.join(inner)})"
+        elif isinstance(pipeline.source, Packed):
+            start = f"{self._describe((*route, 0))}.pack({pipeline.source.length})"
         elif isinstance(pipeline.source, Unrolled):
             start = f"{self.survey.orders[*route, 0]}.stream({settings})".removeprefix(".")
         else:
@@ -230,6 +241,15 @@ class StreamPlan(Plan):
 
     def _open(self, workers: Workers) -> Open:
         lanes = {lane: self._open_lane(workers, (), lane) for lane in self.own_lanes}
+        if isinstance(buckets := self.pipeline.batch, Buckets):
+            key, options = (
+                root_key(self.survey.seed, "buckets"),
+                (self.pipeline.varies, self.survey.policy),
+            )
+            lanes = {
+                lane: functools.partial(Bucketed, inner, buckets, derive(key, lane), *options)
+                for lane, inner in lanes.items()
+            }
         layout = (self.lanes, self.global_size, self.rank, self.world_size)
         steps = functools.partial(
             Steps, self, lanes, lambda step: lane_draws(step, *layout), self._group(), self._limit
@@ -238,12 +258,22 @@ class StreamPlan(Plan):
 
     def _open_lane(self, workers: Workers, route: Route, lane: int) -> Open:
         pipeline = self.pipeline.at(route)
+        source = pipeline.source
         inner: Open
-        if isinstance(pipeline.source, Joined) and Shuffle() not in pipeline.sample_order:
-            parts = [
-                self._open_lane(workers, (*route, n), lane) for n in range(len(pipeline.nested))
+        parts = (self._open_lane(workers, (*route, n), lane) for n in range(len(pipeline.nested)))
+        if isinstance(source, Packed):
+            # Its rows never reach a worker, so the stages of all that holds it run here too.
+            outermost = len(self.pipeline.workers_part(route))
+            stages = [
+                (stage, derive(key, lane))
+                for depth in reversed(range(outermost, len(route) + 1))
+                for stage, key in keyed_transforms(self.pipeline, route[:depth], self.survey.seed)
             ]
-            inner = functools.partial(Chained, parts)
+            inner = functools.partial(PackedRows, next(parts), source, stages, self.survey.policy)
+        elif isinstance(source, Joined) and source.counts:
+            inner = functools.partial(Mixed, list(parts), mixing(source.counts))
+        elif isinstance(source, Joined) and Shuffle() not in pipeline.sample_order:
+            inner = functools.partial(Chained, list(parts))
         else:
             if route not in self._decks:
                 self._decks[route] = Deck(self.survey, route, self.lanes, len(self.own_lanes))
@@ -252,6 +282,9 @@ class StreamPlan(Plan):
 
     def _deliver(self, drawn: Drawn, epoch: int, after: Position) -> Delivery:
         samples, step = drawn
+        if isinstance(self.pipeline.batch, Buckets):
+            (samples,) = samples
+            step = msgspec.structs.replace(step, valid=len(samples))
         bad = {row: s.fault for row, s in enumerate(samples) if type(s) is StandIn}
         if bad and not self.survey.policy.tolerant:
             raise fault_error(bad[min(bad)])

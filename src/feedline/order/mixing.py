@@ -1,0 +1,75 @@
+"""An interleaving in which every prefix is within one sample of the weights."""
+
+import functools
+import heapq
+from collections.abc import Sequence
+
+import numpy as np
+
+from feedline.order.keys import Words
+
+MAX_PERIOD = 2**18
+
+
+class Mixing:
+    """The pattern repeats, so one period is worked out and any position is a look-up."""
+
+    def __init__(self, counts: Sequence[int]) -> None:
+        self.counts, self.period = np.array(counts, np.uint64), sum(counts)
+        self._owners = np.array(_schedule(counts))
+        self._turns = [np.flatnonzero(self._owners == part) for part in range(len(counts))]
+        self._earlier = np.empty(self.period, np.uint64)
+        for turns in self._turns:
+            self._earlier[turns] = np.arange(len(turns))
+
+    def locate(self, positions: Words) -> tuple[np.ndarray, Words]:
+        """Each position's part, and how many samples that part has given before it."""
+        periods, within = np.divmod(positions, np.uint64(self.period))
+        owners = self._owners[within]
+        return owners, periods * self.counts[owners] + self._earlier[within]
+
+    def length(self, lengths: Sequence[int | None]) -> int | None:
+        """The first position whose part has nothing left. A length of None is endless."""
+        ends = [
+            length // len(turns) * self.period + int(turns[length % len(turns)])
+            for length, turns in zip(lengths, self._turns, strict=True)
+            if length is not None
+        ]
+        return min(ends, default=None)
+
+
+@functools.lru_cache(maxsize=16)
+def mixing(counts: tuple[int, ...]) -> Mixing:
+    return Mixing(counts)
+
+
+def whole_counts(weights: Sequence[float]) -> tuple[int, ...] | None:
+    """The least whole numbers in these proportions, or else the nearest that a period can hold."""
+    periods, total = np.arange(1, MAX_PERIOD + 1), sum(weights)
+    errors, sums = np.zeros(MAX_PERIOD), np.zeros(MAX_PERIOD)
+    for weight in weights:
+        counts = np.rint(weight / total * periods)
+        misses = np.where(counts > 0, abs(counts / periods - weight / total), np.inf)
+        errors, sums = np.maximum(errors, misses), sums + counts
+    errors[sums != periods] = np.inf
+    best = int(np.argmin(np.maximum(errors, 1e-14)))  # Floats such as 0.1 are not exact.
+    return tuple(round(w / total * (best + 1)) for w in weights) if errors[best] < 1 else None
+
+
+def _schedule(counts: Sequence[int]) -> list[int]:
+    """Tijdeman's rule: of the parts that are far enough behind, the one that is due soonest."""
+    period, margin = sum(counts), max(2, 2 * len(counts) - 2)
+    given, owners = [0] * len(counts), []
+
+    def release(part: int) -> tuple[int, int]:
+        return -(-(given[part] * margin + 1) * period // (counts[part] * margin)), part
+
+    waiting, ready = sorted(map(release, range(len(counts)))), list[tuple[float, int]]()
+    for time in range(1, period + 1):
+        while waiting and waiting[0][0] <= time:
+            part = heapq.heappop(waiting)[1]
+            heapq.heappush(ready, ((given[part] * margin + margin - 1) / counts[part], part))
+        owners.append(part := heapq.heappop(ready)[1])
+        given[part] += 1
+        heapq.heappush(waiting, release(part))
+    return owners

@@ -1,0 +1,74 @@
+"""Stages that say how long each sample is, for `pack` and `bucket`."""
+
+import math
+from collections.abc import Sized
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from feedline.core import nested
+from feedline.core.buffers import Allocate
+from feedline.core.errors import SampleError
+from feedline.core.nested import Columns
+from feedline.pipeline.packing import packable
+from feedline.pipeline.transform import Batch, Map, Transform
+
+
+@dataclass(frozen=True)
+class Counted(Transform):
+    """For a filter, which needs only to know what is left."""
+
+    def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
+        return [1] * len(keys)
+
+
+@dataclass(frozen=True)
+class TokenCount(Transform):
+    field: str
+
+    def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
+        def count(document: Any) -> int:
+            return len(packable(document, self.field)[self.field])
+
+        return nested.each_row(count, nested.rows(columns, len(keys)))
+
+
+@dataclass(frozen=True)
+class Length(Transform):
+    """A field's length, or its value if it is a number; or what a function says."""
+
+    of: str | int | Map
+    limit: float
+
+    def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> list[float]:
+        if isinstance(self.of, Map):
+            return nested.each_row(self._checked, self.of.apply(columns, keys, allocate))
+        samples = nested.rows(columns, len(keys))
+        return nested.each_row(lambda s: self._checked(nested.field_of(s, self.of)), samples)
+
+    def _checked(self, value: Any) -> float:
+        if getattr(value, "ndim", None) == 0:
+            value = value.item()
+        length = len(value) if isinstance(value, Sized) else value
+        if not (isinstance(length, Real) and 0 <= float(length) < math.inf):
+            raise SampleError(
+                f"bucket got {value!r:.60} as its length. Name a field that holds a sequence or "
+                "a number, or pass a function that returns a number."
+            )
+        if float(length) > self.limit:
+            raise SampleError(
+                f"its length is {length}, more than max_total={self.limit:g} allows a whole batch. "
+                "Raise max_total, or filter or cut such samples first."
+            )
+        return float(length)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Buckets(Batch):
+    """To the planners it is a batch of one: they count whole batches, and not samples."""
+
+    length: Length
+    max_size: int
+
+    def __str__(self) -> str:
+        return f"bucket(max_total={self.length.limit:g}, max_size={self.max_size})"

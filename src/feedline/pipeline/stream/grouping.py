@@ -1,0 +1,196 @@
+"""`mix`, `pack` and `bucket` on a stream. Each works within a lane, in the trainer."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.core.errors import FeedlineError, SampleError
+from feedline.order.buckets import cut_batches
+from feedline.order.keys import Words, derive
+from feedline.order.mixing import Mixing
+from feedline.order.permutation import random_order
+from feedline.pipeline import seeding
+from feedline.pipeline.batching import Keyed
+from feedline.pipeline.lengths import Buckets
+from feedline.pipeline.packing import Piece, packable, packed_row
+from feedline.pipeline.pipeline import Packed
+from feedline.pipeline.policy import Policy
+from feedline.pipeline.request import Fault, fault_error
+from feedline.pipeline.stream.flows import Flow, Lap, Open, Saved
+from feedline.pipeline.stream.lane import StandIn
+
+_WINDOW_BATCHES = 64  # Sorted together. Fewer would need more padding, and more would need memory.
+_DRAWN_AT_ONCE = 64
+
+
+class Mixed(Flow):
+    def __init__(
+        self, parts: Sequence[Open], mixing: Mixing, lap: Lap, saved: Saved | None
+    ) -> None:
+        self._mixing, self._count = mixing, saved[0] if saved else 0
+        self._parts = [part(lap, saved[1 + n] if saved else None) for n, part in enumerate(parts)]
+
+    def draw(self, count: int) -> list[Any]:
+        positions = np.arange(self._count, self._count + count, dtype=np.uint64)
+        owners = self._mixing.locate(positions)[0].tolist()
+        drawn = {n: self._parts[n].draw(owners.count(n))[::-1] for n in sorted(set(owners))}
+        items = []
+        for owner in owners:
+            if not drawn[owner]:  # It has run out, and so has the mix.
+                break
+            items.append(drawn[owner].pop())
+        self._count += len(items)
+        return items
+
+    def save(self) -> Saved:
+        return (self._count, *(part.save() for part in self._parts))
+
+
+class PackedRows(Flow):
+    """It saves the rows so far, how much of a document they took, and the place before it."""
+
+    def __init__(
+        self,
+        inner: Open,
+        pack: Packed,
+        stages: Sequence[Keyed],
+        policy: Policy,
+        lap: Lap,
+        saved: Saved | None,
+    ) -> None:
+        self._pack, self._policy, self._lap, self._stages = pack, policy, lap, stages
+        start: Saved = saved or (0, 0)
+        self._rows, self._taken = start[:2]
+        self._inner = inner(lap, saved[2:] if saved else None)
+        self._before = self._inner.save()
+        self._document: dict[Any, Any] | None = None
+
+    def draw(self, count: int) -> list[Any]:
+        rows: list[Any] = []
+        while len(rows) < count and (pieces := list(self._pieces())):
+            try:
+                rows.append(self._transformed(packed_row(pieces, self._pack.length)))
+            except SampleError as error:
+                raise FeedlineError(f"In packed row {self._rows}: {error}") from error.__cause__
+            self._rows += 1
+        return rows
+
+    def save(self) -> Saved:
+        return (self._rows, self._taken, *(self._before if self._taken else self._inner.save()))
+
+    def _pieces(self) -> Iterator[Piece]:
+        room = self._pack.length
+        while room and (document := self._document or self._next_document()):
+            size = len(document[self._pack.field])
+            stop = min(size, self._taken + room)
+            if stop > self._taken:
+                yield Piece(document, self._taken, stop)
+                room -= stop - self._taken
+            self._document, self._taken = (document, stop) if stop < size else (None, 0)
+
+    def _next_document(self) -> dict[Any, Any] | None:
+        while True:
+            self._before = self._inner.save()
+            if not (drawn := self._inner.draw(1)):
+                return None
+            if _is_good(drawn[0], self._policy):
+                try:
+                    return packable(drawn[0], self._pack.field)
+                except SampleError as error:
+                    raise FeedlineError(f"In a document of row {self._rows}: {error}") from None
+
+    def _transformed(self, row: Any) -> Any:
+        def make() -> Any:
+            block: Any = [dict(row)]
+            for stage, key in self._stages:
+                keys = derive(key, self._lap.pass_number, self._rows).tolist()
+                block = stage.apply(block, keys, np.empty)
+            return block[0]
+
+        return seeding.as_on_a_worker(make) if self._stages else row
+
+
+class Bucketed(Flow):
+    """Its items are whole batches. It saves the place where its window began."""
+
+    def __init__(
+        self,
+        inner: Open,
+        buckets: Buckets,
+        key: Words,
+        is_shuffled: bool,
+        policy: Policy,
+        lap: Lap,
+        saved: Saved | None,
+    ) -> None:
+        self._buckets, self._is_shuffled, self._policy = buckets, is_shuffled, policy
+        self._key = derive(key, lap.pass_number)
+        start: Saved = saved or (0, 0)
+        self._window, self._taken = start[:2]
+        self._inner = inner(lap, saved[2:] if saved else None)
+        self._before = self._inner.save()
+        self._batches: list[list[Any]] = []
+
+    def draw(self, count: int) -> list[Any]:
+        drawn: list[Any] = []
+        while len(drawn) < count and (batches := self._batches or self._next_window()):
+            drawn.append(batches[self._taken])
+            self._batches, self._taken = batches, self._taken + 1
+            if self._taken == len(batches):
+                self._batches, self._window, self._taken = [], self._window + 1, 0
+                self._before = self._inner.save()
+        return drawn
+
+    def save(self) -> Saved:
+        return (self._window, self._taken, *self._before)
+
+    def renew(self) -> None:
+        self._inner.renew()
+        self._before = self._inner.save()
+
+    def _next_window(self) -> list[list[Any]]:
+        limit, max_size = self._buckets.length.limit, self._buckets.max_size
+        key = derive(self._key, self._window)
+        samples: list[Any] = []
+        lengths: list[float] = []
+        total, seen = 0.0, 0
+        while total < _WINDOW_BATCHES * limit and (drawn := self._inner.draw(_DRAWN_AT_ONCE)):
+            keys = derive(key, np.arange(seen, seen := seen + len(drawn), dtype=np.uint64))
+            for number, sample, own_key in zip(
+                range(seen - len(drawn), seen), drawn, keys.tolist(), strict=True
+            ):
+                if (length := self._length(sample, number, own_key)) is not None:
+                    samples.append(sample)
+                    lengths.append(length)
+                    total += max(length, limit / max_size)
+        falling = np.argsort(-np.array(lengths), kind="stable")
+        bounds = cut_batches(np.array(lengths)[falling], limit, max_size)[1]
+        batches = [[samples[n] for n in batch] for batch in np.split(falling, bounds[1:])[:-1]]
+        if self._taken > max(0, len(batches) - 1):
+            raise FeedlineError(
+                "bucket found other lengths than when this state was saved. Keep its function."
+            )
+        return (
+            [batches[n] for n in random_order(len(batches), key)] if self._is_shuffled else batches
+        )
+
+    def _length(self, sample: Any, number: int, key: int) -> float | None:
+        if not _is_good(sample, self._policy):
+            return None
+        try:
+            return self._buckets.length.apply([sample], [key], np.empty)[0]
+        except SampleError as error:
+            name = f"sample {number} of the stream's window {self._window}"
+            _is_good(StandIn(None, Fault(0, None, name, str(error))), self._policy)
+            return None
+
+
+def _is_good(sample: Any, policy: Policy) -> bool:
+    """A bad sample needs no stand-in here, since the next one takes its place."""
+    if type(sample) is not StandIn:
+        return True
+    if not policy.tolerant:
+        raise fault_error(sample.fault)
+    policy.report([sample.fault], "Left out")
+    return False
