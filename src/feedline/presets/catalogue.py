@@ -1,0 +1,133 @@
+"""The presets by name: Feedline's three, and those that users add."""
+
+import pkgutil
+from collections.abc import Callable
+
+from feedline.core.errors import UsageError
+from feedline.image.ops import CenterCrop, RandomCrop, RandomFlip, RandomResizedCrop, Resize
+from feedline.presets.origin import TEST, TRAIN, VALIDATION, Download, Origin
+from feedline.presets.recipe import Preset, Recipe
+from feedline.presets.stages import Exactly
+
+imagenet = Recipe(
+    "imagenet",
+    (224, 224, 3),
+    1000,
+    train_ops=(RandomResizedCrop(224), RandomFlip()),
+    eval_ops=(Resize(256), CenterCrop(224)),
+    mean=(0.485, 0.456, 0.406),
+    std=(0.229, 0.224, 0.225),
+    splits={TRAIN: 1_281_167, VALIDATION: 50_000, TEST: 50_000},
+    _origin=Origin(
+        r"(?:imagenet|ilsvrc)(?:[-_]?(?:1k|2012))?",
+        whole_layouts=(),
+        first_classic_label=1,
+        test_is_validation=True,
+    ),
+)
+
+cifar10 = Recipe(
+    "cifar10",
+    (32, 32, 3),
+    10,
+    train_ops=(Exactly((32, 32)), RandomCrop(32, padding=4), RandomFlip()),
+    per_image=True,
+    splits={TRAIN: 50_000, TEST: 10_000},
+    _origin=Origin(
+        r"cifar(?:[-_]?10)?",
+        whole_layouts=("cifar", "archive", "npz"),
+        classes=(
+            *("airplane", "automobile", "bird", "cat", "deer"),
+            *("dog", "frog", "horse", "ship", "truck"),
+        ),
+        mirrors=("https://www.cs.toronto.edu/~kriz/",),
+        downloads=(
+            Download(
+                "cifar-10-binary.tar.gz",
+                (TRAIN, TEST),
+                170_052_171,
+                "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+            ),
+        ),
+    ),
+)
+
+mnist = Recipe(
+    "mnist",
+    (28, 28, 1),
+    10,
+    splits={TRAIN: 60_000, TEST: 10_000},
+    _origin=Origin(
+        "mnist",
+        mirrors=(
+            "https://ossci-datasets.s3.amazonaws.com/mnist/",
+            "https://storage.googleapis.com/cvdf-datasets/mnist/",
+        ),
+        downloads=(
+            Download(
+                "train-images-idx3-ubyte.gz",
+                (TRAIN,),
+                9_912_422,
+                "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+            ),
+            Download(
+                "train-labels-idx1-ubyte.gz",
+                (TRAIN,),
+                28_881,
+                "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+            ),
+            Download(
+                "t10k-images-idx3-ubyte.gz",
+                (TEST,),
+                1_648_877,
+                "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+            ),
+            Download(
+                "t10k-labels-idx1-ubyte.gz",
+                (TEST,),
+                4_542,
+                "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+            ),
+        ),
+    ),
+)
+
+_known: dict[str, Callable[..., Preset]] = {each.name: each for each in (imagenet, cifar10, mnist)}
+_BUILT_IN = frozenset(_known)
+
+
+def register(name: str, preset: Callable[..., Preset]) -> None:
+    """Let `get` find a `Recipe`, or a function that is called like one, in this process."""
+    if not (isinstance(name, str) and name and ":" not in name and callable(preset)):
+        raise UsageError(
+            f"register got {name!r} and {preset!r:.60}. Pass a name with no colon, then a Recipe "
+            "or a function."
+        )
+    if _key(name) in _BUILT_IN:
+        raise UsageError(f"The name {name!r} is taken by one of Feedline's. Choose another.")
+    _known[_key(name)] = preset
+
+
+def get(name: str) -> Callable[..., Preset]:
+    """A preset by its name, or by where it is defined, as in 'package.module:flowers'."""
+    if isinstance(name, str) and ":" in name:
+        try:
+            found: Callable[..., Preset] = pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise UsageError(
+                f"The preset {name!r} cannot be imported: {error}. Name a module that Python can "
+                "find, a colon, and a Recipe in it."
+            ) from error
+        if not callable(found):
+            raise UsageError(f"{name!r} is {found!r:.60}. Name a Recipe or a function.")
+        return found
+    if not (isinstance(name, str) and _key(name) in _known):
+        raise UsageError(
+            f"There is no preset {name!r}, only {', '.join(sorted(_known))}. Add your own with "
+            "fl.presets.register, or name it as in 'package.module:flowers'."
+        )
+    return _known[_key(name)]
+
+
+def _key(name: str) -> str:
+    return name.lower().replace("-", "")  # So that CIFAR-10 is found.

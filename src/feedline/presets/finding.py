@@ -1,0 +1,135 @@
+"""Which of the files under a path are the wanted split, or why none are."""
+
+import glob
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from feedline.core.errors import FeedlineError
+from feedline.presets import layouts
+from feedline.presets.layouts import LAYOUTS, UNLABELLED, Found, base_name
+from feedline.presets.origin import TEST, TRAIN, VALIDATION, Origin, split_at_end, version_in
+from feedline.storage import doubts
+from feedline.storage.listing import FileNames
+from feedline.storage.names import MissingError, is_remote, is_web, join, shown
+
+_KINDS = {
+    "idx": "idx files",
+    "cifar": "CIFAR's batches",
+    "npz": "Keras's .npz",
+    "archive": "CIFAR's archives",
+}
+_NAMES_SHOWN = 6
+
+
+class AbsentError(FeedlineError):
+    """The split is not there, so a download could help."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    title: str  # The recipe's name, for messages.
+    origin: Origin
+    files: FileNames
+    split: str
+    mirrors: tuple[str, ...] = ()  # If there are any, what is absent is downloaded.
+
+    @property
+    def path(self) -> str:
+        return join(self.files.working_directory, self.files.names[0])
+
+
+def find(wanted: Wanted) -> Found:
+    try:
+        is_folder = len(wanted.files.names) == 1 and _is_folder(wanted.path)
+        if is_folder:
+            seen = [path for group in layouts.children(wanted.path) for path in group]
+            found = list(layouts.in_folder(wanted.path, wanted.origin))
+        else:
+            seen = wanted.files.resolve(())
+            found = list(layouts.among_files(seen, wanted.origin))
+    except MissingError as error:
+        raise AbsentError(f"{error}{_or_download(wanted)}") from None
+    if wanted.mirrors:  # A folder for downloads holds other data too.
+        found = [each for each in found if each.split and not each.is_foreign]
+    if not (usable := _of_split(wanted, [each for each in found if each.layout != UNLABELLED])):
+        raise AbsentError(_why_absent(wanted, found, seen) + _or_download(wanted))
+    best = _best(wanted, usable)
+    if best.split is None:
+        _check_unnamed(wanted)
+    if best.layout in ("tfrecord", "webdataset") and (is_folder or glob.has_magic(wanted.path)):
+        doubts.about_files(wanted.path, best.paths)
+    return best
+
+
+def _is_folder(path: str) -> bool:
+    if not is_remote(path):
+        return os.path.isdir(path)
+    from feedline.storage import remote
+
+    return not (is_web(path) or glob.has_magic(path)) and remote.is_folder(path.rstrip("/"))
+
+
+def _of_split(wanted: Wanted, found: Sequence[Found]) -> list[Found]:
+    """Files that name no split count only if none does: beside others they could be either."""
+    if not any(each.split for each in found):
+        return list(found)
+    stand_in = wanted.split == TEST and wanted.origin.test_is_validation
+    for split in (VALIDATION, TEST) if stand_in else (wanted.split,):
+        if chosen := [each for each in found if each.split == split]:
+            return chosen
+    return []
+
+
+def _best(wanted: Wanted, found: Sequence[Found]) -> Found:
+    def rank(each: Found) -> tuple[object, ...]:
+        version = version_in(base_name(os.path.dirname(each.paths[0])))
+        return not each.is_foreign, -LAYOUTS.index(each.layout), version
+
+    best = max(found, key=rank)
+    # Files that are read whole have fixed names and contents, so any copy will do.
+    rivals = [each for each in found if rank(each) == rank(best) and each is not best]
+    if rivals and (best.is_foreign or best.layout not in _KINDS):
+        raise FeedlineError(
+            f"Both {shown(best.paths[0])} and {shown(rivals[0].paths[0])} could be the split "
+            f"{wanted.split!r} of {wanted.title}. Pass the folder of one, or a glob for its files."
+        )
+    return best
+
+
+def _check_unnamed(wanted: Wanted) -> None:
+    path, named = shown(wanted.path), split_at_end(base_name(wanted.path))
+    if named and named not in ((TRAIN,) if wanted.split == TRAIN else (VALIDATION, TEST)):
+        raise FeedlineError(
+            f"By its name {path} holds the split {named!r}, but {wanted.split!r} is wanted. Pass "
+            "the folder above it, or that of the other split."
+        )
+    if not named and wanted.split != TRAIN:
+        doubts.warn_once(
+            f"No name in {path} says which split it holds, so all of it is read as "
+            f"{wanted.split!r}. Make sure that training reads other files."
+        )
+
+
+def _why_absent(wanted: Wanted, found: Sequence[Found], seen: Sequence[str]) -> str:
+    start = f"{shown(wanted.path)} has no split {wanted.split!r} of {wanted.title}"
+    if raw := _of_split(wanted, [each for each in found if each.layout == UNLABELLED]):
+        return (
+            f"{start} with labels: {shown(raw[0].paths[0])} holds images that are not sorted by "
+            "class. Lay them out as SPLIT/CLASS/NAME.jpg, with every archive unpacked."
+        )
+    if others := {each.split: each.paths[0] for each in reversed(found) if each.split}:
+        listed = " and ".join(f"{split!r} ({shown(others[split])})" for split in sorted(others))
+        return f"{start}, only {listed}. Ask for a split that is there, or add this one's files."
+    names = sorted(map(base_name, seen))
+    more = f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
+    holds = f"it has {', '.join(names[:_NAMES_SHOWN])}{more}" if names else "it is empty"
+    kinds = [_KINDS[layout] for layout in wanted.origin.whole_layouts]
+    return (
+        f"{start}, nor any other: {holds}. Pass the folder that holds its "
+        f"{', '.join([*kinds, 'TFRecords', 'WebDataset shards'])} or class folders."
+    )
+
+
+def _or_download(wanted: Wanted) -> str:
+    return " Or pass download=True." if wanted.origin.downloads and not wanted.mirrors else ""
