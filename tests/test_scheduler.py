@@ -1,14 +1,14 @@
 """The scheduler, against workers that exist only as queues."""
 
-import itertools
-import random
-from collections import Counter, deque
+import inspect
+from collections import Counter
 
 import pytest
 
 from feedline.pipeline.request import Answer
 from feedline.pipeline.workers import Affinity, Task
-from feedline.service.scheduler import DEPTH, MAX_CRASHES, WINDOW_PER_WORKER, Scheduler
+from feedline.service.scheduler import MAX_CRASHES, WINDOW_PER_WORKER, Scheduler
+from simulation import FAULTS, play
 
 
 def with_workers(*workers, window_bytes=10**9):
@@ -27,39 +27,39 @@ def answer(value, size=1):
     return Answer(value, 0.1, size)
 
 
-@pytest.mark.parametrize("seed", range(100))
-def test_every_task_gets_its_own_answer_under_faults(seed):
-    rng, names = random.Random(seed), itertools.count()
-    scheduler, queues, frozen = Scheduler(10**9), {}, set()
-    files = [Affinity() for _ in range(5)] if seed % 2 else [None]
-    requests, out, taken = deque(range(200)), deque(), []
-    for now in range(20_000):
-        if len(queues) - len(frozen) < 2 or rng.random() < 0.01:
-            queues[name := next(names)] = []
-            scheduler.joined(name)
-        while requests and len(out) < scheduler.window():
-            out.append(submit(scheduler, requests.popleft(), rng.choice(files)))
-        for worker, ticket, request, _ in scheduler.assign(now):
-            queues[worker].append((ticket, request))
-        running = [ticket for w in queues.keys() - frozen for ticket, _ in queues[w]]
-        assert seed % 2 or max(map(len, queues.values())) <= DEPTH
-        assert all(running.count(ticket) <= 2 for ticket in running)
-        worker, event = rng.choice(list(queues)), rng.random()
-        if event < 0.02:
-            assert scheduler.lost(worker) is None
-            del queues[worker]
-            frozen.discard(worker)
-        elif event < 0.04:
-            frozen.add(worker)
-            scheduler.set_silent(worker, True)
-        elif queues[worker] and worker not in frozen:
-            ticket, request = queues[worker].pop(0)
-            scheduler.answered(worker, ticket, answer(f"answer {request}"))
-        while out and out[0].outcome:
-            taken.append(out.popleft().outcome.value)
-        if len(taken) == 200:
-            break
-    assert taken == [f"answer {n}" for n in range(200)]
+def test_each_batch_comes_once_and_in_order_under_faults():
+    faults = Counter()
+    for seed in range(400):
+        faults += play(seed).faults
+    assert all(faults[fault] > 100 for fault in (*FAULTS, "clear"))
+
+
+def test_a_seed_decides_its_schedule():
+    assert play(5).now == play(5).now != play(9).now
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "complaint"),
+    [
+        ("if live == 0 or (live == 1 and", "if live == 0 or (live >= 1 and", "three live"),
+        ("if self._by_load[0] and (late", "if False and (late", "no end in sight"),
+        ("(self.is_silent or self.is_leaving", "(self.is_leaving", "a silent worker"),
+        ("(self.is_silent or self.is_leaving", "(self.is_silent", "a leaving worker"),
+        ("or self.is_overtaken)", ")", "a worker that is stuck"),
+        ("state.is_leaving and not any(", "state.is_leaving and bool(", "before an answer"),
+        ("self._pending.pop(ticket)", "self._pending.popitem(False)[1]", "needless|once"),
+        ("        self._pending.clear()\n", "", "needless|first answer"),
+        ("filter(None, self._by_load[:DEPTH])", "filter(None, self._by_load)", "a long queue"),
+        ("min(WINDOW_PER_WORKER * self.workers, fit)", "fit", "window"),
+    ],
+)
+def test_the_simulation_notices_a_broken_scheduler(right, wrong, complaint):
+    source = inspect.getsource(inspect.getmodule(Scheduler))
+    assert source.count(right) == 1
+    exec(source.replace(right, wrong), broken := {"__name__": Scheduler.__module__})
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(400):
+            play(seed, broken["Scheduler"])
 
 
 def test_the_least_busy_worker_is_preferred():
@@ -90,6 +90,22 @@ def test_a_late_request_gets_one_more_attempt_and_the_first_answer_wins():
     scheduler.answered("b", 0, answer("first"))
     scheduler.answered("a", 0, answer("second"))
     assert task.outcome.value == "first"
+
+
+def test_a_worker_that_hangs_gives_up_its_keys_until_it_answers():
+    scheduler = Scheduler(10**9)
+    scheduler.joined("a", 1), scheduler.joined("b", 2)
+
+    def worker_for_the_key(now):
+        scheduler.submit(Task("request"), key=7)
+        return scheduler.assign(now)[0].worker
+
+    hung = worker_for_the_key(0)
+    ((other, *_),) = scheduler.assign(100)
+    scheduler.answered(other, 0, answer("first"))
+    assert worker_for_the_key(100) == other
+    scheduler.answered(hung, 0, answer("second"))
+    assert worker_for_the_key(100) == hung
 
 
 def test_answers_from_before_a_clear_are_dropped():

@@ -56,10 +56,11 @@ class _Worker:
     tickets: list[int] = field(default_factory=list)
     is_silent: bool = False
     is_leaving: bool = False
+    is_overtaken: bool = False  # Since its last answer, a second attempt has beaten its own.
 
     @property
     def takes_work(self) -> bool:
-        return not (self.is_silent or self.is_leaving)
+        return not (self.is_silent or self.is_leaving or self.is_overtaken)
 
 
 class Scheduler(Generic[W]):
@@ -96,6 +97,9 @@ class Scheduler(Generic[W]):
         if self._peak_seconds is None:
             return _FIRST_SILENT_SECONDS
         return max(_MIN_SILENT_SECONDS, 2 * self._peak_seconds)
+
+    def takes_work(self, worker: W) -> bool:
+        return worker in self._workers and self._workers[worker].takes_work
 
     def has_finished(self, worker: W) -> bool:
         state = self._workers[worker]
@@ -135,13 +139,17 @@ class Scheduler(Generic[W]):
 
     def answered(self, worker: W, ticket: int, outcome: Answer | FeedlineError) -> None:
         state = self._workers[worker]
-        state.is_silent = False
+        state.is_silent = state.is_overtaken = False
         state.tickets.remove(ticket)
         self._file(worker)
         if ticket not in self._pending:
             return
         if (pending := self._pending[ticket]).task.affinity and len(pending.attempts) > 1:
             self._homes.move(pending.task.affinity, worker)
+        # A call that hangs leaves the heartbeats going, and each task with its key would be late.
+        for slower in pending.attempts[: pending.attempts.index(worker)]:
+            self._workers[slower].is_overtaken = True
+            self._file(slower)
         if isinstance(outcome, Answer):
             self._peak_size = max(outcome.size, (self._peak_size or 0) * _MEMORY)
             self._peak_seconds = max(outcome.seconds, (self._peak_seconds or 0) * _MEMORY)
