@@ -24,7 +24,10 @@ class BusyError(WorkersError):
 
 
 class Link:
-    def __init__(self, channel: Channel, job: Job, sample_timeout: float | None) -> None:
+    def __init__(
+        self, channel: Channel, job: Job, sample_timeout: float | None, number: int
+    ) -> None:
+        self.number = number
         self._channel, self._inbox, self._sample_timeout = channel, Inbox(channel), sample_timeout
         self.heard_at = time.monotonic()
         self._outgoing: queue.SimpleQueue[Order[Link] | None] = queue.SimpleQueue()

@@ -13,7 +13,7 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TypeVar
 
 from feedline.core.errors import FeedlineError, WorkersError
@@ -135,6 +135,9 @@ class Pool(Workers):
         since = time.monotonic() - seconds
         return [link for link in self._links.copy() if link.heard_at < since]
 
+    def _frozen_links(self) -> list[Link]:
+        return self._silent_links(min(self._scheduler.silent_after(), _FROZEN_SECONDS))
+
     def _current_vacancy(self) -> Vacancy | None:
         if self.all_are_silent():
             frozen = "No worker shows a sign of life: they are frozen, or cut off. Check them."
@@ -181,8 +184,16 @@ class Pool(Workers):
             self._sockets.discard(connection)
 
     def all_are_silent(self) -> bool:
-        seconds = min(self._scheduler.silent_after(), _FROZEN_SECONDS)
-        return 0 < len(self._links) <= len(self._silent_links(seconds))
+        return 0 < len(self._links) <= len(self._frozen_links())
+
+    def trim(self, count: int, spare: Collection[int]) -> None:
+        """While over `count` processes are at work, let those numbered in `spare` finish and go."""
+        with self._lock:
+            links = self._links.difference(self._frozen_links())
+            working = [link for link in links if self._scheduler.takes_work(link)]
+            surplus = max(0, len(working) - count)
+            for link in [link for link in working if link.number in spare][:surplus]:
+                self._scheduler.leaving(link)
 
     def is_hopeless(self, failed_starts: int) -> bool:
         """Whether to give up on a worker whose starts have failed so many times in a row."""
@@ -196,13 +207,14 @@ class Pool(Workers):
 
         `fate` says how it ended. Every job knows a service's process by the same `number`.
         """
-        with self.holding(channel.socket), Link(channel, self._job, self._sample_timeout) as link:
+        link = Link(channel, self._job, self._sample_timeout, number)
+        with self.holding(channel.socket), link:
             self._links.add(link)
             try:
                 if (note := link.await_ready(name)) not in self._notes:
                     self._notes.add(note)
                     log.warning("%s", note)
-                self._collect(link, name, fate, number)
+                self._collect(link, name, fate)
             except OSError as error:
                 if not self.closing.is_set():
                     raise FailedStartError(
@@ -212,10 +224,10 @@ class Pool(Workers):
             finally:
                 self._links.discard(link)
 
-    def _collect(self, link: Link, name: str, fate: Callable[[OSError], str], number: int) -> None:
+    def _collect(self, link: Link, name: str, fate: Callable[[OSError], str]) -> None:
         self._job_has_loaded = True
         with self._event():
-            self._scheduler.joined(link, number)
+            self._scheduler.joined(link, link.number)
             self._gathering_until = min(self._gathering_until, time.monotonic() + _GATHER_SECONDS)
         try:
             while self._receive(link):

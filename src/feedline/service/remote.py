@@ -1,6 +1,8 @@
 """A loader's connections to a service's workers, which it finds through the dispatcher."""
 
+import bisect
 import functools
+import itertools
 import logging
 import math
 import os
@@ -8,6 +10,7 @@ import secrets
 import socket
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +29,7 @@ VACANCY_SECONDS = 120.0
 
 _POLL_SECONDS = 0.25
 _RETRY_SECONDS = 2.0
+_SETTLE_SECONDS = 3.0  # Long enough for all workers to report to a dispatcher that has restarted.
 
 log = logging.getLogger("feedline")
 
@@ -40,12 +44,34 @@ class _Place:
     """One of the processes that a worker offers."""
 
     address: Address
-    identity: str
-    number: int
+    number: int  # Within its worker.
+    name: int  # By which every job knows it.
     taken: bool = False
     retry_at: float = 0.0  # Infinite once it has refused the job.
     failed_starts: int = 0
     problem: str = ""
+
+
+class _Ring:
+    """All places, as every rank counts them: each worker's first, then each one's second, and on.
+
+    They are never listed, since a rank uses few and the trainer's GIL would pay for all.
+    """
+
+    def __init__(self, offers: list[Offer]) -> None:
+        self.workers, self.made_at = set(offers), time.monotonic()
+        offers = sorted(offers, key=lambda offer: offer.identity)
+        self._rounds: list[list[Offer]] = []
+        for count in sorted({offer.processes for offer in offers}):
+            able = [offer for offer in offers if offer.processes >= count]
+            self._rounds += [able] * (count - len(self._rounds))
+        self._starts = [0, *itertools.accumulate(map(len, self._rounds))]
+        self.size = self._starts[-1]
+
+    def around(self, first: int) -> Iterator[tuple[Offer, int]]:
+        for index in itertools.chain(range(first, self.size), range(first)):
+            number = bisect.bisect(self._starts, index) - 1
+            yield self._rounds[number][index - self._starts[number]], number
 
 
 class Recruiter:
@@ -64,7 +90,8 @@ class Recruiter:
         self._rank, self._world_size = rank, world_size
         self._share = share
         self._token = load_token()
-        self._places: dict[tuple[Offer, int], _Place] = {}
+        self._ring = _Ring([])
+        self._places: dict[tuple[Offer, int], _Place] = {}  # Those that this rank has tried.
         self._has_answered = False
         self._last_refusal = ""
         self._recruited_at = 0.0
@@ -76,6 +103,12 @@ class Recruiter:
     def start(self) -> None:
         self._explain_unreachable("no answer yet")
         self._pool.start_thread(self._follow_dispatcher, awaited=False)
+
+    def follow(self, directory: Directory) -> None:
+        if directory.offers is not None:
+            self._has_answered, self._ring = True, _Ring(directory.offers)
+        self._review()
+        self._recruit()
 
     def _follow_dispatcher(self) -> None:
         while not self._pool.closing.is_set():
@@ -94,14 +127,12 @@ class Recruiter:
             self._pool.holding(channel.socket),
         ):
             channel.socket.settimeout(SILENCE_SECONDS)
-            edition, offers = "", list[Offer]()
+            edition = ""
             while not self._pool.closing.is_set():
                 channel.send(Lookup(edition, self._progress()))
                 directory = channel.expect(Directory)
                 edition = directory.edition
-                offers = offers if directory.offers is None else directory.offers
-                self._learn(offers)
-                self._recruit()
+                self.follow(directory)
                 self._pool.closing.wait(_POLL_SECONDS)
 
     def _progress(self) -> Progress:
@@ -109,19 +140,16 @@ class Recruiter:
         who = (self._identity, self._name, share, self._rank, self._world_size)
         return Progress(*who, workers=self._pool.workers, **self._pool.tally.totals())
 
-    def _learn(self, workers: list[Offer]) -> None:
-        self._has_answered = True
-        # A dispatcher that has just restarted knows fewer workers than there are.
-        places = {key: place for key, place in self._places.items() if place.taken}
-        for worker in workers:
-            address = Address(worker.host or self._dispatcher.host, worker.port)
-            for number in range(worker.processes):
-                places[worker, number] = self._places.get((worker, number)) or _Place(
-                    address, worker.identity, number
-                )
-        self._places = places
+    def _review(self) -> None:
+        # One in use is kept, for a dispatcher that has just restarted knows too few workers.
+        self._places = places = {
+            key: place
+            for key, place in self._places.items()
+            if place.taken or key[0] in self._ring.workers
+        }
         problem = next((place.problem for place in places.values() if place.problem), None)
-        if places and all(place.retry_at == math.inf for place in places.values()):
+        refusals = sum(place.retry_at == math.inf for place in places.values())
+        if 0 < refusals == len(places) >= self._ring.size:
             raise WorkersError(problem)
         self._explain(
             problem
@@ -130,29 +158,45 @@ class Recruiter:
         )
 
     def _recruit(self) -> None:
-        """Each rank starts at its own share of the places, so a core gets about one process."""
-        keys = sorted(self._places, key=lambda key: (key[1], key[0].identity))
-        places = [self._places[key] for key in keys]
+        """Each rank starts at its own share of the places, so a core gets about one process.
+
+        When workers come or go the shares move, and a rank follows once they have settled.
+        """
+        ring, now = self._ring, time.monotonic()
+        taken = {key: place for key, place in self._places.items() if place.taken}
+        total = ring.size + sum(worker not in ring.workers for worker, _ in taken)
         # A shared block may lie with any process, and all ranks use the same ones anyway.
-        share = len(places) if self._share else math.ceil(len(places) / self._world_size)
-        self._pool.expected = share
-        first = self._rank * len(places) // self._world_size
-        wanted = share - sum(place.taken for place in places)
-        now = time.monotonic()
+        self._pool.expected = share = total if self._share else math.ceil(total / self._world_size)
+        wanted = share - len(taken)
         if self._pool.all_are_silent() and now > self._recruited_at + _RETRY_SECONDS:
             wanted = max(wanted, 1)  # Better another rank's place than to wait on a frozen one.
-        for place in places[first:] + places[:first]:
-            if wanted > 0 and not place.taken and place.retry_at <= now:
+        first = self._rank * ring.size // self._world_size
+        has_settled = now > ring.made_at + _SETTLE_SECONDS
+        for step, key in enumerate(ring.around(first)):
+            if wanted <= 0 and not (has_settled and step < share):
+                break
+            if key not in taken and (place := self._place(*key)).retry_at <= now:
                 place.taken, wanted, self._recruited_at = True, wanted - 1, now
                 self._pool.start_thread(functools.partial(self._use, place), awaited=False)
+        if has_settled and len(taken) > share:
+            borrowed = taken.keys() - itertools.islice(ring.around(first), share)
+            self._pool.trim(share, {taken[key].name for key in borrowed})
+
+    def _place(self, worker: Offer, number: int) -> _Place:
+        if (worker, number) not in self._places:
+            address = Address(worker.host or self._dispatcher.host, worker.port)
+            self._places[worker, number] = _Place(
+                address, number, number_of((worker.identity, number))
+            )
+        return self._places[worker, number]
 
     def _use(self, place: _Place) -> None:
         try:
             wish = wish_for(*self._share, place.number) if self._share else b""
-            name, number = f"at {place.address}", number_of((place.identity, place.number))
+            name = f"at {place.address}"
             with connect(place.address, Role.WORKER, self._token, wish) as channel:
                 place.problem = ""
-                self._pool.serve(channel, name, lambda e: f"was lost ({reason(e)})", number)
+                self._pool.serve(channel, name, lambda e: f"was lost ({reason(e)})", place.name)
             place.failed_starts = 0
         except BusyError as error:
             place.problem, place.retry_at = str(error), time.monotonic() + _RETRY_SECONDS
