@@ -28,6 +28,7 @@ from support import (
     run,
     wait_until,
     worker_processes,
+    write_tar,
 )
 
 
@@ -166,6 +167,12 @@ def test_a_state_keeps_its_passes():
     for options in ({}, {"mode": "parallel_epochs", "passes": 2}):
         with pytest.raises(fl.FeedlineError, match=r"repeat\(3\)"):
             fl.Loader(data, workers=0, **options).load_state_dict(state)
+
+
+def test_a_workers_warning_reaches_the_trainers_log(tmp_path, anywhere, caplog):
+    files = dict.fromkeys(["a.jpg", "b.jpg", "a.txt", "b.txt"], b"1")
+    run(fl.webdataset(write_tar(tmp_path / "s.tar", files)), **anywhere)
+    assert "--sort=name" in caplog.text
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ STAGES = {
     "cache": lambda d, x, n: (d.cache(), x),
     "concat": lambda d, x, n: (
         fl.concat([d, numbers(n).map(added(100))]),
-        x + [*range(100, 100 + n)],
+        [*x, *range(100, 100 + n)],
     ),
     "mix": lambda d, x, n: (
         fl.mix([d, numbers(n).map(added(200)).repeat()], [1, 1]),

@@ -157,7 +157,7 @@ def test_stages_before_pack_keep_the_lengths_that_were_measured():
     totals = [batch["t"].sum() for batch in run(data.batch(99), epochs=3)]
     assert totals[0] == totals[1] == totals[2] > 0
     calls = itertools.count()
-    with pytest.raises(fl.FeedlineError, match="sample 0.*had 1 when pack measured"):
+    with pytest.raises(fl.FeedlineError, match=r"sample 0.*had 1 when pack measured"):
         run(numbers(1).map(lambda _: {"t": np.ones(1 + next(calls))}).pack("t", 5))
 
 

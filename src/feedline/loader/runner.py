@@ -1,6 +1,7 @@
 """Where a loader's requests run: in the calling thread, on its own workers, or on a service."""
 
 import logging
+import sys
 import weakref
 from dataclasses import replace
 
@@ -82,7 +83,12 @@ class Runner:
             return Job(self._pipeline), None
         old = self._pipeline
         common = Pipeline(old.source, old.sample_order, old.sample_transforms)
-        digest = likeness((common, self._seed, versions()), user_code.collect())
+        modules = user_code.collect()
+        # Of a module that only a function will import, there is nothing to see but its text.
+        unseen = {
+            name: modules[name].edition for name in sorted(modules.keys() - sys.modules.keys())
+        }
+        digest = likeness((common, self._seed, versions(), unseen), modules)
         return Job(replace(common, run_name=digest)), Share(self._share_name, digest)
 
 

@@ -60,9 +60,17 @@ class Done(Tagged, frozen=True):
     slots: list[Slot | None]  # For each large array. None means the frame's next buffer.
 
 
+class Note(Tagged, frozen=True):
+    """A warning about the data, which its user would not see in a remote worker's log."""
+
+    text: str
+
+
 class Failed(Tagged, frozen=True):
     ticket: int | None  # None if the job itself is refused.
     message: str
 
 
-Message = Load | Ready | Busy | Leaving | Attach | Alive | Work | Done | Failed | DispatcherMessage
+Message = (
+    Load | Ready | Busy | Leaving | Attach | Alive | Work | Done | Note | Failed | DispatcherMessage
+)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from feedline.core.errors import FeedlineError, trace_of
 from feedline.service import codec
 from feedline.service.channel import Channel, hang_up
-from feedline.service.messages import Alive, Failed, Leaving
+from feedline.service.messages import Alive, Failed, Leaving, Note
 from feedline.service.transport import Outbox
 
 HEARTBEAT_SECONDS = 0.3
@@ -25,16 +25,10 @@ class Peer:
         threading.Thread(target=self._beat, args=(is_draining,), daemon=True).start()
 
     def answer(self, ticket: int, seconds: float, outcome: codec.Encoded | FeedlineError) -> None:
-        if self.channel.is_local:  # The outbox's shared memory is for one thread.
-            self._send(ticket, seconds, outcome)
-            return
-        with contextlib.suppress(RuntimeError):  # It has been closed.
-            was_behind = self._is_behind()
-            sending = self._sender.submit(self._send, ticket, seconds, outcome)
-            self._is_behind = lambda: not sending.done()
-            # An answer should be out before the next request can crash this process. But a
-            # trainer that has stopped reading must not hold up the others that share it.
-            concurrent.futures.wait([sending], 0 if was_behind else _SEND_PATIENCE_SECONDS)
+        self._deliver(lambda: self._send(ticket, seconds, outcome))
+
+    def note(self, text: str) -> None:
+        self._deliver(lambda: self.channel.send(Note(_sendable(text))))
 
     def refuse(self, error: FeedlineError) -> None:
         self.channel.send(Failed(None, _explain(error)))
@@ -45,16 +39,31 @@ class Peer:
         self._sender.shutdown()
         self.channel.socket.close()
 
+    def _deliver(self, send: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                send()
+            except OSError:
+                hang_up(self.channel.socket)
+
+        if self.channel.is_local:  # The outbox's shared memory is for one thread.
+            guarded()
+            return
+        with contextlib.suppress(RuntimeError):  # It has been closed.
+            was_behind = self._is_behind()
+            sending = self._sender.submit(guarded)
+            self._is_behind = lambda: not sending.done()
+            # An answer should be out before the next request can crash this process. But a
+            # trainer that has stopped reading must not hold up the others that share it.
+            concurrent.futures.wait([sending], 0 if was_behind else _SEND_PATIENCE_SECONDS)
+
     def _send(self, ticket: int, seconds: float, outcome: codec.Encoded | FeedlineError) -> None:
         try:
             if isinstance(outcome, FeedlineError):
-                self.channel.send(Failed(ticket, _explain(outcome)))
-            else:
-                self.outbox.send(ticket, seconds, outcome)
+                raise outcome
+            self.outbox.send(ticket, seconds, outcome)
         except FeedlineError as error:
-            self._send(ticket, seconds, error)
-        except OSError:
-            hang_up(self.channel.socket)
+            self.channel.send(Failed(ticket, _explain(error)))
 
     def _beat(self, is_draining: threading.Event) -> None:
         with contextlib.suppress(OSError):
@@ -64,4 +73,8 @@ class Peer:
 
 
 def _explain(error: FeedlineError) -> str:
-    return f"{error}{trace_of(error)}".encode(errors="backslashreplace").decode()
+    return _sendable(f"{error}{trace_of(error)}")
+
+
+def _sendable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import fcntl
 import functools
+import logging
 import os
 import queue
 import signal
@@ -58,12 +59,24 @@ def main() -> NoReturn:
         process.chores.get()()
 
 
+class _Relay(logging.Handler):
+    """Sends Feedline's warnings to the trainer that this process has last worked for."""
+
+    peer: Peer | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.peer:
+            self.peer.note(record.getMessage())
+
+
 class _Process:
     def __init__(self, seat: Seat | None) -> None:
         self.chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._seat, self._is_draining = seat, threading.Event()
         self._loaded: Future[tuple[Packed, Executor]] = Future()
         self._answers: Answers | None = None  # Kept only if jobs share this process.
+        self._relay = _Relay(logging.WARNING)
+        logging.getLogger("feedline").addHandler(self._relay)
 
     def take_trainers(self, worker: Channel) -> None:
         while True:
@@ -106,6 +119,7 @@ class _Process:
 
     def _accept(self, peer: Peer, work: Work) -> None:
         job, executor = self._loaded.result()
+        self._relay.peer = self._relay.peer or peer
         if self._answers and (known := self._answers.find(work.request)):
             peer.answer(work.ticket, 0.0, known)
             return
@@ -132,6 +146,7 @@ class _Process:
     def _compute(
         self, peer: Peer, work: Work, finish: Callable[[Allocate], Any]
     ) -> codec.Encoded | FeedlineError:
+        self._relay.peer = peer
         watchdog.set_limit(work.timeout)
         try:
             answer = codec.encode(finish(np.empty if self._answers else peer.outbox.allocate))

@@ -6,6 +6,7 @@ slots are out, or over TCP, arrays go through the socket into the trainer's own 
 that keeps every batch is slower, but is never blocked and never sees one change.
 """
 
+import logging
 import os
 import weakref
 from collections import deque
@@ -29,7 +30,9 @@ from feedline.core.errors import FeedlineError, WorkersError
 from feedline.pipeline.request import Answer
 from feedline.service import codec
 from feedline.service.channel import Channel, close_all
-from feedline.service.messages import Alive, Done, Failed, Leaving, Slot
+from feedline.service.messages import Alive, Done, Failed, Leaving, Note, Slot
+
+log = logging.getLogger("feedline")
 
 _forks = 0
 
@@ -154,6 +157,9 @@ class Inbox:
         try:
             if isinstance(message, Alive | Leaving):
                 return message
+            if isinstance(message, Note):
+                log.warning("%s", message.text)
+                return Alive()
             if isinstance(message, Failed) and message.ticket is not None:
                 return message.ticket, FeedlineError(message.message)
             if not isinstance(message, Done):

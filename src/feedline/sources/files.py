@@ -16,7 +16,8 @@ from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Source, Streaming
 from feedline.sources.names import Files, Names, from_files
-from feedline.storage.files import is_pipe, open_file, shown, stat
+from feedline.sources.versions import file_edition
+from feedline.storage.files import is_pipe, open_file, shown
 
 Reader = Callable[[BinaryIO], Iterable[Any]]
 
@@ -62,7 +63,7 @@ class _Files(Source):
         return f"sample {index} of {shown(part.path)}"
 
     def edition(self, part: Part) -> bytes:
-        return part.digest + (b"" if is_pipe(part.path) else stat(part.path).version.encode())
+        return part.digest + file_edition(self, part.path)
 
     def _samples(self, file: BinaryIO, part: Part) -> Generator[Any, None, None]:
         count = 0

@@ -51,8 +51,9 @@ class Window:
         errands: Callable[[Callable[[], int]], Iterator[Errand]],
     ) -> None:
         self._survey, self._policy, self._workers = survey, survey.policy, workers
-        self._block = 1
-        self._upcoming = errands(lambda: self._block)
+        # Not through `self`: a cycle would keep batches in memory until the collector ran.
+        self._block = block = [1]
+        self._upcoming = errands(lambda: block[0])
         self._out: deque[Errand] = deque()
         self._arrived: deque[tuple[Any, list[Fault]]] = deque()
 
@@ -155,7 +156,7 @@ class Window:
             self._arrived.append((self._batch(errand, block), met))
             return
         fullness = max(answer.seconds / _BLOCK_SECONDS, answer.size / _BLOCK_BYTES, 1 / 4)
-        self._block = max(1, min(int(block.size / fullness), _MAX_BLOCK))
+        self._block[0] = max(1, min(int(block.size / fullness), _MAX_BLOCK))
         for row, sample in enumerate(nested.rows(block.columns, block.size, own=True)):
             marked = with_valid(sample, row not in faults) if self._policy.masks else sample
             self._arrived.append((marked, faults.get(row, [])))
