@@ -50,6 +50,9 @@ def find(wanted: Wanted) -> Found:
             found = list(layouts.among_files(seen, wanted.origin))
     except MissingError as error:
         raise AbsentError(f"{error}{_or_download(wanted)}") from None
+    # Beside `mnist-test`, `fashion_mnist-train` is not the other split.
+    own_layouts = {each.layout for each in found if each.split and not each.is_foreign}
+    found = [each for each in found if not (each.is_foreign and each.layout in own_layouts)]
     if wanted.mirrors:  # A folder for downloads holds other data too.
         found = [each for each in found if each.split and not each.is_foreign]
     if not (usable := _of_split(wanted, [each for each in found if each.layout != UNLABELLED])):

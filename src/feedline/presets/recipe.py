@@ -1,6 +1,7 @@
 """`Recipe`, which says how a data set is prepared, and the `Preset` that calling one gives."""
 
 import functools
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -182,7 +183,7 @@ class Recipe:
             raise UsageError(f"download={download!r} is not allowed. Pass True or a mirror's URL.")
         if download and not origin.downloads:
             raise UsageError(f"{self.name} cannot be downloaded. Fetch it, and pass its folder.")
-        if download and not (isinstance(path, listing.PathLike) and "*" not in str(path)):
+        if download and not (isinstance(path, str | os.PathLike) and "*" not in str(path)):
             raise UsageError("download needs one folder to put the files in. Pass that as path.")
         if isinstance(path, Dataset):
             if path._pipeline.batch:

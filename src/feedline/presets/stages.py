@@ -72,7 +72,7 @@ class Decode(DecodeImage):
     """Passes on a block of arrays that need no work."""
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
-        images = nested.field_of(columns, "image")
+        images = columns["image"] if isinstance(columns, dict) else None
         if isinstance(images, np.ndarray) and images.dtype == np.uint8 and images.ndim == 4:
             is_only_checked = set(self.ops) == {Exactly((images.shape[1], images.shape[2]))}
             if is_only_checked and images.shape[3] == (1 if self.gray else 3):

@@ -1,0 +1,40 @@
+"""`on_device` in each framework, which gets a process of its own."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from support import run
+
+SETTINGS = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "JAX_PLATFORMS": "cpu",
+    # Most of torch's first compilation goes to trying vector instructions and to its headers.
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "TORCHINDUCTOR_VEC_ISA_OK": "0",
+    "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0",
+}
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch", "jax", "tensorflow"])
+def test_host_device_and_fused_agree(framework, shared_data, start):
+    script = Path(__file__).with_name("agreement.py")
+    output = start(script, framework, shared_data, env=SETTINGS).communicate()[0]
+    assert "All agree." in output, output
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_on_a_gpu(fused, shared_data):
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("There is no GPU")
+    preset = fl.presets.imagenet(shared_data / "imagenet", "train", 8, fused=fused)
+    (batch,) = run(preset.data.take(1), to="torch", device="cuda")
+    images = preset.on_device(batch["image"])
+    assert images.is_cuda
+    np.testing.assert_allclose(
+        images.cpu(), preset.on_device(batch["image"].cpu().numpy()), 0, 1e-5
+    )

@@ -1,0 +1,350 @@
+"""Each layout gives the same samples, and no split gets another's."""
+
+import dataclasses
+import gzip
+import os
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from presets import building as b
+from presets.building import pairs, put, real_rows
+from support import frozen, run
+
+mnist, cifar10, imagenet = fl.presets.mnist, fl.presets.cifar10, fl.presets.imagenet
+plain_cifar = dataclasses.replace(cifar10, train_ops=())
+CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()  # noqa: SIM905
+
+
+def refused(preset, *words):
+    with pytest.raises(fl.FeedlineError) as caught:
+        run(preset.data)
+    assert all(str(word) in str(caught.value) for word in words), caught.value
+
+
+@pytest.mark.parametrize("world_size", [1, 3, 8])
+@pytest.mark.parametrize("folder", ["mnist", "tfds"])
+def test_mnists_test_set_is_whole_on_any_ranks(folder, world_size, shared_data, digits):
+    preset = mnist(shared_data / folder, "test", batch_size=96)
+    ranks = [run(preset.data, rank=rank, world_size=world_size) for rank in range(world_size)]
+    assert {len(batches) for batches in ranks} == {-(-10_000 // (96 * world_size))}
+    batches = [batch for step in zip(*ranks, strict=True) for batch in step]
+    assert {(batch["image"].shape, batch["label"].dtype.name) for batch in batches} == {
+        ((96, 28, 28, 1), "int64")
+    }
+    images, labels = (
+        np.concatenate([batch[name][batch["__valid__"]] for batch in batches])
+        for name in ("image", "label")
+    )
+    assert (len(images), preset.size, images.sum()) == (10_000, 10_000, 264_923_200)
+    assert pairs(images, labels) == pairs(*digits)
+    first = [7, 2, 1, 0, 4] if folder == "mnist" else [2, 0, 4, 8, 7]
+    assert labels[:5].tolist() == first
+
+
+def test_the_real_cifar_files(shared_data):
+    for split, total, first in (("test", 47_995_866, 7), ("train", 47_799_386, 7)):
+        images, labels = real_rows(plain_cifar(shared_data / "cifar10", split, 32, shuffle=False))
+        assert (images.shape, images.sum(), labels[0]) == ((128, 32, 32, 3), total, first)
+
+
+def _idx(folder, **options):
+    def write(root, splits):
+        b.write_idx(root / folder, "train", *splits["train"], **options)
+        b.write_idx(root / folder, "t10k", *splits["test"], **options)
+
+    return write
+
+
+def _torchvision(root, splits):
+    _idx("MNIST/raw")(root, splits)
+    _idx("MNIST/raw", pack=gzip.compress, end=".gz")(root, splits)
+    others = {split: (255 - images, labels) for split, (images, labels) in splits.items()}
+    _idx("FashionMNIST/raw")(root, others)
+
+
+def _kaggle(root, splits):
+    _idx("")(root, splits)
+    for path in root.iterdir():
+        path.rename(str(path).replace("-idx", ".idx"))
+
+
+def _keras(root, splits):
+    arrays = {f"x_{split}": images[..., 0] for split, (images, _) in splits.items()}
+    np.savez(root / "mnist.npz", **arrays, **{f"y_{s}": v[1] for s, v in splits.items()})
+    np.savez(root / "boston_housing.npz", x=np.zeros(3))
+
+
+def _each(write, name):
+    def write_splits(root, splits):
+        for split, (images, labels) in splits.items():
+            write(root / name.format(split), list(map(b.png, images)), labels)
+
+    return write_splits
+
+
+def _tfds(root, splits):
+    swapped = {"train": splits["test"], "test": splits["train"]}
+    for name, version, data in (
+        ("mnist", "3.0.10", splits),
+        ("mnist", "3.0.9", swapped),
+        ("fashion_mnist", "4.0.0", swapped),
+    ):
+        _each(b.write_records, f"{name}/{version}/{name}-{{}}.tfrecord-00000-of-00001")(root, data)
+
+
+MNIST_LAYOUTS = {
+    "idx": _idx(""),
+    "gzipped": _idx("", pack=gzip.compress, end=".gz"),
+    "unpacked by a browser": _idx("", end=".gz"),
+    "torchvision": _torchvision,
+    "kaggle": _kaggle,
+    "keras": _keras,
+    "tfds": _tfds,
+    "slim, from 0": _each(b.write_classic, "mnist_{}.tfrecord"),
+    "shards": _each(b.write_shard, "mnist-{}-000.tar"),
+    "shards in folders": _each(b.write_shard, "{}/0.tar"),
+    "class folders": _each(b.write_folders, "mnist_png/{}ing"),
+}
+
+
+@pytest.mark.parametrize("layout", MNIST_LAYOUTS)
+def test_mnist_in_each_layout(layout, digits, tmp_path):
+    images, labels = digits
+    splits = {"train": (images[:30], labels[:30]), "test": (images[30:45], labels[30:45])}
+    MNIST_LAYOUTS[layout](tmp_path, splits)
+    for split, expected in splits.items():
+        assert pairs(*real_rows(mnist(tmp_path, split, 10))) == pairs(*expected)
+
+
+def _batches(batch, suffix, folder):
+    def write(root, splits):
+        for name, data in b.cifar_files(splits, batch, suffix).items():
+            put(root / folder / name, data)
+
+    return write
+
+
+def _archive(batch, suffix, name):
+    return lambda root, splits: b.write_archive(
+        root / name, b.cifar_files(splits, batch, suffix), "cifar-10-batches"
+    )
+
+
+CIFAR_LAYOUTS = {
+    "binary": _batches(b.binary_batch, ".bin", "cifar-10-batches-bin"),
+    "python": _batches(b.python_batch, "", "cifar-10-batches-py"),
+    **{f"protocol {n}": _batches(b.repickled(n), "", "") for n in (2, 4, 5)},
+    "binary archive": _archive(b.binary_batch, ".bin", "cifar-10-binary.tar.gz"),
+    "python archive": _archive(b.python_batch, "", "cifar-10-python.tar.gz"),
+}
+
+
+@pytest.mark.parametrize("layout", CIFAR_LAYOUTS)
+def test_cifar_in_each_layout(layout, cifar, tmp_path):
+    CIFAR_LAYOUTS[layout](tmp_path, cifar)
+    put(tmp_path / "cifar-100-python" / "test_batch", b"another data set")
+    for split, expected in cifar.items():
+        assert frozen(real_rows(plain_cifar(tmp_path, split, 32, shuffle=False))) == frozen(
+            expected
+        )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_python_batches_are_what_numpy_reads(cifar):
+    fields = pickle.loads(b.python_batch(*cifar["test"]), encoding="latin1")
+    assert np.array_equal(fields["data"], b.planes(cifar["test"][0]))
+
+
+def test_a_state_moves_between_cifars_layouts(cifar, tmp_path):
+    CIFAR_LAYOUTS["binary"](tmp_path / "a", cifar)
+    CIFAR_LAYOUTS["python archive"](tmp_path / "b", cifar)
+    with fl.Loader(cifar10(tmp_path / "a", "train", 32).data, workers=0) as loader:
+        batches = iter(loader)
+        _, state, rest = next(batches), loader.state_dict(), list(batches)
+    archive = tmp_path / "b" / "cifar-10-python.tar.gz"
+    with fl.Loader(cifar10(archive, "train", 32).data, workers=0) as loader:
+        loader.load_state_dict(state)
+        assert frozen(list(loader)) == frozen(rest)
+
+
+def test_named_classes_keep_their_labels_when_some_are_missing(cifar, tmp_path):
+    images, labels = (array[:6] for array in cifar["test"])
+    b.write_folders(tmp_path / "test", map(b.png, images), [CLASSES[n] for n in labels])
+    assert pairs(*real_rows(cifar10(tmp_path, "test"))) == pairs(images, labels)
+
+
+@pytest.fixture(scope="module")
+def photos(photographs):
+    """Files, labels and synsets. The labels reach both ends of ImageNet's."""
+    chosen = photographs[:6]
+    return (
+        [p.read_bytes() for p in chosen],
+        [0, 4, 8, 12, 500, 999],
+        [p.parent.name for p in chosen],
+    )
+
+
+IMAGENET_LAYOUTS = {
+    "classic": lambda root, split, files, labels: b.write_classic(
+        root / f"{split}-00000-of-00001", files, [label + 1 for label in labels]
+    ),
+    "tfds": lambda root, split, *data: b.write_records(
+        root / f"imagenet2012/5.1.0/imagenet2012-{split}.tfrecord-00000-of-00001", *data
+    ),
+    "shards": lambda root, split, *data: b.write_shard(
+        root / f"imagenet1k-{split}-0000.tar", *data, "JPEG"
+    ),
+    "numbered folders": lambda root, split, *data: b.write_folders(
+        root / "ILSVRC/Data/CLS-LOC" / split[:5], *data, "JPEG"
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", IMAGENET_LAYOUTS)
+def test_imagenet_in_each_layout(layout, photos, tmp_path):
+    files, labels, _ = photos
+    IMAGENET_LAYOUTS[layout](tmp_path, "train", files[:2], labels[:2])
+    IMAGENET_LAYOUTS[layout](tmp_path, "validation", files[::5], labels[::5])
+    put(tmp_path / "ILSVRC2012_img_val.tar", b"as torchvision leaves it")
+    put(tmp_path / "test" / "ILSVRC2012_test_00000001.JPEG", files[0])
+    expected = real_rows(imagenet(fl.arrays({"image": files[::5], "label": [0, 999]}), "val", 2))
+    for split in ("validation", "val", "test"):
+        assert frozen(real_rows(imagenet(tmp_path, split, 2))) == frozen(expected)
+    assert sorted(real_rows(imagenet(tmp_path, "train", 2))[1]) == [0, 4]
+
+
+def test_the_real_photographs_in_folders_and_shards(shared_data, shards, caplog):
+    preset = imagenet(shared_data / "imagenet", "validation", 100)
+    images, labels = real_rows(preset)
+    assert (preset.size, images.shape) == (250, (250, 224, 224, 3))
+    assert labels.tolist() == list(range(250))
+    assert "250 class folders, but imagenet has 1,000" in caplog.text
+    assert "says which split it holds" in caplog.text
+    assert sorted(real_rows(imagenet(shards, "train", 50))[1]) == list(range(0, 1000, 4))
+    refused(imagenet(shards, "validation"), "no split 'validation'", "only 'train'")
+
+
+def test_a_class_may_be_called_after_a_split(photos, tmp_path):
+    names = ["bullet_train", "test_tube", "wok"]
+    b.write_folders(tmp_path / "val", photos[0][:3], names, "jpg")
+    for path in (tmp_path, tmp_path / "val"):
+        assert real_rows(imagenet(path, "val", 3))[1].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("scheme", ["s3", "http"])
+def test_remote_files(scheme, publish, digits, tmp_path):
+    splits = {"train": [array[:20] for array in digits], "test": [array[20:30] for array in digits]}
+    named = {"gzipped": "t10k-{images-idx3,labels-idx1}-ubyte.gz", "shards": "mnist-test-000.tar"}
+    for layout in (*named, "class folders") if scheme == "s3" else named:
+        MNIST_LAYOUTS[layout](folder := tmp_path / layout.split()[0], splits)
+        url = publish(scheme, folder) + (f"/{named[layout]}" if scheme == "http" else "")
+        assert pairs(*real_rows(mnist(url, "test"))) == pairs(*splits["test"])
+
+
+def test_the_trainer_looks_at_no_file(shared_data, start, service):
+    script = f"""
+import sys, feedline as fl
+seen = []
+sys.addaudithook(lambda event, what: "data/mnist" in str(what[:1]) and seen.append(event))
+preset = fl.presets.mnist({str(shared_data / "mnist")!r}, "test", 5000, preprocess="host")
+with fl.Loader(preset.data, service={service!r}) as loader:
+    print([batch["image"].dtype.name for batch in loader], seen)
+print(preset.size, bool(seen), {{"torch", "jax", "tensorflow"}} & set(sys.modules))
+"""
+    assert start("-c", script).communicate()[0] == "['float32', 'float32'] []\n10000 True set()\n"
+
+
+def test_a_wrong_folder_says_what_it_holds(shared_data, tmp_path):
+    refused(mnist(tmp_path / "absent"), tmp_path / "absent", "does not exist", "download=True")
+    refused(mnist(tmp_path), "it is empty", "idx files", "download=True")
+    refused(cifar10(shared_data / "mnist"), "t10k-images-idx3-ubyte.gz", "CIFAR's archives")
+    refused(imagenet(shared_data / "text"), "lorem.txt", "class folders")
+    refused(mnist(shared_data / "cifar10"), "32 high and 32 wide", "28 by 28")
+    refused(cifar10(shared_data / "tfds/mnist/3.0.1", "test"), "28 high", "32 by 32")
+    refused(cifar10(shared_data / "imagenet/images"), "250 class folders", "10 classes")
+    refused(mnist(shared_data / "tfrecord/example.tfrecord"), "x_float", "fl.tfrecord")
+
+
+def test_a_split_that_is_absent_is_never_replaced(shared_data, photos, tmp_path):
+    for folder in ("mnist", "tfds"):
+        refused(mnist(shared_data / folder, "train"), "no split 'train'", "only 'test'")
+    files, labels, synsets = photos
+    b.write_folders(tmp_path / "train", files, synsets, "JPEG")
+    b.write_shard(tmp_path / "extra-000.tar", files, labels, "jpg")
+    b.write_shard(tmp_path / "train_val-000.tar", files, labels, "jpg")
+    b.write_shard(tmp_path / "other" / "imagenet-train-0.tar", files, labels, "jpg")
+    b.write_shard(tmp_path / "other" / "places-val-0.tar", files, labels, "jpg")
+    for path in (tmp_path, tmp_path / "other"):
+        refused(imagenet(path, "validation"), "no split 'validation'", "only 'train'")
+    refused(imagenet(tmp_path / "train", "validation"), "holds the split 'train'", "folder above")
+    put(tmp_path / "val" / "ILSVRC2012_val_00000001.JPEG", files[0])
+    refused(imagenet(tmp_path, "validation"), "not sorted by class", "SPLIT/CLASS/NAME.jpg")
+
+
+def test_two_candidates_and_missing_shards_are_named(photos, tmp_path, caplog):
+    files, labels, _ = photos
+    first = b.write_records(tmp_path / "train-00000-of-00004", files, labels)
+    assert imagenet(tmp_path).size == 6
+    assert "only 1 of the 4 shards" in caplog.text
+    second = b.write_records(tmp_path / "train-00000-of-00001", files[:2], labels[:2])
+    refused(imagenet(tmp_path), first, second, "a glob")
+    assert imagenet(f"{tmp_path}/*-of-00001").size == 2
+
+
+def test_labels_that_count_from_elsewhere_are_refused(photos, tmp_path):
+    files, labels, _ = photos
+    b.write_classic(tmp_path / "validation-00000-of-00001", files, labels)
+    refused(imagenet(tmp_path, "validation", 6), "record 0", "label is -1", "0 to 999")
+    b.write_shard(tmp_path / "train-0.tar", files, [label + 1 for label in labels], "jpg")
+    refused(imagenet(tmp_path, "train", 6), "train-0.tar", "label is 1000")
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: data[:-5], "is cut short"),
+        (lambda data: data + b"\0", "its header describes"),
+        (lambda data: b"<!DOCTYPE html>", "web page"),
+        (lambda data: gzip.compress(data)[:-20], "is cut short"),
+        (lambda data: b.idx(np.zeros((4, 28, 28))), "one integer for each"),
+        (None, "no file of images"),
+    ],
+)
+def test_damaged_idx_files(damage, words, digits, tmp_path):
+    b.write_idx(tmp_path, "t10k", digits[0][:5], digits[1][:5])
+    path = tmp_path / "t10k-images-idx3-ubyte"
+    put(path, damage(path.read_bytes())) if damage else path.unlink()
+    refused(mnist(tmp_path, "test"), tmp_path, words)
+
+
+def test_damaged_cifar_files(cifar, tmp_path):
+    CIFAR_LAYOUTS["binary"](tmp_path, cifar)
+    folder = tmp_path / "cifar-10-batches-bin"
+    (folder / "data_batch_4.bin").unlink()
+    refused(cifar10(tmp_path), "no data_batch_4")
+    put(folder / "test_batch.bin", bytes(4000))
+    refused(cifar10(tmp_path, "test"), "test_batch.bin", "rows of 3,073")
+    shutil.rmtree(folder)
+    archive = CIFAR_LAYOUTS["python archive"](tmp_path, cifar)
+    put(archive, archive.read_bytes()[:-4])
+    refused(cifar10(tmp_path), archive, "cut short")
+    put(tmp_path / "test_batch", b.python_batch(*cifar["test"])[:-300])
+    refused(cifar10(tmp_path, "test"), "not a Python batch")
+
+
+def test_a_pickle_runs_nothing(tmp_path):
+    class Maker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    put(tmp_path / "test_batch", pickle.dumps({"data": Maker(), "labels": [0]}))
+    refused(cifar10(tmp_path, "test"), "mkdir", "will not run")
+    put(tmp_path / "test_batch", pickle.dumps({"data": np.array([None]), "labels": [0]}))
+    refused(cifar10(tmp_path, "test"), "not a Python batch")
+    np.savez(tmp_path / "mnist.npz", x_test=np.array([Maker()]), y_test=[0])
+    refused(mnist(tmp_path, "test"), "not as Keras saves it")
+    assert not (tmp_path / "made").exists()
