@@ -28,12 +28,12 @@ from feedline.sources.tfrecord import tfrecord
 from feedline.sources.webdataset import webdataset
 
 if TYPE_CHECKING:
-    from feedline import presets
+    from feedline import broadcast, presets
 else:
 
     def __getattr__(name: str) -> object:
-        # Every worker imports this package, and few of them need the presets.
-        if name == "presets":
+        # Every worker imports this package, and few of them need these.
+        if name in ("broadcast", "presets"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
@@ -48,6 +48,7 @@ __all__ = [
     "Streaming",
     "TrainerMixin",
     "arrays",
+    "broadcast",
     "byte_windows",
     "concat",
     "file_list",

@@ -1,16 +1,24 @@
 """Arguments in, exit codes out: 0 done, 1 failed, 2 misused."""
 
+import os
 import sys
 from typing import Annotated
 
 import typer
 
-from feedline.cli import service
+from feedline.cli import broadcast, pipelines, service
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.settings import VERSION
 from feedline.tools.terminal import printable
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "terminal_width": 100},
+    # Boxes and colours are for a person. A pipe or a log gets help and errors as plain text.
+    rich_markup_mode="rich" if os.isatty(1) and os.isatty(2) else None,
+)
 
 Files = Annotated[
     list[str],
@@ -37,7 +45,10 @@ def feedline(
 def demo(
     data: Annotated[
         str | None,
-        typer.Argument(help="A folder of class folders, or tar shards. Default: generated photos."),
+        typer.Argument(
+            metavar="DATA",
+            help="A folder of class folders, or tar shards. Default: generated photos.",
+        ),
     ] = None,
 ) -> None:
     """Run the whole system: local workers, a service, a killed worker and a resume."""
@@ -66,7 +77,8 @@ def index(
         ),
     ] = None,
     workers: Annotated[
-        int | None, typer.Option(min=0, help="Processes that scan. Default: one for each core.")
+        int | None,
+        typer.Option(min=0, metavar="N", help="Processes that scan. Default: one for each core."),
     ] = None,
 ) -> None:
     """Scan files ahead, so that loaders start at once."""
@@ -93,7 +105,15 @@ def cache(
     (clear_cache if clear else show_cache)()
 
 
-for command in (service.dispatcher, service.worker, service.status, service.verify):
+for command in (
+    pipelines.preview,
+    service.dispatcher,
+    service.worker,
+    service.status,
+    service.verify,
+    broadcast.serve,
+    broadcast.monitor,
+):
     app.command()(command)
 
 

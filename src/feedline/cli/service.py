@@ -5,18 +5,20 @@ from typing import Annotated
 
 import typer
 
+from feedline.cli.options import Pipeline, Seed
 from feedline.core.machine import usable_cores
 from feedline.service.network import DEFAULT_PORT, LOOPBACK, Address
 from feedline.service.remote import VACANCY_SECONDS
 from feedline.service.worker import MAX_JOBS
 
 DispatcherAddress = Annotated[str, typer.Argument(metavar="HOST:PORT", help="The dispatcher.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free one.")]
 MetricsPort = Annotated[
     int | None,
     typer.Option(
         min=0,
         max=65535,
+        metavar="N",
         help="Serve /metrics, /healthz and /readyz, on --host if that is given, or else loopback.",
     ),
 ]
@@ -24,7 +26,9 @@ MetricsPort = Annotated[
 
 def dispatcher(
     port: Port = DEFAULT_PORT,
-    host: Annotated[str, typer.Option(help="Use 0.0.0.0 to admit other machines.")] = LOOPBACK,
+    host: Annotated[
+        str, typer.Option("--host", metavar="HOST", help="Use 0.0.0.0 to admit other machines.")
+    ] = LOOPBACK,
     metrics_port: MetricsPort = None,
 ) -> None:
     """Keep the list of a service's workers, for trainers to find them."""
@@ -37,16 +41,28 @@ def dispatcher(
 def worker(
     address: DispatcherAddress,
     processes: Annotated[
-        int | None, typer.Option(min=1, help="Processes for each job. Default: one for each core.")
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Processes for each job. Default: one for each core."
+        ),
     ] = None,
     host: Annotated[
         str | None,
-        typer.Option(help="Where to listen. Default: the interface that reaches the dispatcher."),
+        typer.Option(
+            "--host",
+            metavar="HOST",
+            help="Where to listen. Default: the interface that reaches the dispatcher.",
+        ),
     ] = None,
     port: Port = 0,
-    max_jobs: Annotated[int, typer.Option(min=1, help="Jobs that it serves at once.")] = MAX_JOBS,
+    max_jobs: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Jobs that it serves at once.")
+    ] = MAX_JOBS,
     timeout: Annotated[
-        float, typer.Option(min=0, help="Seconds to wait for the dispatcher at the start.")
+        float,
+        typer.Option(
+            min=0, metavar="SECONDS", help="Seconds to wait for the dispatcher at the start."
+        ),
     ] = VACANCY_SECONDS,
     metrics_port: MetricsPort = None,
 ) -> None:
@@ -72,16 +88,16 @@ def status(
 
 
 def verify(
-    pipeline: Annotated[
-        str, typer.Argument(metavar="PIPELINE", help="As in train.py:data or package.module:data.")
-    ],
+    pipeline: Pipeline,
     service: Annotated[str, typer.Option(metavar="HOST:PORT", help="The dispatcher.")],
-    steps: Annotated[int, typer.Option(min=1, help="Compare at most so many.")] = 100,
-    seed: Annotated[int, typer.Option(help="The loaders' seed.")] = 0,
-    epoch: Annotated[int, typer.Option(min=0, help="The epoch to compare.")] = 0,
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Compare at most so many.")] = 100,
+    seed: Seed = 0,
+    epoch: Annotated[int, typer.Option(min=0, metavar="N", help="The epoch to compare.")] = 0,
     timeout: Annotated[
         float | None,
-        typer.Option(help="Seconds to wait for the service. Default: as a loader does."),
+        typer.Option(
+            metavar="SECONDS", help="Seconds to wait for the service. Default: as a loader does."
+        ),
     ] = None,
 ) -> None:
     """Check that a service gives the same bytes as workers on this machine."""

@@ -1,0 +1,64 @@
+"""`Receiver`: the end of a broadcast that wants the arrays."""
+
+import weakref
+from typing import Self
+
+from feedline.broadcast import messages
+from feedline.broadcast.addresses import Address, Addresses, parse
+from feedline.core.buffers import Array
+from feedline.core.errors import FeedlineError, UsageError, seconds
+
+
+class SilenceError(FeedlineError, TimeoutError):
+    """A TimeoutError, by which a program can tell a broadcast that has ended from a fault."""
+
+
+class Receiver:
+    """An iterator over what comes to zsub, zrsub, zpull or zrpull addresses. Use it in one thread.
+
+    Each item is a list of writable arrays, in whichever framing it came, and `infos` holds the
+    labels of the latest. The protocol has no end, so neither has this, but `timeout` seconds of
+    silence raise a TimeoutError. After that or a damaged message, iteration can go on.
+    """
+
+    def __init__(self, addresses: Addresses, *, timeout: float | None = None) -> None:
+        self._addresses, self._timeout = parse(addresses, "receiver"), seconds("timeout", timeout)
+        self.infos: list[str] = []
+
+        from feedline.broadcast.inlets import Inlets  # Only now is pyzmq needed.
+
+        self._inlets = Inlets(self._addresses)
+        self._when_dropped = weakref.finalize(self, self._inlets.close)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> list[Array]:
+        if not self._when_dropped.alive:
+            raise UsageError("This receiver is closed. Use it inside its `with` block.")
+        message = self._inlets.receive(self._timeout)
+        if message is None:
+            raise SilenceError(silence(self._addresses, self._timeout or 0))
+        frames, address = message
+        try:
+            arrays, self.infos = messages.decode(frames)
+        except ValueError as error:
+            raise FeedlineError(
+                f"A message at {address.url} is damaged: {error}. Check that only tensorcom or "
+                "Feedline sends there."
+            ) from None
+        return arrays
+
+    def close(self) -> None:
+        self._when_dropped()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def silence(addresses: list[Address], duration: float) -> str:
+    senders = ", ".join(address.partner for address in addresses)
+    return f"Nothing came for {duration:g} s. Check that a sender runs at {senders}."

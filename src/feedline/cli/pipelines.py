@@ -1,0 +1,27 @@
+"""The commands that show what a pipeline gives, and where its time goes."""
+
+from typing import Annotated
+
+import typer
+
+from feedline.cli.options import Pipeline, Seed, Service
+
+
+def preview(
+    pipeline: Pipeline,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help="Where a picture goes.")
+    ] = "preview.png",
+    count: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Samples to show. Default: 32 pictures or 8 rows."),
+    ] = None,
+    step: Annotated[int, typer.Option(min=0, metavar="N", help="The step to show.")] = 0,
+    epoch: Annotated[int, typer.Option(min=0, metavar="N", help="The epoch that it is in.")] = 0,
+    seed: Seed = 0,
+    service: Service = None,
+) -> None:
+    """Draw a batch with its labels, or print its rows if it has no images."""
+    from feedline.tools.preview import run_preview
+
+    run_preview(pipeline, output, count, step, epoch, seed, service)

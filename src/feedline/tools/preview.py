@@ -1,0 +1,182 @@
+"""Shows what a pipeline gives: a picture of a batch with its labels, or readable rows."""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.nested import inside
+from feedline.loader.loader import Loader
+from feedline.pipeline.dataset import Dataset
+from feedline.tools import sheet
+from feedline.tools.fields import Field, brief, fields_of
+from feedline.tools.pipelines import load_pipeline
+from feedline.tools.terminal import counted, printable, say, say_columns
+
+Sample = dict[str, Any]  # Flat: each value under its path.
+
+_PICTURES, _ROWS = 32, 8
+_TEXT_LENGTH, _NUMBERS, _CAPTIONS = 300, 16, 4
+
+
+def run_preview(
+    pipeline: str,
+    output: str,
+    count: int | None,
+    step: int,
+    epoch: int,
+    seed: int,
+    service: str | None,
+) -> None:
+    if Image.registered_extensions().get(os.path.splitext(output)[1].lower()) not in Image.SAVE:
+        raise UsageError(f"--output {output} names no kind of picture. End it in .png or .jpg.")
+    data = load_pipeline(pipeline)
+    is_batched = data._pipeline.batch is not None
+    # One batch is made sooner here than workers could start.
+    place: dict[str, Any] = {"service": service} if service else {"workers": 0}
+    with Loader(data, seed=seed, rank=0, world_size=1, **place) as loader:
+        if is_batched:
+            batch = dict(_leaves(loader.batch_at(step, epoch)))
+            fields, samples = [Field(name, [v]) for name, v in batch.items()], _split(batch)
+        else:
+            loader.set_epoch(epoch)
+            wanted = itertools.islice(loader, step, step + (count or _PICTURES))
+            samples = [dict(_leaves(sample)) for sample in wanted]
+            fields = fields_of(samples)
+    if not samples:
+        raise FeedlineError(f"{pipeline} gives nothing at step {step}. Try an earlier --step.")
+    what = "a batch of" if is_batched else "not batched; the next"
+    say(f"Step {step} of epoch {epoch}, seed {seed}: {what} {counted(len(samples), 'sample')}")
+    say_columns([(field.name, field.type, _range(field.values)) for field in fields], indent="  ")
+    say()
+    if cells := _cells(samples[: count or _PICTURES], [] if service else _classes(data)):
+        _save(sheet.draw(cells), output)
+        say(f"Drew {len(cells)} of them in {output}")
+    else:
+        _say_rows(samples, count or _ROWS)
+
+
+def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping | tuple):
+        names = getattr(value, "_fields", range(len(value)))
+        pairs = value.items() if isinstance(value, Mapping) else zip(names, value, strict=True)
+        for name, item in pairs:
+            yield from _leaves(item, inside(path, name))
+    else:
+        yield path or "value", value
+
+
+def _split(batch: Sample) -> list[Sample]:
+    """A `collate` may add values that are not one for each sample. The samples leave them out."""
+    lengths = {
+        name: len(value)
+        for name, value in batch.items()
+        if isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim)
+    }
+    if not lengths:
+        return [batch]
+    size = max(lengths.values(), key=list(lengths.values()).count)
+    columns = {name: batch[name] for name, length in lengths.items() if length == size}
+    return [{name: column[row] for name, column in columns.items()} for row in range(size)]
+
+
+def _range(values: Sequence[Any]) -> str:
+    arrays = [v.ravel() for v in values if isinstance(v, np.ndarray) and v.dtype.kind in "iuf"]
+    if not any(array.size for array in arrays):
+        return ""
+    joined = np.concatenate(arrays)
+    return f"{_number(joined.min())} to {_number(joined.max())}"
+
+
+def _classes(data: Dataset) -> list[str]:
+    return getattr(data, "classes", [])
+
+
+def _cells(samples: Sequence[Sample], classes: Sequence[str]) -> list[sheet.Cell]:
+    """Empty, unless some field is a picture in every sample."""
+    cells = [sheet.Cell([], [], []) for _ in samples]
+    for name in dict.fromkeys(name for sample in samples for name in sample):
+        values = [sample.get(name) for sample in samples]
+        pixels = [found for value in values if (found := sheet.as_pixels(value)) is not None]
+        if len(pixels) == len(values):
+            is_mask = cells[0].pictures and all(_is_mask(each) for each in pixels)
+            pictures = sheet.as_masks(pixels) if is_mask else sheet.as_photographs(pixels)
+            for cell, picture in zip(cells, pictures, strict=True):
+                cell.pictures.append(picture)
+            continue
+        for cell, value in zip(cells, values, strict=True):
+            if "box" in name and isinstance(value, np.ndarray) and value.shape[-1:] == (4,):
+                cell.boxes.append(value.reshape(-1, 4))
+            elif name == "__valid__":
+                cell.captions[:0] = [] if value else ["(padding)"]
+            elif len(cell.captions) < _CAPTIONS:
+                caption = _caption(name, value, classes)
+                cell.captions.append(printable(caption).replace("\n", " "))
+    return cells if cells[0].pictures else []
+
+
+def _is_mask(pixels: np.ndarray) -> bool:
+    return pixels.shape[2] == 1 and pixels.dtype.kind in "biu" and len(np.unique(pixels)) <= 64
+
+
+def _caption(name: str, value: Any, classes: Sequence[str]) -> str:
+    if name == "label" and isinstance(value, int | np.integer) and 0 <= value < len(classes):
+        return f"{name}: {value} ({classes[int(value)]})"
+    text = value[:_TEXT_LENGTH] if isinstance(value, str) else _readable(value)
+    return text if name == "__key__" else f"{name}: {text}"
+
+
+def _save(picture: Image.Image, output: str) -> None:
+    try:
+        picture.save(output)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise FeedlineError(f"Cannot write {output}: {cause}. Choose another --output.") from None
+
+
+def _say_rows(samples: Sequence[Sample], count: int) -> None:
+    rows = [
+        (str(number) if place == 0 else "", name, _readable(_unpadded(sample, name)))
+        for number, sample in enumerate(samples[:count])
+        for place, name in enumerate(sample)
+    ]
+    say_columns(rows)
+    if len(samples) > count:
+        say(f"and {len(samples) - count:,} more, which a larger --count shows")
+
+
+def _unpadded(sample: Sample, name: str) -> Any:
+    value, length = sample[name], sample.get(f"{name}_length")
+    is_padded = isinstance(length, np.integer) and isinstance(value, np.ndarray) and value.ndim
+    return value[:length] if is_padded else value
+
+
+def _readable(value: Any) -> str:
+    if isinstance(value, np.ndarray) and value.ndim == 1 and (text := _as_text(value)):
+        return f"as text: {_readable(text)}"
+    if isinstance(value, str | bytes):
+        more = f"... ({len(value):,} in all)" if len(value) > _TEXT_LENGTH else ""
+        return f"{value[:_TEXT_LENGTH]!r}{more}"
+    if isinstance(value, np.ndarray) and value.ndim:
+        more = f" ... ({value.size:,} in all)" if value.size > _NUMBERS else ""
+        return f"[{' '.join(map(_number, value.flat[:_NUMBERS]))}{more}]"
+    return _number(value) if isinstance(value, float | np.generic) else brief(value)
+
+
+def _as_text(values: np.ndarray) -> str | None:
+    """The text, if the numbers are its bytes. A window may cut a character at either end."""
+    if values.dtype.kind not in "iu" or values.size < 8 or values.min() < 0 or values.max() > 255:
+        return None
+    data = values.astype(np.uint8).tobytes().rstrip(b"\0")
+    text = data.decode(errors="replace")
+    is_text = "\ufffd" not in text[3:-1] and all(c >= " " or c in "\t\n\r" for c in text)
+    # Wider types are usually ids or positions, which can fall among the letters by chance.
+    return text if is_text and (values.dtype == np.uint8 or text.count(" ") > 1) else None
+
+
+def _number(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float | np.floating) else str(value)
