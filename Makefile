@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/image/*.[ch] src/feedline/image/*/*.[ch])
 
-.PHONY: demo test servers lint bench
+.PHONY: demo test servers lint bench bench-service bench-storage soak
 
 demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
@@ -27,6 +27,16 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/compare.py $(if $(DATA),--images "$(DATA)") $(ARGS)
 	$(BIN)/python benchmarks/resume.py
+
+bench-service: $(VENV)/.installed
+	$(BIN)/python benchmarks/schedules.py
+	$(BIN)/python benchmarks/service.py
+
+bench-storage: $(VENV)/.installed
+	$(BIN)/python benchmarks/storage.py $(if $(DATA),--images "$(DATA)") $(ARGS)
+
+soak: $(VENV)/.installed
+	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
