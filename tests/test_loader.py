@@ -1,9 +1,12 @@
 """Epochs, ranks and saved states."""
 
+import copy
 import itertools
 import json
 import os
+import random
 import shutil
+import sys
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -222,9 +225,14 @@ def test_set_epoch_chooses_the_epoch_and_keeps_a_restored_position():
     iter(loader)  # Some frameworks make an iterator and drop it.
     assert ids(loader) == epochs[9:]
     loader.load_state_dict(state)
+    loader.set_epoch(0)
     with pytest.warns(UserWarning, match="discards the restored position"):
-        loader.set_epoch(0)
-    assert ids(loader) == epochs[:4]
+        assert ids(loader) == epochs[:4]
+    loader.load_state_dict(state)
+    loader.set_epoch(1)
+    loader.set_epoch(2)
+    with warnings.catch_warnings(action="error"):
+        assert ids(loader) == epochs[9:]
 
 
 def test_an_iterator_refuses_to_go_on_from_elsewhere():
@@ -325,6 +333,7 @@ def test_default_loaders_share_one_budget_of_cores():
         ({"rank": 2, "world_size": 2}, "count from 0"),
         ({"seed": None}, "seed=None"),
         ({"to": "pytorch"}, "'numpy' or 'torch'"),
+        ({"device": "cuda"}, "NumPy has no devices"),
         ({"on_error": "skip"}, "on_error='skip'"),
     ],
 )
@@ -351,15 +360,54 @@ def test_threads_take_turns(anywhere):
         assert extras.result() == [[90]] * 20
 
 
-def test_a_loader_inside_torchs_workers_is_refused(start):
-    script = """
-import torch, feedline as fl
-class Wrapped(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        return iter(fl.Loader(fl.source(range(4)), workers=0))
-list(torch.utils.data.DataLoader(Wrapped(), num_workers=2, multiprocessing_context="fork"))
-"""
-    assert "every sample would come that many times" in start("-c", script).communicate()[0]
+def test_a_loader_is_never_copied():
+    with pytest.raises(TypeError, match="cannot be pickled or copied"):
+        copy.deepcopy(local(numbers(4)))
+
+
+def test_a_missing_framework_is_named(monkeypatch):
+    for name in ("torch", "jax", "tensorflow"):
+        monkeypatch.setitem(sys.modules, name, None)
+        with pytest.raises(fl.FeedlineError, match=f"to='{name}' needs {name}.*pip install {name}"):
+            local(numbers(4), to=name)
+
+
+def test_shards_of_any_sizes_give_all_ranks_the_steps_that_len_says(tmp_path, caplog):
+    shards = [
+        write_tar(tmp_path / f"{start}.tar", {f"{n}.id": b"%d" % n for n in range(start, stop)})
+        for start, stop in [(0, 10), (10, 13), (13, 13)]
+    ]
+    data, seen = fl.webdataset(shards).shuffle().batch(1, remainder="drop"), []
+    for rank in range(4):
+        caplog.clear()
+        with caplog.at_level("INFO"), fl.Loader(data, workers=4, rank=rank, world_size=4) as loader:
+            assert len(loader) == 3
+            seen.append(ids(loader))
+        assert "leaves out 1 samples" in caplog.text
+    assert np.shape(seen) == (4, 3, 1)
+    assert len(np.unique(seen)) == 12
+
+
+@pytest.mark.parametrize("workers", [0, 1, 4])
+def test_each_sample_comes_once_with_draws_of_its_own_on_any_number_of_workers(workers):
+    data = numbers(100).shuffle().map(lambda sample: {**sample, "draw": random.random()}).batch(10)
+    batches = run(data, epochs=2, workers=workers)
+    assert sorted(np.ravel(ids(batches[:10]))) == list(range(100))
+    assert len(np.unique([batch["draw"] for batch in batches])) == 200
+    assert frozen(batches) == frozen(run(data, epochs=2))
+
+
+def test_restoring_at_every_step_and_again_gives_the_unbroken_run():
+    data = numbers(200).shuffle().map(with_draw, rng=True).batch(8)
+    unbroken, loader = run(data, epochs=2), local(data)
+    for step in range(26):
+        first, second = local(data), local(data)
+        first.load_state_dict(loader.state_dict())
+        batches = take(first, 1)
+        second.load_state_dict(first.state_dict())
+        batches += second
+        assert frozen(batches) == frozen(unbroken[step : 25 if step < 24 else 50])
+        loader = first
 
 
 @pytest.mark.parametrize(

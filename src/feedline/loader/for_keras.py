@@ -44,7 +44,7 @@ def for_keras(loader: Loader, x: Any = None, y: Any = None) -> Any:
 class _Epochs:
     def __init__(self, loader: Loader, x: Any, y: Any) -> None:
         self._loader, self._x, self._y = loader, x, y
-        self._is_building = False
+        self._began_to_build = False
 
     @property
     def num_batches(self) -> int | None:
@@ -54,12 +54,11 @@ class _Epochs:
             return None
 
     def on_epoch_begin(self) -> None:
-        # Keras begins an epoch just to build the model from a batch, and gives no other sign of it.
-        # Should this name change, the loader warns that an epoch starts again.
-        self._is_building = any("symbolic_build" in call.name for call in traceback.extract_stack())
+        self._began_to_build = _is_building()  # TensorFlow runs the generator in another thread.
 
     def generator(self) -> Iterator[tuple[Any, ...]]:
-        for batch in itertools.repeat(self._examples[0]) if self._is_building else self._loader:
+        is_building = self._began_to_build or _is_building()
+        for batch in itertools.repeat(self._examples[0]) if is_building else self._loader:
             yield self._as_arguments(batch)
 
     def get_tf_dataset(self) -> Any:
@@ -102,6 +101,14 @@ class _Epochs:
             return tuple(each(lambda array: array[valid], arguments))
         # Ranks must keep equal shapes.
         return arguments if self._y is None else (*arguments, valid.astype(np.float32))
+
+
+def _is_building() -> bool:
+    """Keras begins a pass just to build the model from a batch, and gives no other sign of it.
+
+    Should that name change, the loader warns that an epoch starts again.
+    """
+    return any("symbolic_build" in call.name for call in traceback.extract_stack())
 
 
 def _field(batch: Any, name: Any) -> Any:

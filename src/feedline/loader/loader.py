@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NoReturn, Self
 
 from feedline.core.errors import UsageError, one_of, whole_number
 from feedline.core.settings import scan_limit
@@ -26,6 +26,10 @@ from feedline.pipeline.workers import Workers
 log = logging.getLogger("feedline")
 
 
+class _CopyError(UsageError, TypeError):
+    """A TypeError, which is what code that tries whether a value can be pickled expects."""
+
+
 class Loader:
     """Runs a `Dataset`. Each `for` loop over it is one epoch.
 
@@ -42,6 +46,8 @@ class Loader:
     on it takes longer. With mode="parallel_epochs" an epoch is `passes` passes over the data, by
     default one for each worker. Jobs on one service with one `share` name pay once for a sample.
     """
+
+    batch_sampler = None  # Lightning reads this from whatever has a `sampler`.
 
     def __init__(
         self,
@@ -91,7 +97,7 @@ class Loader:
         self._ranks: Ranks | None = self._given_ranks
         self._plan: Plan | None = None
         self._position = self._epoch_start = Position(0, 0)
-        self._restored = False  # The position was loaded, and nothing has been taken since.
+        self._restored: Position | None = None  # What was loaded, until a batch is taken.
         self._feed: Iterator[Delivery] | None = None  # If not None, it stands at the position.
         self._warned_of_restart = self._closed = False
         self._turn = threading.RLock()  # Threads take turns, since they share one run of workers.
@@ -116,19 +122,15 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. A position just restored in that epoch is kept."""
         epoch = whole_number("epoch", epoch, 0, MAX_EPOCH)
-        if self._restored and epoch == self.epoch:
-            return
-        if self._restored and (self._position.samples or epoch < self.epoch):
-            warnings.warn(
-                f"set_epoch({epoch}) discards the restored position, {self._position.samples} "
-                f"samples into epoch {self.epoch}. To resume, count epochs from loader.epoch.",
-                stacklevel=2,
-            )
         with self._turn:
-            self._move_to(self._start_of(epoch))
+            if self._restored and self._restored.epoch == epoch:
+                self._move_to(self._restored)
+            else:
+                self._move_to(self._start_of(epoch))
 
     def __iter__(self) -> Iterator[Any]:
         self._refuse_if_closed()
+        refuse_torch_workers()
         self._check_ranks()
         if self._position.samples and not (self._restored or self._pipeline.endless):
             if not self._warned_of_restart:
@@ -149,6 +151,19 @@ class Loader:
 
     def __bool__(self) -> bool:
         return True  # Otherwise `if loader:` would call `len`, and start the workers.
+
+    def __getitems__(self, indexes: object) -> NoReturn:
+        """Only torch's DataLoader calls this, having taken the loader for a dataset."""
+        raise UsageError(
+            "This loader was given to torch's DataLoader as a dataset. Loop over it directly: it "
+            "has batches and workers of its own."
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise _CopyError(
+            "A loader cannot be pickled or copied, since each copy would give the same batches. "
+            "Pass the Dataset to the other process and make the loader there, or save state_dict()."
+        )
 
     def batch_at(self, step: int, epoch: int = 0) -> Any:
         """Compute any of this rank's batches again. The loader's position does not move."""
@@ -173,7 +188,7 @@ class Loader:
             self._plan, position = state.restore(plan, state_dict)
             self._passes = passes
             self._epoch_start = Position(0, 0) if position.samples else position
-            self._feed, self._position, self._restored = None, position, True
+            self._feed, self._position, self._restored = None, position, position
 
     def close(self) -> None:
         """End the workers. Batches already handed over stay valid, and so does `state_dict`."""
@@ -194,6 +209,8 @@ class Loader:
                 "With ordered=False, a loader that was interrupted cannot tell which samples are "
                 "still to come. Call set_epoch, and start a new loop."
             )
+        if self._restored:
+            _warn_if_discarded(self._restored, self.epoch)
         # The feed is put back last, so that no interruption can leave it ahead of the position.
         feed, self._feed = self._feed, None
         with self._running() as workers:
@@ -203,7 +220,7 @@ class Loader:
             delivery = next(feed)
         batch = self._handed_over(delivery)
         self._move_to(delivery.after)
-        self._feed = feed
+        self._feed, self._restored = feed, None
         if batch is NO_STEP:
             raise StopIteration
         return batch
@@ -229,7 +246,6 @@ class Loader:
             self._epoch_start = position
         if position != self._position:
             self._feed, self._position = None, position
-        self._restored = False
 
     def _planned(self) -> Plan:
         with self._turn:
@@ -273,10 +289,7 @@ class Loader:
         return self._ranks
 
     def _check_ranks(self) -> None:
-        if self._given_ranks is not None:
-            return
-        refuse_torch_workers()
-        if self._ranks is not None:
+        if self._given_ranks is None and self._ranks is not None:
             now, origin = detect_ranks()
             if now != self._ranks and now.world_size > 1:
                 raise UsageError(
@@ -296,6 +309,16 @@ class Loader:
     def _refuse_if_closed(self) -> None:
         if self._closed:
             raise UsageError("This loader is closed. Use it inside its `with` block.")
+
+
+def _warn_if_discarded(restored: Position, epoch: int) -> None:
+    """Not in `set_epoch` itself: Lightning may set an epoch that is over, and then the next."""
+    if epoch < restored.epoch or (epoch > restored.epoch and restored.samples):
+        warnings.warn(
+            f"set_epoch({epoch}) discards the restored position, {restored.samples} samples into "
+            f"epoch {restored.epoch}. To resume, count epochs from loader.epoch.",
+            stacklevel=5,
+        )
 
 
 def _report_dropped(plan: Plan) -> None:
@@ -321,6 +344,7 @@ class _Pass:
         return self
 
     def __next__(self) -> Any:
+        refuse_torch_workers()  # The iterator may have been made before the fork.
         with self._loader._turn:
             return self._advance(self._loader)
 
@@ -331,7 +355,8 @@ class _Pass:
             raise UsageError(
                 "The loader was moved under this iterator, by another iterator, set_epoch or "
                 "load_state_dict. A loader has one position: start a new loop, or make a second "
-                "loader."
+                "loader. Lightning does this to a loader that has no length, whose state it would "
+                "save a step late: end that pipeline with take(steps)."
             )
         epoch = loader.epoch
         try:

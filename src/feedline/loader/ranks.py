@@ -52,10 +52,11 @@ def detect_ranks() -> tuple[Ranks, str]:
 
 
 def refuse_torch_workers() -> None:
+    """Even one worker repeats samples, since each epoch starts it with a fresh copy."""
     get_worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
-    if get_worker_info and (info := get_worker_info()) and info.num_workers > 1:
+    if get_worker_info and (info := get_worker_info()):
         raise UsageError(
-            f"This loader runs inside each of {info.num_workers} workers of torch's DataLoader, "
-            "so every sample would come that many times. Loop over the loader directly: it has "
-            "workers of its own."
+            f"This loader is inside torch's DataLoader with num_workers={info.num_workers}. Each "
+            "worker has its own copy, made anew for each epoch, so the same batches would come "
+            "again. Loop over the loader directly: it has workers of its own."
         )

@@ -1,6 +1,7 @@
 """Any object with `__len__` and `__getitem__`, such as a torch dataset."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +19,20 @@ def source(obj: Any) -> Dataset:
     kind = type(obj).__name__
     if isinstance(obj, str | bytes):
         raise UsageError(f"source needs a dataset, not {obj!r}. For files, use another source.")
+    if isinstance(obj, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())):
+        raise UsageError(
+            f"source needs a map-style dataset, and {kind} can only be iterated. Give its files "
+            "and the code that reads one to fl.files(files, reader)."
+        )
     if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
         raise UsageError(
             f"source needs an object with __len__ and __getitem__, which {kind} lacks. Pass a "
             "map-style dataset or a list."
+        )
+    if isinstance(obj, Mapping) and obj and 0 not in obj:
+        raise UsageError(
+            f"source needs samples numbered from 0, but this {kind} has keys such as "
+            f"{next(iter(obj))!r}. Pass one of its splits, or pass columns to fl.arrays."
         )
     indexes = _Indexes(obj)
     return Dataset(Pipeline(indexes, sample_transforms=(Map(indexes.get, f"{kind}.__getitem__"),)))
@@ -50,4 +61,5 @@ class _Indexes(Source):
         return records
 
     def get(self, index: int) -> Any:
+        # Never `__getitems__`: with one call for many, a sample's draws would depend on its batch.
         return detached(self.obj[index])
