@@ -1,0 +1,56 @@
+import logging.handlers
+import warnings
+from pathlib import Path
+
+from checks import local, refused, run_checks
+from lightning_model import fit, saving
+
+from support import ids, number_files, number_stream, numbers, run
+
+warnings.filterwarnings("error", message=".*(starts again|discards|not resumable|read again)")
+TRAINING, VALIDATION = numbers(8).shuffle().batch(2), numbers(8).batch(2)
+STREAM = number_stream(number_files(Path(), [9, 11])).shuffle().repeat().batch(2)
+
+
+log = logging.handlers.BufferingHandler(1000)
+logging.getLogger("feedline").addHandler(log)
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+
+
+def loaders(data):
+    return local(data, to="torch", device="cpu"), local(VALIDATION, to="torch")
+
+
+def check_every_kind_of_checkpoint_resumes_at_the_next_batch():
+    moments = [
+        ({"every_n_train_steps": 1}, [4, 5]),
+        ({"save_on_train_epoch_end": True}, [4]),
+        ({"save_on_train_epoch_end": False}, [2, 4]),
+    ]
+    for name, data in {"indexed": TRAINING, "stream": STREAM.take(4)}.items():
+        for number, (when, steps) in enumerate(moments):
+            folder = f"{name}{number}"
+            whole = fit(*loaders(data), callbacks=saving(folder, **when), val_check_interval=2)
+            assert whole.trained == ids(run(data, epochs=3))
+            for step in steps:
+                path = f"{folder}/step={step}.ckpt"
+                resumed = fit(*loaders(data), resume=path, val_check_interval=2)
+                assert resumed.trained == whole.trained[step:], path
+                # After an epoch's very end, Lightning sets the epoch but loads no state.
+                replays = any("read from its start" in record.msg for record in log.buffer)
+                assert replays == (folder == "stream1"), path
+                log.flush()
+
+
+def check_passes_that_are_abandoned():
+    model = fit(*loaders(TRAINING), limit_train_batches=3, num_sanity_val_steps=2)
+    assert model.trained == [b for n, b in enumerate(ids(run(TRAINING, epochs=3))) if n % 4 < 3]
+    assert model.validated == ids(run(VALIDATION))[:2] + ids(run(VALIDATION, epochs=3))
+
+
+def check_a_loader_that_lightning_would_read_ahead_is_refused():
+    with refused(r"Lightning.*take\(steps\)"):
+        fit(local(STREAM, to="torch"), max_steps=5)
+
+
+run_checks(globals())
