@@ -10,6 +10,7 @@ from feedline.core.likeness import likeness
 from feedline.loader.ranks import Ranks
 from feedline.pipeline.here import Here
 from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.tally import Tally
 from feedline.pipeline.transform import Cache
 from feedline.pipeline.workers import Workers
 from feedline.service import embedded, user_code
@@ -50,15 +51,16 @@ class Runner:
         if self._count == 0 and sample_timeout:
             log.warning("With workers=0 there is no process to end, so sample_timeout is not used.")
         self._job: tuple[Job, Share | None] | None = None
+        self.tally = Tally()
         self._started: Workers | None = None
 
     def workers(self, ranks: Ranks) -> Workers:
         if self._started is None and self._count == 0:
-            self._started = Here(self._pipeline)
+            self._started = Here(self._pipeline, self.tally)
             self._when_dropped = weakref.finalize(self, self._started.close)
         elif self._started is None:
             job, share = self._job = self._job or self._packed()
-            self._started = pool = Pool(job, self._sample_timeout, is_shared=bool(share))
+            self._started = pool = Pool(job, self.tally, self._sample_timeout, is_shared=bool(share))
             self._when_dropped = weakref.finalize(self, pool.stop)
             if self._service:
                 Recruiter(pool, self._service, *ranks, self._service_timeout, share).start()

@@ -1,11 +1,12 @@
 """From a step's samples to its batch: on a worker, or for a stream in the trainer."""
 
 from collections.abc import Mapping, Sequence
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from feedline.core import nested
+from feedline.core import nested, timing
 from feedline.core.buffers import Allocate
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.nested import Columns
@@ -28,8 +29,10 @@ def gather(
 ) -> Any:
     """Stack or collate. A `SampleError` blames a row that does not fit with the others."""
     if batch.collate is None:
+        start = perf_counter()
         columns = padded(refuse_none(columns), count, batch.pad or {}, allocate)
         result = nested.stack(columns, allocate)
+        timing.record("batching", "stacking", start)
     else:
         collate = [(batch.collate, root_key(seed, "collate"))]
         result = transform_batch(collate, nested.rows(columns, count), step, allocate)
@@ -47,7 +50,9 @@ def transform_batch(stages: Sequence[Keyed], batch: Any, step: Step, allocate: A
     try:
         for stage, key in stages:
             keys = derive(key, step.pass_number, step.number, step.rank).tolist()
+            start = perf_counter()
             block = stage.apply(block, keys, allocate)
+            timing.record(*stage.purpose(), start)
         return nested.plain(refuse_none(nested.rows(block, 1))[0], allocate)
     except SampleError as error:
         raise BatchError(str(error)) from error.__cause__

@@ -4,11 +4,12 @@ import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.core import nested
+from feedline.core import nested, timing
 from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import FeedlineError, SampleError, trace_of
 from feedline.core.nested import Columns
@@ -120,7 +121,9 @@ class Evaluation:
         if isinstance(stage, Sieve):
             return self._sieved(stage, samples)
         if len(samples.rows):
+            start = perf_counter()
             samples = self._transformed(stage, key, samples)
+            timing.record(*stage.purpose(), start)
         for bad in (self.faults or ()) if isinstance(stage, Filter) else ():
             bad.is_unjudged = True
         return samples
@@ -139,8 +142,7 @@ class Evaluation:
             spans = Samples(self.fetch(route, rows), rows)
             return self._guarded(spans, lambda block, _: self._packed(route, pack, block))
         if not self.pipeline.at(route).nested:
-            parse, records = self.pipeline.source_at(route).parse, self.fetch(route, rows)
-            return self._guarded(Samples(records, rows), lambda block, _: parse(block))
+            return self._parsed(route, rows)
         inner = np.array([self.places[row][0].source[len(route)] for row in rows.tolist()])
         pieces = [self.output((*route, n), rows[inner == n]) for n in np.unique(inner).tolist()]
         if len(pieces) == 1:
@@ -149,6 +151,15 @@ class Evaluation:
         rows = np.concatenate([piece.rows for piece in pieces])
         order = np.argsort(rows)
         return Samples([listed[place] for place in order.tolist()], rows[order])
+
+    def _parsed(self, route: Route, rows: Array) -> Samples:
+        parse, start = self.pipeline.source_at(route).parse, perf_counter()
+        records = self.fetch(route, rows)
+        timing.record("storage", "reading files", start)
+        start = perf_counter()
+        samples = self._guarded(Samples(records, rows), lambda block, _: parse(block))
+        timing.record("decoding", "parsing records", start)
+        return samples
 
     def _packed(self, route: Route, pack: Packed, spans: list[RowSpan]) -> list[Any]:
         places, fetch, lengths, *_ = spans[0]
@@ -221,7 +232,9 @@ class Evaluation:
         assert isinstance(stage, Cache)
         store = self.memory.store(stage, key)
         keys = {row: self._cache_key(row) for row in rows.tolist()}
+        start = perf_counter()
         found = dict(zip(keys, recall(store, list(keys.values())), strict=True))
+        timing.record("storage", "cache()", start)
         if missing := [row for row, family in found.items() if family is None]:
             made = self.in_first_pass().through(route, stages[:-1], np.array(missing))
             found |= {row: [] for row in missing}

@@ -3,10 +3,12 @@
 import functools
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
+from feedline.core import timing
 from feedline.core.buffers import Array
 from feedline.order.keys import derive, root_key
 from feedline.pipeline.evaluation import RowSpan, keyed_transforms
@@ -111,5 +113,7 @@ class PulledRecords:
         return [self._records[row] for row in rows.tolist()]
 
     def _outline(self) -> tuple[int, int]:
+        start = perf_counter()
         self._records, checksum = self._read()
+        timing.record("storage", "reading files", start)
         return len(self._records), checksum

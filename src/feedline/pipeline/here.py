@@ -8,10 +8,12 @@ from typing import TypeVar
 
 import numpy as np
 
+from feedline.core import timing
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.executor import Executor
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Answer, Request
+from feedline.pipeline.tally import Tally
 from feedline.pipeline.workers import Affinity, Task, Workers
 
 T = TypeVar("T")
@@ -20,7 +22,9 @@ T = TypeVar("T")
 class Here(Workers):
     """A task runs only while someone waits, and never once its planner has let go of it."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, tally: Tally | None = None) -> None:
+        self._tally = tally or Tally()
+        self._tally.workers = 1
         self._executor = Executor(pipeline)
         self._waiting: deque[weakref.ref[Task]] = deque()
 
@@ -32,18 +36,24 @@ class Here(Workers):
 
     def submit(self, request: Request, affinity: Affinity | None = None) -> Task:
         self._waiting.append(weakref.ref(task := Task(request)))
-        return task
+        return self._tally.follow(task)
 
     def wait(self, poll: Callable[[], T | None]) -> T:
         while (result := poll()) is None:
             if task := self._waiting.popleft()():
-                began = time.perf_counter()
-                try:
-                    value = self._executor.begin(task.request)(np.empty)
-                    task.outcome = Answer(value, time.perf_counter() - began, 0)
-                except FeedlineError as error:
-                    task.outcome = error
+                self._run(task)
         return result
+
+    def _run(self, task: Task) -> None:
+        began = time.perf_counter()
+        try:
+            with self._tally.waiting(), timing.recording() as spans:
+                value = self._executor.begin(task.request)(np.empty)
+        except FeedlineError as error:
+            task.outcome = error
+        else:
+            task.outcome = Answer(value, time.perf_counter() - began, 0, spans)
+            self._tally.count(task.outcome, "the calling thread")
 
     def clear(self) -> None:
         self._waiting.clear()

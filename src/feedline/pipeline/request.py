@@ -5,11 +5,13 @@ entries of the manifest that it touches, so a worker keeps no state that another
 """
 
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 from feedline.core.errors import FeedlineError
+from feedline.core.timing import Span
 
 # The way from the whole pipeline down to one that is nested in it, as by `concat`.
 Route = tuple[int, ...]
@@ -144,3 +146,4 @@ class Answer(NamedTuple):
     value: Any
     seconds: float  # What it took to compute.
     size: int  # In bytes, as it travelled; 0 if it did not.
+    spans: Sequence[Span] = ()

@@ -14,12 +14,17 @@ from feedline.core import nested, watchdog
 from feedline.core.buffers import Allocate
 from feedline.core.errors import SampleError
 from feedline.core.nested import Columns
+from feedline.core.timing import Kind
 from feedline.image.ops import Op, output_size
 from feedline.pipeline import seeding
 from feedline.storage import files
 
 
 class Transform(abc.ABC):
+    def purpose(self) -> tuple[Kind, str]:
+        """What its time counts as, and under which name."""
+        return "batching", type(self).__name__.lower()
+
     @abc.abstractmethod
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns: ...
 
@@ -30,6 +35,9 @@ class Map(Transform):
     label: str
     seed_globals: bool = True
     rng: bool = False
+
+    def purpose(self) -> tuple[Kind, str]:
+        return "function", self.label
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> list[Any]:
         with seeding.globals_restored() if self.seed_globals else contextlib.nullcontext():
@@ -101,6 +109,9 @@ class ReadFile(Transform):
     field: str | int
     root: str
 
+    def purpose(self) -> tuple[Kind, str]:
+        return "storage", f"read({self.field!r})"
+
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
         def contents(names: Columns) -> list[bytes]:
             return files.read_files(nested.each_row(self._path, nested.rows(names, len(keys))))
@@ -129,6 +140,9 @@ class DecodeImage(Transform):
     exif: bool
     masks: tuple[str | int, ...] = ()
     boxes: tuple[str | int, ...] = ()
+
+    def purpose(self) -> tuple[Kind, str]:
+        return "decoding", f"decode_image({self.field!r})"
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
         # Each row's masks and boxes, which `_render` moves along with its image.

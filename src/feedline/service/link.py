@@ -43,6 +43,7 @@ class Link:
         self._outgoing.put(None)
         if self._sender.ident:
             self._sender.join()
+        del self._sender  # One that never started refers to this link, and would keep the job.
         self._inbox.close()
 
     def await_ready(self, name: str) -> str:

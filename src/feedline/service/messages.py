@@ -2,6 +2,7 @@
 
 import msgspec
 
+from feedline.core.timing import Span
 from feedline.pipeline.request import Request
 from feedline.service.reports import DispatcherMessage, Tagged
 
@@ -56,6 +57,7 @@ class Slot(msgspec.Struct, frozen=True, array_like=True):
 class Done(Tagged, frozen=True):
     ticket: int
     seconds: float
+    spans: list[Span]
     value: msgspec.Raw
     slots: list[Slot | None]  # For each large array. None means the frame's next buffer.
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from feedline.core.errors import FeedlineError, trace_of
+from feedline.core.timing import Span
 from feedline.service import codec
 from feedline.service.channel import Channel, hang_up
 from feedline.service.messages import Alive, Failed, Leaving, Note
@@ -24,8 +25,8 @@ class Peer:
         self._is_behind: Callable[[], bool] = lambda: False
         threading.Thread(target=self._beat, args=(is_draining,), daemon=True).start()
 
-    def answer(self, ticket: int, seconds: float, outcome: codec.Encoded | FeedlineError) -> None:
-        self._deliver(lambda: self._send(ticket, seconds, outcome))
+    def answer(self, ticket: int, seconds: float, spans: list[Span], outcome: codec.Encoded | FeedlineError) -> None:
+        self._deliver(lambda: self._send(ticket, seconds, spans, outcome))
 
     def note(self, text: str) -> None:
         self._deliver(lambda: self.channel.send(Note(_sendable(text))))
@@ -57,11 +58,11 @@ class Peer:
             # trainer that has stopped reading must not hold up the others that share it.
             concurrent.futures.wait([sending], 0 if was_behind else _SEND_PATIENCE_SECONDS)
 
-    def _send(self, ticket: int, seconds: float, outcome: codec.Encoded | FeedlineError) -> None:
+    def _send(self, ticket: int, seconds: float, spans: list[Span], outcome: codec.Encoded | FeedlineError) -> None:
         try:
             if isinstance(outcome, FeedlineError):
                 raise outcome
-            self.outbox.send(ticket, seconds, outcome)
+            self.outbox.send(ticket, seconds, spans, outcome)
         except FeedlineError as error:
             self.channel.send(Failed(ticket, _explain(error)))
 

@@ -6,6 +6,7 @@ connections is not known here: see `embedded` and `remote`.
 """
 
 import contextlib
+import itertools
 import logging
 import math
 import os
@@ -20,6 +21,7 @@ from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.machine import rank_memory
 from feedline.pipeline.explaining import describe
 from feedline.pipeline.request import Answer, Request
+from feedline.pipeline.tally import Tally
 from feedline.pipeline.workers import Affinity, Task, Workers
 from feedline.service.channel import Channel, hang_up
 from feedline.service.job import Job
@@ -29,7 +31,6 @@ from feedline.service.network import reason
 from feedline.service.patience import Vacancy, Watch
 from feedline.service.scheduler import MAX_CRASHES, Scheduler
 from feedline.service.sharing import routing_key
-from feedline.service.tally import Tally
 
 T = TypeVar("T")
 
@@ -44,11 +45,11 @@ log = logging.getLogger("feedline")
 
 
 class Pool(Workers):
-    def __init__(self, job: Job, sample_timeout: float | None, is_shared: bool) -> None:
+    def __init__(self, job: Job, tally: Tally, sample_timeout: float | None, is_shared: bool) -> None:
         self.expected = 0  # Processes that whoever makes the connections means to have.
         self.closing = threading.Event()
         self.vacancy = Vacancy("The workers are starting.", math.inf)
-        self.tally = Tally()
+        self.tally = tally
         self._job, self._sample_timeout, self._is_shared = job, sample_timeout, is_shared
         self._gathering_until = math.inf if is_shared else 0.0
         self._next_tick, self._notes = 0.0, {""}
@@ -61,6 +62,7 @@ class Pool(Workers):
         self._job_has_loaded = False
         self._sockets: set[socket.socket] = set()
         self._awaited: list[threading.Thread] = []
+        self._tracks = itertools.count(1)
         self._owner = os.getpid()
 
     @property
@@ -81,7 +83,7 @@ class Pool(Workers):
         with self._lock:
             self._scheduler.submit(task, key)
             self._assign()
-        return task
+        return self.tally.follow(task)
 
     def wait(self, poll: Callable[[], T | None]) -> T:
         self._refuse_other_process()
@@ -229,8 +231,9 @@ class Pool(Workers):
         with self._event():
             self._scheduler.joined(link, link.number)
             self._gathering_until = min(self._gathering_until, time.monotonic() + _GATHER_SECONDS)
+        track = f"worker {next(self._tracks)}, {name}"
         try:
-            while self._receive(link):
+            while self._receive(link, track):
                 pass
             log.info("The worker %s has left.", name)
             return
@@ -244,7 +247,7 @@ class Pool(Workers):
                 self._scheduler.settle(culprit[0], _crash_error(culprit[1], ending))
         log.warning("The worker %s %s. Its work goes to another.", name, ending)
 
-    def _receive(self, link: Link) -> bool:
+    def _receive(self, link: Link, track: str) -> bool:
         """Take in one message, and say whether to go on."""
         reply = link.receive()
         with self._lock:
@@ -254,7 +257,8 @@ class Pool(Workers):
             elif isinstance(reply, tuple):
                 self._scheduler.answered(link, *reply)
                 if isinstance(reply[1], Answer):
-                    self.tally.count(reply[1])
+                    self.tally.count(reply[1], track)
+                    self.tally.workers = self.workers
             if has_finished := self._scheduler.has_finished(link):
                 self._scheduler.lost(link)
             self._assign()

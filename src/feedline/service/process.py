@@ -23,7 +23,7 @@ from typing import Any, NoReturn
 import msgspec
 import numpy as np
 
-from feedline.core import watchdog
+from feedline.core import timing, watchdog
 from feedline.core.buffers import Allocate
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.executor import Executor
@@ -121,7 +121,7 @@ class _Process:
         job, executor = self._loaded.result()
         self._relay.peer = self._relay.peer or peer
         if self._answers and (known := self._answers.find(work.request)):
-            peer.answer(work.ticket, 0.0, known)
+            peer.answer(work.ticket, 0.0, [], known)
             return
         # Remote reads start now, and so overlap the work on the request before.
         finish = (
@@ -139,9 +139,10 @@ class _Process:
         outcome = self._answers.find(work.request) if self._answers else None
         with _seated(self._seat) if self._seat else contextlib.nullcontext():
             began = time.perf_counter()
-            outcome = outcome or self._compute(peer, work, finish)
+            with timing.recording() as spans:
+                outcome = outcome or self._compute(peer, work, finish)
             seconds = time.perf_counter() - began
-        peer.answer(work.ticket, seconds, outcome)
+        peer.answer(work.ticket, seconds, spans, outcome)
 
     def _compute(
         self, peer: Peer, work: Work, finish: Callable[[Allocate], Any]

@@ -29,7 +29,7 @@ class Report(Tagged, frozen=True):
 
 
 class Progress(msgspec.Struct, frozen=True):
-    """One rank of a job. The counts are totals since it last started its workers."""
+    """One rank of a job. The counts are totals since its loader was made."""
 
     identity: str
     name: str  # Its program, host and process.

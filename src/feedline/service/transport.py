@@ -27,6 +27,7 @@ from feedline.core.buffers import (
     map_file,
 )
 from feedline.core.errors import FeedlineError, WorkersError
+from feedline.core.timing import Span
 from feedline.pipeline.request import Answer
 from feedline.service import codec
 from feedline.service.channel import Channel, close_all
@@ -75,7 +76,7 @@ class Outbox:
                 self._pool.retire(slot)
             del self._with_trainer[slot]
 
-    def send(self, ticket: int, seconds: float, value: codec.Encoded) -> None:
+    def send(self, ticket: int, seconds: float, spans: list[Span], value: codec.Encoded) -> None:
         tree, arrays = value
         slots: list[Slot | None] = []
         buffers, descriptors = [], []
@@ -90,7 +91,7 @@ class Outbox:
                 descriptors.append(self._unsent_descriptors.pop(slot))
         try:
             self._channel.send(
-                Done(ticket, seconds, msgspec.Raw(tree), slots), buffers, descriptors
+                Done(ticket, seconds, spans, msgspec.Raw(tree), slots), buffers, descriptors
             )
         finally:
             close_all(descriptors)
@@ -170,7 +171,7 @@ class Inbox:
         inline = iter(buffers)
         large = [self._borrow(slot) if slot else next(inline) for slot in message.slots]
         size = len(message.value) + sum(buffer.size for buffer in large)
-        return message.ticket, Answer(codec.decode(message.value, large), message.seconds, size)
+        return message.ticket, Answer(codec.decode(message.value, large), message.seconds, size, message.spans)
 
     def _map(self, slots: list[Slot], descriptors: list[int]) -> None:
         if len(slots) != len(descriptors):

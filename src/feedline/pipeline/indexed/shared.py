@@ -64,7 +64,7 @@ class SharedWindow(Window):
             picked.append(nested.detached(sample) if address in seen else sample)
             seen.add(address)
         seconds, size = (
-            sum(column) for column in zip(*(a[1:] for a in answers.values()), strict=True)
+            sum(column) for column in zip(*(a[1:3] for a in answers.values()), strict=True)
         )
         return Answer(Block(picked, len(picked), faults), seconds, size)
 

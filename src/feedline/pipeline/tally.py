@@ -1,0 +1,76 @@
+"""What a loader's workers have done so far."""
+
+import contextlib
+import time
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from feedline.core.timing import Kind
+from feedline.pipeline.request import Answer
+from feedline.pipeline.workers import Task
+
+
+class Traced(NamedTuple):
+    track: str
+    name: str
+    start: float
+    stop: float
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.trace: list[Traced] | None = None  # Given a list, it notes every span there.
+        self._stages: dict[tuple[Kind, str], float] = {}
+        self._tasks: weakref.WeakSet[Task] = weakref.WeakSet()
+        self.workers = self.lost = self._answers = self._size = 0
+        self._computed, self._began = 0.0, time.monotonic()
+        # One value, so that another thread reads both halves as they were together.
+        self._waits: tuple[float, float | None] = (0.0, None)  # Those over; this one's start.
+
+    def follow(self, task: Task) -> Task:
+        self._tasks.add(task)
+        return task
+
+    def count(self, answer: Answer, worker: str) -> None:
+        self._answers += 1
+        self._size += answer.size
+        self._computed += answer.seconds
+        for kind, name, _, seconds in answer.spans:
+            self._stages[kind, name] = self._stages.get((kind, name), 0.0) + seconds
+        if self.trace is not None:
+            # Hosts' clocks differ, so a request is drawn as ending when its answer came.
+            began = time.perf_counter() - answer.seconds
+            self.trace += (
+                Traced(worker, name, began + start, began + start + seconds)
+                for _, name, start, seconds in answer.spans
+            )
+
+    def stages(self) -> Counter[tuple[Kind, str]]:
+        return Counter(self._stages.copy())
+
+    def queues(self) -> dict[str, int]:
+        """Planners let go of a task when they have used it, so those that are left are queued."""
+        ready = [task.outcome is not None for task in self._tasks.copy()]
+        return {"requested": ready.count(False), "ready": ready.count(True)}
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        before, start = self._waits[0], time.monotonic()
+        self._waits = (before, start)
+        try:
+            yield
+        finally:
+            self._waits = (before + time.monotonic() - start, None)
+
+    def totals(self) -> dict[str, Any]:
+        (waited, start), now = self._waits, time.monotonic()
+        return {
+            "answers": self._answers,
+            "size": self._size,
+            "lost": self.lost,
+            "seconds": now - self._began,
+            "waited": waited if start is None else waited + now - start,
+            "computed": self._computed,
+        }
