@@ -46,7 +46,9 @@ def sizing(work_seconds: float) -> tuple[int, int]:
     data = fl.source(range(10**6)).map(lambda n: time.sleep(work_seconds) or n).batch(1)
     told = stats_of(data, 2, 40, STEP_SECONDS)["enough_workers"]
     counts = itertools.count(max(1, told - 3))
-    return told, next(n for n in counts if stats_of(data, n, 150, STEP_SECONDS)["waited_share"] < 0.05)
+    return told, next(
+        n for n in counts if stats_of(data, n, 150, STEP_SECONDS)["waited_share"] < 0.05
+    )
 
 
 def bookkeeping_seconds(stages: int) -> float:
@@ -71,7 +73,9 @@ def main() -> None:
     images = parser.parse_args().images
     for work_seconds in (0.05, 0.11, 0.23):
         told, found = sizing(work_seconds)
-        print(f"{work_seconds * 1000:.0f} ms a batch: stats() says {told} workers; {found} were enough")
+        print(
+            f"{work_seconds * 1000:.0f} ms a batch: stats() says {told} workers, trials {found}"
+        )
     ops = (fl.image.RandomResizedCrop(224), fl.image.RandomFlip())
     for name, data, steps in [
         ("the training recipe", fl.image_folder(images).decode_image("image", *ops), 20),

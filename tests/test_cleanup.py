@@ -77,8 +77,8 @@ def test_close_returns_every_process_thread_descriptor_and_mapping():
                 next(iter(loader))
                 assert held() != before
             if "workers" in options:
-                assert psutil.Process().children() == []
-    assert psutil.Process().children() == []
+                assert worker_processes() == []
+    assert worker_processes() == []
     wait_until(lambda: held() == before)
 
 

@@ -81,7 +81,9 @@ def test_profile_ends_with_its_verdict_and_writes_a_trace(tmp_path, capsys):
     run_profile(f"{tmp_path}/job.py:data", 20, 1, None, 0.04, str(tmp_path / "trace.json"), 0)
     lines = capsys.readouterr().out.splitlines()
     assert lines[1].startswith("the map function slow")
-    assert re.fullmatch(r"The trainer waits.*function slow\); [2-4] workers would be enough.", lines[-1])
+    assert re.fullmatch(
+        r"The trainer waits.*function slow\); [2-4] workers would be enough.", lines[-1]
+    )
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     slow = [event for event in events if event["name"] == "the map function slow"]
     assert len(slow) >= 24 and min(event["dur"] for event in slow) >= 100_000

@@ -1,4 +1,4 @@
-"""Where the time of one request goes. Whoever runs the stages measures them, so none does itself."""
+"""Where the time of one request goes. It is measured by what runs the stages, not by them."""
 
 import contextlib
 import threading

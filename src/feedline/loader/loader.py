@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from feedline.loader import frameworks, state
 from feedline.loader.ranks import Ranks, detect_ranks, given_ranks, refuse_torch_workers
 from feedline.loader.runner import Runner
 from feedline.loader.state import MAX_EPOCH
+from feedline.loader.statistics import Statistics
 from feedline.pipeline.dataset import Dataset, known_length, refuse_unknown_length
 from feedline.pipeline.manifest import scan
 from feedline.pipeline.plan import NO_STEP, Delivery, Plan, Position
@@ -86,6 +88,7 @@ class Loader:
         self._runner = Runner(
             self._pipeline, workers, service, service_timeout, sample_timeout, share, self._seed
         )
+        self._statistics = Statistics(self._runner.tally)
         one_of("mode", mode, ("distributed_epoch", "parallel_epochs"))
         self._is_parallel = mode == "parallel_epochs"
         if passes is not None and not self._is_parallel:
@@ -190,6 +193,10 @@ class Loader:
             self._epoch_start = Position(0, 0) if position.samples else position
             self._feed, self._position, self._restored = None, position, position
 
+    def stats(self) -> dict[str, Any]:
+        """Where the time has gone since the first batch, as JSON, with a verdict."""
+        return self._statistics.report()
+
     def close(self) -> None:
         """End the workers. Batches already handed over stay valid, and so does `state_dict`."""
         self._closed, self._feed = True, None
@@ -202,6 +209,7 @@ class Loader:
         self.close()
 
     def _next(self) -> Any:
+        asked_at = time.perf_counter()
         self._refuse_if_closed()
         plan = self._planned()
         if self._feed is None and self._position.samples and not self._policy.ordered:
@@ -223,6 +231,7 @@ class Loader:
         self._feed, self._restored = feed, None
         if batch is NO_STEP:
             raise StopIteration
+        self._statistics.took(asked_at)
         return batch
 
     def _new_feed(self, plan: Plan, workers: Workers) -> Iterator[Delivery]:

@@ -60,7 +60,9 @@ class Runner:
             self._when_dropped = weakref.finalize(self, self._started.close)
         elif self._started is None:
             job, share = self._job = self._job or self._packed()
-            self._started = pool = Pool(job, self.tally, self._sample_timeout, is_shared=bool(share))
+            self._started = pool = Pool(
+                job, self.tally, self._sample_timeout, is_shared=bool(share)
+            )
             self._when_dropped = weakref.finalize(self, pool.stop)
             if self._service:
                 Recruiter(pool, self._service, *ranks, self._service_timeout, share).start()

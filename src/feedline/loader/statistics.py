@@ -111,7 +111,7 @@ def _verdict(totals: Totals, workers: int, enough: int | None) -> str:
         )
     kinds: Counter[Kind] = Counter()
     for (kind, _), seconds in totals.stages.items():
-        kinds[kind] += seconds  # type: ignore[assignment]
+        kinds[kind] += seconds
     ((slowest, _),) = kinds.most_common(1)
     name = next(name for (kind, name), _ in totals.stages.most_common() if kind == slowest)
     return f"The trainer {waits}, mostly for {_ADVICE[slowest].format(name)}; {would_do}."

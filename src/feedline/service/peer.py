@@ -25,7 +25,9 @@ class Peer:
         self._is_behind: Callable[[], bool] = lambda: False
         threading.Thread(target=self._beat, args=(is_draining,), daemon=True).start()
 
-    def answer(self, ticket: int, seconds: float, spans: list[Span], outcome: codec.Encoded | FeedlineError) -> None:
+    def answer(
+        self, ticket: int, seconds: float, spans: list[Span], outcome: codec.Encoded | FeedlineError
+    ) -> None:
         self._deliver(lambda: self._send(ticket, seconds, spans, outcome))
 
     def note(self, text: str) -> None:
@@ -58,7 +60,9 @@ class Peer:
             # trainer that has stopped reading must not hold up the others that share it.
             concurrent.futures.wait([sending], 0 if was_behind else _SEND_PATIENCE_SECONDS)
 
-    def _send(self, ticket: int, seconds: float, spans: list[Span], outcome: codec.Encoded | FeedlineError) -> None:
+    def _send(
+        self, ticket: int, seconds: float, spans: list[Span], outcome: codec.Encoded | FeedlineError
+    ) -> None:
         try:
             if isinstance(outcome, FeedlineError):
                 raise outcome

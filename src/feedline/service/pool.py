@@ -45,7 +45,9 @@ log = logging.getLogger("feedline")
 
 
 class Pool(Workers):
-    def __init__(self, job: Job, tally: Tally, sample_timeout: float | None, is_shared: bool) -> None:
+    def __init__(
+        self, job: Job, tally: Tally, sample_timeout: float | None, is_shared: bool
+    ) -> None:
         self.expected = 0  # Processes that whoever makes the connections means to have.
         self.closing = threading.Event()
         self.vacancy = Vacancy("The workers are starting.", math.inf)

@@ -171,7 +171,9 @@ class Inbox:
         inline = iter(buffers)
         large = [self._borrow(slot) if slot else next(inline) for slot in message.slots]
         size = len(message.value) + sum(buffer.size for buffer in large)
-        return message.ticket, Answer(codec.decode(message.value, large), message.seconds, size, message.spans)
+        return message.ticket, Answer(
+            codec.decode(message.value, large), message.seconds, size, message.spans
+        )
 
     def _map(self, slots: list[Slot], descriptors: list[int]) -> None:
         if len(slots) != len(descriptors):

@@ -38,7 +38,9 @@ def run_profile(
         for step in with_progress(range(warm_up + steps), warm_up + steps, "Profiling"):
             asked_at = time.perf_counter()
             if next(batches, loader) is loader:
-                raise FeedlineError(f"{pipeline} gives no batches. Check its take, skip and filter.")
+                raise FeedlineError(
+                    f"{pipeline} gives no batches. Check its take, skip and filter."
+                )
             traced.append(Traced("trainer", "waiting for data", asked_at, time.perf_counter()))
             start = statistics.totals() if step + 1 == warm_up else start
             time.sleep(step_seconds)
@@ -74,7 +76,9 @@ def _show(report: dict[str, Any], steps: int, step_seconds: float) -> None:
     )
     say()
     if not step_seconds:
-        say("This trainer took no time for a step. Pass yours as --step-seconds to size the workers.")
+        say(
+            "This trainer took no time for a step. To size the workers, pass --step-seconds."
+        )
 
 
 def _write_trace(path: str, traced: list[Traced]) -> None:
