@@ -73,9 +73,7 @@ def main() -> None:
     images = parser.parse_args().images
     for work_seconds in (0.05, 0.11, 0.23):
         told, found = sizing(work_seconds)
-        print(
-            f"{work_seconds * 1000:.0f} ms a batch: stats() says {told} workers, trials {found}"
-        )
+        print(f"{work_seconds * 1000:.0f} ms a batch: stats() says {told} workers, trials {found}")
     ops = (fl.image.RandomResizedCrop(224), fl.image.RandomFlip())
     for name, data, steps in [
         ("the training recipe", fl.image_folder(images).decode_image("image", *ops), 20),

@@ -137,6 +137,16 @@ for step in range(int(sys.argv[1])):
     assert start("-c", script, 30).communicate()[0].split()[-1] == "29"
 
 
+def test_a_sharing_job_tries_a_failed_sample_again(service, tmp_path):
+    data = numbers(4).map(lambda sample: (tmp_path / "needed").read_text() and sample).batch(4)
+    with fl.Loader(data, service=service, share="s") as other:
+        assert len(other) == 1  # It keeps the shared processes alive.
+        with pytest.raises(fl.FeedlineError, match="FileNotFoundError"):
+            run(data, service=service, share="s")
+        (tmp_path / "needed").write_text("now there")
+        assert ids(run(data, service=service, share="s")) == [[0, 1, 2, 3]]
+
+
 def test_kept_answers_are_bounded_and_the_oldest_go_first(monkeypatch):
     monkeypatch.setattr(sharing, "_MAX_KEPT_BYTES", 350_000)
     answers, reads = sharing.Answers(), [Read((), seed, b"", b"", False) for seed in range(5)]

@@ -161,6 +161,30 @@ def test_stages_before_pack_keep_the_lengths_that_were_measured():
         run(numbers(1).map(lambda _: {"t": np.ones(1 + next(calls))}).pack("t", 5))
 
 
+@pytest.mark.parametrize("stream", [lambda d: d, lambda d: d.flat_map(lambda s: [s])])
+def test_which_fields_are_packed_is_decided_once(stream):
+    samples = [{"t": [1] * n, "labels": [2] * n, "meta": [0, 0]} for n in (4, 2, 2, 4, 4)]
+    rows = run(stream(fl.source(samples)).pack("t", 4))
+    assert [list(row) for row in rows] == [["t", "labels", "segment_ids", "positions"]] * 4
+    samples[3]["labels"].pop()
+    with pytest.raises(fl.FeedlineError, match="'labels' is missing, or does not have the 4"):
+        run(stream(fl.source(samples)).pack("t", 4))
+
+
+def test_a_lone_shortest_sample_has_a_stand_in_and_fractions_fill_a_batch():
+    calls = itertools.count()
+    data = fl.source([9.0, 9.0, 1.0]).map(lambda n: {"n": n / (next(calls) < 3 or n > 1)})
+    batches = run(data.bucket("n", max_total=18, max_size=2), on_error="replace")
+    assert [batch["n"].tolist() for batch in batches] == [[9, 9], [9]]
+    assert len(fl.source([{"n": 0.1}] * 10).bucket("n", max_total=1.0, max_size=99)) == 1
+
+
+def test_a_shuffled_mix_shuffles_a_repeated_part_before_its_repeat():
+    data = fl.mix([numbers(20).map(lambda _: {"id": -1}), numbers(10).repeat()], [1, 1]).shuffle()
+    repeated = [n for n in ids(run(data)) if n >= 0]
+    assert sorted(repeated[:10]) == sorted(repeated[10:]) == list(range(10)) != repeated[:10]
+
+
 def test_an_endless_mix_is_packed_as_a_stream():
     parts = [documents([3, 4]).shuffle().repeat(), documents([9]).repeat()]
     data = fl.mix(parts, [2, 1]).pack("tokens", 16).batch(2).take(5)
@@ -254,7 +278,7 @@ def test_a_streams_buckets_pad_little_and_resume_on_other_ranks(tmp_path):
 def test_a_sample_that_is_longer_than_a_batch_is_bad(kind, tmp_path):
     data = documents([2, 50, 3], kind, tmp_path)
     data = data.bucket("tokens", max_total=10, max_size=4, pad={"tokens": 0})
-    with pytest.raises(fl.FeedlineError, match=r"sample 1.*length is 50.*max_total=10"):
+    with pytest.raises(fl.FeedlineError, match=r"sample (1|{'id': 1}).*length is 50.*max_total=10"):
         run(data)
     assert ids(run(data, on_error="replace")) == [[2, 0]]
 
@@ -284,6 +308,11 @@ def test_a_buckets_stand_in_is_never_too_long():
         (lambda d: fl.mix([d, d], [1, -1]), "none below 0"),
         (lambda d: fl.mix([d, d], [1, 1e-9]), "below 1 in 262,144"),
         (lambda d: run(d.pack("id", 4)), "sample 0.*holds int.*cannot be packed"),
+        (lambda d: run(d.batch(2, pad={"tokens": 2**70})), "cannot hold"),
+        (
+            lambda d: run(d.flat_map(lambda _: [{"t": []}] * 999).repeat().pack("t", 2)),
+            "in a row with no tokens",
+        ),
         (lambda d: d.pack("tokens", 0), "length=0"),
         (lambda d: d.flat_map(list).pack("tokens", 4).filter(bool), "only map can follow"),
         (lambda d: d.bucket("tokens", max_total=0, max_size=2), "max_total=0"),

@@ -2,18 +2,23 @@
 
 A pickle will not do: it holds addresses, random names for classes and the order of sets. And the
 user's modules count only by what the pipeline uses of them, so that a sweep's jobs may differ in
-all else.
+all else. In doubt, two pipelines differ: that costs time, while the opposite is a wrong batch.
 """
 
-import copyreg
+import argparse
+import dis
 import hashlib
+import itertools
+import os
 import sys
 from collections.abc import Collection, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
+_NAMESPACES = (ModuleType, argparse.Namespace, SimpleNamespace)
 _SIMPLE = (type(None), bool, int, float, complex, str, bytes, type(...))
 _BOOKKEEPING = {
     "__dict__",
@@ -64,9 +69,9 @@ class _Walk:
         if isinstance(value, CodeType):
             return value.co_code, value.co_consts, value.co_names, value.co_varnames
         if isinstance(value, ModuleType):
-            return [value.__name__, self._variables(value, None)]
+            return [value.__name__, self._variables(value)]
         if isinstance(value, FunctionType | type):
-            is_ours = value.__module__ in self._user_modules or "<" in value.__qualname__
+            is_ours = value.__module__ in self._user_modules or not _is_importable(value)
             return [value.__module__, value.__qualname__, *(self._code(value) if is_ours else ())]
         if isinstance(value, MethodType):
             return value.__self__, value.__func__
@@ -83,24 +88,27 @@ class _Walk:
                 value.__bases__,
                 {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING},
             ]
-        names = set(_names(value.__code__))
-        used = {name: value.__globals__[name] for name in sorted(names & value.__globals__.keys())}
-        imported = sorted(names & self._user_modules & sys.modules.keys() - used.keys())
-        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != type(cell)()]
-        around = [*used.values(), *(sys.modules[name] for name in imported), *cells]
-        around = [self._variables(v, names) if isinstance(v, ModuleType) else v for v in around]
+        attributes, packages = _uses(value.__code__)
+        used = {}
+        for name in sorted(attributes.keys() & value.__globals__.keys()):
+            found, names = value.__globals__[name], attributes[name]
+            is_picked = "" not in names and self._is_namespace(found)
+            used[name] = [getattr(found, n, None) for n in sorted(names)] if is_picked else found
+        own = str(value.__globals__.get("__package__")).partition(".")[0]
+        packages |= {own} if "" in packages else set()
+        imported = sorted(n for n in self._user_modules if n.partition(".")[0] in packages)
+        cells = [cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell)]
+        around = [used, [sys.modules.get(name) for name in imported], cells]
         return [value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), around]
 
-    def _variables(self, module: ModuleType, names: set[str] | None) -> Any:
-        """Those of a user's module that some code names, or else all."""
-        if module.__name__ not in self._user_modules:
-            return module.__name__
-        chosen = {}
-        for name, value in sorted(vars(module).items()):
-            if name in names if names is not None else not name.startswith("__"):
-                is_inner = isinstance(value, ModuleType) and names is not None
-                chosen[name] = self._variables(value, names - {name}) if is_inner else value  # type: ignore[operator]
-        return chosen
+    def _is_namespace(self, value: Any) -> bool:
+        if isinstance(value, ModuleType):
+            return value.__name__ in self._user_modules
+        return type(value) in _NAMESPACES
+
+    def _variables(self, module: ModuleType) -> dict[str, Any]:
+        variables = vars(module) if self._is_namespace(module) else {}
+        return {name: variables[name] for name in sorted(variables) if not name.startswith("__")}
 
 
 class _Outline(_Walk):
@@ -113,19 +121,55 @@ class _Outline(_Walk):
         return []
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _is_importable(value: FunctionType | type) -> bool:
+    if isinstance(value, type):
+        return "<" not in value.__qualname__
+    # Not by its name alone, which `functools.wraps` copies onto a wrapper.
+    found: Any = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value
+
+
+def _is_filled(cell: Any) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return False
+    return True
+
+
+def _uses(code: CodeType) -> tuple[dict[str, set[str]], set[str]]:
+    """The globals that code loads, and the packages that it imports ("" is its own).
+
+    With each global come the attributes that are read from it, and "" if it is used otherwise.
+    """
+    attributes: dict[str, set[str]] = {}
+    packages = set()
+    for inner in _with_inner(code):
+        steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
+        for step, after in itertools.pairwise(steps):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                is_read = after.opname in ("LOAD_ATTR", "LOAD_METHOD")
+                attributes.setdefault(step.argval, set()).add(after.argval if is_read else "")
+            elif step.opname == "IMPORT_NAME":
+                packages |= {"", step.argval.partition(".")[0]}
+    return attributes, packages
+
+
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _with_inner(constant)
 
 
 def _reduced(value: Any) -> list[Any]:
-    reduce = copyreg.dispatch_table.get(type(value))
+    reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
     try:
         recipe = reduce(value) if reduce else value.__reduce_ex__(4)
-    except Exception:  # What cannot be pickled cannot have come from the trainer.
-        return []
+    except Exception:
+        return [os.urandom(16)]
     if isinstance(recipe, str):
         return [recipe, getattr(value, "__wrapped__", None)]
     return [list(part) if isinstance(part, Iterator) else part for part in recipe]

@@ -49,7 +49,9 @@ def _stacked(values: list[Any], path: str, fill: Any, allocate: Allocate) -> tup
             )
     dtype = np.result_type(*{a.dtype for a in telling} or [type(fill)]).newbyteorder("=")
     with np.errstate(all="ignore"):
-        if dtype.kind in "biu" and np.array(fill).astype(dtype) != fill:
+        if dtype.kind in "biu" and (
+            abs(float(fill)) > 2**63 or np.array(fill).astype(dtype) != fill
+        ):
             raise SampleError(
                 f"field {path!r} is {dtype}, which cannot hold the pad value {fill!r}. Choose "
                 "another, or widen the field with map."

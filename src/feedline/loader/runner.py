@@ -92,7 +92,9 @@ class Runner:
         unseen = {
             name: modules[name].edition for name in sorted(modules.keys() - sys.modules.keys())
         }
-        digest = likeness((common, self._seed, versions(), unseen), modules)
+        # A time-out decides which samples are bad, so it is no one job's own affair.
+        settings = (self._share_name, self._seed, self._sample_timeout, versions())
+        digest = likeness((common, settings, unseen), modules)
         return Job(replace(common, run_name=digest)), Share(self._share_name, digest)
 
 

@@ -22,7 +22,8 @@ def cut_batches(lengths: Numbers, max_total: float, max_size: int) -> tuple[Numb
     rising, bands, batches = -lengths, [0], [np.zeros(1, int)]
     while (start := bands[-1]) < len(lengths):
         longest = float(lengths[start])
-        size = min(max_size, int(max_total // longest)) if longest else max_size
+        size = max_size if max_size * longest <= max_total else int(max_total // longest)
+        size += size < max_size and (size + 1) * longest <= max_total  # As 1.0 // 0.1 is 9.
         alike = int(np.searchsorted(rising, -longest * _BAND, side="right")) - start
         stop = min(start + max(1, alike // size) * size, len(lengths))
         bands.append(stop)

@@ -51,7 +51,7 @@ def shuffled(old: Pipeline, stage: Shuffle) -> Pipeline:
     if (old.is_mix or old.packs_here) and all(
         isinstance(s, Repeat) and s.times for s in old.sample_order
     ):
-        inner = tuple(p if p.endless and p.varies else shuffled(p, stage) for p in old.nested)
+        inner = tuple(_shuffled_part(part, stage) for part in old.nested)
         if isinstance(old.source, Joined):
             return replace(old, source=replace(old.source, pipelines=inner))
         assert isinstance(old.source, Packed)
@@ -70,6 +70,13 @@ def shuffled(old: Pipeline, stage: Shuffle) -> Pipeline:
             "Call shuffle before concat."
         )
     return reordered(old, stage)
+
+
+def _shuffled_part(part: Pipeline, stage: Shuffle) -> Pipeline:
+    if part.endless and part.varies:
+        return part
+    finite, repeats = without_last(part, Repeat) if part.endless else (part, ())
+    return reordered(shuffled(finite, stage), *repeats)
 
 
 def packed(old: Pipeline, field: str, length: int) -> Pipeline:

@@ -10,6 +10,8 @@ from fractions import Fraction
 from numbers import Real
 from typing import Any, Literal
 
+import numpy as np
+
 from feedline.core.errors import NoClassesError, NoLengthError, UsageError, one_of, whole_number
 from feedline.core.likeness import outline
 from feedline.image.ops import Op
@@ -299,7 +301,10 @@ class Dataset:
             one_of("remainder", remainder, ("keep", "drop", "pad"))
         if pad is not None and not (
             isinstance(pad, Mapping)
-            and all(isinstance(name, str) and isinstance(fill, Real) for name, fill in pad.items())
+            and all(
+                isinstance(name, str) and isinstance(fill, Real | np.bool_)
+                for name, fill in pad.items()
+            )
         ):
             raise UsageError(f"pad={pad!r} is not allowed. Pass a dict such as {{'tokens': 0}}.")
         if pad and collate:

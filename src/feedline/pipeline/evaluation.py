@@ -51,6 +51,7 @@ class RowSpan(NamedTuple):
 
     places: Places
     fetch: Fetch
+    fields: tuple[str | int, ...]
     lengths: Array
     first: int
     documents: int
@@ -162,7 +163,7 @@ class Evaluation:
         return samples
 
     def _packed(self, route: Route, pack: Packed, spans: list[RowSpan]) -> list[Any]:
-        places, fetch, lengths, *_ = spans[0]
+        places, fetch, names, lengths, *_ = spans[0]
         wanted = sorted(
             {n for span in spans for n in range(span.first, span.first + span.documents)}
         )
@@ -171,7 +172,9 @@ class Evaluation:
             made = inner.output((*route, 0), np.array(wanted))
             try:
                 fields = nested.each_row(
-                    functools.partial(_as_measured, pack.field), made.listed(), lengths[wanted]
+                    functools.partial(_as_measured, pack.field, names),
+                    made.listed(),
+                    lengths[wanted],
                 )
             except SampleError as error:
                 raise inner.blame(made, error) from None
@@ -294,8 +297,8 @@ class Evaluation:
         return "".join(f"child {child} of " for child in reversed(lineage)) + name
 
 
-def _as_measured(field: str, document: Any, length: int) -> dict[Any, Array]:
-    fields = packable(document, field)
+def _as_measured(field: str, names: Sequence[Any], document: Any, length: int) -> dict[Any, Array]:
+    fields = packable(document, field, names)
     if len(fields[field]) != length:
         raise SampleError(
             f"field {field!r} has {len(fields[field])} tokens, but had {length} when pack measured "

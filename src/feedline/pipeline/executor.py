@@ -1,6 +1,7 @@
 """Runs a request. This one class makes every sample, in the trainer or on any worker."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -86,8 +87,7 @@ class Executor:
             return evaluation.run(*self._stages(request), tolerant, doomed)
 
         if isinstance(request, Measure):
-            kept, faults = evaluate(evaluation)
-            return Block((kept.rows, np.array(kept.columns, float)), len(kept.rows), faults)
+            return _measured(*evaluate(evaluation))
         if isinstance(request, Read) and request.step:
             return self._batch(request, request.step, evaluation, evaluate)
         block = _block(evaluation, evaluate)
@@ -173,6 +173,14 @@ class Executor:
 
 def _read_of(request: Read | Measure) -> Read:
     return request.read if isinstance(request, Measure) else request
+
+
+def _measured(kept: Samples, faults: list[Fault]) -> Block:
+    """The rows that are left, their lengths, and for `pack` how often each field goes along."""
+    pairs = [value if isinstance(value, tuple) else (value, ()) for value in kept.listed()]
+    fields = Counter(name for length, names in pairs if length for name in names)
+    lengths = np.array([length for length, _ in pairs], float)
+    return Block((kept.rows, lengths, dict(fields)), len(pairs), faults)
 
 
 def _gathered(step: Step, evaluation: Evaluation, evaluate: Evaluate) -> Block:

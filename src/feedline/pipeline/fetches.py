@@ -62,7 +62,9 @@ class IndexedRecords:
         numbers = (np.cumsum(is_inside[self.places.part_of]) - 1)[rows]
         spans = np.frombuffer(packing.spans, np.int64).reshape(-1, 3)[numbers].tolist()
         lengths = np.frombuffer(packing.lengths, np.int64)
-        return [RowSpan(documents.places, documents, lengths, *span) for span in spans]
+        return [
+            RowSpan(documents.places, documents, packing.fields, lengths, *span) for span in spans
+        ]
 
 
 class PulledRecords:

@@ -24,11 +24,14 @@ class Counted(Transform):
 
 @dataclass(frozen=True)
 class TokenCount(Transform):
+    """Gives each document's length, and which of its fields have that length."""
+
     field: str
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
-        def count(document: Any) -> int:
-            return len(packable(document, self.field)[self.field])
+        def count(document: Any) -> tuple[int, tuple[Any, ...]]:
+            fields = packable(document, self.field)
+            return len(fields[self.field]), tuple(fields)
 
         return nested.each_row(count, nested.rows(columns, len(keys)))
 

@@ -18,8 +18,8 @@ class Piece(NamedTuple):
     stop: int
 
 
-def packable(document: Any, field: str) -> dict[Any, Array]:
-    """A document's tokens, and its other fields of that length."""
+def packable(document: Any, field: str, names: Sequence[Any] | None = None) -> dict[Any, Array]:
+    """A document's tokens and its other fields of that length: all, or those that are named."""
     value = nested.field_of(document, field)
     tokens = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else _with_axis(value)
     if tokens is None or not isinstance(document, Mapping):
@@ -29,6 +29,13 @@ def packable(document: Any, field: str) -> dict[Any, Array]:
         )
     arrays = {name: tokens if name == field else _with_axis(v) for name, v in document.items()}
     alike = {name: a for name, a in arrays.items() if a is not None and len(a) == len(tokens)}
+    if names is not None:
+        if odd := [name for name in names if name not in alike]:
+            raise SampleError(
+                f"field {odd[0]!r} is missing, or does not have the {len(tokens)} items of "
+                f"{field!r}, as it has in other samples. Mend it, or drop it with map."
+            )
+        alike = {name: alike[name] for name in names}
     if taken := [name for name in _ADDED if name in alike]:
         raise SampleError(f"pack adds {taken[0]}, which this sample has already. Rename that.")
     return alike
@@ -39,7 +46,6 @@ def packed_row(pieces: Sequence[Piece], length: int) -> dict[Any, Array]:
     columns = {
         name: [fields[name][start:stop] for fields, start, stop in pieces]
         for name in pieces[0].fields
-        if all(name in piece.fields for piece in pieces)
     }
     columns["segment_ids"] = [np.arange(1, len(sizes) + 1).repeat(sizes)]
     columns["positions"] = [np.arange(size) for size in sizes]

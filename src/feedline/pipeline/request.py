@@ -77,6 +77,7 @@ class Packing(msgspec.Struct, frozen=True, array_like=True):
     """What makes the packed rows that a `Read` wants of one pipeline."""
 
     pipeline: Route
+    fields: tuple[str | int, ...]
     documents: Read
     lengths: bytes  # As int64: each document's, as it was measured.
     spans: bytes  # As int64, for each row: its first document, how many, and where it starts.

@@ -1,6 +1,7 @@
 """All that must be learnt before steps can be planned: the files, filters and lengths."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -43,6 +44,7 @@ class Survey:
         self._measured: dict[
             Route, tuple[Order, Array]
         ] = {}  # What each `Keep` has left, and lengths.
+        self._packed_fields: dict[Route, tuple[str | int, ...]] = {}
         self.orders: dict[Route, Order] = {}  # Of each indexed pipeline.
         for route, inner in sorted(pipeline.walk(), key=lambda pair: -len(pair[0])):
             if not inner.streaming:
@@ -59,7 +61,14 @@ class Survey:
                 documents, *sizes = rows.contents(records[wanted] - rows.first, passes[wanted])
                 # In the first pass, since in any other they could have other lengths.
                 read = self.read(documents, np.zeros_like(documents))
-                packings.append(Packing(route, read, *(array.tobytes() for array in sizes)))
+                packings.append(
+                    Packing(
+                        route,
+                        self._packed_fields[*route, 0],
+                        read,
+                        *(array.tobytes() for array in sizes),
+                    )
+                )
         return Read(
             parts=parts,
             seed=self.seed,
@@ -121,14 +130,18 @@ class Survey:
                 yield Measure(self.read(records, first_pass), route, stage)
 
         kept, lengths = [np.empty(0, np.uint64)], [np.empty(0)]
+        alike: Counter[str | int] = Counter()
         blocks = with_progress(workers.run(requests()), len(starts), "Measuring")
         for block, start in zip(blocks, starts, strict=True):
             self.policy.report(block.faults, "Left out")
-            rows, values = block.columns
+            rows, values, fields = block.columns
+            alike.update(fields)
             used = values > 0 if isinstance(last_test, TokenCount) else slice(None)
             kept.append(rows[used].astype(np.uint64) + np.uint64(start))
             lengths += [] if isinstance(last_test, Counted) else [values[used]]
         positions = np.concatenate(kept)
+        # By majority, since a short document is as long as some other field now and then.
+        self._packed_fields[route] = tuple(f for f, n in alike.items() if 2 * n > len(positions))
         if length and not len(positions):
             log.warning("None of %d samples is kept. Check what your filter returns.", length)
         found = None if isinstance(last_test, Counted) else np.concatenate(lengths)

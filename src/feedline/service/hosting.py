@@ -119,8 +119,8 @@ class Host:
         if not any(are_rivals(wish, process.wish) for process in self._processes):
             return ""
         return (
-            "Another job has this one's share= name, but another seed or pipeline before batch, "
-            "so the two share nothing. Check what their functions refer to."
+            "Another job has this one's share= name, but another seed, sample_timeout or pipeline "
+            "before batch, so the two share nothing. Check what their functions refer to."
         )
 
     def _detach(self, process: _Hosted) -> None:

@@ -18,6 +18,8 @@ from feedline.service.messages import Ready, Work
 from feedline.service.spawn import Spawner, how_it_ended
 from feedline.service.transport import Inbox
 
+_SET_UP = " A function's first call must do its set-up within that time too."
+
 _STRIKES = 2
 # These come from outside too, so they must strike more often before they are believed.
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -42,7 +44,7 @@ def answer_safely(job: Packed, work: Work) -> Any:
                     doomed[row] = (
                         f"each fresh process that was given it alone {ending}. Mend or remove "
                         "the sample, or pass on_error='replace'. The workers' output may say more."
-                    )
+                    ) + _SET_UP * ("sample_timeout" in ending)
                     if not tolerant:
                         break
         return spare.insist(Trial(request, None, doomed))

@@ -150,10 +150,11 @@ class _Process:
         self._relay.peer = peer
         watchdog.set_limit(work.timeout)
         try:
-            answer = codec.encode(finish(np.empty if self._answers else peer.outbox.allocate))
+            value = finish(np.empty if self._answers else peer.outbox.allocate)
         except FeedlineError as error:
             return error
-        if self._answers:
+        answer = codec.encode(value)
+        if self._answers and not getattr(value, "faults", None):  # Their cause may pass.
             self._answers.keep(work.request, answer)
         return answer
 

@@ -53,7 +53,8 @@ def _parts(name: str, datasets: Iterable[Dataset]) -> tuple[Pipeline, ...]:
     if 0 < len(streams) < len(pipelines):
         raise UsageError(
             f"{name} got {len(streams)} streams among {len(pipelines)} datasets. Pass stream=True "
-            "to all of their sources, or to none."
+            "to all of their sources, or to none. flat_map makes a stream too, as do filter and "
+            "pack on samples that vary by epoch."
         )
     if len(lanes := {streaming.lanes for streaming in streams}) > 1:
         raise UsageError(f"{name}'s streams have the lanes {lanes}. Give them all the same number.")

@@ -76,9 +76,7 @@ def _show(report: dict[str, Any], steps: int, step_seconds: float) -> None:
     )
     say()
     if not step_seconds:
-        say(
-            "This trainer took no time for a step. To size the workers, pass --step-seconds."
-        )
+        say("This trainer took no time for a step. To size the workers, pass --step-seconds.")
 
 
 def _write_trace(path: str, traced: list[Traced]) -> None:

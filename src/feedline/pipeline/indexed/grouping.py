@@ -1,5 +1,6 @@
 """Orders that rest on measured lengths: batches of like samples, and rows of documents."""
 
+import bisect
 import functools
 import hashlib
 
@@ -19,7 +20,8 @@ class ByLength(Order):
     def __init__(self, before: Order, lengths: Array, buckets: Buckets, key: Words | None) -> None:
         self._before, self._text = before, f"{before}.{buckets}{'.shuffle()' * (key is not None)}"
         self.length, self._falling = before.length, np.argsort(-lengths, kind="stable")
-        limits = (buckets.length.limit, buckets.max_size)
+        self._lengths, self._limit = lengths, buckets.length.limit
+        limits = (self._limit, buckets.max_size)
         self._bands, self.batch_bounds = cut_batches(lengths[self._falling], *limits)
 
         @functools.lru_cache(maxsize=2)
@@ -35,8 +37,12 @@ class ByLength(Order):
 
     def stand_ins(self, position: int) -> range:
         """None that is too long for this sample's batch."""
-        band = np.searchsorted(self._bands, position, side="right") - 1
-        return range(self._bands[band], self._bands[-1])
+        batch = np.searchsorted(self.batch_bounds, position, side="right") - 1
+        size = self.batch_bounds[batch + 1] - self.batch_bounds[batch]
+        longest = bisect.bisect_left(
+            self._falling, True, key=lambda sample: size * self._lengths[sample] <= self._limit
+        )
+        return range(longest, len(self._falling))
 
     def __str__(self) -> str:
         return self._text

@@ -1,10 +1,12 @@
 """`mix`, `pack` and `bucket` on a stream. Each works within a lane, in the trainer."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from feedline.core.checksum import checksum
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.order.buckets import cut_batches
 from feedline.order.keys import Words, derive
@@ -22,6 +24,7 @@ from feedline.pipeline.stream.lane import StandIn
 
 _WINDOW_BATCHES = 64  # Sorted together. Fewer would need more padding, and more would need memory.
 _DRAWN_AT_ONCE = 64
+_MAX_EMPTY = 10_000
 
 
 class Mixed(Flow):
@@ -48,7 +51,10 @@ class Mixed(Flow):
 
 
 class PackedRows(Flow):
-    """It saves the rows so far, how much of a document they took, and the place before it."""
+    """The first document decides which fields are packed.
+
+    It saves those, the rows so far, how much of a document they took, and the place before it.
+    """
 
     def __init__(
         self,
@@ -60,9 +66,9 @@ class PackedRows(Flow):
         saved: Saved | None,
     ) -> None:
         self._pack, self._policy, self._lap, self._stages = pack, policy, lap, stages
-        start: Saved = saved or (0, 0)
-        self._rows, self._taken = start[:2]
-        self._inner = inner(lap, saved[2:] if saved else None)
+        start: Saved = saved or (None, 0, 0)
+        self._fields, self._rows, self._taken = start[:3]
+        self._inner = inner(lap, saved[3:] if saved else None)
         self._before = self._inner.save()
         self._document: dict[Any, Any] | None = None
 
@@ -77,28 +83,39 @@ class PackedRows(Flow):
         return rows
 
     def save(self) -> Saved:
-        return (self._rows, self._taken, *(self._before if self._taken else self._inner.save()))
+        place = self._before if self._taken else self._inner.save()
+        return (self._fields, self._rows, self._taken, *place)
 
     def _pieces(self) -> Iterator[Piece]:
         room = self._pack.length
         while room and (document := self._document or self._next_document()):
             size = len(document[self._pack.field])
             stop = min(size, self._taken + room)
-            if stop > self._taken:
-                yield Piece(document, self._taken, stop)
-                room -= stop - self._taken
+            yield Piece(document, self._taken, stop)
+            room -= stop - self._taken
             self._document, self._taken = (document, stop) if stop < size else (None, 0)
 
     def _next_document(self) -> dict[Any, Any] | None:
-        while True:
+        for _ in range(_MAX_EMPTY) if self._pack.pipeline.endless else itertools.count():
             self._before = self._inner.save()
             if not (drawn := self._inner.draw(1)):
                 return None
-            if _is_good(drawn[0], self._policy):
-                try:
-                    return packable(drawn[0], self._pack.field)
-                except SampleError as error:
-                    raise FeedlineError(f"In a document of row {self._rows}: {error}") from None
+            try:
+                if _is_good(drawn[0], self._policy) and (fields := self._packable(drawn[0])):
+                    return fields
+            except SampleError as error:
+                _is_good(_bad(drawn[0], error), self._policy)
+        raise FeedlineError(
+            f"pack has met {_MAX_EMPTY:,} documents in a row with no tokens in "
+            f"{self._pack.field!r}, on a stream without end. Check what makes that field."
+        )
+
+    def _packable(self, document: Any) -> dict[Any, Any] | None:
+        if not len(packable(document, self._pack.field)[self._pack.field]):
+            return None
+        fields = packable(document, self._pack.field, self._fields)
+        self._fields = tuple(fields)
+        return fields
 
     def _transformed(self, row: Any) -> Any:
         def make() -> Any:
@@ -157,10 +174,8 @@ class Bucketed(Flow):
         total, seen = 0.0, 0
         while total < _WINDOW_BATCHES * limit and (drawn := self._inner.draw(_DRAWN_AT_ONCE)):
             keys = derive(key, np.arange(seen, seen := seen + len(drawn), dtype=np.uint64))
-            for number, sample, own_key in zip(
-                range(seen - len(drawn), seen), drawn, keys.tolist(), strict=True
-            ):
-                if (length := self._length(sample, number, own_key)) is not None:
+            for sample, own_key in zip(drawn, keys.tolist(), strict=True):
+                if (length := self._length(sample, own_key)) is not None:
                     samples.append(sample)
                     lengths.append(length)
                     total += max(length, limit / max_size)
@@ -175,15 +190,22 @@ class Bucketed(Flow):
             [batches[n] for n in random_order(len(batches), key)] if self._is_shuffled else batches
         )
 
-    def _length(self, sample: Any, number: int, key: int) -> float | None:
+    def _length(self, sample: Any, key: int) -> float | None:
         if not _is_good(sample, self._policy):
             return None
         try:
             return self._buckets.length.apply([sample], [key], np.empty)[0]
         except SampleError as error:
-            name = f"sample {number} of the stream's window {self._window}"
-            _is_good(StandIn(None, Fault(0, None, name, str(error))), self._policy)
+            _is_good(_bad(sample, error), self._policy)
             return None
+
+
+def _bad(sample: Any, error: SampleError) -> StandIn:
+    """The trainer does not know its file, so it is named by what it holds."""
+    fields = sample if isinstance(sample, Mapping) else {}
+    shown = {n: v for n, v in fields.items() if isinstance(v, str | int) and len(str(v)) < 80}
+    name = f"the stream's sample {shown or ''} with the checksum {checksum(sample):08x}"
+    return StandIn(None, Fault(0, None, name, str(error)))
 
 
 def _is_good(sample: Any, policy: Policy) -> bool:

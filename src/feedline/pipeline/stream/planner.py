@@ -70,7 +70,8 @@ class StreamPlan(Plan):
             raise UsageError(
                 f"This stream ends, and its {world_size} ranks may not all take the same steps, "
                 "which would hang a collective. Write .repeat() before batch, and any .take(steps) "
-                "after it; or pass uneven=True to the loader."
+                "after it; or pass uneven=True to the loader. Indexed data is a stream after "
+                "flat_map, and after filter, pack or bucket on samples that vary by epoch."
             )
         if self.lanes > 1:
             _refuse_skip(pipeline, self.lanes)
