@@ -8,7 +8,7 @@ from dataclasses import replace
 from feedline.core.errors import UsageError, seconds, whole_number
 from feedline.core.likeness import likeness
 from feedline.loader.ranks import Ranks
-from feedline.pipeline.here import Here
+from feedline.pipeline.execution.here import Here
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.tally import Tally
 from feedline.pipeline.transform import Cache

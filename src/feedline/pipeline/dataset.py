@@ -16,7 +16,7 @@ from feedline.core.errors import NoClassesError, NoLengthError, UsageError, one_
 from feedline.core.likeness import outline
 from feedline.image.ops import Op
 from feedline.pipeline import building
-from feedline.pipeline.here import Here
+from feedline.pipeline.execution.here import Here
 from feedline.pipeline.lengths import Buckets, Length
 from feedline.pipeline.manifest import Manifest, list_parts
 from feedline.pipeline.pipeline import Pipeline

@@ -7,7 +7,7 @@ import numpy as np
 from feedline.core.errors import SampleError
 from feedline.pipeline import seeding
 from feedline.pipeline.batching import BatchError, gather, transform_batch
-from feedline.pipeline.explaining import explained
+from feedline.pipeline.execution.explaining import explained
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.reorder import stage_keys
 from feedline.pipeline.request import Step

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.core.settings import scan_limit
-from feedline.pipeline.here import Here
+from feedline.pipeline.execution.here import Here
 from feedline.pipeline.indexed.buckets import BucketPlan
 from feedline.pipeline.indexed.planner import IndexedPlan
 from feedline.pipeline.lengths import Buckets

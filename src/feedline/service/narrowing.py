@@ -10,7 +10,7 @@ import socket
 from typing import Any
 
 from feedline.core.errors import FeedlineError
-from feedline.pipeline.explaining import describe
+from feedline.pipeline.execution.explaining import describe
 from feedline.pipeline.request import Measure, Request, Trial
 from feedline.service.channel import Channel
 from feedline.service.job import Packed

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from feedline.core.errors import WorkersError
-from feedline.pipeline.explaining import describe
+from feedline.pipeline.execution.explaining import describe
 from feedline.pipeline.request import Request
 
 _VACANCY_NOTICE_SECONDS = 3.0

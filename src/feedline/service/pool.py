@@ -19,7 +19,7 @@ from typing import TypeVar
 
 from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.machine import rank_memory
-from feedline.pipeline.explaining import describe
+from feedline.pipeline.execution.explaining import describe
 from feedline.pipeline.request import Answer, Request
 from feedline.pipeline.tally import Tally
 from feedline.pipeline.workers import Affinity, Task, Workers

@@ -26,7 +26,7 @@ import numpy as np
 from feedline.core import timing, watchdog
 from feedline.core.buffers import Allocate
 from feedline.core.errors import FeedlineError
-from feedline.pipeline.executor import Executor
+from feedline.pipeline.execution.executor import Executor
 from feedline.service import codec
 from feedline.service.channel import Channel, Seals
 from feedline.service.job import Packed

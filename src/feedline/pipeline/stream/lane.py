@@ -15,7 +15,7 @@ from feedline.core import nested
 from feedline.core.checksum import checksum
 from feedline.order.keys import Words, derive
 from feedline.order.permutation import random_order
-from feedline.pipeline.readers import replay_error
+from feedline.pipeline.execution.readers import replay_error
 from feedline.pipeline.request import Answer, Block, Fault
 from feedline.pipeline.stream.deck import Deck
 from feedline.pipeline.stream.flows import Flow, Lap, Saved

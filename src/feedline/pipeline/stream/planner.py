@@ -16,7 +16,7 @@ from feedline.order.keys import derive, root_key
 from feedline.order.lanes import lane_draws, rank_lanes
 from feedline.order.mixing import mixing
 from feedline.pipeline.batching import with_valid
-from feedline.pipeline.evaluation import keyed_transforms
+from feedline.pipeline.execution.evaluation import keyed_transforms
 from feedline.pipeline.gathering import batch_here
 from feedline.pipeline.lengths import Buckets
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline, Unrolled

@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.core import timing
 from feedline.core.errors import FeedlineError
-from feedline.pipeline.executor import Executor
+from feedline.pipeline.execution.executor import Executor
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Answer, Request
 from feedline.pipeline.tally import Tally

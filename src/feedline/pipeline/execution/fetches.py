@@ -11,10 +11,10 @@ import numpy as np
 from feedline.core import timing
 from feedline.core.buffers import Array
 from feedline.order.keys import derive, root_key
-from feedline.pipeline.evaluation import RowSpan, keyed_transforms
-from feedline.pipeline.memory import Memory, hashed, recall, remember
+from feedline.pipeline.execution.evaluation import RowSpan, keyed_transforms
+from feedline.pipeline.execution.memory import Memory, hashed, recall, remember
+from feedline.pipeline.execution.readers import Readers, replay_error
 from feedline.pipeline.pipeline import Pipeline
-from feedline.pipeline.readers import Readers, replay_error
 from feedline.pipeline.request import Pull, Read, Route
 from feedline.pipeline.source import Places, place_records
 from feedline.pipeline.transform import Cache, Sieve

@@ -16,7 +16,7 @@ from feedline.core.nested import Columns
 from feedline.order.keys import Words, derive, root_key
 from feedline.order.slices import split_bounds
 from feedline.pipeline.batching import Keyed
-from feedline.pipeline.memory import Memory, recall, remember
+from feedline.pipeline.execution.memory import Memory, recall, remember
 from feedline.pipeline.packing import Piece, packable, packed_row
 from feedline.pipeline.pipeline import Packed, Pipeline
 from feedline.pipeline.reorder import stage_keys

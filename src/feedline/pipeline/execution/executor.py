@@ -15,12 +15,17 @@ from feedline.core.errors import SampleError
 from feedline.order.keys import derive
 from feedline.pipeline import seeding
 from feedline.pipeline.batching import Keyed, gather, refuse_none, transform_batch
-from feedline.pipeline.evaluation import BadSampleError, Evaluation, Samples, keyed_transforms
-from feedline.pipeline.explaining import describe, explained
-from feedline.pipeline.fetches import IndexedRecords, PulledRecords
-from feedline.pipeline.memory import Memory, hashed, recall, remember
+from feedline.pipeline.execution.evaluation import (
+    BadSampleError,
+    Evaluation,
+    Samples,
+    keyed_transforms,
+)
+from feedline.pipeline.execution.explaining import describe, explained
+from feedline.pipeline.execution.fetches import IndexedRecords, PulledRecords
+from feedline.pipeline.execution.memory import Memory, hashed, recall, remember
+from feedline.pipeline.execution.readers import Readers
 from feedline.pipeline.pipeline import Pipeline
-from feedline.pipeline.readers import Readers
 from feedline.pipeline.reorder import Keep, stage_keys
 from feedline.pipeline.request import (
     Block,
