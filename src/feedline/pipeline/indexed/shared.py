@@ -22,8 +22,8 @@ _DEPTH = 2  # Blocks fall on workers by chance, so it takes longer queues to kee
 
 class SharedWindow(Window):
     def _has_room(self) -> bool:
-        blocks = sum(len(errand.blocks) for errand in self._out)
-        return len(self._out) < 2 or blocks < _DEPTH * self._workers.window()
+        count = len(self._out)
+        return count < 2 or count * len(self._out[-1].blocks) < _DEPTH * self._workers.window()
 
     def _submit(self, errand: Errand) -> Errand:
         order = self._survey.orders[()]

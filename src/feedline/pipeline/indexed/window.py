@@ -1,5 +1,6 @@
 """The requests that a feed has out. One with a bad sample is asked again, with a stand-in."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ _MAX_BLOCK = 1024
 # The rows of `Errand.spots`: a position and its pass; the position that is asked for, which is
 # another if a stand-in is needed; and that one's record, with the record's own pass.
 POSITION, PASS, ASKED, RECORD, RECORD_PASS = range(5)
+
+_WATCHED = 48  # Errands that each poll looks at, so that its cost does not grow with the workers.
 
 _MAX_STAND_INS = 64
 _NEARBY = 1024  # A first stand-in lies this near, and so likely in a file that is at hand.
@@ -95,7 +98,7 @@ class Window:
     def _finished(self, epoch: int) -> Errand | None:
         self._fill()
         found = None
-        for number, errand in enumerate(self._out):
+        for number, errand in enumerate(itertools.islice(self._out, _WATCHED)):
             # Stand-ins are asked for at once, and not when their turn has come.
             is_done = self._has_answer(errand) and not self._ask_again(errand)
             is_due = number == 0 or (not self._policy.ordered and errand.epoch == epoch)
