@@ -295,6 +295,8 @@ def test_an_uneven_stream_resumes_after_one_rank_has_finished(tmp_path):
     (resumed,) = ranks(data, 1)
     resumed.load_state_dict([saved(loader) for loader in loaders])
     assert sorted(before + flat(resumed)) == list(range(34))
+    with pytest.warns(UserWarning, match="another rank's state"):
+        loaders[1].load_state_dict(saved(loaders[0]))
 
 
 @pytest.mark.parametrize(

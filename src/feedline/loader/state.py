@@ -1,6 +1,7 @@
 """The saved state: a position, and a fingerprint of what gives that position its meaning."""
 
 import json
+import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -60,6 +61,8 @@ def restore(plan: Plan, given: Any) -> tuple[Plan, Position]:
         plan = _with_their_lanes(plan, states)
         position = _joined(states, plan.own_lanes)
         plan.check_new_ranks(position, states[0].layout)
+        if plan.steps is None and position[1:] == (0, None) and position.epoch:
+            _warn_of_other_ranks(states, plan)
     else:
         position = _agreed([state.position for state in states])
     plan.check_resumable(position)
@@ -109,6 +112,17 @@ def _compare(theirs: Mapping[Any, Any], ours: dict[str, Any]) -> None:
     ]
     if differences:
         raise FeedlineError(" ".join(["This state was saved by another loader.", *differences]))
+
+
+def _warn_of_other_ranks(states: list[_State], plan: StreamPlan) -> None:
+    """Of a stream that ends, one rank's finished epoch does not mean that the others' is."""
+    known = {lane for state in states for lane in state.own_lanes}
+    if len(known) < states[0].lanes and not known >= set(plan.own_lanes):
+        warnings.warn(
+            "This is another rank's state, saved when it had finished an epoch. Whatever this "
+            "rank still had left of that epoch is passed over. Pass a list of all ranks' states.",
+            stacklevel=4,
+        )
 
 
 def _with_their_lanes(plan: StreamPlan, states: list[_State]) -> StreamPlan:
