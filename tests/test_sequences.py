@@ -59,6 +59,17 @@ def test_pad_extends_every_axis_and_adds_lengths(anywhere):
     assert frozen(batch) == frozen(expected)
 
 
+def test_golden_orders():
+    """A saved state must lead to the same samples in every release."""
+    data = fl.source([{"id": n, "t": [n] * (1 + n * 7 % 13)} for n in range(40)])
+    mixed = fl.mix([data.take(20), data.skip(20)], [2, 1]).shuffle().take(9)
+    assert ids(run(mixed, seed=3)) == [7, 35, 0, 2, 29, 10, 1, 31, 3]
+    rows = run(data.shuffle().pack("t", 12).take(2), seed=3)
+    assert rows[1]["t"].tolist() == [18, 18, 27, 27, 27, 27, 27, 27, 27, 27, 2, 2]
+    buckets = data.shuffle().bucket("t", max_total=24, max_size=4, pad={"t": 0}).take(3)
+    assert ids(run(buckets, seed=3)) == [[16, 29], [14, 1, 27], [25, 12, 38]]
+
+
 def tagged(tag, data):
     return data.map(lambda sample: {**sample, "tag": tag}, seed_globals=False)
 
