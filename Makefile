@@ -47,4 +47,5 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 
 $(VENV)/.installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps tensorcom==0.1.0
 	@touch $@ $(VENV)/.installed

@@ -20,6 +20,7 @@ log = logging.getLogger("feedline")
 # A publisher waits out a hiccup, but a slow subscriber may cost it only a small share of its time.
 _GRACE_SECONDS = 0.25
 _GRACE_SHARE = 0.05
+_RECOUNT_SECONDS = 0.005
 
 
 class Outlet:
@@ -39,8 +40,8 @@ class Outlet:
         if publishes:
             options |= {zmq.XPUB_VERBOSER: 1, zmq.XPUB_NODROP: 1}
         self.socket = open_socket(context, zmq.XPUB if publishes else zmq.PUSH, address, options)
-        # What one stalled receiver holds, with the message that is half written, is always allowed.
-        self._always_allowed = FEW_MESSAGES + 1 if binds else 0
+        # Whatever their size: a stalled receiver's queue and half-written message, and one more.
+        self._always_allowed = FEW_MESSAGES + 2 if binds else 0
         self._lent: list[tuple[zmq.MessageTracker, int]] = []
         self._subscribers = 0
         self._grace, self._graced_at = _GRACE_SECONDS, -math.inf
@@ -80,11 +81,12 @@ class Outlet:
         return not self._lent
 
     def _has_room(self, wait: float) -> bool:
-        if self._is_full() and wait:
+        deadline = time.monotonic() + wait
+        while (is_full := self._is_full()) and time.monotonic() < deadline:
             # Later messages, to other receivers, may go even if the oldest does not.
             with contextlib.suppress(zmq.NotDone):
-                self._lent[0][0].wait(wait)
-        return not self._is_full()
+                self._lent[0][0].wait(min(wait, _RECOUNT_SECONDS))
+        return not is_full
 
     def _is_full(self) -> bool:
         if self.is_drained() or len(self._lent) <= self._always_allowed:

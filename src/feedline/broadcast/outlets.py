@@ -23,6 +23,8 @@ class Outlets:
     """If `patient`, publishers take turns like the rest, and wait for a receiver as they do."""
 
     def __init__(self, addresses: Sequence[Address], queue_bytes: int, *, patient: bool) -> None:
+        # pyzmq registers its clean-up at the first loan, and a sender's must be registered later.
+        zmq.Frame(b"", copy=False, track=True)
         self._context: Context = zmq.Context(io_threads=min(len(addresses), usable_cores()))
         share, needs_peer = queue_bytes // len(addresses), patient or len(addresses) > 1
         try:

@@ -1,0 +1,95 @@
+import sys
+
+import pytest
+from PIL import Image
+
+import feedline as fl
+from feedline.tools.preview import run_preview
+from support import python
+
+PRELUDE = """
+import numpy as np, feedline as fl
+colours = np.array([(255, 0, 0), (0, 0, 255), (255, 255, 0)], "u1")
+images = np.broadcast_to(colours[:, None, None], (3, 16, 16, 3)).copy()
+"""
+
+
+@pytest.fixture
+def preview(tmp_path, capsys, monkeypatch):
+    """`preview(expression)` is what the command prints, and the colours in its picture."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+    def run(expression, output="out.png", count=None, step=0):
+        (tmp_path / "train.py").write_text(f"{PRELUDE}\ndata = {expression}")
+        run_preview(f"{tmp_path}/train.py:data", str(tmp_path / output), count, step, 0, 0, None)
+        if not (tmp_path / output).exists():
+            return capsys.readouterr().out, None
+        with Image.open(tmp_path / output) as picture:
+            return capsys.readouterr().out, {colour for _, colour in picture.getcolors(2**24)}
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "fl.arrays({'image': images, 'label': np.arange(3)}).batch(3)",
+        "fl.arrays((images, np.arange(3)))",
+        "fl.arrays({'x': images.transpose(0, 3, 1, 2) / np.float32(50) - 2}).batch(3)",
+        "fl.arrays({'x': images}).map(lambda s: {'a': {'b': s['x']}}).batch(4, remainder='pad')",
+    ],
+)
+def test_images_of_any_layout_are_drawn_in_their_own_colours(preview, expression):
+    assert preview(expression)[1] >= {(255, 0, 0), (0, 0, 255), (255, 255, 0)}
+
+
+def test_step_and_count_choose_the_samples(preview):
+    output, colours = preview("fl.arrays({'x': images}).repeat(2).batch(2)", count=1, step=1)
+    assert "uint8 (2, 16, 16, 3)  0 to 255" in output and "Drew 1 of them" in output
+    assert (255, 255, 0) in colours and (255, 0, 0) not in colours
+
+
+def test_masks_and_boxes_are_drawn(preview):
+    fields = (
+        "'x': images, 'mask': np.ones((3, 16, 16), 'u1'), 'boxes': np.array([[[2, 2, 9, 9]]] * 3)"
+    )
+    assert preview(f"fl.arrays({{{fields}}}).batch(3)")[1] >= {(97, 57, 173), (0, 255, 80)}
+
+
+def test_images_that_are_still_encoded_are_drawn(preview, shared_data):
+    output, colours = preview(f"fl.image_folder('{shared_data}/imagenet/images')", count=3)
+    assert "bytes: JPEG" in output and len(colours) > 1000
+
+
+def test_text_comes_as_rows_that_cannot_command_the_terminal(preview, tmp_path):
+    (tmp_path / "a.txt").write_text("one small step\n\x1b[2Jfor a loader\n")
+    output, colours = preview(f"fl.text_lines('{tmp_path}/a.txt').batch(2)")
+    assert "0  text  'one small step'\n1  text  '\\x1b[2Jfor a loader'" in output
+    assert colours is None
+
+
+def test_bytes_are_read_as_text_and_tokens_are_not(preview):
+    text = "np.frombuffer(b'plain words here', 'u1')[None]"
+    output, _ = preview(f"fl.arrays({{'a': {text}, 'b': np.arange(40, 80)[None]}}).batch(1)")
+    assert "as text: 'plain words here'" in output
+    assert "[40 41 42" in output and "(40 in all)" in output
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"output": "a.txt"}, "no kind of picture"),
+        ({"output": "absent/a.png"}, "Cannot write"),
+        ({"step": 9}, "nothing at step 9"),
+    ],
+)
+def test_mistakes_are_explained(preview, options, message):
+    with pytest.raises(fl.FeedlineError, match=message):
+        preview("fl.arrays({'x': images})", **options)
+
+
+def test_the_command_writes_its_picture_in_the_working_folder(tmp_path):
+    (tmp_path / "train.py").write_text(f"{PRELUDE}\ndata = fl.arrays({{'x': images}}).batch(3)")
+    command = python("-m", "feedline", "preview", "train.py:data", cwd=tmp_path)
+    assert "Drew 3 of them in preview.png" in command.communicate()[0]
+    assert command.returncode == 0 and (tmp_path / "preview.png").exists()
