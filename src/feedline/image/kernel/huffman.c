@@ -1,57 +1,210 @@
+/* An AC symbol says how many zeros come before a coefficient, and how many bits its value takes.
+ * To pass it, only those two numbers matter. So a "skip" sums them over all the symbols whose codes
+ * end within the next SKIP_BITS bits: the bits in its low 6 bits, and the coefficients above.
+ * Where a skip would leave the block, the symbols are taken one at a time.
+ */
 #include "huffman.h"
 
-#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
 
-static int peek_16(const Bits *bits)
+enum {
+    END_OF_BLOCK = 0x00,
+    SIXTEEN_ZEROS = 0xf0,
+    PLACES = 6,    /* Where a skip's coefficients start. */
+    ENDED = 256,   /* Added to the coefficients of a skip whose last symbol ends the block. */
+    UNKNOWN = 512, /* The coefficients of a skip that holds no symbol. */
+};
+
+/* The next bits, in a register. */
+typedef struct {
+    const uint8_t *next;
+    uint64_t window;
+    unsigned count;
+} Reader;
+
+static bool is_coefficient(int symbol) { return symbol & 15 || symbol == SIXTEEN_ZEROS; }
+
+/* The skips for `width` bits, from those for fewer, which lie at `narrower + (1 << fewer)`. */
+static void build_skips(uint16_t *skips, int width, const uint16_t *narrower, const Table *table)
 {
-    int window = 0;
-    for (int64_t at = bits->bit >> 3, stop = at + 3; at < stop; at++)
-        window = window << 8 | (at < bits->size ? bits->bytes[at] : 0);
-    return window >> (8 - (bits->bit & 7)) & 0xffff;
+    const uint8_t *symbol = table->symbols;
+    uint16_t *stop = skips + (1 << width);
+    for (int length = 1; length <= width; length++) {
+        for (int n = table->counts[length - 1]; n--; symbol++) {
+            int span = 1 << (width - length), bits = length + (*symbol & 15);
+            int places = is_coefficient(*symbol) ? (*symbol >> 4) + 1 : ENDED;
+            uint16_t own = (uint16_t)(places << PLACES | bits);
+            if (is_coefficient(*symbol) && bits < width) {
+                int rest = 1 << (width - bits);
+                for (int value = 0; value < span; value += rest)
+                    for (int i = 0; i < rest; i++)
+                        skips[value + i] = own + narrower[rest + i];
+            } else {
+                own = is_coefficient(*symbol) || *symbol == END_OF_BLOCK ? own : 0;
+                for (int i = 0; i < span; i++)
+                    skips[i] = own;
+            }
+            skips += span;
+        }
+    }
+    memset(skips, 0, (size_t)(stop - skips) * sizeof *skips);
 }
 
-/* Passes a code and the value after it. Gives the code's symbol, or -1 if there is none. */
-static int next_symbol(Bits *bits, const Table *table)
+bool code_build(Code *code, const Table *table, bool is_ac)
 {
-    int window = peek_16(bits), first = 0, index = 0;
-    for (int length = 1; length <= 16; length++) {
+    code->table = *table;
+    memset(code->shorts, 0, sizeof code->shorts);
+    int next = 0, index = 0;
+    for (int length = 1; length <= 16; length++, next *= 2) {
         /* Codes of one length are consecutive, and follow those of the length before. */
-        int rank = (window >> (16 - length)) - first, count = table->counts[length - 1];
-        if (rank < count) {
-            if (index + rank > 255)
-                return -1;
-            int symbol = table->symbols[index + rank];
-            bits->bit += length + (symbol & 15);
-            return bits->bit <= 8 * bits->size ? symbol : -1;
+        int count = table->counts[length - 1], spare = SHORT_BITS - length;
+        if (next + count >= 1 << length || index + count > 256)
+            return false;
+        code->offsets[length] = index - next;
+        for (; count--; next++, index++)
+            for (int i = 0; spare >= 0 && i < 1 << spare; i++)
+                code->shorts[next << spare | i] = (uint16_t)(length << 8 | table->symbols[index]);
+        code->limits[length] = (uint32_t)next << (16 - length);
+    }
+    if (is_ac) {
+        uint16_t narrower[1 << SKIP_BITS];
+        for (int width = 1; width < SKIP_BITS; width++)
+            build_skips(narrower + (1 << width), width, narrower, table);
+        build_skips(code->skips, SKIP_BITS, narrower, table);
+        for (int i = 0; i < 1 << SKIP_BITS; i++)
+            code->skips[i] = code->skips[i] ? code->skips[i] : UNKNOWN << PLACES;
+    }
+    return true;
+}
+
+/* Afterwards the window has at least 56 bits. */
+static inline void refill(Reader *reader)
+{
+    reader->window |= load_big_endian(reader->next) >> reader->count;
+    reader->next += (63 - reader->count) >> 3;
+    reader->count |= 56;
+}
+
+static inline void drop(Reader *reader, unsigned count)
+{
+    reader->window <<= count;
+    reader->count -= count;
+}
+
+static inline Reader reader_at(const Bits *bits)
+{
+    Reader reader = {bits->bytes + (bits->bit >> 3), 0, 0};
+    refill(&reader);
+    drop(&reader, bits->bit & 7);
+    return reader;
+}
+
+/* Moves `bits` to where the reader is, and tells whether that is within the data. */
+static inline bool catch_up(Bits *bits, const Reader *reader)
+{
+    bits->bit = 8 * (reader->next - bits->bytes) - reader->count;
+    return bits->bit <= 8 * bits->size;
+}
+
+/* Passes a code, and gives its symbol, or -1 if there is none. */
+static inline int read_symbol(Reader *reader, const Code *code)
+{
+    unsigned found = code->shorts[reader->window >> (64 - SHORT_BITS)];
+    if (found) {
+        drop(reader, found >> 8);
+        return found & 255;
+    }
+    uint32_t ahead = (uint32_t)(reader->window >> 48);
+    for (unsigned length = SHORT_BITS + 1; length <= 16; length++) {
+        if (ahead < code->limits[length]) {
+            drop(reader, length);
+            return code->table.symbols[code->offsets[length] + (int32_t)(ahead >> (16 - length))];
         }
-        first = 2 * (first + count);
-        index += count;
     }
     return -1;
 }
 
-static bool pass_block(Bits *bits, const Block *block)
+static inline bool read_dc(Reader *reader, const Code *code, int64_t *level)
 {
-    if (next_symbol(bits, &block->dc) < 0)
+    refill(reader);
+    unsigned size = (unsigned)read_symbol(reader, code);
+    if (size > 15)
         return false;
-    int coefficients = 1;
-    while (coefficients < 64) {
-        int symbol = next_symbol(bits, &block->ac);
-        if (symbol <= 0) /* Zero ends the block. */
-            return symbol == 0;
-        coefficients += (symbol >> 4) + 1;
-    }
-    return coefficients == 64; /* libjpeg lets a run of zeros leave the block, with no warning. */
+    /* A value that starts with 0 is negative. */
+    int64_t value = (int64_t)(reader->window >> 1 >> (63 - size));
+    int64_t is_negative = (int64_t)(reader->window >> 63) - 1;
+    *level += value - (is_negative & ((1 << size) - 1));
+    drop(reader, size);
+    return true;
 }
 
-int64_t walk(Bits *bits, const Block *blocks, int64_t count, int64_t limit)
+static inline bool read_ac(Reader *reader, const Code *code)
 {
-    for (int64_t done = 0; done < limit; done++) {
-        Bits ahead = *bits;
-        for (int64_t i = 0; i < count; i++)
-            if (!pass_block(&ahead, &blocks[i]))
-                return done;
-        *bits = ahead;
+    unsigned done = 1;
+    while (done < 64) {
+        /* No step leaves fewer than SKIP_BITS, so the look-up need not wait for the refill. */
+        unsigned skip = code->skips[reader->window >> (64 - SKIP_BITS)];
+        unsigned next = done + (skip >> PLACES);
+        refill(reader);
+        if (next <= 64) {
+            drop(reader, skip & 63);
+            done = next;
+        } else if (next - ENDED < 64) {
+            drop(reader, skip & 63);
+            return true;
+        } else {
+            int symbol = read_symbol(reader, code);
+            if (symbol < 0 || !is_coefficient(symbol))
+                return symbol == END_OF_BLOCK;
+            drop(reader, symbol & 15);
+            done += (unsigned)(symbol >> 4) + 1;
+        }
     }
-    return limit;
+    return done == 64; /* libjpeg lets a run of zeros leave the block, with no warning. */
+}
+
+bool pass_dc(Bits *bits, const Code *code, int64_t *level)
+{
+    Reader reader = reader_at(bits);
+    return read_dc(&reader, code, level) && catch_up(bits, &reader);
+}
+
+bool pass_ac(Bits *bits, const Code *code)
+{
+    Reader reader = reader_at(bits);
+    return read_ac(&reader, code) && catch_up(bits, &reader);
+}
+
+bool pass_unit(Bits *bits, const Block *blocks, int64_t count, int64_t *levels)
+{
+    Reader reader = reader_at(bits);
+    for (const Block *block = blocks; block < blocks + count; block++)
+        if (!read_dc(&reader, block->dc, &levels[block->channel]) ||
+            !read_ac(&reader, block->ac) || !catch_up(bits, &reader))
+            return false;
+    return true;
+}
+
+int64_t walk(Bits *bits, const Table *tables, int64_t count, int64_t limit)
+{
+    uint8_t *padded = calloc((size_t)bits->size + OVERRUN, 1);
+    Code *codes = malloc(2 * (size_t)count * sizeof *codes);
+    Block *blocks = malloc((size_t)count * sizeof *blocks);
+    int64_t done = padded && codes && blocks ? 0 : -1, level = 0;
+    bool is_sound = done == 0;
+    for (int64_t i = 0; is_sound && i < count; i++) {
+        blocks[i] = (Block){&codes[2 * i], &codes[2 * i + 1], 0};
+        is_sound = code_build(&codes[2 * i], &tables[2 * i], false) &&
+                   code_build(&codes[2 * i + 1], &tables[2 * i + 1], true);
+    }
+    if (is_sound) {
+        Bits ahead = {memcpy(padded, bits->bytes, (size_t)bits->size), bits->size, bits->bit};
+        for (; done < limit && pass_unit(&ahead, blocks, count, &level); done++)
+            bits->bit = ahead.bit;
+    }
+    free(padded);
+    free(codes);
+    free(blocks);
+    return done;
 }

@@ -1,15 +1,25 @@
 /* The kernel as a Python module: arguments are checked here. _kernel.pyi describes the calls. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <stdlib.h>
 #include <string.h>
 
-#include "huffman.h"
 #include "resample.h"
+#include "seek.h"
+#include "splice.h"
 
 static PyObject *refuse(const char *reason)
 {
     PyErr_SetString(PyExc_ValueError, reason);
     return NULL;
+}
+
+/* As Python's bytes, or None. */
+static PyObject *hand_over(Bytes bytes)
+{
+    PyObject *result = Py_BuildValue("y#", (const char *)bytes.start, (Py_ssize_t)bytes.size);
+    free(bytes.start);
+    return result;
 }
 
 /* These two are converters for the "O&" format. */
@@ -116,19 +126,49 @@ static PyObject *py_reach(PyObject *Py_UNUSED(module), PyObject *args)
 static PyObject *py_walk(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *bytes, *tables;
-    Py_ssize_t size, tables_size, block_size = sizeof(Block);
+    Py_ssize_t size, tables_size, pair = 2 * sizeof(Table);
     long long bit, limit;
     if (!PyArg_ParseTuple(args, "y#y#LL", &bytes, &size, &tables, &tables_size, &bit, &limit))
         return NULL;
-    if (!tables_size || tables_size % block_size || bit < 0 || bit / 8 > size || limit < 0)
+    if (!tables_size || tables_size % pair || bit < 0 || bit > 8 * (long long)size || limit < 0)
         return refuse("a walk needs two whole tables for each block, a bit within the data, and "
                       "a limit that is not negative");
     Bits bits = {(const uint8_t *)bytes, size, bit};
 
     PyThreadState *thread = PyEval_SaveThread();
-    long long done = walk(&bits, (const Block *)tables, tables_size / block_size, limit);
+    long long done = walk(&bits, (const Table *)tables, tables_size / pair, limit);
     PyEval_RestoreThread(thread);
-    return Py_BuildValue("LL", done, (long long)bits.bit);
+    return done < 0 ? PyErr_NoMemory() : Py_BuildValue("LL", done, (long long)bits.bit);
+}
+
+static PyObject *py_seek_table(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *file;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "y#", &file, &size))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    Baseline *jpeg = baseline_open((const uint8_t *)file, (size_t)size);
+    Bytes table = jpeg ? seek_table_make(jpeg) : (Bytes){0};
+    baseline_close(jpeg);
+    PyEval_RestoreThread(thread);
+    return hand_over(table);
+}
+
+static PyObject *py_splice(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *file, *table;
+    Py_ssize_t size, table_size;
+    Box box;
+    if (!PyArg_ParseTuple(args, "y#y#(iiii)", &file, &size, &table, &table_size, &box.top,
+                          &box.left, &box.height, &box.width))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    Baseline *jpeg = baseline_open((const uint8_t *)file, (size_t)size);
+    Bytes part = jpeg ? splice_box(jpeg, (const void *)table, (size_t)table_size, box) : (Bytes){0};
+    baseline_close(jpeg);
+    PyEval_RestoreThread(thread);
+    return hand_over(part);
 }
 
 static PyObject *py_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
@@ -147,6 +187,8 @@ static PyMethodDef METHODS[] = {
     {"resample", py_resample, METH_VARARGS, NULL},
     {"reach", py_reach, METH_VARARGS, NULL},
     {"walk", py_walk, METH_VARARGS, NULL},
+    {"seek_table", py_seek_table, METH_VARARGS, NULL},
+    {"splice", py_splice, METH_VARARGS, NULL},
     {"paths", py_paths, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

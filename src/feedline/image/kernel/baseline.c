@@ -1,0 +1,169 @@
+#include "baseline.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    FRAME = 0xc0,
+    EXTENDED_FRAME = 0xc1,
+    HUFFMAN_TABLES = 0xc4,
+    FIRST_RESTART = 0xd0,
+    START = 0xd8,
+    END = 0xd9,
+    SCAN = 0xda,
+    QUANTISERS = 0xdb,
+    INTERVAL = 0xdd,
+    FIRST_APPLICATION = 0xe0,
+    LAST_APPLICATION = 0xef,
+    COMMENT = 0xfe,
+};
+
+/* What the segments before the scan have said. */
+typedef struct {
+    const uint8_t *channels; /* In the frame's header: an id, a sampling and a quantiser each. */
+    Table tables[2][TABLES]; /* DC, then AC. One that was never given has no codes. */
+} Header;
+
+static int two_bytes(const uint8_t *bytes) { return bytes[0] << 8 | bytes[1]; }
+static int64_t divided_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+static bool read_frame(Baseline *jpeg, Header *header, const uint8_t *body, size_t size)
+{
+    if (header->channels || size < 6 || body[0] != 8 || (body[5] != 1 && body[5] != 3) ||
+        size != 6 + 3u * body[5])
+        return false;
+    jpeg->size_at = (size_t)(body + 1 - jpeg->file);
+    jpeg->height = two_bytes(body + 1);
+    jpeg->width = two_bytes(body + 3);
+    jpeg->channels = body[5];
+    header->channels = body + 6;
+    return jpeg->height && jpeg->width;
+}
+
+static bool read_tables(Header *header, const uint8_t *body, size_t size)
+{
+    while (size) {
+        size_t length = 17;
+        if (size < length || body[0] >> 4 > 1 || (body[0] & 15) >= TABLES)
+            return false;
+        for (int i = 1; i <= 16; i++)
+            length += body[i];
+        if (length > size || length > 1 + sizeof(Table))
+            return false;
+        memcpy(&header->tables[body[0] >> 4][body[0] & 15], body + 1, length - 1);
+        body += length;
+        size -= length;
+    }
+    return true;
+}
+
+static bool read_scan(Baseline *jpeg, const Header *header, const uint8_t *body, size_t size)
+{
+    if (!header->channels || size != 4 + 2u * jpeg->channels || body[0] != jpeg->channels ||
+        memcmp(body + size - 3, "\0\x3f\0", 3) != 0)
+        return false;
+    bool has_dc[TABLES] = {0}, has_ac[TABLES] = {0};
+    for (int channel = 0; channel < jpeg->channels; channel++) {
+        const uint8_t *stated = header->channels + 3 * channel, *chosen = body + 1 + 2 * channel;
+        int across = stated[1] >> 4, down = stated[1] & 15, dc = chosen[1] >> 4, ac = chosen[1] & 15;
+        if (jpeg->channels == 1) /* A lone channel is coded block by block, whatever it says. */
+            across = down = 1;
+        if (chosen[0] != stated[0] || !across || !down || dc >= TABLES || ac >= TABLES ||
+            jpeg->count + across * down > MAX_BLOCKS ||
+            (!has_dc[dc] && !code_build(&jpeg->dc[dc], &header->tables[0][dc], false)) ||
+            (!has_ac[ac] && !code_build(&jpeg->ac[ac], &header->tables[1][ac], true)))
+            return false;
+        has_dc[dc] = has_ac[ac] = true;
+        for (int i = 0; i < across * down; i++)
+            jpeg->blocks[jpeg->count++] = (Block){&jpeg->dc[dc], &jpeg->ac[ac], channel};
+        jpeg->unit_width = 8 * across > jpeg->unit_width ? 8 * across : jpeg->unit_width;
+        jpeg->unit_height = 8 * down > jpeg->unit_height ? 8 * down : jpeg->unit_height;
+    }
+    jpeg->columns = divided_up(jpeg->width, jpeg->unit_width);
+    jpeg->units = jpeg->columns * divided_up(jpeg->height, jpeg->unit_height);
+    return true;
+}
+
+static bool read_header(Baseline *jpeg, size_t size)
+{
+    const uint8_t *file = jpeg->file;
+    if (size < 2 || file[0] != 0xff || file[1] != START)
+        return false;
+    Header header = {0};
+    for (size_t at = 2, length; size - at >= 4 && file[at] == 0xff; at += 2 + length) {
+        int marker = file[at + 1];
+        const uint8_t *body = file + at + 4;
+        length = (size_t)two_bytes(file + at + 2);
+        if (length < 2 || length > size - at - 2)
+            return false;
+        bool is_sound = marker == QUANTISERS || marker == COMMENT ||
+                        (FIRST_APPLICATION <= marker && marker <= LAST_APPLICATION);
+        if (marker == FRAME || marker == EXTENDED_FRAME) {
+            is_sound = read_frame(jpeg, &header, body, length - 2);
+        } else if (marker == HUFFMAN_TABLES) {
+            is_sound = read_tables(&header, body, length - 2);
+        } else if (marker == INTERVAL && length == 4) {
+            jpeg->interval = two_bytes(body);
+            is_sound = true;
+        } else if (marker == SCAN) {
+            jpeg->scan_at = at;
+            jpeg->coded_at = at + 2 + length;
+            return read_scan(jpeg, &header, body, length - 2);
+        }
+        if (!is_sound)
+            return false;
+    }
+    return false;
+}
+
+/* False unless the restart markers are all there and in order, and the end marker follows. */
+static bool unstuff(Baseline *jpeg, size_t size)
+{
+    const uint8_t *next = jpeg->file + jpeg->coded_at, *stop = jpeg->file + size, *found;
+    int64_t restarts = jpeg->interval ? (jpeg->units - 1) / jpeg->interval : 0, seen = 0;
+    if (stop - next >= MAX_CODED || restarts > stop - next)
+        return false;
+    uint8_t *out = malloc((size_t)(stop - next) + OVERRUN);
+    jpeg->bits.bytes = out;
+    jpeg->restarts = malloc((size_t)(restarts + 1) * sizeof *jpeg->restarts);
+    if (!out || !jpeg->restarts)
+        return false;
+
+    while ((found = memchr(next, 0xff, (size_t)(stop - next))) && found + 1 < stop) {
+        memcpy(out, next, (size_t)(found + 1 - next));
+        out += found - next;
+        next = found + 2;
+        if (found[1] == 0) {
+            out++;
+        } else if (seen < restarts && found[1] == FIRST_RESTART + seen % 8) {
+            jpeg->restarts[seen++] = out - jpeg->bits.bytes;
+        } else {
+            memset(out, 0, OVERRUN);
+            jpeg->bits.size = out - jpeg->bits.bytes;
+            return found[1] == END && seen == restarts;
+        }
+    }
+    return false;
+}
+
+Baseline *baseline_open(const uint8_t *file, size_t size)
+{
+    Baseline *jpeg = malloc(sizeof *jpeg);
+    if (!jpeg)
+        return NULL;
+    memset(jpeg, 0, offsetof(Baseline, dc)); /* The codes are large, and are built when needed. */
+    jpeg->file = file;
+    if (read_header(jpeg, size) && unstuff(jpeg, size))
+        return jpeg;
+    baseline_close(jpeg);
+    return NULL;
+}
+
+void baseline_close(Baseline *jpeg)
+{
+    if (!jpeg)
+        return;
+    free((void *)jpeg->bits.bytes);
+    free(jpeg->restarts);
+    free(jpeg);
+}

@@ -1,0 +1,40 @@
+/* The commonest kind of JPEG: 8 bits, grey or three channels, one Huffman-coded scan, and nothing
+ * odd. Its picture is cut into units of a few blocks, which are coded row by row. */
+#ifndef FEEDLINE_BASELINE_H
+#define FEEDLINE_BASELINE_H
+
+#include <stddef.h>
+
+#include "huffman.h"
+
+enum {
+    MAX_CHANNELS = 3,
+    MAX_BLOCKS = 10,     /* In a unit. */
+    MAX_CODED = 1 << 25, /* Bytes in the scan. A seek point has room for no more. */
+    TABLES = 4,          /* Of each kind. */
+};
+
+typedef struct {
+    const uint8_t *file;
+    size_t size_at, scan_at, coded_at; /* Where the height, the scan's header and its data lie. */
+    int height, width, unit_height, unit_width;
+    int64_t columns, units;
+    int64_t interval; /* Units between restart markers, or 0. */
+    int channels, count;
+    Block blocks[MAX_BLOCKS];
+    Bits bits;                   /* The scan, without stuffing or markers. */
+    int64_t *restarts;           /* The byte of `bits` that follows each marker. */
+    Code dc[TABLES], ac[TABLES]; /* Only those that `blocks` name are built. */
+} Baseline;
+
+/* Whoever gets these frees them. */
+typedef struct {
+    uint8_t *start; /* NULL if they could not be made. */
+    size_t size;
+} Bytes;
+
+/* NULL for any other kind of file, or if memory ran out. The result refers to `file`. */
+Baseline *baseline_open(const uint8_t *file, size_t size);
+void baseline_close(Baseline *jpeg);
+
+#endif
