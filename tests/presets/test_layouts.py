@@ -235,6 +235,74 @@ def test_a_class_may_be_called_after_a_split(photos, tmp_path):
         assert real_rows(imagenet(path, "val", 3))[1].tolist() == [0, 1, 2]
 
 
+def write_classes(folder, names):
+    """Each class has an image, whose level is its first letter."""
+    dots = [np.full((2, 2, 3), ord(name.lower()[0]), np.uint8) for name in names]
+    b.write_folders(folder, map(b.png, dots), names)
+
+
+def labels_by_letter(path, split):
+    images, labels = real_rows(fl.presets.Recipe("toy", (2, 2, 3), 3)(path, split, 1))
+    return dict(zip(map(chr, images[:, 0, 0, 0]), labels.tolist(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("train", "val", "message"),
+    [
+        ("abc", "ac", "'c' would be label 1 in .*val, and 'c' label 2 in .*train"),
+        ("abc", "abd", "'d' would be label 2 in .*val, and 'c' label 2 in .*train"),
+        ("123", "12", "'1' would be label 1 in .*val, and '1' label 0 in .*train"),
+        ("aBC", "abc", "'a' would be label 0 in .*val, and 'a' label 2 in .*train"),
+    ],
+)
+def test_splits_that_would_number_their_classes_differently(train, val, message, tmp_path):
+    write_classes(tmp_path / "train", train)
+    write_classes(tmp_path / "val", val)
+    for path in (tmp_path, tmp_path / "val"):
+        with pytest.raises(fl.FeedlineError, match=message):
+            labels_by_letter(path, "val")
+    if set(val) < set(train):
+        expected = labels_by_letter(tmp_path, "train")
+        assert expected == {name: label for label, name in enumerate(train)}
+        (tmp_path / "val" / (set(train) - set(val)).pop()).mkdir()  # As the error advises.
+        assert labels_by_letter(tmp_path, "val") == {name: expected[name] for name in val}
+
+
+def test_splits_whose_folders_differ_but_agree(tmp_path, caplog):
+    write_classes(tmp_path / "train", ["bus", "car", "train"])
+    write_classes(tmp_path / "val", ["Bus", "Car"])
+    write_classes(tmp_path / "test", "12")
+    assert labels_by_letter(tmp_path / "train", "train") == {"b": 0, "c": 1, "t": 2}
+    assert labels_by_letter(tmp_path, "val") == {"b": 0, "c": 1}
+    assert labels_by_letter(tmp_path, "test") == {"1": 1, "2": 2}
+    assert "Labels run from 1 for '1'" in caplog.text
+
+
+def test_training_on_the_inside_of_a_held_out_folder_is_doubted(tmp_path, caplog):
+    write_classes(tmp_path / "val" / "images", "abc")
+    labels_by_letter(tmp_path / "val" / "images", "train")
+    assert "called after the split 'validation'" in caplog.text
+
+
+def test_another_data_sets_files_are_never_taken_in_silence(digits, tmp_path):
+    images, labels = (array[:4] for array in digits)
+    _torchvision(tmp_path, {"train": (images, labels), "test": (images, labels)})
+    refused(mnist(f"{tmp_path}/*/raw/*"), "FashionMNIST/raw", "/MNIST/raw", "folder of one")
+    b.write_idx(folder := tmp_path / "both", "t10k", images, labels)
+    other = b.write_records(folder / "fashion_mnist-train.tfrecord", map(b.png, images), labels)
+    refused(mnist(folder), "no split 'train'", other, "a glob")
+    assert mnist(folder / "fashion*").size == 4
+
+
+@pytest.mark.parametrize("word", ["blurred", "v2"])
+def test_two_editions_of_a_split_are_not_joined(word, tmp_path):
+    for name in ("val-0", "val-1b9c", "val-fade", "val-n02"):
+        b.write_shard(tmp_path / f"{name}.tar", [b""], [0])
+    assert imagenet(tmp_path, "val").size == 4
+    other = b.write_shard(tmp_path / f"val-{word}-0.tar", [b""], [0])
+    refused(imagenet(tmp_path, "val"), other, "a glob")
+
+
 @pytest.mark.parametrize("scheme", ["s3", "http"])
 def test_remote_files(scheme, publish, digits, tmp_path):
     splits = {"train": [array[:20] for array in digits], "test": [array[20:30] for array in digits]}

@@ -211,6 +211,11 @@ def test_synthetic_data(recipe, where, preprocess):
     assert 0.2 < images.std(dtype=float) < 2
 
 
+def test_real_images_pass_through_a_synthetic_presets_on_device(digits):
+    images = digits[0][:2]
+    assert np.allclose(mnist(synthetic="device").on_device(images), images / 255)
+
+
 def test_workers_make_the_same_batches(shared_data, service):
     data = cifar10(shared_data / "cifar10", "train", 32, preprocess="host", dtype="float16").data
     assert frozen(run(data, 2, service=service)) == frozen(run(data, 2))
@@ -251,6 +256,9 @@ def test_users_presets_by_name(cifar, tmp_path, monkeypatch):
         ({"image_shape": (16, 16, 3)}, r"eval_ops give images of \(8, 8\)"),
         ({"train_ops": [abs]}, "fl.image's ops"),
         ({"mean": (124, 116, 104)}, "white is 1"),
+        ({"std": 58}, "white is 1"),
+        ({"mean": np.nan}, "white is 1"),
+        ({"per_image": True}, "mean=0.5.*Pass per_image=False"),
         ({"std": (1, 1)}, "one for each channel"),
         ({"splits": {"extra": 5}}, "'train' or"),
     ],

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from feedline.core.errors import FeedlineError
 from feedline.presets import layouts
-from feedline.presets.layouts import LAYOUTS, UNLABELLED, Found, base_name
+from feedline.presets.layouts import LAYOUTS, SHARDED, UNLABELLED, Found, base_name
 from feedline.presets.origin import TEST, TRAIN, VALIDATION, Origin, split_at_end, version_in
 from feedline.storage import doubts
 from feedline.storage.listing import FileNames
@@ -51,16 +51,16 @@ def find(wanted: Wanted) -> Found:
     except MissingError as error:
         raise AbsentError(f"{error}{_or_download(wanted)}") from None
     # Beside `mnist-test`, `fashion_mnist-train` is not the other split.
-    own_layouts = {each.layout for each in found if each.split and not each.is_foreign}
-    found = [each for each in found if not (each.is_foreign and each.layout in own_layouts)]
-    if wanted.mirrors:  # A folder for downloads holds other data too.
-        found = [each for each in found if each.split and not each.is_foreign]
-    if not (usable := _of_split(wanted, [each for each in found if each.layout != UNLABELLED])):
-        raise AbsentError(_why_absent(wanted, found, seen) + _or_download(wanted))
-    best = _best(wanted, usable)
+    own = [each for each in found if each.split and not each.is_foreign]
+    # A folder for downloads holds other data too.
+    kept = own if wanted.mirrors or _labelled(own) else found
+    if not (usable := _of_split(wanted, _labelled(kept))):
+        hints = _or_foreign(wanted, found) + _or_download(wanted)
+        raise AbsentError(_why_absent(wanted, kept, seen) + hints)
+    best = _best(wanted, usable, is_folder)
     if best.split is None:
         _check_unnamed(wanted)
-    if best.layout in ("tfrecord", "webdataset") and (is_folder or glob.has_magic(wanted.path)):
+    if best.layout in SHARDED and (is_folder or glob.has_magic(wanted.path)):
         doubts.about_files(wanted.path, best.paths)
     return best
 
@@ -71,6 +71,10 @@ def _is_folder(path: str) -> bool:
     from feedline.storage import remote
 
     return not (is_web(path) or glob.has_magic(path)) and remote.is_folder(path.rstrip("/"))
+
+
+def _labelled(found: Sequence[Found]) -> list[Found]:
+    return [each for each in found if each.layout != UNLABELLED]
 
 
 def _of_split(wanted: Wanted, found: Sequence[Found]) -> list[Found]:
@@ -84,15 +88,15 @@ def _of_split(wanted: Wanted, found: Sequence[Found]) -> list[Found]:
     return []
 
 
-def _best(wanted: Wanted, found: Sequence[Found]) -> Found:
+def _best(wanted: Wanted, found: Sequence[Found], was_searched: bool) -> Found:
     def rank(each: Found) -> tuple[object, ...]:
         version = version_in(base_name(os.path.dirname(each.paths[0])))
         return not each.is_foreign, -LAYOUTS.index(each.layout), version
 
     best = max(found, key=rank)
-    # Files that are read whole have fixed names and contents, so any copy will do.
     rivals = [each for each in found if rank(each) == rank(best) and each is not best]
-    if rivals and (best.is_foreign or best.layout not in _KINDS):
+    # A search enters only this data set's folders, where files that are read whole are copies.
+    if rivals and not (was_searched and best.layout in _KINDS and not best.is_foreign):
         raise FeedlineError(
             f"Both {shown(best.paths[0])} and {shown(rivals[0].paths[0])} could be the split "
             f"{wanted.split!r} of {wanted.title}. Pass the folder of one, or a glob for its files."
@@ -106,6 +110,12 @@ def _check_unnamed(wanted: Wanted) -> None:
         raise FeedlineError(
             f"By its name {path} holds the split {named!r}, but {wanted.split!r} is wanted. Pass "
             "the folder above it, or that of the other split."
+        )
+    above = split_at_end(base_name(os.path.dirname(wanted.path.rstrip("/"))))  # As in val/images.
+    if not named and wanted.split == TRAIN and above not in (None, TRAIN):
+        doubts.warn_once(
+            f"All of {path} is read as {TRAIN!r}, though it lies in a folder that is called after "
+            f"the split {above!r}. Make sure that evaluation reads other files."
         )
     if not named and wanted.split != TRAIN:
         doubts.warn_once(
@@ -132,6 +142,12 @@ def _why_absent(wanted: Wanted, found: Sequence[Found], seen: Sequence[str]) -> 
         f"{start}, nor any other: {holds}. Pass the folder that holds its "
         f"{', '.join([*kinds, 'TFRecords', 'WebDataset shards'])} or class folders."
     )
+
+
+def _or_foreign(wanted: Wanted, found: Sequence[Found]) -> str:
+    if foreign := _of_split(wanted, [each for each in _labelled(found) if each.is_foreign]):
+        return f" To read files such as {shown(foreign[0].paths[0])}, name them with a glob."
+    return ""
 
 
 def _or_download(wanted: Wanted) -> str:

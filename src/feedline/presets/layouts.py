@@ -15,6 +15,7 @@ from feedline.storage.names import is_remote, location
 
 # The quickest to read comes first.
 LAYOUTS = ("idx", "cifar", "npz", "archive", "tfrecord", "webdataset", "folders")
+SHARDED = ("tfrecord", "webdataset")
 UNLABELLED = "unlabelled"  # ImageNet as it is downloaded: only ever named in an error.
 
 _DEPTH = 4  # As in imagenet/ILSVRC/Data/CLS-LOC/train.
@@ -25,6 +26,7 @@ _CIFAR_ARCHIVE = re.compile(r"cifar-?10-(?:binary|python|batches-\w+)(?:\.t.*|-t
 _IMAGENET_ARCHIVE = re.compile(r"(?:ilsvrc20\d\d_(?:img|devkit|bbox)\w*|n\d{8})\.tar(?:\.gz)?")
 _SYNSET = re.compile(r"n\d{8}")
 _SHARD_COUNT = re.compile(r"-of-\d+")
+_HASH = re.compile(r"(?<![a-z0-9])[0-9a-f]+(?![a-z0-9])")
 
 
 class Found(NamedTuple):
@@ -55,13 +57,13 @@ def in_folder(
     groups = defaultdict(list)
     for path in files:
         for layout, own_split, stem in _kinds(base_name(path), origin):
-            total = _SHARD_COUNT.search(base_name(path))  # Two cuts of one split are two groups.
-            groups[layout, own_split or split, stem, total and total[0]].append(path)
+            edition = _edition(base_name(path)) if layout in SHARDED else ()
+            groups[layout, own_split or split, stem, edition].append(path)
     for (layout, own_split, stem, _), paths in groups.items():
         is_foreign = not origin.could_be(stem)
         if not (is_foreign and layout == "npz"):  # Any arrays might be saved so.
             yield Found(layout, own_split, tuple(paths), is_foreign)
-    if _are_classes(inner):
+    if are_classes(inner, bool(split or split_at_end(base_name(folder)))):
         yield Found("folders", split, (folder,))
         return
     if (split or not inner) and _has_images(files):
@@ -72,13 +74,24 @@ def in_folder(
 
 
 def among_files(paths: Sequence[str], origin: Origin) -> Iterator[Found]:
-    """Files that the user named belong together, whatever they are called."""
+    """Shards that the user named belong together, whatever they are called.
+
+    Of a layout that is read whole, a second set of files would be left out, so it is kept apart.
+    """
     groups = defaultdict(list)
     for path in paths:
-        folder_split = split_at_end(base_name(os.path.dirname(location(path))))
-        for layout, split, _ in _kinds(base_name(path), origin):
-            groups[layout, split or folder_split].append(path)
-    return (Found(layout, split, tuple(each)) for (layout, split), each in groups.items())
+        folder = os.path.dirname(location(path))
+        for layout, split, stem in _kinds(base_name(path), origin):
+            own = () if layout in SHARDED else (folder, stem)
+            groups[layout, split or split_at_end(base_name(folder)), own].append(path)
+    return (Found(layout, split, tuple(each)) for (layout, split, _), each in groups.items())
+
+
+def _edition(name: str) -> tuple[str, ...]:
+    """What tells two sets of one split's shards apart: `-of-0128`, or the word in `val-blurred`."""
+    stem, split = split_in(name := name.lower())
+    words = _HASH.sub(" ", name[len(stem) :].partition(".")[0]) if split else ""
+    return (*_SHARD_COUNT.findall(name), *re.findall(r"[a-z]{2,}|v\d+", words))
 
 
 def _kinds(name: str, origin: Origin) -> list[tuple[str, str | None, str]]:
@@ -102,9 +115,10 @@ def _kinds(name: str, origin: Origin) -> list[tuple[str, str | None, str]]:
     return [kind for kind in kinds if kind[0] in origin.whole_layouts]
 
 
-def _are_classes(paths: Sequence[str]) -> bool:
+def are_classes(paths: Sequence[str], is_in_split: bool) -> bool:
+    """Inside a split, `train` may be a class, as it is beside `bus`."""
     names = [base_name(path).lower() for path in paths]
-    if not names or any(name in SPLITS for name in names):
+    if not names or (all if is_in_split else any)(name in SPLITS for name in names):
         return False
     if all(_SYNSET.fullmatch(name) for name in names):
         return True

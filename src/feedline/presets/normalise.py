@@ -36,7 +36,7 @@ class Normalisation:
 
     def _step(self, framework: Framework, images: Any) -> Any:
         x = framework.cast(images, "float32")
-        if self.invents:
+        if self.invents and tuple(images.shape[-3:-1]) == (1, 1):  # Not another split's real ones.
             x = self._invented(framework, x)
         if self.per_image:
             x = x - framework.mean(x)

@@ -85,10 +85,16 @@ class Recipe:
                 raise UsageError(f"{name}={ops!r} is not allowed. Pass a list of fl.image's ops.")
             if (size := output_size(ops)) not in (None, self.image_shape[:2]):
                 raise UsageError(f"{name} give images of {size}, not {shape}. Change one of them.")
-        if min(self._levels("std", self.std)) <= 0 or max(self._levels("mean", self.mean)) > 1:
+        means, deviations = self._levels("mean", self.mean), self._levels("std", self.std)
+        if not (all(level <= 1 for level in means) and all(0 < level <= 1 for level in deviations)):
             raise UsageError(
                 f"Got mean={self.mean} and std={self.std}. Pass levels in which white is 1, not "
                 "255, and a std above 0."
+            )
+        if self.per_image and (set(means), set(deviations)) != ({0}, {1}):
+            raise UsageError(
+                f"Got mean={self.mean} and std={self.std}, but per_image=True uses each image's "
+                "own. Pass per_image=False, or mean=0 and std=1."
             )
 
     def __call__(

@@ -15,17 +15,15 @@ from feedline.core.nested import Columns
 from feedline.formats.tfrecord import TFRecords
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source
-from feedline.presets import whole
+from feedline.presets import classes, whole
 from feedline.presets.download import download
 from feedline.presets.finding import AbsentError, Wanted, find
-from feedline.presets.layouts import base_name
 from feedline.sources.claims import stat_if_there
 from feedline.sources.contents import open_in_order
 from feedline.sources.image_folder import SUFFIXES, image_folder
 from feedline.sources.recent import Recent
 from feedline.sources.tfrecord import tfrecord
 from feedline.sources.webdataset import webdataset
-from feedline.storage import doubts
 from feedline.storage.files import changed_error, shown
 from feedline.storage.listing import FileNames
 from feedline.storage.tables import Table
@@ -113,33 +111,14 @@ class SplitFiles(Source):
             return [Listed(files[0], _encode(_Note(layout, paths=encoded)))]
         layout = _kind_of_records(paths) if layout == "tfrecord" else layout
         parts = _source(layout, paths).list_parts()
-        labels = self._labels(paths[0], parts) if layout == "folders" else [0] * len(parts)
+        labels = [0] * len(parts)
+        if layout == "folders":
+            folders = [folder for folder, _ in parts]
+            labels = classes.labels(paths[0], folders, self.wanted, self.num_classes)
         return [
             Listed(path, _encode(_Note(layout, inner, label)))
             for (path, inner), label in zip(parts, labels, strict=True)
         ]
-
-    def _labels(self, root: str, folders: Sequence[Listed]) -> list[int]:
-        """From the names if they tell, so that a missing class shifts no other."""
-        names, known = [base_name(path).lower() for path, _ in folders], self.wanted.origin.classes
-        if all(name.isdecimal() and int(name) < self.num_classes for name in names):
-            return list(map(int, names))
-        if set(names) <= set(known):
-            return list(map(known.index, names))
-        counts = (
-            f"{shown(root)} has {len(names):,} class folders, but {self.wanted.title} has "
-            f"{self.num_classes:,} classes."
-        )
-        if len(names) > self.num_classes:
-            raise FeedlineError(f"{counts} Pass the right folder, or make a Recipe for this data.")
-        if len(names) < self.num_classes:
-            doubts.warn_once(
-                f"{counts} Labels number the folders that are there, so they fit neither a model "
-                "of all classes nor a split with other folders."
-            )
-        if all(name.isdecimal() for name in names):  # They count from 1, and 10 comes after 9.
-            return list(map(sorted(names, key=int).index, names))
-        return list(range(len(names)))
 
     def _loaded(self, note: _Note) -> Table:
         paths = [path.decode(errors="surrogateescape") for path in note.paths]
