@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from feedline.pipeline.dataset import Dataset
 from feedline.tools import sheet
 from feedline.tools.fields import Field, brief, fields_of
 from feedline.tools.pipelines import load_pipeline
-from feedline.tools.terminal import counted, printable, say, say_columns
+from feedline.tools.terminal import counted, say, say_columns
 
 Sample = dict[str, Any]  # Flat: each value under its path.
 
@@ -39,16 +39,17 @@ def run_preview(
     # One batch is made sooner here than workers could start.
     place: dict[str, Any] = {"service": service} if service else {"workers": 0}
     with Loader(data, seed=seed, rank=0, world_size=1, **place) as loader:
+        if (steps := loader._planned().steps) is not None and step >= steps:
+            raise _nothing(pipeline, step, f"An epoch has {counted(steps, 'step')}. ")
         if is_batched:
-            batch = dict(_leaves(loader.batch_at(step, epoch)))
-            fields, samples = [Field(name, [v]) for name, v in batch.items()], _split(batch)
+            fields, samples = _in_batch(loader.batch_at(step, epoch))
         else:
             loader.set_epoch(epoch)
-            wanted = itertools.islice(loader, step, step + (count or _PICTURES))
-            samples = [dict(_leaves(sample)) for sample in wanted]
-            fields = fields_of(samples)
+            fields, samples = _in_samples(
+                itertools.islice(loader, step, step + (count or _PICTURES))
+            )
     if not samples:
-        raise FeedlineError(f"{pipeline} gives nothing at step {step}. Try an earlier --step.")
+        raise _nothing(pipeline, step)
     what = "a batch of" if is_batched else "not batched; the next"
     say(f"Step {step} of epoch {epoch}, seed {seed}: {what} {counted(len(samples), 'sample')}")
     say_columns([(field.name, field.type, _range(field.values)) for field in fields], indent="  ")
@@ -58,6 +59,28 @@ def run_preview(
         say(f"Drew {len(cells)} of them in {output}")
     else:
         _say_rows(samples, count or _ROWS)
+
+
+def _nothing(pipeline: str, step: int, cause: str = "") -> FeedlineError:
+    if step:
+        return UsageError(f"{pipeline} gives nothing at step {step}. {cause}Try an earlier --step.")
+    return FeedlineError(f"{pipeline} gives nothing. Check its take, skip, filter and remainder.")
+
+
+def _in_samples(values: Iterable[Any]) -> tuple[list[Field], list[Sample]]:
+    samples = [dict(_leaves(value)) for value in values]
+    return fields_of(samples), samples
+
+
+def _in_batch(batch: Any) -> tuple[list[Field], list[Sample]]:
+    """A `collate` may give a list: of the samples, or like torch's of the columns."""
+    if isinstance(batch, list):
+        if all(isinstance(item, Mapping | tuple) for item in batch):
+            return _in_samples(batch)
+        if len({(type(item), getattr(item, "ndim", 0)) for item in batch}) > 1:
+            batch = tuple(batch)
+    columns = dict(_leaves(batch))
+    return [Field(name, [column]) for name, column in columns.items()], _split(columns)
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -114,8 +137,7 @@ def _cells(samples: Sequence[Sample], classes: Sequence[str]) -> list[sheet.Cell
             elif name == "__valid__":
                 cell.captions[:0] = [] if value else ["(padding)"]
             elif len(cell.captions) < _CAPTIONS:
-                caption = _caption(name, value, classes)
-                cell.captions.append(printable(caption).replace("\n", " "))
+                cell.captions.append(_caption(name, value, classes))
     return cells if cells[0].pictures else []
 
 

@@ -1,5 +1,6 @@
 """Draws samples' pictures in a grid, each above its captions."""
 
+import bisect
 import io
 import math
 from collections.abc import Sequence
@@ -14,7 +15,10 @@ from feedline.tools.recognise import is_picture
 _LEAST_SIDE = 8  # A smaller array is more likely a table of numbers.
 _SMALL, _LARGE = 128, 256
 _GAP, _LINE, _WIDTH = 8, 16, 1900
+_FONT_SIZE, _MOST_LINES, _LONGEST = 12, 3, 1000
 _PAPER, _INK, _BOX = (245, 245, 245), (20, 20, 20), (0, 255, 80)
+
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
 class Cell(NamedTuple):
@@ -59,23 +63,54 @@ def as_masks(column: Sequence[Array]) -> list[Image.Image]:
 
 def draw(cells: Sequence[Cell]) -> Image.Image:
     longest = max(max(picture.size) for cell in cells for picture in cell.pictures)
-    side = min(_LARGE, longest * math.ceil(_SMALL / longest))
-    width = max(len(cell.pictures) for cell in cells) * (side + 2) - 2 + _GAP
-    height = side + max(len(cell.captions) for cell in cells) * _LINE + _GAP
-    columns = max(1, min(len(cells), 8, _WIDTH // width))
-    size = (columns * width + _GAP, math.ceil(len(cells) / columns) * height + _GAP)
-    sheet, font = Image.new("RGB", size, _PAPER), ImageFont.load_default(12)
+    side, font = min(_LARGE, longest * math.ceil(_SMALL / longest)), _font()
+    pictures = [
+        [_fitted(each, side, [] if n else cell.boxes) for n, each in enumerate(cell.pictures)]
+        for cell in cells
+    ]
+    width = max(map(len, pictures)) * (side + 2) - 2
+    texts = [[line for text in c.captions for line in _lines(text, font, width)] for c in cells]
+    tallest = max(picture.height for row in pictures for picture in row)
+    across, down = width + _GAP, tallest + max(map(len, texts)) * _LINE + _GAP
+    columns = max(1, min(len(cells), 8, _WIDTH // across))
+    size = (columns * across + _GAP, math.ceil(len(cells) / columns) * down + _GAP)
+    sheet = Image.new("RGB", size, _PAPER)
     pen = ImageDraw.Draw(sheet)
-    for number, cell in enumerate(cells):
-        left, top = _GAP + number % columns * width, _GAP + number // columns * height
-        for place, picture in enumerate(cell.pictures):
-            fitted = _fitted(picture, side, cell.boxes if place == 0 else [])
-            sheet.paste(fitted, (left + place * (side + 2), top + side - fitted.height))
-        for line, caption in enumerate(cell.captions):
-            while pen.textlength(caption, font) > width - _GAP:
-                caption = f"{caption[:-4]}..."
-            pen.text((left, top + side + 1 + line * _LINE), caption, _INK, font)
+    for number, (row, lines) in enumerate(zip(pictures, texts, strict=True)):
+        left, base = _GAP + number % columns * across, _GAP + number // columns * down + tallest
+        for place, picture in enumerate(row):
+            sheet.paste(picture, (left + place * (side + 2), base - picture.height))
+        for place, line in enumerate(lines):
+            pen.text((left, base + 1 + place * _LINE), line, _INK, font)
     return sheet
+
+
+def _font() -> Font:
+    try:
+        return ImageFont.truetype("DejaVuSans.ttf", _FONT_SIZE)  # Pillow's own has only ASCII.
+    except OSError:
+        return ImageFont.load_default(_FONT_SIZE)
+
+
+def _lines(caption: str, font: Font, width: float) -> list[str]:
+    """A few that fit. What the font lacks is escaped, or unlike labels would all be like boxes."""
+    lacking = bytes(font.getmask("\uffff"))
+    rest = "".join(
+        c if c.isprintable() and (c.isascii() or bytes(font.getmask(c)) != lacking) else _escape(c)
+        for c in caption[:_LONGEST]
+    )
+    lines: list[str] = []
+    while rest and len(lines) < _MOST_LINES:
+        end = bisect.bisect(range(1, len(rest) + 1), width, key=lambda n: font.getlength(rest[:n]))
+        if end < len(rest) and (space := rest.rfind(" ", end // 2, end + 1)) > 0:
+            end = space
+        lines.append(rest[:end])
+        rest = rest[end:].lstrip()
+    return [*lines[:-1], f"{lines[-1][:-3]}..."] if rest else lines
+
+
+def _escape(character: str) -> str:
+    return " " if character == "\n" else ascii(character)[1:-1]
 
 
 def _fitted(picture: Image.Image, side: int, boxes: Sequence[Array]) -> Image.Image:
