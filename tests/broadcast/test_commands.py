@@ -1,5 +1,6 @@
 import gzip
 import io
+import shutil
 import signal
 
 import numpy as np
@@ -68,6 +69,13 @@ def test_parallel_servers_give_each_sample_once(feedline, peer, place, small, ki
     assert "\x1b" not in output
 
 
+def test_options_may_be_spelt_as_the_original_allows(feedline, peer, place, small):
+    theirs = peer(f"zpull{place}")
+    feedline("serve", f"--u={small}.tar", "--batch", 5, "-N=0", "--s", f"zpush{place}", "-r0")
+    labels = labels_of(theirs, 1)
+    assert len(labels) == 5 and labels != [0, 3, 6, 9, 12]
+
+
 def test_several_addresses_divide_the_batches(feedline, peer, small):
     places = [f"://127.0.0.1:{free_port()}" for _ in range(2)]
     receivers = [peer(f"zrsub{each}") for each in places]
@@ -125,6 +133,7 @@ def test_with_a_stalled_receiver_memory_is_bounded_and_ctrl_c_ends_it(
     ("files", "message"),
     [
         ({}, "no samples"),
+        ({"a.cls": b"0"}, "needs an image and a .cls file"),
         ({"a.png": picture(0), "a.cls": b"%d" % 2**40}, "do not fit int32"),
         ({"a.png": picture(0), "a.cls": b"0", "b.png": picture(0, 9), "b.cls": b"0"}, "Add --size"),
     ],
@@ -133,6 +142,14 @@ def test_shards_that_cannot_be_served_are_explained(feedline, place, tmp_path, f
     shard = write_tar(tmp_path / "a.tar", files)
     output, code = ended(feedline("serve", f"zpub{place}", "-u", shard, "-N", 0))
     assert code == 1 and message in output and "Traceback" not in output
+
+
+def test_a_folder_too_large_to_unpack_is_explained(feedline, place, small, tmp_path, monkeypatch):
+    shutil.copy(small.replace("{0..2}", "0.tgz"), tmp_path)
+    monkeypatch.setenv("FEEDLINE_SCAN_LIMIT", "1B")
+    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / ".cache"))
+    output, code = ended(feedline("serve", f"zpub{place}", "-u", tmp_path, "-N", 0))
+    assert code == 1 and "give --url a pattern" in output
 
 
 def test_exit_codes_tell_misuse_from_failure(feedline, place, small):

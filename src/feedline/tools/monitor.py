@@ -1,7 +1,6 @@
 """Reports a broadcast's rate, and the shapes, types and values of its arrays."""
 
 import contextlib
-import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ from feedline.tools.rates import Meter, until_stopped
 from feedline.tools.terminal import say
 
 _TITLES = ("Array", "Type", "Shape", "Min", "Max", "Mean", "Std", "NaN or inf")
-_QUIET_SECONDS = 2.0
+_QUIET_SECONDS, _GLANCE_SECONDS = 2.0, 0.1
 # Mean and deviation come from about so many values of each array, or they would limit the rate.
 _SAMPLED = 20_000
 
@@ -52,7 +51,7 @@ class Tally:
         shapes = " or ".join(map(_shape, self._sides.values()))
         figures = (self._low, self._high, self._mean, math.sqrt(self._variance))
         return [
-            f"{place} {self._info if self._info.isprintable() else ascii(self._info)}".strip(),
+            f"{place} {ascii(self._info)[1:-1]}".strip(),
             " or ".join(self._types),
             shapes,
             *(_number(figure) if self._count else "-" for figure in figures),
@@ -80,7 +79,7 @@ def run_monitor(urls: Sequence[str], report: int, count: int | None, timeout: fl
     waiting = f"Waiting for a sender at {', '.join(address.partner for address in addresses)}"
     with (
         until_stopped(is_endless=count is None),
-        Receiver(urls, timeout=min(patience, _QUIET_SECONDS)) as receiver,
+        Receiver(urls, timeout=_GLANCE_SECONDS) as receiver,
     ):
         say(f"Receiving at {', '.join(address.url for address in addresses)}")
         try:
@@ -101,15 +100,15 @@ def run_monitor(urls: Sequence[str], report: int, count: int | None, timeout: fl
 def _next_within(
     receiver: Receiver, patience: float, on_silence: Callable[[], None]
 ) -> list[Array] | None:
-    deadline = time.monotonic() + patience
-    for attempt in itertools.count():
+    start, has_told = time.monotonic(), False
+    while True:
         with contextlib.suppress(SilenceError):
             return next(receiver)
-        if time.monotonic() >= deadline:
-            break
-        if attempt == 0:
+        if (silent := time.monotonic() - start) >= patience:
+            return None
+        if silent >= _QUIET_SECONDS and not has_told:
             on_silence()
-    return None
+            has_told = True
 
 
 def _table(tallies: Sequence[Tally]) -> list[str]:

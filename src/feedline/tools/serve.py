@@ -31,6 +31,11 @@ _QUIET_SECONDS = 2.0
 _COSTLY_TO_SCAN = re.compile(r"^pipe:|^(?!file:)\w+://|\.t?(gz|bz2?|xz|zstd?)$")
 # A stream holds blocks of decoded images for each open file, so they must be small.
 _STREAMING = Streaming(block_size=16)
+_ADVICE = {
+    "Make the shapes equal": "Add --size 224 to resize and crop the images, or --augment.",
+    "Name those in fields=": "Each sample needs an image and a .cls file, next to each other.",
+    "Pass stream=True": "To read them as they come, give --url a pattern such as 'shards/*.tgz'.",
+}
 
 
 def shard_batches(
@@ -119,7 +124,8 @@ def _labels(labels: Any) -> Array:
 
 def _in_options(error: FeedlineError) -> FeedlineError:
     """The loader's advice is for a program, and here there is only a command line."""
-    if "in the batch's first sample" not in str(error):
-        return error
-    cause = str(error).partition(" Make the shapes equal")[0]
-    return FeedlineError(f"{cause} Add --size 224 to resize and crop the images, or --augment.")
+    for theirs, ours in _ADVICE.items():
+        cause, found, _ = str(error).partition(theirs)
+        if found:
+            return FeedlineError(cause + ours)
+    return error

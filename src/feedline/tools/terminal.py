@@ -1,5 +1,6 @@
 """Text for a person. What comes from their files is shown, and never obeyed by the terminal."""
 
+import logging
 import sys
 from collections.abc import Sequence
 
@@ -25,3 +26,10 @@ def say_columns(rows: Sequence[Sequence[str]], indent: str = "") -> None:
 
 def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+class PrintableFormatter(logging.Formatter):
+    """The log names files, keys and peers too."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
