@@ -37,6 +37,8 @@ def preview(tmp_path, capsys, monkeypatch):
         "fl.arrays((images, np.arange(3)))",
         "fl.arrays({'x': images.transpose(0, 3, 1, 2) / np.float32(50) - 2}).batch(3)",
         "fl.arrays({'x': images}).map(lambda s: {'a': {'b': s['x']}}).batch(4, remainder='pad')",
+        "fl.arrays({'x': images}).batch(3, collate=list)",
+        "fl.arrays({'x': images}).batch(3, collate=lambda _: [images, np.arange(3)])",
     ],
 )
 def test_images_of_any_layout_are_drawn_in_their_own_colours(preview, expression):
@@ -68,6 +70,21 @@ def test_text_comes_as_rows_that_cannot_command_the_terminal(preview, tmp_path):
     assert colours is None
 
 
+def test_labels_that_the_font_lacks_are_told_apart(preview, tmp_path):
+    sheets = set()
+    for label in ("猫", "犬", "\x1b[2J", "w" * 9999):
+        preview(f"fl.source([{{'x': images[0], 'label': {label!r}}}])")
+        sheets.add((tmp_path / "out.png").read_bytes())
+    assert len(sheets) == 4
+
+
+def test_a_step_past_the_end_is_told_from_a_pipeline_with_none(preview):
+    with pytest.raises(fl.FeedlineError, match="An epoch has 2 steps"):
+        preview("fl.arrays({'x': images}).batch(2)", step=2)
+    with pytest.raises(fl.FeedlineError, match=r"gives nothing\. Check its take"):
+        preview("fl.arrays({'x': images}).take(0).batch(2)")
+
+
 def test_bytes_are_read_as_text_and_tokens_are_not(preview):
     text = "np.frombuffer(b'plain words here', 'u1')[None]"
     output, _ = preview(f"fl.arrays({{'a': {text}, 'b': np.arange(40, 80)[None]}}).batch(1)")
@@ -93,3 +110,11 @@ def test_the_command_writes_its_picture_in_the_working_folder(tmp_path):
     command = python("-m", "feedline", "preview", "train.py:data", cwd=tmp_path)
     assert "Drew 3 of them in preview.png" in command.communicate()[0]
     assert command.returncode == 0 and (tmp_path / "preview.png").exists()
+
+
+def test_a_warning_cannot_command_the_terminal(tmp_path):
+    (tmp_path / "a.txt").write_text("one\n")
+    (tmp_path / "\x1b[2J.txt").write_text("")
+    (tmp_path / "train.py").write_text(f"{PRELUDE}\ndata = fl.text_lines('*.txt')")
+    output = python("-m", "feedline", "preview", "train.py:data", cwd=tmp_path).communicate()[0]
+    assert "no samples in" in output and "\\x1b[2J.txt" in output and "\x1b" not in output

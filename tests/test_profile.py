@@ -1,6 +1,7 @@
 """`loader.stats()` and `feedline profile`, on pipelines with one planted cause."""
 
 import io
+import itertools
 import json
 import re
 import time
@@ -11,8 +12,7 @@ from PIL import Image
 
 import feedline as fl
 from feedline.loader import statistics
-from feedline.tools.profile import run_profile
-from support import numbers, write_tar
+from support import number_files, numbers, python, read_numbers, wait_until, write_tar
 
 
 def dawdle(sample):
@@ -44,6 +44,32 @@ def test_stats_name_a_slow_trainer():
     assert (stats["enough_workers"], stats["queues"]["ready"] > 0) == (1, True)
 
 
+def test_batches_that_are_made_ahead_do_not_count_as_work_of_the_steps_so_far():
+    with fl.Loader(numbers(99).map(dawdle).batch(1), workers=1) as loader:
+        batches = iter(loader)
+        next(batches), next(batches)
+        before = loader.stats()
+        wait_until(lambda: not loader.stats()["queues"]["requested"])
+        after = loader.stats()
+    assert after["queues"]["ready"] >= 2
+    assert after["bytes"] < 2 * 80_000
+    assert after["worker_seconds"] == pytest.approx(before["worker_seconds"], abs=0.01)
+
+
+def slow_reader(file):
+    return map(dawdle, read_numbers(file))
+
+
+def test_stats_name_a_slow_reader_and_workers_that_one_file_cannot_keep_busy(tmp_path):
+    data = fl.files(number_files(tmp_path, [400]), slow_reader, stream=fl.Streaming(block_size=2))
+    with fl.Loader(data.batch(2), workers=3) as loader:
+        batches = iter(loader)
+        wait_until(lambda: next(batches) and loader.stats()["workers"] == 3)
+        list(itertools.islice(batches, 20))
+        verdict = loader.stats()["verdict"]
+    assert "your code (the reader slow_reader" in verdict and "too few open files" in verdict
+
+
 def test_stats_name_slow_decoding():
     noise = np.random.default_rng(0).integers(0, 256, (900, 900, 3), np.uint8)
     Image.fromarray(noise).save(file := io.BytesIO(), "JPEG")
@@ -54,7 +80,7 @@ def test_stats_name_slow_decoding():
 def test_stats_name_slow_storage(tmp_path, proxied):
     url, proxy = proxied("http", write_tar(tmp_path / "s.tar", {"a.cls": b"1", "b.cls": b"2"}))
     proxy.delay = 0.05
-    assert "reading from storage" in stats_after(fl.webdataset(url), 10, workers=1)["verdict"]
+    assert "storage (reading files)" in stats_after(fl.webdataset(url), 10, workers=1)["verdict"]
 
 
 def test_stats_name_work_in_the_trainers_thread():
@@ -72,19 +98,51 @@ def test_a_starved_loader_says_so_once(step_seconds, warnings, monkeypatch, capl
     assert caplog.text.count("waits for data") == warnings
 
 
-def test_profile_ends_with_its_verdict_and_writes_a_trace(tmp_path, capsys):
+@pytest.fixture
+def profile(tmp_path):
+    """Runs the command, and gives its exit code and its lines."""
     (tmp_path / "job.py").write_text(
         "import time, feedline as fl\n"
-        "def slow(n): return time.sleep(0.05) or n\n"
-        "data = fl.source(range(14)).map(slow).batch(2)"
+        "def slow(n): return time.sleep(0.1) or n\n"
+        "data = fl.source(range(6)).map(slow).batch(2)\n"
+        "empty = data.take(0)"
     )
-    run_profile(f"{tmp_path}/job.py:data", 20, 1, None, 0.04, str(tmp_path / "trace.json"), 0)
-    lines = capsys.readouterr().out.splitlines()
-    assert lines[1].startswith("the map function slow")
-    assert re.fullmatch(
-        r"The trainer waits.*function slow\); [2-4] workers would be enough.", lines[-1]
-    )
+
+    def run(*arguments):
+        command = python("-m", "feedline", "profile", *arguments, cwd=tmp_path)
+        lines = command.communicate()[0].splitlines()
+        return command.returncode, lines
+
+    return run
+
+
+def test_profile_ends_with_its_verdict_and_writes_a_trace(profile, tmp_path):
+    options = ["--workers", 1, "--step-seconds", 0.08, "--seconds", 1, "--trace", "trace.json"]
+    code, lines = profile("job.py:data", *options)
+    assert code == 0 and lines[1].startswith("the map function slow")
+    assert re.fullmatch(r"The trainer waits.*slow\); [2-4] workers would be enough.", lines[-1])
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    slow = [event for event in events if event["name"] == "the map function slow"]
-    assert len(slow) >= 24 and min(event["dur"] for event in slow) >= 100_000
-    assert sum(event["name"] == "waiting for data" for event in events) == 24
+    tracks = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+    spans = {name: [e for e in events if e["tid"] == n and "ts" in e] for n, name in tracks.items()}
+    trainer, worker = spans.pop("trainer"), *spans.values()
+    slow = [event["dur"] for event in worker if event["name"] == "the map function slow"]
+    assert len(trainer) >= 5 and len(slow) >= 9 and min(slow) >= 200_000
+    assert all(a["ts"] + a["dur"] <= b["ts"] + 1 for a, b in itertools.pairwise(worker))
+
+
+def test_profile_with_no_trainer_counts_workers_for_a_step_that_it_names(profile):
+    code, lines = profile("job.py:data", "--workers", 0, "--seconds", 0)
+    assert code == 0 and re.search(r"; [34] workers would be enough for steps of 0.1 s", lines[-1])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        (["job.py:empty", "--workers", 0], 1, "gives no batches"),
+        (["job.py:data", "--trace", "absent/trace.json"], 2, "a folder that exists"),
+        (["job.py:data", "--seconds", "inf"], 2, "--seconds inf is not allowed"),
+    ],
+)
+def test_profile_explains_mistakes(profile, arguments, code, message):
+    found, lines = profile(*arguments)
+    assert found == code and message in lines[-1]

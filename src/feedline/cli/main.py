@@ -1,5 +1,6 @@
 """Arguments in, exit codes out: 0 done, 1 failed, 2 misused."""
 
+import logging
 import os
 import sys
 from typing import Annotated
@@ -9,7 +10,7 @@ import typer
 from feedline.cli import broadcast, pipelines, service
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.settings import VERSION
-from feedline.tools.terminal import printable
+from feedline.tools.terminal import PrintableFormatter, printable
 
 app = typer.Typer(
     add_completion=False,
@@ -107,17 +108,20 @@ def cache(
 
 for command in (
     pipelines.preview,
+    pipelines.profile,
     service.dispatcher,
     service.worker,
     service.status,
     service.verify,
-    broadcast.serve,
-    broadcast.monitor,
 ):
     app.command()(command)
+app.command(cls=broadcast.AsInArgparse)(broadcast.serve)
+app.command()(broadcast.monitor)
 
 
 def main() -> None:
+    if logging.lastResort:  # It shows warnings, unless a user's file sets up a log of its own.
+        logging.lastResort.setFormatter(PrintableFormatter())
     try:
         app(prog_name="feedline")
     except FeedlineError as error:

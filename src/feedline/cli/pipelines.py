@@ -25,3 +25,30 @@ def preview(
     from feedline.tools.preview import run_preview
 
     run_preview(pipeline, output, count, step, epoch, seed, service)
+
+
+def profile(
+    pipeline: Pipeline,
+    step_seconds: Annotated[
+        float,
+        typer.Option(
+            min=0, metavar="SECONDS", help="What your trainer takes for a step, apart from data."
+        ),
+    ] = 0,
+    seconds: Annotated[
+        float, typer.Option("--seconds", min=0, metavar="SECONDS", help="How long to measure.")
+    ] = 5,
+    workers: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="Local processes. Default: one for each core."),
+    ] = None,
+    trace: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also write a trace that Perfetto opens.")
+    ] = None,
+    seed: Seed = 0,
+    service: Service = None,
+) -> None:
+    """Say where a pipeline's time goes, and how many workers would be enough."""
+    from feedline.tools.profile import run_profile
+
+    run_profile(pipeline, step_seconds, seconds, workers, trace, seed, service)

@@ -14,8 +14,8 @@ _STARVED = 0.2
 _STARVED_SECONDS = 30.0
 _IDLE = 0.5
 
-_ADVICE: dict[Kind, str] = {
-    "storage": "reading from storage",
+_CAUSES: dict[Kind, str] = {
+    "storage": "storage ({})",
     "decoding": "decoding ({})",
     "function": "your code ({})",
     "batching": "putting batches together ({})",
@@ -64,54 +64,66 @@ class Statistics:
                 log.warning("%s See loader.stats(), or `feedline profile`.", report["verdict"])
 
     def totals(self) -> Totals:
-        work = self._tally.totals()
-        counts = (work["waited"], work["computed"], work["size"], self._tally.stages())
-        return Totals(self._steps, self._last, self._waited, *counts)
+        blocked = self._tally.totals()["waited"]
+        return Totals(self._steps, self._last, self._waited, blocked, *self._tally.used())
 
-    def report(self, start: Totals | None = None) -> dict[str, Any]:
+    def report(self, start: Totals | None = None, step_seconds: float = 0.0) -> dict[str, Any]:
+        """Workers are counted for a trainer that takes `step_seconds` more for each step."""
         now = self.totals()
         totals, workers = now.since(start or self._first or now), self._tally.workers
-        # How long the trainer would have taken if workers had never held it up.
-        unhindered = totals.seconds - min(totals.blocked, totals.waited)
-        enough = max(1, math.ceil(totals.computed / unhindered)) if unhindered > 0 else None
         return {
             "steps": self._steps,
             "start_up_seconds": self._start_up,
             "seconds": totals.seconds,
             "waited_seconds": totals.waited,
             "waited_share": totals.waited / totals.seconds if totals.seconds else 0.0,
-            "worker_seconds": totals.computed,
+            "worker_seconds": max(0.0, totals.computed),
             "stage_seconds": {name: seconds for (_, name), seconds in totals.stages.most_common()},
-            "bytes": totals.size,
+            "bytes": max(0, totals.size),
             "queues": self._tally.queues(),
             "workers": workers,
             "lost_workers": self._tally.lost,
-            "enough_workers": enough,
-            "verdict": _verdict(totals, workers, enough),
+            "enough_workers": _enough(totals, step_seconds) if totals.steps else None,
+            "verdict": _verdict(totals, workers, step_seconds),
         }
 
 
-def _verdict(totals: Totals, workers: int, enough: int | None) -> str:
-    if not totals.seconds or enough is None:
+def _enough(totals: Totals, step_seconds: float = 0.0) -> int:
+    # How long the trainer would have taken if workers had never held it up.
+    unhindered = totals.seconds - min(totals.blocked, totals.waited) + totals.steps * step_seconds
+    return max(1, math.ceil(totals.computed / unhindered)) if unhindered > 0 else 1
+
+
+def _verdict(totals: Totals, workers: int, step_seconds: float) -> str:
+    if not totals.steps:
         return "It takes two batches to tell where the time goes."
-    share = totals.waited / totals.seconds
+    share, enough = totals.waited / totals.seconds, _enough(totals, step_seconds)
     waits = f"waits for data {share:.0%} of the time"
-    would_do = f"{enough} worker{'s' * (enough > 1)} would be enough"
+    would_do = f"{enough:,} worker{'s' * (enough > 1)} would be enough"
+    would_do += f" for steps of {step_seconds:g} s" if step_seconds else ""
     if share < _FED:
         return f"The trainer is the limit: it {waits}, and {would_do}."
     if totals.blocked < totals.waited / 2:
         return (
-            f"The trainer {waits}, mostly for work in its own thread (gathering, collate or "
-            "conversion), which more workers would not help."
+            f"The trainer {waits}, mostly for work in its own thread (conversion, or in a stream "
+            "or shared job all from batch on), which more workers would not help."
         )
-    if totals.computed < _IDLE * workers * totals.blocked or not totals.stages:
+    if workers >= _enough(totals) or totals.computed < _IDLE * workers * totals.blocked:
         return (
-            f"The trainer {waits}, yet its {workers} workers are mostly idle, so look at the "
-            "network, or at a stream's open_files."
+            f"The trainer {waits}, yet its workers, whose main work is {_cause(totals.stages)}, "
+            "have time to spare, so more would not help: look for a stream with too few open "
+            "files, a slow network, a few very slow samples, or tiny batches."
         )
+    return f"The trainer {waits}, mostly for {_cause(totals.stages)}; {would_do}."
+
+
+def _cause(stages: Counter[tuple[Kind, str]]) -> str:
+    """The kind of work that takes longest, with the name of its slowest stage."""
+    if not stages:  # The steps so far came from blocks that were made before them.
+        return "work that is still under way"
     kinds: Counter[Kind] = Counter()
-    for (kind, _), seconds in totals.stages.items():
+    for (kind, _), seconds in stages.items():
         kinds[kind] += seconds
     ((slowest, _),) = kinds.most_common(1)
-    name = next(name for (kind, name), _ in totals.stages.most_common() if kind == slowest)
-    return f"The trainer {waits}, mostly for {_ADVICE[slowest].format(name)}; {would_do}."
+    name = next(name for (kind, name), _ in stages.most_common() if kind == slowest)
+    return _CAUSES[slowest].format(name)

@@ -16,6 +16,7 @@ import numpy as np
 from feedline.core.buffers import Array
 from feedline.core.errors import whole_number
 from feedline.core.nested import Columns
+from feedline.core.timing import Kind
 from feedline.order.keys import Words, derive, root_key
 from feedline.pipeline.request import Part
 
@@ -122,6 +123,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def parse(self, records: Any) -> Columns:
         """New samples for any slice of such records, which are left as they are."""
+
+    def purpose(self) -> tuple[Kind, str]:
+        """What the time in `records` counts as, and under which name."""
+        return "storage", "reading files"
 
     def describe(self, part: Part, index: int, record: Any) -> str:
         """Name a sample so that a person can find it."""

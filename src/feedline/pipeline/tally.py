@@ -23,6 +23,7 @@ class Tally:
     def __init__(self) -> None:
         self.trace: list[Traced] | None = None  # Given a list, it notes every span there.
         self._stages: dict[tuple[Kind, str], float] = {}
+        self._traced_until: dict[str, float] = {}
         self._tasks: weakref.WeakSet[Task] = weakref.WeakSet()
         self.workers = self.lost = self._answers = self._size = 0
         self._computed, self._began = 0.0, time.monotonic()
@@ -40,15 +41,24 @@ class Tally:
         for kind, name, _, seconds in answer.spans:
             self._stages[kind, name] = self._stages.get((kind, name), 0.0) + seconds
         if self.trace is not None:
-            # Hosts' clocks differ, so a request is drawn as ending when its answer came.
-            began = time.perf_counter() - answer.seconds
+            # Hosts' clocks differ, so a request is drawn as ending when its answer came, but
+            # not over the one before, whose answer may have been slower to travel.
+            began = max(time.perf_counter() - answer.seconds, self._traced_until.get(worker, 0.0))
+            self._traced_until[worker] = began + answer.seconds
             self.trace += (
                 Traced(worker, name, began + start, began + start + seconds)
                 for _, name, start, seconds in answer.spans
             )
 
-    def stages(self) -> Counter[tuple[Kind, str]]:
-        return Counter(self._stages.copy())
+    def used(self) -> tuple[float, int, Counter[tuple[Kind, str]]]:
+        """Seconds, bytes and stages, less what is ready: that is the work of steps to come."""
+        computed, size, stages = self._computed, self._size, Counter(self._stages.copy())
+        for task in self._tasks.copy():
+            if isinstance(answer := task.outcome, Answer):
+                computed, size = computed - answer.seconds, size - answer.size
+                for kind, name, _, seconds in answer.spans:
+                    stages[kind, name] -= seconds  # type: ignore[assignment]
+        return computed, size, stages
 
     def queues(self) -> dict[str, int]:
         """Planners let go of a task when they have used it, so those that are left are queued."""

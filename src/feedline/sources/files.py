@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline.core import nested
 from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.timing import Kind
 from feedline.order.keys import derive
 from feedline.pipeline import seeding
 from feedline.pipeline.dataset import Dataset
@@ -58,6 +59,9 @@ class _Files(Source):
 
     def parse(self, records: list[Any]) -> list[Any]:
         return [nested.detached(record) for record in records]
+
+    def purpose(self) -> tuple[Kind, str]:
+        return "function", f"the reader {seeding.function_name(self.reader)}, with its reads"
 
     def describe(self, part: Part, index: int, record: Any) -> str:
         return f"sample {index} of {shown(part.path)}"

@@ -1,12 +1,14 @@
 """`feedline profile`: runs a pipeline for a stand-in trainer, and says where the time goes."""
 
-import itertools
 import json
+import math
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.machine import rank_cores
 from feedline.core.progress import with_progress
 from feedline.core.settings import size_text
 from feedline.loader.loader import Loader
@@ -14,69 +16,113 @@ from feedline.pipeline.tally import Traced
 from feedline.tools.pipelines import load_pipeline
 from feedline.tools.terminal import counted, say, say_columns
 
-_WARM_UP = 0.2  # Of the steps. Workers start, import and fill their queues in these.
+_WARM_UP = 0.25  # Of the time to measure. Workers import and fill their queues in it.
+_JOINING_SECONDS = 30.0
+_LEAST_STEPS = 4
+_TYPICAL_STEP_SECONDS = 0.1  # For a trainer that takes no time, no number of workers is enough.
+_TRACED_SECONDS = 1e-4  # Lone samples come by the million, and most with no wait to speak of.
 
 
 def run_profile(
     pipeline: str,
-    steps: int,
-    workers: int | None,
-    service: str | None,
     step_seconds: float,
+    seconds: float,
+    workers: int | None,
     trace: str | None,
     seed: int,
+    service: str | None,
 ) -> None:
-    if trace and not Path(trace).parent.is_dir():
-        raise UsageError(f"Cannot write {trace}: its folder does not exist. Check the path.")
-    data, warm_up = load_pipeline(pipeline), max(1, int(steps * _WARM_UP))
-    options: dict[str, Any] = {"workers": workers, "service": service, "rank": 0, "world_size": 1}
-    with Loader(data, seed=seed, **options) as loader:
-        statistics, traced = loader._statistics, list[Traced]()
-        loader._runner.tally.trace = traced if trace else None
-        epochs = itertools.takewhile(bool, (_begun(loader) for _ in itertools.count()))
-        batches, start = itertools.chain.from_iterable(epochs), None
-        for step in with_progress(range(warm_up + steps), warm_up + steps, "Profiling"):
-            asked_at = time.perf_counter()
-            if next(batches, loader) is loader:
-                raise FeedlineError(
-                    f"{pipeline} gives no batches. Check its take, skip and filter."
-                )
-            traced.append(Traced("trainer", "waiting for data", asked_at, time.perf_counter()))
-            start = statistics.totals() if step + 1 == warm_up else start
-            time.sleep(step_seconds)
-        report = statistics.report(start)
-    _show(report, steps, step_seconds)
-    if trace:
+    _check_options(step_seconds, seconds, workers, trace, service)
+    data, traced = load_pipeline(pipeline), list[Traced]() if trace else None
+    with Loader(data, seed=seed, workers=workers, service=service, rank=0, world_size=1) as loader:
+        statistics, loader._runner.tally.trace = loader._statistics, traced
+        steps = _training(loader, step_seconds, traced)
+        _warm_up(loader, steps, _WARM_UP * seconds)
+        start = statistics.totals()
+        count = _go_on(steps, seconds, "Profiling")
+        report = statistics.report(start, 0 if step_seconds else _TYPICAL_STEP_SECONDS)
+    _show(report, count)
+    if trace and traced:
         _write_trace(trace, traced)
+    if not step_seconds:
+        say("This trainer took no time for a step. Pass --step-seconds with what yours takes.")
+    if not service and max(report["workers"], report["enough_workers"]) > rank_cores():
+        say(
+            f"This host has {counted(rank_cores(), 'core')}. More workers than that help only "
+            "with waits, unless a service puts them on other machines."
+        )
     say(report["verdict"], bold=True)
 
 
-def _begun(loader: Loader) -> Any:
-    """An epoch's batches, or None if it has none."""
-    batches = iter(loader)
-    first = list(itertools.islice(batches, 1))
-    return itertools.chain(first, batches) if first else None
+def _check_options(
+    step_seconds: float, seconds: float, workers: int | None, trace: str | None, service: str | None
+) -> None:
+    for name, value in ("--step-seconds", step_seconds), ("--seconds", seconds):
+        if not math.isfinite(value):
+            raise UsageError(f"{name} {value} is not allowed. Pass a number of seconds.")
+    if service and workers is not None:
+        raise UsageError("A service brings its own workers. Pass --service or --workers, not both.")
+    if trace and (Path(trace).is_dir() or not Path(trace).parent.is_dir()):
+        raise UsageError(f"Cannot write --trace {trace}. Name a file in a folder that exists.")
 
 
-def _show(report: dict[str, Any], steps: int, step_seconds: float) -> None:
+def _training(loader: Loader, step_seconds: float, traced: list[Traced] | None) -> Iterator[None]:
+    """Each item is a step, through as many epochs as it takes."""
+    while True:
+        asked_at, got_at = time.perf_counter(), None
+        for _ in loader:
+            got_at = time.perf_counter()
+            if traced is not None and got_at - asked_at > _TRACED_SECONDS:
+                traced.append(Traced("trainer", "waiting for data", asked_at, got_at))
+            if step_seconds:
+                time.sleep(step_seconds)
+            yield
+            asked_at = time.perf_counter()
+        if got_at is None:
+            raise FeedlineError(
+                "The pipeline gives no batches. Check its take, skip, filter and remainder."
+            )
+
+
+def _warm_up(loader: Loader, steps: Iterator[None], seconds: float) -> None:
+    next(steps)
+    runner, deadline = loader._runner, time.perf_counter() + _JOINING_SECONDS
+    expected = runner.workers(loader._resolved_ranks()).count()
+    while 0 < runner.tally.workers < expected and time.perf_counter() < deadline:
+        next(steps)
+    _go_on(steps, seconds, "Warming up")
+
+
+def _go_on(steps: Iterator[None], seconds: float, title: str) -> int:
+    """Take steps for so long, and at least a few. Returns how many."""
+    start, count = time.perf_counter(), 0
+    for percent in with_progress(range(1, 101), 100, title):
+        until, least = start + seconds * percent / 100, _LEAST_STEPS * percent / 100
+        while count < least or time.perf_counter() < until:
+            next(steps)
+            count += 1
+    return count
+
+
+def _show(report: dict[str, Any], steps: int) -> None:
     stages, work = report["stage_seconds"], report["worker_seconds"]
-    rows = [*stages.items(), ("other", max(0, work - sum(stages.values())))]
-    table = [[name, f"{1000 * s / steps:8.2f}", f"{s / (work or 1):5.0%}"] for name, s in rows]
-    say_columns([["Stage", " ms/step", "Share"], *table])
+    rows = [*stages.items(), ("other", max(0, work - sum(stages.values()))), ("In all", work)]
+    unit, scale = ("ms", 1e3 / steps) if work / steps > 1e-3 else ("us", 1e6 / steps)
+    table = [[name, f"{s * scale:9,.2f}", f"{s / (work or 1):5.0%}"] for name, s in rows]
+    say_columns([["Workers' time", f"  {unit}/step", "Share"], *table])
     say()
-    seconds, queues = report["seconds"], report["queues"]
+    rate, queues = steps / report["seconds"], report["queues"]
+    size = report["bytes"] / steps
     say_columns(
         [
             ["Start-up", f"{report['start_up_seconds']:.2f} s"],
-            ["Rate", f"{steps / seconds:,.1f} steps/s with {counted(report['workers'], 'worker')}"],
-            ["Moved", f"{size_text(report['bytes'] / steps)} a step"],
-            ["Queues", f"{queues['requested']} requests out, {queues['ready']} answers ready"],
-            ["Trainer waited", f"{report['waited_share']:.0%} of the time"],
+            ["Rate", f"{rate:,.1f} steps/s with {counted(report['workers'], 'worker')}"],
+            ["Moved", f"{size_text(size)} a step, {size_text(size * rate)}/s"],
+            ["Queues", f"{queues['requested']} requested, {queues['ready']} ready"],
+            ["Trainer waited", f"{report['waited_share']:.0%} of {report['seconds']:.1f} s"],
         ]
     )
     say()
-    if not step_seconds:
-        say("This trainer took no time for a step. To size the workers, pass --step-seconds.")
 
 
 def _write_trace(path: str, traced: list[Traced]) -> None:

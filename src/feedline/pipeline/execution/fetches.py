@@ -90,6 +90,7 @@ class PulledRecords:
             ).item()
         self._part, self._read = part, functools.partial(readers.read, source, pull, key)
         self._records: list[Any] | None = None
+        self._purpose = source.purpose()
         if store is None:
             size, self.checksum = self._outline()
         else:
@@ -117,5 +118,5 @@ class PulledRecords:
     def _outline(self) -> tuple[int, int]:
         start = perf_counter()
         self._records, checksum = self._read()
-        timing.record("storage", "reading files", start)
+        timing.record(*self._purpose, start)
         return len(self._records), checksum

@@ -24,7 +24,6 @@ class Here(Workers):
 
     def __init__(self, pipeline: Pipeline, tally: Tally | None = None) -> None:
         self._tally = tally or Tally()
-        self._tally.workers = 1
         self._executor = Executor(pipeline)
         self._waiting: deque[weakref.ref[Task]] = deque()
 
