@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/image/*.[ch] src/feedline/image/*/*.[ch])
 
-.PHONY: demo test servers lint bench bench-service bench-storage soak
+.PHONY: demo test servers lint bench bench-service bench-storage bench-tools soak
 
 demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
@@ -34,6 +34,10 @@ bench-service: $(VENV)/.installed
 
 bench-storage: $(VENV)/.installed
 	$(BIN)/python benchmarks/storage.py $(if $(DATA),--images "$(DATA)") $(ARGS)
+
+bench-tools: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/broadcast.py $(if $(DATA),--images "$(DATA)")
+	$(BIN)/python benchmarks/profiling.py $(if $(DATA),--images "$(DATA)")
 
 soak: $(VENV)/.installed
 	$(BIN)/python benchmarks/soak.py $(ARGS)
