@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/image/*.[ch] src/feedline/image/*/*.[ch])
+BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
 .PHONY: demo test servers lint bench bench-service bench-storage bench-tools soak
 

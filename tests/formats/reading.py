@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import feedline as fl
+from feedline.core import nested
 from feedline.storage.compression import unpacked
 
 if sys.version_info >= (3, 14):
@@ -63,7 +64,11 @@ def records(form, data):
 
 
 def samples(form, data):
-    return form.parse(records(form, data))
+    return parsed(form, records(form, data))
+
+
+def parsed(form, found):
+    return nested.rows(form.parse(found), len(found)) if found else []
 
 
 def digest(form, data, opener=io.BytesIO):

@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from feedline.core.errors import SampleError
-from feedline.formats.protobuf import int64s
 from feedline.formats.tfrecord import TFRecords
 from formats import wire
-from formats.reading import assert_refused, digest, records, samples
+from formats.reading import assert_refused, digest, parsed, records, samples
 from formats.wire import example, floats, framed, ints, sequences, strings
 from support import frozen, run
 
@@ -38,7 +37,7 @@ def assert_agrees(record, theirs):
         with pytest.raises(SampleError, match=r"not an Example.*parse=False"):
             TFRecords().parse([record])
     else:
-        (ours,) = TFRecords(ragged=frozenset(theirs)).parse([record])
+        (ours,) = parsed(TFRecords(ragged=frozenset(theirs)), [record])
         assert frozen(ours) == frozen({name: as_ours(theirs[name]) for name in sorted(theirs)})
 
 
@@ -77,8 +76,9 @@ def test_known_frames():
 
 @given(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(0, 300)), st.integers(1, 40))
 def test_varints_in_short_and_long_lists(numbers, times):
-    found = int64s(b"".join(map(wire.varint, numbers)) * times)
-    assert frozen(found) == frozen(np.array(numbers * times, np.int64))
+    record = example(a=wire.sized(3, wire.sized(1, b"".join(map(wire.varint, numbers)) * times)))
+    (found,) = parsed(TFRecords(ragged=frozenset("a")), [wire.record(record)])
+    assert frozen(found["a"]) == frozen(np.array(numbers * times, np.int64))
 
 
 def test_any_bytes_give_a_sample_or_a_bad_sample():
@@ -89,9 +89,33 @@ def test_any_bytes_give_a_sample_or_a_bad_sample():
         for _ in range(rng.randint(1, 3)):
             data[rng.randrange(-60, 30)] = rng.randrange(256)
         try:
-            TFRecords().parse([(0, bytes(data), wire.checked(bytes(data))[-4:])])
+            TFRecords().parse([wire.record(bytes(data))])
         except SampleError as error:
             assert "parse=False" in str(error)
+
+
+def test_a_sample_is_the_same_whatever_is_parsed_beside_it():
+    rng = random.Random(0)
+
+    def feature(kind, count):
+        numbers = [rng.randint(-9, 99) * 99 ** rng.randrange(9) for _ in range(count)]
+        return [b"", strings(*(b"%d" % n for n in numbers)), floats(*numbers), ints(*numbers)][kind]
+
+    for _ in range(400):
+        kinds, counts, lengths = (rng.sample(range(4), rng.choice([1, 1, 2])) for _ in range(3))
+        rarely = rng.choice([0, 0.3])
+
+        def one(kinds=kinds, counts=counts):
+            return feature(rng.choice(kinds), rng.choice(counts))
+
+        block = [
+            example(**{key: one() for key in rng.sample("ab", 2) if rng.random() >= rarely})
+            + sequences(s=[one() for _ in range(rng.choice(lengths))])
+            for _ in range(rng.randint(2, 5))
+        ]
+        form = TFRecords(ragged=frozenset(rng.sample("abs", 1)))
+        alone = [parsed(form, [wire.record(data)])[0] for data in block]
+        assert frozen(parsed(form, list(map(wire.record, block)))) == frozen(alone)
 
 
 def test_values_batch_with_their_stored_types(read):
@@ -143,12 +167,14 @@ def test_fields_pick_and_rename_and_the_rest_is_not_decoded(read):
     [
         (example(b=ints(1), c=b""), ["a"], r"no feature 'a': the record has \['b', 'c'\]"),
         (example(a=ints(1)) + sequences(a=[]), None, "'a' names both"),
+        (example(a=b"\xff"), None, "not an Example.*ends inside a number"),
+        (wire.UNUSUAL["a key of Latin-1"], None, "not an Example.*a key is not UTF-8"),
         (b"\x09" + bytes(8), None, "not an Example.*only other fields.*parse=False"),
     ],
 )
 def test_a_bad_record_is_named(read, record, fields, message):
     with pytest.raises(fl.FeedlineError, match=f"record 1 at byte 30 of .*{message}"):
-        read(example(a=ints(1)), record, fields=fields)
+        read(example(a=ints(1)), record, example(a=ints(2)), fields=fields, batch=3)
 
 
 def test_no_flipped_bit_goes_unseen():

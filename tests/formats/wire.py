@@ -52,6 +52,11 @@ def framed(*records):
     return b"".join(checked(struct.pack("<Q", len(r))) + checked(r) for r in records)
 
 
+def record(data):
+    """As a file's reader gives it."""
+    return 0, data, checked(data)[-4:]
+
+
 _UNKNOWN = (
     b"\x20\x81\x01" + b"\x29" + bytes(8) + sized(600, b"\x0a") + b"\x3d1234" + b"\x43\x0a\x00\x44"
 )
@@ -73,6 +78,7 @@ UNUSUAL = {
     "cut": example(a=ints(1, 2, 3))[:-1],
     "cut varint": example(a=sized(3, sized(1, b"\1\x80"))),
     "long varint": example(a=sized(3, sized(1, b"\xff" * 200 + b"\1"))),
+    "a number in two lists": example(a=sized(3, sized(1, b"\x80"), sized(1, b"\1"))),
     "cut float": example(a=sized(2, sized(1, b"12345"))),
     "a key of Latin-1": sized(1, sized(1, sized(1, b"\xe9"))),
     "a picture": b"\xff\xd8\xff\xe0\0\x10JFIF\0",

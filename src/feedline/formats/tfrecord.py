@@ -6,7 +6,7 @@ A bad length loses the place in the file, so it is fatal. Bad data spoils one sa
 import array
 import hashlib
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -14,10 +14,10 @@ import numpy as np
 from google_crc32c import value as crc32c
 
 from feedline.core.errors import FeedlineError, SampleError
-from feedline.core.nested import Columns, each_row
+from feedline.core.nested import Columns
 from feedline.formats.base import Format, index_table
 from feedline.formats.cursor import Cursor
-from feedline.formats.example import parse_example
+from feedline.formats.example import parse_examples
 from feedline.formats.refusals import cut_short, misfit, recognise, wrong_kind
 from feedline.storage.compression import detect
 from feedline.storage.tables import Table
@@ -88,27 +88,30 @@ class TFRecords(Format):
             yield offset, cursor.read(size), _read_checksum(cursor, offset, path)
 
     def parse(self, records: Sequence[Record]) -> Columns:
-        return each_row(self._sample, records)
+        _, data, checksums = zip(*records, strict=True)
+        if (bad := _masked_crcs(data) != np.frombuffer(b"".join(checksums), "<u4")).any():
+            raise SampleError(
+                "the record's data does not match its checksum. Copy or write the file again.",
+                int(bad.argmax()),
+            )
+        if self.raw:
+            return {"record": list(data)}
+        return parse_examples(data, self.selection, self.ragged)
 
     def describe(self, number: int, record: Record) -> str:
         return f"record {number} at byte {record[0]:,}"
-
-    def _sample(self, record: Record) -> dict[str, Any]:
-        _, data, checksum = record
-        if _masked_crc(data) != int.from_bytes(checksum, "little"):
-            raise SampleError(
-                "the record's data does not match its checksum. Copy or write the file again."
-            )
-        return {"record": data} if self.raw else parse_example(data, self.selection, self.ragged)
 
 
 def is_record(head: bytes) -> bool:
     return _length(head[: _HEADER.size]) is not None
 
 
-def _masked_crc(data: bytes) -> int:
-    crc: int = crc32c(data)
+def _masked(crc: Any) -> Any:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _masked_crcs(strings: Iterable[bytes]) -> Any:
+    return _masked(np.fromiter(map(crc32c, strings), np.uint32))
 
 
 def _length(header: bytes) -> int | None:
@@ -116,7 +119,7 @@ def _length(header: bytes) -> int | None:
     if len(header) < _HEADER.size:
         return None
     size, checksum = _HEADER.unpack(header)
-    return size if _masked_crc(header[:8]) == checksum else None
+    return size if _masked(crc32c(header[:8])) == checksum else None
 
 
 def _next_length(cursor: Cursor, path: str) -> int | None:
