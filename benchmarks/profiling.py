@@ -120,7 +120,7 @@ def bookkeeping_seconds(stages: int) -> float:
             for _ in range(stages):
                 timing.record("function", "the map function step", time.perf_counter())
         tally.follow(Task(None))
-        tally.count(Answer(None, 0.0, 0, decoder.decode(msgspec.msgpack.encode(spans))), "")
+        tally.count([Answer(None, 0.0, 0, decoder.decode(msgspec.msgpack.encode(spans)))], "")
         with tally.waiting():
             statistics.took(time.perf_counter())
 

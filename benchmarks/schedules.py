@@ -35,7 +35,7 @@ from feedline.pipeline.workers import Task, Workers
 from feedline.service import remote
 from feedline.service.network import Address
 from feedline.service.reports import Directory, Offer
-from feedline.service.scheduler import Scheduler
+from feedline.service.scheduler import Reply, Scheduler
 from feedline.service.sharing import number_of, routing_key
 from harness import TESTS, alternating, chosen_parts, print_table, ratio, scratch_folder
 
@@ -87,7 +87,7 @@ class Instant(Workers):
         while (result := poll()) is None:
             worker, ticket, *_ = self._orders.popleft()
             self._scheduler.set_silent(worker, False)
-            self._scheduler.answered(worker, ticket, self._answer)
+            self._scheduler.answered(worker, Reply(ticket, [self._answer]))
             self._scheduler.has_finished(worker)
             self._orders += self._scheduler.assign(0)
         return result

@@ -15,8 +15,9 @@ from dataclasses import dataclass, field
 
 from feedline.pipeline.request import Answer
 from feedline.pipeline.workers import Affinity, Task, Workers
+from feedline.service.pace import WINDOW_PER_WORKER
 from feedline.service.peer import HEARTBEAT_SECONDS
-from feedline.service.scheduler import DEPTH, WINDOW_PER_WORKER, Scheduler
+from feedline.service.scheduler import DEPTH, Reply, Scheduler
 
 KINDS = ("indexed", "shared", "stream", "shared stream")
 FAULTS = ("kill", "lose_host", "cut_off", "freeze", "slow_down", "delay", "hang", "join", "drain")
@@ -234,7 +235,7 @@ class Simulation(Workers):
                 self._first_answers[ticket] = answer
                 for other in self._connected:
                     other.is_overtaken |= other.tickets.get(ticket, turn) < turn
-            self._scheduler.answered(process, ticket, answer)
+            self._scheduler.answered(process, Reply(ticket, [answer]))
         if self._scheduler.has_finished(process):
             assert process.said_leaving, "hung up on a worker that stays"
             assert not any(map(self._is_wanted, process.tickets)), "hung up before an answer"
@@ -251,7 +252,7 @@ class Simulation(Workers):
         self._assign()
 
     def _assign(self):
-        for process, ticket, request, _ in self._scheduler.assign(self.now):
+        for process, ticket, (request,), _ in self._scheduler.assign(self.now):
             assert process in self._connected, "work for a lost worker"
             assert not process.seems_silent, "work for a silent worker"
             assert not process.said_leaving, "work for a leaving worker"

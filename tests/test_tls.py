@@ -271,7 +271,7 @@ def test_a_changed_batch_is_refused_with_no_tag_over_it(use, tap, monkeypatch):
 def test_threads_send_while_one_receives_with_both_directions_full(use):
     def send(number):
         for size in sizes:
-            channel.send(Failed(number, ""), [np.full(size, number, np.uint8)])
+            channel.send(Failed(str(number)), [np.full(size, number, np.uint8)])
 
     sizes = [8_000_000, 0, 1, 2**14, 2**18 + 1] * 3
     use("shared")
@@ -283,8 +283,8 @@ def test_threads_send_while_one_receives_with_both_directions_full(use):
         sent, received = threads.map(send, range(3)), [[], [], []]
         for _ in range(3 * len(sizes)):
             message, (buffer,), _ = channel.receive()
-            assert (buffer == message.ticket).all()
-            received[message.ticket].append(buffer.size)
+            assert (buffer == int(message.message)).all()
+            received[int(message.message)].append(buffer.size)
         list(sent)
     assert received == [sizes] * 3
 

@@ -215,7 +215,7 @@ def test_a_workers_port_is_not_taken_for_a_dispatcher():
 
 def test_a_wish_reaches_the_server():
     def tell(channel):
-        channel.send(Failed(None, channel.seals.wish.decode()))
+        channel.send(Failed(channel.seals.wish.decode()))
 
     with (
         contextlib.closing(Server(Address(LOOPBACK, 0), Role.WORKER, b"token", tell)) as server,
@@ -272,10 +272,10 @@ def test_a_changed_cut_or_replayed_frame_is_refused():
     seal = Seal(b"key", True)
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        Channel(ours, Seals(seal, seal)).send(Failed(1, "text"), [np.arange(5, dtype=np.uint8)])
+        Channel(ours, Seals(seal, seal)).send(Failed("text"), [np.arange(5, dtype=np.uint8)])
         frame = theirs.recv(1000)
     ((message, (buffer,), _),) = deliver(frame)
-    assert (message, buffer.tolist()) == (Failed(1, "text"), [0, 1, 2, 3, 4])
+    assert (message, buffer.tolist()) == (Failed("text"), [0, 1, 2, 3, 4])
     for place in range(len(frame)):
         changed = frame[:place] + bytes([frame[place] ^ 0x81]) + frame[place + 1 :]
         for data in (changed, frame[:place]):

@@ -1,12 +1,12 @@
 """Memory for batches: pooled, so that its pages stay warm, and shared between processes."""
 
 import ctypes
-import functools
 import math
 import mmap
 import os
 import tempfile
 import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +19,8 @@ Allocate = Callable[[tuple[int, ...], DTypeLike], Array]
 
 # Smaller arrays get memory of their own, so that a trainer that keeps its labels pins no slot.
 POOLED_BYTES = 64 * 1024
-MAX_SLOTS = 32
-_IDLE_BORROWS = 4 * MAX_SLOTS
+MAX_SLOTS = 128  # A few bundles of arrays that are only just large.
+_IDLE_BORROWS = 2 * MAX_SLOTS
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -67,10 +67,13 @@ def free_pages(memory: Bytes) -> None:
 
 def lend(memory: Bytes, size: int, returned: Callable[[], object]) -> Bytes:
     """View the start of `memory`, and call `returned` when that view and all its views are gone."""
-    # NumPy points a view's `base` at the first array made from a foreign buffer: this one.
-    loan = np.frombuffer(memory.data, np.uint8, size)
-    weakref.finalize(loan, returned).atexit = False
+    weakref.finalize(loan := _view(memory, size), returned).atexit = False
     return loan
+
+
+def _view(memory: Bytes, size: int) -> Bytes:
+    # NumPy points a view's `base` at the first array made from a foreign buffer: this one.
+    return np.frombuffer(memory.data, np.uint8, size)
 
 
 def byte_size(shape: tuple[int, ...], dtype: DTypeLike) -> int:
@@ -78,7 +81,10 @@ def byte_size(shape: tuple[int, ...], dtype: DTypeLike) -> int:
 
 
 class SlotPool:
-    """Up to MAX_SLOTS numbered buffers, each reused once nothing refers to it."""
+    """Up to MAX_SLOTS numbered buffers, each reused once nothing refers to it.
+
+    One thread at a time may call it, while any thread may end a loan at any moment.
+    """
 
     def __init__(
         self,
@@ -87,31 +93,59 @@ class SlotPool:
     ) -> None:
         self._create, self._discard = create, discard  # create(slot, capacity)
         self._memory: dict[int, Bytes] = {}
-        self._lent: set[int] = set()
-        self._last_used: dict[int, int] = {}
+        self._loans: dict[int, weakref.ref[Bytes]] = {}
+        self._by_loan: dict[int, int] = {}  # Slots by the `id` of their loans.
+        self._ended: deque[tuple[int, int]] = deque()  # Each a slot, and the `id` of its loan.
+        # By capacity, the latest last: each slot, and the count of borrows when it came back.
+        self._free: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
+        self._unused = list(reversed(range(MAX_SLOTS)))
         self._borrows = 0
 
     def borrow(self, size: int) -> tuple[int, Bytes] | None:
         """A slot and `size` bytes of it, or None while all are in use."""
         self._borrows += 1
-        lent = self._lent.copy()  # Any thread may end a loan, at any moment.
-        for slot in self._memory.keys() - lent:
-            # The same few slots are always preferred, so those that a burst made fall idle.
-            if self._borrows - self._last_used[slot] > _IDLE_BORROWS:
-                self._discard(self._memory.pop(slot))
-        free = sorted((self._memory[slot].size, slot) for slot in self._memory.keys() - lent)
-        if fitting := [slot for capacity, slot in free if capacity >= size]:
-            slot = fitting[0]
-        elif unused := set(range(MAX_SLOTS)) - lent - self._memory.keys() or {s for _, s in free}:
-            slot = min(unused)
-            # Room to grow is free, since pages that are never touched are never allocated.
-            self._memory[slot] = self._create(slot, 1 << (size - 1).bit_length())
+        self._tidy()
+        # Room to grow is free, since pages that are never touched are never allocated.
+        capacity = 1 << (size - 1).bit_length()
+        if free := self._free[capacity] or self._free[2 * capacity]:
+            slot = free.pop()[0]
         else:
-            return None
-        self._lent.add(slot)
-        self._last_used[slot] = self._borrows
-        return slot, lend(self._memory[slot], size, functools.partial(self._lent.discard, slot))
+            if not self._unused and (others := next(filter(None, self._free.values()), None)):
+                self._drop(others.popleft()[0])
+            if not self._unused:
+                return None
+            self._memory[self._unused[-1]] = self._create(self._unused[-1], capacity)
+            slot = self._unused.pop()
+        loan = _view(self._memory[slot], size)
+        entry, ended = (slot, id(loan)), self._ended
+        self._loans[slot] = weakref.ref(loan, lambda _: ended.append(entry))
+        self._by_loan[id(loan)] = slot
+        return slot, loan
+
+    def filled_by(self, view: Bytes) -> int | None:
+        """The slot of the loan that a contiguous array covers, if there is one."""
+        slot = self._by_loan.get(id(view.base))
+        loan = None if slot is None else self._loans[slot]()
+        return slot if loan is not None and loan.size == view.size and loan is view.base else None
 
     def retire(self, slot: int) -> None:
         """Leave a slot's memory, as it is, to whoever still holds it."""
         del self._memory[slot]
+
+    def _tidy(self) -> None:
+        while self._ended:
+            slot, loan = self._ended.popleft()
+            if self._by_loan.get(loan) == slot:
+                del self._by_loan[loan]
+            if slot in self._memory:
+                self._free[self._memory[slot].size].append((slot, self._borrows))
+            else:
+                self._unused.append(slot)
+        # The latest slots are always preferred, so those that a burst made fall idle.
+        for free in self._free.values():
+            while free and self._borrows - free[0][1] > _IDLE_BORROWS:
+                self._drop(free.popleft()[0])
+
+    def _drop(self, slot: int) -> None:
+        self._discard(self._memory.pop(slot))
+        self._unused.append(slot)

@@ -4,7 +4,7 @@ import contextlib
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from feedline.core.timing import Kind
@@ -34,21 +34,26 @@ class Tally:
         self._tasks.add(task)
         return task
 
-    def count(self, answer: Answer, worker: str) -> None:
-        self._answers += 1
-        self._size += answer.size
-        self._computed += answer.seconds
-        for kind, name, _, seconds in answer.spans:
-            self._stages[kind, name] = self._stages.get((kind, name), 0.0) + seconds
-        if self.trace is not None:
-            # Hosts' clocks differ, so a request is drawn as ending when its answer came, but
-            # not over the one before, whose answer may have been slower to travel.
-            began = max(time.perf_counter() - answer.seconds, self._traced_until.get(worker, 0.0))
-            self._traced_until[worker] = began + answer.seconds
+    def count(self, answers: Sequence[Answer], worker: str) -> None:
+        """Answers that one worker made in a row, and that have just come."""
+        self._answers += len(answers)
+        for answer in answers:
+            self._size += answer.size
+            self._computed += answer.seconds
+            for kind, name, _, seconds in answer.spans:
+                self._stages[kind, name] = self._stages.get((kind, name), 0.0) + seconds
+        if self.trace is None:
+            return
+        # Hosts' clocks differ, so requests are drawn as ending when their answers came, but not
+        # over those before, whose answers may have been slower to travel.
+        began = time.perf_counter() - sum(answer.seconds for answer in answers)
+        began = max(began, self._traced_until.get(worker, 0.0))
+        for answer in answers:
             self.trace += (
                 Traced(worker, name, began + start, began + start + seconds)
                 for _, name, start, seconds in answer.spans
             )
+            self._traced_until[worker] = began = began + answer.seconds
 
     def used(self) -> tuple[float, int, Counter[tuple[Kind, str]]]:
         """Seconds, bytes and stages, less what is ready: that is the work of steps to come."""

@@ -6,7 +6,6 @@ that starts with a tag. Large arrays stay outside, and are named by their place 
 
 import collections
 import functools
-import itertools
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,6 +23,10 @@ class Encoded(NamedTuple):
     tree: bytes
     arrays: list[Array]
 
+    @property
+    def size(self) -> int:
+        return len(self.tree) + sum(array.nbytes for array in self.arrays)
+
 
 def encode(value: Any) -> Encoded:
     large: list[Array] = []
@@ -40,21 +43,21 @@ def _flatten(value: Any, large: list[Array]) -> Any:
             return ["array", value.dtype.str, value.shape, value.tobytes()]
         large.append(value)
         return ["large", value.dtype.str, value.shape, len(large) - 1]
+    if isinstance(value, dict):
+        return ["dict", *[_flatten(item, large) for pair in value.items() for item in pair]]
     if isinstance(value, np.generic):
         return ["scalar", value.dtype.str, value.tobytes()]
-    if isinstance(value, dict):
-        return ["dict", *(_flatten(item, large) for pair in value.items() for item in pair)]
+    if isinstance(value, str):  # File names may hold lone surrogates.
+        return value if value.isascii() else ["str", value.encode(errors="surrogatepass")]
+    if isinstance(value, int):
+        return value if value.bit_length() < 64 else ["int", hex(value)]
     if type(value) is list and _are_themselves(value):
         return ["same", value]
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         items = [_flatten(item, large) for item in value]
         if fields := getattr(value, "_fields", None):
             return ["named", type(value).__name__, fields, *items]
         return ["list" if isinstance(value, list) else "tuple", *items]
-    if isinstance(value, str) and not value.isascii():  # File names may hold lone surrogates.
-        return ["str", value.encode(errors="surrogatepass")]
-    if isinstance(value, int) and value.bit_length() > 63:
-        return ["int", hex(value)]
     return value
 
 
@@ -64,7 +67,7 @@ def _are_themselves(items: list[Any]) -> bool:
     if types == {int}:
         return bool(min(items) >= -(2**63) and max(items) < 2**63)
     if types == {str}:
-        return not any(map(_SURROGATE.search, itertools.filterfalse(str.isascii, items)))
+        return (text := "".join(items)).isascii() or not _SURROGATE.search(text)
     return types <= {bytes, float, bool, type(None)}
 
 
@@ -73,22 +76,22 @@ def _rebuild(node: Any, large: Sequence[Bytes]) -> Any:
         return node
     match node:
         case ["array", dtype, shape, data]:
-            return np.frombuffer(data, _numeric(dtype)).reshape(shape).copy()
+            return np.ndarray(shape, _numeric(dtype), data).copy()
+        case ["same", items]:
+            return items
         case ["large", dtype, shape, place]:
             return large[place].view(_numeric(dtype)).reshape(shape)
-        case ["scalar", dtype, data]:
-            return np.frombuffer(data, _numeric(dtype))[0]
         case ["dict", *items]:
             flat = [_rebuild(item, large) for item in items]
             return dict(zip(flat[::2], flat[1::2], strict=True))
+        case ["named", name, fields, *items]:
+            return _named_tuple(name, tuple(fields))(*[_rebuild(item, large) for item in items])
+        case ["scalar", dtype, data]:
+            return np.frombuffer(data, _numeric(dtype))[0]
         case ["list", *items]:
             return [_rebuild(item, large) for item in items]
-        case ["same", items]:
-            return items
         case ["tuple", *items]:
-            return tuple(_rebuild(item, large) for item in items)
-        case ["named", name, fields, *items]:
-            return _named_tuple(name, tuple(fields))(*(_rebuild(item, large) for item in items))
+            return tuple([_rebuild(item, large) for item in items])
         case ["str", data]:
             return data.decode(errors="surrogatepass")
         case ["int", digits]:
@@ -96,6 +99,7 @@ def _rebuild(node: Any, large: Sequence[Bytes]) -> Any:
     raise ValueError(f"unknown tag in {node[:1]}")
 
 
+@functools.lru_cache(maxsize=256)
 def _numeric(code: str) -> np.dtype[Any]:
     if (dtype := np.dtype(code)).kind not in NUMERIC_KINDS:
         raise ValueError(f"{code} is not a numeric type")

@@ -5,12 +5,11 @@ import threading
 import time
 from typing import Self
 
-from feedline.core.errors import FeedlineError, WorkersError
-from feedline.pipeline.request import Answer
+from feedline.core.errors import WorkersError
 from feedline.service.channel import Channel, hang_up
 from feedline.service.job import Job
 from feedline.service.messages import Alive, Busy, Failed, Leaving, Ready, Work
-from feedline.service.scheduler import Order
+from feedline.service.scheduler import Order, Reply
 from feedline.service.transport import Inbox
 from feedline.service.trust import RefusedError
 
@@ -66,8 +65,7 @@ class Link:
         """Never blocks."""
         self._outgoing.put(order)
 
-    def receive(self) -> tuple[int, Answer | FeedlineError] | Alive | Leaving:
-        """A ticket and its outcome, or a heartbeat."""
+    def receive(self) -> Reply | Alive | Leaving:
         reply = self._inbox.receive()
         self.heard_at = time.monotonic()
         return reply
@@ -75,9 +73,9 @@ class Link:
     def _send_all(self, job: Job) -> None:
         try:
             job.send(self._channel)
-            for _, ticket, request, is_suspect in iter(self._outgoing.get, None):
-                returns = self._inbox.returns()
-                self._channel.send(Work(ticket, request, returns, self._sample_timeout, is_suspect))
+            for _, ticket, requests, is_suspect in iter(self._outgoing.get, None):
+                returns, timeout = self._inbox.returns(), self._sample_timeout
+                self._channel.send(Work(ticket, requests, returns, timeout, is_suspect))
         except OSError:
             pass
         finally:

@@ -42,7 +42,7 @@ class Alive(Tagged, frozen=True):
 
 class Work(Tagged, frozen=True):
     ticket: int
-    request: Request
+    requests: list[Request]
     returns: list[tuple[int, bool]]  # Slots that the trainer is done with, and if each is reusable.
     timeout: float | None = None  # For each call on a sample.
     is_suspect: bool = False  # It has crashed workers, so it is to be run in spare processes.
@@ -54,11 +54,21 @@ class Slot(msgspec.Struct, frozen=True, array_like=True):
     is_new: bool  # If so, its descriptor comes with the message.
 
 
-class Done(Tagged, frozen=True):
-    ticket: int
+class Result(msgspec.Struct, frozen=True, array_like=True):
     seconds: float
     spans: list[Span]
     value: msgspec.Raw
+    arrays: int  # How many of the reply's large arrays are this one's.
+
+
+class Done(Tagged, frozen=True):
+    """See `scheduler.Reply`."""
+
+    ticket: int
+    first: int
+    is_last: bool
+    # For each request, a `Result` or an error's text. Many come as one more large array instead.
+    results: bytes | None
     slots: list[Slot | None]  # For each large array. None means the frame's next buffer.
 
 
@@ -69,7 +79,8 @@ class Note(Tagged, frozen=True):
 
 
 class Failed(Tagged, frozen=True):
-    ticket: int | None  # None if the job itself is refused.
+    """The job is refused."""
+
     message: str
 
 

@@ -15,6 +15,7 @@ from feedline.pipeline.request import Measure, Request, Trial
 from feedline.service.channel import Channel
 from feedline.service.job import Packed
 from feedline.service.messages import Ready, Work
+from feedline.service.scheduler import Reply
 from feedline.service.spawn import Spawner, how_it_ended
 from feedline.service.transport import Inbox
 
@@ -31,11 +32,10 @@ class _CrashError(Exception):
         self.ending, self.weight = ending, weight
 
 
-def answer_safely(job: Packed, work: Work) -> Any:
-    request = work.request
+def answer_safely(job: Packed, request: Request, timeout: float | None) -> Any:
     tolerant = getattr(request.read if isinstance(request, Measure) else request, "tolerant", True)
     doomed: dict[int, str] = {}
-    with contextlib.closing(_Spare(job, work)) as spare:
+    with contextlib.closing(_Spare(job, request, timeout)) as spare:
         for row in range(spare.count_rows()):
             try:
                 spare.ask(Trial(request, row))
@@ -53,19 +53,19 @@ def answer_safely(job: Packed, work: Work) -> Any:
 class _Spare:
     """A worker process of this worker's own, started anew after each crash."""
 
-    def __init__(self, job: Packed, work: Work) -> None:
-        self._job, self._work, self._spawner = job, work, Spawner()
+    def __init__(self, job: Packed, request: Request, timeout: float | None) -> None:
+        self._job, self._request, self._timeout, self._spawner = job, request, timeout, Spawner()
         self._running: contextlib.ExitStack | None = None
 
     def count_rows(self) -> int:
-        count: int = self.insist(Trial(self._work.request, -1))
+        count: int = self.insist(Trial(self._request, -1))
         return count
 
     def insist(self, trial: Trial) -> Any:
         value, ending = self.confirm(trial)
         if ending:
             raise FeedlineError(
-                f"Each fresh process that made {describe(self._work.request)} {ending}, and no "
+                f"Each fresh process that made {describe(self._request)} {ending}, and no "
                 "one sample is the cause. Look at the workers' output, the reader, collate and "
                 "the stages after batch, or try smaller batches."
             )
@@ -105,7 +105,7 @@ class _Spare:
                 while not isinstance(self._channel.receive().message, Ready):
                     pass
                 # A stream's block is read first, so that a sample is not blamed for its reader.
-                self._exchange(Trial(self._work.request, -1))
+                self._exchange(Trial(self._request, -1))
                 return
             except OSError:
                 ending = how_it_ended(self._process)
@@ -113,20 +113,20 @@ class _Spare:
             except _CrashError as crash:
                 ending = crash.ending
         raise FeedlineError(
-            f"Each fresh process that read {describe(self._work.request)} {ending}. Look at the "
+            f"Each fresh process that read {describe(self._request)} {ending}. Look at the "
             "workers' output, and at the file and its reader."
         )
 
     def _exchange(self, request: Request) -> Any:
         try:
-            self._channel.send(Work(0, request, [], self._work.timeout))
-            while not isinstance(reply := self._inbox.receive(), tuple):
+            self._channel.send(Work(0, [request], [], self._timeout))
+            while not isinstance(reply := self._inbox.receive(), Reply):
                 pass
         except OSError:
             ending = how_it_ended(self._process)
             is_outside = -(self._process.returncode or 0) in _OUTSIDE_SIGNALS
             self.close()
             raise _CrashError(ending, 0.5 if is_outside else 1) from None
-        if isinstance(reply[1], FeedlineError):
-            raise reply[1]
-        return reply[1].value
+        if isinstance(outcome := reply.outcomes[0], FeedlineError):
+            raise outcome
+        return outcome.value

@@ -2,16 +2,16 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable
 
 from feedline.core.errors import FeedlineError, trace_of
-from feedline.core.timing import Span
 from feedline.service import codec
 from feedline.service.channel import Channel, hang_up
 from feedline.service.messages import Alive, Failed, Leaving, Note
-from feedline.service.transport import Outbox
+from feedline.service.transport import Made, Outbox
 
 HEARTBEAT_SECONDS = 0.3
 
@@ -23,18 +23,29 @@ class Peer:
         self.channel, self.outbox, self.is_gone = channel, Outbox(channel), False
         self._sender = concurrent.futures.ThreadPoolExecutor(1, "feedline-send")
         self._is_behind: Callable[[], bool] = lambda: False
+        self._holding = threading.Lock()
+        self._held: list[Made | str] = []  # Outcomes of the order at hand, not yet sent.
+        self._ticket = self._first = 0
         threading.Thread(target=self._beat, args=(is_draining,), daemon=True).start()
 
-    def answer(
-        self, ticket: int, seconds: float, spans: list[Span], outcome: codec.Encoded | FeedlineError
-    ) -> None:
-        self._deliver(lambda: self._send(ticket, seconds, spans, outcome))
+    def answer(self, ticket: int, place: int, outcome: Made | FeedlineError, is_last: bool) -> None:
+        """A bundle's outcomes leave together: with its last, or else with the next heartbeat."""
+        with self._holding:
+            if not self._held:
+                self._ticket, self._first = ticket, place
+            self._held.append(_explain(outcome) if isinstance(outcome, FeedlineError) else outcome)
+            if is_last:
+                self._send_held(is_last=True)
+
+    def answer_at_once(self, ticket: int, known: codec.Encoded) -> None:
+        """For an order of one request, and from any thread."""
+        self._deliver(lambda: self.outbox.send(ticket, 0, True, [Made(0.0, [], known)]))
 
     def note(self, text: str) -> None:
         self._deliver(lambda: self.channel.send(Note(_sendable(text))))
 
     def refuse(self, error: FeedlineError) -> None:
-        self.channel.send(Failed(None, _explain(error)))
+        self.channel.send(Failed(_explain(error)))
 
     def close(self) -> None:
         self.is_gone = True
@@ -49,7 +60,7 @@ class Peer:
             except OSError:
                 hang_up(self.channel.socket)
 
-        if self.channel.is_local:  # The outbox's shared memory is for one thread.
+        if self.channel.is_local:
             guarded()
             return
         with contextlib.suppress(RuntimeError):  # It has been closed.
@@ -60,21 +71,18 @@ class Peer:
             # trainer that has stopped reading must not hold up the others that share it.
             concurrent.futures.wait([sending], 0 if was_behind else _SEND_PATIENCE_SECONDS)
 
-    def _send(
-        self, ticket: int, seconds: float, spans: list[Span], outcome: codec.Encoded | FeedlineError
-    ) -> None:
-        try:
-            if isinstance(outcome, FeedlineError):
-                raise outcome
-            self.outbox.send(ticket, seconds, spans, outcome)
-        except FeedlineError as error:
-            self.channel.send(Failed(ticket, _explain(error)))
+    def _send_held(self, is_last: bool) -> None:
+        held, self._held = self._held, []
+        self._deliver(functools.partial(self.outbox.send, self._ticket, self._first, is_last, held))
 
     def _beat(self, is_draining: threading.Event) -> None:
         with contextlib.suppress(OSError):
             while not self.is_gone:
                 self.channel.send(Leaving() if is_draining.is_set() else Alive())
                 time.sleep(HEARTBEAT_SECONDS)
+                with self._holding:  # A call that hangs must not keep back the batches before it.
+                    if self._held:
+                        self._send_held(is_last=False)
 
 
 def _explain(error: FeedlineError) -> str:

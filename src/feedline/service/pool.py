@@ -20,7 +20,7 @@ from typing import TypeVar
 from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.machine import rank_memory
 from feedline.pipeline.execution.explaining import describe
-from feedline.pipeline.request import Answer, Request
+from feedline.pipeline.request import Answer, Read, Request
 from feedline.pipeline.tally import Tally
 from feedline.pipeline.workers import Affinity, Task, Workers
 from feedline.service.channel import Channel, hang_up
@@ -29,7 +29,7 @@ from feedline.service.link import FailedStartError, Link
 from feedline.service.messages import Leaving
 from feedline.service.network import reason
 from feedline.service.patience import Vacancy, Watch
-from feedline.service.scheduler import MAX_CRASHES, Scheduler
+from feedline.service.scheduler import MAX_CRASHES, Reply, Scheduler
 from feedline.service.sharing import routing_key
 
 T = TypeVar("T")
@@ -83,8 +83,11 @@ class Pool(Workers):
         self._refuse_other_process()
         task, key = Task(request, affinity), routing_key(request) if self._is_shared else None
         with self._lock:
-            self._scheduler.submit(task, key)
-            self._assign()
+            if key is not None or affinity or not (isinstance(request, Read) and request.step):
+                self._scheduler.submit(task, key)
+                self._assign()
+            elif self._scheduler.submit_batch(task):
+                self._assign()
         return self.tally.follow(task)
 
     def wait(self, poll: Callable[[], T | None]) -> T:
@@ -99,6 +102,9 @@ class Pool(Workers):
             if self._failure:
                 raise self._failure
             watch = watch or Watch()
+            with self._lock:
+                self._scheduler.hurry()
+                self._assign()
             with self.tally.waiting(), contextlib.suppress(queue.Empty):
                 self._bell.get(timeout=_TICK_SECONDS)
             if (now := time.monotonic()) < self._next_tick:
@@ -256,17 +262,20 @@ class Pool(Workers):
             self._scheduler.set_silent(link, False)
             if isinstance(reply, Leaving):
                 self._scheduler.leaving(link)
-            elif isinstance(reply, tuple):
-                self._scheduler.answered(link, *reply)
-                if isinstance(reply[1], Answer):
-                    self.tally.count(reply[1], track)
-                    self.tally.workers = self.workers
+            elif isinstance(reply, Reply):
+                self._count(reply, track)
+                self._scheduler.answered(link, reply)
             if has_finished := self._scheduler.has_finished(link):
                 self._scheduler.lost(link)
             self._assign()
-        if isinstance(reply, tuple):
+        if isinstance(reply, Reply):
             self._ring()
         return not has_finished
+
+    def _count(self, reply: Reply, track: str) -> None:
+        self.tally.workers = self.workers
+        answers = [outcome for outcome in reply.outcomes if isinstance(outcome, Answer)]
+        self.tally.count(answers, track)
 
     @contextlib.contextmanager
     def _event(self) -> Iterator[None]:

@@ -27,14 +27,19 @@ from feedline.core import timing, watchdog
 from feedline.core.buffers import Allocate
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.execution.executor import Executor
+from feedline.pipeline.request import Request
 from feedline.service import codec
 from feedline.service.channel import Channel, Seals
 from feedline.service.job import Packed
 from feedline.service.messages import Attach, Ready, Work
 from feedline.service.narrowing import answer_safely
+from feedline.service.pace import is_overrun
 from feedline.service.peer import Peer
 from feedline.service.sharing import Answers
 from feedline.service.spawn import Seat, Start
+from feedline.service.transport import Made
+
+Finish = Callable[[Allocate], Any]
 
 _PR_SET_PDEATHSIG = 1
 _SEAT_PATIENCE_SECONDS = 10.0
@@ -120,43 +125,47 @@ class _Process:
     def _accept(self, peer: Peer, work: Work) -> None:
         job, executor = self._loaded.result()
         self._relay.peer = self._relay.peer or peer
-        if self._answers and (known := self._answers.find(work.request)):
-            peer.answer(work.ticket, 0.0, [], known)
+        first, *rest = work.requests
+        if self._answers and not rest and (known := self._answers.find(first)):
+            peer.answer_at_once(work.ticket, known)
             return
         # Remote reads start now, and so overlap the work on the request before.
-        finish = (
-            (lambda _: answer_safely(job, work))
+        finishes = (
+            [lambda _: answer_safely(job, first, work.timeout)]
             if work.is_suspect
-            else executor.begin(work.request, early=True)
+            else [executor.begin(request, early=True) for request in work.requests]
         )
-        self.chores.put(functools.partial(self._answer, peer, work, finish))
+        self.chores.put(functools.partial(self._answer, peer, work, finishes))
 
-    def _answer(self, peer: Peer, work: Work, finish: Callable[[Allocate], Any]) -> None:
+    def _answer(self, peer: Peer, work: Work, finishes: list[Finish]) -> None:
         if peer.is_gone:
             return
         peer.outbox.take_back(work.returns)
-        outcome: codec.Encoded | FeedlineError | None
-        outcome = self._answers.find(work.request) if self._answers else None
-        with _seated(self._seat) if self._seat else contextlib.nullcontext():
-            began = time.perf_counter()
-            with timing.recording() as spans:
-                outcome = outcome or self._compute(peer, work, finish)
-            seconds = time.perf_counter() - began
-        peer.answer(work.ticket, seconds, spans, outcome)
-
-    def _compute(
-        self, peer: Peer, work: Work, finish: Callable[[Allocate], Any]
-    ) -> codec.Encoded | FeedlineError:
         self._relay.peer = peer
         watchdog.set_limit(work.timeout)
+        with _seated(self._seat) if self._seat else contextlib.nullcontext():
+            began, size, last = time.perf_counter(), 0, len(finishes) - 1
+            for place, finish in enumerate(finishes):
+                outcome = self._compute(peer, work.requests[place], finish)
+                size += outcome.value.size if isinstance(outcome, Made) else 0
+                if place == last or is_overrun(time.perf_counter() - began, size):
+                    break
+                peer.answer(work.ticket, place, outcome, is_last=False)
+        peer.answer(work.ticket, place, outcome, is_last=True)
+
+    def _compute(self, peer: Peer, request: Request, finish: Finish) -> Made | FeedlineError:
+        if self._answers and (known := self._answers.find(request)):
+            return Made(0.0, [], known)
+        began = time.perf_counter()
         try:
-            value = finish(np.empty if self._answers else peer.outbox.allocate)
+            with timing.recording() as spans:
+                value = finish(np.empty if self._answers else peer.outbox.allocate)
         except FeedlineError as error:
             return error
         answer = codec.encode(value)
         if self._answers and not getattr(value, "faults", None):  # Their cause may pass.
-            self._answers.keep(work.request, answer)
-        return answer
+            self._answers.keep(request, answer)
+        return Made(time.perf_counter() - began, spans, answer)
 
 
 def _adopt(descriptor: int) -> socket.socket:

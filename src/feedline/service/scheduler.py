@@ -1,47 +1,54 @@
 """Decides which worker runs which task.
 
 It does no I/O and reads no clock, so any schedule of faults can be played in memory. Tasks get
-consecutive tickets. Since an answer depends on its request alone, one that is lost or late is
-simply asked of another worker, and the first answer is kept.
+rising tickets. Since an answer depends on its request alone, one that is lost or late is simply
+asked of another worker, and the first answer is kept.
+
+A bundle of batches (see `pace`) has one ticket, and is treated as one task while all goes well. If
+its worker is lost or hands back the rest, it is taken apart, so that blame falls on one request.
 """
 
 import heapq
+import itertools
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.request import Answer, Request
 from feedline.pipeline.workers import Task
+from feedline.service.pace import Pace
 from feedline.service.placement import Homes, Rendezvous
 
 W = TypeVar("W", bound=Hashable)
 
-DEPTH = 2  # Requests at one worker: one that runs, and one to start on without a round trip.
-WINDOW_PER_WORKER = 3
+DEPTH = 2  # Orders at one worker: one that runs, and one to start on without a round trip.
 SUSPICIOUS_LOSSES = 2
 MAX_CRASHES = 10
-
-_MIN_SILENT_SECONDS = 1.5
-_FIRST_SILENT_SECONDS = 5.0
-_MIN_LATE_SECONDS = 5.0
-_FIRST_LATE_SECONDS = 30.0  # Until an answer has shown how long one takes.
-_LATE_FACTOR = 5
-_MEMORY = 0.9  # How much of a peak in size or time is remembered after the next answer.
 
 
 class Order(NamedTuple, Generic[W]):
     worker: W
     ticket: int
-    request: Request
+    requests: list[Request]
     is_suspect: bool
+
+
+class Reply(NamedTuple):
+    """The outcomes of an order's requests, from its `first` on. The last reply may stop short."""
+
+    ticket: int
+    outcomes: Sequence[Answer | FeedlineError]
+    first: int = 0
+    is_last: bool = True
 
 
 @dataclass
 class _Pending(Generic[W]):
-    task: Task
-    key: int | None
+    tasks: list[Task]  # Several only in a bundle, which has no key and no affinity.
+    key: int | None = None
+    are_batches: bool = False
     attempts: list[W] = field(default_factory=list)
     sent_at: float = 0.0
     losses: int = 0  # Of workers that were running it.
@@ -65,17 +72,17 @@ class _Worker:
 
 class Scheduler(Generic[W]):
     def __init__(self, window_bytes: int) -> None:
-        self._window_bytes = window_bytes
+        self._window_bytes, self._pace = window_bytes, Pace(window_bytes)
         self._workers: dict[W, _Worker] = {}
         # Not plain dicts, in which finding the first key gets slow as keys come and go.
         self._by_load: list[OrderedDict[W, None]] = [OrderedDict() for _ in range(DEPTH + 1)]
         self._pending: OrderedDict[int, _Pending[W]] = OrderedDict()  # Not yet answered.
         self._unplaced: list[int] = []  # Tickets that may have a worker of their own.
         self._unassigned: list[int] = []  # Those that have none. A heap: the oldest is due first.
+        self._handed_back: list[int] = []  # A heap too, of those that may not fit in the window.
+        self._filling: list[Task] = []  # The next bundle.
         self._homes, self._rendezvous = Homes[W](), Rendezvous[W]()
         self._tickets = self._joins = 0
-        self._peak_size: float | None = None
-        self._peak_seconds: float | None = None
 
     @property
     def workers(self) -> int:
@@ -84,19 +91,15 @@ class Scheduler(Generic[W]):
     @property
     def oldest(self) -> Request | None:
         """The request that has waited longest for its answer."""
-        return next((pending.task.request for pending in self._pending.values()), None)
+        ordered = (task for pending in self._pending.values() for task in pending.tasks)
+        tasks = itertools.chain(ordered, self._filling)
+        return next((task.request for task in tasks if task.outcome is None), None)
 
     def window(self) -> int:
-        if self._peak_size is None:
-            return max(1, self.workers)
-        fit = int(self._window_bytes // max(1, self._peak_size))
-        return max(1, min(WINDOW_PER_WORKER * self.workers, fit))
+        return self._pace.window(len(self._workers))
 
     def silent_after(self) -> float:
-        """Seconds without a heartbeat. A call that holds the GIL stops them too, until it ends."""
-        if self._peak_seconds is None:
-            return _FIRST_SILENT_SECONDS
-        return max(_MIN_SILENT_SECONDS, 2 * self._peak_seconds)
+        return self._pace.silent_after()
 
     def takes_work(self, worker: W) -> bool:
         return worker in self._workers and self._workers[worker].takes_work
@@ -107,16 +110,30 @@ class Scheduler(Generic[W]):
 
     def submit(self, task: Task, key: int | None = None) -> None:
         """A task with a `key` goes where every job's task with that key goes."""
-        self._pending[self._tickets] = _Pending(task, key)
-        self._unplaced.append(self._tickets)
-        self._tickets += 1
+        self._add(_Pending([task], key))
+
+    def submit_batch(self, task: Task) -> bool:
+        """Put a task in the next bundle, and say whether there is now more to assign."""
+        self._filling.append(task)
+        if is_full := len(self._filling) >= self._pace.bundle:
+            self._close_bundle()
+        return is_full
+
+    def hurry(self) -> None:
+        """The trainer is about to wait, perhaps for a task that has been held back."""
+        if self._filling and self._by_load[0]:
+            self._close_bundle()
+        # They were submitted when batches were smaller, and all at once might not fit in memory.
+        while self._handed_back:
+            if self._handed_back[0] >= next(iter(self._pending)) + self._pace.fit:
+                break
+            self._unplaced.append(heapq.heappop(self._handed_back))
 
     def clear(self) -> None:
         """Forget all tasks. Workers stay busy until they answer; those answers are dropped."""
         self._pending.clear()
-        self._unassigned.clear()
-        self._unplaced.clear()
-        self._peak_size = self._peak_seconds = None
+        self._unassigned, self._unplaced, self._handed_back, self._filling = [], [], [], []
+        self._pace = Pace(self._window_bytes)
 
     def joined(self, worker: W, number: int = 0) -> None:
         self._joins += 1
@@ -137,23 +154,29 @@ class Scheduler(Generic[W]):
                 if ticket in self._pending and len(self._pending[ticket].attempts) == 1:
                     self._unplaced.append(ticket)
 
-    def answered(self, worker: W, ticket: int, outcome: Answer | FeedlineError) -> None:
-        state = self._workers[worker]
+    def answered(self, worker: W, reply: Reply) -> None:
+        state, pending = self._workers[worker], self._pending.get(reply.ticket)
         state.is_silent = state.is_overtaken = False
-        state.tickets.remove(ticket)
+        if reply.is_last:
+            state.tickets.remove(reply.ticket)
         self._file(worker)
-        if ticket not in self._pending:
+        if pending is None:
             return
-        if (pending := self._pending[ticket]).task.affinity and len(pending.attempts) > 1:
-            self._homes.move(pending.task.affinity, worker)
+        if answers := [outcome for outcome in reply.outcomes if isinstance(outcome, Answer)]:
+            self._pace.note(answers, pending.are_batches, self.workers)
+        for task, outcome in zip(pending.tasks[reply.first :], reply.outcomes, strict=False):
+            if task.outcome is None:
+                task.outcome = outcome
+        if not reply.is_last:
+            return
+        if (affinity := pending.tasks[0].affinity) and len(pending.attempts) > 1:
+            self._homes.move(affinity, worker)
         # A call that hangs leaves the heartbeats going, and each task with its key would be late.
         for slower in pending.attempts[: pending.attempts.index(worker)]:
             self._workers[slower].is_overtaken = True
             self._file(slower)
-        if isinstance(outcome, Answer):
-            self._peak_size = max(outcome.size, (self._peak_size or 0) * _MEMORY)
-            self._peak_seconds = max(outcome.seconds, (self._peak_seconds or 0) * _MEMORY)
-        self.settle(ticket, outcome)
+        for ticket in self._take_apart(reply.ticket):
+            heapq.heappush(self._handed_back, ticket)
 
     def lost(self, worker: W) -> tuple[int, Request] | None:
         """Reissue a worker's tasks. Returns one that keeps crashing workers, to be `settle`d."""
@@ -161,15 +184,17 @@ class Scheduler(Generic[W]):
         self._homes.remove(worker)
         state, culprit = self._workers.pop(worker), None
         for ticket in state.tickets:
-            if pending := self._pending.get(ticket):
+            if (pending := self._pending.get(ticket)) and len(pending.tasks) > 1:
+                self._unplaced += self._take_apart(ticket)
+            elif pending:
                 pending.attempts.remove(worker)
                 self._unplaced.append(ticket)
                 if ticket == state.tickets[0] and self._blame(pending, state) >= MAX_CRASHES:
-                    culprit = (ticket, pending.task.request)
+                    culprit = (ticket, pending.tasks[0].request)
         return culprit
 
-    def settle(self, ticket: int, outcome: Answer | FeedlineError) -> None:
-        self._pending.pop(ticket).task.outcome = outcome
+    def settle(self, ticket: int, error: FeedlineError) -> None:
+        self._pending.pop(ticket).tasks[0].outcome = error
 
     def assign(self, now: float) -> list[Order[W]]:
         """What to send to whom. Call it after every event, and now and then besides."""
@@ -185,13 +210,31 @@ class Scheduler(Generic[W]):
         while self._unassigned and (least_busy := next(filter(None, self._by_load[:DEPTH]), None)):
             if pending := self._wanting(ticket := heapq.heappop(self._unassigned)):
                 worker = next(iter(least_busy))
-                if affinity := pending.task.affinity:
+                if affinity := pending.tasks[0].affinity:
                     with_room = (w for workers in self._by_load[:DEPTH] for w in workers)
                     self._homes.move(affinity, worker := min(with_room, key=self._homes.count))
                 orders.append(self._start(ticket, worker, now))
         if self._by_load[0] and (late := self._late_ticket(now)) is not None:
             orders.append(self._start(late, next(iter(self._by_load[0])), now))
         return orders
+
+    def _add(self, pending: _Pending[W]) -> None:
+        self._pending[self._tickets] = pending
+        self._unplaced.append(self._tickets)
+        self._tickets += 1
+
+    def _close_bundle(self) -> None:
+        tasks, self._filling = self._filling, []
+        self._add(_Pending(tasks, are_batches=True))
+        self._tickets += len(tasks) if len(tasks) > 1 else 0  # For them, should it be taken apart.
+
+    def _take_apart(self, ticket: int) -> list[int]:
+        """End an order. Its unanswered tasks keep their turn, under the tickets that this gives."""
+        tasks = enumerate(self._pending.pop(ticket).tasks, ticket + 1)
+        rest = {n: _Pending[W]([task], None, True) for n, task in tasks if task.outcome is None}
+        if rest:
+            self._pending = OrderedDict(sorted((self._pending | rest).items()))
+        return list(rest)
 
     def _wanting(self, ticket: int) -> _Pending[W] | None:
         """The task, if it is unanswered and no live worker has it."""
@@ -204,7 +247,7 @@ class Scheduler(Generic[W]):
     def _own_worker(self, pending: _Pending[W]) -> W | None:
         if pending.key is not None:
             return self._rendezvous.choose(pending.key)
-        home = self._homes.of(pending.task.affinity)
+        home = self._homes.of(pending.tasks[0].affinity)
         return home if home is not None and self._workers[home].takes_work else None
 
     def _start(self, ticket: int, worker: W, now: float) -> Order[W]:
@@ -213,7 +256,8 @@ class Scheduler(Generic[W]):
         self._file(worker)
         pending.attempts.append(worker)
         pending.sent_at = now
-        return Order(worker, ticket, pending.task.request, pending.losses >= SUSPICIOUS_LOSSES)
+        requests = [task.request for task in pending.tasks]
+        return Order(worker, ticket, requests, pending.losses >= SUSPICIOUS_LOSSES)
 
     def _file(self, worker: W) -> None:
         """Put a worker last among those that are as busy."""
@@ -227,10 +271,7 @@ class Scheduler(Generic[W]):
         ticket, pending = next(iter(self._pending.items()), (None, None))
         if pending is None or not pending.attempts:
             return None
-        patience = _FIRST_LATE_SECONDS
-        if self._peak_seconds is not None:
-            patience = max(_MIN_LATE_SECONDS, _LATE_FACTOR * self._peak_seconds)
-        live = self._live_attempts(pending)
+        live, patience = self._live_attempts(pending), self._pace.late_after()
         return ticket if live == 0 or (live == 1 and now - pending.sent_at > patience) else None
 
     def _blame(self, pending: _Pending[W], worker: _Worker) -> int:

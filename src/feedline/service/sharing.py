@@ -67,7 +67,7 @@ def _name(request: Request) -> bytes:
 
 
 def _size(answer: codec.Encoded) -> int:
-    return _ENTRY_BYTES + len(answer.tree) + sum(array.nbytes for array in answer.arrays)
+    return _ENTRY_BYTES + answer.size
 
 
 def _digest(value: Any) -> bytes:

@@ -6,10 +6,13 @@ slots are out, or over TCP, arrays go through the socket into the trainer's own 
 that keeps every batch is slower, but is never blocked and never sees one change.
 """
 
+import itertools
 import logging
 import os
-import weakref
+import threading
 from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -31,11 +34,21 @@ from feedline.core.timing import Span
 from feedline.pipeline.request import Answer
 from feedline.service import codec
 from feedline.service.channel import Channel, close_all
-from feedline.service.messages import Alive, Done, Failed, Leaving, Note, Slot
+from feedline.service.messages import Alive, Done, Leaving, Note, Result, Slot
+from feedline.service.scheduler import Reply
 
 log = logging.getLogger("feedline")
 
 _forks = 0
+_results = msgspec.msgpack.Decoder(list[Result | str])
+
+
+class Made(NamedTuple):
+    """An answer, as its worker has it."""
+
+    seconds: float
+    spans: list[Span]
+    value: codec.Encoded
 
 
 def _count_fork() -> None:
@@ -60,63 +73,65 @@ class Outbox:
             if channel.is_local
             else SlotPool(_private_memory)
         )
-        self._in_use: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
         self._with_trainer: dict[int, Bytes] = {}
         self._unsent_descriptors: dict[int, int] = {}
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        size = byte_size(shape, dtype)
-        if size < POOLED_BYTES or (borrowed := self._borrow(size)) is None:
-            return np.empty(shape, dtype)
-        return borrowed[1].view(dtype).reshape(shape)
+        if (size := byte_size(shape, dtype)) >= POOLED_BYTES:
+            with self._lock:
+                if borrowed := self._borrow(size):
+                    return borrowed[1].view(dtype).reshape(shape)
+        return np.empty(shape, dtype)
 
     def take_back(self, returns: list[tuple[int, bool]]) -> None:
-        for slot, is_reusable in returns:
-            if not is_reusable:
-                self._pool.retire(slot)
-            del self._with_trainer[slot]
+        with self._lock:
+            for slot, is_reusable in returns:
+                if not is_reusable:
+                    self._pool.retire(slot)
+                del self._with_trainer[slot]
 
-    def send(self, ticket: int, seconds: float, spans: list[Span], value: codec.Encoded) -> None:
-        tree, arrays = value
-        slots: list[Slot | None] = []
-        buffers, descriptors = [], []
-        for array in arrays:
-            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-            if (slot := self._share(data) if self._channel.is_local else None) is None:
-                slots.append(None)
-                buffers.append(data)
+    def send(self, ticket: int, first: int, is_last: bool, outcomes: Sequence[Made | str]) -> None:
+        """An outcome that is a string is an error's text."""
+        results: list[Result | str] = []
+        large: list[Array] = []
+        for made in outcomes:
+            if isinstance(made, str):
+                results.append(made)
                 continue
-            slots.append(Slot(slot, data.size, is_new := slot in self._unsent_descriptors))
-            if is_new:
-                descriptors.append(self._unsent_descriptors.pop(slot))
+            tree, arrays = made.value
+            results.append(Result(made.seconds, made.spans, msgspec.Raw(tree), len(arrays)))
+            large += arrays
+        packed = msgspec.msgpack.encode(results)
+        if is_large := len(packed) >= POOLED_BYTES:  # A socket would hold this worker up.
+            large.append(np.frombuffer(packed, np.uint8))
+        flat = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in large]
+        with self._lock:
+            slots = [self._share(data) if self._channel.is_local else None for data in flat]
+            new = [self._unsent_descriptors.pop(s.number) for s in slots if s and s.is_new]
         try:
-            self._channel.send(
-                Done(ticket, seconds, spans, msgspec.Raw(tree), slots), buffers, descriptors
-            )
+            done = Done(ticket, first, is_last, None if is_large else packed, slots)
+            buffers = [data for data, slot in zip(flat, slots, strict=True) if not slot]
+            self._channel.send(done, buffers, new)
         finally:
-            close_all(descriptors)
+            close_all(new)
 
-    def _share(self, data: Bytes) -> int | None:
+    def _share(self, data: Bytes) -> Slot | None:
         """Put on loan the slot that `data` fills, or else one that it is copied into."""
-        for slot, loan in self._in_use.items():
-            if data.base is loan and data.size == loan.size and slot not in self._with_trainer:
-                break
-        else:
+        slot = self._pool.filled_by(data)
+        if slot is None or slot in self._with_trainer:
             if (borrowed := self._borrow(data.size)) is None:
                 return None
-            slot, loan = borrowed
-            loan[:] = data
-        self._with_trainer[slot] = loan
-        return slot
+            borrowed[1][:] = data
+            slot, data = borrowed
+        self._with_trainer[slot] = data
+        return Slot(slot, data.size, slot in self._unsent_descriptors)
 
     def _borrow(self, size: int) -> tuple[int, Bytes] | None:
         try:
-            borrowed = self._pool.borrow(size)
+            return self._pool.borrow(size)
         except OSError:  # Some limit forbids shared memory, but the socket still works.
             return None
-        if borrowed:
-            self._in_use[borrowed[0]] = borrowed[1]
-        return borrowed
 
     def _shared_memory(self, slot: int, capacity: int) -> Bytes:
         descriptor = anonymous_file(capacity)
@@ -153,7 +168,7 @@ class Inbox:
         self._shared.clear()
         self._pool = SlotPool(_private_memory)
 
-    def receive(self) -> tuple[int, Answer | FeedlineError] | Alive | Leaving:
+    def receive(self) -> Reply | Alive | Leaving:
         message, buffers, descriptors = self._channel.receive(self._allocate)
         try:
             if isinstance(message, Alive | Leaving):
@@ -161,8 +176,6 @@ class Inbox:
             if isinstance(message, Note):
                 log.warning("%s", message.text)
                 return Alive()
-            if isinstance(message, Failed) and message.ticket is not None:
-                return message.ticket, FeedlineError(message.message)
             if not isinstance(message, Done):
                 raise ConnectionError(f"{type(message).__name__} came in place of an answer")
             self._map([slot for slot in message.slots if slot and slot.is_new], descriptors)
@@ -170,10 +183,13 @@ class Inbox:
             close_all(descriptors)
         inline = iter(buffers)
         large = [self._borrow(slot) if slot else next(inline) for slot in message.slots]
-        size = len(message.value) + sum(buffer.size for buffer in large)
-        return message.ticket, Answer(
-            codec.decode(message.value, large), message.seconds, size, message.spans
-        )
+        results = _results.decode(large.pop().data if message.results is None else message.results)
+        arrays = iter(large)
+        outcomes = [
+            FeedlineError(result) if isinstance(result, str) else _answer(result, arrays)
+            for result in results
+        ]
+        return Reply(message.ticket, outcomes, message.first, message.is_last)
 
     def _map(self, slots: list[Slot], descriptors: list[int]) -> None:
         if len(slots) != len(descriptors):
@@ -196,3 +212,9 @@ class Inbox:
     def _allocate(self, size: int) -> Bytes:
         borrowed = self._pool.borrow(size)
         return borrowed[1] if borrowed else np.empty(size, np.uint8)
+
+
+def _answer(result: Result, arrays: Iterator[Bytes]) -> Answer:
+    large = list(itertools.islice(arrays, result.arrays))
+    size = len(result.value) + sum([array.size for array in large])
+    return Answer(codec.decode(result.value, large), result.seconds, size, result.spans)

@@ -52,7 +52,7 @@ class Here(Workers):
             task.outcome = error
         else:
             task.outcome = Answer(value, time.perf_counter() - began, 0, spans)
-            self._tally.count(task.outcome, "the calling thread")
+            self._tally.count([task.outcome], "the calling thread")
 
     def clear(self) -> None:
         self._waiting.clear()

@@ -1,0 +1,70 @@
+"""Small batches travel several to a message, and a fault in one of them changes no other."""
+
+import itertools
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from support import frozen, numbers, run
+
+STEPS, FAULTY = 400, 300
+
+
+def at_faulty_step(action):
+    def stage(batch):
+        return (action() if batch["id"][0] == FAULTY else None) or batch
+
+    return numbers(STEPS).batch(1).map(stage, seed_globals=False)
+
+
+def steps_of(batches):
+    return [int(batch["id"][0]) for batch in batches]
+
+
+def test_small_batches_are_read_far_ahead_and_large_ones_are_not():
+    def queued(width):
+        data = fl.arrays({"x": np.zeros((4, width), np.uint8)}).repeat().batch(1)
+        with fl.Loader(data, workers=1) as loader:
+            batches = iter(loader)
+            return max(
+                sum(loader.stats()["queues"].values()) for _ in itertools.islice(batches, 200)
+            )
+
+    assert queued(10) > 10 > queued(3 << 20)
+
+
+def test_batches_of_changing_sizes_are_the_same_bytes_anywhere(anywhere):
+    def grown(batch):
+        step = int(batch["id"][0])
+        size = 3_000_000 if 200 <= step < 210 else [10, 30_000, 70_000][step // 50 % 3]
+        return {"array": np.full(size, step % 256, np.uint8), "text": [b"%d" % step * 300] * 8}
+
+    data = numbers(STEPS).batch(1).map(grown, seed_globals=False)
+    assert frozen(run(data, **anywhere)) == frozen(run(data, workers=0))
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: os.kill(os.getpid(), signal.SIGSEGV), "11")],
+)
+def test_an_error_or_a_crash_comes_at_its_own_step(harm, message):
+    with fl.Loader(at_faulty_step(harm), workers=1) as loader:
+        batches = []
+        with pytest.raises(fl.FeedlineError, match=f"batch {FAULTY}.*{message}"):
+            batches.extend(loader)
+    assert steps_of(batches) == list(range(FAULTY))
+
+
+def test_a_call_that_hangs_keeps_back_no_earlier_batch(tmp_path):
+    def hang():
+        while not (tmp_path / "go on").exists():
+            pass
+
+    with fl.Loader(at_faulty_step(hang), workers=1) as loader:
+        batches = iter(loader)
+        assert steps_of(next(batches) for _ in range(FAULTY)) == list(range(FAULTY))
+        (tmp_path / "go on").touch()
+        assert steps_of(batches) == list(range(FAULTY, STEPS))
