@@ -6,36 +6,61 @@ The names in `__all__`, here and in the packages that it names, are public. All 
 import importlib
 from typing import TYPE_CHECKING
 
-from feedline import image
-from feedline.core.errors import FeedlineError
 from feedline.core.settings import VERSION
-from feedline.loader.for_keras import for_keras
-from feedline.loader.for_transformers import TrainerMixin
-from feedline.loader.loader import Loader
-from feedline.pipeline.dataset import Dataset
-from feedline.pipeline.source import Streaming
-from feedline.service.local import Service
-from feedline.sources.arrays import arrays
-from feedline.sources.byte_windows import byte_windows
-from feedline.sources.files import files
-from feedline.sources.image_folder import image_folder
-from feedline.sources.indexable import source
-from feedline.sources.joining import concat, mix
-from feedline.sources.names import file_list
-from feedline.sources.parquet import parquet
-from feedline.sources.text import jsonl, text_lines
-from feedline.sources.tfrecord import tfrecord
-from feedline.sources.webdataset import webdataset
 
 if TYPE_CHECKING:
-    from feedline import broadcast, presets
+    from feedline import broadcast, image, presets
+    from feedline.core.errors import FeedlineError
+    from feedline.loader.for_keras import for_keras
+    from feedline.loader.for_transformers import TrainerMixin
+    from feedline.loader.loader import Loader
+    from feedline.pipeline.dataset import Dataset
+    from feedline.pipeline.source import Streaming
+    from feedline.service.local import Service
+    from feedline.sources.arrays import arrays
+    from feedline.sources.byte_windows import byte_windows
+    from feedline.sources.files import files
+    from feedline.sources.image_folder import image_folder
+    from feedline.sources.indexable import source
+    from feedline.sources.joining import concat, mix
+    from feedline.sources.names import file_list
+    from feedline.sources.parquet import parquet
+    from feedline.sources.text import jsonl, text_lines
+    from feedline.sources.tfrecord import tfrecord
+    from feedline.sources.webdataset import webdataset
 else:
+    # Each name is imported when it is first used: a worker or a command needs few of them.
+    _HOMES = {
+        "Dataset": "pipeline.dataset",
+        "FeedlineError": "core.errors",
+        "Loader": "loader.loader",
+        "Service": "service.local",
+        "Streaming": "pipeline.source",
+        "TrainerMixin": "loader.for_transformers",
+        "arrays": "sources.arrays",
+        "byte_windows": "sources.byte_windows",
+        "concat": "sources.joining",
+        "file_list": "sources.names",
+        "files": "sources.files",
+        "for_keras": "loader.for_keras",
+        "image_folder": "sources.image_folder",
+        "jsonl": "sources.text",
+        "mix": "sources.joining",
+        "parquet": "sources.parquet",
+        "source": "sources.indexable",
+        "text_lines": "sources.text",
+        "tfrecord": "sources.tfrecord",
+        "webdataset": "sources.webdataset",
+    }
 
     def __getattr__(name: str) -> object:
-        # Every worker imports this package, and few of them need these.
-        if name in ("broadcast", "presets"):
-            return importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+        return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
 
 
 __version__ = VERSION
