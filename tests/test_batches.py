@@ -108,13 +108,13 @@ def test_to_torch_gives_tensors_and_takes_them():
 
 
 def test_kept_batches_never_change_and_outlive_the_loader(anywhere):
-    with fl.Loader(numbers(300).map(large).batch(2), to="torch", **anywhere) as loader:
+    with fl.Loader(numbers(300).map(large).batch(1), to="torch", **anywhere) as loader:
         before = psutil.Process().num_fds()
         # Only a view is kept, and of more batches than there are slots.
-        kept = [batch["x"][1, ::1000] for batch in loader]
+        kept = [batch["x"][0, ::1000] for batch in loader]
         assert psutil.Process().num_fds() - before < 20
     gc.collect()
-    assert [set(view.tolist()) for view in kept] == [{n} for n in range(1, 300, 2)]
+    assert [set(view.tolist()) for view in kept] == [{n} for n in range(300)]
 
 
 def test_shared_memory_is_used_and_reused():
@@ -122,7 +122,7 @@ def test_shared_memory_is_used_and_reused():
         return [m for m in psutil.Process().memory_maps(grouped=False) if "feedline" in m.path]
 
     gc.collect()
-    with fl.Loader(numbers(400).map(large).batch(2), workers=1) as loader:
+    with fl.Loader(numbers(400).map(large).batch(4), workers=1) as loader:
         addresses, labels = set(), []
         for batch in loader:
             addresses.add(batch["x"].ctypes.data)
@@ -204,11 +204,11 @@ def test_slots_that_a_burst_needed_are_given_back():
 
     with fl.Loader(numbers(300).map(large).batch(1), workers=1) as loader:
         kept = list(loader)
-        assert slots_with_pages() >= 32
+        assert slots_with_pages() >= 128
         del kept
         for step, batch in enumerate(loader):
             assert (batch["x"] == step).all()
-        assert slots_with_pages() <= 10
+        assert slots_with_pages() <= 32  # Three bundles, and some to spare.
 
 
 def test_pictures_and_mixed_lists_in_a_source_are_not_changed_either():

@@ -49,7 +49,7 @@ def test_a_seed_decides_its_schedule():
         ("(self.is_silent or self.is_leaving", "(self.is_silent", "a leaving worker"),
         ("or self.is_overtaken)", ")", "a worker that is stuck"),
         ("state.is_leaving and not any(", "state.is_leaving and bool(", "before an answer"),
-        ("zip(pending.tasks[", "zip(next(iter(self._pending.values())).tasks[", "needless|once"),
+        ("task.outcome = outcome", "task.outcome = vars(self).setdefault('a', outcome)", "once"),
         ("        self._pending.clear()\n", "", "needless|first answer"),
         ("filter(None, self._by_load[:DEPTH])", "filter(None, self._by_load)", "a long queue"),
         ("self._pace.window(len(self._workers))", "self._pace.fit or 1", "window"),
