@@ -57,7 +57,9 @@ def test_nothing_outlives_a_trainer(place, ending, start, service, tmp_path):
         return len(busy) == 2
 
     wait_until(stuck)
-    family = psutil.Process().children(recursive=True)
+    # Not all of this process's children, since servers that other tests share are among them.
+    family = [process := psutil.Process(trainer.pid), *process.children(recursive=True)]
+    family += worker_processes()
     if ending == "interrupt":
         os.killpg(trainer.pid, signal.SIGINT)  # As a terminal does.
     else:
