@@ -155,11 +155,12 @@ class Loader:
     def __bool__(self) -> bool:
         return True  # Otherwise `if loader:` would call `len`, and start the workers.
 
-    def __getitems__(self, indexes: object) -> NoReturn:
-        """Only torch's DataLoader calls this, having taken the loader for a dataset."""
+    def __getitem__(self, index: object) -> NoReturn:
+        """Torch's DataLoader calls this, having taken the loader for a dataset."""
         raise UsageError(
-            "This loader was given to torch's DataLoader as a dataset. Loop over it directly: it "
-            "has batches and workers of its own."
+            "A loader cannot be indexed, or be the dataset of torch's DataLoader. Loop over it "
+            "directly, or call batch_at. Hugging Face's Trainer takes one only for training, and "
+            "only with fl.TrainerMixin as its first base class."
         )
 
     def __reduce__(self) -> NoReturn:

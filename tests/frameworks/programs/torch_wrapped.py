@@ -33,7 +33,8 @@ for workers, inner in itertools.product(
 
 with refused("cannot be pickled"), pytest.warns(UserWarning):
     list(DataLoader(Wrapped(local(data)), num_workers=1, multiprocessing_context="spawn"))
-with refused("Loop over it directly"):
-    list(DataLoader(local(data)))
+for size in (1, None):
+    with refused("Loop over it directly"):
+        list(DataLoader(local(data), batch_size=size))
 with refused("Wrapped can only be iterated"):
     fl.source(Wrapped(torch.arange(2)))

@@ -32,7 +32,7 @@ class Trainer(fl.TrainerMixin, transformers.Trainer):
         return super().training_step(model, inputs, *more)
 
 
-def train(loader, folder, resume=None, **options):
+def train(loader, folder, resume=None, kind=Trainer, **options):
     transformers.set_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     config = transformers.BertConfig(vocab_size=len(WORDS), num_hidden_layers=1, **sizes)
@@ -40,7 +40,7 @@ def train(loader, folder, resume=None, **options):
         folder, num_train_epochs=2, save_steps=1, use_cpu=True, ddp_backend="gloo", **options
     )
     model = transformers.BertForSequenceClassification(config)
-    trainer = Trainer(model, arguments, train_dataset=loader)
+    trainer = kind(model, arguments, train_dataset=loader)
     trainer.seen = []
     with loader:
         trainer.train(resume and f"{folder}/checkpoint-{resume}")
@@ -85,6 +85,12 @@ def check_a_stream_keeps_the_states_of_all_ranks():
     dist.barrier()
     with refused("step 1 has no loader's state"):
         train(local(data, to="torch"), "stream", 1, max_steps=4)
+
+
+def check_a_trainer_without_the_mixin_is_told_of_it():
+    loader = local(fl.source(dataset).batch(4, collate=collate), to="torch")
+    with refused("fl.TrainerMixin"):
+        train(loader, "plain", kind=transformers.Trainer)
 
 
 def check_all_splits_at_once_are_refused():
