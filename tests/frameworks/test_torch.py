@@ -3,6 +3,8 @@
 import gc
 import itertools
 import random
+import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -134,6 +136,28 @@ def test_a_datasets_draws_do_not_depend_on_the_batch():
 
     small, large = (np.concatenate(run(fl.source(Drawing("abcd")).batch(n))) for n in (1, 4))
     assert small.tolist() == large.tolist()
+
+
+def test_the_cuda_paths_calls_come_in_a_safe_order(torch, monkeypatch):
+    """Against a stand-in for CUDA, so it shows the order of the calls, and not their effect."""
+    calls, empty, cuda = [], torch.empty, mock.MagicMock()
+    cuda.device_count.return_value, side = 1, cuda.Stream.return_value
+    side.device, trainers = torch.device("cpu"), cuda.current_stream.return_value
+
+    def pinned(*shape, pin_memory=False, **options):
+        calls.append(("pin", pin_memory, threading.current_thread() is threading.main_thread()))
+        return empty(*shape, **options)
+
+    cuda.stream.return_value.__enter__.side_effect = lambda: calls.append("side stream")
+    side.record_event.side_effect = lambda: calls.append("record") or "event"
+    trainers.wait_event.side_effect = lambda event: calls.append(("wait", event))
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "cuda", cuda)
+        patch.setattr(torch, "empty", pinned)
+        patch.setattr(torch.Tensor, "record_stream", lambda _, stream: calls.append(stream))
+        (batch,) = run(numbers(3).batch(3), to="torch", device="cuda")
+    assert batch["id"].tolist() == [0, 1, 2]
+    assert calls == ["side stream", ("pin", True, False), "record", ("wait", "event"), trainers]
 
 
 def test_cuda_batches_stay_right_while_kernels_lag_behind(torch, cuda):

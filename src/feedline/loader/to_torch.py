@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from feedline.core.buffers import Array
 from feedline.core.errors import UsageError
 from feedline.loader.target import Arrival, Target, copier, each_array, imported, no_such_type
@@ -57,7 +59,10 @@ class _Cuda(Target):
 
         def copy(array: Array, name: str) -> Any:
             # Pinning copies, which frees the slot. torch keeps a pinned block until it is read.
-            pinned = _view(torch, array, name).pin_memory()
+            # NumPy does it: torch's own copy would start a thread on each of the workers' cores.
+            dtype = _view(torch, array, name).dtype
+            pinned = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=True)
+            np.copyto(pinned.numpy(), array)
             tensors.append(pinned.to(stream.device, non_blocking=True))
             return tensors[-1]
 
