@@ -8,6 +8,7 @@ a `tf.data.Dataset` can have a length and still end early, as a resumed epoch do
 import contextlib
 import functools
 import itertools
+import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -48,6 +49,7 @@ class _Epochs:
 
     @property
     def num_batches(self) -> int | None:
+        _refuse_ignored_arguments(sys._getframe(1).f_locals)
         try:
             return len(self._loader)
         except NoLengthError:
@@ -109,6 +111,17 @@ def _is_building() -> bool:
     Should that name change, the loader warns that an epoch starts again.
     """
     return any("symbolic_build" in call.name for call in traceback.extract_stack())
+
+
+def _refuse_ignored_arguments(callers: Mapping[str, Any]) -> None:
+    """Keras drops these in silence for an adapter, and asks for its length while it has them."""
+    is_keras = "steps_per_execution" in callers
+    for name in ("y", "sample_weight", "class_weight"):
+        if is_keras and callers.get(name) is not None:
+            raise UsageError(
+                f"Keras would ignore {name}=, since its data comes from for_keras. Map the samples "
+                "to (inputs, targets) or to (inputs, targets, weights)."
+            )
 
 
 def _field(batch: Any, name: Any) -> Any:

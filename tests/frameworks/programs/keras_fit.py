@@ -1,3 +1,4 @@
+import os
 import warnings
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import feedline as fl
 from support import number_files, number_stream, numbers, run
 
 warnings.filterwarnings("error", message=".*(starts again|discards|ran out of data)")
+assert keras.backend.backend() == os.environ["KERAS_BACKEND"]
 
 
 def pair(sample):
@@ -89,6 +91,23 @@ def check_named_fields_leave_out_padding():
     last_rank = local(data.batch(4, remainder="pad"), rank=1, world_size=2)
     weights = [batch[2] for batch in fl.for_keras(last_rank, "x", "y").get_numpy_iterator()]
     assert np.ravel(weights).tolist() == [1] * 4 + [0] * 4
+
+
+def check_weights_come_from_the_batches_and_are_never_ignored():
+    data = numbers(4).map(pair).batch(4)
+    for name, value in {"class_weight": {0: 1}, "sample_weight": np.ones(4), "y": [1]}.items():
+        with refused(rf"ignore {name}=.*\(inputs, targets, weights\)"):
+            new_model().fit(fl.for_keras(local(data)), verbose=0, **{name: value})
+    weightless = local(data.map(lambda batch: (*batch, np.zeros(4, "f4"))))
+    assert new_model().evaluate(fl.for_keras(weightless), verbose=0)[0] == 0
+
+
+def check_a_preset_normalises_inside_the_model():
+    preset = fl.presets.cifar10(batch_size=2, synthetic="host")
+    layers = [keras.Input(preset.image_shape, dtype="uint8"), keras.layers.Lambda(preset.on_device)]
+    loader = local(preset.data.take(1))
+    images = keras.Sequential(layers).predict(fl.for_keras(loader, "image"), verbose=0)
+    np.testing.assert_allclose(images, preset.on_device(loader.batch_at(0)["image"]), atol=1e-5)
 
 
 def check_lengths_that_vary_only_later():
