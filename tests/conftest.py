@@ -8,6 +8,7 @@ from hypothesis import settings
 
 import feedline as fl
 import servers
+import warm
 from support import python, wait_until, worker_processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -164,6 +165,30 @@ def start():
         process.kill()
         process.wait()
         process.stdout.close()
+
+
+@pytest.fixture(scope="session")
+def warm_server(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def server_for(framework):
+            server = warm.Server(framework, tmp_path_factory.mktemp(framework))
+            return stack.enter_context(contextlib.closing(server))
+
+        yield server_for
+
+
+@pytest.fixture
+def start_with(warm_server):
+    """As `start`, but the first argument names a framework, which is imported already."""
+    with contextlib.ExitStack() as stack:
+
+        def start_program(framework, *arguments, **options):
+            program = warm_server(framework).start(*arguments, **options)
+            return stack.enter_context(contextlib.closing(program))
+
+        yield start_program
 
 
 @pytest.fixture(autouse=True)

@@ -8,14 +8,16 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def test_training_killed_and_resumed_ends_with_the_same_weights(shards, start, tmp_path, service):
+def test_training_killed_and_resumed_ends_with_the_same_weights(
+    shards, start_with, tmp_path, service
+):
     import torch
 
     def train(name, *more):
         options = ["--epochs", 2, "--batch-size", 50, "--image-size", 32, "--checkpoint-every", 3]
         script = ROOT / "examples" / "train_imagenet.py"
         command = (script, shards, "--checkpoint", tmp_path / name, *options, *more)
-        return start(*command, env={"CUDA_VISIBLE_DEVICES": ""})
+        return start_with("torch", *command)
 
     assert "step 10" in train("unbroken.pt").communicate()[0]
     broken = train("broken.pt")

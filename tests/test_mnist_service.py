@@ -45,9 +45,9 @@ def images(shared_data, tmp_path_factory):
 
 
 @pytest.fixture
-def example(start, images):
+def example(start_with, images):
     def run(*options, code=0, wrapper=()):
-        process = start(*wrapper, EXAMPLE, images, *options, env={"CUDA_VISIBLE_DEVICES": ""})
+        process = start_with("tensorflow", *wrapper, EXAMPLE, images, *options)
         output = process.communicate()[0]
         assert process.returncode == code and "Traceback" not in output, output
         return output
@@ -71,8 +71,9 @@ def test_a_distributed_epoch_on_a_service_that_it_joins(example, service):
     assert accuracy(output) > 70
 
 
-def test_a_changed_a_missing_and_an_extra_batch_each_end_it(example):
-    output = example("--local", "--distribute", code=1, wrapper=("-c", SPOILING))
+def test_a_changed_a_missing_and_an_extra_batch_each_end_it(example, tmp_path):
+    (spoiling := tmp_path / "spoiling.py").write_text(SPOILING)
+    output = example("--local", "--distribute", code=1, wrapper=[spoiling])
     assert re.findall("^Step.*", output, re.MULTILINE) == [
         "Step 3: the service's batch differs from the local one.",
         "Step 7: the service gave too few batches.",

@@ -1,4 +1,4 @@
-"""Each program holds several checks, so that its framework is imported once."""
+"""Each program holds several checks of one framework."""
 
 import pytest
 
@@ -8,47 +8,48 @@ NO_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
 
 def test_jax_on_four_devices(passes):
-    passes("jax_devices", XLA_FLAGS="--xla_force_host_platform_device_count=4")
+    passes("jax", "jax_devices", XLA_FLAGS="--xla_force_host_platform_device_count=4")
 
 
 def test_jax_in_two_processes(launch):
     port, flags = free_port(), "--xla_force_host_platform_device_count=2"
-    processes = [launch("jax_processes", port, rank, XLA_FLAGS=flags) for rank in (0, 1)]
+    processes = [launch("jax", "jax_processes", port, rank, XLA_FLAGS=flags) for rank in (0, 1)]
     outputs = [process.communicate()[0] for process in processes]
     assert not any(process.returncode for process in processes), "\n".join(outputs)
 
 
 def test_tensorflow(passes):
-    passes("tensorflow_devices")
+    passes("tensorflow", "tensorflow_devices")
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
-def test_keras(passes, backend, tmp_path):
-    passes("keras_fit", KERAS_BACKEND=backend, KERAS_HOME=str(tmp_path))
+def test_keras(passes, backend):
+    passes(backend, "keras_fit", KERAS_BACKEND=backend)
 
 
 def test_inside_torchs_own_loader(passes):
-    passes("torch_wrapped")
+    passes("torch", "torch_wrapped")
 
 
 def test_lightning(passes):
-    passes("lightning_fit")
+    passes("torch", "lightning_fit")
 
 
 def test_lightning_and_distributed_checkpoints_on_two_ranks(passes):
-    passes("torch_ranks", ranks=2)
+    passes("torch", "torch_ranks", ranks=2)
 
 
-def test_transformers_on_two_ranks(passes, tmp_path):
-    passes("transformers_trainer", ranks=2, HF_HOME=str(tmp_path), HF_HUB_OFFLINE="1")
+def test_transformers_on_two_ranks(passes):
+    passes("torch", "transformers_trainer", ranks=2)
 
 
 def test_a_torchrun_job_killed_and_resumed_ends_with_the_same_weights(launch):
     def torchrun(name):
         # The ranks meet through files, since torch's own store would listen on every interface.
+        # They are fresh interpreters, so the second run shares nothing with the first.
         meeting = f"--rdzv-backend=c10d --rdzv-conf=store_type=file --rdzv-endpoint={name}.meeting"
         before = f"-m torch.distributed.run --nproc-per-node=2 --local-addr=127.0.0.1 {meeting}"
-        job = launch("torchrun_job", name, before=before.split(), **NO_STORE)
+        job = launch("torch", "torchrun_job", name, before=before.split(), **NO_STORE)
         return job.communicate()[0]
 
     first = torchrun("first")

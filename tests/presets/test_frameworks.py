@@ -8,20 +8,11 @@ import pytest
 import feedline as fl
 from support import run
 
-SETTINGS = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "JAX_PLATFORMS": "cpu",
-    # Most of torch's first compilation goes to trying vector instructions and to its headers.
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    "TORCHINDUCTOR_VEC_ISA_OK": "0",
-    "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0",
-}
-
 
 @pytest.mark.parametrize("framework", ["numpy", "torch", "jax", "tensorflow"])
-def test_host_device_and_fused_agree(framework, shared_data, start):
+def test_host_device_and_fused_agree(framework, shared_data, start_with):
     script = Path(__file__).with_name("agreement.py")
-    output = start(script, framework, shared_data, env=SETTINGS).communicate()[0]
+    output = start_with(framework, script, framework, shared_data).communicate()[0]
     assert "All agree." in output, output
 
 

@@ -9,13 +9,12 @@ from presets.building import write_idx
 from support import free_port
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
-ON_A_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture
-def train(start):
+def train(start_with):
     def output_of(*command):
-        process = start(*command, env={**ON_A_CPU, "GLOO_SOCKET_IFNAME": "lo"})
+        process = start_with(*command)
         output = process.communicate()[0]
         assert process.returncode == 0, output
         first, *_, last = map(float, re.findall(r"loss ([\d.]+)", output))
@@ -29,12 +28,13 @@ def test_mnist_in_jax(train, digits, tmp_path):
     images, labels = digits
     write_idx(tmp_path, "train", images[:9000], labels[:9000])
     write_idx(tmp_path, "t10k", images[9000:], labels[9000:])
-    output = train(EXAMPLES / "mnist_jax.py", tmp_path, "--epochs", 3)
+    output = train("jax", EXAMPLES / "mnist_jax.py", tmp_path, "--epochs", 3)
     assert int(re.findall(r"(\d+) of 1000 right", output)[-1]) > 850
 
 
 def test_cifar_under_torchrun(train, shared_data):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
+    torchrun = ["torch", "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    torchrun += ["--run-path", "--start-method", "fork"]  # So the ranks import nothing again.
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     sizes = ["--epochs", 8, "--batch-size", 10, "--global-size", 40]
     output = train(*torchrun, EXAMPLES / "cifar10_torchrun.py", shared_data / "cifar10", *sizes)
@@ -43,10 +43,11 @@ def test_cifar_under_torchrun(train, shared_data):
 
 def test_a_model_of_bytes(train, shared_data):
     sizes = ["--steps", 30, "--length", 32, "--batch-size", 16]
-    train(EXAMPLES / "byte_model.py", shared_data / "text" / "*.txt", *sizes)
+    train("torch", EXAMPLES / "byte_model.py", shared_data / "text" / "*.txt", *sizes)
 
 
 def test_packed_text(train, shared_data):
     sizes = ["--epochs", 3, "--length", 64, "--batch-size", 8]
-    output = train(EXAMPLES / "packed_text.py", shared_data / "text" / "sample_text.txt", *sizes)
+    text = shared_data / "text" / "sample_text.txt"
+    output = train("torch", EXAMPLES / "packed_text.py", text, *sizes)
     assert float(re.findall(r"([\d.]+)% full", output)[-1]) >= 98
