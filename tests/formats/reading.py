@@ -6,10 +6,12 @@ import io
 import lzma
 import sys
 
+import numpy as np
 import pytest
 
 import feedline as fl
 from feedline.core import nested
+from feedline.formats.picks import Picks
 from feedline.storage.compression import unpacked
 
 if sys.version_info >= (3, 14):
@@ -44,8 +46,20 @@ def plain_bytes(form, data):
 def by_index(form, data, opener=io.BytesIO):
     table = form.index(opener(data), "FILE")
     numbers = list(range(table["count"].item()))[::-1]
-    chunks = [data[offset : offset + size] for offset, size in form.ranges(table, numbers)]
-    return form.cut(table, numbers, chunks, "FILE")[::-1]
+    return picked(form, table, numbers, data)[::-1] if numbers else []
+
+
+def picked(form, table, numbers, data, asked=None):
+    """Some records, with the ranges that they took put in `asked`."""
+
+    def read_ranges(ranges):
+        (pairs,) = ranges.by_file()
+        if asked is not None:
+            asked.extend(pairs)
+        return [data[offset : offset + size].ljust(size) for offset, size in pairs]
+
+    picks = Picks([table], ["FILE"], np.array([len(numbers)]), np.array(numbers))
+    return form.read(picks, read_ranges)
 
 
 def by_stream(form, data, opener=io.BytesIO):

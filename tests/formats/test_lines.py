@@ -14,7 +14,8 @@ from feedline.core.errors import SampleError
 from feedline.formats import lines
 from feedline.formats.jsonl import JsonLines
 from feedline.formats.lines import BOM, TextLines
-from formats.reading import PACKERS, Pipe, assert_refused, digest, records, samples
+from feedline.formats.picks import Picks
+from formats.reading import PACKERS, Pipe, assert_refused, digest, parsed, picked, records, samples
 from support import frozen, run, write_tar
 
 TEXT, JSON = TextLines(), JsonLines()
@@ -182,7 +183,7 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text()
 )
 def test_objects_are_those_that_json_reads(value, escaped):
     line = json.dumps(value, ensure_ascii=escaped).encode()
-    assert repr(JSON.parse([(1, line)])) == repr([value])
+    assert repr(parsed(JSON, [(1, line)])) == repr([value])
 
 
 def test_objects_batch_by_their_keys(tmp_path):
@@ -209,7 +210,8 @@ def test_offsets_widen_past_four_gibibytes():
         def _blocks(self, file, path, size):
             return iter([(0, b"a\n"), (2**32 - 2, b"b\nc\n")])
 
-    assert TEXT.ranges(Far().index(None, "FILE"), [1, 2]) == [(2**32 - 2, 2), (2**32, 2)]
+    picks = Picks([Far().index(None, "FILE")], ["FILE"], np.array([2]), np.array([1, 2]))
+    assert picks.end_to_end().by_file() == [[(2**32 - 2, 2), (2**32, 2)]]
 
 
 def test_a_stream_reads_little_ahead():
@@ -221,9 +223,10 @@ def test_a_stream_reads_little_ahead():
 def test_an_index_knows_its_file():
     assert digest(TEXT, b"a\nb\n") != digest(TEXT, b"a\nc\n")
     table = TEXT.index(io.BytesIO(b"abc\nd\n"), "FILE")
-    for chunk in (b"ab\n", b"a\nb\n", b"abcd"):
+    # The last two have the sum that the index holds.
+    for other in (b"abd\n", b"a\nb\n", b"abc\t", b"\xc3c\n\n", b"abd\t"):
         with pytest.raises(fl.FeedlineError, match="FILE is not what it was"):
-            TEXT.cut(table, [0], [chunk], "FILE")
+            picked(TEXT, table, [0], other)
 
 
 def test_a_folder_stands_for_its_data_and_not_its_descriptions(tmp_path):

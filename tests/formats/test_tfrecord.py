@@ -14,7 +14,7 @@ import feedline as fl
 from feedline.core.errors import SampleError
 from feedline.formats.tfrecord import TFRecords
 from formats import wire
-from formats.reading import assert_refused, digest, parsed, records, samples
+from formats.reading import assert_refused, digest, parsed, picked, records, samples
 from formats.wire import example, floats, framed, ints, sequences, strings
 from support import frozen, run
 
@@ -236,9 +236,9 @@ def test_an_index_knows_its_file():
     data = framed(b"ab", b"c")
     assert digest(RAW, data) != digest(RAW, framed(b"ab", b"d"))
     table = RAW.index(io.BytesIO(data), "FILE")
-    for chunk in (data[:17], framed(b"a", b"bc")[:18]):
+    for other in (framed(b"ac"), framed(b"a", b"bc"), data[:8] + bytes(4) + data[12:]):
         with pytest.raises(fl.FeedlineError, match="FILE is not what it was"):
-            RAW.cut(table, [0], [chunk], "FILE")
+            picked(RAW, table, [0], other)
 
 
 def test_a_folder_stands_for_its_shards_and_not_their_side_files(tmp_path):

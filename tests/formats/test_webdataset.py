@@ -20,6 +20,8 @@ from formats.reading import (
     by_index,
     by_stream,
     digest,
+    parsed,
+    picked,
     records,
     samples,
 )
@@ -106,7 +108,8 @@ def test_fields_pick_and_rename_and_the_rest_is_not_read():
             Counted.taken += size
             return super().read(size)
 
-    assert [size for _, size in form.ranges(form.index(Counted(data), ""), [1, 0, 1])] == [1] * 3
+    picked(form, form.index(Counted(data), ""), [1, 0, 1], data, asked := [])
+    assert [size for _, size in asked] == [1] * 3
     by_stream(form, data, Counted)
     assert Counted.taken < 50_000
 
@@ -184,7 +187,7 @@ def test_hard_links_give_their_data_or_in_a_pipe_an_error(tmp_path, gnu_tar, for
     data = gnu_tar(f"--format={form}", *names)
     assert by_index(SHARDS, data) == by_index(SHARDS, data, Pipe) == by_stream(SHARDS, data)
     assert digest(SHARDS, data) == digest(SHARDS, data, Pipe)
-    assert SHARDS.parse(by_stream(SHARDS, data))[2]["bin"] == large
+    assert parsed(SHARDS, by_stream(SHARDS, data))[2]["bin"] == large
     with pytest.raises(fl.FeedlineError, match=r"2\.bin' is a hard link.*--hard-dereference"):
         by_stream(SHARDS, data, Pipe)
     assert len(by_stream(Shards({"key": ("__key__",)}), data, Pipe)) == 3

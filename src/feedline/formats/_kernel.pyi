@@ -1,4 +1,4 @@
-"""The wire format of Examples. A bad record is a ValueError of the cause and the record's row."""
+"""A bad Example is a ValueError of the cause and the record's row."""
 
 from typing import TypeAlias
 
@@ -16,3 +16,6 @@ def column(
     It gives how many features each feature list has, and each feature's kind and count, as int64;
     then, end to end, all their strings, their little-endian float32 and their int64.
     """
+
+def first_lines(chunks: tuple[bytes, ...], /) -> tuple[list[bytes], bytes]:
+    """Each chunk up to its first LF; and as int64 that length, and the sum with the LF, mod 256."""

@@ -5,14 +5,18 @@ of bytes, str, numbers, tuples, lists and dicts, and is the same whichever way i
 """
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
 from feedline.core.buffers import Array
 from feedline.core.nested import Columns
+from feedline.formats.picks import Picks
+from feedline.storage.ranges import Ranges
 from feedline.storage.tables import Table
+
+ReadRanges = Callable[[Ranges], list[bytes]]
 
 
 class Format(abc.ABC):
@@ -36,19 +40,9 @@ class Format(abc.ABC):
         The table has "count", one int64, and "digest", 16 uint8 that depend on contents alone.
         """
 
-    def ranges(self, table: Table, numbers: Sequence[int]) -> list[tuple[int, int]]:
-        """The offsets and sizes to read for these records, which may repeat, in any order.
-
-        By default records lie end to end, and the table's "bounds" has their starts and the end.
-        """
-        bound = table["bounds"].item
-        return [(bound(number), bound(number + 1) - bound(number)) for number in numbers]
-
     @abc.abstractmethod
-    def cut(
-        self, table: Table, numbers: Sequence[int], chunks: Sequence[bytes], path: str
-    ) -> list[Any]:
-        """Those records, from the bytes of those ranges. Bytes that do not fit are refused.
+    def read(self, picks: Picks, read_ranges: ReadRanges) -> list[Any]:
+        """Those records, by one call of `read_ranges`. Bytes that do not fit are refused.
 
         An index may be shared with a copy that was never scanned, so it holds a check of each.
         """

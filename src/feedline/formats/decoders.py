@@ -35,6 +35,11 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
 }
 
 
+def stays_bytes(field: str) -> bool:
+    extension = field.rpartition(".")[2]
+    return extension != "gz" and extension not in _DECODERS
+
+
 def decode_field(field: str, data: bytes) -> Any:
     """Decode by the last extension. Images, audio and unknown types stay bytes."""
     rest, _, extension = field.rpartition(".")

@@ -1,5 +1,6 @@
 """JSON lines: an object on each line."""
 
+import contextlib
 import json
 import re
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 import msgspec
 
 from feedline.core.errors import FeedlineError, SampleError
+from feedline.core.nested import Columns, each_row
 from feedline.formats.lines import TextLines, decode_line
 from feedline.formats.refusals import wrong_kind
 from feedline.storage.compression import SUFFIXES, with_compressed
 
 _ARRAY = re.compile(rb"\[\s*([{\[\]\"\d]|$)")
-_decode = msgspec.json.Decoder().decode
+_decode_object = msgspec.json.Decoder(dict).decode
 
 
 class JsonLines(TextLines):
@@ -25,17 +27,10 @@ class JsonLines(TextLines):
     )
     skips_blanks = True
 
-    def sample(self, line: bytes) -> dict[str, Any]:
-        try:
-            value = _decode(line)
-        except (ValueError, RecursionError):
-            value = _decode_leniently(decode_line(line))
-        if not isinstance(value, dict):
-            raise SampleError(
-                f"the line holds {line.strip()[:40]!r}, which is not a JSON object. Write each as "
-                '{"name": value}, or read the file with fl.text_lines and map.'
-            )
-        return value
+    def samples(self, lines: list[bytes]) -> Columns:
+        with contextlib.suppress(ValueError, RecursionError):
+            return list(map(_decode_object, lines))
+        return each_row(_sample, lines)
 
     def check_head(self, head: bytes, path: str) -> None:
         super().check_head(head, path)
@@ -53,6 +48,19 @@ class JsonLines(TextLines):
                 f"{path} is JSON that spreads an object over many lines. Put each on one line "
                 "with `jq -c .`, or leave the file out if it only describes the data."
             )
+
+
+def _sample(line: bytes) -> dict[str, Any]:
+    try:
+        return _decode_object(line)
+    except (ValueError, RecursionError):
+        value = _decode_leniently(decode_line(line))
+    if not isinstance(value, dict):
+        raise SampleError(
+            f"the line holds {line.strip()[:40]!r}, which is not a JSON object. Write each as "
+            '{"name": value}, or read the file with fl.text_lines and map.'
+        )
+    return value
 
 
 def _decode_leniently(text: str) -> Any:

@@ -1,19 +1,22 @@
 """Files of UTF-8 lines. Only LF ends a line: U+2028, form feeds and lone CRs are text."""
 
 import codecs
+import contextlib
 import hashlib
-import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO, ClassVar
+from operator import itemgetter
+from typing import BinaryIO, ClassVar
 
 import numpy as np
 
 from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.nested import Columns, each_row
-from feedline.formats.base import Format, index_table
+from feedline.formats import _kernel
+from feedline.formats.base import Format, ReadRanges, index_table
 from feedline.formats.cursor import Cursor
-from feedline.formats.refusals import misfit, recognise, wrong_kind
+from feedline.formats.picks import Picks
+from feedline.formats.refusals import recognise, wrong_kind
 from feedline.storage.compression import detect, with_compressed
 from feedline.storage.tables import Table
 
@@ -66,42 +69,42 @@ class TextLines(Format):
         more = {"last_lines": np.concatenate(lines), "sums": np.concatenate(sums)}
         return index_table(len(joined) - 1, digest.digest(), bounds=joined, **more)
 
-    def cut(
-        self, table: Table, numbers: Sequence[int], chunks: Sequence[bytes], path: str
-    ) -> list[Record]:
-        count, lines = table["count"].item(), table["last_lines"]
-        unnumbered = count - len(lines)
-        records, wanted_sum = [], table["sums"].item
-        for number, (offset, size), chunk in zip(
-            numbers, self.ranges(table, numbers), chunks, strict=True
-        ):
-            line, ending, rest = chunk.partition(b"\n")
-            has_more = bool(rest) and not (self.skips_blanks and _is_blank(rest))
-            if len(chunk) != size or has_more or not (ending or number == count - 1):
-                raise misfit(path, offset)
-            if _sum(chunk[: len(line) + 1]) != wanted_sum(number):
-                raise misfit(path, offset)
-            place = number + 1 if number < unnumbered else lines.item(number - unnumbered)
-            records.append((place, line))
-        return records
+    def read(self, picks: Picks, read_ranges: ReadRanges) -> list[Record]:
+        _, offsets, sizes = ranges = picks.end_to_end()
+        chunks = read_ranges(ranges)
+        lines, measures = _kernel.first_lines(tuple(chunks))
+        lengths, sums = np.frombuffer(measures, np.int64).reshape(-1, 2).T
+        is_misfit = sums != picks.column("sums")
+        if (is_unended := lengths == sizes).any():  # As only a file's last line may be.
+            totals = np.repeat([table["count"].item() for table in picks.tables], picks.counts)
+            is_misfit |= is_unended & (picks.numbers != totals - 1)
+        for row in np.flatnonzero(lengths + 1 < sizes).tolist():
+            is_misfit[row] |= not (self.skips_blanks and _is_blank(chunks[row][lengths[row] :]))
+        picks.refuse(is_misfit, offsets)
+        places = np.concatenate([_line_numbers(*each) for each in picks.by_file])
+        return list(zip(places.tolist(), lines, strict=True))
 
     def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
         seen = 0
         for _, block in self._blocks(file, path, _HEAD):
             lines = block.removesuffix(b"\n").split(b"\n")
-            for record in enumerate(lines, seen + 1):
-                if not (self.skips_blanks and _is_blank(record[1])):
-                    yield record
+            records = enumerate(lines, seen + 1)
+            yield from (r for r in records if not _is_blank(r[1])) if self.skips_blanks else records
             seen += len(lines)
 
     def parse(self, records: Sequence[Record]) -> Columns:
-        return each_row(self.sample, [line for _, line in records])
+        return self.samples(list(map(itemgetter(1), records)))
 
     def describe(self, number: int, record: Record) -> str:
         return f"line {record[0]}"
 
-    def sample(self, line: bytes) -> dict[str, Any]:
-        return {"text": decode_line(line)}
+    def samples(self, lines: list[bytes]) -> Columns:
+        joined = b"".join(lines)
+        # Only lines with one of these bytes can need more than decoding. The last starts a BOM.
+        if not any(byte in joined for byte in b"\0\r\xef"):
+            with contextlib.suppress(UnicodeDecodeError):
+                return {"text": list(map(bytes.decode, lines))}
+        return {"text": each_row(decode_line, lines)}
 
     def check_head(self, head: bytes, path: str) -> None:
         """Refuse a file as a whole, where every line would be wrong or none would be found."""
@@ -179,10 +182,11 @@ def _sums(block: bytes, starts: Array) -> Array:
     return np.add.reduceat(np.frombuffer(block, np.uint8), starts, dtype=np.uint8)
 
 
-def _sum(line: bytes) -> int:
-    if len(line) <= 256:  # Adler's low half is one more than the sum, until that reaches 65,520.
-        return zlib.adler32(line) - 1 & 255
-    return int(np.add.reduce(np.frombuffer(line, np.uint8), dtype=np.uint8))
+def _line_numbers(table: Table, numbers: Array) -> Array:
+    if not len(lines := table["last_lines"]):
+        return numbers + 1
+    later = numbers - (table["count"].item() - len(lines))
+    return np.where(later < 0, numbers + 1, lines[np.maximum(later, 0)])
 
 
 def _narrow(numbers: Array, limit: int) -> Array:

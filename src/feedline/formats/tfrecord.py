@@ -5,9 +5,11 @@ A bad length loses the place in the file, so it is fatal. Bad data spoils one sa
 
 import array
 import hashlib
+import itertools
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,15 +17,18 @@ from google_crc32c import value as crc32c
 
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.nested import Columns
-from feedline.formats.base import Format, index_table
+from feedline.formats.base import Format, ReadRanges, index_table
 from feedline.formats.cursor import Cursor
 from feedline.formats.example import parse_examples
-from feedline.formats.refusals import cut_short, misfit, recognise, wrong_kind
+from feedline.formats.picks import Picks
+from feedline.formats.refusals import cut_short, recognise, wrong_kind
 from feedline.storage.compression import detect
 from feedline.storage.tables import Table
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = 4
+_FRAME = _HEADER.size + _CHECKSUM
+_CUTS = [itemgetter(slice(*ends)) for ends in itertools.pairwise([0, 8, 12, -_CHECKSUM, None])]
 _DIGIT = "[0-9]"
 _STEMS = (
     *(".tfrecord", ".tfrecords", ".tfrec", ".tfr", ".record", ".records"),
@@ -66,20 +71,23 @@ class TFRecords(Format):
             checks=np.frombuffer(checks, np.uint8),
         )
 
-    def cut(
-        self, table: Table, numbers: Sequence[int], chunks: Sequence[bytes], path: str
-    ) -> list[Record]:
-        records, checks = [], table.get("checks")  # DALI's offsets come with none.
-        for number, (offset, size), chunk in zip(
-            numbers, self.ranges(table, numbers), chunks, strict=True
-        ):
-            data = chunk[_HEADER.size : -_CHECKSUM]
-            if len(chunk) != size or _length(chunk[: _HEADER.size]) != len(data):
-                raise misfit(path, offset)
-            if checks is not None and chunk[-_CHECKSUM] != checks.item(number):
-                raise misfit(path, offset)
-            records.append((offset, data, chunk[-_CHECKSUM:]))
-        return records
+    def read(self, picks: Picks, read_ranges: ReadRanges) -> list[Record]:
+        _, offsets, sizes = ranges = picks.end_to_end()
+        picks.refuse(sizes < _FRAME, offsets)
+        chunks = read_ranges(ranges)
+        lengths, length_sums, data, checksums = (list(map(cut, chunks)) for cut in _CUTS)
+        # DALI's offsets come with no checks.
+        checks = [
+            t["checks"][n] if "checks" in t else np.full(len(n), -1) for t, n in picks.by_file
+        ]
+        wanted, found = np.concatenate(checks), _numbers(checksums, "<u4") & 255
+        picks.refuse(
+            (_numbers(lengths, "<i8") != sizes - _FRAME)
+            | (_numbers(length_sums, "<u4") != _masked_crcs(lengths))
+            | ((wanted >= 0) & (wanted != found)),
+            offsets,
+        )
+        return list(zip(offsets.tolist(), data, checksums, strict=True))
 
     def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
         cursor = Cursor(file)
@@ -89,7 +97,7 @@ class TFRecords(Format):
 
     def parse(self, records: Sequence[Record]) -> Columns:
         _, data, checksums = zip(*records, strict=True)
-        if (bad := _masked_crcs(data) != np.frombuffer(b"".join(checksums), "<u4")).any():
+        if (bad := _masked_crcs(data) != _numbers(checksums, "<u4")).any():
             raise SampleError(
                 "the record's data does not match its checksum. Copy or write the file again.",
                 int(bad.argmax()),
@@ -112,6 +120,10 @@ def _masked(crc: Any) -> Any:
 
 def _masked_crcs(strings: Iterable[bytes]) -> Any:
     return _masked(np.fromiter(map(crc32c, strings), np.uint32))
+
+
+def _numbers(strings: Iterable[bytes], dtype: str) -> Any:
+    return np.frombuffer(b"".join(strings), dtype)
 
 
 def _length(header: bytes) -> int | None:

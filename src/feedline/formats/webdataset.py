@@ -8,18 +8,22 @@ import math
 import os
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from feedline.core.buffers import Array
 from feedline.core.errors import SampleError
 from feedline.core.nested import Columns, each_row
 from feedline.formats import tar
-from feedline.formats.base import Format, index_table
-from feedline.formats.decoders import decode_field
-from feedline.formats.refusals import misfit
+from feedline.formats.base import Format, ReadRanges, index_table
+from feedline.formats.decoders import decode_field, stays_bytes
+from feedline.formats.picks import Picks
 from feedline.storage.compression import detect, with_compressed
 from feedline.storage.doubts import warn_once
+from feedline.storage.names import shown
+from feedline.storage.ranges import Ranges
 from feedline.storage.tables import Table, pack_names, unpack_name
 
 KEY, URL = "__key__", "__url__"
@@ -27,8 +31,10 @@ _REMEMBERED = 1 << 16  # A stream may be endless, so it remembers only this many
 # What systems and tools leave in a folder that is then packed.
 _LITTER_FILES = (b"Thumbs.db", b"desktop.ini")
 _LITTER_FOLDERS = frozenset({b".ipynb_checkpoints", b"@eaDir"})
+_first_block = itemgetter(slice(tar.BLOCK))
 
 Selection = Mapping[str, tuple[str, ...]]  # For each name, the fields that may supply it.
+Layout = tuple[str, ...]  # A sample's fields, as they lie in the shard.
 # Its key; its shard, if that is wanted; every field that it has; and the data of those in use.
 Record = tuple[bytes, bytes, list[str], dict[str, bytes]]
 
@@ -83,25 +89,20 @@ class Shards(Format):
             checks=np.array(checks, "<u4"),
         )
 
-    def ranges(self, table: Table, numbers: Sequence[int]) -> list[tuple[int, int]]:
-        offset, size = table["offsets"].item, table["sizes"].item
-        layouts = self._layouts(table, numbers)
-        return [(offset(row), size(row)) for _, used in layouts for row in used.values()]
-
-    def cut(
-        self, table: Table, numbers: Sequence[int], chunks: Sequence[bytes], path: str
-    ) -> list[Record]:
-        records, unused, url = [], iter(chunks), self._url(path)
-        size, check = table["sizes"].item, table["checks"].item
-        for number, (fields, used) in zip(numbers, self._layouts(table, numbers), strict=True):
-            data = {}
-            for field, row in used.items():
-                data[field] = chunk = next(unused)
-                if len(chunk) != size(row) or zlib.crc32(chunk[: tar.BLOCK]) != check(row):
-                    raise misfit(path, table["offsets"].item(row))
-            key = unpack_name(table["key_text"], table["key_bounds"], number)
-            records.append((key, url, fields, data))
-        return records
+    def read(self, picks: Picks, read_ranges: ReadRanges) -> list[Record]:
+        firsts, counts = picks.spans("member_bounds")
+        fields = _fields(picks, firsts, counts)
+        # Samples have few different layouts, so what each needs is worked out once.
+        used = list(map(functools.cache(self._places), map(tuple, fields)))
+        places = np.fromiter(itertools.chain.from_iterable(map(dict.values, used)), np.int64)
+        members = picks.spread(firsts, np.fromiter(map(len, used), np.int64), places)
+        offsets = members.column("offsets")
+        chunks = read_ranges(Ranges(members.counts, offsets, members.column("sizes")))
+        checks = np.fromiter(map(zlib.crc32, map(_first_block, chunks)), np.int64)
+        members.refuse(checks != members.column("checks"), offsets)
+        data = map(dict, map(zip, used, itertools.repeat(iter(chunks))))
+        urls = map(itertools.repeat, map(self._url, picks.paths), picks.counts.tolist())
+        return list(zip(_keys(picks), itertools.chain(*urls), fields, data, strict=True))
 
     def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
         def wanted(name: bytes) -> float:
@@ -122,7 +123,16 @@ class Shards(Format):
             yield key, self._url(path), [field for field, _ in files], used
 
     def parse(self, records: Sequence[Record]) -> Columns:
-        return each_row(self._sample, records)
+        layouts = list(map(tuple, map(itemgetter(2), records)))
+        if len(set(layouts)) == 1:
+            chosen = self._chosen(layouts[0])
+            return {name: _column(field, records) for name, field in chosen.items()}
+        choose = functools.cache(self._chosen)
+
+        def sample(layout: Layout, record: Record) -> dict[str, Any]:
+            return {name: _column(field, [record])[0] for name, field in choose(layout).items()}
+
+        return each_row(sample, layouts, records)
 
     def describe(self, number: int, record: Record) -> str:
         return f"sample {record[0].decode(errors='surrogateescape')!r}"
@@ -141,20 +151,10 @@ class Shards(Format):
     def key_end(self, base: bytes) -> int:
         return base.index(b".")
 
-    def _layouts(
-        self, table: Table, numbers: Sequence[int]
-    ) -> Iterator[tuple[list[str], dict[str, int]]]:
-        """Each sample's fields, and the row in the table of those in use."""
-        names: dict[int, str] = {}  # Only those met: names with dots can make thousands.
-        bound = table["member_bounds"].item
-        for number in numbers:
-            start = bound(number)
-            codes = table["fields"][start : bound(number + 1)].tolist()
-            for code in set(codes).difference(names):
-                names[code] = unpack_name(table["field_text"], table["field_bounds"], code).decode()
-            fields = [names[code] for code in codes]
-            rows = {field: row for row, field in enumerate(fields, start)}
-            yield fields, {field: rows[field] for field in self._used(rows)}
+    def _places(self, layout: Layout) -> dict[str, int]:
+        """Where those of a sample's fields lie that are in use."""
+        places = {field: place for place, field in enumerate(layout)}
+        return {field: places[field] for field in self._used(places)}
 
     def _used(self, fields: Collection[str]) -> Collection[str]:
         if not self._selection:
@@ -163,26 +163,22 @@ class Shards(Format):
         return [field for field in fields if field in chosen]
 
     def _url(self, path: str) -> bytes:
-        return os.fsencode(path) if URL in self._choices else b""
+        return os.fsencode(shown(path)) if URL in self._choices else b""
 
-    def _sample(self, record: Record) -> dict[str, Any]:
-        key, url, fields, data = record
+    def _chosen(self, fields: Layout) -> dict[str, str]:
+        """For each name in a sample, the field that supplies it."""
         if len(set(fields)) < len(fields):
             twice = next(field for field in fields if fields.count(field) > 1)
             raise SampleError(
                 f"the field {twice!r} comes twice: the sample has {sorted(fields)}. Give each "
                 "file in the shard a name of its own, in more than letter case."
             )
-        sample = {}
+        chosen = {}
         for name, choices in (self._selection or {f: (f,) for f in (KEY, *fields)}).items():
-            field = _first(choices, data)
-            if field is None:
+            if (field := _first(choices, fields)) is None:
                 raise _missing(name, choices, fields)
-            if field in (KEY, URL):
-                sample[name] = (key if field == KEY else url).decode(errors="surrogateescape")
-            else:
-                sample[name] = _decoded(field, data[field])
-        return sample
+            chosen[name] = field
+        return chosen
 
 
 class DottedShards(Shards):
@@ -196,6 +192,38 @@ class DottedShards(Shards):
         if base[dot:].lower() == b".gz" and b"." in base[:dot]:
             return base.rindex(b".", 0, dot)
         return dot
+
+
+def _fields(picks: Picks, firsts: Array, counts: Array) -> list[list[str]]:
+    """Every field of each sample."""
+    stops = np.cumsum(counts)
+    within = np.arange(stops[-1]) - (stops - counts).repeat(counts)
+    fields: list[str] = []
+    for table, rows in picks.spread(firsts, counts, within).by_file:
+        text, bounds, codes = (
+            table["field_text"],
+            table["field_bounds"],
+            table["fields"][rows].tolist(),
+        )
+        # Only those met: names with dots can make thousands.
+        names = {code: unpack_name(text, bounds, code).decode() for code in set(codes)}
+        fields += map(names.__getitem__, codes)
+    return list(map(fields.__getitem__, map(slice, (stops - counts).tolist(), stops.tolist())))
+
+
+def _keys(picks: Picks) -> Iterator[bytes]:
+    for table, numbers in picks.by_file:
+        bounds = table["key_bounds"]
+        spans = map(slice, bounds[numbers].tolist(), bounds[1:][numbers].tolist())
+        yield from map(memoryview.tobytes, map(table["key_text"].data.__getitem__, spans))
+
+
+def _column(field: str, records: Sequence[Record]) -> list[Any]:
+    if field in (KEY, URL):
+        names = map(itemgetter(0 if field == KEY else 1), records)
+        return [name.decode(errors="surrogateescape") for name in names]
+    data = list(map(itemgetter(field), map(itemgetter(3), records)))
+    return data if stays_bytes(field) else each_row(functools.partial(_decoded, field), data)
 
 
 def _is_metadata(name: bytes) -> bool:

@@ -6,7 +6,7 @@ stored. `parse` decodes those, and is the only one that may blame a sample.
 
 import abc
 import functools
-from collections import defaultdict
+import itertools
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -68,14 +68,14 @@ class Places:
     def __getitem__(self, row: int) -> tuple[Part, int]:
         return self.parts[self.part_of[row]], int(self.indexes[row])
 
-    def by_part(self) -> list[tuple[Part, list[tuple[int, int]]]]:
-        """Each part, with the (row in the block, index in the part) of its records."""
-        groups = defaultdict(list)
-        for row, (part, index) in enumerate(
-            zip(self.part_of.tolist(), self.indexes.tolist(), strict=True)
-        ):
-            groups[part].append((row, index))
-        return [(self.parts[part], wanted) for part, wanted in groups.items()]
+    def by_part(self) -> tuple[list[Part], Array]:
+        """The parts that have rows, in order, and how many each has."""
+        counts = np.bincount(self.part_of, minlength=len(self.parts))
+        return list(itertools.compress(self.parts, counts.tolist())), counts[counts > 0]
+
+    def in_stored_order(self) -> Array:
+        """The rows, part by part and by index."""
+        return np.argsort(self.records)
 
     @functools.cached_property
     def keys(self) -> Words:

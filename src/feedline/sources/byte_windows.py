@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,7 +20,6 @@ from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources import contents
 from feedline.sources.contents import Contents
-from feedline.sources.gather import Run, gather
 from feedline.sources.names import Files, Names, from_files, streamed
 from feedline.sources.versions import file_edition, note, terms_of, with_known_files
 from feedline.storage import tables
@@ -28,6 +27,7 @@ from feedline.storage.compression import with_compressed
 from feedline.storage.doubts import warn_once
 from feedline.storage.files import File, changed_error, for_files, is_pipe, is_remote, shown, stat
 from feedline.storage.folders import has_suffix
+from feedline.storage.ranges import Ranges
 from feedline.storage.tables import Table
 
 _TEXT_SUFFIXES = with_compressed(".txt", ".text")
@@ -75,6 +75,15 @@ def byte_windows(
     return streamed(Dataset(replace(pipeline, sample_order=order)), stream)
 
 
+class Run(NamedTuple):
+    """A file's items."""
+
+    contents: Contents
+    is_swapped: bool  # Whether they are stored in the other byte order.
+    offset: int
+    items: int
+
+
 @dataclass(frozen=True, eq=False)
 class _Windows(Source):
     """Without a stride a record is an item, so drawing records weights the files by size."""
@@ -103,24 +112,30 @@ class _Windows(Source):
         return for_files(scan_one, parts, [part.path for part in parts])
 
     def fetch(self, places: Places) -> Array:
-        order = np.argsort(places.part_of, kind="stable")
-        numbers, firsts, counts = np.unique(
-            places.part_of[order], return_index=True, return_counts=True
-        )
+        parts, counts = places.by_part()
+        dtype, order = np.dtype(terms_of(parts[0]).decode()), places.in_stored_order()
 
         def read(runs: list[Run]) -> Array:
-            if self.stride:
-                starts = places.indexes[order] * self.stride
-            else:
-                choices = np.array([max(1, run.items - self.length + 1) for run in runs], np.uint64)
-                starts = (places.keys[order] % choices.repeat(counts)).astype(np.int64)
-            out = np.zeros((len(places), self.length), runs[0].stored.newbyteorder("="))
-            spans = map(slice, firsts.tolist(), (firsts + counts).tolist())
-            wanted = [(run, order[s], starts[s]) for run, s in zip(runs, spans, strict=True)]
-            gather(wanted, out, places.whole_files)
-            return out
+            held, *numbers = zip(*runs, strict=True)
+            is_swapped, offsets, totals = np.array(numbers, np.int64).repeat(counts, axis=1)
+            rows, starts = order, places.indexes[order] * (self.stride or 1)
+            if not self.stride:
+                choices = np.maximum(1, totals - self.length + 1).astype(np.uint64)
+                drawn = (places.keys[order] % choices).astype(np.int64)
+                # In each file by offset, so that windows which lie close are read together.
+                by_offset = np.argsort(places.records[order].astype(np.int64) - starts + drawn)
+                rows, starts = order[by_offset], drawn[by_offset]
+            sizes = np.minimum(totals, self.length) * dtype.itemsize
+            ranges = Ranges(counts, offsets + starts * dtype.itemsize, sizes)
+            chunks = contents.read_contents(held, ranges, places.whole_files)
+            if sizes.min() < (width := self.length * dtype.itemsize):
+                chunks = [chunk.ljust(width, b"\0") for chunk in chunks]
+            windows = np.empty((len(rows), self.length), dtype)
+            windows[rows] = np.frombuffer(b"".join(chunks), dtype).reshape(windows.shape)
+            if len(swapped := rows[is_swapped > 0]):
+                windows[swapped] = windows[swapped].byteswap()
+            return windows
 
-        parts = [places.parts[number] for number in numbers.tolist()]
         return with_known_files(parts, self._learn, read)
 
     def records(self, part: Part, key: int) -> Generator[tuple[str, bytes], None, None]:
@@ -185,7 +200,9 @@ class _Windows(Source):
         found = self._items(part, outline["head"].tobytes())
         size = outline["size"].item()
         held = Contents(file, outline["compression"].tobytes().decode() or None, size)
-        run = Run(held, found.stored, found.offset, found.total(size, shown(file.path)))
+        run = Run(
+            held, not found.stored.isnative, found.offset, found.total(size, shown(file.path))
+        )
         terms = f"{size} {found.stored.str} {self.length} {self.stride}".encode()
         return run, hashlib.sha256(outline["probe"].tobytes() + terms).digest()[:16]
 

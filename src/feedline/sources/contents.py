@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from feedline.core.settings import size_text
 from feedline.sources.recent import Recent
+from feedline.storage import disk
 from feedline.storage.cache import local_copy
 from feedline.storage.compression import unpacked
 from feedline.storage.files import (
@@ -24,9 +25,8 @@ from feedline.storage.files import (
     read_ranges,
     stat,
 )
+from feedline.storage.ranges import Pairs, Ranges
 from feedline.storage.space import Space
-
-Ranges = Sequence[tuple[int, int]]  # Offsets and sizes.
 
 HEAD_BYTES = 512
 _PROBE_BYTES = 16 * 1024  # At each end. That is more than the zeros that end a tar.
@@ -119,10 +119,17 @@ def size_at_end(stream: BinaryIO) -> int:
     return stream.tell()
 
 
-def read_contents(
-    wanted: Sequence[tuple[Contents, Ranges]], copy_remote: bool
-) -> list[list[bytes]]:
-    """The bytes of each file's ranges. A file that is no longer that version is refused."""
+def read_contents(of: Sequence[Contents], ranges: Ranges, copy_remote: bool) -> list[bytes]:
+    """The bytes in each range. A file that is no longer that version is refused."""
+    files, compressions, sizes = zip(*of, strict=True)
+    ranges.refuse_beyond(files, sizes)
+    if not any(compressions) and all(file.path[:1] == "/" for file in files):
+        return disk.read_ranges(files, ranges)
+    found = _from_anywhere(list(zip(of, ranges.by_file(), strict=True)), copy_remote)
+    return list(itertools.chain.from_iterable(found))
+
+
+def _from_anywhere(wanted: list[tuple[Contents, Pairs]], copy_remote: bool) -> list[list[bytes]]:
     block, results = next(_blocks), {}
     uncopied = []
     for number, (contents, ranges) in enumerate(wanted):
@@ -147,7 +154,7 @@ def read_contents(
     return [results[number] for number in range(len(wanted))]
 
 
-def _from_copy(contents: Contents, ranges: Ranges, block: int, make: bool) -> list[bytes] | None:
+def _from_copy(contents: Contents, ranges: Pairs, block: int, make: bool) -> list[bytes] | None:
     file, compression, size = contents
     if compression and not is_remote(file.path):
         _refuse_a_change(file)
@@ -163,17 +170,10 @@ def _from_copy(contents: Contents, ranges: Ranges, block: int, make: bool) -> li
             _uses.put(history, (block, max(evictions, 0)))
         if copy is None or os.fstat(copy.fileno()).st_size != size:
             return None
-        return [_read_at(copy, *span) for span in ranges]
+        return disk.read_ranges([file], Ranges.of([ranges]), copy.fileno())
 
 
-def _read_at(copy: BinaryIO, offset: int, size: int) -> bytes:
-    if len(data := os.pread(copy.fileno(), size, offset)) == size:
-        return data
-    copy.seek(offset)  # One call reads at most 2 GiB.
-    return copy.read(size)
-
-
-def _in_one_pass(contents: Contents, ranges: Ranges) -> list[bytes]:
+def _in_one_pass(contents: Contents, ranges: Pairs) -> list[bytes]:
     """The reader stays open, so a file that is read in order is still unpacked only once."""
     with _warning:  # Or threads that arrive together would each warn.
         _warn_no_room(*Space.current())

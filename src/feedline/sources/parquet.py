@@ -10,6 +10,8 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.nested import Columns, detached, each_row
 from feedline.pipeline.dataset import Dataset
@@ -64,12 +66,13 @@ class _Rows(Source):
         _require_pyarrow()
         from feedline.formats.parquet_rows import read_rows
 
-        groups = places.by_part()
+        parts, counts = places.by_part()
+        groups = np.split(places.in_stored_order(), np.cumsum(counts[:-1]))
         records: list[Any] = [None] * len(places)
 
         def read(known: list[tuple[File, Table]]) -> list[Any]:
             def read_part(number: int) -> None:
-                rows, numbers = zip(*groups[number][1], strict=True)
+                rows, numbers = groups[number].tolist(), places.indexes[groups[number]].tolist()
                 found = read_rows(*known[number], self._columns, numbers)
                 for row, record in zip(rows, found, strict=True):
                     records[row] = record
@@ -77,7 +80,7 @@ class _Rows(Source):
             for_files(read_part, range(len(groups)), [file.path for file, _ in known])
             return records
 
-        return with_known_files([part for part, _ in groups], self._learn, read)
+        return with_known_files(parts, self._learn, read)
 
     def records(self, part: Part, key: int) -> Generator[Any, None, None]:
         _require_pyarrow()

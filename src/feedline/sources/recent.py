@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -17,10 +17,15 @@ class Recent(Generic[T]):
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> T | None:
+        return self.get_each([key])[0]
+
+    def get_each(self, keys: Sequence[Hashable]) -> list[T | None]:
         with self._lock:
-            if (value := self._values.get(key)) is not None:
-                self._values.move_to_end(key)
-        return value
+            values = list(map(self._values.get, keys))
+            for key, value in zip(keys, values, strict=True):
+                if value is not None:
+                    self._values.move_to_end(key)
+        return values
 
     def put(self, key: Hashable, value: T) -> T | None:
         """Returns what made room."""

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from feedline.core.errors import UsageError
 from feedline.core.nested import Columns
 from feedline.formats.base import Format
+from feedline.formats.picks import Picks
 from feedline.formats.tfrecord import TFRecords
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.request import Part
@@ -75,25 +77,21 @@ class RecordFiles(Source):
         return for_files(scan_one, parts, [part.path for part in parts])
 
     def fetch(self, places: Places) -> list[Any]:
-        groups = places.by_part()
-        numbers = [[number for _, number in wanted] for _, wanted in groups]
+        (parts, counts), order = places.by_part(), places.in_stored_order()
 
         def read(indexes: list[Index]) -> list[Any]:
-            wanted = [
-                (index.contents, self.format.ranges(index.table, each))
-                for index, each in zip(indexes, numbers, strict=True)
-            ]
-            records: list[Any] = [None] * len(places)
-            for (_, rows), index, each, chunks in zip(
-                groups, indexes, numbers, read_contents(wanted, places.whole_files), strict=True
-            ):
-                cut = self.format.cut(index.table, each, chunks, shown(index.contents.file.path))
-                for (row, _), record in zip(rows, cut, strict=True):
-                    records[row] = record
-            return records
+            contents, tables = zip(*indexes, strict=True)
+            paths = [each.file.path for each in contents]
+            return self.format.read(
+                Picks(tables, paths, counts, places.indexes[order]),
+                functools.partial(read_contents, contents, copy_remote=places.whole_files),
+            )
 
         learn = functools.partial(self.index_of, copy_remote=places.whole_files)
-        return with_known_files([part for part, _ in groups], learn, read, self._is_same)
+        records = np.empty(len(order), object)
+        records[order] = np.fromiter(with_known_files(parts, learn, read, self._is_same), object)
+        in_rows: list[Any] = records.tolist()
+        return in_rows
 
     def records(self, part: Part, key: int) -> Generator[Any, None, None]:
         with open_in_order(part.path, self.format.compression) as file:

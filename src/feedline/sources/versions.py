@@ -7,11 +7,12 @@ copy: the scan's, for a URL or on the scan's machine, and elsewhere the first th
 
 import contextlib
 import functools
+import operator
 import os
 import socket
 import weakref
 import zlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -36,6 +37,7 @@ class _Note(msgspec.Struct, frozen=True, array_like=True):
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(_Note).decode
+_key = operator.attrgetter("encoded_path", "digest", "note")
 
 # Each may hold a mapped index, and this many are well within the kernel's limit on mappings.
 _known: Recent[tuple[File, Any]] = Recent(8192)
@@ -85,7 +87,7 @@ def with_known_files(
     Nothing is asked about a file that is known, since reading it fails if its version is another.
     One that was written during the run is refused, unless `is_same` shows that every byte is.
     """
-    known = [_known.get(_key(part)) for part in parts]
+    known = _known.get_each(list(map(_key, parts)))
     files = [
         found[0] if found else scanned_as(part) if is_remote(part.path) else stat(part.path)
         for part, found in zip(parts, known, strict=True)
@@ -140,7 +142,3 @@ def _machine() -> int:
         marks.append(Path("/proc/sys/kernel/random/boot_id").read_text())
         marks.append(os.readlink("/proc/self/ns/mnt"))
     return zlib.crc32(ascii(marks).encode())
-
-
-def _key(part: Part) -> Hashable:
-    return part.encoded_path, part.digest, part.note

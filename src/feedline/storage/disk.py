@@ -9,8 +9,12 @@ import stat as modes
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from feedline.core.errors import FeedlineError
+from feedline.storage import _kernel
 from feedline.storage.names import UNKNOWN_SIZE, File, changed_error, missing_error
+from feedline.storage.ranges import Ranges
 
 
 @contextlib.contextmanager
@@ -29,7 +33,8 @@ def explained(path: str, action: str = "read") -> Iterator[None]:
 
 
 def described(path: str, status: os.stat_result) -> File:
-    # The change time catches a file that was replaced by one with its size and date.
+    # The change time catches a file that was replaced by one with its size and date. The
+    # kernel reads this version too.
     return File(path, status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
 
 
@@ -48,17 +53,22 @@ def stat(path: str) -> File:
     )
 
 
-def read_spans(file: File, spans: Sequence[tuple[int, int]]) -> list[bytes]:
-    """The bytes from each start to its stop, if the file is still that version after them."""
-    with explained(file.path):
-        descriptor = os.open(file.path, os.O_RDONLY)
-        try:
-            chunks = [_read(descriptor, start, stop, file.path) for start, stop in spans]
-            if described(file.path, os.fstat(descriptor)) != file:
-                raise changed_error(file.path)
-        finally:
-            os.close(descriptor)
-    return chunks
+def read_ranges(
+    files: Sequence[File], ranges: Ranges, descriptor: int | None = None
+) -> list[bytes]:
+    """The bytes in each range, if each file is still that version after them.
+
+    A `descriptor` stands for the only file, and its opener answers for the version.
+    """
+    opened = tuple(files) if descriptor is None else (descriptor,)
+    found = _kernel.read(opened, *(np.asarray(each, np.int64).tobytes() for each in ranges))
+    if isinstance(found, list):
+        return found
+    number, fault = found
+    if fault == _kernel.CHANGED:
+        raise changed_error(files[number].path)
+    with explained(files[number].path):
+        raise OSError(fault, os.strerror(fault))
 
 
 def read_file(path: str) -> bytes:
@@ -111,12 +121,3 @@ class DiskFile(io.FileIO):
         same = (then.st_size, then.st_mtime_ns) == (now.st_size, now.st_mtime_ns)
         if modes.S_ISREG(now.st_mode) and not same:
             raise changed_error(self.name)
-
-
-def _read(descriptor: int, start: int, stop: int, path: str) -> bytes:
-    data = os.pread(descriptor, stop - start, start)
-    while len(data) < stop - start:  # One call reads at most 2 GiB.
-        if not (more := os.pread(descriptor, stop - start - len(data), start + len(data))):
-            raise changed_error(path)
-        data += more
-    return data

@@ -20,6 +20,7 @@ from feedline.storage.names import (
     shown,
 )
 from feedline.storage.parallel import for_files, in_parallel
+from feedline.storage.ranges import Ranges, beyond_error
 
 __all__ = [
     "File",
@@ -39,8 +40,7 @@ __all__ = [
 ]
 
 _BUFFER_BYTES = 64 * 1024
-# Ranges are merged across a gap that costs less to read than another call or request does.
-_DISK_GAP = 2 * 1024
+# Ranges are merged across a gap that costs less to read than another request does.
 _REMOTE_GAP = 64 * 1024
 _MAX_MERGED = 8 * 1024 * 1024
 
@@ -62,18 +62,22 @@ def read_ranges(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
         if file.size == UNKNOWN_SIZE:
             raise no_ranges_error(file.path, "its length is not known until it has been read")
         if size:
-            by_file[file].append((int(offset), int(offset) + int(size), row))
+            start, stop = int(offset), int(offset) + int(size)
+            if not 0 <= start < stop <= file.size:
+                raise beyond_error(file, file.size, start, stop)
+            by_file[file].append((start, stop, row))
     results = [b""] * len(ranges)
     distant: list[tuple[File, _Span]] = []
     for file, wanted in by_file.items():
+        wanted.sort()
         if is_remote(file.path):
-            distant += [(file, span) for span in _merged(file, wanted, _REMOTE_GAP)]
+            distant += [(file, span) for span in _merged(wanted)]
             continue
-        spans = _merged(file, wanted, _DISK_GAP)
         local = File(on_disk(file.path), file.size, file.version)
-        chunks = disk.read_spans(local, [(span.start, span.stop) for span in spans])
-        for span, chunk in zip(spans, chunks, strict=True):
-            span.deal(chunk, results)
+        pairs = [(start, stop - start) for start, stop, _ in wanted]
+        chunks = disk.read_ranges([local], Ranges.of([pairs]))
+        for (_, _, row), chunk in zip(wanted, chunks, strict=True):
+            results[row] = chunk
     if distant:
         from feedline.storage import remote
 
@@ -138,16 +142,12 @@ class _Span:
             results[row] = chunk[start - self.start : stop - self.start]
 
 
-def _merged(file: File, wanted: list[tuple[int, int, int]], gap: int) -> list[_Span]:
+def _merged(wanted: list[tuple[int, int, int]]) -> list[_Span]:
     spans: list[_Span] = []
-    for start, stop, row in sorted(wanted):
-        if not 0 <= start < stop <= file.size:
-            raise FeedlineError(
-                f"{shown(file.path)} has {file.size:,} bytes, but bytes {start:,} to {stop:,} "
-                "are wanted: it is cut short, or its index is another file's. Copy it again."
-            )
+    for start, stop, row in wanted:
         last = spans[-1] if spans else None
-        if last and start - last.stop <= gap and stop <= max(last.stop, last.start + _MAX_MERGED):
+        is_near = last and start - last.stop <= _REMOTE_GAP
+        if last and is_near and stop <= max(last.stop, last.start + _MAX_MERGED):
             last.stop = max(last.stop, stop)
             last.ranges.append((start, stop, row))
         else:

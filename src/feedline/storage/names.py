@@ -43,7 +43,7 @@ def scheme(path: str) -> str:
 
 
 def is_remote(path: str) -> bool:
-    return scheme(path) not in ("", "file")
+    return path[:1] != "/" and scheme(path) not in ("", "file")  # The first test is only quicker.
 
 
 def is_web(path: str) -> bool:
