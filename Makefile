@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
-.PHONY: demo test servers lint bench bench-service bench-storage bench-tools soak
+.PHONY: fuzz demo test servers lint bench bench-service bench-storage bench-tools soak
 
 demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
@@ -38,6 +38,9 @@ bench-storage: $(VENV)/.installed
 bench-tools: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/broadcast.py $(if $(DATA),--images "$(DATA)")
 	$(BIN)/python benchmarks/profiling.py $(if $(DATA),--images "$(DATA)")
+
+fuzz: $(VENV)/.installed
+	$(BIN)/python fuzz/run.py $(ARGS)
 
 soak: $(VENV)/.installed
 	$(BIN)/python benchmarks/soak.py $(ARGS)

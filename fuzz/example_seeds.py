@@ -1,4 +1,4 @@
-"""Inputs to start example.c from. It is built with formats/kernel's example.c and protobuf.c."""
+"""Inputs to start example.c from."""
 
 import sys
 from pathlib import Path
@@ -6,6 +6,8 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
 from formats.wire import UNUSUAL, example, floats, ints, sequences, strings
+
+KERNEL = "src/feedline/formats/kernel"
 
 
 def write_seeds(folder: Path) -> None:

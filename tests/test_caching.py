@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import feedline as fl
+from feedline.image import render
 from support import counter, frozen, ids, number_files, number_stream, numbers, read_numbers, run
 
 
@@ -121,3 +122,27 @@ def test_a_named_cache_of_a_stream_notices_a_changed_file(tmp_path):
 def test_mistakes_are_refused_with_the_fix(build, message):
     with pytest.raises(fl.FeedlineError, match=message):
         build(numbers(8))
+
+
+def test_large_cached_arrays_are_cropped_in_place_and_never_changed(monkeypatch):
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(0, 256, (6, 120, 131, 3), np.uint8)
+    stored = fl.arrays({"image": pixels, "other": np.asfortranarray(pixels[::-1])})
+    crop = fl.image.RandomResizedCrop(32)
+
+    def scribble(sample):
+        sample["image"] += 1
+        sample["other"] += 1
+        return sample
+
+    def epochs(data):
+        with fl.Loader(data.batch(3), workers=0) as loader:
+            return [[v.tobytes() for v in batch.values()] for _ in range(3) for batch in loader]
+
+    writable, paint = [], render.render
+    spy = lambda value, *rest: writable.append(value.flags.writeable) or paint(value, *rest)  # noqa: E731
+    expected = epochs(stored.decode_image("image", crop).map(scribble))
+    monkeypatch.setattr(render, "render", spy)
+    assert epochs(stored.cache().decode_image("image", crop).map(scribble)) == expected
+    assert writable == [True] * 6 + [False] * 12  # The second kind lie in the cache's own map.
+    assert epochs(stored.cache().map(scribble)) == epochs(stored.map(scribble))

@@ -1,6 +1,6 @@
 /* Runs the kernel without Python, under sanitizers or an emulator.
  *
- * Reads jobs from standard input: eleven int64 (the two axes, channels, filter, flip), then the
+ * Reads jobs from standard input: fifteen int64 (the two axes, channels, filter, flip), then the
  * source. Writes each target. Buffers have their exact size, so any overrun is seen.
  */
 #include <stdio.h>
@@ -17,10 +17,11 @@ int main(int argc, char **argv)
     if (argc != 2 || !path->name)
         return 2;
 
-    int64_t n[11];
+    int64_t n[15];
     while (fread(n, sizeof n, 1, stdin) == 1) {
-        Job job = {.y = {n[0], n[1], n[2], n[3]}, .x = {n[4], n[5], n[6], n[7]},
-                   .channels = (int)n[8], .filter = (Filter)n[9], .flip = n[10]};
+        Job job = {.y = {n[0], n[1], n[2], n[3], n[4], n[5]},
+                   .x = {n[6], n[7], n[8], n[9], n[10], n[11]},
+                   .channels = (int)n[12], .filter = (Filter)n[13], .flip = n[14]};
         Span ys = axis_reach(job.y, job.filter), xs = axis_reach(job.x, job.filter);
         job.source_stride = (xs.stop - xs.start) * job.channels;
         job.target_stride = job.x.count * job.channels;

@@ -5,13 +5,13 @@ import io
 import numpy as np
 from PIL import Image
 
-from feedline.image.render import render
+from feedline.image.render import Options, render
 
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
 
-def draw(value, *ops, key=0, gray=False, exif=False, out=None):
-    return render(value, ops, key, gray=gray, exif=exif, out=out)
+def draw(value, *ops, key=0, gray=False, exif=False, draft=False, out=None):
+    return render(value, ops, key, Options(gray, exif, draft), out)
 
 
 def noise(*shape, seed=0):

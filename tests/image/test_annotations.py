@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 
 from feedline.core.errors import SampleError
 from feedline.image import CenterCrop, Pad, RandomCrop, RandomFlip, RandomResizedCrop, Resize
-from feedline.image.render import render_annotated
+from feedline.image.render import Options, render_annotated
 from image.pictures import draw, encode, noise
 
 PICTURE = noise(12, 20, 3)
@@ -41,7 +41,7 @@ keys = st.integers(0, 2**64 - 1)
 
 def follow(image, ops, key=0, *, mask=None, boxes=None, exif=False):
     pixels, moved = render_annotated(
-        image, ops, key, gray=False, exif=exif, masks={"seg": mask}, boxes={"xyxy": boxes}
+        image, ops, key, Options(exif=exif), masks={"seg": mask}, boxes={"xyxy": boxes}
     )
     return pixels, moved["seg"], moved["xyxy"]
 

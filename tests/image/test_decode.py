@@ -159,56 +159,6 @@ def test_broken_exif_is_ignored(exif, recwarn):
     assert not recwarn
 
 
-def test_part_of_a_photograph_equals_the_full_decode(photographs):
-    for number, path in enumerate(photographs):
-        data, chance = path.read_bytes(), random.Random(number).random
-        source, full = open_jpeg(data), simplejpeg.decode_jpeg(data)
-        for _ in range(4):
-            box = RandomResizedCrop(1).box(source.size, chance)
-            assert (source.read(box) == box.of(full)).all(), (path.name, box)
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        *(
-            pytest.param(simplejpeg.encode_jpeg(PICTURE, colorsubsampling=name), id=name)
-            for name in ("444", "422", "420", "440", "411", "Gray")
-        ),
-        pytest.param(RESTARTS, id="restarts"),
-        pytest.param(encode(PICTURE, "JPEG", restart_marker_blocks=3), id="restarts within rows"),
-        pytest.param(encode(PICTURE[..., 0], "JPEG", restart_marker_blocks=1), id="grey restarts"),
-        pytest.param(encode(PICTURE, "JPEG", subsampling=1, restart_marker_blocks=3), id="422 too"),
-        pytest.param(encode(PICTURE, "JPEG", optimize=True), id="optimised"),
-        pytest.param(encode(PICTURE, "JPEG", keep_rgb=True), id="stored as RGB"),
-        pytest.param(encode(PICTURE[:, :3], "JPEG"), id="narrow"),
-        pytest.param(PROGRESSIVE, id="progressive"),
-    ],
-)
-def test_stopping_at_any_row_equals_the_full_decode(data):
-    source, full = open_jpeg(data), simplejpeg.decode_jpeg(data)
-    height, width = source.size
-    for rows in range(1, height + 1):
-        assert (source.read(Box(0, 0, rows, width)) == full[:rows]).all(), rows
-
-
-@pytest.mark.parametrize(
-    "data",
-    [JPEG, RESTARTS, CMYK, encode(PICTURE, "JPEG", subsampling=1, restart_marker_blocks=1)],
-    ids=["plain", "restarts", "CMYK", "many restarts"],
-)
-def test_rows_below_the_crop_are_not_decoded(data, monkeypatch):
-    heights, decode = [], simplejpeg.decode_jpeg
-
-    def spy(data, *args, **options):
-        heights.append(simplejpeg.decode_jpeg_header(data)[0])
-        return decode(data, *args, **options)
-
-    monkeypatch.setattr(simplejpeg, "decode_jpeg", spy)
-    draw(data, CenterCrop(5))
-    assert heights == [35 + 5 + 2]
-
-
 def before(data, marker, extra):
     return insert(data, data.index(marker), extra)
 
@@ -424,9 +374,10 @@ def test_what_pillow_logs_is_not_printed():
     samples_per_pixel = b"\x15\x01\x03\0\x01\0\0\0"
     data = encode(PICTURE, "TIFF").replace(samples_per_pixel + b"\x03", samples_per_pixel + b"\xff")
     code = """if True:
-        import sys, feedline.core.errors, feedline.image.render
+        import sys, feedline.core.errors
+        from feedline.image.render import Options, render
         try:
-            feedline.image.render.render(sys.stdin.buffer.read(), (), 0, gray=False, exif=False)
+            render(sys.stdin.buffer.read(), (), 0, Options())
         except feedline.core.errors.SampleError:
             print("refused")"""
     result = subprocess.run([sys.executable, "-c", code], input=data, capture_output=True)

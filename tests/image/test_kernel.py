@@ -42,6 +42,12 @@ def jobs():
         pairs += [(part(40, 17), (rng.randint(1, 300), width, 0, width))]
     pairs += [[part(rng.randint(1, 300), rng.randint(1, 300)) for _ in "yx"] for _ in range(300)]
 
+    pairs = [[(*axis, 1, 0) for axis in pair] for pair in pairs]
+    for pitch, _ in itertools.product([2, 4, 8], range(40)):
+        sides = [rng.randint(1, 40) for _ in "yx"]
+        axes = [part(rng.randint(pitch * side, 3 * pitch * side), side) for side in sides]
+        pairs.append([(*axis, pitch, rng.randrange(pitch)) for axis in axes])
+
     made = []
     for seed, (y, x) in enumerate(pairs):
         interpolation = rng.choice(list(FILTERS))
@@ -166,6 +172,8 @@ def test_other_threads_run_meanwhile():
         {"y": (8, 0, 0, 0)},
         {"x": (2**62, 4, 0, 4)},
         {"x": (8, 4, 0)},
+        {"x": (8, 4, 0, 4, 4, 0)},
+        {"x": (16, 4, 0, 4, 2, 2)},
         {"interpolation": "nearest"},
         {"path": "mmx"},
     ],

@@ -84,7 +84,7 @@ def test_a_full_store_keeps_what_it_has_and_warns_once(monkeypatch, caplog):
             assert cache.usage().total <= 6e6
         values = store.get(keys)
         kept = values.index(None)
-        assert kept > 40 and values == [key * 50_000 for key in keys[:kept]] + [None] * (99 - kept)
+        assert kept > 35 and values == [key * 50_000 for key in keys[:kept]] + [None] * (99 - kept)
         assert len(caplog.records) == 1 and "Raise FEEDLINE_CACHE_SIZE" in caplog.text
         assert cache.usage().kinds["records"].entries == 1
         tables.store("index", {"a": np.zeros(500_000)})
@@ -98,21 +98,50 @@ def test_nothing_is_written_when_the_cache_is_off(folder, monkeypatch, caplog):
         assert store.get([b"a"]) == [None] and not folder.exists()
 
 
-@pytest.mark.parametrize("place", [0, -20_000])
-def test_a_damaged_store_gives_no_wrong_value_and_is_made_anew(place, folder, caplog):
-    value = os.urandom(200_000)
+def test_a_damaged_store_gives_no_wrong_value_and_is_made_anew(folder, caplog):
     with opened() as store:
-        store.put([(b"a", value)])
+        store.put([(b"a", b"value")])
     (path,) = folder.glob("records/*/*.sqlite")
-    damaged = bytearray(path.read_bytes())
-    damaged[place] ^= 1
-    path.write_bytes(damaged)
-    for expected in (None, value):
+    path.write_bytes(b"?" + path.read_bytes()[1:])
+    for expected in (None, b"value"):
         with opened() as store:
             assert store.get([b"a"]) == [None]
-            store.put([(b"a", value)])
+            store.put([(b"a", b"value")])
             assert store.get([b"a"]) == [expected]
     assert len(caplog.records) == 1
+
+
+@pytest.mark.parametrize(
+    ("size", "name", "damage"),
+    [
+        (99, "*.sqlite", lambda data: data.replace(b"vvv", b"vwv")),
+        (200_000, "heap", lambda data: data.replace(b"vvv", b"vwv", 1)),
+        (200_000, "heap", lambda data: data[:-1]),
+        (200_000, "heap", lambda data: b""),
+    ],
+)
+def test_a_damaged_value_is_a_miss_and_can_be_stored_again(size, name, damage, folder):
+    with opened() as store:
+        store.put([(b"b", b"sound"), (b"a", b"v" * size)])
+    (path,) = folder.glob(f"records/*/{name}")
+    path.write_bytes(damage(path.read_bytes()))
+    with opened() as store:
+        assert store.get([b"a", b"b"]) == [None, b"sound"]
+        store.put([(b"a", b"v" * size)])
+        assert store.get([b"a"]) == [b"v" * size]
+
+
+def test_a_store_with_a_share_keeps_its_newest_values_within_that(monkeypatch, caplog):
+    keys = [b"%d" % number for number in range(900)]
+    for megabytes in (32, 8):  # It also shrinks to a limit that was lowered.
+        monkeypatch.setenv("FEEDLINE_CACHE_SIZE", f"{megabytes}MB")
+        with contextlib.closing(RecordStore("key", share=0.25)) as store:
+            for first in range(0, 900, 10):
+                store.put([(key, key * 4000) for key in keys[first : first + 10]])
+            values = store.get(keys)
+        assert values[0] is None and values[-50:] == [key * 4000 for key in keys[-50:]]
+        assert 0.15e6 * megabytes < cache.usage().total < 0.27e6 * megabytes
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("pattern", ["records/*", "records/*/*.sqlite"])

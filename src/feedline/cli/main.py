@@ -81,11 +81,17 @@ def index(
         int | None,
         typer.Option(min=0, metavar="N", help="Processes that scan. Default: one for each core."),
     ] = None,
+    seek_tables: Annotated[
+        bool,
+        typer.Option(
+            "--seek-tables", help="Also read every JPEG, so that the first epoch crops faster."
+        ),
+    ] = False,
 ) -> None:
     """Scan files ahead, so that loaders start at once."""
     from feedline.tools.index import run_index
 
-    run_index(files, output, format, workers)
+    run_index(files, output, format, workers, seek_tables)
 
 
 @app.command()

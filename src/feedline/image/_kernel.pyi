@@ -3,8 +3,9 @@ from typing import TypeAlias
 from feedline.image.geometry import Interpolation, Pixels
 
 # (length, scaled, first, count): `length` pixels are resized to `scaled`, and `count` of those are
-# wanted, from `first` on.
-_Axis: TypeAlias = tuple[int, int, int, int]
+# wanted, from `first` on. `pitch` and `phase` may follow: the source then has one pixel for every
+# `pitch` of those, and its first starts `phase` before them.
+_Axis: TypeAlias = tuple[int, ...]
 
 MAX_SIDE: int
 
@@ -31,3 +32,9 @@ def walk(data: bytes, tables: bytes, bit: int, limit: int, /) -> tuple[int, int]
 
     `tables` has a DC and an AC table for each block of a unit: 16 counts, then 256 symbols.
     """
+
+def seek_table(jpeg: bytes, /) -> bytes | None:
+    """None unless it is a common kind of JPEG, with nothing odd or damaged in its scan."""
+
+def splice(jpeg: bytes, table: bytes, box: tuple[int, int, int, int], /) -> bytes | None:
+    """A JPEG of the box (top, left, height, width), which starts at a unit's corner; or None."""

@@ -31,10 +31,10 @@ class Decoded:
         return box.of(self.pixels)
 
 
-def open_source(value: object, *, exif: bool) -> tuple[Source, int]:
+def open_source(value: object, exif: bool, seek_table: jpeg.SeekTable | None) -> tuple[Source, int]:
     """The image as it is stored, and its EXIF orientation, which is 1 without `exif`."""
     if isinstance(value, bytes | bytearray | memoryview):
-        return _open_bytes(bytes(value), exif)
+        return _open_bytes(bytes(value), exif, seek_table)
     if isinstance(value, np.ndarray):
         return Decoded(_checked_array(value)), 1
     if isinstance(value, Image.Image):
@@ -62,8 +62,8 @@ def to_mode(pixels: Pixels, *, gray: bool) -> Pixels:
     return pixels if pixels[0].flags.c_contiguous else np.ascontiguousarray(pixels)
 
 
-def _open_bytes(data: bytes, exif: bool) -> tuple[Source, int]:
-    if data.startswith(jpeg.SIGNATURE) and (source := jpeg.open_jpeg(data)):
+def _open_bytes(data: bytes, exif: bool, seek_table: jpeg.SeekTable | None) -> tuple[Source, int]:
+    if data.startswith(jpeg.SIGNATURE) and (source := jpeg.open_jpeg(data, seek_table)):
         pillow.check_size(source.size)
         return source, pillow.jpeg_orientation(source.metadata()) if exif else 1
     pixels, orientation = pillow.decode(data, _pixels, exif=exif)

@@ -1,13 +1,12 @@
-"""Common JPEGs, decoded by libjpeg-turbo no further down than they are needed.
+"""Common JPEGs, decoded by libjpeg-turbo.
 
-simplejpeg cannot crop, but it believes the header. Given a smaller height, it stops at that row and
-skips the rest as extraneous bytes. It then never learns whether the file was cut short, so the end
-of the image is looked for here, beforehand, whatever the crop.
+For a crop, the kernel splices its blocks into a smaller JPEG. It does that only for a file that it
+has found sound from end to end, and any other is decoded whole. So whether a file is refused never
+depends on the crop.
 
 libjpeg decodes through damage with a warning, and tells only its first. So a harmless oddity is
 never excused, since it would hide the rest: it is mended in a copy, which must then decode cleanly.
-The one warning that passes is about the rows that we chose to skip. A missing end marker is such an
-oddity if the image is provably complete without it.
+A missing end marker is such an oddity if the image is provably complete without it.
 """
 
 from __future__ import annotations
@@ -15,7 +14,7 @@ from __future__ import annotations
 import itertools
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,6 +22,7 @@ import simplejpeg
 from PIL import Image
 
 from feedline.core.errors import SampleError
+from feedline.image import _kernel
 from feedline.image.geometry import Box, Pixels, Size
 from feedline.image.scan import FEW_BYTES, block_tables, trimmed
 
@@ -32,7 +32,6 @@ _END = b"\xff\xd9"
 _SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")  # A marker that a length follows.
 _SEGMENT_OR_END = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 _RESTART = re.compile(rb"(\xff[\xd0-\xd7])")
-_RESTARTS = [re.compile(bytes((0xFF, 0xD0 + number))) for number in range(8)]  # Faster than find.
 _SEQUENTIAL = (0xC0, 0xC1)
 _PROGRESSIVE = 0xC2
 _SCAN = 0xDA
@@ -41,9 +40,10 @@ _EVERY_COEFFICIENT = b"\x00\x3f\x00"  # How the header of a sequential scan must
 _COLOURS = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 _USUAL_SAMPLING = (b"\x22\x11\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x12\x11\x11", b"\x11")
 
-# Subsampled colour is interpolated from the next row of its own, two pixels down.
-_SPARE_ROWS = 2
+_NEARLY_ALL = 0.9  # Of an image: splicing more than this saves less than it costs.
 _STRAY = re.compile(r"(\d+) extraneous bytes before marker 0x(\w\w)")
+
+SeekTable = Callable[[bytes], bytes | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +55,20 @@ class Jpeg:
     scan: int  # Where the first scan's compressed data starts.
     interval: int  # Units between restart markers, or 0.
     one_scan: bool
+    seek_table: SeekTable
     may_be_cut: bool = False  # The end marker is ours, and the last scan is not yet checked.
 
-    def read(self, box: Box) -> Pixels:
-        pixels = self._top(box.top + box.height + _SPARE_ROWS)
-        pixels = box.of(self._whole() if pixels is None else pixels)
+    def pitch(self, most: int) -> int:
+        """The largest factor by which libjpeg can shrink this image, up to `most`."""
+        most = min(
+            most, min(self.size) // 8
+        )  # Less than a block could be mistaken for another scale.
+        return next((pitch for pitch in (8, 4, 2) if pitch <= most), 1)
+
+    def read(self, box: Box, pitch: int = 1) -> Pixels:
+        """That part of the image, after it has shrunk by the factor `pitch`."""
+        pixels = self._spliced(box, pitch)
+        pixels = box.of(self._whole(pitch)) if pixels is None else pixels
         if len(self.sampling) == 4:  # Stored inverted, as Pillow also assumes.
             inks = Image.frombytes("CMYK", (box.width, box.height), (~pixels).tobytes())
             return np.asarray(inks.convert("RGB"))
@@ -81,30 +90,23 @@ class Jpeg:
         coded = trimmed(self.data[self.scan :], blocks, units, self.interval)
         return replace(self, data=self.data[: self.scan] + coded + _END) if coded else None
 
-    def _top(self, rows: int) -> Pixels | None:
-        """The first rows, or None if it takes the whole image to get them or to trust them."""
-        height, width = self.size
-        if not self.one_scan or rows >= height:
+    def _spliced(self, box: Box, pitch: int) -> Pixels | None:
+        """None if it takes the whole image to get the box or to trust it."""
+        (height, width), (unit_height, unit_width) = self.size, self._unit()
+        top, rows = _span(box.top, box.height, pitch, unit_height, height)
+        left, columns = _span(box.left, box.width, pitch, unit_width, width)
+        if not self.one_scan or rows * columns > _NEARLY_ALL * height * width:
             return None
-        unit_height, unit_width = self._unit()
-        unit_rows = -(-rows // unit_height)
-        if unit_rows * unit_height >= height:  # Nothing to skip, so no warning to expect.
+        if (table := self.seek_table(self.data)) is None:
             return None
-        data = bytearray(self.data)
-        data[self.frame + 5 : self.frame + 7] = rows.to_bytes(2)
-        if self.interval:
-            # Restart markers repeat, so a warning that names one could be about any row.
-            # End the image at the first that is not needed. Count by the one before it, since
-            # if that is lost, libjpeg meets our end too early and its warning looks the same.
-            last, end = (unit_rows * -(-width // unit_width) - 1) // self.interval, self.scan
-            for number in (*range((last - 1) % 8, last, 8), last):
-                if not (found := _RESTARTS[number % 8].search(self.data, end)):
-                    return None
-                end = found.end()
-            data[end - 2 :] = _END
-        pixels = np.empty((rows, width, len(self.sampling)), np.uint8)
-        warning = _decode(data, pixels)
-        return pixels if not warning or warning.endswith("bytes before marker 0xd9") else None
+        part = _kernel.splice(self.data, table, (top, left, rows, columns))
+        pixels = self._blank((rows, columns), pitch)
+        if part is None or _decode(part, pixels, pitch):
+            return None
+        return box.moved(-top // pitch, -left // pitch).of(pixels)
+
+    def _blank(self, size: Size, pitch: int) -> Pixels:
+        return np.empty((-(-size[0] // pitch), -(-size[1] // pitch), len(self.sampling)), np.uint8)
 
     def _unit(self) -> Size:
         """The size of the tiles in which a scan is coded."""
@@ -112,22 +114,22 @@ class Jpeg:
             return 8, 8
         return 8 * max([blocks & 15 for blocks in self.sampling]), 8 * (max(self.sampling) >> 4)
 
-    def _whole(self) -> Pixels:
-        data, pixels = self.data, np.empty((*self.size, len(self.sampling)), np.uint8)
-        warning = _decode(data, pixels)
+    def _whole(self, pitch: int) -> Pixels:
+        data, pixels = self.data, self._blank(self.size, pitch)
+        warning = _decode(data, pixels, pitch)
         if warning and (mended := _mended(data)) != data:
-            data, warning = mended, _decode(mended, pixels)
+            data, warning = mended, _decode(mended, pixels, pitch)
         if warning and self.may_be_cut:
             raise _truncated(self.data[:-2])
         first = warning
         if warning and self.one_scan and (completed := self.completed()):
-            warning = warning if _decode(_mended(completed.data), pixels) else ""
+            warning = warning if _decode(_mended(completed.data), pixels, pitch) else ""
         for _ in range(3):  # Padding, a few other bytes, and those that libjpeg had read ahead.
             if not (stray := _STRAY.search(warning)):
                 break
             few = stray[2] == "d9" and int(stray[1]) <= FEW_BYTES
             data = _without_last(data, int(stray[1])) if few else _without_padding(data)
-            warning = _decode(data, pixels)
+            warning = _decode(data, pixels, pitch)
         if warning and _STRAY.search(first):
             raise SampleError(
                 f"The JPEG is damaged, or has stray bytes that cannot be told from damage ({first})"
@@ -138,10 +140,10 @@ class Jpeg:
         return pixels
 
 
-def open_jpeg(data: bytes) -> Jpeg | None:
+def open_jpeg(data: bytes, seek_table: SeekTable | None = None) -> Jpeg | None:
     """Refuse a truncated JPEG. Give None for one that simplejpeg cannot read: Pillow takes it."""
     frame, scan, interval, in_scan = _find_scan(data)
-    source = _common_jpeg(data, frame, scan, interval, in_scan)
+    source = _common_jpeg(data, frame, scan, interval, in_scan, seek_table or _kernel.seek_table)
     # Only an end after the header counts: a thumbnail in it has its own.
     if data.rfind(_END, scan) >= 0:
         return source
@@ -151,7 +153,7 @@ def open_jpeg(data: bytes) -> Jpeg | None:
 
 
 def _common_jpeg(
-    data: bytes, frame: int | None, scan: int, interval: int, in_scan: int
+    data: bytes, frame: int | None, scan: int, interval: int, in_scan: int, seek_table: SeekTable
 ) -> Jpeg | None:
     if frame is None or scan < frame + 10:
         return None
@@ -166,13 +168,24 @@ def _common_jpeg(
         # Some cameras always write this, and it would otherwise cost a decode to find out.
         data = data[: scan - 3] + _EVERY_COEFFICIENT + data[scan:]
     one_scan = sequential and in_scan == channels
-    return Jpeg(data, (height, width), sampling, frame, scan, interval, one_scan)
+    return Jpeg(data, (height, width), sampling, frame, scan, interval, one_scan, seek_table)
 
 
-def _decode(data: bytes | bytearray, pixels: Pixels) -> str:
+def _span(first: int, count: int, pitch: int, unit: int, side: int) -> tuple[int, int]:
+    """Along one axis: where to start a splice, and its length, for some of the shrunk pixels."""
+    # Subsampled colour is interpolated from its neighbours, but not in a very narrow image.
+    spare = 1 if unit > 8 else 0
+    stop = min(side, max(first + count + spare, 8) * pitch)
+    start = max(0, min((first - spare) * pitch, stop - 8 * pitch)) // unit * unit
+    return start, stop - start
+
+
+def _decode(data: bytes, pixels: Pixels, pitch: int) -> str:
     """Fill `pixels`, and give libjpeg's error or first warning, if there is one."""
+    height, width, channels = pixels.shape
+    size = {"min_height": height, "min_width": width} if pitch > 1 else {}
     try:
-        simplejpeg.decode_jpeg(data, _COLOURS[pixels.shape[2]], buffer=pixels)
+        simplejpeg.decode_jpeg(data, _COLOURS[channels], buffer=pixels, **size)
     except ValueError as error:
         return str(error)
     return ""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,41 +18,42 @@ from feedline.image import _kernel
 from feedline.image.boxes import follow_boxes
 from feedline.image.decode import Source, open_source, to_mode, turned
 from feedline.image.geometry import Box, Mirrored, Pixels, Scaled, Size, View, Whole, Window
+from feedline.image.jpeg import Jpeg, SeekTable
 from feedline.image.masks import follow_mask
 from feedline.image.ops import Op, plan
 from feedline.image.pillow import MAX_PIXELS
 
 
+class Options(NamedTuple):
+    gray: bool = False
+    exif: bool = False
+    draft: bool = False
+    seek_table: SeekTable | None = None  # Without it, a JPEG is scanned each time.
+
+
 def render(
-    value: object,
-    ops: Sequence[Op],
-    key: int,
-    *,
-    gray: bool,
-    exif: bool,
-    out: Pixels | None = None,
+    value: object, ops: Sequence[Op], key: int, options: Options, out: Pixels | None = None
 ) -> Pixels:
     """Decode `value` and apply `ops`, into `out` or a new array. `key` decides all that is random.
 
     `value` is encoded bytes, a uint8 array or a Pillow image. A bad one raises SampleError.
     """
-    return render_annotated(value, ops, key, gray=gray, exif=exif, out=out, masks={}, boxes={})[0]
+    return render_annotated(value, ops, key, options, out, masks={}, boxes={})[0]
 
 
 def render_annotated(
     value: object,
     ops: Sequence[Op],
     key: int,
-    *,
-    gray: bool,
-    exif: bool,
+    options: Options,
     out: Pixels | None = None,
+    *,
     masks: Mapping[Any, Any],
     boxes: Mapping[Any, Any],
 ) -> tuple[Pixels, dict[Any, Any]]:
     """Like `render`, and also the new value of each field of masks or boxes on the image."""
-    stored, orientation = open_source(value, exif=exif)
-    painter = _Painter(turned(stored, orientation), gray)
+    stored, orientation = open_source(value, options.exif, options.seek_table)
+    painter = _Painter(turned(stored, orientation), options.gray, options.draft)
     view = plan(ops, painter.source.size, key)
     box = Box(0, 0, *view.size)
     if out is None:
@@ -74,6 +75,7 @@ def render_annotated(
 class _Painter:
     source: Source
     gray: bool
+    draft: bool
 
     @property
     def channels(self) -> int:
@@ -115,10 +117,16 @@ class _Painter:
             raise _too_large(max(view.size, view.parent.size, key=max))
         y = (view.parent.size[0], view.size[0], box.top, box.height)
         x = (view.parent.size[1], view.size[1], box.left, box.width)
-        top, height = _kernel.reach(y, view.interpolation)
-        left, width = _kernel.reach(x, view.interpolation)
-        pixels = self.read(view.parent, Box(top, left, height, width))
-        _kernel.resample(pixels, out, y, x, view.interpolation, flip)
+        if self.draft and isinstance(self.source, Jpeg) and (crop := _crop_of(view.parent)):
+            pitch = self.source.pitch(min(crop.height // view.size[0], crop.width // view.size[1]))
+            if pitch > 1:
+                (top, down), (left, across) = divmod(crop.top, pitch), divmod(crop.left, pitch)
+                axes = (*y, pitch, down), (*x, pitch, across)
+                pixels = self.source.read(_reach(*axes, view).moved(top, left), pitch)
+                pixels = to_mode(pixels, gray=self.gray)
+                return _kernel.resample(pixels, out, *axes, view.interpolation, flip)
+        pixels = self.read(view.parent, _reach(y, x, view))
+        return _kernel.resample(pixels, out, y, x, view.interpolation, flip)
 
     def _paint_window(self, view: Window, box: Box, flip: bool, out: Pixels) -> None:
         wanted = box.moved(view.top, view.left)
@@ -131,6 +139,20 @@ class _Painter:
             place = inside.moved(-wanted.top, -wanted.left)
             place = place.mirrored(box.width) if flip else place
             self.paint(view.parent, inside, flip, place.of(out))
+
+
+def _reach(y: tuple[int, ...], x: tuple[int, ...], view: Scaled) -> Box:
+    top, height = _kernel.reach(y, view.interpolation)
+    left, width = _kernel.reach(x, view.interpolation)
+    return Box(top, left, height, width)
+
+
+def _crop_of(view: View) -> Box | None:
+    """Where on the source a view lies, if only crops have made it."""
+    if isinstance(view, Window) and (outer := _crop_of(view.parent)):
+        box = Box(view.top, view.left, *view.size)
+        return box.moved(outer.top, outer.left) if box.within(view.parent.size) == box else None
+    return Box(0, 0, *view.size) if isinstance(view, Whole) else None
 
 
 def _too_large(size: Size) -> SampleError:

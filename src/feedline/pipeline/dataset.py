@@ -166,12 +166,14 @@ class Dataset:
         *ops: Op,
         mode: Literal["rgb", "gray"] = "rgb",
         exif: bool = False,
+        draft: bool = False,
         masks: Field | Iterable[Field] = (),
         boxes: Field | Iterable[Field] = (),
     ) -> "Dataset":
         """Turn a field into uint8 (height, width, channels), through ops of `feedline.image`.
 
-        The fields named in `masks` and `boxes` go through the same geometry.
+        The fields named in `masks` and `boxes` go through the same geometry. With `draft`, a JPEG
+        that is to shrink by half or more is decoded at a smaller scale: faster, but not exact.
         """
         self._refuse_after_batch("decode_image", "would get a batch, not an image")
         _check_field("decode_image", field)
@@ -185,7 +187,8 @@ class Dataset:
                     "one, and put other transforms in a map after decode_image."
                 )
         one_of("mode", mode, ("rgb", "gray"))
-        return self._transformed(DecodeImage(field, ops, mode == "gray", exif, masks, boxes))
+        gray = mode == "gray"
+        return self._transformed(DecodeImage(field, ops, gray, exif, masks, boxes, bool(draft)))
 
     def pack(self, field: str, length: int) -> "Dataset":
         """Lay the documents' `field` end to end, and cut rows of `length`. No token is dropped.

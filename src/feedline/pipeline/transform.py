@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from feedline.core.timing import Kind
 from feedline.image.ops import Op, output_size
 from feedline.pipeline import seeding
 from feedline.storage import files
+
+if TYPE_CHECKING:
+    from feedline.image.seek_tables import SeekTables
 
 
 class Transform(abc.ABC):
@@ -140,6 +143,8 @@ class DecodeImage(Transform):
     exif: bool
     masks: tuple[str | int, ...] = ()
     boxes: tuple[str | int, ...] = ()
+    draft: bool = False
+    seek_tables: "SeekTables | None" = None  # The executor's, while it runs this stage.
 
     def purpose(self) -> tuple[Kind, str]:
         return "decoding", f"decode_image({self.field!r})"
@@ -165,14 +170,16 @@ class DecodeImage(Transform):
     ) -> Columns:
         from feedline.image import render  # The trainer has no need of the decoders.
 
+        tables = self.seek_tables
+        options = render.Options(self.gray, self.exif, self.draft, tables.of if tables else None)
+
         @watchdog.timed
         def one(value: Any, mark: dict[Any, Any], key: int, out: Any = None) -> Any:
-            options = {"gray": self.gray, "exif": self.exif, "out": out}
             if not mark:
-                return render.render(value, self.ops, key, **options)
+                return render.render(value, self.ops, key, options, out)
             masks, boxes = ({n: mark[n] for n in names} for names in (self.masks, self.boxes))
             image, moved = render.render_annotated(
-                value, self.ops, key, masks=masks, boxes=boxes, **options
+                value, self.ops, key, options, out, masks=masks, boxes=boxes
             )
             mark.update(moved)
             return image
@@ -185,6 +192,9 @@ class DecodeImage(Transform):
             nested.each_row(one, values, marks, keys, images)
         except SampleError as error:
             raise SampleError(f"field {self.field!r}: {error}", error.row) from None
+        finally:
+            if tables:
+                tables.save()
         return images
 
 

@@ -1,7 +1,7 @@
-"""Values by key, for `Dataset.cache()`: an SQLite file that a host's workers share.
+"""Values by key, for `cache()` and seek tables: an SQLite file that a host's workers share.
 
 The write-ahead log lets any of them be killed at any moment. Nothing is synced, so a power cut can
-damage the file; a checksum of each key and value turns that into a miss.
+damage the files; a checksum of each key and value turns that into a miss.
 """
 
 import contextlib
@@ -15,13 +15,15 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 
-import google_crc32c
+import xxhash
 
 from feedline.core.settings import size_text
 from feedline.storage import locks
+from feedline.storage.heap import Heap
 from feedline.storage.space import HOLDERS, TEMPORARY, Space
 
 BUSY_SECONDS = 10.0
+LARGE_BYTES = 32 * 1024  # From here on, a value is mapped and not copied.
 
 _PAGE_BYTES = 16 * 1024
 _ROW_BYTES = 32  # What SQLite adds to a key and a value, about.
@@ -30,19 +32,23 @@ log = logging.getLogger("feedline")
 
 _stores: "weakref.WeakSet[RecordStore]" = weakref.WeakSet()
 _inherited: list[sqlite3.Connection] = []
+_warned: set[str] = set()
 
 
 class RecordStore:
     """A temporary store lasts while some process has it open, and others until they are evicted.
 
+    One with a `share` of the cache stays within that, and drops its oldest values for new ones.
     Faults cost one warning and are never raised: whatever is absent can be computed again.
     """
 
-    def __init__(self, key: str, *, temporary: bool) -> None:
+    def __init__(self, key: str, *, temporary: bool = False, share: float | None = None) -> None:
+        self._share = share
         self._space = Space.current()
         # The log's index is shared memory, which hosts with one network disk do not share.
         owner = f"{socket.gethostname()} {os.geteuid()} {key}"
         self._folder = self._space.path("records", owner, TEMPORARY if temporary else "")
+        self._heap = Heap(f"{self._folder}/heap")
         self._guard = threading.Lock()
         self._database: sqlite3.Connection | None = None
         self._release: weakref.finalize[[int], RecordStore] | None = None
@@ -52,17 +58,11 @@ class RecordStore:
             if self._readable:
                 self._connection()
 
-    def get(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        values: list[bytes | None] = [None] * len(keys)
+    def get(self, keys: Sequence[bytes]) -> list[bytes | memoryview | None]:
+        values: list[bytes | memoryview | None] = [None] * len(keys)
         with self._guard, self._faults():
-            if self._readable:
-                execute = self._connection().execute
-                for row, key in enumerate(keys):
-                    found = execute("SELECT checksum, value FROM records WHERE key = ?", (key,))
-                    for checksum, value in found.fetchall():
-                        if not isinstance(value, bytes) or checksum != _checksum(key, value):
-                            raise sqlite3.DatabaseError("a value is damaged")
-                        values[row] = value
+            for row, key in enumerate(keys if self._readable else ()):
+                values[row] = self._value(key)
         return values
 
     def put(self, items: Sequence[tuple[bytes, bytes]]) -> None:
@@ -71,19 +71,55 @@ class RecordStore:
             if not (items and self._writable):
                 return
             database = self._connection()
-            rows = [(key, _checksum(key, value), value) for key, value in items]
+            checksums = [_checksum(key, value) for key, value in items]
+            size = sum(2 * len(key) + len(value) + _ROW_BYTES for key, value in items)
+            if not self._make_way(size, len(items)):
+                return
             # The lock for writing comes first, so that one put at most is not yet in the files.
             database.execute("BEGIN IMMEDIATE")
             with database:
-                if self._reserve(sum(2 * len(k) + len(v) + _ROW_BYTES for k, v in items)):
-                    database.executemany("INSERT OR IGNORE INTO records VALUES (?, ?, ?)", rows)
+                if self._reserve(size):
+                    for (key, value), checksum in zip(items, checksums, strict=True):
+                        self._insert(key, value, checksum)
 
     def close(self) -> None:
         with self._guard:
             self._close()
 
+    def _value(self, key: bytes) -> bytes | memoryview | None:
+        execute = self._connection().execute
+        found = execute("SELECT checksum, value, size FROM records WHERE key = ?", (key,))
+        for checksum, value, size in found.fetchall():
+            if isinstance(value, int) and isinstance(size, int):
+                value = self._heap.view(value, size)
+            if isinstance(value, bytes | memoryview) and checksum == _checksum(key, value):
+                return value
+            execute("DELETE FROM records WHERE key = ?", (key,))  # So that it can be stored anew.
+        return None
+
+    def _insert(self, key: bytes, value: bytes, checksum: bytes) -> None:
+        execute = self._connection().execute
+        if not execute("SELECT 1 FROM records WHERE key = ?", (key,)).fetchall():
+            # The heap cannot give room back, which a store with a share must.
+            is_mapped = len(value) >= LARGE_BYTES and self._share is None
+            stored = self._heap.append(value) if is_mapped else value
+            execute("INSERT INTO records VALUES (?, ?, ?, ?)", (key, checksum, stored, len(value)))
+
+    def _make_way(self, size: int, count: int) -> bool:
+        """Drop the oldest values, `count` at a time, until `size` more bytes fit the share."""
+        execute = self._connection().execute
+        used = "SELECT page_count - freelist_count FROM pragma_page_count, pragma_freelist_count"
+        oldest = "DELETE FROM records WHERE rowid < (SELECT min(rowid) FROM records) + ?"
+        while self._share is not None:
+            if execute(used).fetchone()[0] * _PAGE_BYTES + size <= self._share * self._space.limit:
+                break
+            if not execute(oldest, (count,)).rowcount:
+                return False
+        return True
+
     def _close(self) -> None:
         self._readable = self._writable = False
+        self._heap.close()
         if self._database is not None:
             with contextlib.suppress(sqlite3.Error):
                 self._database.close()
@@ -102,14 +138,14 @@ class RecordStore:
                 return True
         self._writable = False
         limit = size_text(self._space.limit)
-        _warn(self._folder, f"its {limit} are used up", "Raise FEEDLINE_CACHE_SIZE")
+        self._warn(f"its {limit} are used up", "Raise FEEDLINE_CACHE_SIZE")
         return False
 
     def _connection(self) -> sqlite3.Connection:
         if self._database is None:
             if self._release is None:
                 self._release = weakref.finalize(self, os.close, self._hold())
-            self._database = _connect(f"{self._folder}/records.sqlite")
+            self._database = _connect(self._folder)
         return self._database
 
     def _hold(self) -> int:
@@ -133,19 +169,31 @@ class RecordStore:
         except (OSError, sqlite3.Error, OverflowError) as error:
             self._writable = False
             reason = getattr(error, "strerror", None) or str(error)
-            _warn(self._folder, reason, "Check FEEDLINE_CACHE and its disk")
+            self._warn(reason, "Check FEEDLINE_CACHE and its disk")
             if type(error) is sqlite3.DatabaseError:  # Damage, which the next run must not meet.
                 self._close()
                 self._space.remove("records", self._folder)
             elif self._database is None:
                 self._close()
 
+    def _warn(self, reason: str, fix: str) -> None:
+        if self._folder not in _warned:
+            _warned.add(self._folder)
+            log.warning(
+                "%s stores nothing more in %s (%s), so the rest is computed at every pass. %s.",
+                "cache()" if self._share is None else "decode_image()",
+                self._space.folder,
+                reason,
+                fix,
+            )
 
-def _connect(path: str) -> sqlite3.Connection:
+
+def _connect(folder: str) -> sqlite3.Connection:
+    path = f"{folder}/records.sqlite"
     # Closing a descriptor drops this process's locks on the file, so an old one is never opened.
     with contextlib.suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-    for name in (path, f"{path}-wal", f"{path}-shm"):
+    for name in (path, f"{path}-wal", f"{path}-shm", f"{folder}/heap"):
         with contextlib.suppress(FileNotFoundError):
             _require_private(name)
     deadline = time.monotonic() + BUSY_SECONDS
@@ -155,10 +203,10 @@ def _connect(path: str) -> sqlite3.Connection:
         )
         try:
             database.executescript(
-                f"""PRAGMA page_size = {_PAGE_BYTES}; PRAGMA synchronous = OFF;
-                PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 64;
+                f"""PRAGMA page_size = {_PAGE_BYTES}; PRAGMA auto_vacuum = FULL;
+                PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 64;
                 PRAGMA journal_size_limit = {64 * _PAGE_BYTES};
-                CREATE TABLE IF NOT EXISTS records (key BLOB PRIMARY KEY, checksum, value)"""
+                CREATE TABLE IF NOT EXISTS records (key BLOB PRIMARY KEY, checksum, value, size)"""
             )
         except sqlite3.Error as error:
             database.close()
@@ -176,22 +224,8 @@ def _require_private(path: str) -> None:
         raise PermissionError(0, f"another user can write to {path}, so it is not trusted")
 
 
-def _checksum(key: bytes, value: bytes) -> int:
-    return int(google_crc32c.extend(google_crc32c.value(key), value))
-
-
-_warned: set[str] = set()
-
-
-def _warn(folder: str, reason: str, fix: str) -> None:
-    if folder not in _warned:
-        _warned.add(folder)
-        log.warning(
-            "cache() stores nothing more in %s (%s), so the rest is computed at every pass. %s.",
-            os.path.dirname(os.path.dirname(folder)),
-            reason,
-            fix,
-        )
+def _checksum(key: bytes, value: bytes | memoryview) -> bytes:
+    return xxhash.xxh3_64_digest(value, xxhash.xxh3_64_intdigest(key))
 
 
 def _forget_the_parents_stores() -> None:

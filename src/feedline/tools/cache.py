@@ -7,7 +7,7 @@ from feedline.tools.terminal import counted, say, say_columns
 _TITLES = {
     "indexes": "Indexes",
     "copies": "Unpacked and downloaded files",
-    "records": "Results of cache() and filter()",
+    "records": "Seek tables; results of cache() and filter()",
     "partial": "Being written",
 }
 

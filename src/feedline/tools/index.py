@@ -27,7 +27,7 @@ from feedline.sources.versions import scanned_as, with_known_files
 from feedline.storage import listing, tables
 from feedline.storage.files import for_files, shown, write_file
 from feedline.storage.listing import FileNames
-from feedline.tools import recognise
+from feedline.tools import recognise, seek_tables
 from feedline.tools.recognise import Found
 from feedline.tools.terminal import counted, say
 
@@ -43,7 +43,11 @@ _FILES_AT_ONCE = 64
 
 
 def run_index(
-    names: Sequence[str], output: str | None, format: str | None, workers: int | None
+    names: Sequence[str],
+    output: str | None,
+    format: str | None,
+    workers: int | None,
+    with_seek_tables: bool,
 ) -> None:
     if FileNames.of(list(names)).has_pipe:
         raise UsageError("A pipe is always read as a stream, so it has no index. Name files.")
@@ -51,11 +55,23 @@ def run_index(
     if format is not None:
         one_of("--format", format, tuple(FORMATS))
     given = recognise.recognise(names) if format is None else _as_given(names, format)
+    kind = given.kind
+    if output and not kind.format:
+        raise UsageError(f"fl.{kind.source} needs no scan and takes no index. Drop --output.")
+    if with_seek_tables:
+        seek_tables.check(given)
+    if kind.format:
+        _index(given, output, workers)
+    elif not with_seek_tables:
+        say(f"{kind.title}: fl.{kind.source} needs no scan, so there is nothing to do.")
+    if with_seek_tables:
+        options = {"key_ends": "last_dot"} if isinstance(kind.format, DottedShards) else {}
+        seek_tables.make_seek_tables(given, workers, **options)
+
+
+def _index(given: Found, output: str | None, workers: int | None) -> None:
     kind, files = given
-    if kind.format is None:
-        if output:
-            raise UsageError(f"fl.{kind.source} needs no scan and takes no index. Drop --output.")
-        return say(f"{kind.title}: fl.{kind.source} needs no scan, so there is nothing to do.")
+    assert kind.format is not None
     began = time.monotonic()
     source = RecordFiles(FileNames.of(files), kind.format, thorough=True)
     # With no cache, what a worker scanned would be lost with it.

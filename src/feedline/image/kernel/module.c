@@ -25,13 +25,18 @@ static PyObject *hand_over(Bytes bytes)
 /* These two are converters for the "O&" format. */
 static int parse_axis(PyObject *object, void *result)
 {
-    long long length, scaled, first, count;
-    if (!PyArg_Parse(object, "(LLLL)", &length, &scaled, &first, &count))
+    long long length, scaled, first, count, pitch = 1, phase = 0;
+    if (!PyTuple_Check(object)) {
+        refuse("an axis must be a tuple");
         return 0;
-    Axis axis = *(Axis *)result = (Axis){length, scaled, first, count};
+    }
+    if (!PyArg_ParseTuple(object, "LLLL|LL", &length, &scaled, &first, &count, &pitch, &phase))
+        return 0;
+    Axis axis = *(Axis *)result = (Axis){length, scaled, first, count, pitch, phase};
     if (axis_is_valid(axis))
         return 1;
-    refuse("an axis needs sides from 1 to MAX_SIDE, and some outputs within the scaled side");
+    refuse("an axis needs sides from 1 to MAX_SIDE, some outputs within the scaled side, and a "
+           "pitch no coarser than theirs");
     return 0;
 }
 

@@ -84,15 +84,26 @@ static inline void put(Writer *writer, uint64_t value, int count)
     writer->count &= 7;
 }
 
-static void copy_bits(Writer *out, const Bits *bits, int64_t from)
+static void put_from(Writer *writer, const uint8_t *bytes, int64_t from, int count)
 {
-    Writer writer = *out; /* A local one stays in registers. */
-    const uint8_t *bytes = bits->bytes;
-    for (int64_t stop = bits->bit; from < stop; from += 56) {
-        int count = stop - from < 56 ? (int)(stop - from) : 56;
-        put(&writer, load_big_endian(bytes + (from >> 3)) << (from & 7) >> (64 - count), count);
-    }
-    *out = writer;
+    if (count)
+        put(writer, load_big_endian(bytes + (from >> 3)) << (from & 7) >> (64 - count), count);
+}
+
+static void copy_bits(Writer *writer, const Bits *bits, int64_t from)
+{
+    int head = bits->bit - from < 8 - writer->count ? (int)(bits->bit - from) : 8 - writer->count;
+    put_from(writer, bits->bytes, from, head);
+    from += head;
+    /* The writer now stands between bytes, so compilers can make this a vector loop. */
+    const uint8_t *restrict in = bits->bytes + (from >> 3);
+    uint8_t *restrict out = writer->next;
+    int64_t size = (bits->bit - from) >> 3;
+    uint16_t factor = (uint16_t)(1 << (from & 7));
+    for (int64_t i = 0; i < size; i++)
+        out[i] = (uint8_t)((uint16_t)((in[i] << 8 | in[i + 1]) * factor) >> 8);
+    writer->next += size;
+    put_from(writer, bits->bytes, from + 8 * size, (int)((bits->bit - from) & 7));
 }
 
 static bool put_difference(Writer *writer, const Encoder *encoder, int64_t difference)

@@ -1,6 +1,7 @@
 /* Positions are integers, in units of 1 / (2 * scaled) source pixels. The centre of source pixel j
  * is then at (2j + 1) * scaled, and that of output i at (2i + 1) * length. Shrinking stretches the
- * filter to the output's grid, which is what antialiases.
+ * filter to the output's grid, which is what antialiases. A pitch spreads the source's centres out,
+ * and a phase moves the outputs' along.
  *
  * No floating-point sum appears here, so no compiler can fuse one with a product and change the
  * weights from one machine to the next.
@@ -15,6 +16,13 @@ static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 static int64_t padded(int64_t n) { return (n + GROUP - 1) / GROUP * GROUP; }
 static int64_t coarse_pixel(Axis axis) { return 2 * larger(axis.length, axis.scaled); }
+static int64_t half_step(Axis axis) { return axis.pitch * axis.scaled; }
+static int64_t source_length(Axis axis) { return (axis.length + axis.phase - 1) / axis.pitch + 1; }
+
+static int64_t centre_of(Axis axis, int64_t output)
+{
+    return (2 * output + 1) * axis.length + 2 * axis.phase * axis.scaled;
+}
 
 /* The triangle, or Keys' cubic with a = -1/2, at a distance within the filter's radius. */
 static int64_t filter_at(Filter filter, int64_t distance)
@@ -30,10 +38,10 @@ static int64_t filter_at(Filter filter, int64_t distance)
 /* The source pixels whose centres lie strictly within the filter's radius of an output. */
 static Span taps_of(Axis axis, Filter filter, int64_t output)
 {
-    int64_t centre = (2 * output + 1) * axis.length, radius = filter * coarse_pixel(axis);
-    int64_t start = (centre - radius + axis.scaled) / (2 * axis.scaled);
-    int64_t stop = (centre + radius + axis.scaled - 1) / (2 * axis.scaled);
-    return (Span){larger(start, 0), smaller(stop, axis.length)};
+    int64_t centre = centre_of(axis, output), radius = filter * coarse_pixel(axis);
+    int64_t start = (centre - radius + half_step(axis)) / (2 * half_step(axis));
+    int64_t stop = (centre + radius + half_step(axis) - 1) / (2 * half_step(axis));
+    return (Span){larger(start, 0), smaller(stop, source_length(axis))};
 }
 
 /* Weights fall as the shrinking grows, so more of their bits can be fractional: none exceeds 4/3
@@ -41,7 +49,7 @@ static Span taps_of(Axis axis, Filter filter, int64_t output)
 static int precision(Axis axis)
 {
     int shift = 14;
-    while (shift < 22 && axis.length >= axis.scaled << (shift - 13))
+    while (shift < 22 && axis.length >= half_step(axis) << (shift - 13))
         shift++;
     return shift;
 }
@@ -50,7 +58,8 @@ bool axis_is_valid(Axis axis)
 {
     return 0 < axis.length && axis.length <= MAX_SIDE && 0 < axis.scaled &&
            axis.scaled <= MAX_SIDE && 0 <= axis.first && 0 < axis.count &&
-           axis.count <= axis.scaled - axis.first;
+           axis.count <= axis.scaled - axis.first && 0 <= axis.phase && axis.phase < axis.pitch &&
+           (axis.pitch == 1 || axis.pitch <= axis.length / axis.scaled);
 }
 
 Span axis_reach(Axis axis, Filter filter)
@@ -63,8 +72,8 @@ Span axis_reach(Axis axis, Filter filter)
 static void weigh(Weights *table, ptrdiff_t slot, Axis axis, Filter filter, int64_t output,
                   Span taps)
 {
-    int64_t centre = (2 * output + 1) * axis.length, total = 0, running = 0, given = 0;
-    int64_t offset = (2 * taps.start + 1) * axis.scaled - centre, step = 2 * axis.scaled;
+    int64_t total = 0, running = 0, given = 0, step = 2 * half_step(axis);
+    int64_t offset = (2 * taps.start + 1) * half_step(axis) - centre_of(axis, output);
     int64_t count = taps.stop - taps.start;
     double to_fixed = (double)ONE / (double)coarse_pixel(axis);
 
@@ -81,9 +90,9 @@ static void weigh(Weights *table, ptrdiff_t slot, Axis axis, Filter filter, int6
 
 bool weights_build(Weights *table, Axis axis, Filter filter, bool reversed)
 {
-    int64_t most_taps = (filter * coarse_pixel(axis) + axis.scaled - 1) / axis.scaled;
+    int64_t most_taps = (filter * coarse_pixel(axis) + half_step(axis) - 1) / half_step(axis);
     table->count = padded(axis.count);
-    table->taps = padded(smaller(most_taps, axis.length));
+    table->taps = padded(smaller(most_taps, source_length(axis)));
     table->shift = precision(axis);
     table->starts = calloc(table->count, sizeof *table->starts);
     table->weights = calloc(table->count, table->taps * sizeof *table->weights);

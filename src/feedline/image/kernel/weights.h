@@ -14,9 +14,10 @@ enum {
 /* A filter's value is its radius, in pixels of the coarser of the two grids. */
 typedef enum { BILINEAR = 1, BICUBIC = 2 } Filter;
 
-/* `length` pixels are resized to `scaled`; of those, `count` are wanted, from `first` on. */
+/* `length` pixels are resized to `scaled`; of those, `count` are wanted, from `first` on. The source
+ * has one pixel for every `pitch` of the `length`, and its first starts `phase` before them. */
 typedef struct {
-    int64_t length, scaled, first, count;
+    int64_t length, scaled, first, count, pitch, phase;
 } Axis;
 
 typedef struct {

@@ -22,7 +22,16 @@ from feedline.pipeline.pipeline import Packed, Pipeline
 from feedline.pipeline.reorder import stage_keys
 from feedline.pipeline.request import Fault, Route
 from feedline.pipeline.source import Places
-from feedline.pipeline.transform import Cache, Filter, FlatMap, ReadFile, Sieve, Spread, Transform
+from feedline.pipeline.transform import (
+    Cache,
+    DecodeImage,
+    Filter,
+    FlatMap,
+    ReadFile,
+    Sieve,
+    Spread,
+    Transform,
+)
 
 # Gives the records at some rows of a request, all from the source at a route.
 Fetch = Callable[[Route, Array], Any]
@@ -112,13 +121,17 @@ class Evaluation:
     def output(self, route: Route, rows: Array) -> Samples:
         return self.through(route, keyed_transforms(self.pipeline, route, self.places.seed), rows)
 
-    def through(self, route: Route, stages: Sequence[Keyed], rows: Array) -> Samples:
+    def through(
+        self, route: Route, stages: Sequence[Keyed], rows: Array, then: Transform | None = None
+    ) -> Samples:
         if not stages:
             return self._input(route, rows)
         stage, key = stages[-1]
         if isinstance(stage, Cache):
-            return self._cached(route, stages, rows)
-        samples = self.through(route, stages[:-1], rows)
+            return self._cached(route, stages, rows, then)
+        samples = self.through(route, stages[:-1], rows, then=stage)
+        if isinstance(stage, DecodeImage):
+            stage = replace(stage, seek_tables=self.memory.seek_tables())
         if isinstance(stage, Sieve):
             return self._sieved(stage, samples)
         if len(samples.rows):
@@ -229,14 +242,17 @@ class Evaluation:
                 )
         return samples.picked(results, kept)
 
-    def _cached(self, route: Route, stages: Sequence[Keyed], rows: Array) -> Samples:
+    def _cached(
+        self, route: Route, stages: Sequence[Keyed], rows: Array, then: Transform | None
+    ) -> Samples:
         """What is kept for a record is all the samples that it has become, with their lineage."""
         stage, key = stages[-1]
         assert isinstance(stage, Cache)
         store = self.memory.store(stage, key)
         keys = {row: self._cache_key(row) for row in rows.tolist()}
         start = perf_counter()
-        found = dict(zip(keys, recall(store, list(keys.values())), strict=True))
+        families = recall(store, list(keys.values()), functools.partial(_only_read, then))
+        found = dict(zip(keys, families, strict=True))
         timing.record("storage", "cache()", start)
         if missing := [row for row, family in found.items() if family is None]:
             made = self.in_first_pass().through(route, stages[:-1], np.array(missing))
@@ -305,6 +321,14 @@ def _as_measured(field: str, names: Sequence[Any], document: Any, length: int) -
             "it. Make the stages before pack depend only on the sample and the seeded generators."
         )
     return fields
+
+
+def _only_read(stage: Transform | None, family: list[tuple[Any, Any]]) -> list[Any]:
+    """The images that `decode_image` is about to replace, which need not be copied first."""
+    with contextlib.suppress(SampleError):  # The stage itself will report that.
+        if isinstance(stage, DecodeImage):
+            return [nested.field_of(sample, stage.field) for _, sample in family]
+    return []
 
 
 def _identity(samples: Samples, place: int) -> tuple[int, ...]:

@@ -1,9 +1,11 @@
-"""What `cache()` remembers: values by key, on this host's disk, shared by its workers."""
+"""What a host's workers remember, on its disk: the values of `cache()`, and seek tables."""
 
+import copy
 import hashlib
 import pickle
-from collections.abc import Sequence
-from typing import Any
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import msgspec
@@ -11,13 +13,21 @@ import msgspec
 from feedline.core.errors import FeedlineError
 from feedline.order.keys import Words
 from feedline.pipeline.transform import Cache
-from feedline.storage.records import RecordStore
+from feedline.storage.records import LARGE_BYTES, RecordStore
+
+if TYPE_CHECKING:
+    from feedline.image.seek_tables import SeekTables
+
+# A stored value is its large buffers, each padded, then its pickle, their sizes and their count.
+_ALIGNMENT = 64
+_NUMBER = struct.Struct("<Q")
 
 
 class Memory:
     def __init__(self, run_name: str) -> None:
         self._run_name = run_name
         self._stores: dict[str, RecordStore] = {}
+        self._seek_tables: SeekTables | None = None
 
     def store(self, stage: Cache, key: Words) -> RecordStore:
         # Code can change unseen, so only what the user has named is kept for a later run.
@@ -26,7 +36,15 @@ class Memory:
             self._stores[name] = RecordStore(name, temporary=stage.name is None)
         return self._stores[name]
 
+    def seek_tables(self) -> "SeekTables":
+        from feedline.image.seek_tables import SeekTables
+
+        self._seek_tables = self._seek_tables or SeekTables()
+        return self._seek_tables
+
     def close(self) -> None:
+        if self._seek_tables:
+            self._seek_tables.close()
         while self._stores:
             self._stores.popitem()[1].close()
 
@@ -35,18 +53,53 @@ def hashed(*values: Any) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode(values)).digest()
 
 
-def recall(store: RecordStore, keys: Sequence[bytes]) -> list[Any]:
-    """A new copy of each value, or None."""
-    return [None if data is None else pickle.loads(data) for data in store.get(keys)]
+def recall(
+    store: RecordStore,
+    keys: Sequence[bytes],
+    only_read: Callable[[Any], Iterable[Any]] = lambda value: (),
+) -> list[Any]:
+    """A new copy of each value, or None.
+
+    `only_read` gives the parts of a value that will not be changed or kept. Large arrays among
+    them stay where they lie, in the store's memory map.
+    """
+    return [None if data is None else _loaded(data, only_read) for data in store.get(keys)]
 
 
 def remember(store: RecordStore, keys: Sequence[bytes], values: Sequence[Any]) -> list[Any]:
     """Store values, and return them as `recall` would, so that the first pass is like the rest."""
     try:
-        pickles = [cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL) for value in values]
+        stored = [_dumped(value) for value in values]
     except Exception as error:
         raise FeedlineError(
             f"cache() cannot store a sample: {error}. Map it to arrays, numbers or strings first."
         ) from error
-    store.put(list(zip(keys, pickles, strict=True)))
-    return [pickle.loads(data) for data in pickles]
+    store.put(list(zip(keys, stored, strict=True)))
+    return [_loaded(data, lambda value: ()) for data in stored]
+
+
+def _dumped(value: Any) -> bytes:
+    large: list[memoryview] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if is_large := buffer.raw().nbytes >= LARGE_BYTES:
+            large.append(buffer.raw())
+        return not is_large
+
+    pickled = cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL, stays_inside)
+    padded = [part for view in large for part in (view, bytes(-len(view) % _ALIGNMENT))]
+    return b"".join([*padded, pickled, *map(_NUMBER.pack, [*map(len, large), len(large)])])
+
+
+def _loaded(data: bytes | memoryview, only_read: Callable[[Any], Iterable[Any]]) -> Any:
+    (count,) = _NUMBER.unpack(data[-_NUMBER.size :])
+    if not count:
+        return pickle.loads(data)  # It stops at the pickle's end.
+    rest, large = memoryview(data), []
+    for (size,) in _NUMBER.iter_unpack(data[-_NUMBER.size * (count + 1) : -_NUMBER.size]):
+        large.append(rest[:size])
+        rest = rest[size + -size % _ALIGNMENT :]
+    lent = pickle.loads(rest, buffers=large)
+    if spared := {id(part): part for part in only_read(lent)}:
+        return copy.deepcopy(lent, spared)
+    return pickle.loads(rest, buffers=map(bytearray, large))

@@ -1,0 +1,32 @@
+"""Large values, end to end in a file that only grows, and read through a memory map."""
+
+import mmap
+import os
+
+_ALIGNMENT = 64
+
+
+class Heap:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._mapped = memoryview(b"")
+
+    def append(self, value: bytes) -> int:
+        """Where the value starts. The caller must keep other writers out meanwhile."""
+        with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            start = file.seek(-file.seek(0, os.SEEK_END) % _ALIGNMENT, os.SEEK_END)
+            file.write(value)
+        return start
+
+    def view(self, start: int, size: int) -> memoryview:
+        """Read-only, and short if the file is. It stays valid even if the file is removed."""
+        if start + size > len(self._mapped):
+            try:
+                with open(self._path, "rb") as file:
+                    self._mapped = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+            except (FileNotFoundError, ValueError):  # An empty file cannot be mapped.
+                pass
+        return self._mapped[start : start + size]
+
+    def close(self) -> None:
+        self._mapped = memoryview(b"")  # The map goes with its last view.
