@@ -24,16 +24,20 @@ def call(label: str, function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def seed_globals(key: int) -> None:
-    # `random` and NumPy share an algorithm, so equal seeds would give them equal numbers.
+    # All three share an algorithm, so equal seeds could give them equal numbers. Torch takes the
+    # key's low half. NumPy gets the high half, since a wider seed would take it six times as long.
     random.seed(key)
-    np.random.seed([key & 0xFFFFFFFF, key >> 32, 1])
+    np.random.seed(key >> 32)
     if generator := _torch_generator():
         generator.manual_seed(key)
 
 
 @contextlib.contextmanager
 def globals_restored() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    python_state = random.getstate()
+    numpy_state: Any = np.random.get_state(legacy=False)
+    if numpy_state["bit_generator"] == "MT19937":  # It is read back word by word, fastest thus.
+        numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
     generator = _torch_generator()
     torch_state = generator and generator.get_state()
     try:
@@ -48,24 +52,22 @@ def globals_restored() -> Iterator[None]:
 def as_on_a_worker(work: Callable[[], T]) -> T:
     while True:
         had_torch = _torch_is_imported()
-        with _one_torch_thread():
-            result = work()
+        result = _on_one_torch_thread(work) if had_torch else work()
         # A function that imports torch as it runs uses it before it can be seeded.
         if _torch_is_imported() == had_torch:
             return result
 
 
-@contextlib.contextmanager
-def _one_torch_thread() -> Iterator[None]:
+def _on_one_torch_thread(work: Callable[[], T]) -> T:
     """The last bits of a sum depend on how threads divide it."""
-    if not _torch_is_imported() or (threads := sys.modules["torch"].get_num_threads()) == 1:
-        yield
-        return
-    sys.modules["torch"].set_num_threads(1)
+    torch = sys.modules["torch"]
+    if (threads := torch.get_num_threads()) == 1:
+        return work()
+    torch.set_num_threads(1)
     try:
-        yield
+        return work()
     finally:
-        sys.modules["torch"].set_num_threads(threads)
+        torch.set_num_threads(threads)
 
 
 def _torch_is_imported() -> bool:
