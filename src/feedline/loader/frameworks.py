@@ -33,7 +33,7 @@ def target(to: Framework, device: Any) -> Target:
 def sent(target: Target, world_size: int, delivery: Delivery) -> Delivery:
     """With an `Arrival` in place of the batch. A batch that cannot be sent fails on arrival."""
     try:
-        return delivery._replace(value=target.send(delivery.value, world_size))
+        return Delivery(target.send(delivery.value, world_size), *delivery[1:])
     except Exception as error:
         return delivery._replace(value=functools.partial(_raise, error))
 

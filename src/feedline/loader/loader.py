@@ -212,7 +212,7 @@ class Loader:
     def _next(self) -> Any:
         asked_at = time.perf_counter()
         self._refuse_if_closed()
-        plan = self._planned()
+        plan = self._plan or self._planned()
         if self._feed is None and self._position.samples and not self._policy.ordered:
             raise UsageError(
                 "With ordered=False, a loader that was interrupted cannot tell which samples are "
@@ -222,11 +222,15 @@ class Loader:
             _warn_if_discarded(self._restored, self.epoch)
         # The feed is put back last, so that no interruption can leave it ahead of the position.
         feed, self._feed = self._feed, None
-        with self._running() as workers:
+        try:  # As in `_running`, which would double the cost of this call.
             if feed is None:
+                workers = self._runner.workers(self._resolved_ranks())
                 workers.clear()
                 feed = self._new_feed(plan, workers)
             delivery = next(feed)
+        except BaseException:
+            self._runner.stop()
+            raise
         batch = self._handed_over(delivery)
         self._move_to(delivery.after)
         self._feed, self._restored = feed, None
@@ -368,8 +372,8 @@ class _Pass:
                 "loader. Lightning does this to a loader that has no length, whose state it would "
                 "save a step late: end that pipeline with take(steps)."
             )
-        epoch = loader.epoch
+        epoch = loader._position.epoch
         try:
             return loader._next()
         finally:
-            self._left_at, self._ended = loader._position, loader.epoch != epoch
+            self._left_at, self._ended = loader._position, loader._position.epoch != epoch

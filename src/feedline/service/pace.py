@@ -48,9 +48,8 @@ class Pace:
             self.bundle = max(1, min(worth, room, 2 * self.bundle, MAX_BUNDLE))
 
     def window(self, workers: int) -> int:
-        if not self.fit:
-            return max(1, workers)
-        return max(1, min(WINDOW_PER_WORKER * workers * self.bundle, self.fit))
+        wanted = WINDOW_PER_WORKER * workers * self.bundle if self.fit else workers
+        return (self.fit if 0 < self.fit < wanted else wanted) or 1  # It is asked for very often.
 
     def silent_after(self) -> float:
         """Seconds without a heartbeat. A call that holds the GIL stops them too, until it ends."""
