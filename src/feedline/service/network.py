@@ -13,7 +13,7 @@ from feedline.core.errors import UsageError, WorkersError
 from feedline.service import tls
 from feedline.service.admission import Admission, Refusals
 from feedline.service.channel import MAX_FRAME_BYTES, BadFrameError, Channel, Seals, hang_up
-from feedline.service.trust import HANDSHAKE_SECONDS, RefusedError, Role, shake_hands
+from feedline.service.trust import HANDSHAKE_SECONDS, RefusedError, Role, is_loopback, shake_hands
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 50050
@@ -94,6 +94,10 @@ class Server:
                 "free --port, and a --host that belongs to this machine."
             ) from None
         self.address = Address(*self._listener.getsockname()[:2])
+        if is_loopback(self.address.host):
+            # Where BBR is the default, its pacing only costs time here. Connections inherit this.
+            with contextlib.suppress(AttributeError, OSError):
+                self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         self._peers: dict[threading.Thread, socket.socket] = {}
         self._refusals = Refusals()
         self._admission = Admission(self._refusals)
