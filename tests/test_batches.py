@@ -174,6 +174,31 @@ def test_changing_a_sample_in_place_does_not_change_the_source(make, anywhere):
         assert batch["tags"].tolist() == [[0, 1]] * 2
 
 
+class Reusing:
+    """Gives every sample in one buffer, which is large enough to travel alone."""
+
+    def __init__(self, size):
+        self.buffer = np.zeros(size, ">i4")
+        self.native = np.zeros(size, np.int32)
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        self.buffer[:] = self.native[:] = index
+        return self.buffer, self.native, self.native[::2]
+
+
+@pytest.mark.parametrize("size", [10, 20_000, 600_000])
+def test_lone_samples_from_a_reused_buffer_are_the_trainers_own(size, anywhere):
+    kept = run(fl.source(Reusing(size)), **anywhere)
+    assert len(kept) == 12
+    for index, arrays in enumerate(kept):
+        for array in arrays:
+            assert array.dtype == np.int32 and (array == index).all()
+            array += 1
+
+
 def test_workers_use_one_thread_and_a_fixed_hash_seed():
     data = numbers(8).map(lambda _: (hash("a"), os.environ["OMP_NUM_THREADS"]))
     (result,) = set(run(data, workers=2))

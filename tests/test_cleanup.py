@@ -160,3 +160,21 @@ with fl.Loader(fl.source(range(10**9)).repeat().batch(1), workers=1) as loader:
 print("done")
 """
     assert start("-c", script).communicate()[0].endswith("done\n")
+
+
+def test_workers_share_the_trainers_session_but_not_its_terminal(start):
+    script = """
+import os, feedline as fl
+os.open(os.ttyname(os.openpty()[1]), os.O_RDWR)  # A session's leader takes the first that it opens.
+
+def surroundings(_=None):
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return os.getsid(0), False
+    return os.getsid(0), True
+
+((session, has_terminal),) = fl.Loader(fl.source([0]).map(surroundings), workers=1)
+print(surroundings() == (session, True), has_terminal)
+"""
+    assert start("-c", script, start_new_session=True).communicate()[0] == "True False\n"

@@ -36,7 +36,7 @@ def rows(columns: Columns, count: int, *, own: bool = False) -> list[Any]:
     if isinstance(columns, tuple):
         parts = [rows(column, count, own=own) for column in columns]
         return [like_tuple(columns, (values[row] for values in parts)) for row in range(count)]
-    if own and isinstance(columns, np.ndarray) and columns.ndim > 1:
+    if own and isinstance(columns, np.ndarray) and columns.ndim > 1 and count > 1:
         return [row.copy() for row in columns]
     return list(columns)
 
@@ -88,8 +88,11 @@ def stack(columns: Columns, allocate: Allocate, path: str = "") -> Any:
     return _stack_values(columns, allocate, path) if isinstance(columns, list) else columns
 
 
-def plain(value: Any, allocate: Allocate, path: str = "") -> Any:
-    """Copy a user's value into the types that can travel, so that it is the same from anywhere."""
+def plain(value: Any, allocate: Allocate | None, path: str = "") -> Any:
+    """Copy a user's value into the types that can travel, so that it is the same from anywhere.
+
+    Without `allocate` its arrays are only lent, as read-only views.
+    """
     if type(value) in _SIMPLE:
         return value
     if isinstance(value, Mapping):
@@ -109,12 +112,16 @@ def plain(value: Any, allocate: Allocate, path: str = "") -> Any:
         raise _refusal(type(value).__name__, path)
     if isinstance(value, _NUMBERS):
         return array[()]
+    if allocate is None:
+        result = array.astype(array.dtype.newbyteorder("="), copy=False).view()
+        result.flags.writeable = False
+        return result
     result = allocate(array.shape, array.dtype.newbyteorder("="))
     result[...] = array
     return result
 
 
-def plain_columns(columns: Columns, allocate: Allocate, path: str = "") -> Columns:
+def plain_columns(columns: Columns, allocate: Allocate | None, path: str = "") -> Columns:
     """A block that can travel, by field where it can. Arrays of a whole column are not copied."""
     if isinstance(columns, list) and _are_alike_dicts(columns):
         columns = transpose(columns, path)
@@ -129,7 +136,7 @@ def plain_columns(columns: Columns, allocate: Allocate, path: str = "") -> Colum
     return each_plain(columns, allocate, path) if isinstance(columns, list) else columns
 
 
-def each_plain(values: list[Any], allocate: Allocate, path: str = "") -> list[Any]:
+def each_plain(values: list[Any], allocate: Allocate | None, path: str = "") -> list[Any]:
     if set(map(type, values)) <= _SIMPLE:
         return values.copy()
     return each_row(lambda value: plain(value, allocate, path), values)

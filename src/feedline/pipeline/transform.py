@@ -38,6 +38,8 @@ class Map(Transform):
     label: str
     seed_globals: bool = True
     rng: bool = False
+    # The same, less a copy that only guards the result from later calls and stages.
+    uncopied: Callable[..., Any] | None = None
 
     def purpose(self) -> tuple[Kind, str]:
         return "function", self.label

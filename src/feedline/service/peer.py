@@ -19,7 +19,8 @@ _SEND_PATIENCE_SECONDS = 1.0
 
 
 class Peer:
-    def __init__(self, channel: Channel, is_draining: threading.Event) -> None:
+    def __init__(self, channel: Channel, is_draining: threading.Event, is_shared: bool) -> None:
+        self._is_shared = is_shared
         self.channel, self.outbox, self.is_gone = channel, Outbox(channel), False
         self._sender = concurrent.futures.ThreadPoolExecutor(1, "feedline-send")
         self._is_behind: Callable[[], bool] = lambda: False
@@ -60,7 +61,7 @@ class Peer:
             except OSError:
                 hang_up(self.channel.socket)
 
-        if self.channel.is_local:
+        if not self._is_shared:
             guarded()
             return
         with contextlib.suppress(RuntimeError):  # It has been closed.

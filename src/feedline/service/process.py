@@ -8,12 +8,14 @@ import contextlib
 import ctypes
 import fcntl
 import functools
+import gc
 import logging
 import os
 import queue
 import signal
 import socket
 import sys
+import termios
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -42,6 +44,8 @@ from feedline.service.transport import Made
 Finish = Callable[[Allocate], Any]
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 64 << 20
 _SEAT_PATIENCE_SECONDS = 10.0
 
 
@@ -49,6 +53,10 @@ def main() -> NoReturn:
     # This works even while users' code holds the GIL. An earlier death shows as a closed socket.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _leave_terminal()
+    _keep_freed_memory()
+    gc.freeze()
+    gc.enable()
     start = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Start)
     process, channel = _Process(start.seat), Channel(_adopt(start.descriptor), None)
 
@@ -98,7 +106,7 @@ class _Process:
 
     def serve(self, channel: Channel, note: str = "") -> None:
         with (
-            contextlib.closing(Peer(channel, self._is_draining)) as peer,
+            contextlib.closing(Peer(channel, self._is_draining, bool(self._answers))) as peer,
             contextlib.suppress(OSError),
         ):
             try:
@@ -118,7 +126,9 @@ class _Process:
     def _load(self, job: Packed) -> None:
         if not self._loaded.done():
             try:
-                self._loaded.set_result((job, Executor(job.unpack())))
+                # An answer has left before the next request starts, unless jobs share.
+                executor = Executor(job.unpack(), lends=not self._answers)
+                self._loaded.set_result((job, executor))
             except FeedlineError as error:
                 self._loaded.set_exception(error)
 
@@ -166,6 +176,19 @@ class _Process:
         if self._answers and not getattr(value, "faults", None):  # Their cause may pass.
             self._answers.keep(request, answer)
         return Made(time.perf_counter() - began, spans, answer)
+
+
+def _leave_terminal() -> None:
+    """Or a prompt, or under `stty tostop` any output, would stop this group of processes."""
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        fcntl.ioctl(terminal, termios.TIOCNOTTY)
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc gives a batch's scratch memory back to the system, and the next faults it in."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES // 2)
+        mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
 def _adopt(descriptor: int) -> socket.socket:

@@ -12,7 +12,8 @@ import msgspec
 
 from feedline.core.errors import WorkersError
 
-_ENTRY = "from feedline.service.process import main; main()"
+# Imports make no garbage worth looking for. `main` turns the collector on again.
+_ENTRY = "import gc; gc.disable(); from feedline.service.process import main; main()"
 _ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
 
 
@@ -59,7 +60,9 @@ class Spawner:
                 pass_fds=[start.descriptor, *([seat.descriptor] if seat else [])],
                 cwd=self._folder if os.path.isdir(self._folder) else None,
                 env=self._environment,
-                start_new_session=True,  # Ctrl-C is for the parent, which decides what follows.
+                # Ctrl-C is for the parent, which decides what follows. Not a new session: Linux
+                # shares the cores equally among sessions, whatever their processes' `nice`.
+                process_group=0,
             )
         except OSError as error:
             raise WorkersError(

@@ -118,7 +118,7 @@ class Outbox:
 
     def _share(self, data: Bytes) -> Slot | None:
         """Put on loan the slot that `data` fills, or else one that it is copied into."""
-        slot = self._pool.filled_by(data)
+        slot = self._pool.filled_by(data) if data.flags.writeable else None  # Or it is only lent.
         if slot is None or slot in self._with_trainer:
             if (borrowed := self._borrow(data.size)) is None:
                 return None

@@ -35,7 +35,8 @@ def source(obj: Any) -> Dataset:
             f"{next(iter(obj))!r}. Pass one of its splits, or pass columns to fl.arrays."
         )
     indexes = _Indexes(obj)
-    return Dataset(Pipeline(indexes, sample_transforms=(Map(indexes.get, f"{kind}.__getitem__"),)))
+    lookup = Map(indexes.get, f"{kind}.__getitem__", uncopied=indexes.peek)
+    return Dataset(Pipeline(indexes, sample_transforms=(lookup,)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,3 +64,6 @@ class _Indexes(Source):
     def get(self, index: int) -> Any:
         # Never `__getitems__`: with one call for many, a sample's draws would depend on its batch.
         return detached(self.obj[index])
+
+    def peek(self, index: int) -> Any:
+        return self.obj[index]

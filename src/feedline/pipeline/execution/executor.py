@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -40,15 +41,17 @@ from feedline.pipeline.request import (
     Step,
     Trial,
 )
-from feedline.pipeline.transform import Cache
+from feedline.pipeline.transform import Cache, Map
 
 Records = IndexedRecords | PulledRecords
 Evaluate = Callable[[Evaluation], tuple[Samples, list[Fault]]]
 
 
 class Executor:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    """If it `lends`, a block may view users' arrays: copy it before the next request is run."""
+
+    def __init__(self, pipeline: Pipeline, *, lends: bool = False) -> None:
+        self._pipeline, self._lends = pipeline, lends
         self._memory, self._readers = Memory(pipeline.run_name), Readers()
         self._threads = ThreadPoolExecutor(2, "feedline-fetch")
         self._on_trial: tuple[Request, Records] | None = None
@@ -89,13 +92,16 @@ class Executor:
         tolerant = isinstance(request, Pull) or _read_of(request).tolerant
 
         def evaluate(evaluation: Evaluation) -> tuple[Samples, list[Fault]]:
-            return evaluation.run(*self._stages(request), tolerant, doomed)
+            route, stages = self._stages(request)
+            if self._lends and len(evaluation.places) == 1 and _is_block(request):
+                stages = _uncopied(stages)
+            return evaluation.run(route, stages, tolerant, doomed)
 
         if isinstance(request, Measure):
             return _measured(*evaluate(evaluation))
         if isinstance(request, Read) and request.step:
             return self._batch(request, request.step, evaluation, evaluate)
-        block = _block(evaluation, evaluate)
+        block = _block(evaluation, evaluate, None if self._lends else allocate)
         if isinstance(records, PulledRecords):
             return block._replace(checksum=records.checksum, is_last=records.is_last)
         return block
@@ -180,6 +186,18 @@ def _read_of(request: Read | Measure) -> Read:
     return request.read if isinstance(request, Measure) else request
 
 
+def _is_block(request: Request) -> bool:
+    return isinstance(request, Read) and request.step is None
+
+
+def _uncopied(stages: list[Keyed]) -> list[Keyed]:
+    """For a lone record, whose sample goes straight to the trainer."""
+    match stages:
+        case [(Map() as stage, key)] if stage.uncopied:
+            return [(replace(stage, function=stage.uncopied), key)]
+    return stages
+
+
 def _measured(kept: Samples, faults: list[Fault]) -> Block:
     """The rows that are left, their lengths, and for `pack` how often each field goes along."""
     pairs = [value if isinstance(value, tuple) else (value, ()) for value in kept.listed()]
@@ -202,10 +220,10 @@ def _gathered(step: Step, evaluation: Evaluation, evaluate: Evaluate) -> Block:
         raise evaluation.blame(samples, error) from error.__cause__
 
 
-def _block(evaluation: Evaluation, evaluate: Evaluate) -> Block:
+def _block(evaluation: Evaluation, evaluate: Evaluate, allocate: Allocate | None) -> Block:
     samples, faults = evaluate(evaluation)
     try:
-        columns = nested.plain_columns(refuse_none(samples.columns), evaluation.allocate)
+        columns = nested.plain_columns(refuse_none(samples.columns), allocate)
     except SampleError as error:
         raise evaluation.blame(samples, error) from error.__cause__
     return Block(columns, len(samples.rows), faults)
