@@ -146,6 +146,17 @@ def test_a_stalled_receiver_holds_the_sender_up_and_loses_nothing(place, sending
         assert drained(receiver) == list(range(sent))
 
 
+@pytest.mark.parametrize("last", [0, 50_000])
+def test_messages_of_many_small_arrays_count_towards_the_queue(place, last):
+    arrays = [*np.ones((20, 50_000), "u1"), np.ones(last, "u1")]
+    with Sender(f"zpush{place}", queue_bytes=10_000_000, timeout=0.1, linger=0) as sender:
+        with pytest.raises(fl.FeedlineError, match="No receiver had room"):
+            for _ in range(12):
+                sender.send(arrays)
+        with Receiver(f"zpull{place}", timeout=60) as receiver:
+            assert frozen(next(receiver)) == frozen(arrays)
+
+
 def test_a_stalled_subscriber_is_reported_and_does_not_stop_another(place, caplog):
     with (
         Sender(f"zpub{place}", queue_bytes=1, linger=0) as sender,

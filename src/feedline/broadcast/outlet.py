@@ -1,6 +1,6 @@
 """One sending socket, whose queue is bounded in bytes.
 
-Large frames are lent to ZeroMQ, which says when it has done with each: that is the count of bytes.
+Large messages are lent to ZeroMQ, which says when it has done with each: that counts the bytes.
 A socket that listens may have many receivers, and each may hold only a few messages, so that one
 that stalls cannot take all the room. A publisher is an XPUB, which looks like a PUB from outside
 but knows who subscribes and when a queue is full, so that nothing need be dropped in silence.
@@ -31,7 +31,7 @@ class Outlet:
     ) -> None:
         self.address, self._queue_bytes = address, queue_bytes
         publishes, binds = address.scheme.publishes, address.scheme.binds
-        # Small frames are copied and not counted, so their number must bound them.
+        # Small messages are copied and not counted, so their number must bound them.
         small = max(FEW_MESSAGES, queue_bytes // zmq.COPY_THRESHOLD)
         options: dict[int, int | bytes] = {
             zmq.SNDHWM: FEW_MESSAGES if binds else min(small, 1000),
@@ -76,7 +76,7 @@ class Outlet:
         self._grace = max(0, self._grace - (self._graced_at - start))
 
     def is_drained(self) -> bool:
-        """Whether every large frame has gone to the system."""
+        """Whether every large message has gone to the system."""
         self._lent = [each for each in self._lent if not each[0].done]
         return not self._lent
 
@@ -96,25 +96,25 @@ class Outlet:
     def _write(self, frames: Frames, wait: float) -> bool:
         # Never 0: if the receiver leaves halfway, the later frames are then dropped with no error.
         self.socket.set(zmq.SNDTIMEO, max(1, int(wait * 1000)))
-        first, *others = frames
+        size, parts = sum(map(len, frames)), list[bytes | zmq.Frame](frames)
+        if size >= zmq.COPY_THRESHOLD:
+            # Frames leave in order, so the last speaks for all, however small it is.
+            parts[-1] = zmq.Frame(frames[-1], track=True, copy=False)
+        first, *others = parts
         try:
             flags = (0 if wait >= 0.001 else zmq.DONTWAIT) | (zmq.SNDMORE if others else 0)
-            trackers = [self._write_frame(first, flags)]
+            self.socket.send(first, flags, copy=False)
         except zmq.Again:
             return False
         try:
-            for number, frame in enumerate(others, 1):
-                trackers.append(self._write_frame(frame, zmq.SNDMORE * (number < len(others))))
+            for number, part in enumerate(others, 1):
+                self.socket.send(part, zmq.SNDMORE * (number < len(others)), copy=False)
         except BaseException:
             self.socket.close()  # After Ctrl-C just here, the next message would join this half.
             raise
-        if lent := [tracker for tracker in trackers if tracker]:
-            self._lent.append((lent[-1], sum(map(len, frames))))
+        if isinstance(last := parts[-1], zmq.Frame) and last.tracker:
+            self._lent.append((last.tracker, size))
         return True
-
-    def _write_frame(self, frame: bytes, flags: int) -> zmq.MessageTracker | None:
-        is_large = len(frame) >= zmq.COPY_THRESHOLD
-        return self.socket.send(frame, flags, copy=not is_large, track=is_large)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings:
