@@ -25,4 +25,7 @@ def with_progress(items: Iterable[T], total: int, description: str) -> Iterator[
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True) as bar:
-        yield from bar.track(remaining, total, completed=done, description=description)
+        task = bar.add_task(description, total=total, completed=done)
+        for item in remaining:
+            yield item
+            bar.advance(task)

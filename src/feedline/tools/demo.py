@@ -25,6 +25,7 @@ from feedline.sources.image_folder import image_folder
 from feedline.sources.webdataset import webdataset
 from feedline.storage.listing import walk
 from feedline.tools.photographs import write_shards
+from feedline.tools.terminal import printable
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ def run_demo(data: str | None) -> None:
                 pass
             origin = f"generated, in {_SHARDS} tar shards"
         else:
-            origin = f"from {data}"
+            origin = f"from {printable(data)}"
         images = _open(data)
         console.print(f"{len(images):,} photographs, {origin}", style="bold")
         console.print(f"Shuffle, decode, random crop to 224, flip: {_STEPS} batches of {_BATCH}\n")
