@@ -6,8 +6,8 @@ work, so its case needs no more workers than there are cores. Storage is nginx b
 other two cases use a function that sleeps, so that two cores can play many.
 
 Cost: all the bookkeeping of one batch, on the worker and in the trainer, repeated in a loop, as a
-share of the time that one worker takes to deliver a batch. A difference of whole runs would be lost
-in a machine's noise.
+share of the CPU time that those two spend on a batch. A difference of whole runs would be lost in a
+machine's noise.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+import psutil
 
 import feedline as fl
 from compare import SHARED
@@ -116,15 +117,31 @@ def bookkeeping_seconds(stages: int) -> float:
     statistics, decoder = Statistics(tally), msgspec.msgpack.Decoder(list[timing.Span])
 
     def one_batch() -> None:
-        with timing.recording() as spans:
+        with timing.Recording() as spans:
             for _ in range(stages):
                 timing.record("function", "the map function step", time.perf_counter())
         tally.follow(Task(None))
         tally.count([Answer(None, 0.0, 0, decoder.decode(msgspec.msgpack.encode(spans)))], "")
-        with tally.waiting():
+        with tally.waiting:
             statistics.took(time.perf_counter())
 
-    return min(timeit.repeat(one_batch, number=2000, repeat=5)) / 2000
+    return timeit.timeit(one_batch, timer=time.process_time, number=20_000) / 20_000
+
+
+def cpu_seconds_and_stages(data: fl.Dataset) -> tuple[float, int]:
+    def spent() -> float:
+        family = [psutil.Process(), *psutil.Process().children()]
+        return sum(sum(process.cpu_times()[:2]) for process in family)
+
+    with fl.Loader(data, workers=1) as loader:
+        batches = iter(loader)
+        next(batches)
+        for duration in (1, SECONDS):  # The first is the warm-up.
+            before, steps, deadline = spent(), 0, time.perf_counter() + duration
+            while time.perf_counter() < deadline:
+                next(batches)
+                steps += 1
+        return (spent() - before) / steps, len(loader.stats()["stage_seconds"])
 
 
 def cost(folder: Path, images: Path) -> None:
@@ -135,13 +152,10 @@ def cost(folder: Path, images: Path) -> None:
         ("64 rows of 2,048 tokens", fl.arrays({"tokens": np.zeros((1000, 2048), "i4")})),
         ("64 integers", fl.arrays({"n": np.arange(10**6)})),
     ]:
-        data = data.shuffle().repeat().batch(64)
-        with fl.Loader(data.take(2), workers=0) as loader:
-            list(loader)
-        spent = bookkeeping_seconds(len(loader.stats()["stage_seconds"]))
-        step, _ = timed_steps(data, 1, 0)
+        step, stages = cpu_seconds_and_stages(data.shuffle().repeat().batch(64))
+        spent = bookkeeping_seconds(stages)
         rows.append([name, f"{step * 1e6:,.0f}", f"{spent * 1e6:.1f}", f"{spent / step:.2%}", "2%"])
-    print_table(["A batch of", "Takes (µs)", "Statistics (µs)", "Share", "Target"], rows)
+    print_table(["A batch of", "CPU (µs)", "Statistics (µs)", "Share", "Target"], rows)
 
 
 def main() -> None:

@@ -1,8 +1,6 @@
 """Where the time of one request goes. It is measured by what runs the stages, not by them."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
 from time import perf_counter
 from typing import Literal
 
@@ -18,15 +16,17 @@ class _Current(threading.local):
 _current = _Current()
 
 
-@contextlib.contextmanager
-def recording() -> Iterator[list[Span]]:
-    outer = _current.spans, _current.began
-    spans: list[Span] = []
-    _current.spans, _current.began = spans, perf_counter()
-    try:
-        yield spans
-    finally:
-        _current.spans, _current.began = outer
+class Recording:
+    """Gathers the spans of its `with` block. A generator would cost each request twice as much."""
+
+    def __enter__(self) -> list[Span]:
+        self._outer = _current.spans, _current.began
+        spans: list[Span] = []
+        _current.spans, _current.began = spans, perf_counter()
+        return spans
+
+    def __exit__(self, *exception: object) -> None:
+        _current.spans, _current.began = self._outer
 
 
 def record(kind: Kind, name: str, start: float) -> None:

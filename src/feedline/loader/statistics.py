@@ -64,7 +64,7 @@ class Statistics:
                 log.warning("%s See loader.stats(), or `feedline profile`.", report["verdict"])
 
     def totals(self) -> Totals:
-        blocked = self._tally.totals()["waited"]
+        blocked = self._tally.waiting.seconds()
         return Totals(self._steps, self._last, self._waited, blocked, *self._tally.used())
 
     def report(self, start: Totals | None = None, step_seconds: float = 0.0) -> dict[str, Any]:

@@ -1,10 +1,9 @@
 """What a loader's workers have done so far."""
 
-import contextlib
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from feedline.core.timing import Kind
@@ -19,6 +18,23 @@ class Traced(NamedTuple):
     stop: float
 
 
+class Stopwatch:
+    """Runs inside its `with` blocks."""
+
+    # One value, so that another thread reads both halves as they were together.
+    _state: tuple[float, float | None] = (0.0, None)  # The blocks that are over; this one's start.
+
+    def seconds(self) -> float:
+        before, start = self._state
+        return before if start is None else before + time.monotonic() - start
+
+    def __enter__(self) -> None:
+        self._state = (self._state[0], time.monotonic())
+
+    def __exit__(self, *exception: object) -> None:
+        self._state = (self.seconds(), None)
+
+
 class Tally:
     def __init__(self) -> None:
         self.trace: list[Traced] | None = None  # Given a list, it notes every span there.
@@ -27,8 +43,7 @@ class Tally:
         self._tasks: weakref.WeakSet[Task] = weakref.WeakSet()
         self.workers = self.lost = self._answers = self._size = 0
         self._computed, self._began = 0.0, time.monotonic()
-        # One value, so that another thread reads both halves as they were together.
-        self._waits: tuple[float, float | None] = (0.0, None)  # Those over; this one's start.
+        self.waiting = Stopwatch()
 
     def follow(self, task: Task) -> Task:
         self._tasks.add(task)
@@ -70,22 +85,12 @@ class Tally:
         ready = [task.outcome is not None for task in self._tasks.copy()]
         return {"requested": ready.count(False), "ready": ready.count(True)}
 
-    @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        before, start = self._waits[0], time.monotonic()
-        self._waits = (before, start)
-        try:
-            yield
-        finally:
-            self._waits = (before + time.monotonic() - start, None)
-
     def totals(self) -> dict[str, Any]:
-        (waited, start), now = self._waits, time.monotonic()
         return {
             "answers": self._answers,
             "size": self._size,
             "lost": self.lost,
-            "seconds": now - self._began,
-            "waited": waited if start is None else waited + now - start,
+            "seconds": time.monotonic() - self._began,
+            "waited": self.waiting.seconds(),
             "computed": self._computed,
         }

@@ -105,7 +105,7 @@ class Pool(Workers):
             with self._lock:
                 self._scheduler.hurry()
                 self._assign()
-            with self.tally.waiting(), contextlib.suppress(queue.Empty):
+            with self.tally.waiting, contextlib.suppress(queue.Empty):
                 self._bell.get(timeout=_TICK_SECONDS)
             if (now := time.monotonic()) < self._next_tick:
                 continue

@@ -168,7 +168,7 @@ class _Process:
             return Made(0.0, [], known)
         began = time.perf_counter()
         try:
-            with timing.recording() as spans:
+            with timing.Recording() as spans:
                 value = finish(np.empty if self._answers else peer.outbox.allocate)
         except FeedlineError as error:
             return error

@@ -46,7 +46,7 @@ class Here(Workers):
     def _run(self, task: Task) -> None:
         began = time.perf_counter()
         try:
-            with self._tally.waiting(), timing.recording() as spans:
+            with self._tally.waiting, timing.Recording() as spans:
                 value = self._executor.begin(task.request)(np.empty)
         except FeedlineError as error:
             task.outcome = error
