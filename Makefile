@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
-.PHONY: fuzz demo test servers lint bench bench-service bench-storage bench-tools soak
+.PHONY: fuzz demo test servers lint bench bench-draft bench-service bench-storage bench-tools soak
 
 demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
@@ -26,9 +26,12 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/compare.py $(if $(DATA),--images "$(DATA)") $(ARGS)
-	$(BIN)/python benchmarks/resume.py
+
+bench-draft: $(VENV)/.installed
+	$(BIN)/python benchmarks/draft.py "$(or $(DATA),../shared/data/imagenet/images)"
 
 bench-service: $(VENV)/.installed
+	$(BIN)/python benchmarks/resume.py
 	$(BIN)/python benchmarks/schedules.py
 	$(BIN)/python benchmarks/service.py
 

@@ -1,102 +1,160 @@
-"""Feedline beside other loaders on the ImageNet training recipe, in alternating runs.
+"""Feedline beside other loaders, on all cores: one table and one chart.
 
-Machines drift, so each round runs every loader once, and ratios are taken within a round.
+Machines drift, so each round runs everything once, in an order that turns round, and ratios are
+taken within a round.
 """
 
 import argparse
+import functools
+import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
-import platformdirs
-from rich.console import Console
-from rich.table import Table
-
-from recipe import VARIANTS
+import chart
+from environments import python_with
+from harness import alternating, print_table, ratio
+from recipe import jpegs
 
 HERE = Path(__file__).resolve().parent
 SHARED = HERE.parents[1] / "shared"
+FEW = 1_000  # Photographs for the work that stores them decoded.
 
-TORCH = ["torch==2.14.1", "torchvision==0.29.1", "webdataset"]
-# Each peer's environment and packages. They conflict, and none belongs in Feedline's own.
-PEERS = {
-    "torch": ("torch", TORCH),
-    "webdataset": ("torch", TORCH),
-    "dali": ("dali", ["nvidia-dali-cuda120"]),
-    "tf-data": ("tensorflow", ["tensorflow-cpu"]),
-    "grain": ("grain", ["grain", "pillow"]),
-    "spdl": ("spdl", ["spdl", "pillow"]),
+
+class Run(NamedTuple):
+    peer: str | None  # Whose Python runs it, if not this one.
+    command: str
+
+
+class Row(NamedTuple):
+    group: str
+    work: str
+    ours: Run
+    against: str
+    theirs: Run
+    key: str = "rate"
+
+
+def ours(command: str) -> Run:
+    return Run(None, f"{{here}}/{command}")
+
+
+def images(peer: str, case: str) -> Run:
+    return Run(peer, f"{{tools}}/peers.py {case}")
+
+
+def streams(peer: str | None, case: str) -> Run:
+    return Run(peer, f"{{tools}}/peers_streams.py {case}")
+
+
+LOCAL, SERVICE = ours("recipe.py local {many}"), ours("recipe.py service {many}")
+CACHED, FFCV = ours("recipe.py cached {few}"), images("ffcv", "ffcv-raw {few}")
+TF_DATA, TORCH = images("tensorflow", "tf-data {many}"), images("torch", "torch {many}")
+WRAPPED = ours("transport.py torch-dataset --images {many}")
+TCP, SOCKET = ours("transport.py tcp"), streams(None, "tcp")
+ONE_HOST, WORKERS = ours("transport.py local"), streams("torch", "torch-workers")
+RECORDS = [
+    ("Small TFRecords", "tfrecord", "tf.data", streams("tensorflow", "tf-records")),
+    ("Text lines", "lines", "tf.data", streams("tensorflow", "tf-lines")),
+    ("1 kB tar samples", "tar", "WebDataset", streams("torch", "wds-small")),
+    ("Byte windows", "windows", "a torch dataset", streams("torch", "torch-windows")),
+]
+ROWS = [
+    Row("recipe", "Recipe, later epochs", LOCAL, "tf.data", TF_DATA),
+    Row("recipe", "Recipe, later epochs", LOCAL, "DALI", images("dali", "dali {many}")),
+    Row("recipe", "Recipe, later epochs", LOCAL, "torch", TORCH),
+    Row("recipe", "Recipe, first epoch", LOCAL, "tf.data", TF_DATA, "first_epoch"),
+    Row("source", "A torch dataset in fl.source", WRAPPED, "torch", TORCH),
+    Row("recipe", "Recipe, through a service", SERVICE, "Feedline, local", LOCAL),
+    Row("cached", "Cached pixels", CACHED, "FFCV, raw", FFCV),
+    Row("arrays", "Large arrays over TCP, GB", TCP, "a bare socket", SOCKET),
+    Row("arrays", "Large arrays on one host, GB", ONE_HOST, "torch's workers", WORKERS),
+    *(Row("records", work, ours(f"records.py {case}"), *peer) for work, case, *peer in RECORDS),
+]
+STARTS = {
+    "`import feedline`": ours("transport.py import"),
+    "First batch": ours("transport.py first-batch --images {many}"),
 }
 
-console = Console(highlight=False, width=max(100, Console().width))
+
+def write_distinct(originals: list[Path], count: int, folder: Path) -> Path:
+    """Copies that differ in a comment, so that to any loader or cache they are other files."""
+    for number, original in zip(range(count), itertools.cycle(originals)):
+        (path := folder / f"{number % 100}/{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
+        data = original.read_bytes()
+        path.write_bytes(data[:2] + b"\xff\xfe\0\x0a%08d" % number + data[2:])
+    return folder
 
 
-def peer_python(peer: str, environments: Path) -> Path:
-    name, packages = PEERS[peer]
-    folder = environments / name
-    if not (folder / ".installed").exists():
-        console.print(f"Installing {' '.join(packages)} in {folder}")
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin/pip", "install", "--quiet", *packages], check=True)
-        (folder / ".installed").touch()
-    return folder / "bin/python"
-
-
-def run_once(command: list[object]) -> dict:
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+def run_once(run: Run, **values: object) -> dict:
+    words = [word.format(here=HERE, **values) for word in run.command.split()]
+    python = python_with(run.peer) if run.peer else sys.executable
+    os.sync()
+    result = subprocess.run([python, *words], capture_output=True, text=True)
     if result.returncode:
-        sys.exit(f"{command[2]} failed:\n{result.stderr[-3000:]}")
-    return json.loads(result.stdout.splitlines()[-1])
+        sys.exit(f"{' '.join(words)} failed:\n{result.stderr[-3000:]}")
+    found = json.loads(result.stdout.splitlines()[-1])
+    print(f"{Path(words[0]).stem} {words[1]}: {found}", file=sys.stderr)
+    return {"rate": found.get("images_per_s"), **found}
 
 
-def report(runs: dict[str, list[dict]]) -> Table:
-    table = Table("Loader", box=None)
-    for title in ("Images/s", "Feedline ÷ it", "Range", "Antialias", "Worker MB", "Trainer CPU"):
-        table.add_column(title, justify="right")
-    for name, results in runs.items():
-        rates = [result["images_per_s"] for result in results]
-        ours = [result["images_per_s"] for result in runs["feedline"]]
-        ratios = [a / b for a, b in zip(ours, rates, strict=True)]
-        row = [name, f"{statistics.median(rates):,.0f}", f"{statistics.median(ratios):.2f}"]
-        row += [f"{min(ratios):.2f}-{max(ratios):.2f}", "yes" if results[0]["antialias"] else "no"]
-        if name in VARIANTS:
-            row.append(f"{max(result['worker_private_mb'] for result in results):.0f}")
-            row.append(f"{statistics.median(r['trainer_core_share'] for r in results):.1%}")
-        table.add_row(*row)
-    return table
+def number(values: list[float]) -> str:
+    median = statistics.median(values)
+    return f"{median:,.0f}" if median >= 100 else f"{median:.2f}"
+
+
+def report(rows: list[Row], results: dict[Run, list[dict]], picture: Path) -> None:
+    table, ratios = [], {}
+    for row in rows:
+        above = [result[row.key] for result in results[row.ours]]
+        below = [result["rate"] for result in results[row.theirs]]
+        table.append([row.work, number(above), row.against, number(below), ratio(above, below)])
+        label = f"{row.work.removesuffix(', GB')} ÷ {row.against}"
+        ratios[label] = [a / b for a, b in zip(above, below, strict=True)]
+    print_table(["Work", "Feedline /s", "Against", "Its /s", "Ratio (range)"], table)
+    for name, run in (("locally", LOCAL), ("with a service", SERVICE)):
+        if run in results:
+            share = statistics.median(result["trainer_core_share"] for result in results[run])
+            print(f"On the recipe {name}, the trainer uses {share:.1%} of a core.")
+    if LOCAL in results:
+        print(f"A worker has {max(r['worker_mb'] for r in results[LOCAL]):.0f} MB of its own.")
+    picture.parent.mkdir(parents=True, exist_ok=True)
+    cores = len(os.sched_getaffinity(0))
+    title = f"Feedline's rate over another's, on {cores} cores: median and range"
+    picture.write_text(chart.draw(title, ratios), encoding="utf-8")
+    print(f"The chart is in {picture}.")
 
 
 def main() -> None:
+    groups = list(dict.fromkeys(row.group for row in ROWS))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=Path, default=SHARED / "data/imagenet/images")
-    parser.add_argument("--peers-script", type=Path, default=SHARED / "tools/peers.py")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["torch", "dali", "tf-data"])
+    parser.add_argument("--tools", type=Path, default=SHARED / "tools", help="the peers' scripts")
+    parser.add_argument("--only", nargs="+", choices=groups, default=groups)
+    parser.add_argument("--files", type=int, default=8_000, help="distinct files to make")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=6)
-    parser.add_argument(
-        "--environments", type=Path, default=platformdirs.user_cache_path("feedline-peers")
-    )
-    arguments = parser.parse_args()
-    if not arguments.images.is_dir():
-        parser.error(f"{arguments.images} is not a folder. Set DATA to class folders of JPEGs.")
-    if arguments.peers and not arguments.peers_script.is_file():
-        parser.error(f"{arguments.peers_script} is missing. Give --peers no names to run alone.")
+    parser.add_argument("--chart", type=Path, default=Path("build/speed.svg"))
+    given = parser.parse_args()
+    if not (originals := jpegs(given.images)):
+        parser.error(f"{given.images} holds no JPEGs. Set DATA to a folder of them.")
+    if not (given.tools / "peers.py").is_file():
+        parser.error(f"{given.tools} lacks peers.py. Name its folder with --tools.")
 
-    commands = {variant: [sys.executable, HERE / "recipe.py", variant] for variant in VARIANTS}
-    for peer in arguments.peers:
-        commands[peer] = [peer_python(peer, arguments.environments), arguments.peers_script, peer]
-    runs: dict[str, list[dict]] = {name: [] for name in commands}
-    for number in range(arguments.rounds):
-        for name in reversed(commands) if number % 2 else commands:
-            options = [arguments.images, "--seconds", arguments.seconds]
-            runs[name].append(run_once([*commands[name], *options]))
-        rates = ", ".join(f"{name} {results[-1]['images_per_s']}" for name, results in runs.items())
-        console.print(f"Round {number + 1}: {rates}", soft_wrap=True)
-    console.print(f"\nMedians of {arguments.rounds} rounds on {len(os.sched_getaffinity(0))} cores")
-    console.print(report(runs))
+    rows = [row for row in ROWS if row.group in given.only]
+    runs = list(dict.fromkeys(run for row in rows for run in (row.ours, row.theirs)))
+    with tempfile.TemporaryDirectory() as scratch:
+        many = write_distinct(originals, given.files, Path(scratch, "many"))
+        few = write_distinct(originals, FEW, Path(scratch, "few"))
+        once = functools.partial(run_once, tools=given.tools, many=many, few=few)
+        results = alternating(given.rounds, *(functools.partial(once, run) for run in runs))
+        starts = {name: once(run)["rate"] for name, run in STARTS.items()}
+    report(rows, dict(zip(runs, results, strict=True)), given.chart)
+    print(" ".join(f"{name}: {seconds:.2f} s." for name, seconds in starts.items()))
 
 
 if __name__ == "__main__":
