@@ -17,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
+from feedline.pipeline import reorder
 from support import frozen, ids, numbers, run, worker_processes, write_tar
 
 
@@ -56,6 +57,27 @@ def test_a_state_from_four_ranks_resumes_on_any_number(world_size, remainder):
     before, state = global_batches(data, 4, 3)
     after, _ = global_batches(data, world_size, 17, state)
     assert frozen(before + after) == frozen(unbroken)
+
+
+def test_a_rank_orders_and_reads_no_more_among_512_than_among_8(monkeypatch):
+    ordered, read, permute = [], [], reorder.permute
+
+    def counted(positions, *more):
+        ordered.extend(positions)
+        return permute(positions, *more)
+
+    monkeypatch.setattr(reorder, "permute", counted)
+    data = fl.source(range(10**9)).shuffle().map(lambda n: read.append(n) or n)
+    data = data.batch(32, remainder="drop").take(4)
+
+    def work(world_size):
+        ordered.clear()
+        read.clear()
+        run(data, rank=5, world_size=world_size)
+        return len(ordered), len(read)
+
+    assert work(8) == work(512)
+    assert len(ordered) >= len(read) == 4 * 32
 
 
 def test_resuming_at_a_millionth_step_reads_no_more_than_at_the_tenth():
