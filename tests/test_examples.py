@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-import pytest
+from feedline.tools.demo import run_demo
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -13,10 +13,12 @@ def test_training_killed_and_resumed_ends_with_the_same_weights(
 ):
     import torch
 
+    first_shard = shards.replace("{0000..0003}", "0000")  # Its 70 photographs are 5 steps.
+
     def train(name, *more):
-        options = ["--epochs", 2, "--batch-size", 50, "--image-size", 32, "--checkpoint-every", 3]
+        options = ["--epochs", 2, "--batch-size", 14, "--image-size", 32, "--checkpoint-every", 3]
         script = ROOT / "examples" / "train_imagenet.py"
-        command = (script, shards, "--checkpoint", tmp_path / name, *options, *more)
+        command = (script, first_shard, "--checkpoint", tmp_path / name, *options, *more)
         return start_with("torch", *command)
 
     assert "step 10" in train("unbroken.pt").communicate()[0]
@@ -30,14 +32,20 @@ def test_training_killed_and_resumed_ends_with_the_same_weights(
     assert all(torch.equal(first[name], second[name]) for name in first)
 
 
-@pytest.mark.parametrize("data", ["generated", "photographs"])
-def test_the_demo(data, start, request):
-    folder = [request.getfixturevalue(data)[0].parents[1]] if data == "photographs" else []
-    demo = start("-m", "feedline", "demo", *folder)
+def test_the_demo(start):
+    smaller = "from feedline.tools import demo; demo._BATCH, demo._PER_SHARD = 8, 16"
+    demo = start("-c", f"{smaller}; import feedline.__main__", "demo")
     output = demo.communicate()[0]
     assert demo.returncode == 0, output
     assert output.count("images/s") == 5
     assert "Its work goes to another" in output
+
+
+def test_the_demo_on_a_folder_of_photographs(photographs, monkeypatch, capsys):
+    monkeypatch.setattr("feedline.tools.demo._BATCH", 2)
+    run_demo(str(photographs[0].parents[1]))
+    output = capsys.readouterr().out
+    assert output.startswith("250 photographs") and output.count("images/s") == 5
 
 
 def test_the_demo_names_a_wrong_folder(start, tmp_path):

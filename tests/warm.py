@@ -116,6 +116,7 @@ def _run(arguments, env, cwd):
     os.environ.clear()
     os.environ.update(env)
     os.chdir(cwd)
+    sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
     # Or two runs could agree only because they began with the same generators.
     for name in {"numpy.random", "torch"} & set(sys.modules):
         sys.modules[name].seed()

@@ -8,6 +8,7 @@ import pytest
 from support import free_port
 
 TESTS = Path(__file__).resolve().parents[1]
+PROGRAMS = TESTS / "frameworks" / "programs"
 
 
 @pytest.fixture
@@ -15,8 +16,10 @@ def launch(start_with, tmp_path):
     """Starts one of `programs/` in an empty folder."""
 
     def start_program(framework, name, *arguments, before=(), **env):
-        command = *before, TESTS / "frameworks" / "programs" / f"{name}.py", *arguments
-        paths = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+        command = *before, PROGRAMS / f"{name}.py", *arguments
+        paths = os.pathsep.join(
+            filter(None, [str(PROGRAMS), str(TESTS), os.environ.get("PYTHONPATH")])
+        )
         return start_with(framework, *command, env={"PYTHONPATH": paths, **env}, cwd=tmp_path)
 
     return start_program

@@ -44,15 +44,15 @@ def test_transformers_on_two_ranks(passes):
 
 
 def test_a_torchrun_job_killed_and_resumed_ends_with_the_same_weights(launch):
-    def torchrun(name):
+    def torchrun(name, how=""):
         # The ranks meet through files, since torch's own store would listen on every interface.
-        # They are fresh interpreters, so the second run shares nothing with the first.
         meeting = f"--rdzv-backend=c10d --rdzv-conf=store_type=file --rdzv-endpoint={name}.meeting"
         before = f"-m torch.distributed.run --nproc-per-node=2 --local-addr=127.0.0.1 {meeting}"
-        job = launch("torch", "torchrun_job", name, before=before.split(), **NO_STORE)
+        job = launch("torch", "torchrun_job", name, before=f"{before} {how}".split(), **NO_STORE)
         return job.communicate()[0]
 
-    first = torchrun("first")
-    assert "SIGKILL" in first, first
+    # Only the second run's ranks need be fresh interpreters, to share nothing with the first's.
+    first = torchrun("first", "--run-path --start-method=fork")
+    assert "Killed at step 10" in first and "ChildFailedError" in first, first
     second = torchrun("second")
     assert "Resumed at step 8: the same weights" in second, second

@@ -41,6 +41,7 @@ def train(resume=False, kill_at=None):
                     states = {name: part.state_dict() for name, part in parts.items()}
                     torch.save({"step": step, **states}, "checkpoint.pt")
                 if step == kill_at and dist.get_rank() == 1:
+                    print(f"Killed at step {step}", flush=True)
                     os.kill(os.getpid(), signal.SIGKILL)
     return first, torch.nn.utils.parameters_to_vector(model.parameters())
 
