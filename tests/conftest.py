@@ -1,6 +1,8 @@
+import compileall
 import contextlib
 import functools
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_sessionstart():
+    # Where Python may not write bytecode, each of many hundred workers would compile Feedline.
+    compileall.compile_dir(Path(fl.__file__).parent, quiet=2)
+    # A shell has its background jobs, and so all that they start, ignore Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def missing(what):

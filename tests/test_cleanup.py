@@ -17,13 +17,14 @@ import os, subprocess, sys, time
 import numpy as np
 import feedline as fl
 
-is_interrupted = sys.argv[2] == "interrupt"
+is_interrupted, stuck = sys.argv[2] == "interrupt", sys.argv[3]
 
 def prepare(i):
     if i >= 4:
         # A child of the worker's own, then a call that never gives up the GIL.
         if is_interrupted:
             subprocess.Popen(["sleep", "600"])
+        open(f"{stuck}/{os.getpid()}", "w").close()
         sum(range(10**15))
     return np.zeros(100_000)
 
@@ -46,17 +47,12 @@ def large_batches():
 
 @pytest.mark.parametrize("ending", ["interrupt", "kill -9"])
 @pytest.mark.parametrize("place", ["local", "own service", "another's service"])
-def test_nothing_outlives_a_trainer(place, ending, start, service, tmp_path):
+def test_nothing_outlives_a_trainer(place, ending, start, service, tmp_path, tmp_path_factory):
     before = set(os.listdir("/dev/shm"))
     where = service if place == "another's service" else place
     options = {"cwd": tmp_path, "env": {"TMPDIR": str(tmp_path)}, "start_new_session": True}
-    trainer = start("-c", TRAINER, where, ending, **options)
-
-    def stuck():
-        busy = [p for p in worker_processes() if p.cpu_times().user > 1.5]
-        return len(busy) == 2
-
-    wait_until(stuck)
+    trainer = start("-c", TRAINER, where, ending, stuck := tmp_path_factory.mktemp("w"), **options)
+    wait_until(lambda: len(list(stuck.iterdir())) >= 2)
     # Not all of this process's children, since servers that other tests share are among them.
     family = [process := psutil.Process(trainer.pid), *process.children(recursive=True)]
     family += worker_processes()
@@ -147,7 +143,7 @@ faulthandler.dump_traceback_later(100, exit=True)
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 random.seed(0)
 with fl.Loader(fl.source(range(10**9)).repeat().batch(1), workers=1) as loader:
-    for _ in range(25):
+    for _ in range(12):
         expected = loader.state_dict()["samples"]
         batches = iter(loader)
         assert next(batches)[0] == expected

@@ -65,20 +65,26 @@ def test_frozen_workers_are_worked_around(batch_size):
             seen.append(first), pids.add(pid)
         for process in worker_processes()[:2]:
             process.suspend()
-        seen += [next(batches)[0] for _ in range(20)]
+        ahead = sum(loader.stats()["queues"].values())
+        seen += [next(batches)[0] for _ in range(ahead + 20)]
     assert seen == [n * batch_size % 100_003 for n in range(len(seen))]
 
 
-def test_a_long_call_that_holds_the_gil_is_not_taken_for_a_fault(caplog):
+def test_a_long_call_that_holds_the_gil_is_not_taken_for_a_fault(caplog, monkeypatch):
+    for patience in ("pace._MIN_SILENT_SECONDS", "pace._MIN_LATE_SECONDS", "pool._FROZEN_SECONDS"):
+        monkeypatch.setattr(f"feedline.service.{patience}", 0.5)
+
     def hold(sample):
-        ctypes.PyDLL(None).sleep(7 if sample["id"] == 1 else 0)
+        ctypes.PyDLL(None).sleep(2 if sample["id"] == 1 else 0)
         return sample
 
     assert ids(run(numbers(4).map(hold).batch(1), workers=1)) == [[0], [1], [2], [3]]
     assert "goes to another" not in caplog.text
 
 
-def test_failed_restarts_do_not_end_a_run(tmp_path):
+def test_failed_restarts_do_not_end_a_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline.service.embedded.retry_delay", lambda failures: 0)
+
     def load():
         if doomed := list(tmp_path.iterdir()):
             doomed[0].unlink()

@@ -15,7 +15,7 @@ from support import free_port, frozen, ids, numbers, run, worker_processes
 
 
 def slowly(sample):
-    time.sleep(0.002)
+    time.sleep(0.001)
     return {**sample, "noise": np.random.rand(3000)}
 
 
@@ -59,10 +59,11 @@ def test_workers_come_and_go_and_the_dispatcher_restarts(cluster):
     assert second.wait() == 0
 
 
-def test_a_trainer_says_what_it_waits_for_and_gives_up(cluster, caplog):
+def test_a_trainer_says_what_it_waits_for_and_gives_up(cluster, caplog, monkeypatch):
+    monkeypatch.setattr("feedline.service.patience._VACANCY_NOTICE_SECONDS", 0.5)
     cluster.dispatcher()
-    with fl.Loader(numbers(4), service=cluster.address, service_timeout=4) as loader:
-        with pytest.raises(fl.FeedlineError, match=f"no workers.*worker {cluster.address}.*4 s"):
+    with fl.Loader(numbers(4), service=cluster.address, service_timeout=2) as loader:
+        with pytest.raises(fl.FeedlineError, match=f"no workers.*worker {cluster.address}.*2 s"):
             len(loader)
         assert "has no workers" in caplog.text
         cluster.worker()
@@ -192,7 +193,8 @@ def test_a_rank_whose_only_worker_freezes_takes_another_and_then_gives_up():
             next(batches)
             (first,) = worker_processes()
             first.suspend()
-            assert ids(next(batches) for _ in range(20)) == [[2 * n] for n in range(1, 21)]
+            # More than can have been made ahead.
+            assert ids(next(batches) for _ in range(400)) == [[2 * n] for n in range(1, 401)]
             for process in worker_processes():
                 process.suspend()
             with pytest.raises(fl.FeedlineError, match=r"frozen.*Gave up after 3 s"):
