@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -52,14 +53,15 @@ def by_index(form, data, opener=io.BytesIO):
 def picked(form, table, numbers, data, asked=None):
     """Some records, with the ranges that they took put in `asked`."""
 
-    def read_ranges(ranges):
+    def each(ranges):
         (pairs,) = ranges.by_file()
         if asked is not None:
             asked.extend(pairs)
         return [data[offset : offset + size].ljust(size) for offset, size in pairs]
 
     picks = Picks([table], ["FILE"], np.array([len(numbers)]), np.array(numbers))
-    return form.read(picks, read_ranges)
+    reader = SimpleNamespace(each=each, joined=lambda ranges: b"".join(each(ranges)))
+    return list(form.read(picks, reader, np.arange(len(numbers))))
 
 
 def by_stream(form, data, opener=io.BytesIO):

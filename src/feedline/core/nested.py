@@ -6,6 +6,7 @@ is thus columns too, so a stage works on whichever form is cheap for it.
 """
 
 import copy
+import operator
 import sys
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
@@ -22,6 +23,7 @@ Columns: TypeAlias = "list[Any] | Array | dict[Any, Columns] | tuple[Columns, ..
 NUMERIC_KINDS = "biufc"
 _SIMPLE = {type(None), str, bytes, int, float, bool}
 _NUMBERS = (int, float, complex, np.number, np.bool_)
+_form = operator.attrgetter("shape", "dtype")
 
 
 def rows(columns: Columns, count: int, *, own: bool = False) -> list[Any]:
@@ -47,6 +49,19 @@ def sliced(columns: Columns, span: slice) -> Columns:
     if isinstance(columns, tuple):
         return like_tuple(columns, (sliced(column, span) for column in columns))
     return columns[span]
+
+
+def copied(columns: Columns, span: slice, allocate: Allocate) -> Columns:
+    """Like `sliced`, but a column's array is not kept in memory by a part of it."""
+    if isinstance(columns, dict):
+        return {name: copied(column, span, allocate) for name, column in columns.items()}
+    if isinstance(columns, tuple):
+        return like_tuple(columns, (copied(column, span, allocate) for column in columns))
+    if isinstance(part := columns[span], list):
+        return part
+    result = allocate(part.shape, part.dtype)
+    result[...] = part
+    return result
 
 
 def map_field(columns: Columns, field: Any, change: Callable[[Any], Any]) -> Columns:
@@ -230,8 +245,12 @@ def _stack_values(values: list[Any], allocate: Allocate, path: str) -> Any:
     types = set(map(type, values))
     if types == {float} or types == {bool} or (types == {int} and _fits_int64(values)):
         return np.array(values)
-    if types <= {str, bytes} or type(None) in types:
+    if types <= {str, bytes}:
+        return values.copy()
+    if type(None) in types:
         return each_plain(values, allocate, path)
+    if len(types) == 1 and (batch := _stack_alike(values, allocate)) is not None:
+        return batch
     arrays = each_row(lambda value: as_array(value, path), values)
     numeric = [array for array in arrays if array is not None]
     if len(numeric) == len(values):
@@ -247,6 +266,21 @@ def _stack_values(values: list[Any], allocate: Allocate, path: str) -> Any:
         # Among lists of numbers, an empty list is one of another length.
         return _stack_arrays([np.empty(0) if a is None else a for a in arrays], allocate, path)
     return each_plain(values, allocate, path)
+
+
+def _stack_alike(values: list[Any], allocate: Allocate) -> Array | None:
+    """NumPy's own values, if they all have one shape and one type, with no Python for each."""
+    kind, first = type(values[0]), values[0]
+    if not (kind is np.ndarray or issubclass(kind, np.generic)):
+        return None
+    if first.dtype.kind not in NUMERIC_KINDS or len(set(map(_form, values))) > 1:
+        return None
+    batch = allocate((len(values), *first.shape), first.dtype.newbyteorder("="))
+    if first.ndim:
+        np.concatenate(values, out=batch.reshape(len(values) * len(first), *first.shape[1:]))
+    else:
+        batch[:] = values
+    return batch
 
 
 def _stack_arrays(arrays: list[Array], allocate: Allocate, path: str) -> Array:

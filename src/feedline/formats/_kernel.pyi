@@ -2,6 +2,8 @@
 
 from typing import TypeAlias
 
+from feedline.core.buffers import Array
+
 # As int64, for each record that has a key: its row, and where the key's entry starts and stops.
 _Places: TypeAlias = bytearray
 
@@ -17,5 +19,11 @@ def column(
     then, end to end, all their strings, their little-endian float32 and their int64.
     """
 
-def first_lines(chunks: tuple[bytes, ...], /) -> tuple[list[bytes], bytes]:
-    """Each chunk up to its first LF; and as int64 that length, and the sum with the LF, mod 256."""
+# These take slices of one buffer, whose starts and stops are int64.
+
+def strings(data: bytes | Array, starts: bytes, stops: bytes, /) -> list[bytes]: ...
+def texts(data: bytes, starts: bytes, stops: bytes, /) -> list[str]:
+    """Lines without a BOM or CRs at their ends. A NUL or bad UTF-8 is a ValueError."""
+
+def first_lines(data: bytes, starts: bytes, stops: bytes, /) -> bytes:
+    """As int64, each one's length up to an LF, and its sum with that, mod 256. Releases the GIL."""

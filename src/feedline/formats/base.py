@@ -5,8 +5,8 @@ of bytes, str, numbers, tuples, lists and dicts, and is the same whichever way i
 """
 
 import abc
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO, ClassVar
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO, ClassVar, Protocol
 
 import numpy as np
 
@@ -16,7 +16,10 @@ from feedline.formats.picks import Picks
 from feedline.storage.ranges import Ranges
 from feedline.storage.tables import Table
 
-ReadRanges = Callable[[Ranges], list[bytes]]
+
+class Reader(Protocol):
+    def each(self, ranges: Ranges) -> list[bytes]: ...
+    def joined(self, ranges: Ranges) -> bytes: ...
 
 
 class Format(abc.ABC):
@@ -41,9 +44,10 @@ class Format(abc.ABC):
         """
 
     @abc.abstractmethod
-    def read(self, picks: Picks, read_ranges: ReadRanges) -> list[Any]:
-        """Those records, by one call of `read_ranges`. Bytes that do not fit are refused.
+    def read(self, picks: Picks, reader: Reader, rows: Array) -> Iterable[Any]:
+        """The records of `picks`, in the order of `rows`. Bytes that do not fit are refused.
 
+        The result is a list, or a block that can be sliced, iterated and parsed as that would be.
         An index may be shared with a copy that was never scanned, so it holds a check of each.
         """
 
@@ -52,7 +56,7 @@ class Format(abc.ABC):
         """Every record in order, reading little ahead. `file` may not be seekable."""
 
     @abc.abstractmethod
-    def parse(self, records: Sequence[Any]) -> Columns:
+    def parse(self, records: Any) -> Columns:
         """New samples, whatever was parsed beside them. A bad record is a `SampleError`."""
 
     def describe(self, number: int, record: Any) -> str:

@@ -3,14 +3,16 @@
 import contextlib
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.nested import Columns, each_row
-from feedline.formats.lines import TextLines, decode_line
+from feedline.formats.lines import Record, TextLines, decode_line
 from feedline.formats.refusals import wrong_kind
+from feedline.formats.slices import Slices
 from feedline.storage.compression import SUFFIXES, with_compressed
 
 _ARRAY = re.compile(rb"\[\s*([{\[\]\"\d]|$)")
@@ -27,7 +29,8 @@ class JsonLines(TextLines):
     )
     skips_blanks = True
 
-    def samples(self, lines: list[bytes]) -> Columns:
+    def parse(self, records: Sequence[Record] | Slices) -> Columns:
+        lines = Slices.of(records).strings()
         with contextlib.suppress(ValueError, RecursionError):
             return list(map(_decode_object, lines))
         return each_row(_sample, lines)

@@ -1,10 +1,8 @@
 """Files of UTF-8 lines. Only LF ends a line: U+2028, form feeds and lone CRs are text."""
 
 import codecs
-import contextlib
 import hashlib
 from collections.abc import Iterator, Sequence
-from operator import itemgetter
 from typing import BinaryIO, ClassVar
 
 import numpy as np
@@ -13,10 +11,11 @@ from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.nested import Columns, each_row
 from feedline.formats import _kernel
-from feedline.formats.base import Format, ReadRanges, index_table
+from feedline.formats.base import Format, Reader, index_table
 from feedline.formats.cursor import Cursor
 from feedline.formats.picks import Picks
 from feedline.formats.refusals import recognise, wrong_kind
+from feedline.formats.slices import Slices, packed
 from feedline.storage.compression import detect, with_compressed
 from feedline.storage.tables import Table
 
@@ -69,20 +68,22 @@ class TextLines(Format):
         more = {"last_lines": np.concatenate(lines), "sums": np.concatenate(sums)}
         return index_table(len(joined) - 1, digest.digest(), bounds=joined, **more)
 
-    def read(self, picks: Picks, read_ranges: ReadRanges) -> list[Record]:
+    def read(self, picks: Picks, reader: Reader, rows: Array) -> Slices:
         _, offsets, sizes = ranges = picks.end_to_end()
-        chunks = read_ranges(ranges)
-        lines, measures = _kernel.first_lines(tuple(chunks))
+        data, stops = reader.joined(ranges), np.cumsum(sizes)
+        starts = stops - sizes
+        measures = _kernel.first_lines(data, packed(starts), packed(stops))
         lengths, sums = np.frombuffer(measures, np.int64).reshape(-1, 2).T
         is_misfit = sums != picks.column("sums")
         if (is_unended := lengths == sizes).any():  # As only a file's last line may be.
             totals = np.repeat([table["count"].item() for table in picks.tables], picks.counts)
             is_misfit |= is_unended & (picks.numbers != totals - 1)
         for row in np.flatnonzero(lengths + 1 < sizes).tolist():
-            is_misfit[row] |= not (self.skips_blanks and _is_blank(chunks[row][lengths[row] :]))
+            rest = data[starts[row] + lengths[row] : stops[row]]
+            is_misfit[row] |= not (self.skips_blanks and _is_blank(rest))
         picks.refuse(is_misfit, offsets)
         places = np.concatenate([_line_numbers(*each) for each in picks.by_file])
-        return list(zip(places.tolist(), lines, strict=True))
+        return Slices(places, data, starts, starts + lengths)[rows]
 
     def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
         seen = 0
@@ -92,19 +93,16 @@ class TextLines(Format):
             yield from (r for r in records if not _is_blank(r[1])) if self.skips_blanks else records
             seen += len(lines)
 
-    def parse(self, records: Sequence[Record]) -> Columns:
-        return self.samples(list(map(itemgetter(1), records)))
+    def parse(self, records: Sequence[Record] | Slices) -> Columns:
+        lines = Slices.of(records)
+        try:
+            return {"text": _kernel.texts(lines.data, packed(lines.starts), packed(lines.stops))}
+        except ValueError:
+            each_row(decode_line, lines.strings())  # Says which line is bad, and why.
+            raise
 
     def describe(self, number: int, record: Record) -> str:
         return f"line {record[0]}"
-
-    def samples(self, lines: list[bytes]) -> Columns:
-        joined = b"".join(lines)
-        # Only lines with one of these bytes can need more than decoding. The last starts a BOM.
-        if not any(byte in joined for byte in b"\0\r\xef"):
-            with contextlib.suppress(UnicodeDecodeError):
-                return {"text": list(map(bytes.decode, lines))}
-        return {"text": each_row(decode_line, lines)}
 
     def check_head(self, head: bytes, path: str) -> None:
         """Refuse a file as a whole, where every line would be wrong or none would be found."""

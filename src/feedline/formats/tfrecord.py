@@ -5,30 +5,28 @@ A bad length loses the place in the file, so it is fatal. Bad data spoils one sa
 
 import array
 import hashlib
-import itertools
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any, BinaryIO
 
 import numpy as np
 from google_crc32c import value as crc32c
 
+from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.nested import Columns
-from feedline.formats.base import Format, ReadRanges, index_table
+from feedline.formats.base import Format, Reader, index_table
 from feedline.formats.cursor import Cursor
 from feedline.formats.example import parse_examples
 from feedline.formats.picks import Picks
 from feedline.formats.refusals import cut_short, recognise, wrong_kind
+from feedline.formats.slices import Slices, numbers_at
 from feedline.storage.compression import detect
 from feedline.storage.tables import Table
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = 4
-_FRAME = _HEADER.size + _CHECKSUM
-_CUTS = [itemgetter(slice(*ends)) for ends in itertools.pairwise([0, 8, 12, -_CHECKSUM, None])]
 _DIGIT = "[0-9]"
 _STEMS = (
     *(".tfrecord", ".tfrecords", ".tfrec", ".tfr", ".record", ".records"),
@@ -71,23 +69,22 @@ class TFRecords(Format):
             checks=np.frombuffer(checks, np.uint8),
         )
 
-    def read(self, picks: Picks, read_ranges: ReadRanges) -> list[Record]:
+    def read(self, picks: Picks, reader: Reader, rows: Array) -> Slices:
         _, offsets, sizes = ranges = picks.end_to_end()
-        picks.refuse(sizes < _FRAME, offsets)
-        chunks = read_ranges(ranges)
-        lengths, length_sums, data, checksums = (list(map(cut, chunks)) for cut in _CUTS)
+        picks.refuse((lengths := sizes - _HEADER.size - _CHECKSUM) < 0, offsets)
+        data, heads = reader.joined(ranges), np.cumsum(sizes) - sizes
+        starts = heads + _HEADER.size
         # DALI's offsets come with no checks.
-        checks = [
-            t["checks"][n] if "checks" in t else np.full(len(n), -1) for t, n in picks.by_file
-        ]
-        wanted, found = np.concatenate(checks), _numbers(checksums, "<u4") & 255
+        checks = np.concatenate(
+            [t["checks"][n] if "checks" in t else np.full(len(n), -1) for t, n in picks.by_file]
+        )
         picks.refuse(
-            (_numbers(lengths, "<i8") != sizes - _FRAME)
-            | (_numbers(length_sums, "<u4") != _masked_crcs(lengths))
-            | ((wanted >= 0) & (wanted != found)),
+            (numbers_at(data, heads, "<i8") != lengths)
+            | (numbers_at(data, heads + 8, "<u4") != _length_checksums(lengths))
+            | ((checks >= 0) & (numbers_at(data, starts + lengths, "u1") != checks)),
             offsets,
         )
-        return list(zip(offsets.tolist(), data, checksums, strict=True))
+        return Slices(offsets, data, starts, starts + lengths, _CHECKSUM)[rows]
 
     def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
         cursor = Cursor(file)
@@ -95,9 +92,14 @@ class TFRecords(Format):
             offset = cursor.offset - _HEADER.size
             yield offset, cursor.read(size), _read_checksum(cursor, offset, path)
 
-    def parse(self, records: Sequence[Record]) -> Columns:
-        _, data, checksums = zip(*records, strict=True)
-        if (bad := _masked_crcs(data) != _numbers(checksums, "<u4")).any():
+    def parse(self, records: Sequence[Record] | Slices) -> Columns:
+        data: Sequence[bytes]
+        if isinstance(records, Slices):
+            data, stated = records.strings(), numbers_at(records.data, records.stops, "<u4")
+        else:
+            _, data, checksums = zip(*records, strict=True)
+            stated = np.frombuffer(b"".join(checksums), "<u4")
+        if (bad := _masked_crcs(data) != stated).any():
             raise SampleError(
                 "the record's data does not match its checksum. Copy or write the file again.",
                 int(bad.argmax()),
@@ -122,8 +124,9 @@ def _masked_crcs(strings: Iterable[bytes]) -> Any:
     return _masked(np.fromiter(map(crc32c, strings), np.uint32))
 
 
-def _numbers(strings: Iterable[bytes], dtype: str) -> Any:
-    return np.frombuffer(b"".join(strings), dtype)
+def _length_checksums(lengths: Array) -> Any:
+    distinct, which = np.unique(lengths, return_inverse=True)
+    return _masked_crcs(length.to_bytes(8, "little") for length in distinct.tolist())[which]
 
 
 def _length(header: bytes) -> int | None:

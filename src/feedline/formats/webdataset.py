@@ -7,7 +7,8 @@ import itertools
 import math
 import os
 import zlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, BinaryIO
 
@@ -17,9 +18,10 @@ from feedline.core.buffers import Array
 from feedline.core.errors import SampleError
 from feedline.core.nested import Columns, each_row
 from feedline.formats import tar
-from feedline.formats.base import Format, ReadRanges, index_table
+from feedline.formats.base import Format, Reader, index_table
 from feedline.formats.decoders import decode_field, stays_bytes
 from feedline.formats.picks import Picks
+from feedline.formats.slices import strings
 from feedline.storage.compression import detect, with_compressed
 from feedline.storage.doubts import warn_once
 from feedline.storage.names import shown
@@ -37,6 +39,38 @@ Selection = Mapping[str, tuple[str, ...]]  # For each name, the fields that may 
 Layout = tuple[str, ...]  # A sample's fields, as they lie in the shard.
 # Its key; its shard, if that is wanted; every field that it has; and the data of those in use.
 Record = tuple[bytes, bytes, list[str], dict[str, bytes]]
+
+
+@dataclass(frozen=True, eq=False)
+class _Alike:
+    """Records of one layout, by field."""
+
+    keys: Sequence[bytes]
+    urls: Sequence[bytes]
+    layout: Layout
+    data: dict[str, list[bytes]]
+
+    @classmethod
+    def of(cls, records: Sequence[Record]) -> "_Alike":
+        keys, urls, fields, data = zip(*records, strict=True)
+        by_field = {field: list(map(itemgetter(field), data)) for field in data[0]}
+        return cls(keys, urls, tuple(fields[0]), by_field)
+
+    def __getitem__(self, span: slice) -> "_Alike":
+        data = {field: values[span] for field, values in self.data.items()}
+        return _Alike(self.keys[span], self.urls[span], self.layout, data)
+
+    def __iter__(self) -> Iterator[Record]:
+        for key, url, *values in zip(self.keys, self.urls, *self.data.values(), strict=True):
+            yield key, url, list(self.layout), dict(zip(self.data, values, strict=True))
+
+    def column(self, field: str) -> list[Any]:
+        if field in (KEY, URL):
+            names = self.keys if field == KEY else self.urls
+            return [name.decode(errors="surrogateescape") for name in names]
+        if stays_bytes(field):
+            return self.data[field].copy()
+        return each_row(functools.partial(_decoded, field), self.data[field])
 
 
 class Shards(Format):
@@ -89,20 +123,28 @@ class Shards(Format):
             checks=np.array(checks, "<u4"),
         )
 
-    def read(self, picks: Picks, read_ranges: ReadRanges) -> list[Record]:
+    def read(self, picks: Picks, reader: Reader, rows: Array) -> "list[Record] | _Alike":
         firsts, counts = picks.spans("member_bounds")
-        fields = _fields(picks, firsts, counts)
         # Samples have few different layouts, so what each needs is worked out once.
-        used = list(map(functools.cache(self._places), map(tuple, fields)))
-        places = np.fromiter(itertools.chain.from_iterable(map(dict.values, used)), np.int64)
-        members = picks.spread(firsts, np.fromiter(map(len, used), np.int64), places)
-        offsets = members.column("offsets")
-        chunks = read_ranges(Ranges(members.counts, offsets, members.column("sizes")))
-        checks = np.fromiter(map(zlib.crc32, map(_first_block, chunks)), np.int64)
-        members.refuse(checks != members.column("checks"), offsets)
-        data = map(dict, map(zip, used, itertools.repeat(iter(chunks))))
-        urls = map(itertools.repeat, map(self._url, picks.paths), picks.counts.tolist())
-        return list(zip(_keys(picks), itertools.chain(*urls), fields, data, strict=True))
+        layouts, layout_of = _layouts(picks, firsts, counts)
+        used = [self._places(layout) for layout in layouts]
+        widths = np.array([len(places) for places in used])
+        all_places = np.array([place for places in used for place in places.values()], np.int64)
+        sizes = widths[layout_of]
+        within = all_places[_starts(widths)[layout_of].repeat(sizes) + _counting(sizes)]
+        chunks = _checked_chunks(picks.spread(firsts, sizes, within), reader)
+        keys, starts = _at(_keys(picks), rows), _starts(sizes)[rows]
+        owners = np.arange(len(picks.paths)).repeat(picks.counts)[rows]
+        urls = _at(list(map(self._url, picks.paths)), owners)
+        if len(layouts) == 1:
+            data = {field: _at(chunks, starts + n) for n, field in enumerate(used[0])}
+            return _Alike(keys, urls, layouts[0], data)
+        return [
+            (key, url, list(layouts[kind]), {f: chunks[n] for n, f in enumerate(used[kind], start)})
+            for key, url, kind, start in zip(
+                keys, urls, layout_of[rows].tolist(), starts.tolist(), strict=True
+            )
+        ]
 
     def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
         def wanted(name: bytes) -> float:
@@ -122,17 +164,14 @@ class Shards(Format):
             used = {field: data[field] for field in self._used(data)}
             yield key, self._url(path), [field for field, _ in files], used
 
-    def parse(self, records: Sequence[Record]) -> Columns:
-        layouts = list(map(tuple, map(itemgetter(2), records)))
-        if len(set(layouts)) == 1:
-            chosen = self._chosen(layouts[0])
-            return {name: _column(field, records) for name, field in chosen.items()}
-        choose = functools.cache(self._chosen)
-
-        def sample(layout: Layout, record: Record) -> dict[str, Any]:
-            return {name: _column(field, [record])[0] for name, field in choose(layout).items()}
-
-        return each_row(sample, layouts, records)
+    def parse(self, records: "Sequence[Record] | _Alike") -> Columns:
+        if not isinstance(records, _Alike):
+            if len(set(map(tuple, map(itemgetter(2), records)))) > 1:
+                return each_row(
+                    functools.partial(self._sample, functools.cache(self._chosen)), records
+                )
+            records = _Alike.of(records)
+        return {name: records.column(field) for name, field in self._chosen(records.layout).items()}
 
     def describe(self, number: int, record: Record) -> str:
         return f"sample {record[0].decode(errors='surrogateescape')!r}"
@@ -180,6 +219,11 @@ class Shards(Format):
             chosen[name] = field
         return chosen
 
+    def _sample(self, choose: Callable[[Layout], dict[str, str]], record: Record) -> dict[str, Any]:
+        key, url, fields, data = record
+        one = _Alike([key], [url], tuple(fields), {field: [data[field]] for field in data})
+        return {name: one.column(field)[0] for name, field in choose(one.layout).items()}
+
 
 class DottedShards(Shards):
     """Shards whose keys have dots in them, so that a key ends at the last."""
@@ -194,36 +238,53 @@ class DottedShards(Shards):
         return dot
 
 
-def _fields(picks: Picks, firsts: Array, counts: Array) -> list[list[str]]:
-    """Every field of each sample."""
-    stops = np.cumsum(counts)
-    within = np.arange(stops[-1]) - (stops - counts).repeat(counts)
+def _layouts(picks: Picks, firsts: Array, counts: Array) -> tuple[list[Layout], Array]:
+    """The different layouts of some samples, and which of them each has."""
     fields: list[str] = []
-    for table, rows in picks.spread(firsts, counts, within).by_file:
-        text, bounds, codes = (
-            table["field_text"],
-            table["field_bounds"],
-            table["fields"][rows].tolist(),
-        )
+    for table, members in picks.spread(firsts, counts, _counting(counts)).by_file:
+        text, bounds = table["field_text"], table["field_bounds"]
+        codes = table["fields"][members].tolist()
         # Only those met: names with dots can make thousands.
         names = {code: unpack_name(text, bounds, code).decode() for code in set(codes)}
         fields += map(names.__getitem__, codes)
-    return list(map(fields.__getitem__, map(slice, (stops - counts).tolist(), stops.tolist())))
+    first = fields[: counts[0]]
+    if (counts == len(first)).all() and fields == first * len(counts):
+        return [tuple(first)], np.zeros(len(counts), np.int64)
+    numbers: dict[Layout, int] = {}
+    spans = itertools.pairwise([0, *np.cumsum(counts).tolist()])
+    layout_of = [numbers.setdefault(tuple(fields[a:b]), len(numbers)) for a, b in spans]
+    return list(numbers), np.array(layout_of)
 
 
-def _keys(picks: Picks) -> Iterator[bytes]:
+def _checked_chunks(members: Picks, reader: Reader) -> list[bytes]:
+    offsets = members.column("offsets")
+    chunks = reader.each(Ranges(members.counts, offsets, members.column("sizes")))
+    checks = np.fromiter(map(zlib.crc32, map(_first_block, chunks)), np.int64, len(chunks))
+    members.refuse(checks != members.column("checks"), offsets)
+    return chunks
+
+
+def _keys(picks: Picks) -> list[bytes]:
+    keys = []
     for table, numbers in picks.by_file:
         bounds = table["key_bounds"]
-        spans = map(slice, bounds[numbers].tolist(), bounds[1:][numbers].tolist())
-        yield from map(memoryview.tobytes, map(table["key_text"].data.__getitem__, spans))
+        keys += strings(table["key_text"], bounds[numbers], bounds[1:][numbers])
+    return keys
 
 
-def _column(field: str, records: Sequence[Record]) -> list[Any]:
-    if field in (KEY, URL):
-        names = map(itemgetter(0 if field == KEY else 1), records)
-        return [name.decode(errors="surrogateescape") for name in names]
-    data = list(map(itemgetter(field), map(itemgetter(3), records)))
-    return data if stays_bytes(field) else each_row(functools.partial(_decoded, field), data)
+def _starts(counts: Array) -> Array:
+    starts: Array = np.cumsum(counts) - counts
+    return starts
+
+
+def _counting(counts: Array) -> Array:
+    """From 0 up to each count, end to end."""
+    numbers: Array = np.arange(counts.sum()) - _starts(counts).repeat(counts)
+    return numbers
+
+
+def _at(items: list[bytes], places: Array) -> list[bytes]:
+    return list(map(items.__getitem__, places.tolist()))
 
 
 def _is_metadata(name: bytes) -> bool:

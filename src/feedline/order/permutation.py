@@ -40,7 +40,7 @@ def _feistel(numbers: Words, side: np.uint64, keys: Words) -> Words:
     high, low = np.divmod(numbers, side)
     for key in keys:
         # The hash is halved so that the sum cannot wrap, which would break the bijection.
-        shift = scramble(key ^ low) >> np.uint64(1)
-        high, low = low, (high + shift) % side
+        total = high + (scramble(key ^ low) >> np.uint64(1))
+        high, low = low, total - total // side * side  # NumPy vectorises `//`, but not `%`.
     result: Words = high * side + low
     return result

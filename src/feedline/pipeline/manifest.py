@@ -42,7 +42,10 @@ class Manifest:
         return np.searchsorted(self._starts, records, side="right") - 1
 
     def parts_holding(self, records: Words) -> tuple[Part, ...]:
-        return tuple(self.parts[n] for n in sorted(set(self.numbers_holding(records).tolist())))
+        numbers = self.numbers_holding(np.sort(records))  # Sorted ones are found much sooner.
+        is_first = np.ones(len(numbers), bool)
+        is_first[1:] = numbers[1:] != numbers[:-1]
+        return tuple(map(self.parts.__getitem__, numbers[is_first].tolist()))
 
     def numbers_under(self, route: Route) -> list[int]:
         return [n for n, part in enumerate(self.parts) if part.source[: len(route)] == route]

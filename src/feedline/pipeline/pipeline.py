@@ -71,6 +71,15 @@ class Pipeline:
         return any(isinstance(stage, Cache) for stage in stages)
 
     @property
+    def reads_series(self) -> bool:
+        """Whether several batches may be made at once: it only reads records and stacks them."""
+        changes = self.step_transforms or any(p.sample_transforms for _, p in self.walk())
+        packs = any(isinstance(p.source, Packed) for _, p in self.walk())
+        stacks = self.batch is not None and self.batch.collate is None
+        sources = self.sources().values()
+        return stacks and not (changes or packs) and all(source.reads_series for source in sources)
+
+    @property
     def streaming(self) -> Streaming | None:
         if isinstance(self.source, Joined | Packed):
             return self.nested[0].streaming

@@ -83,6 +83,19 @@ class Packing(msgspec.Struct, frozen=True, array_like=True):
     spans: bytes  # As int64, for each row: its first document, how many, and where it starts.
 
 
+class Series(_Request, frozen=True):
+    """Answered by a `Block` with a list of batches, whose records are read and parsed together.
+
+    Any bad sample fails it, as do records that turn out to be large. Its steps are then asked for
+    one by one.
+    """
+
+    read: Read
+    steps: tuple[Step, ...]
+    sizes: tuple[int, ...]
+    max_bytes: int
+
+
 class Measure(_Request, frozen=True):
     """Answered by a `Block` with the rows that filters keep, and the length of each."""
 
@@ -118,7 +131,7 @@ class Trial(_Request, frozen=True):
     doomed: dict[int, str] = msgspec.field(default_factory=dict)  # What to say of each such row.
 
 
-Request = Listing | Scan | Read | Measure | Pull | Trial
+Request = Listing | Scan | Read | Series | Measure | Pull | Trial
 
 
 class Fault(NamedTuple):

@@ -61,6 +61,7 @@ class Places:
     passes: Words
     seed: int
     whole_files: bool = False  # The rest of these parts is needed soon, so copies would pay.
+    max_bytes: int | None = None  # If the records are more, they are not wanted after all.
 
     def __len__(self) -> int:
         return len(self.indexes)
@@ -84,7 +85,7 @@ class Places:
 
     def select(self, rows: Array) -> "Places":
         arrays = (self.part_of[rows], self.indexes[rows], self.records[rows], self.passes[rows])
-        return Places(self.parts, *arrays, self.seed, self.whole_files)
+        return Places(self.parts, *arrays, self.seed)
 
 
 def place_records(parts: tuple[Part, ...], records: bytes, passes: bytes, seed: int) -> Places:
@@ -100,6 +101,7 @@ class Source(abc.ABC):
 
     streaming: Streaming | None = None
     parts_are_classes = False
+    reads_series = False  # Whether a large block costs less for each record, and heeds `max_bytes`.
 
     def list_parts(self) -> list[Listed]:
         """The parts, in order. A source in memory has one, with no path."""
@@ -109,10 +111,11 @@ class Source(abc.ABC):
         """What each part holds; or unless `costly`, the bytes to download or unpack to learn it."""
         raise NotImplementedError
 
-    def fetch(self, places: Places) -> list[Any] | Array:
-        """The record at each place. A part whose digest has changed must be refused.
+    def fetch(self, places: Places) -> Any:
+        """The record at each place, as a list or a block that is sliced and iterated like one.
 
-        It runs no code of the user's, and may run in several threads at once.
+        A part whose digest has changed must be refused. It runs no code of the user's, and may
+        run in several threads at once.
         """
         raise NotImplementedError
 

@@ -20,6 +20,7 @@ from feedline.pipeline.policy import Policy
 from feedline.pipeline.reorder import Draw, Keep, Shuffle, WindowedShuffle, stage_keys
 from feedline.pipeline.request import Measure, Packing, Part, Read, Route, Step
 from feedline.pipeline.workers import Workers
+from feedline.storage.files import is_remote
 
 # These are part of the order, so they cannot follow a host's cache. See docs/indexes.md.
 _LARGE_PACKED_SET = 4 << 30
@@ -39,6 +40,10 @@ class Survey:
         self, pipeline: Pipeline, manifest: Manifest, workers: Workers, seed: int, policy: Policy
     ) -> None:
         self.pipeline, self.manifest, self.seed, self.policy = pipeline, manifest, seed, policy
+        # A remote read starts ahead of its request, whose time then says little of its cost.
+        self.reads_series = pipeline.reads_series and not (
+            policy.is_shared or any(is_remote(part.path) for part in manifest.parts)
+        )
         self._windowed: list[Route] = []
         self._packs: dict[Route, Rows] = {}
         self._measured: dict[

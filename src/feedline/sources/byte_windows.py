@@ -94,6 +94,8 @@ class _Windows(Source):
     dtype: DType | None
     streaming: Streaming | None
 
+    reads_series = True
+
     def list_parts(self) -> list[Listed]:
         paths = self.names.resolve(_TEXT_SUFFIXES + _TOKEN_SUFFIXES)
         _doubt_a_mixture(paths)
@@ -127,11 +129,13 @@ class _Windows(Source):
                 rows, starts = order[by_offset], drawn[by_offset]
             sizes = np.minimum(totals, self.length) * dtype.itemsize
             ranges = Ranges(counts, offsets + starts * dtype.itemsize, sizes)
-            chunks = contents.read_contents(held, ranges, places.whole_files)
-            if sizes.min() < (width := self.length * dtype.itemsize):
-                chunks = [chunk.ljust(width, b"\0") for chunk in chunks]
+            reader = contents.BlockReader(held, self, places)
+            if sizes.min() == (width := self.length * dtype.itemsize):
+                data = reader.joined(ranges)
+            else:
+                data = b"".join([chunk.ljust(width, b"\0") for chunk in reader.each(ranges)])
             windows = np.empty((len(rows), self.length), dtype)
-            windows[rows] = np.frombuffer(b"".join(chunks), dtype).reshape(windows.shape)
+            windows[rows] = np.frombuffer(data, dtype).reshape(windows.shape)
             if len(swapped := rows[is_swapped > 0]):
                 windows[swapped] = windows[swapped].byteswap()
             return windows

@@ -8,10 +8,14 @@ import itertools
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
+from feedline.core.errors import FeedlineError
 from feedline.core.settings import size_text
+from feedline.pipeline.source import Places, Source
 from feedline.sources.recent import Recent
 from feedline.storage import disk
 from feedline.storage.cache import local_copy
@@ -41,6 +45,7 @@ _warning = threading.Lock()
 _blocks = itertools.count()
 _uses: Recent[tuple[int, int]] = Recent(4096)  # Of a copy: the last block, and its evictions.
 _readers: Recent[BinaryIO] = Recent(8)  # Compressed files with no copy, where they were left.
+_mappings: weakref.WeakKeyDictionary[Source, disk.Mappings] = weakref.WeakKeyDictionary()
 
 
 class Contents(NamedTuple):
@@ -119,14 +124,38 @@ def size_at_end(stream: BinaryIO) -> int:
     return stream.tell()
 
 
-def read_contents(of: Sequence[Contents], ranges: Ranges, copy_remote: bool) -> list[bytes]:
-    """The bytes in each range. A file that is no longer that version is refused."""
-    files, compressions, sizes = zip(*of, strict=True)
-    ranges.refuse_beyond(files, sizes)
-    if not any(compressions) and all(file.path[:1] == "/" for file in files):
-        return disk.read_ranges(files, ranges)
-    found = _from_anywhere(list(zip(of, ranges.by_file(), strict=True)), copy_remote)
-    return list(itertools.chain.from_iterable(found))
+@dataclass(frozen=True)
+class BlockReader:
+    """Reads ranges of a block's files. One that is no longer that version is refused."""
+
+    contents: Sequence[Contents]
+    source: Source
+    places: Places
+
+    def each(self, ranges: Ranges) -> list[bytes]:
+        chunks: list[bytes] = self._read(ranges, joined=False)
+        return chunks
+
+    def joined(self, ranges: Ranges) -> bytes:
+        data: bytes = self._read(ranges, joined=True)
+        return data
+
+    def _read(self, ranges: Ranges, joined: bool) -> Any:
+        files, compressions, sizes = zip(*self.contents, strict=True)
+        ranges.refuse_beyond(files, sizes)
+        if (limit := self.places.max_bytes) is not None and ranges.sizes.sum() > limit:
+            raise FeedlineError("These records are too large to be read together.")
+        if not any(compressions) and {file.path[:1] for file in files} == {"/"}:
+            mappings = _mappings_of(self.source)
+            return disk.read_ranges(files, ranges, joined=joined, mappings=mappings)
+        wanted = list(zip(self.contents, ranges.by_file(), strict=True))
+        chunks = itertools.chain.from_iterable(_from_anywhere(wanted, self.places.whole_files))
+        return b"".join(chunks) if joined else list(chunks)
+
+
+def _mappings_of(source: Source) -> disk.Mappings:
+    """They go with their source, or a file that was deleted would keep its space for good."""
+    return _mappings.get(source) or _mappings.setdefault(source, disk.Mappings())
 
 
 def _from_anywhere(wanted: list[tuple[Contents, Pairs]], copy_remote: bool) -> list[list[bytes]]:
@@ -170,7 +199,7 @@ def _from_copy(contents: Contents, ranges: Pairs, block: int, make: bool) -> lis
             _uses.put(history, (block, max(evictions, 0)))
         if copy is None or os.fstat(copy.fileno()).st_size != size:
             return None
-        return disk.read_ranges([file], Ranges.of([ranges]), copy.fileno())
+        return list(disk.read_ranges([file], Ranges.of([ranges]), descriptor=copy.fileno()))
 
 
 def _in_one_pass(contents: Contents, ranges: Pairs) -> list[bytes]:

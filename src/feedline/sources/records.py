@@ -18,7 +18,7 @@ from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources import claims, scans, side_files
-from feedline.sources.contents import open_in_order, read_contents
+from feedline.sources.contents import BlockReader, open_in_order
 from feedline.sources.names import Files, Names, from_files
 from feedline.sources.scans import Index
 from feedline.sources.versions import file_edition, note, remember, terms_of, with_known_files
@@ -58,6 +58,8 @@ class RecordFiles(Source):
     index: str | None = None
     thorough: bool = False  # Check every claim at the start, and so have every file's index.
 
+    reads_series = True
+
     def list_parts(self) -> list[Listed]:
         found = side_files.data_files(self.names.resolve(self.format.suffixes), self.format)
         paths = [path for path, _ in found if path != self.index or len(found) == 1]
@@ -76,22 +78,19 @@ class RecordFiles(Source):
         scan_one = functools.partial(self._scan, costly=costly)
         return for_files(scan_one, parts, [part.path for part in parts])
 
-    def fetch(self, places: Places) -> list[Any]:
+    def fetch(self, places: Places) -> Any:
         (parts, counts), order = places.by_part(), places.in_stored_order()
+        rows = np.empty_like(order)
+        rows[order] = np.arange(len(order))
 
-        def read(indexes: list[Index]) -> list[Any]:
+        def read(indexes: list[Index]) -> Any:
             contents, tables = zip(*indexes, strict=True)
             paths = [each.file.path for each in contents]
-            return self.format.read(
-                Picks(tables, paths, counts, places.indexes[order]),
-                functools.partial(read_contents, contents, copy_remote=places.whole_files),
-            )
+            picks = Picks(tables, paths, counts, places.indexes[order])
+            return self.format.read(picks, BlockReader(contents, self, places), rows)
 
         learn = functools.partial(self.index_of, copy_remote=places.whole_files)
-        records = np.empty(len(order), object)
-        records[order] = np.fromiter(with_known_files(parts, learn, read, self._is_same), object)
-        in_rows: list[Any] = records.tolist()
-        return in_rows
+        return with_known_files(parts, learn, read, self._is_same)
 
     def records(self, part: Part, key: int) -> Generator[Any, None, None]:
         with open_in_order(part.path, self.format.compression) as file:

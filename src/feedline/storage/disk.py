@@ -4,6 +4,7 @@ import contextlib
 import errno
 import io
 import os
+import resource
 import shutil
 import stat as modes
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,9 @@ from feedline.core.errors import FeedlineError
 from feedline.storage import _kernel
 from feedline.storage.names import UNKNOWN_SIZE, File, changed_error, missing_error
 from feedline.storage.ranges import Ranges
+
+_MAX_MAPPINGS = 8192
+_WORTH_MAPPING = 4096  # Bytes in a range. Larger ones would fault a page at a time.
 
 
 @contextlib.contextmanager
@@ -53,16 +57,51 @@ def stat(path: str) -> File:
     )
 
 
+class Mappings:
+    """Files that stay mapped as long as this lives. Any thread may use it.
+
+    A system call costs several times what copying a small record does. Nothing is evicted, since
+    to map files again and again would cost more still: those that find no room are read by calls.
+    """
+
+    def __init__(self) -> None:
+        self._made: dict[File, object | None] = {}
+        # Under `ulimit -v` they would take the room that memory needs.
+        is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+        self._capacity = 0 if is_limited else _MAX_MAPPINGS
+
+    def of(self, files: Sequence[File]) -> tuple[object | None, ...]:
+        if None not in (found := tuple(map(self._made.get, files))):
+            return found
+        for file in files:
+            if len(self._made) < self._capacity and file not in self._made:
+                self._made[file] = _kernel.map(file)
+        return tuple(map(self._made.get, files))
+
+
 def read_ranges(
-    files: Sequence[File], ranges: Ranges, descriptor: int | None = None
-) -> list[bytes]:
-    """The bytes in each range, if each file is still that version after them.
+    files: Sequence[File],
+    ranges: Ranges,
+    *,
+    joined: bool = False,
+    mappings: Mappings | None = None,
+    descriptor: int | None = None,
+) -> Any:
+    """A list of the bytes in each range, or all of them `joined`, if each file keeps its version.
 
     A `descriptor` stands for the only file, and its opener answers for the version.
     """
-    opened = tuple(files) if descriptor is None else (descriptor,)
-    found = _kernel.read(opened, *(np.asarray(each, np.int64).tobytes() for each in ranges))
-    if isinstance(found, list):
+    are_small = mappings and ranges.sizes.sum() <= _WORTH_MAPPING * len(ranges.sizes)
+    counts, offsets, sizes = (np.asarray(numbers, np.int64).tobytes() for numbers in ranges)
+    found = _kernel.read(
+        tuple(files) if descriptor is None else (descriptor,),
+        mappings.of(files) if mappings and are_small else (None,) * len(files),
+        counts,
+        offsets,
+        sizes,
+        joined,
+    )
+    if not isinstance(found, tuple):
         return found
     number, fault = found
     if fault == _kernel.CHANGED:

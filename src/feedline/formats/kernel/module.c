@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "example.h"
+#include "slices.h"
 
 /* An entry, as offsets within the record in a row. */
 typedef struct {
@@ -178,40 +179,11 @@ static PyObject *py_column(PyObject *Py_UNUSED(module), PyObject *args)
     return result;
 }
 
-static PyObject *first_line(Span chunk, char *measures)
-{
-    const uint8_t *ending = memchr(chunk.at, '\n', span_size(chunk));
-    Py_ssize_t length = (ending ? ending : chunk.end) - chunk.at;
-    uint8_t sum = ending ? '\n' : 0;
-    for (Py_ssize_t n = 0; n < length; n++)
-        sum += chunk.at[n];
-    memcpy(measures, (int64_t[]){length, sum}, 2 * sizeof(int64_t));
-    return PyBytes_FromStringAndSize((const char *)chunk.at, length);
-}
-
-static PyObject *py_first_lines(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    PyObject *chunks;
-    if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &chunks))
-        return NULL;
-    Py_ssize_t count = PyTuple_Size(chunks), width = 2 * sizeof(int64_t);
-    PyObject *measures = PyBytes_FromStringAndSize(NULL, count * width);
-    if (!measures)
-        return NULL;
-    PyObject *lines = PyList_New(count);
-    for (Py_ssize_t row = 0; lines && row < count; row++) {
-        Span chunk;
-        char *room = PyBytes_AsString(measures) + row * width;
-        PyObject *line = record_at(chunks, row, &chunk) ? first_line(chunk, room) : NULL;
-        if (!line || PyList_SetItem(lines, row, line) < 0)
-            Py_CLEAR(lines);
-    }
-    return Py_BuildValue("NN", lines, measures);
-}
-
 static PyMethodDef METHODS[] = {
     {"entries", py_entries, METH_VARARGS, NULL},
     {"column", py_column, METH_VARARGS, NULL},
+    {"strings", py_strings, METH_VARARGS, NULL},
+    {"texts", py_texts, METH_VARARGS, NULL},
     {"first_lines", py_first_lines, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -38,6 +38,7 @@ from feedline.pipeline.request import (
     Request,
     Route,
     Scan,
+    Series,
     Step,
     Trial,
 )
@@ -87,6 +88,8 @@ class Executor:
             return source.scan(request.parts, costly=request.costly)
         if isinstance(request, Trial):
             return self._trial(request, allocate)
+        if isinstance(request, Series):
+            return self._series(request, allocate)
         records = records or self._records(request)
         evaluation = Evaluation(self._pipeline, records.places, records, self._memory, allocate)
         tolerant = isinstance(request, Pull) or _read_of(request).tolerant
@@ -160,6 +163,18 @@ class Executor:
             return block
         batch = transform_batch(stages[cut:], block.columns, step, evaluation.allocate)
         return block._replace(columns=batch)
+
+    def _series(self, series: Series, allocate: Allocate) -> Block:
+        read, batch = series.read, self._pipeline.batch
+        assert batch is not None
+        records = IndexedRecords(self._pipeline, read, series.max_bytes)
+        evaluation = Evaluation(self._pipeline, records.places, records, self._memory, allocate)
+        columns = evaluation.output((), np.arange(len(records.places))).columns
+        batches, start = [], 0
+        for step, size in zip(series.steps, series.sizes, strict=True):
+            own = nested.copied(columns, slice(start, start := start + size), allocate)
+            batches.append(gather(batch, own, size, read.seed, step, allocate))
+        return Block(batches, len(batches), [])
 
     def _cached_batch(
         self,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.batching import BatchError
-from feedline.pipeline.request import Listing, Measure, Pull, Request, Scan, Trial
+from feedline.pipeline.request import Listing, Measure, Pull, Request, Scan, Series, Trial
 from feedline.pipeline.source import place_records
 from feedline.storage.files import shown
 
@@ -39,6 +39,8 @@ def describe(request: Request) -> str:
         return f"the index of {shown(request.parts[0].path) or 'the source'}{others}"
     if isinstance(request, Pull):
         return f"block {request.blocks} of {shown(request.part.path)}"
+    if isinstance(request, Series):
+        return f"{len(request.steps)} batches ({describe(request.read)})"
     if isinstance(request, Measure):
         return f"the filter's choice of {describe(request.read)}"
     places = place_records(request.parts, request.records, request.passes, request.seed)

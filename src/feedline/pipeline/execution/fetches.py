@@ -24,8 +24,8 @@ from feedline.storage.files import is_remote, shown
 class IndexedRecords:
     """The records of one request, each fetched once though a bad sample makes a second try."""
 
-    def __init__(self, pipeline: Pipeline, request: Read) -> None:
-        self._pipeline, self._windowed = pipeline, request.windowed
+    def __init__(self, pipeline: Pipeline, request: Read, max_bytes: int | None = None) -> None:
+        self._pipeline, self._windowed, self._max_bytes = pipeline, request.windowed, max_bytes
         self.places = place_records(request.parts, request.records, request.passes, request.seed)
         self._packings = {
             packing.pipeline: (packing, IndexedRecords(pipeline, packing.documents))
@@ -53,7 +53,9 @@ class IndexedRecords:
         if route in self._packings:
             return self._spans(route, rows)
         is_windowed = any(route[: len(outer)] == outer for outer in self._windowed)
-        places = replace(self.places.select(rows), whole_files=is_windowed)
+        places = replace(
+            self.places.select(rows), whole_files=is_windowed, max_bytes=self._max_bytes
+        )
         return self._pipeline.source_at(route).fetch(places)
 
     def _spans(self, route: Route, rows: Array) -> list[RowSpan]:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from feedline.order.keys import Words, derive, root_key
 from feedline.order.permutation import permute
 from feedline.pipeline.batching import with_valid
 from feedline.pipeline.plan import Delivery, Position
-from feedline.pipeline.request import Answer, Block, Fault, Step
+from feedline.pipeline.request import Answer, Block, Fault, Series, Step
 from feedline.pipeline.survey import Survey
 from feedline.pipeline.workers import Task, Workers
 
@@ -23,6 +23,12 @@ from feedline.pipeline.workers import Task, Workers
 _BLOCK_SECONDS = 0.02
 _BLOCK_BYTES = 4 << 20
 _MAX_BLOCK = 1024
+
+# Batches of small records are read in series, which spreads what each request and each file costs.
+_SERIES_BYTES = 2 << 20
+_MAX_SERIES = 64
+_SERIES_PER_WORKER = 3
+_OVERRUN = 8  # A series is given up if its records are this many times as large as is meant.
 
 # The rows of `Errand.spots`: a position and its pass; the position that is asked for, which is
 # another if a stand-in is needed; and that one's record, with the record's own pass.
@@ -36,7 +42,7 @@ _NEARBY = 1024  # A first stand-in lies this near, and so likely in a file that 
 
 @dataclass(eq=False)
 class Errand:
-    """A batch, or a block of lone samples."""
+    """A batch, a series of batches, or a block of lone samples."""
 
     epoch: int
     step: Step | None
@@ -44,6 +50,7 @@ class Errand:
     task: Task = field(init=False)
     faults: dict[int, list[Fault]] = field(default_factory=dict)  # By row, one for each try.
     blocks: dict[tuple[int, int], Task] = field(default_factory=dict)  # If the job shares.
+    series: Sequence["Errand"] = ()
 
 
 class Window:
@@ -57,6 +64,8 @@ class Window:
         # Not through `self`: a cycle would keep batches in memory until the collector ran.
         self._block = block = [1]
         self._upcoming = errands(lambda: block[0])
+        if survey.reads_series:
+            self._upcoming = _in_series(self._upcoming, lambda: block[0])
         self._out: deque[Errand] = deque()
         self._arrived: deque[tuple[Any, list[Fault]]] = deque()
 
@@ -64,7 +73,11 @@ class Window:
         while not self._arrived:
             errand = self._workers.wait(lambda: self._finished(epoch))
             self._out.remove(errand)
-            if isinstance(errand.task.outcome, FeedlineError) and self._can_halve(errand):
+            has_failed = isinstance(errand.task.outcome, FeedlineError)
+            if has_failed and errand.series:
+                self._block[0] = 1
+                self._out.extendleft(reversed([self._submit(each) for each in errand.series]))
+            elif has_failed and self._can_halve(errand):
                 self._halve(errand)
             else:
                 self._unpack(errand, errand.task.answer())
@@ -77,11 +90,18 @@ class Window:
             self._out.append(self._submit(errand))
 
     def _has_room(self) -> bool:
-        return len(self._out) < self._workers.window()
+        count = len(self._out)
+        if count and self._out[-1].series and count >= _SERIES_PER_WORKER * self._workers.count():
+            return False  # The workers' window may be meant for batches that come one by one.
+        return count < self._workers.window()
 
     def _submit(self, errand: Errand) -> Errand:
         records, passes = errand.spots[RECORD], errand.spots[RECORD_PASS]
-        errand.task = self._workers.submit(self._survey.read(records, passes, self._step(errand)))
+        read = self._survey.read(records, passes, self._step(errand))
+        steps = tuple(each.step for each in errand.series if each.step)
+        sizes = tuple(each.spots.shape[1] for each in errand.series)
+        request = Series(read, steps, sizes, _OVERRUN * _SERIES_BYTES) if steps else read
+        errand.task = self._workers.submit(request)
         return errand
 
     def _has_answer(self, errand: Errand) -> bool:
@@ -157,9 +177,26 @@ class Window:
         if errand.step:
             met = [fault for row in sorted(faults) for fault in faults[row]]
             self._arrived.append((self._batch(errand, block), met))
-            return
-        fullness = max(answer.seconds / _BLOCK_SECONDS, answer.size / _BLOCK_BYTES, 1 / 4)
-        self._block[0] = max(1, min(int(block.size / fullness), _MAX_BLOCK))
-        for row, sample in enumerate(nested.rows(block.columns, block.size, own=True)):
-            marked = with_valid(sample, row not in faults) if self._policy.masks else sample
-            self._arrived.append((marked, faults.get(row, [])))
+            self._resize(1, answer, _SERIES_BYTES, _MAX_SERIES)
+        elif errand.series:
+            self._arrived += ((batch, []) for batch in block.columns)
+            self._resize(block.size, answer, _SERIES_BYTES, _MAX_SERIES)
+        else:
+            self._resize(block.size, answer, _BLOCK_BYTES, _MAX_BLOCK)
+            for row, sample in enumerate(nested.rows(block.columns, block.size, own=True)):
+                marked = with_valid(sample, row not in faults) if self._policy.masks else sample
+                self._arrived.append((marked, faults.get(row, [])))
+
+    def _resize(self, count: int, answer: Answer, max_bytes: int, limit: int) -> None:
+        fullness = max(answer.seconds / _BLOCK_SECONDS, answer.size / max_bytes, 1 / 4)
+        self._block[0] = max(1, min(int(count / fullness), limit))
+
+
+def _in_series(errands: Iterator[Errand], size: Callable[[], int]) -> Iterator[Errand]:
+    for epoch, group in itertools.groupby(errands, lambda errand: errand.epoch):
+        while series := list(itertools.islice(group, size())):
+            if len(series) == 1:
+                yield series[0]
+            else:
+                spots = np.concatenate([errand.spots for errand in series], axis=1)
+                yield Errand(epoch, None, spots, series=series)

@@ -1,110 +1,17 @@
-/* Many ranges of files on a disk, in one call. _kernel.pyi describes it.
- *
- * It reads and never maps: a mapped file that shrinks would end the process with SIGBUS.
- */
+/* The kernel as a Python module: arguments are checked here. _kernel.pyi describes the calls. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <stdbool.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
+#include <sys/mman.h>
 
-#ifdef __APPLE__
-#define st_mtim st_mtimespec
-#define st_ctim st_ctimespec
-#endif
+#include "guard.h"
+#include "reading.h"
 
-/* Ranges are merged across a gap that costs less to read than another call does. */
-enum { MAX_GAP = 2 * 1024, MAX_MERGED = 64 * 1024, MAX_READ = 1 << 30 };
+/* For the whole process: well within the system's limit, and 128 MB of page tables at the most. */
+static const int64_t MAX_MAPPINGS = 8192, MAX_MAPPED_BYTES = (int64_t)1 << 36;
+static const char MAPPING[] = "feedline mapping";
 
-/* An outcome is 0, an errno, or this. */
-enum { CHANGED = -1 };
-
-typedef struct {
-    int64_t start, stop;
-    char *bytes;
-} Range;
-
-typedef struct {
-    PyObject *path; /* As bytes. NULL if the caller has opened it, and vouches for it. */
-    const char *name;
-    int descriptor;
-    int64_t size;
-    uint64_t written, changed; /* Nanoseconds, which may wrap. */
-    Range *first, *end;
-} File;
-
-static int read_exactly(int descriptor, char *bytes, int64_t start, int64_t stop)
-{
-    while (start < stop) {
-        size_t size = (size_t)(stop - start < MAX_READ ? stop - start : MAX_READ);
-        ssize_t count = pread(descriptor, bytes, size, start);
-        if (count < 0 && errno == EINTR)
-            continue;
-        if (count <= 0)
-            return count ? errno : CHANGED;
-        bytes += count;
-        start += count;
-    }
-    return 0;
-}
-
-static int read_ranges(int descriptor, const Range *range, const Range *end, char *scratch)
-{
-    while (range < end) {
-        int64_t start = range->start, stop = range->stop;
-        const Range *next = range + 1;
-        for (; next < end && next->start >= start && next->start - stop <= MAX_GAP; next++) {
-            int64_t further = next->stop > stop ? next->stop : stop;
-            if (further - start > MAX_MERGED)
-                break;
-            stop = further;
-        }
-        bool is_merged = next > range + 1;
-        int outcome = read_exactly(descriptor, is_merged ? scratch : range->bytes, start, stop);
-        if (outcome)
-            return outcome;
-        for (; is_merged && range < next; range++)
-            memcpy(range->bytes, scratch + (range->start - start),
-                   (size_t)(range->stop - range->start));
-        range = next;
-    }
-    return 0;
-}
-
-static uint64_t nanoseconds(struct timespec time)
-{
-    return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
-}
-
-static int check_version(int descriptor, const File *file)
-{
-    struct stat status;
-    if (fstat(descriptor, &status) < 0)
-        return errno;
-    bool is_same = status.st_size == file->size && nanoseconds(status.st_mtim) == file->written &&
-                   nanoseconds(status.st_ctim) == file->changed;
-    return is_same ? 0 : CHANGED;
-}
-
-/* The version is checked last, so that it vouches for every byte that was read. */
-static int read_file(const File *file, char *scratch)
-{
-    if (!file->path)
-        return read_ranges(file->descriptor, file->first, file->end, scratch);
-    int descriptor;
-    do
-        descriptor = open(file->name, O_RDONLY | O_CLOEXEC);
-    while (descriptor < 0 && errno == EINTR);
-    if (descriptor < 0)
-        return errno;
-    int outcome = read_ranges(descriptor, file->first, file->end, scratch);
-    outcome = outcome ? outcome : check_version(descriptor, file);
-    close(descriptor);
-    return outcome;
-}
+static int64_t mappings, mapped_bytes;
 
 /* A number of any length, modulo 2^64. Returns what follows the space after it. */
 static const char *parse_date(const char *text, uint64_t *date)
@@ -117,20 +24,63 @@ static const char *parse_date(const char *text, uint64_t *date)
     return text + (*text == ' ');
 }
 
-static bool parse_file(PyObject *object, File *file)
+/* The file's name lives in `*path`, which the caller releases. */
+static bool parse_file(PyObject *object, File *file, PyObject **path)
 {
-    if (!PyTuple_Check(object))
-        return PyArg_Parse(object, "i", &file->descriptor);
-    PyObject *path;
+    PyObject *text;
     long long size;
     const char *version;
-    if (!PyArg_ParseTuple(object, "OLs", &path, &size, &version) ||
-        !PyUnicode_FSConverter(path, &file->path))
+    if (!PyTuple_Check(object))
+        return PyArg_Parse(object, "i", &file->descriptor);
+    if (!PyArg_ParseTuple(object, "OLs", &text, &size, &version) ||
+        !PyUnicode_FSConverter(text, path))
         return false;
-    file->name = PyBytes_AsString(file->path);
+    file->name = PyBytes_AsString(*path);
     file->size = size;
     parse_date(parse_date(version, &file->written), &file->changed);
     return true;
+}
+
+static void unmap(Mapping *mapping)
+{
+    if (mapping->bytes)
+        munmap((void *)mapping->bytes, (size_t)mapping->size);
+    mappings--;
+    mapped_bytes -= mapping->size;
+    PyMem_Free(mapping);
+}
+
+static void release(PyObject *capsule)
+{
+    unmap(PyCapsule_GetPointer(capsule, MAPPING));
+}
+
+static PyObject *mapped(const File *file)
+{
+    if (!file->name || file->size <= 0 || mappings >= MAX_MAPPINGS ||
+        file->size > MAX_MAPPED_BYTES - mapped_bytes)
+        Py_RETURN_NONE;
+    Mapping *mapping = PyMem_Malloc(sizeof *mapping);
+    if (!mapping)
+        return PyErr_NoMemory();
+    mappings++;
+    mapped_bytes += file->size;
+    PyThreadState *thread = PyEval_SaveThread();
+    *mapping = (Mapping){map_file(file), file->size};
+    PyEval_RestoreThread(thread);
+    PyObject *result = mapping->bytes ? PyCapsule_New(mapping, MAPPING, release) : Py_NewRef(Py_None);
+    if (!result || result == Py_None)
+        unmap(mapping);
+    return result;
+}
+
+static PyObject *py_map(PyObject *Py_UNUSED(module), PyObject *object)
+{
+    File file = {0};
+    PyObject *path = NULL;
+    PyObject *result = parse_file(object, &file, &path) ? mapped(&file) : NULL;
+    Py_XDECREF(path);
+    return result;
 }
 
 typedef struct {
@@ -151,70 +101,118 @@ static bool refuse(const char *reason)
     return false;
 }
 
-static bool deal_ranges(PyObject *objects, Numbers counts, File *files, Range *range, Range *end)
+static bool parse_files(PyObject *objects, PyObject *capsules, File *files, PyObject **paths)
 {
     for (Py_ssize_t n = 0; n < PyTuple_Size(objects); n++) {
+        PyObject *capsule = PyTuple_GetItem(capsules, n);
+        if (!capsule || !parse_file(PyTuple_GetItem(objects, n), &files[n], &paths[n]))
+            return false;
+        if (capsule != Py_None && !(files[n].mapping = PyCapsule_GetPointer(capsule, MAPPING)))
+            return false;
+    }
+    return true;
+}
+
+static bool deal_ranges(Numbers counts, File *files, const Range *range, const Range *end)
+{
+    for (Py_ssize_t n = 0; n < counts.size / 8; n++) {
         int64_t count = number_at(counts, n);
         if (count < 0 || count > end - range)
             return refuse("the counts are more than the ranges");
         files[n].first = range;
         files[n].end = range += count;
-        if (!parse_file(PyTuple_GetItem(objects, n), &files[n]))
-            return false;
     }
     return range == end || refuse("the counts are fewer than the ranges");
 }
 
-/* No one else sees these bytes objects until they are filled. */
-static bool make_chunks(PyObject *chunks, Numbers offsets, Numbers sizes, Range *ranges)
+static bool parse_ranges(Numbers offsets, Numbers sizes, Range *ranges)
 {
-    for (Py_ssize_t n = 0, count = PyList_Size(chunks); n < count; n++) {
+    int64_t room = PY_SSIZE_T_MAX;
+    for (Py_ssize_t n = 0; n < offsets.size / 8; n++) {
         int64_t offset = number_at(offsets, n), size = number_at(sizes, n);
-        if (offset < 0 || size < 0 || size > PY_SSIZE_T_MAX - offset)
+        if (offset < 0 || size < 0 || size > INT64_MAX - offset || (room -= size) < 0)
             return refuse("a range lies outside every file");
-        PyObject *chunk = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
-        if (!chunk || PyList_SetItem(chunks, n, chunk) < 0)
-            return false;
-        ranges[n] = (Range){offset, offset + size, PyBytes_AsString(chunk)};
+        ranges[n] = (Range){offset, offset + size, NULL};
     }
     return true;
+}
+
+/* These two give the ranges their room. No one else sees it until it is filled. */
+static PyObject *make_chunks(Range *ranges, Py_ssize_t count)
+{
+    PyObject *chunks = PyList_New(count);
+    for (Py_ssize_t n = 0; chunks && n < count; n++) {
+        PyObject *chunk = PyBytes_FromStringAndSize(NULL, ranges[n].stop - ranges[n].start);
+        if (chunk && PyList_SetItem(chunks, n, chunk) == 0)
+            ranges[n].bytes = PyBytes_AsString(chunk);
+        else
+            Py_CLEAR(chunks);
+    }
+    return chunks;
+}
+
+static PyObject *make_joined(Range *ranges, Py_ssize_t count)
+{
+    int64_t total = 0;
+    for (Py_ssize_t n = 0; n < count; n++)
+        total += ranges[n].stop - ranges[n].start;
+    PyObject *joined = PyBytes_FromStringAndSize(NULL, total);
+    char *bytes = joined ? PyBytes_AsString(joined) : NULL;
+    for (Py_ssize_t n = 0; joined && n < count; n++) {
+        ranges[n].bytes = bytes;
+        bytes += ranges[n].stop - ranges[n].start;
+    }
+    return joined;
 }
 
 static PyObject *fill(PyObject *chunks, const File *files, Py_ssize_t count, char *scratch)
 {
     Py_ssize_t done = 0;
     int outcome = 0;
+    bool is_mapped = false;
+    for (Py_ssize_t n = 0; n < count; n++)
+        is_mapped = is_mapped || files[n].mapping;
+    if (is_mapped)
+        begin_guard();
     PyThreadState *thread = PyEval_SaveThread();
     while (done < count && !(outcome = read_file(&files[done], scratch)))
         done++;
     PyEval_RestoreThread(thread);
+    if (is_mapped)
+        end_guard();
     return outcome ? Py_BuildValue("ni", done, outcome) : Py_NewRef(chunks);
 }
 
 static PyObject *py_read(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *objects, *result = NULL;
+    PyObject *objects, *capsules, *chunks = NULL, *result = NULL;
     Numbers counts, offsets, sizes;
-    if (!PyArg_ParseTuple(args, "O!y#y#y#", &PyTuple_Type, &objects, &counts.bytes, &counts.size,
-                          &offsets.bytes, &offsets.size, &sizes.bytes, &sizes.size))
+    int joins;
+    if (!PyArg_ParseTuple(args, "O!O!y#y#y#p", &PyTuple_Type, &objects, &PyTuple_Type, &capsules,
+                          &counts.bytes, &counts.size, &offsets.bytes, &offsets.size, &sizes.bytes,
+                          &sizes.size, &joins))
         return NULL;
     Py_ssize_t file_count = PyTuple_Size(objects), range_count = offsets.size / 8;
     if (counts.size != 8 * file_count || sizes.size != offsets.size) {
         refuse("each file needs a count, and each offset a size");
         return NULL;
     }
-    PyObject *chunks = PyList_New(range_count);
+    PyObject **paths = PyMem_Calloc((size_t)file_count, sizeof *paths);
     File *files = PyMem_Calloc((size_t)file_count, sizeof *files);
     Range *ranges = PyMem_Calloc((size_t)range_count, sizeof *ranges);
-    char *scratch = PyMem_Malloc(MAX_MERGED);
-    if (!chunks || !files || !ranges || !scratch)
+    char *scratch = PyMem_Malloc(SCRATCH_BYTES);
+    if (!paths || !files || !ranges || !scratch)
         PyErr_NoMemory();
-    else if (deal_ranges(objects, counts, files, ranges, ranges + range_count) &&
-             make_chunks(chunks, offsets, sizes, ranges))
+    else if (parse_files(objects, capsules, files, paths) &&
+             deal_ranges(counts, files, ranges, ranges + range_count) &&
+             parse_ranges(offsets, sizes, ranges))
+        chunks = (joins ? make_joined : make_chunks)(ranges, range_count);
+    if (chunks)
         result = fill(chunks, files, file_count, scratch);
-    for (Py_ssize_t n = 0; files && n < file_count; n++)
-        Py_XDECREF(files[n].path);
+    for (Py_ssize_t n = 0; paths && n < file_count; n++)
+        Py_XDECREF(paths[n]);
     Py_XDECREF(chunks);
+    PyMem_Free(paths);
     PyMem_Free(files);
     PyMem_Free(ranges);
     PyMem_Free(scratch);
@@ -222,6 +220,7 @@ static PyObject *py_read(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 static PyMethodDef METHODS[] = {
+    {"map", py_map, METH_O, NULL},
     {"read", py_read, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

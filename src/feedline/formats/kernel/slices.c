@@ -1,0 +1,114 @@
+#include "slices.h"
+
+#include <string.h>
+
+#include "protobuf.h"
+
+typedef struct {
+    Py_buffer data;
+    const char *starts, *stops;
+    Py_ssize_t count;
+} Slices;
+
+static int64_t number_at(const char *numbers, Py_ssize_t place)
+{
+    int64_t number;
+    memcpy(&number, numbers + place * 8, 8);
+    return number;
+}
+
+/* If it succeeds, the caller releases the data. */
+static bool parse_slices(PyObject *args, Slices *slices)
+{
+    Py_ssize_t size, stops_size;
+    if (!PyArg_ParseTuple(args, "y*y#y#", &slices->data, &slices->starts, &size, &slices->stops,
+                          &stops_size))
+        return false;
+    bool fit = size == stops_size;
+    slices->count = size / 8;
+    for (Py_ssize_t n = 0; fit && n < slices->count; n++) {
+        int64_t start = number_at(slices->starts, n), stop = number_at(slices->stops, n);
+        fit = 0 <= start && start <= stop && stop <= slices->data.len;
+    }
+    if (!fit) {
+        PyBuffer_Release(&slices->data);
+        PyErr_SetString(PyExc_IndexError, "a slice lies outside its buffer");
+    }
+    return fit;
+}
+
+static Span slice_at(const Slices *slices, Py_ssize_t n)
+{
+    const uint8_t *data = slices->data.buf;
+    return (Span){data + number_at(slices->starts, n), data + number_at(slices->stops, n)};
+}
+
+static PyObject *each_slice(PyObject *args, PyObject *(*convert)(Span))
+{
+    Slices slices;
+    if (!parse_slices(args, &slices))
+        return NULL;
+    PyObject *list = PyList_New(slices.count);
+    for (Py_ssize_t n = 0; list && n < slices.count; n++) {
+        PyObject *item = convert(slice_at(&slices, n));
+        if (!item || PyList_SetItem(list, n, item) < 0)
+            Py_CLEAR(list);
+    }
+    PyBuffer_Release(&slices.data);
+    return list;
+}
+
+static PyObject *as_bytes(Span span)
+{
+    return PyBytes_FromStringAndSize((const char *)span.at, (Py_ssize_t)span_size(span));
+}
+
+static PyObject *as_text(Span line)
+{
+    if (memchr(line.at, 0, span_size(line)))
+        return PyErr_Format(PyExc_ValueError, "a line holds a NUL");
+    /* Files that were joined with `cat` have their marks in the middle. */
+    if (span_size(line) >= 3 && memcmp(line.at, "\xEF\xBB\xBF", 3) == 0)
+        line.at += 3;
+    while (line.end > line.at && line.end[-1] == '\r')
+        line.end--;
+    return PyUnicode_DecodeUTF8((const char *)line.at, (Py_ssize_t)span_size(line), NULL);
+}
+
+PyObject *py_strings(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    return each_slice(args, as_bytes);
+}
+
+PyObject *py_texts(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    return each_slice(args, as_text);
+}
+
+static void measure_line(Span chunk, char *measures)
+{
+    const uint8_t *ending = memchr(chunk.at, '\n', span_size(chunk));
+    int64_t length = (ending ? ending : chunk.end) - chunk.at;
+    uint8_t sum = ending ? '\n' : 0;
+    for (int64_t n = 0; n < length; n++)
+        sum += chunk.at[n];
+    memcpy(measures, (int64_t[]){length, sum}, 2 * sizeof(int64_t));
+}
+
+PyObject *py_first_lines(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Slices slices;
+    if (!parse_slices(args, &slices))
+        return NULL;
+    Py_ssize_t width = 2 * sizeof(int64_t);
+    PyObject *measures = PyBytes_FromStringAndSize(NULL, slices.count * width);
+    if (measures) {
+        char *room = PyBytes_AsString(measures);
+        PyThreadState *thread = PyEval_SaveThread();
+        for (Py_ssize_t n = 0; n < slices.count; n++)
+            measure_line(slice_at(&slices, n), room + n * width);
+        PyEval_RestoreThread(thread);
+    }
+    PyBuffer_Release(&slices.data);
+    return measures;
+}

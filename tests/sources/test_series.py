@@ -1,0 +1,147 @@
+"""Batches of small records are made several at a time, and must not show it."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from feedline.pipeline.execution.here import Here
+from feedline.pipeline.indexed import window
+from feedline.pipeline.request import Series
+from formats.wire import example, floats, framed, ints, strings
+from support import frozen, write_tar
+
+COUNT = 110  # In each of three files.
+
+
+@pytest.fixture(autouse=True)
+def series(monkeypatch):
+    """The tasks that ask for one with workers=0. Their sizes do not depend on the clock."""
+    tasks, submit = [], Here.submit
+
+    def note(self, request, affinity=None):
+        task = submit(self, request, affinity)
+        tasks.extend([task] * isinstance(request, Series))
+        return task
+
+    monkeypatch.setattr(window, "_BLOCK_SECONDS", 1e9)
+    monkeypatch.setattr(Here, "submit", note)
+    return tasks
+
+
+def examples(path, rng):
+    def record(n):
+        fields = {"id": ints(n), "x": floats(n), "name": strings(b"%d" % n), "pair": ints(n, -n)}
+        return example(**fields, some=ints(*range(rng.randint(0, 3))))
+
+    path.write_bytes(framed(*(record(rng.getrandbits(40)) for _ in range(COUNT))))
+
+
+def lines(path, rng):
+    path.write_text("".join(f'{{"é": {rng.random()}}}\r\n' for _ in range(COUNT)).rstrip())
+
+
+def spaced_lines(path, rng):
+    path.write_text("".join(f'{{"a": {rng.random()}}}\n' + "\n" * (n > 50) for n in range(COUNT)))
+
+
+def shard(path, rng):
+    names = [(f"{n}.{rng.choice(['jpg'] * 30 + ['png'])}", f"{n}.cls") for n in range(COUNT)]
+    write_tar(path, {name: b"%d" % rng.getrandbits(40) for pair in names for name in pair})
+
+
+def numbers(path, rng):
+    with path.open("wb") as file:
+        order, count = {"0": ("<", 3), "1": (">", 600), "2": ("<", 900)}[path.name]
+        np.save(file, np.array(rng.choices(range(60_000), k=count), f"{order}u2"))
+
+
+TAR_FIELDS = {"image": "jpg;png", "label": "cls", "key": "__key__", "url": "__url__"}
+SOURCES = {
+    "tfrecord": (examples, lambda files: fl.tfrecord(files, ragged=["some"])),
+    "text": (lines, fl.text_lines),
+    "jsonl": (spaced_lines, fl.jsonl),
+    "tar": (shard, lambda files: fl.webdataset(files, TAR_FIELDS)),
+    "windows": (numbers, lambda files: fl.byte_windows(files, 5)),
+    "mix": (lines, lambda files: fl.mix([fl.text_lines(file) for file in files], [1, 2, 2])),
+}
+
+
+def source(kind, folder):
+    (write, read), rng = SOURCES[kind], random.Random(0)
+    for path in (files := [folder / str(number) for number in range(3)]):
+        write(path, rng)
+    return read(files)
+
+
+def assert_as_if_alone(data, **options):
+    with fl.Loader(data, **{"workers": 0, **options}) as loader:
+        epochs = [list(loader) for _ in range(2)]
+        for epoch, batches in enumerate(epochs):
+            alone = [loader.batch_at(step, epoch) for step in range(len(loader))]
+            assert frozen(batches) == frozen(alone)
+    return epochs[0]
+
+
+@pytest.mark.parametrize("remainder", ["keep", "pad"])
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_batch_in_a_series_is_the_batch_alone(tmp_path, series, kind, remainder):
+    pad = {"some": -1} if kind == "tfrecord" else None
+    data = source(kind, tmp_path).shuffle().batch(7, remainder=remainder, pad=pad).repeat(2)
+    assert_as_if_alone(data)
+    assert max(len(task.request.steps) for task in series) > 30
+    batches = [batch for task in series if task.outcome for batch in task.answer().value.columns]
+    arrays = [value for batch in batches for value in batch.values() if hasattr(value, "base")]
+    assert all(array.base is None and array.flags.writeable for array in arrays)
+
+
+def test_series_travel_from_workers_to_each_rank(tmp_path):
+    data = source("tfrecord", tmp_path).shuffle().batch(4, remainder="pad", pad={"some": 0})
+    assert_as_if_alone(data, workers=1, rank=1, world_size=2)
+
+
+def test_unordered_series_stay_within_their_epochs(tmp_path):
+    data = source("text", tmp_path).shuffle().batch(7)
+    with fl.Loader(data, workers=2, ordered=False) as loader:
+        for _ in range(4):
+            texts = [text for batch in loader for text in batch["text"]]
+            assert len(texts) == len(set(texts)) == 3 * COUNT
+
+
+@pytest.fixture
+def one_bad_line(tmp_path):
+    (tmp_path / "a").write_bytes(
+        b"".join(b"\xff\n" if n == 250 else b"%d\n" % n for n in range(400))
+    )
+    return fl.text_lines(tmp_path / "a").batch(10)
+
+
+def test_an_error_comes_at_its_step_and_names_its_record(one_bad_line, series):
+    batches = iter(fl.Loader(one_bad_line, workers=0))
+    assert [batch["text"][0] for batch in itertools.islice(batches, 25)][-1] == "240"
+    with pytest.raises(fl.FeedlineError, match=r"In line 251 of .*a: the line is not UTF-8"):
+        next(batches)
+    assert isinstance(series[-1].outcome, fl.FeedlineError)
+
+
+@pytest.mark.parametrize("on_error", ["replace", "mask"])
+def test_a_bad_record_in_a_series_gets_its_stand_in(one_bad_line, series, on_error):
+    batches = assert_as_if_alone(one_bad_line, on_error=on_error)
+    assert sum(len(batch["text"]) for batch in batches) == 400
+    assert any(isinstance(task.outcome, fl.FeedlineError) for task in series)
+
+
+def test_records_that_turn_out_large_are_not_read_together(tmp_path, monkeypatch, series):
+    monkeypatch.setattr(window, "_SERIES_BYTES", 1000)
+    (tmp_path / "a").write_text("small\n" * 21 + f"{'large' * 1000}\n" * 50)
+    assert len(assert_as_if_alone(fl.text_lines(tmp_path / "a").batch(1))) == 71
+    assert "too large" in str(series[2].outcome)
+
+
+def test_a_users_function_is_never_run_for_a_series(tmp_path, series):
+    data = source("text", tmp_path)
+    for made in (data.map(dict).batch(7), data.batch(7).map(dict), data.batch(7, collate=list)):
+        list(fl.Loader(made, workers=0))
+    assert not series

@@ -1,0 +1,97 @@
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+import feedline as fl
+from feedline.storage import disk
+from feedline.storage.ranges import Ranges
+from support import python
+
+SCATTERED = Ranges.of([[(0, 10), (900_000, 10)]])
+
+
+def mapped_paths():
+    return Path("/proc/self/maps").read_text()
+
+
+def test_every_way_of_reading_gives_the_bytes(tmp_path):
+    rng, mappings = random.Random(0), disk.Mappings()
+    contents = [rng.randbytes(size) for size in (0, 1, 5000, 300_000)]
+    for number, data in enumerate(contents):
+        (tmp_path / str(number)).write_bytes(data)
+    files = [disk.stat(str(tmp_path / str(number))) for number in range(len(contents))]
+    for _ in range(300):
+        longest, order = rng.choice([3, 300, 100_000]), rng.choice([list, sorted])
+        by_file = [
+            order(
+                (start, rng.randint(0, min(longest, len(data) - start)))
+                for start in rng.choices(range(len(data) + 1), k=rng.choice([0, 1, 5, 200]))
+            )
+            for data in contents
+        ]
+        both = zip(contents, by_file, strict=True)
+        expected = [data[at : at + size] for data, pairs in both for at, size in pairs]
+        ranges, maybe = Ranges.of(by_file), rng.choice([None, mappings])
+        assert disk.read_ranges(files, ranges, mappings=maybe) == expected
+        assert disk.read_ranges(files, ranges, joined=True, mappings=maybe) == b"".join(expected)
+    assert files[-1].path in mapped_paths()
+    del mappings, maybe
+    assert files[-1].path not in mapped_paths()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda path: os.truncate(path, 100), "is not what it was"),  # The copy raises SIGBUS.
+        (lambda path: os.truncate(path, 900_005), "is not what it was"),  # It finds zeros.
+        (lambda path: os.utime(path, (2, 2)), "is not what it was"),
+        (lambda path: path.with_name("other").replace(path), "is not what it was"),
+        (os.unlink, "does not exist"),
+    ],
+)
+def test_a_mapped_file_that_changes_is_refused(tmp_path, change, message):
+    for name in ("other", "a"):
+        (path := tmp_path / name).write_bytes(b"x" * 1_000_000)
+    file, mappings = disk.stat(str(path)), disk.Mappings()
+    assert disk.read_ranges([file], SCATTERED, mappings=mappings) == [b"x" * 10] * 2
+    assert str(path) in mapped_paths()
+    change(path)
+    for _ in range(2):
+        with pytest.raises(fl.FeedlineError, match=f"/a {message}"):
+            disk.read_ranges([file], SCATTERED, mappings=mappings)
+
+
+def test_another_bus_error_reaches_its_own_handler(tmp_path):
+    (tmp_path / "a").write_bytes(bytes(1_000_000))
+    (script := tmp_path / "script.py").write_text(
+        """
+import faulthandler, mmap, os, resource, sys, threading
+from feedline.storage import disk
+from feedline.storage.ranges import Ranges
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+faulthandler.enable()
+file, mappings, has_read = disk.stat(sys.argv[1]), disk.Mappings(), threading.Event()
+
+def read():
+    while disk.read_ranges([file], Ranges.of([[(0, 9), (9999, 9)] * 999]), mappings=mappings):
+        has_read.set()
+
+threading.Thread(target=read, daemon=True).start()
+has_read.wait()
+os.ftruncate(descriptor := os.memfd_create("a"), 4096)
+memory = mmap.mmap(descriptor, 4096)
+os.ftruncate(descriptor, 0)
+memory[0]
+"""
+    )
+    assert "Fatal Python error: Bus error" in python(script, tmp_path / "a").communicate()[0]
+
+
+@pytest.mark.parametrize("year", [1950, 2400])
+def test_a_file_may_have_any_date(tmp_path, year):
+    (path := tmp_path / "a").write_bytes(b"abc")
+    os.utime(path, ns=(0, (year - 1970) * 365 * 86_400 * 10**9 + 7))
+    assert disk.read_ranges([disk.stat(str(path))], Ranges.of([[(1, 2)]])) == [b"bc"]
