@@ -68,3 +68,9 @@ def test_a_call_that_hangs_keeps_back_no_earlier_batch(tmp_path):
         assert steps_of(next(batches) for _ in range(FAULTY)) == list(range(FAULTY))
         (tmp_path / "go on").touch()
         assert steps_of(batches) == list(range(FAULTY, STEPS))
+
+
+def test_an_unordered_loader_goes_past_a_call_that_hangs():
+    with fl.Loader(at_faulty_step(signal.pause), workers=2, ordered=False) as loader:
+        steps = steps_of(itertools.islice(loader, STEPS - 2))  # One more waits behind it.
+    assert len(set(steps) - {FAULTY}) == STEPS - 2

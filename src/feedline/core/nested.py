@@ -163,12 +163,14 @@ def detached(sample: Any) -> Any:
     A function that changes its sample in place would otherwise change the data that the sample
     came from, and later epochs would depend on which worker had read what.
     """
-    if isinstance(sample, np.ndarray) or _is_instance(sample, "PIL.Image", "Image"):
-        return sample.copy()
+    if type(sample) in _SIMPLE:
+        return sample
+    if isinstance(sample, tuple):
+        return like_tuple(sample, [detached(item) for item in sample])
     if _is_instance(sample, "torch", "Tensor"):
         return sample.clone()
-    if isinstance(sample, tuple):
-        return like_tuple(sample, map(detached, sample))
+    if isinstance(sample, np.ndarray) or _is_instance(sample, "PIL.Image", "Image"):
+        return sample.copy()
     if isinstance(sample, dict | UserDict):
         result = copy.copy(sample)
         for name, value in sample.items():

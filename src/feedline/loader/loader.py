@@ -85,8 +85,9 @@ class Loader:
         self._pipeline = data._pipeline.for_one_run()
         self._seed = whole_number("seed", seed, -(2**63), 2**64 - 1)
         self._given_ranks = given_ranks(rank, world_size)
+        timeouts = (service_timeout, sample_timeout)
         self._runner = Runner(
-            self._pipeline, workers, service, service_timeout, sample_timeout, share, self._seed
+            self._pipeline, workers, service, *timeouts, share, self._seed, ordered
         )
         self._statistics = Statistics(self._runner.tally)
         one_of("mode", mode, ("distributed_epoch", "parallel_epochs"))

@@ -46,13 +46,15 @@ log = logging.getLogger("feedline")
 
 class Pool(Workers):
     def __init__(
-        self, job: Job, tally: Tally, sample_timeout: float | None, is_shared: bool
+        self, job: Job, tally: Tally, sample_timeout: float | None, is_shared: bool, ordered: bool
     ) -> None:
         self.expected = 0  # Processes that whoever makes the connections means to have.
         self.closing = threading.Event()
         self.vacancy = Vacancy("The workers are starting.", math.inf)
         self.tally = tally
         self._job, self._sample_timeout, self._is_shared = job, sample_timeout, is_shared
+        # In a bundle, a slow batch would hold up others that an unordered trainer could take.
+        self._bundles = ordered and not is_shared
         self._gathering_until = math.inf if is_shared else 0.0
         self._next_tick, self._notes = 0.0, {""}
         self._scheduler = Scheduler[Link](window_bytes=rank_memory() // 4)
@@ -81,10 +83,10 @@ class Pool(Workers):
 
     def submit(self, request: Request, affinity: Affinity | None = None) -> Task:
         self._refuse_other_process()
-        task, key = Task(request, affinity), routing_key(request) if self._is_shared else None
+        task = Task(request, affinity)
         with self._lock:
-            if key is not None or affinity or not (isinstance(request, Read) and request.step):
-                self._scheduler.submit(task, key)
+            if affinity or not (self._bundles and isinstance(request, Read) and request.step):
+                self._scheduler.submit(task, routing_key(request) if self._is_shared else None)
                 self._assign()
             elif self._scheduler.submit_batch(task):
                 self._assign()
