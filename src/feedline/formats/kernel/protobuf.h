@@ -1,16 +1,10 @@
 /* Protobuf's wire format, as far as reading needs it. */
 #pragma once
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "span.h"
 
 /* A tag is a field's number times eight, plus one of these. */
 enum { VARINT, FIXED64, SIZED, GROUP, GROUP_END, FIXED32 };
 #define TAG(number, wire) ((uint64_t)(number) << 3 | (wire))
-
-typedef struct {
-    const uint8_t *at, *end;
-} Span;
 
 typedef struct {
     uint64_t tag;
@@ -19,11 +13,6 @@ typedef struct {
 
 /* Why the input is bad, or NULL while it is not. Once it is set, no more fields are found. */
 typedef const char *Problem;
-
-static inline size_t span_size(Span span)
-{
-    return (size_t)(span.end - span.at);
-}
 
 /* Takes the first field off a message. False at its end, or if there is a problem. */
 bool next_field(Span *message, Field *field, Problem *problem);

@@ -1,8 +1,9 @@
-#include "slices.h"
-
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
 #include <string.h>
 
-#include "protobuf.h"
+#include "lines.h"
+#include "slices.h"
 
 typedef struct {
     Py_buffer data;
@@ -65,13 +66,8 @@ static PyObject *as_bytes(Span span)
 
 static PyObject *as_text(Span line)
 {
-    if (memchr(line.at, 0, span_size(line)))
+    if (!trim_line(&line))
         return PyErr_Format(PyExc_ValueError, "a line holds a NUL");
-    /* Files that were joined with `cat` have their marks in the middle. */
-    if (span_size(line) >= 3 && memcmp(line.at, "\xEF\xBB\xBF", 3) == 0)
-        line.at += 3;
-    while (line.end > line.at && line.end[-1] == '\r')
-        line.end--;
     return PyUnicode_DecodeUTF8((const char *)line.at, (Py_ssize_t)span_size(line), NULL);
 }
 
@@ -85,28 +81,20 @@ PyObject *py_texts(PyObject *Py_UNUSED(module), PyObject *args)
     return each_slice(args, as_text);
 }
 
-static void measure_line(Span chunk, char *measures)
-{
-    const uint8_t *ending = memchr(chunk.at, '\n', span_size(chunk));
-    int64_t length = (ending ? ending : chunk.end) - chunk.at;
-    uint8_t sum = ending ? '\n' : 0;
-    for (int64_t n = 0; n < length; n++)
-        sum += chunk.at[n];
-    memcpy(measures, (int64_t[]){length, sum}, 2 * sizeof(int64_t));
-}
-
 PyObject *py_first_lines(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Slices slices;
     if (!parse_slices(args, &slices))
         return NULL;
-    Py_ssize_t width = 2 * sizeof(int64_t);
+    Py_ssize_t width = sizeof(Line);
     PyObject *measures = PyBytes_FromStringAndSize(NULL, slices.count * width);
     if (measures) {
         char *room = PyBytes_AsString(measures);
         PyThreadState *thread = PyEval_SaveThread();
-        for (Py_ssize_t n = 0; n < slices.count; n++)
-            measure_line(slice_at(&slices, n), room + n * width);
+        for (Py_ssize_t n = 0; n < slices.count; n++) {
+            Line line = first_line(slice_at(&slices, n));
+            memcpy(room + n * width, &line, sizeof line);
+        }
         PyEval_RestoreThread(thread);
     }
     PyBuffer_Release(&slices.data);

@@ -1,6 +1,5 @@
 /* Calls on many slices of one buffer. _kernel.pyi describes them. */
 #pragma once
-#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 PyObject *py_strings(PyObject *module, PyObject *args);
