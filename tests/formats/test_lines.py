@@ -2,6 +2,8 @@ import gzip
 import io
 import json
 import math
+import random
+import re
 import tracemalloc
 
 import numpy as np
@@ -13,7 +15,7 @@ import feedline as fl
 from feedline.core.errors import SampleError
 from feedline.formats import lines
 from feedline.formats.jsonl import JsonLines
-from feedline.formats.lines import BOM, TextLines
+from feedline.formats.lines import BOM, TextLines, decode_line
 from feedline.formats.picks import Picks
 from formats.reading import PACKERS, Pipe, assert_refused, digest, parsed, picked, records, samples
 from support import frozen, run, write_tar
@@ -218,6 +220,21 @@ def test_a_stream_reads_little_ahead():
     pipe = Pipe(b"line\n" * 10**6)
     next(TEXT.records(pipe, "FILE"))
     assert pipe.rest.tell() < 100_000
+
+
+def test_the_kernel_and_python_agree_on_any_line():
+    rng = random.Random(0)
+    pieces = [b"a", b"\r", b" ", b"\0", b"\xef", b"\xed\xa0\x80", *map(str.encode, "\ufeffé😀")]
+    for _ in range(2000):
+        line = b"".join(rng.choices(pieces, [9, 9, 2, 1, 1, 1, 9, 2, 2], k=rng.randrange(6)))
+        try:
+            expected = [{"text": "a"}, {"text": decode_line(line)}]
+        except SampleError as error:
+            with pytest.raises(SampleError, match=re.escape(str(error))) as raised:
+                parsed(TEXT, [(1, b"a"), (2, line)])
+            assert raised.value.row == 1
+        else:
+            assert parsed(TEXT, [(1, b"a"), (2, line)]) == expected
 
 
 def test_an_index_knows_its_file():

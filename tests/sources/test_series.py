@@ -26,7 +26,7 @@ def series(monkeypatch):
         tasks.extend([task] * isinstance(request, Series))
         return task
 
-    monkeypatch.setattr(window, "_BLOCK_SECONDS", 1e9)
+    monkeypatch.setattr(window, "_SERIES_SECONDS", 1e9)
     monkeypatch.setattr(Here, "submit", note)
     return tasks
 

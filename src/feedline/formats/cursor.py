@@ -18,10 +18,13 @@ class Cursor:
 
     def read(self, size: int) -> bytes:
         """That many bytes, or fewer if the file ends first."""
-        if size > _PIECE and self.seekable and self.offset + size > self._end():
+        if size <= _PIECE:
+            data = self._file.read(size)
+        elif self.seekable and self.offset + size > self._end():
             self.skip(size)
             return b""
-        data = self._file.read(min(size, _PIECE))
+        else:
+            data = self._file.read(_PIECE)
         if len(data) < size:
             whole = io.BytesIO()
             while data:

@@ -157,7 +157,7 @@ def decode_line(line: bytes) -> str:
             "the line holds a NUL byte, as binary data, UTF-16 or a download that stopped does. "
             "Copy the file again; or if it is sound, remove them with `tr -d '\\000'`."
         )
-    # Files that were joined with `cat` have their marks in the middle.
+    # As the kernel's `texts` does, which is for sound lines alone.
     return text.removeprefix("\ufeff").rstrip("\r")
 
 

@@ -4,6 +4,7 @@ A bad length loses the place in the file, so it is fatal. Bad data spoils one sa
 """
 
 import array
+import functools
 import hashlib
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -129,6 +130,7 @@ def _length_checksums(lengths: Array) -> Any:
     return _masked_crcs(length.to_bytes(8, "little") for length in distinct.tolist())[which]
 
 
+@functools.lru_cache(maxsize=4096)  # Small records have few different lengths.
 def _length(header: bytes) -> int | None:
     """The size of the data after a header, or None if it is no header."""
     if len(header) < _HEADER.size:

@@ -25,9 +25,11 @@ _BLOCK_BYTES = 4 << 20
 _MAX_BLOCK = 1024
 
 # Batches of small records are read in series, which spreads what each request and each file costs.
+_SERIES_SECONDS = 0.2  # For slow disks. Bytes are the usual limit, on a busy machine too.
 _SERIES_BYTES = 2 << 20
 _MAX_SERIES = 64
 _SERIES_PER_WORKER = 3
+_RECOVERY = 1 / 8  # Steps by which each answer raises the limit, once a failure has lowered it.
 _OVERRUN = 8  # A series is given up if its records are this many times as large as is meant.
 
 # The rows of `Errand.spots`: a position and its pass; the position that is asked for, which is
@@ -66,6 +68,7 @@ class Window:
         self._upcoming = errands(lambda: block[0])
         if survey.reads_series:
             self._upcoming = _in_series(self._upcoming, lambda: block[0])
+        self._max_series: float = _MAX_SERIES
         self._out: deque[Errand] = deque()
         self._arrived: deque[tuple[Any, list[Fault]]] = deque()
 
@@ -75,7 +78,7 @@ class Window:
             self._out.remove(errand)
             has_failed = isinstance(errand.task.outcome, FeedlineError)
             if has_failed and errand.series:
-                self._block[0] = 1
+                self._block[0], self._max_series = 1, len(errand.series) / 2
                 self._out.extendleft(reversed([self._submit(each) for each in errand.series]))
             elif has_failed and self._can_halve(errand):
                 self._halve(errand)
@@ -177,18 +180,23 @@ class Window:
         if errand.step:
             met = [fault for row in sorted(faults) for fault in faults[row]]
             self._arrived.append((self._batch(errand, block), met))
-            self._resize(1, answer, _SERIES_BYTES, _MAX_SERIES)
+            self._resize_series(1, answer)
         elif errand.series:
             self._arrived += ((batch, []) for batch in block.columns)
-            self._resize(block.size, answer, _SERIES_BYTES, _MAX_SERIES)
+            self._resize_series(block.size, answer)
         else:
-            self._resize(block.size, answer, _BLOCK_BYTES, _MAX_BLOCK)
+            self._resize(block.size, answer, _BLOCK_SECONDS, _BLOCK_BYTES, _MAX_BLOCK)
             for row, sample in enumerate(nested.rows(block.columns, block.size, own=True)):
                 marked = with_valid(sample, row not in faults) if self._policy.masks else sample
                 self._arrived.append((marked, faults.get(row, [])))
 
-    def _resize(self, count: int, answer: Answer, max_bytes: int, limit: int) -> None:
-        fullness = max(answer.seconds / _BLOCK_SECONDS, answer.size / max_bytes, 1 / 4)
+    def _resize_series(self, count: int, answer: Answer) -> None:
+        self._max_series = min(self._max_series + _RECOVERY, _MAX_SERIES)
+        self._resize(count, answer, _SERIES_SECONDS, _SERIES_BYTES, int(self._max_series))
+
+    def _resize(self, count: int, answer: Answer, seconds: float, size: int, limit: int) -> None:
+        """The next errands are to take about that time and that size."""
+        fullness = max(answer.seconds / seconds, answer.size / size, 1 / 4)
         self._block[0] = max(1, min(int(count / fullness), limit))
 
 
