@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 Words = NDArray[np.uint64]
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_SHIFTS = [np.array(bits, np.uint64) for bits in (30, 27, 31)]
+_FACTORS = [np.array(factor, np.uint64) for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
 
 
 def root_key(seed: int, purpose: str) -> Words:
@@ -25,6 +27,9 @@ def derive(key: Words, *values: Words | int) -> Words:
 
 def scramble(words: Words) -> Words:
     """SplitMix64's finaliser: a bijection in which each input bit moves every output bit."""
-    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> np.uint64(31))
+    words = words ^ (words >> _SHIFTS[0])  # A new array, which the rest may change in place.
+    words *= _FACTORS[0]
+    words ^= words >> _SHIFTS[1]
+    words *= _FACTORS[1]
+    words ^= words >> _SHIFTS[2]
+    return words
