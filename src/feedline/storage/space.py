@@ -14,7 +14,7 @@ import re
 import shutil
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from feedline.core.settings import cache_folder, cache_limit
@@ -138,8 +138,8 @@ class Ledger:
         for kind in KINDS:
             self._count(kind)
 
-    def make_room(self, size: int, purpose: str) -> bool:
-        """Evict until `size` more bytes of the kind `purpose` fit, and say whether they do."""
+    def make_room(self, size: int, purpose: str, victims: Sequence[str] = KINDS[1:]) -> bool:
+        """Evict `victims` until `size` more bytes of the kind `purpose` fit. Say if they do."""
         limit = self._space.limit
         if self._excess(size) <= 0 or size > limit:
             return size <= limit
@@ -149,7 +149,7 @@ class Ledger:
             self.recount()  # People remove files too.
         self._count("partial")
         self._count("records")
-        for kind in KINDS[1:]:
+        for kind in victims:
             # An index costs far more to make, byte for byte: nothing else takes all its room.
             kept = limit // 2 if kind == "indexes" != purpose else 0
             if self._excess(size) > 0 and self._totals[kind] > kept:
