@@ -1,14 +1,17 @@
 import contextlib
 import hashlib
 import os
+import sqlite3
 import stat
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from feedline.storage import cache, tables
 from feedline.storage.records import RecordStore
+from feedline.storage.space import Space
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -142,6 +145,49 @@ def test_a_store_with_a_share_keeps_its_newest_values_within_that(monkeypatch, c
         assert values[0] is None and values[-50:] == [key * 4000 for key in keys[-50:]]
         assert 0.15e6 * megabytes < cache.usage().total < 0.27e6 * megabytes
     assert not caplog.text
+
+
+def test_a_put_drops_few_values_and_none_if_it_could_never_fit(monkeypatch):
+    keys = [b"%d" % number for number in range(900)]
+    with contextlib.closing(RecordStore("key", share=0.25)) as store:
+        store.put([(key, bytes(3000)) for key in keys])
+    monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "1MB")
+    with contextlib.closing(RecordStore("key", share=0.25)) as store:
+        store.put([(b"more than the share", bytes(300_000))])
+        assert None not in store.get(keys)
+        store.put([(b"a", b"b")])
+        assert 0 < store.get(keys).count(None) < 99
+
+
+def test_a_store_with_a_share_displaces_only_copies(folder, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "12MB")
+    with opened() as named:
+        named.put([(b"a", bytes(1_000_000))])
+    for name in "abcdefgh":
+        tables.store(name, {"a": np.zeros(1_000_000, np.uint8)})
+    Space.current().prepare("copies")
+    (copy := Path(Space.current().path("copies", "a"))).write_bytes(bytes(2_000_000))
+    with Space.current().ledger() as ledger:
+        ledger.recount()
+    with contextlib.closing(RecordStore("seek tables", share=0.5)) as store:
+        for number in range(60):
+            store.put([(b"%d" % number, bytes(100_000))])
+        assert None not in store.get([b"0", b"4"]) and not copy.exists()
+    kinds = cache.usage().kinds
+    assert (kinds["records"].entries, kinds["indexes"].entries) == (2, 8)
+
+
+def test_opening_and_reading_never_wait_for_a_writer(folder, monkeypatch, caplog):
+    """Seek tables are read while a sample's timeout runs."""
+    monkeypatch.setattr("feedline.storage.records.BUSY_SECONDS", 0.05)
+    with opened() as store:
+        store.put([(b"a", b"sound"), (b"b", b"damaged")])
+    (path,) = folder.glob("records/*/*.sqlite")
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as frozen:
+        frozen.execute("UPDATE records SET checksum = 0 WHERE size = 7")
+        frozen.execute("BEGIN IMMEDIATE")
+        with opened() as store:
+            assert store.get([b"b", b"a"]) == [None, b"sound"] and not caplog.text
 
 
 @pytest.mark.parametrize("pattern", ["records/*", "records/*/*.sqlite"])

@@ -13,8 +13,11 @@ class Heap:
 
     def append(self, value: bytes) -> int:
         """Where the value starts. The caller must keep other writers out meanwhile."""
-        with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            start = file.seek(-file.seek(0, os.SEEK_END) % _ALIGNMENT, os.SEEK_END)
+        # Writers from before and after the cache was deleted share no lock. By appending, they
+        # can at worst be wrong about the start, and never change what a reader has checked.
+        with open(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as file:
+            start = file.tell()
+            start += file.write(bytes(-start % _ALIGNMENT))
             file.write(value)
         return start
 

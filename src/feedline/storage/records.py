@@ -20,13 +20,14 @@ import xxhash
 from feedline.core.settings import size_text
 from feedline.storage import locks
 from feedline.storage.heap import Heap
-from feedline.storage.space import HOLDERS, TEMPORARY, Space
+from feedline.storage.space import HOLDERS, KINDS, TEMPORARY, Space
 
 BUSY_SECONDS = 10.0
 LARGE_BYTES = 32 * 1024  # From here on, a value is mapped and not copied.
 
 _PAGE_BYTES = 16 * 1024
 _ROW_BYTES = 32  # What SQLite adds to a key and a value, about.
+_DROP_ROUNDS = 6  # For each put, so that a store far over its share shrinks without a stall.
 
 log = logging.getLogger("feedline")
 
@@ -39,6 +40,7 @@ class RecordStore:
     """A temporary store lasts while some process has it open, and others until they are evicted.
 
     One with a `share` of the cache stays within that, and drops its oldest values for new ones.
+    Those are cheap to make again, so only copies are evicted for them. Reading waits for no writer.
     Faults cost one warning and are never raised: whatever is absent can be computed again.
     """
 
@@ -87,35 +89,35 @@ class RecordStore:
             self._close()
 
     def _value(self, key: bytes) -> bytes | memoryview | None:
-        execute = self._connection().execute
-        found = execute("SELECT checksum, value, size FROM records WHERE key = ?", (key,))
-        for checksum, value, size in found.fetchall():
+        query = "SELECT checksum, value, size FROM records WHERE key = ?"
+        for checksum, value, size in self._connection().execute(query, (key,)).fetchall():
             if isinstance(value, int) and isinstance(size, int):
                 value = self._heap.view(value, size)
             if isinstance(value, bytes | memoryview) and checksum == _checksum(key, value):
                 return value
-            execute("DELETE FROM records WHERE key = ?", (key,))  # So that it can be stored anew.
         return None
 
     def _insert(self, key: bytes, value: bytes, checksum: bytes) -> None:
-        execute = self._connection().execute
-        if not execute("SELECT 1 FROM records WHERE key = ?", (key,)).fetchall():
+        if self._value(key) is None:  # Absent or damaged.
             # The heap cannot give room back, which a store with a share must.
             is_mapped = len(value) >= LARGE_BYTES and self._share is None
             stored = self._heap.append(value) if is_mapped else value
-            execute("INSERT INTO records VALUES (?, ?, ?, ?)", (key, checksum, stored, len(value)))
+            row = key, checksum, stored, len(value)
+            self._connection().execute("REPLACE INTO records VALUES (?, ?, ?, ?)", row)
 
     def _make_way(self, size: int, count: int) -> bool:
-        """Drop the oldest values, `count` at a time, until `size` more bytes fit the share."""
+        """Drop the oldest values, `count` and then ever more, to fit `size` bytes in the share."""
+        if self._share is None:
+            return True
+        pages = (self._share * self._space.limit - size) // _PAGE_BYTES
         execute = self._connection().execute
         used = "SELECT page_count - freelist_count FROM pragma_page_count, pragma_freelist_count"
         oldest = "DELETE FROM records WHERE rowid < (SELECT min(rowid) FROM records) + ?"
-        while self._share is not None:
-            if execute(used).fetchone()[0] * _PAGE_BYTES + size <= self._share * self._space.limit:
-                break
-            if not execute(oldest, (count,)).rowcount:
-                return False
-        return True
+        for round_ in range(_DROP_ROUNDS if pages > 0 else 0):
+            if execute(used).fetchone()[0] <= pages:
+                return True
+            execute(oldest, (count << round_,))
+        return False
 
     def _close(self) -> None:
         self._readable = self._writable = False
@@ -132,8 +134,9 @@ class RecordStore:
         pending = 0  # What the log holds has yet to be copied to the file.
         with contextlib.suppress(FileNotFoundError):
             pending = os.path.getsize(f"{self._folder}/records.sqlite-wal")
+        victims = KINDS[1:] if self._share is None else ("copies",)
         with self._space.ledger() as ledger:
-            if ledger.make_room(size + pending, "records"):
+            if ledger.make_room(size + pending, "records", victims):
                 ledger.add("records", size)
                 return True
         self._writable = False
@@ -203,11 +206,15 @@ def _connect(folder: str) -> sqlite3.Connection:
         )
         try:
             database.executescript(
-                f"""PRAGMA page_size = {_PAGE_BYTES}; PRAGMA auto_vacuum = FULL;
-                PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 64;
-                PRAGMA journal_size_limit = {64 * _PAGE_BYTES};
-                CREATE TABLE IF NOT EXISTS records (key BLOB PRIMARY KEY, checksum, value, size)"""
+                f"""PRAGMA page_size = {_PAGE_BYTES}; PRAGMA synchronous = OFF;
+                PRAGMA wal_autocheckpoint = 64; PRAGMA journal_size_limit = {64 * _PAGE_BYTES}"""
             )
+            # These last in the file, and setting them again would wait for any writer.
+            if not database.execute("SELECT 1 FROM sqlite_master").fetchall():
+                database.executescript(
+                    """PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL; CREATE TABLE
+                    IF NOT EXISTS records (key BLOB PRIMARY KEY, checksum, value, size)"""
+                )
         except sqlite3.Error as error:
             database.close()
             # SQLite does not wait when two processes both turn the log on.
