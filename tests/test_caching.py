@@ -1,6 +1,7 @@
 """The stage `cache`."""
 
 import random
+import types
 
 import numpy as np
 import pytest
@@ -146,3 +147,30 @@ def test_large_cached_arrays_are_cropped_in_place_and_never_changed(monkeypatch)
     assert epochs(stored.cache().decode_image("image", crop).map(scribble)) == expected
     assert writable == [True] * 6 + [False] * 12  # The second kind lie in the cache's own map.
     assert epochs(stored.cache().map(scribble)) == epochs(stored.map(scribble))
+
+
+class Histogram:
+    """Its own code changes an array while it is unpickled."""
+
+    def __init__(self):
+        self.counts = np.ones(9000)
+
+    def __setstate__(self, state):
+        state["counts"] /= state["counts"].max()
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("make", [Histogram, lambda: types.MappingProxyType({"a": 1})])
+@pytest.mark.parametrize("field", ["image", 0])
+def test_what_lies_beside_cached_pixels_is_only_unpickled(make, field):
+    def sample(number):
+        pixels = np.full((120, 131, 3), number, np.uint8)
+        values = pixels, pixels, make()
+        return values if field == 0 else dict(zip(["image", 1, 2], values, strict=True))
+
+    def look(sample):
+        return int(sample[field].max()), sample[1].flags.writeable
+
+    data = fl.source([5, 6]).map(sample).cache().decode_image(field, fl.image.CenterCrop(8))
+    with fl.Loader(data.map(look), workers=0) as loader:
+        assert [*loader, *loader] == [(5, True), (6, True)] * 2

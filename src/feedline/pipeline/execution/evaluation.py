@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from feedline.core.nested import Columns
 from feedline.order.keys import Words, derive, root_key
 from feedline.order.slices import split_bounds
 from feedline.pipeline.batching import Keyed
-from feedline.pipeline.execution.memory import Memory, recall, remember
+from feedline.pipeline.execution.memory import Label, Memory, recall, remember
 from feedline.pipeline.packing import Piece, packable, packed_row
 from feedline.pipeline.pipeline import Packed, Pipeline
 from feedline.pipeline.reorder import stage_keys
@@ -251,7 +251,9 @@ class Evaluation:
         store = self.memory.store(stage, key)
         keys = {row: self._cache_key(row) for row in rows.tolist()}
         start = perf_counter()
-        families = recall(store, list(keys.values()), functools.partial(_only_read, then))
+        # Images that are about to be replaced need not be copied first.
+        only_read = then.field if isinstance(then, DecodeImage) else None
+        families = recall(store, list(keys.values()), only_read)
         found = dict(zip(keys, families, strict=True))
         timing.record("storage", "cache()", start)
         if missing := [row for row, family in found.items() if family is None]:
@@ -261,7 +263,8 @@ class Evaluation:
                 row, *lineage = _identity(made, place)
                 found[row].append((lineage, nested.detached(sample)))
             sound = sorted(set(missing) - {bad.identity[0] for bad in self.faults or ()})
-            stored = remember(store, [keys[row] for row in sound], [found[row] for row in sound])
+            families = [found[row] for row in sound]
+            stored = remember(store, [keys[row] for row in sound], families, _fields)
             found |= zip(sound, stored, strict=True)
         members = [member for family in found.values() for member in family]
         return Samples(
@@ -323,12 +326,13 @@ def _as_measured(field: str, names: Sequence[Any], document: Any, length: int) -
     return fields
 
 
-def _only_read(stage: Transform | None, family: list[tuple[Any, Any]]) -> list[Any]:
-    """The images that `decode_image` is about to replace, which need not be copied first."""
-    with contextlib.suppress(SampleError):  # The stage itself will report that.
-        if isinstance(stage, DecodeImage):
-            return [nested.field_of(sample, stage.field) for _, sample in family]
-    return []
+def _fields(family: list[tuple[Any, Any]]) -> Iterator[tuple[Label, Any]]:
+    """The fields that `decode_image` could take, where `detached` has made each array its own."""
+    for _, sample in family:
+        if type(sample) is dict:
+            yield from (item for item in sample.items() if type(item[0]) in (str, int))
+        elif isinstance(sample, tuple):
+            yield from enumerate(sample)
 
 
 def _identity(samples: Samples, place: int) -> tuple[int, ...]:
