@@ -1,22 +1,47 @@
 /* Runs the kernel without Python, under sanitizers or an emulator.
  *
- * Reads jobs from standard input: fifteen int64 (the two axes, channels, filter, flip), then the
- * source. Writes each target. Buffers have their exact size, so any overrun is seen.
+ * Its argument is "splice", or a path of the resampler. It reads jobs from standard input, and writes
+ * their results. Buffers have their exact size, so any overrun is seen.
  */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "resample.h"
+#include "seek.h"
+#include "splice.h"
 
-int main(int argc, char **argv)
+static void hand_over(Bytes bytes)
 {
-    const Path *path = usable_paths();
-    while (argc == 2 && path->name && strcmp(path->name, argv[1]) != 0)
-        path++;
-    if (argc != 2 || !path->name)
-        return 2;
+    if (bytes.start)
+        fwrite(bytes.start, 1, bytes.size, stdout);
+    free(bytes.start);
+}
 
+/* A job is six int64 (a box, two sizes), a file and a table. It gives a new table, and a splice. */
+static int splice_all(void)
+{
+    int64_t n[6];
+    while (fread(n, sizeof n, 1, stdin) == 1) {
+        size_t size = n[4], table_size = n[5];
+        uint8_t *file = malloc(size), *table = malloc(table_size);
+        if (fread(file, 1, size, stdin) != size || fread(table, 1, table_size, stdin) != table_size)
+            return 1;
+        Baseline *jpeg = baseline_open(file, size);
+        if (jpeg) {
+            hand_over(seek_table_make(jpeg));
+            hand_over(splice_box(jpeg, table, table_size, (Box){n[0], n[1], n[2], n[3]}));
+        }
+        baseline_close(jpeg);
+        free(file);
+        free(table);
+    }
+    return 0;
+}
+
+/* A job is fifteen int64 (the two axes, channels, filter, flip) and the source. */
+static int resample_all(const Path *path)
+{
     int64_t n[15];
     while (fread(n, sizeof n, 1, stdin) == 1) {
         Job job = {.y = {n[0], n[1], n[2], n[3], n[4], n[5]},
@@ -37,4 +62,14 @@ int main(int argc, char **argv)
         free(job.target);
     }
     return 0;
+}
+
+int main(int argc, char **argv)
+{
+    if (argc == 2 && strcmp(argv[1], "splice") == 0)
+        return splice_all();
+    for (const Path *path = usable_paths(); argc == 2 && path->name; path++)
+        if (strcmp(path->name, argv[1]) == 0)
+            return resample_all(path);
+    return 2;
 }

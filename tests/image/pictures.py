@@ -1,12 +1,15 @@
 """Small helpers that the image tests share."""
 
 import io
+import itertools
 
 import numpy as np
+import simplejpeg
 from PIL import Image
 
 from feedline.image.render import Options, render
 
+JPEG_SIZES = [(1, 1), (8, 8), (3, 70), (70, 3), (17, 35), (36, 20), (75, 53), (64, 96), (131, 197)]
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
 
@@ -32,3 +35,29 @@ def difference(ours, theirs):
     theirs = np.atleast_3d(theirs)
     assert ours.shape == theirs.shape
     return np.abs(ours.astype(np.int16) - theirs)
+
+
+def picture(size, seed):
+    """Noise beside flat ground and a gentle slope, whose blocks need few codes or none."""
+    pixels = noise(*size, 3, seed=seed)
+    pixels[size[0] // 3 : size[0] // 2] = 255 * (seed % 2)
+    pixels[size[0] // 2 :, : size[1] // 2] = np.arange(size[1] // 2)[:, None]
+    return pixels
+
+
+def jpegs_of_every_kind():
+    for seed, size in enumerate(JPEG_SIZES):
+        pixels, quality = picture(size, seed), (100, 30, 90)[seed % 3]
+        for name in ("444", "422", "420", "440", "411", "Gray"):
+            yield simplejpeg.encode_jpeg(pixels, quality, colorsubsampling=name)
+        for subsampling, optimize, restarts in itertools.product(range(4), (0, 1), (0, 1, 3, 7)):
+            options = {"quality": quality, "optimize": optimize, "restart_marker_blocks": restarts}
+            if subsampling == 3:
+                yield encode(pixels[..., 0], "JPEG", **options)
+            else:
+                yield encode(pixels, "JPEG", subsampling=subsampling, **options)
+        yield encode(pixels, "JPEG", restart_marker_rows=1)
+        yield encode(pixels, "JPEG", keep_rgb=True, optimize=True)
+    square = encode(noise(64, 64, 3), "JPEG")
+    frame = square.index(b"\xff\xc0")
+    yield square[: frame + 11] + b"\x14" + square[frame + 12 :]  # 4:4:1

@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 
 from feedline.image import _kernel
-from image.pictures import FILTERS, difference, noise
+from feedline.image.jpeg import open_jpeg
+from image.pictures import FILTERS, difference, jpegs_of_every_kind, noise
 
 HERE = Path(__file__).parent
 KERNEL = HERE.parents[1] / "src" / "feedline" / "image" / "kernel"
@@ -58,16 +59,42 @@ def jobs():
     return made
 
 
-def check_driver(command, jobs):
+@pytest.fixture(scope="module")
+def splices():
+    """Jobs, and what the module makes of them. Some files and some tables are damaged."""
+    rng, given, expected, spliced = random.Random(0), [], [], 0
+
+    def damaged(data):
+        place = rng.randrange(len(data))
+        return data[:place] + rng.randbytes(1) + data[place + 1 :]
+
+    for sound in jpegs_of_every_kind():
+        (height, width), right = open_jpeg(sound).size, _kernel.seek_table(sound)
+        top, left = rng.randrange(0, height, 32), rng.randrange(0, width, 32)
+        box = top, left, rng.randint(1, height - top), rng.randint(1, width - left)
+        cut = sound[: rng.randrange(len(sound))] + b"\xff\xd9"
+        jobs = [(sound, right), (damaged(sound), right), (cut, right), (sound, damaged(right))]
+        for data, table in jobs:
+            given += np.array([*box, len(data), len(table)], np.int64).tobytes(), data, table
+            expected += _kernel.seek_table(data) or b"", _kernel.splice(data, table, box) or b""
+            spliced += bool(expected[-1])
+    assert spliced > 800
+    return b"".join(given), b"".join(expected)
+
+
+def check_driver(command, given, expected):
+    result = subprocess.run(command, input=given, capture_output=True)
+    assert (result.returncode, result.stderr.decode()) == (0, "")
+    assert np.array_equal(np.frombuffer(result.stdout, np.uint8), np.frombuffer(expected, np.uint8))
+
+
+def check_resampler(command, jobs):
     given = b"".join(
         np.array([*y, *x, source.shape[2], 1 + (name == "bicubic"), flip], np.int64).tobytes()
         + source.tobytes()
         for source, y, x, name, flip in jobs
     )
-    result = subprocess.run(command, input=given, capture_output=True)
-    assert (result.returncode, result.stderr.decode()) == (0, "")
-    expected = b"".join(resample(*job, "portable").tobytes() for job in jobs)
-    assert np.array_equal(np.frombuffer(result.stdout, np.uint8), np.frombuffer(expected, np.uint8))
+    check_driver(command, given, b"".join(resample(*job, "portable").tobytes() for job in jobs))
 
 
 def build_driver(compiler, folder, *flags):
@@ -85,18 +112,20 @@ def test_vector_paths_give_the_portable_bytes(jobs):
         assert np.array_equal(resample(*job, path), resample(*job, portable)), job[1:]
 
 
-def test_neon_gives_the_portable_bytes(jobs, program, tmp_path):
+def test_arm_gives_the_same_bytes(jobs, splices, program, tmp_path):
     flags = ["-O3", "-static", "-ffp-contract=fast"]
     driver = build_driver(program("aarch64-linux-gnu-gcc"), tmp_path, *flags)
     for path in ("neon", "portable"):
-        check_driver([program("qemu-aarch64"), driver, path], jobs)
+        check_resampler([program("qemu-aarch64"), driver, path], jobs)
+    check_driver([program("qemu-aarch64"), driver, "splice"], *splices)
 
 
-def test_sanitizers_find_nothing(jobs, program, tmp_path):
+def test_sanitizers_find_nothing(jobs, splices, program, tmp_path):
     flags = ["-O1", "-g", "-fsanitize=address,undefined,float-cast-overflow"]
     driver = build_driver(program("gcc"), tmp_path, *flags, "-fno-sanitize-recover=all")
     for path in _kernel.paths():
-        check_driver([driver, path], jobs)
+        check_resampler([driver, path], jobs)
+    check_driver([driver, "splice"], *splices)
 
 
 def test_the_module_compiles_without_warnings_on_the_stable_abi(program):

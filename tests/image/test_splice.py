@@ -1,6 +1,5 @@
 """A crop comes from a splice of the file's blocks, and must equal that part of the full decode."""
 
-import itertools
 import random
 
 import numpy as np
@@ -12,35 +11,7 @@ from feedline.core.errors import SampleError
 from feedline.image import RandomResizedCrop, _kernel
 from feedline.image.geometry import Box
 from feedline.image.jpeg import Jpeg, open_jpeg
-from image.pictures import encode, noise
-
-SIZES = [(1, 1), (8, 8), (3, 70), (70, 3), (17, 35), (36, 20), (75, 53), (64, 96), (131, 197)]
-
-
-def picture(size, seed):
-    """Noise beside flat ground and a gentle slope, whose blocks need few codes or none."""
-    pixels = noise(*size, 3, seed=seed)
-    pixels[size[0] // 3 : size[0] // 2] = 255 * (seed % 2)
-    pixels[size[0] // 2 :, : size[1] // 2] = np.arange(size[1] // 2)[:, None]
-    return pixels
-
-
-def generated():
-    for seed, size in enumerate(SIZES):
-        pixels, quality = picture(size, seed), (100, 30, 90)[seed % 3]
-        for name in ("444", "422", "420", "440", "411", "Gray"):
-            yield simplejpeg.encode_jpeg(pixels, quality, colorsubsampling=name)
-        for subsampling, optimize, restarts in itertools.product(range(4), (0, 1), (0, 1, 3, 7)):
-            options = {"quality": quality, "optimize": optimize, "restart_marker_blocks": restarts}
-            if subsampling == 3:
-                yield encode(pixels[..., 0], "JPEG", **options)
-            else:
-                yield encode(pixels, "JPEG", subsampling=subsampling, **options)
-        yield encode(pixels, "JPEG", restart_marker_rows=1)
-        yield encode(pixels, "JPEG", keep_rgb=True, optimize=True)
-    square = encode(noise(64, 64, 3), "JPEG")
-    frame = square.index(b"\xff\xc0")
-    yield square[: frame + 11] + b"\x14" + square[frame + 12 :]  # 4:4:1
+from image.pictures import encode, jpegs_of_every_kind, noise, picture
 
 
 def any_box(size, rng):
@@ -79,7 +50,7 @@ def test_crops_of_photographs_equal_the_full_decode(photographs, only_splices):
 
 
 def test_crops_of_every_kind_of_file_equal_the_full_decode(only_splices):
-    for number, data in enumerate(generated()):
+    for number, data in enumerate(jpegs_of_every_kind()):
         source, rng = open_jpeg(data), random.Random(number)
         for pitch in {source.pitch(most) for most in (1, 2, 4, 8)}:
             full = shrunk(data, pitch)
@@ -134,6 +105,15 @@ def test_damage_gives_the_same_verdict_and_pixels_with_any_crop(options):
         refused += isinstance(whole, str)
         spliced += _kernel.seek_table(damaged) is not None
     assert refused > 100 and spliced > 100
+
+
+@pytest.mark.parametrize(("size", "place"), [((65500, 8), 5), ((8, 65500), 7)])
+def test_a_side_too_long_for_libjpeg_is_refused_with_any_crop(size, place):
+    data = encode(np.zeros(size, np.uint8), "JPEG")
+    assert _kernel.seek_table(data)
+    place += data.index(b"\xff\xc0")
+    with pytest.raises(SampleError):
+        open_jpeg(data[:place] + (65501).to_bytes(2) + data[place + 2 :]).read(Box(0, 0, 8, 8))
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ static bool read_frame(Baseline *jpeg, Header *header, const uint8_t *body, size
     jpeg->width = two_bytes(body + 3);
     jpeg->channels = body[5];
     header->channels = body + 6;
-    return jpeg->height && jpeg->width;
+    return jpeg->height && jpeg->width && jpeg->height <= MAX_LENGTH && jpeg->width <= MAX_LENGTH;
 }
 
 static bool read_tables(Header *header, const uint8_t *body, size_t size)

@@ -11,6 +11,7 @@ enum {
     MAX_CHANNELS = 3,
     MAX_BLOCKS = 10,     /* In a unit. */
     MAX_CODED = 1 << 25, /* Bytes in the scan. A seek point has room for no more. */
+    MAX_LENGTH = 65500,  /* Of a side. libjpeg refuses a longer one, but would take its parts. */
     TABLES = 4,          /* Of each kind. */
 };
 
