@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
-.PHONY: fuzz demo test servers lint bench bench-draft bench-service bench-storage bench-tools soak
+.PHONY: demo test test-install servers lint fuzz soak
+.PHONY: bench bench-draft bench-service bench-storage bench-tools
 
 demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
 
 test: lint servers
 	$(BIN)/pytest
+
+test-install:
+	PYTHON=$(PYTHON) tests/install.sh
 
 # SeaweedFS stands in for S3. Tests that need a server which is absent are skipped, except in CI.
 servers:
