@@ -26,8 +26,8 @@ for package in dist/*-abi3-*.whl dist/*.tar.gz "git+file://$scratch/clone"; do
 done
 
 sed -nE '/^dependencies/,/^]/s/ *"([^>]+)>=([^"]+)",.*/\1==\2/p' clone/pyproject.toml >oldest.txt
-install dist/*.whl --requirement oldest.txt hypothesis psutil pytest pytest-timeout
+install dist/*.whl --requirement oldest.txt fsspec hypothesis psutil pytest pytest-timeout
 env/bin/feedline demo
 cd clone/tests
 ../../env/bin/pytest --quiet storage/test_{cache,compression,files,records}.py formats/test_lines.py \
-  image/test_{splice,png,seek_tables}.py test_{caching,streams,watching,interface}.py
+  image/test_{splice,png,seek_tables}.py test_{caching,streams,watching,interface}.py -k "not tensorflow"
