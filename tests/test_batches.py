@@ -107,6 +107,25 @@ def test_to_torch_gives_tensors_and_takes_them():
         run(data.map(lambda row: {"x": row[0].bfloat16()}).batch(3))
 
 
+def test_tensors_are_stacked_as_their_arrays_would_be():
+    import torch
+
+    plain = torch.arange(24.0).reshape(2, 3, 4)
+    for tensors in (
+        [plain.permute(2, 0, 1), -plain.permute(2, 0, 1)],
+        [plain, plain.clone().requires_grad_()],
+        [plain, plain.long()],
+        [plain.cfloat() * 1j, (plain.cfloat() * 1j).conj()],
+        [plain[0, 0, 0].bool(), plain[0, 0, 1].bool()],
+        [plain[:0], plain[:0]],
+    ):
+        (batch,) = run(fl.source([0, 1]).map(tensors.__getitem__).batch(2))
+        assert frozen(batch) == frozen(np.stack([tensor.numpy(force=True) for tensor in tensors]))
+    for other, message in [(plain[:1], "has shape"), (plain.to("meta"), "a tensor on meta")]:
+        with pytest.raises(fl.FeedlineError, match=f"sample 1: .*{message}"):
+            run(fl.source([plain, other]).batch(2))
+
+
 def test_kept_batches_never_change_and_outlive_the_loader(anywhere):
     with fl.Loader(numbers(300).map(large).batch(1), to="torch", **anywhere) as loader:
         before = psutil.Process().num_fds()

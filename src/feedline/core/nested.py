@@ -209,6 +209,8 @@ def transpose(samples: list[Any], path: str) -> Columns:
     first = samples[0]
     if _are_alike_dicts(samples):  # Nearly always, and quick to tell.
         return {name: [sample[name] for sample in samples] for name in first}
+    if set(map(type, samples)) == {tuple} and len(set(map(len, samples))) == 1:
+        return tuple(map(list, zip(*samples, strict=True)))
     if not isinstance(first, Mapping | tuple) or any(sample is None for sample in samples):
         return samples
     expected = _structure(first)
@@ -271,8 +273,10 @@ def _stack_values(values: list[Any], allocate: Allocate, path: str) -> Any:
 
 
 def _stack_alike(values: list[Any], allocate: Allocate) -> Array | None:
-    """NumPy's own values, if they all have one shape and one type, with no Python for each."""
+    """Arrays or tensors, if they all have one shape and one type, with no Python for each."""
     kind, first = type(values[0]), values[0]
+    if kind is getattr(sys.modules.get("torch"), "Tensor", None):
+        return _stack_tensors(values, allocate)
     if not (kind is np.ndarray or issubclass(kind, np.generic)):
         return None
     if first.dtype.kind not in NUMERIC_KINDS or len(set(map(_form, values))) > 1:
@@ -282,6 +286,19 @@ def _stack_alike(values: list[Any], allocate: Allocate) -> Array | None:
         np.concatenate(values, out=batch.reshape(len(values) * len(first), *first.shape[1:]))
     else:
         batch[:] = values
+    return batch
+
+
+def _stack_tensors(tensors: list[Any], allocate: Allocate) -> Array | None:
+    if len({tensor.dtype for tensor in tensors}) > 1:
+        return None
+    torch = sys.modules["torch"]
+    try:
+        first = tensors[0].numpy()
+        batch = allocate((len(tensors), *first.shape), first.dtype)
+        torch.stack(tensors, out=torch.from_numpy(batch))
+    except (TypeError, RuntimeError):  # The slow way takes more kinds, and explains the rest.
+        return None
     return batch
 
 

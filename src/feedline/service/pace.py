@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from feedline.pipeline.request import Answer
 
 WINDOW_PER_WORKER = 3  # In bundles.
-BUNDLE_SECONDS = 0.008
+BUNDLE_SECONDS = 0.02
 BUNDLE_BYTES = 2 << 20
 MAX_BUNDLE = 64
 
