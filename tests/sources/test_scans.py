@@ -88,7 +88,8 @@ def test_compressed_files_that_do_not_fit_give_the_same_data(tmp_path, monkeypat
     monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / "small"))
     monkeypatch.setenv("FEEDLINE_CACHE_SIZE", str(size))
     paths = text_files(tmp_path, [50] * 4, width=1000, packed=True)
-    with fl.Loader(fl.text_lines(paths).shuffle().batch(20), workers=0) as loader:
+    # With a `map` each batch is read alone, so there are enough blocks to evict copies twice.
+    with fl.Loader(fl.text_lines(paths).shuffle().map(dict).batch(20), workers=0) as loader:
         for batch, wanted in zip(loader, expected, strict=True):
             assert batch == wanted
             assert cache_bytes() <= size + 100
