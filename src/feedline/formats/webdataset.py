@@ -134,8 +134,8 @@ class Shards(Format):
         within = all_places[_starts(widths)[layout_of].repeat(sizes) + _counting(sizes)]
         chunks = _checked_chunks(picks.spread(firsts, sizes, within), reader)
         keys, starts = _at(_keys(picks), rows), _starts(sizes)[rows]
-        owners = np.arange(len(picks.paths)).repeat(picks.counts)[rows]
-        urls = _at(list(map(self._url, picks.paths)), owners)
+        shards = np.array(list(map(self._url, picks.paths)), object)
+        urls = shards.repeat(picks.counts)[rows].tolist()
         if len(layouts) == 1:
             data = {field: _at(chunks, starts + n) for n, field in enumerate(used[0])}
             return _Alike(keys, urls, layouts[0], data)
@@ -257,9 +257,11 @@ def _layouts(picks: Picks, firsts: Array, counts: Array) -> tuple[list[Layout], 
 
 
 def _checked_chunks(members: Picks, reader: Reader) -> list[bytes]:
+    from isal.isal_zlib import crc32  # The same values as zlib's, sooner. No trainer needs it.
+
     offsets = members.column("offsets")
     chunks = reader.each(Ranges(members.counts, offsets, members.column("sizes")))
-    checks = np.fromiter(map(zlib.crc32, map(_first_block, chunks)), np.int64, len(chunks))
+    checks = np.fromiter(map(crc32, map(_first_block, chunks)), np.int64, len(chunks))
     members.refuse(checks != members.column("checks"), offsets)
     return chunks
 

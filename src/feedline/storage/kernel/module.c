@@ -68,7 +68,8 @@ static PyObject *mapped(const File *file)
     PyThreadState *thread = PyEval_SaveThread();
     *mapping = (Mapping){map_file(file), file->size};
     PyEval_RestoreThread(thread);
-    PyObject *result = mapping->bytes ? PyCapsule_New(mapping, MAPPING, release) : Py_NewRef(Py_None);
+    PyObject *result =
+        mapping->bytes ? PyCapsule_New(mapping, MAPPING, release) : Py_NewRef(Py_None);
     if (!result || result == Py_None)
         unmap(mapping);
     return result;

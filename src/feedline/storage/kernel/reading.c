@@ -99,8 +99,9 @@ static bool is_scattered(const Range *range, const Range *end)
 static bool copy_mapped(const File *file)
 {
     struct stat status;
-    return file->mapping && (file->end - file->first == 1 || is_scattered(file->first, file->end)) &&
-           copy_guarded(file->mapping, file->first, file->end) && stat(file->name, &status) == 0 &&
+    if (!file->mapping || (file->end - file->first != 1 && !is_scattered(file->first, file->end)))
+        return false;
+    return copy_guarded(file->mapping, file->first, file->end) && stat(file->name, &status) == 0 &&
            is_version(&status, file);
 }
 
