@@ -320,7 +320,7 @@ for number, data in enumerate({sources}):
         loader.load_state_dict(json.loads(state))
         print(length, frozen(taken + list(loader)))
 """
-    settings = {"PYTHONPATH": os.path.dirname(__file__), "FEEDLINE_CACHE": str(tmp_path / "cache")}
+    settings = {"PYTHONPATH": os.pathsep.join(sys.path), "FEEDLINE_CACHE": str(tmp_path / "cache")}
     trainer = start("-c", script, prefix=seeing(tmp_path / "empty", at=data), env=settings)
     output = trainer.communicate()[0].splitlines()
     expected = zip((8, None, 10), eval(sources, {"fl": fl}), strict=True)
