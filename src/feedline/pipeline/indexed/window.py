@@ -26,11 +26,11 @@ _MAX_BLOCK = 1024
 
 # Batches of small records are read in series, which spreads what each request and each file costs.
 _SERIES_SECONDS = 0.2  # For slow disks. Bytes are the usual limit, on a busy machine too.
-_SERIES_BYTES = 2 << 20
+_SERIES_BYTES = 4 << 20
 _MAX_SERIES = 64
 _SERIES_PER_WORKER = 3
 _RECOVERY = 1 / 8  # Steps by which each answer raises the limit, once a failure has lowered it.
-_OVERRUN = 8  # A series is given up if its records are this many times as large as is meant.
+_OVERRUN = 4  # A series is given up if its records are this many times as large as is meant.
 
 # The rows of `Errand.spots`: a position and its pass; the position that is asked for, which is
 # another if a stand-in is needed; and that one's record, with the record's own pass.
