@@ -5,6 +5,8 @@
 #include "lines.h"
 #include "slices.h"
 
+enum { AHEAD = 8, CACHE_LINE = 64, PREFETCHED = 512 };
+
 typedef struct {
     Py_buffer data;
     const char *starts, *stops;
@@ -44,6 +46,14 @@ static Span slice_at(const Slices *slices, Py_ssize_t n)
     return (Span){data + number_at(slices->starts, n), data + number_at(slices->stops, n)};
 }
 
+/* Shuffled slices lie all over their buffer, where the processor cannot foresee them. */
+static void prefetch(Span span)
+{
+    for (size_t at = 0; at < span_size(span) && at < PREFETCHED; at += CACHE_LINE)
+        __builtin_prefetch(span.at + at);
+    __builtin_prefetch(span.end);
+}
+
 static PyObject *each_slice(PyObject *args, PyObject *(*convert)(Span))
 {
     Slices slices;
@@ -51,6 +61,8 @@ static PyObject *each_slice(PyObject *args, PyObject *(*convert)(Span))
         return NULL;
     PyObject *list = PyList_New(slices.count);
     for (Py_ssize_t n = 0; list && n < slices.count; n++) {
+        if (n + AHEAD < slices.count)
+            prefetch(slice_at(&slices, n + AHEAD));
         PyObject *item = convert(slice_at(&slices, n));
         if (!item || PyList_SetItem(list, n, item) < 0)
             Py_CLEAR(list);
