@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import io
 import os
 import resource
 
@@ -279,3 +280,35 @@ def test_a_picture_whose_file_is_closed_is_named(tmp_path):
 def test_large_integers_in_lists_are_never_rounded():
     (batch,) = run(fl.source([{"x": [[2**63 + 1, -5]]}]).batch(1))
     assert batch["x"] == [[[2**63 + 1, -5]]]
+
+
+def test_a_lone_picture_that_fails_to_load_is_replaced_anywhere(anywhere):
+    pixels = np.random.default_rng(0).integers(0, 256, (32, 32), np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    whole = file.getvalue()
+
+    class Pictures:
+        def __len__(self):
+            return 24
+
+        def __getitem__(self, index):
+            # Pillow reads only the header here.
+            return Image.open(io.BytesIO(whole[:200] if index == 0 else whole)), index
+
+    samples = run(fl.source(Pictures()), on_error="replace", **anywhere)
+    assert [index == n for n, (_, index) in enumerate(samples)] == [False] + [True] * 23
+    assert all(np.array_equal(picture, pixels) for picture, _ in samples)
+
+
+def test_samples_in_a_reused_bytearray_are_each_their_own():
+    class Records:
+        buffer = bytearray(1)
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            self.buffer[0] = index
+            return self.buffer
+
+    assert run(fl.source(Records()).batch(4)) == [[b"\0", b"\1", b"\2", b"\3"]]

@@ -157,28 +157,31 @@ def each_plain(values: list[Any], allocate: Allocate | None, path: str = "") -> 
     return each_row(lambda value: plain(value, allocate, path), values)
 
 
-def detached(sample: Any) -> Any:
+def detached(sample: Any, lends: bool = False) -> Any:
     """Copy a sample's containers, arrays, tensors and pictures, keeping their types.
 
     A function that changes its sample in place would otherwise change the data that the sample
-    came from, and later epochs would depend on which worker had read what.
+    came from, and later epochs would depend on which worker had read what. If it `lends`, arrays
+    and tensors are left as they are. Pictures never are, since the copy is what reads their file.
     """
     if type(sample) in _SIMPLE:
         return sample
     if isinstance(sample, tuple):
-        return like_tuple(sample, [detached(item) for item in sample])
+        return like_tuple(sample, [detached(item, lends) for item in sample])
     if _is_instance(sample, "torch", "Tensor"):
-        return sample.clone()
-    if isinstance(sample, np.ndarray) or _is_instance(sample, "PIL.Image", "Image"):
+        return sample if lends else sample.clone()
+    if isinstance(sample, np.ndarray):
+        return sample if lends else sample.copy()
+    if isinstance(sample, bytearray) or _is_instance(sample, "PIL.Image", "Image"):
         return sample.copy()
     if isinstance(sample, dict | UserDict):
         result = copy.copy(sample)
         for name, value in sample.items():
-            result[name] = detached(value)
+            result[name] = detached(value, lends)
         return result
     if type(sample) is list:
         is_flat = set(map(type, sample)) <= {str, bytes, int, float}
-        return sample.copy() if is_flat else [detached(item) for item in sample]
+        return sample.copy() if is_flat else [detached(item, lends) for item in sample]
     return sample
 
 

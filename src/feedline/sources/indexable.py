@@ -66,4 +66,4 @@ class _Indexes(Source):
         return detached(self.obj[index])
 
     def peek(self, index: int) -> Any:
-        return self.obj[index]
+        return detached(self.obj[index], lends=True)
