@@ -1,7 +1,8 @@
 """The scheduler under random faults, and what it costs a rank as a service grows.
 
 faults: tests/simulation.py plays seeds 0 to N - 1. Each is 48 batches of an indexed, shared,
-streamed or shared and streamed job, with 1 to 16 faults. The exit status is 1 if one fails.
+streamed or shared and streamed job, or 240 quick ones in bundles, with 1 to 16 faults. The exit
+status is 1 if one fails.
 
 cost: CPU time for one batch in the real planner and scheduler, with workers that answer at once,
 oldest request first. The data is 10^12 shuffled samples in batches of 64, and the window is full

@@ -15,14 +15,16 @@ from dataclasses import dataclass, field
 
 from feedline.pipeline.request import Answer
 from feedline.pipeline.workers import Affinity, Task, Workers
-from feedline.service.pace import WINDOW_PER_WORKER
+from feedline.service.pace import MAX_BUNDLE, WINDOW_PER_WORKER, is_overrun
 from feedline.service.peer import HEARTBEAT_SECONDS
 from feedline.service.scheduler import DEPTH, Reply, Scheduler
 
-KINDS = ("indexed", "shared", "stream", "shared stream")
+KINDS = ("indexed", "shared", "stream", "shared stream", "bundled")
 FAULTS = ("kill", "lose_host", "cut_off", "freeze", "slow_down", "delay", "hang", "join", "drain")
+MISHAPS = ("bundle lost", "bundle handed back", "bundle asked twice", "early reply", "clear")
 BATCHES, FILES, MAX_FAULTS = 48, 4, 16
-REQUESTS = [(step % FILES, step) for step in range(BATCHES)]
+QUICK_BATCHES = 5 * BATCHES  # Bundles take a while to grow.
+REQUESTS = [(step % FILES, step) for step in range(QUICK_BATCHES)]
 TICK_SECONDS = 0.25
 MAX_STALL_SECONDS = 150  # With no fault and no batch. Every passing fault is over in 60.
 
@@ -33,6 +35,9 @@ class Process:
     number: int
     pace: float = 1.0
     queue: deque = field(default_factory=deque)  # Its first is running.
+    place: int = 0  # In that order, of the request that is running.
+    spent: float = 0.0  # Seconds, on that order.
+    held: list = field(default_factory=list)  # Its answers that are not sent yet.
     frozen_until: float = 0.0
     delayed_until: float = 0.0  # No message of its own arrives before this.
     is_hung: bool = False
@@ -56,17 +61,26 @@ class Simulation(Workers):
         self.rng = rng = random.Random(seed)
         self.kind, self.now, self.faults = KINDS[seed % len(KINDS)], 0.0, Counter()
         self.seconds = rng.choice([0.05, 0.3, 1.0])  # For a usual request.
+        self.requests, self._bundles = REQUESTS[:BATCHES], self.kind == "bundled"
+        if self._bundles:
+            self.requests, self.seconds = REQUESTS, rng.choice([0.0002, 0.001, 0.003])
         self._fit = rng.choice([1, 4, 10**6, 10**6])  # Answers in the window's bytes.
         self._scheduler = scheduler(window_bytes=self._fit * 1000)
         self._events, self._counter = [], itertools.count()
         self._connected, self._starting = [], 0
-        self._tasks, self._first_answers, self._first_wanted = [], {}, 0
+        self._tasks, self._first_answers = [], {}
+        self._wanted = {}  # Tasks by their requests, since the last `clear`.
+        self._open, self._ended = {}, set()  # Tickets: those that are open, with their tasks.
         self._calm_since, self._has_hung = 0.0, False
         self.join()
         for _ in range(rng.randrange(3)):
             self.join()
+        self._fatal_steps = set()
         for _ in range(rng.randint(1, MAX_FAULTS)):
-            self._at(rng.uniform(0, 2 + self.seconds * BATCHES / 2), self._strike)
+            if self._bundles:  # Such a job is over so soon that a time would mostly miss it.
+                self._fatal_steps.add(rng.choice(self.requests))
+            else:
+                self._at(rng.uniform(0, 2 + self.seconds * BATCHES / 2), self._strike)
 
     # What planners call.
 
@@ -75,8 +89,8 @@ class Simulation(Workers):
 
     def window(self):
         window = self._scheduler.window()
-        most = WINDOW_PER_WORKER * len(self._connected)
-        is_measured = any(task.outcome for task in self._tasks[self._first_wanted :][:1])
+        most = WINDOW_PER_WORKER * len(self._connected) * (MAX_BUNDLE if self._bundles else 1)
+        is_measured = any(task.outcome for task in itertools.islice(self._wanted.values(), 1))
         assert 1 <= window <= max(1, min(most, self._fit) if is_measured else most), "window"
         return window
 
@@ -85,14 +99,20 @@ class Simulation(Workers):
         if "shared" in self.kind:  # All the blocks of a file have one key.
             key = hash(request[:1] if affinity else request) % 2**64
         self._tasks.append(task := Task(request, affinity))
-        self._scheduler.submit(task, key)
-        self._assign()
+        self._wanted[request] = task
+        if not self._bundles:
+            self._scheduler.submit(task, key)
+            self._assign()
+        elif self._scheduler.submit_batch(task):
+            self._assign()
         return task
 
     def wait(self, poll):
         self._calm_since, next_tick = self.now, self.now + TICK_SECONDS
         while (result := poll()) is None:
             assert self.now - self._calm_since < MAX_STALL_SECONDS, "no end in sight"
+            self._scheduler.hurry()
+            self._assign()
             if not self._run_until(next_tick, or_answer=True):
                 next_tick += TICK_SECONDS
                 self._tick()
@@ -100,11 +120,12 @@ class Simulation(Workers):
 
     def clear(self):
         self._scheduler.clear()
-        self._first_wanted = len(self._tasks)
+        self._ended |= self._open.keys()
+        self._wanted, self._open = {}, {}
 
     def close(self):
-        for ticket, task in enumerate(self._tasks):
-            assert task.outcome is self._first_answers.get(ticket), "not the first answer"
+        for task in self._tasks:
+            assert task.outcome is self._first_answers.get(task), "not the first answer"
 
     def train(self, seconds):
         """Answers arrive meanwhile, but no one looks for silent workers."""
@@ -178,20 +199,38 @@ class Simulation(Workers):
 
     def _beat(self, process):
         if not process.is_dead and self._is_awake(process, self._beat):
+            if process.held:
+                self.faults["early reply"] += 1
+                self._reply(process, is_last=False)
             self._say(process, "leaving" if process.is_draining else "alive")
             self._at(self.now + HEARTBEAT_SECONDS, self._beat, process)
 
     def _begin(self, process):
         seconds = self.seconds * process.pace * self.rng.uniform(0.5, 1.5)
+        if self._bundles and self.rng.random() < 0.005:
+            seconds = 0.4
+        if (request := process.queue[0][1][process.place]) in self._fatal_steps:
+            self._fatal_steps.remove(request)
+            self._at(self.now, self._strike)
         self._at(self.now + seconds, self._finish, process, seconds)
 
     def _finish(self, process, seconds):
         if process.is_dead or process.is_hung or not self._is_awake(process, self._finish, seconds):
             return
-        ticket, request = process.queue.popleft()
-        self._say(process, (ticket, Answer(("answer", request), seconds, 1000)))
+        requests = process.queue[0][1]
+        process.held.append(Answer(("answer", requests[process.place]), seconds, 1000))
+        process.place, process.spent = process.place + 1, process.spent + seconds
+        if process.place == len(requests) or is_overrun(process.spent, 0):
+            self.faults["bundle handed back"] += process.place < len(requests)
+            self._reply(process, is_last=True)
+            process.queue.popleft()
+            process.place, process.spent = 0, 0.0
         if process.queue:
             self._begin(process)
+
+    def _reply(self, process, is_last):
+        held, process.held = process.held, []
+        self._say(process, Reply(process.queue[0][0], held, process.place - len(held), is_last))
 
     def _is_awake(self, process, action, *arguments):
         """If it is not, `action` is put off until it is."""
@@ -217,6 +256,10 @@ class Simulation(Workers):
         if process in self._connected:
             process.is_dead = True
             self._connected.remove(process)
+            for ticket in process.tickets:
+                if len(self._open.get(ticket, ())) > 1:
+                    self.faults["bundle lost"] += 1
+                    self._end_order(ticket)
             assert self._scheduler.lost(process) is None, "a request is blamed"
             self._assign()
 
@@ -229,19 +272,30 @@ class Simulation(Workers):
             process.said_leaving = True
             self._scheduler.leaving(process)
         elif message != "alive":
-            ticket, answer = message
-            turn, process.is_overtaken = process.tickets.pop(ticket), False
-            if self._is_wanted(ticket):
-                self._first_answers[ticket] = answer
-                for other in self._connected:
-                    other.is_overtaken |= other.tickets.get(ticket, turn) < turn
-            self._scheduler.answered(process, Reply(ticket, [answer]))
+            self._expect(process, *message)
+            self._scheduler.answered(process, message)
         if self._scheduler.has_finished(process):
             assert process.said_leaving, "hung up on a worker that stays"
             assert not any(map(self._is_wanted, process.tickets)), "hung up before an answer"
             self._lost(process)
         self._assign()
         return isinstance(message, tuple)
+
+    def _expect(self, process, ticket, answers, first, is_last):
+        """Note what a reply should lead to."""
+        process.is_overtaken = False
+        for task, answer in zip(self._open.get(ticket, [])[first:], answers, strict=False):
+            self._first_answers.setdefault(task, answer)
+        if is_last:
+            turn = process.tickets.pop(ticket)
+            if self._is_wanted(ticket):
+                self._end_order(ticket)
+                for other in self._connected:
+                    other.is_overtaken |= other.tickets.get(ticket, turn) < turn
+
+    def _end_order(self, ticket):
+        del self._open[ticket]
+        self._ended.add(ticket)
 
     def _tick(self):
         since = self.now - self._scheduler.silent_after()
@@ -252,22 +306,27 @@ class Simulation(Workers):
         self._assign()
 
     def _assign(self):
-        for process, ticket, (request,), _ in self._scheduler.assign(self.now):
+        for process, ticket, requests, _ in self._scheduler.assign(self.now):
             assert process in self._connected, "work for a lost worker"
             assert not process.seems_silent, "work for a silent worker"
             assert not process.said_leaving, "work for a leaving worker"
             assert not process.is_overtaken, "work for a worker that is stuck"
-            assert self._is_wanted(ticket) and ticket not in process.tickets, "needless work"
+            assert ticket not in self._ended and ticket not in process.tickets, "needless work"
+            tasks = [self._wanted.get(request) for request in requests]
+            assert all(tasks) and tasks[-1] not in self._first_answers, "needless work"
+            self.faults["bundle asked twice"] += len(tasks) > 1 and ticket in self._open
+            self._open[ticket] = tasks
             process.tickets[ticket] = next(self._counter)
             live = sum(ticket in p.tickets and not p.seems_silent for p in self._connected)
             assert live <= 2, "three live attempts"
-            assert self.kind != "indexed" or len(process.tickets) <= DEPTH, "a long queue"
-            process.queue.append((ticket, request))
+            is_placed = self.kind not in ("indexed", "bundled")
+            assert is_placed or len(process.tickets) <= DEPTH, "a long queue"
+            process.queue.append((ticket, requests))
             if len(process.queue) == 1:
                 self._begin(process)
 
     def _is_wanted(self, ticket):
-        return ticket >= self._first_wanted and ticket not in self._first_answers
+        return ticket in self._open
 
     # The clock.
 
@@ -304,19 +363,19 @@ def read_stream(workers, start):
 def play(seed, scheduler=Scheduler):
     """Train through one schedule of faults, and fail with AssertionError if anything is amiss."""
     simulation, taken = Simulation(seed, scheduler), []
-    rng, is_stream = simulation.rng, "stream" in simulation.kind
-    while len(taken) < BATCHES:
+    rng, requests, is_stream = simulation.rng, simulation.requests, "stream" in simulation.kind
+    while len(taken) < len(requests):
         simulation.clear()
         start = len(taken)
-        feed = read_stream(simulation, start) if is_stream else simulation.run(REQUESTS[start:])
+        feed = read_stream(simulation, start) if is_stream else simulation.run(requests[start:])
         for batch in feed:
             taken.append(batch)
-            luck = rng.random()
+            luck = rng.random() * len(requests) / BATCHES
             if luck < 0.02:  # As when a state is loaded: what was asked for ahead is given up.
                 simulation.faults["clear"] += 1
                 break
             if luck < 0.2:
                 simulation.train(8 if luck < 0.03 else simulation.seconds)
-    assert taken == [("answer", request) for request in REQUESTS], "not once and in order"
+    assert taken == [("answer", request) for request in requests], "not once and in order"
     simulation.close()
     return simulation

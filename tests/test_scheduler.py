@@ -10,7 +10,7 @@ from feedline.pipeline.request import Answer
 from feedline.pipeline.workers import Affinity, Task
 from feedline.service.pace import MAX_BUNDLE, WINDOW_PER_WORKER, is_overrun
 from feedline.service.scheduler import MAX_CRASHES, Reply, Scheduler
-from simulation import FAULTS, play
+from simulation import FAULTS, MISHAPS, play
 
 
 def with_workers(*workers, window_bytes=10**9):
@@ -33,7 +33,8 @@ def test_each_batch_comes_once_and_in_order_under_faults():
     faults = Counter()
     for seed in range(400):
         faults += play(seed).faults
-    assert all(faults[fault] > 100 for fault in (*FAULTS, "clear"))
+    assert all(faults[fault] > 100 for fault in FAULTS)
+    assert all(faults[mishap] > 20 for mishap in MISHAPS)
 
 
 def test_a_seed_decides_its_schedule():
@@ -53,6 +54,9 @@ def test_a_seed_decides_its_schedule():
         ("        self._pending.clear()\n", "", "needless|first answer"),
         ("filter(None, self._by_load[:DEPTH])", "filter(None, self._by_load)", "a long queue"),
         ("self._pace.window(len(self._workers))", "self._pace.fit or 1", "window"),
+        ("pending.tasks[reply.first :]", "pending.tasks", "needless|once"),
+        ("if self._filling and (", "if False and (", "no end in sight"),
+        ("sorted([*self._loose, *rest])", "sorted(rest)", "no end in sight"),
     ],
 )
 def test_the_simulation_notices_a_broken_scheduler(right, wrong, complaint):
@@ -172,11 +176,14 @@ def test_a_file_stays_with_its_worker_until_that_is_lost_or_another_joins():
     assert all(third[n] == home for n, home in second.items() if home != "a")
 
 
-def bundled_run(seed, size_of, steps=1500, window_bytes=10**8, faults=0.0):
-    """Quick batches, in order. Gives each order's length, and the most bytes that were waiting."""
+def bundled_run(seed, size_of, steps=1500, window_bytes=10**8, faults=0.0, fatal=None, bad=None):
+    """Quick batches, in order. Gives each order's length, and the most bytes that were waiting.
+
+    The `fatal` step ends a worker once, and the `bad` one is asked for again, as for a stand-in.
+    """
     rng, scheduler = random.Random(seed), with_workers(0, 1, window_bytes=window_bytes)
     queues, tasks, lengths = {0: deque(), 1: deque()}, deque(), []
-    taken = most = 0
+    taken, most, was_bad = 0, 0, bad
 
     def assign():
         for worker, ticket, requests, _ in scheduler.assign(0):
@@ -188,11 +195,14 @@ def bundled_run(seed, size_of, steps=1500, window_bytes=10**8, faults=0.0):
             tasks.append(Task(taken + len(tasks)))
             if scheduler.submit_batch(tasks[-1]):
                 assign()
+        if tasks[0].outcome and taken == bad:
+            tasks[0], bad = Task(taken), None
+            scheduler.submit_batch(tasks[0])
         if tasks[0].outcome:
             assert tasks.popleft().outcome.value == taken
             taken += 1
             continue
-        assert scheduler.oldest == taken
+        assert scheduler.oldest == taken or was_bad == taken
         scheduler.hurry()
         assign()
         worker = rng.choice([worker for worker, queue in queues.items() if queue])
@@ -202,8 +212,10 @@ def bundled_run(seed, size_of, steps=1500, window_bytes=10**8, faults=0.0):
             if is_overrun(0, sum(answer.size for answer in answers)) or rng.random() < faults / 9:
                 break
         early = rng.randrange(len(answers))
+        if is_fatal := fatal in requests:
+            early, fatal = 0, None
         scheduler.answered(worker, Reply(ticket, answers[:early], is_last=False))
-        if rng.random() < faults:
+        if is_fatal or rng.random() < faults:
             scheduler.lost(worker)
             del queues[worker]
             scheduler.joined(fresh := object())
@@ -227,7 +239,8 @@ def test_bundles_that_are_lost_or_cut_short_give_each_batch_in_order():
         assert max(lengths) > 1
 
 
-def test_the_window_stays_bounded_when_batches_suddenly_grow():
+@pytest.mark.parametrize("mishap", [{}, {"fatal": 700}, {"bad": 700}], ids=str)
+def test_the_window_stays_bounded_when_batches_suddenly_grow(mishap):
     for seed in range(5):
-        _, most = bundled_run(seed, lambda step: 1000 if step < 700 else 10**7)
+        _, most = bundled_run(seed, lambda step: 1000 if step < 700 else 10**7, **mishap)
         assert most <= 10**8 + 2 * WINDOW_PER_WORKER * 10**7

@@ -79,7 +79,8 @@ class Scheduler(Generic[W]):
         self._pending: OrderedDict[int, _Pending[W]] = OrderedDict()  # Not yet answered.
         self._unplaced: list[int] = []  # Tickets that may have a worker of their own.
         self._unassigned: list[int] = []  # Those that have none. A heap: the oldest is due first.
-        self._handed_back: list[int] = []  # A heap too, of those that may not fit in the window.
+        self._loose: list[int] = []  # A heap too, of those from bundles that were taken apart.
+        self._awaited = 0  # The oldest ticket, when the trainer last had to wait.
         self._filling: list[Task] = []  # The next bundle.
         self._homes, self._rendezvous = Homes[W](), Rendezvous[W]()
         self._tickets = self._joins = 0
@@ -121,18 +122,14 @@ class Scheduler(Generic[W]):
 
     def hurry(self) -> None:
         """The trainer is about to wait, perhaps for a task that has been held back."""
-        if self._filling and self._by_load[0]:
+        if self._filling and (self._by_load[0] or self._loose):
             self._close_bundle()
-        # They were submitted when batches were smaller, and all at once might not fit in memory.
-        while self._handed_back:
-            if self._handed_back[0] >= next(iter(self._pending)) + self._pace.fit:
-                break
-            self._unplaced.append(heapq.heappop(self._handed_back))
+        self._awaited = next(iter(self._pending), self._tickets)
 
     def clear(self) -> None:
         """Forget all tasks. Workers stay busy until they answer; those answers are dropped."""
         self._pending.clear()
-        self._unassigned, self._unplaced, self._handed_back, self._filling = [], [], [], []
+        self._unassigned, self._unplaced, self._loose, self._filling = [], [], [], []
         self._pace = Pace(self._window_bytes)
 
     def joined(self, worker: W, number: int = 0) -> None:
@@ -175,8 +172,7 @@ class Scheduler(Generic[W]):
         for slower in pending.attempts[: pending.attempts.index(worker)]:
             self._workers[slower].is_overtaken = True
             self._file(slower)
-        for ticket in self._take_apart(reply.ticket):
-            heapq.heappush(self._handed_back, ticket)
+        self._take_apart(reply.ticket)
 
     def lost(self, worker: W) -> tuple[int, Request] | None:
         """Reissue a worker's tasks. Returns one that keeps crashing workers, to be `settle`d."""
@@ -185,7 +181,7 @@ class Scheduler(Generic[W]):
         state, culprit = self._workers.pop(worker), None
         for ticket in state.tickets:
             if (pending := self._pending.get(ticket)) and len(pending.tasks) > 1:
-                self._unplaced += self._take_apart(ticket)
+                self._take_apart(ticket)
             elif pending:
                 pending.attempts.remove(worker)
                 self._unplaced.append(ticket)
@@ -207,8 +203,10 @@ class Scheduler(Generic[W]):
                     orders.append(self._start(ticket, worker, now))
         if any(self._by_load):
             self._unplaced.clear()
-        while self._unassigned and (least_busy := next(filter(None, self._by_load[:DEPTH]), None)):
-            if pending := self._wanting(ticket := heapq.heappop(self._unassigned)):
+        while due := self._unassigned or (self._loose and self._loose_that_fit()):
+            if not (least_busy := next(filter(None, self._by_load[:DEPTH]), None)):
+                break
+            if pending := self._wanting(ticket := heapq.heappop(due)):
                 worker = next(iter(least_busy))
                 if affinity := pending.tasks[0].affinity:
                     with_room = (w for workers in self._by_load[:DEPTH] for w in workers)
@@ -228,13 +226,20 @@ class Scheduler(Generic[W]):
         self._add(_Pending(tasks, are_batches=True))
         self._tickets += len(tasks) if len(tasks) > 1 else 0  # For them, should it be taken apart.
 
-    def _take_apart(self, ticket: int) -> list[int]:
-        """End an order. Its unanswered tasks keep their turn, under the tickets that this gives."""
+    def _take_apart(self, ticket: int) -> None:
+        """End an order. Its unanswered tasks keep their turn, each under a ticket of its own."""
         tasks = enumerate(self._pending.pop(ticket).tasks, ticket + 1)
         rest = {n: _Pending[W]([task], None, True) for n, task in tasks if task.outcome is None}
         if rest:
             self._pending = OrderedDict(sorted((self._pending | rest).items()))
-        return list(rest)
+            self._loose = sorted([*self._loose, *rest])
+
+    def _loose_that_fit(self) -> list[int]:
+        """They were submitted when batches were smaller, so all at once might not fit in memory.
+
+        They also go last, or a trainer that waited for a later ticket would draw them all in.
+        """
+        return self._loose if self._loose[0] < self._awaited + self._pace.fit else []
 
     def _wanting(self, ticket: int) -> _Pending[W] | None:
         """The task, if it is unanswered and no live worker has it."""
