@@ -2,6 +2,7 @@ import os
 import random
 from pathlib import Path
 
+import psutil
 import pytest
 
 import feedline as fl
@@ -39,6 +40,16 @@ def test_every_way_of_reading_gives_the_bytes(tmp_path):
     assert files[-1].path in mapped_paths()
     del mappings, maybe
     assert files[-1].path not in mapped_paths()
+
+
+@pytest.mark.parametrize(("in_a_row", "is_copied"), [(1, True), (256, False)])
+def test_a_ranks_slices_are_not_read_a_page_at_a_time(tmp_path, in_a_row, is_copied):
+    (path := tmp_path / "a").write_bytes(bytes(1_000_000))
+    pairs = [(start + 100 * n, 100) for start in (0, 400_000, 800_000) for n in range(in_a_row)]
+    mappings = disk.Mappings()
+    disk.read_ranges([disk.stat(str(path))], Ranges.of([pairs]), mappings=mappings)
+    resident = sum(each.rss for each in psutil.Process().memory_maps() if each.path == str(path))
+    assert bool(resident) == is_copied
 
 
 @pytest.mark.parametrize(

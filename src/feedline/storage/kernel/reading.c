@@ -17,6 +17,7 @@
 
 /* Ranges are merged across a gap that costs less to read than another call does. */
 enum { MAX_GAP = 2 * 1024, MAX_READ = 1 << 30 };
+enum { MAX_MAPPED_ROW = 8 * 1024 };
 
 static int read_exactly(int descriptor, char *bytes, int64_t start, int64_t stop)
 {
@@ -87,19 +88,22 @@ static int open_file(const File *file)
     return descriptor;
 }
 
-/* Ranges in a row are better read by calls, which make the system read ahead. */
-static bool is_scattered(const Range *range, const Range *end)
+/* A mapping is read from the disk a page at a time, so ranges in a row are better read by calls:
+ * a whole block's, or each of a rank's slices. */
+static bool is_scattered(const Range *first, const Range *end)
 {
-    for (; end - range > 1; range++)
-        if (!is_near(range->start, range->stop, range + 1))
-            return true;
-    return false;
+    int64_t rows = 0, bytes = 0;
+    for (const Range *range = first; range < end; range++) {
+        rows += range == first || !is_near(range[-1].start, range[-1].stop, range);
+        bytes += range->stop - range->start;
+    }
+    return (rows > 1 || end - first == 1) && bytes / rows <= MAX_MAPPED_ROW;
 }
 
 static bool copy_mapped(const File *file)
 {
     struct stat status;
-    if (!file->mapping || (file->end - file->first != 1 && !is_scattered(file->first, file->end)))
+    if (!file->mapping || !is_scattered(file->first, file->end))
         return false;
     return copy_guarded(file->mapping, file->first, file->end) && stat(file->name, &status) == 0 &&
            is_version(&status, file);
