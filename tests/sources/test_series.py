@@ -126,6 +126,16 @@ def test_an_error_comes_at_its_step_and_names_its_record(one_bad_line, series):
     assert isinstance(series[-1].outcome, fl.FeedlineError)
 
 
+def test_the_first_of_several_bad_records_is_named(tmp_path):
+    good = framed(example(a=ints(1)))
+    (tmp_path / "a").write_bytes(good + framed(example(b=ints(1)), b"\xff") + good[:-1] + b"?")
+    with pytest.raises(fl.FeedlineError, match=r"In record 1 at .* there is no feature 'a'"):
+        list(fl.Loader(fl.tfrecord(tmp_path / "a", fields=["a"]).batch(4), workers=0))
+    write_tar(tmp_path / "b", {"0.cls": b"0", "0.json": b"?", "1.cls": b"?", "1.json": b"1"})
+    with pytest.raises(fl.FeedlineError, match=r"In sample '0' of .* the field 'json'"):
+        list(fl.Loader(fl.webdataset(tmp_path / "b").batch(2), workers=0))
+
+
 @pytest.mark.parametrize("on_error", ["replace", "mask"])
 def test_a_bad_record_in_a_series_gets_its_stand_in(one_bad_line, series, on_error):
     batches = assert_as_if_alone(one_bad_line, on_error=on_error)

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from feedline.core.errors import UsageError
+from feedline.core.errors import SampleError, UsageError
 from feedline.core.nested import Columns
 from feedline.formats.base import Format
 from feedline.formats.picks import Picks
@@ -97,7 +97,13 @@ class RecordFiles(Source):
             yield from self.format.records(file, shown(part.path))
 
     def parse(self, records: Any) -> Columns:
-        return self.format.parse(records)
+        try:
+            return self.format.parse(records)
+        except SampleError as error:
+            # A block is parsed check by check, and an earlier record may fail a later check.
+            if error.row:
+                self.parse(records[: error.row])
+            raise
 
     def describe(self, part: Part, index: int, record: Any) -> str:
         return f"{self.format.describe(index, record)} of {shown(part.path)}"
