@@ -150,6 +150,22 @@ def test_records_that_turn_out_large_are_not_read_together(tmp_path, monkeypatch
     assert "too large" in str(series[2].outcome)
 
 
+@pytest.mark.parametrize("ordered", [True, False])
+def test_a_series_that_is_taken_apart_keeps_to_the_window(one_bad_line, monkeypatch, ordered):
+    monkeypatch.setattr(Here, "window", lambda self: 3)
+    waiting, submit = [], Here.submit
+
+    def note(self, request, affinity=None):
+        waiting.append(len(self._waiting))
+        return submit(self, request, affinity)
+
+    monkeypatch.setattr(Here, "submit", note)
+    with fl.Loader(one_bad_line, workers=0, on_error="replace", ordered=ordered) as loader:
+        firsts = [int(batch["text"][1]) for batch in loader]
+    assert (firsts if ordered else sorted(firsts)) == list(range(1, 400, 10))
+    assert max(waiting) < 6
+
+
 def test_a_users_function_is_never_run_for_a_series(tmp_path, series):
     data = source("text", tmp_path)
     for made in (data.map(dict).batch(7), data.batch(7).map(dict), data.batch(7, collate=list)):

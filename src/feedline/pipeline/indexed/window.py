@@ -70,6 +70,7 @@ class Window:
             self._upcoming = _in_series(self._upcoming, lambda: block[0])
         self._max_series: float = _MAX_SERIES
         self._out: deque[Errand] = deque()
+        self._put_off: deque[Errand] = deque()  # They follow those. Some have tasks already.
         self._arrived: deque[tuple[Any, list[Fault]]] = deque()
 
     def deliver(self, epoch: int, after: Position) -> Delivery:
@@ -78,8 +79,7 @@ class Window:
             self._out.remove(errand)
             has_failed = isinstance(errand.task.outcome, FeedlineError)
             if has_failed and errand.series:
-                self._block[0], self._max_series = 1, len(errand.series) / 2
-                self._out.extendleft(reversed([self._submit(each) for each in errand.series]))
+                self._take_apart(errand.series)
             elif has_failed and self._can_halve(errand):
                 self._halve(errand)
             else:
@@ -89,8 +89,11 @@ class Window:
         return Delivery(value, after, faults)
 
     def _fill(self) -> None:
-        while self._has_room() and (errand := next(self._upcoming, None)):
-            self._out.append(self._submit(errand))
+        while self._has_room() and (errand := self._next_errand()):
+            self._out.append(errand if hasattr(errand, "task") else self._submit(errand))
+
+    def _next_errand(self) -> Errand | None:
+        return self._put_off.popleft() if self._put_off else next(self._upcoming, None)
 
     def _has_room(self) -> bool:
         count = len(self._out)
@@ -164,6 +167,12 @@ class Window:
 
     def _locate(self, spots: Words) -> None:
         spots[RECORD:] = self._survey.orders[()].locate(spots[ASKED], spots[PASS])
+
+    def _take_apart(self, series: Sequence[Errand]) -> None:
+        """Its batches may be large, so each waits for room in the window."""
+        self._block[0], self._max_series = 1, len(series) / 2
+        self._put_off.extendleft(reversed([*series, *self._out]))
+        self._out.clear()
 
     def _can_halve(self, errand: Errand) -> bool:
         return errand.step is None and errand.spots.shape[1] > 1
