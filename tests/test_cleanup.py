@@ -2,8 +2,11 @@
 
 import gc
 import os
+import re
 import signal
+import sys
 import threading
+import time
 
 import numpy as np
 import psutil
@@ -95,8 +98,9 @@ def test_an_interrupted_loader_goes_on_where_it_was(tmp_path):
     def interrupt_once(sample):
         if sample["id"] == 30 and not flag.exists():
             flag.touch()
-            os.kill(trainer, signal.SIGINT)
-            signal.pause()
+            while True:  # One that strikes while the collector runs others' callbacks is lost.
+                os.kill(trainer, signal.SIGINT)
+                time.sleep(10)
         return sample
 
     with fl.Loader(numbers(50).map(interrupt_once).batch(1), workers=1) as loader:
@@ -174,3 +178,25 @@ def surroundings(_=None):
 print(surroundings() == (session, True), has_terminal)
 """
     assert start("-c", script, start_new_session=True).communicate()[0] == "True False\n"
+
+
+def test_letting_go_of_a_batch_runs_no_python_in_which_ctrl_c_would_be_lost(anywhere):
+    called = set()
+
+    def note(frame, event, argument):
+        if event == "call":
+            called.add(frame.f_code.co_qualname)
+
+    with fl.Loader(large_batches(), **anywhere) as loader:
+        batches = iter(loader)
+        next(batches)
+        gc.collect()
+        sys.setprofile(note)
+        try:
+            for _ in range(20):
+                next(batches)
+        finally:
+            sys.setprofile(None)
+    assert "Loader._next" in called
+    # Python prints and drops an exception that is raised in a weak reference's callback.
+    assert not {name for name in called if re.search("finalize|_remove|SlotPool", name)}

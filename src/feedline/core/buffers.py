@@ -8,11 +8,12 @@ import tempfile
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+T = TypeVar("T")
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
 Allocate = Callable[[tuple[int, ...], DTypeLike], Array]
@@ -65,15 +66,29 @@ def free_pages(memory: Bytes) -> None:
         _libc.madvise(memory.ctypes.data, memory.size, mmap.MADV_REMOVE)
 
 
-def lend(memory: Bytes, size: int, returned: Callable[[], object]) -> Bytes:
-    """View the start of `memory`, and call `returned` when that view and all its views are gone."""
-    weakref.finalize(loan := _view(memory, size), returned).atexit = False
-    return loan
+class Loans(Generic[T]):
+    """Views of memory, each with a note that `ended` gives back once it and its views are gone.
 
+    A loan may end in any thread, and runs no Python as it does, in which Ctrl-C would be lost.
+    """
 
-def _view(memory: Bytes, size: int) -> Bytes:
-    # NumPy points a view's `base` at the first array made from a foreign buffer: this one.
-    return np.frombuffer(memory.data, np.uint8, size)
+    def __init__(self) -> None:
+        self._notes: dict[int, tuple[weakref.ref[Bytes], T]] = {}  # By the reference's `id`.
+        self._ended: deque[weakref.ref[Bytes]] = deque()
+
+    def lend(self, memory: Bytes, size: int, note: T) -> Bytes:
+        # NumPy points a view's `base` at the first array made from a foreign buffer: this one.
+        loan = np.frombuffer(memory.data, np.uint8, size)
+        reference = weakref.ref(loan, self._ended.append)
+        self._notes[id(reference)] = reference, note
+        return loan
+
+    def note_of(self, loan: Any) -> T | None:
+        known = (self._notes.get(id(reference)) for reference in weakref.getweakrefs(loan))
+        return next((entry[1] for entry in known if entry), None)
+
+    def ended(self) -> list[T]:
+        return [self._notes.pop(id(self._ended.popleft()))[1] for _ in range(len(self._ended))]
 
 
 def byte_size(shape: tuple[int, ...], dtype: DTypeLike) -> int:
@@ -93,9 +108,7 @@ class SlotPool:
     ) -> None:
         self._create, self._discard = create, discard  # create(slot, capacity)
         self._memory: dict[int, Bytes] = {}
-        self._loans: dict[int, weakref.ref[Bytes]] = {}
-        self._by_loan: dict[int, int] = {}  # Slots by the `id` of their loans.
-        self._ended: deque[tuple[int, int]] = deque()  # Each a slot, and the `id` of its loan.
+        self._loans = Loans[int]()
         # By capacity, the latest last: each slot, and the count of borrows when it came back.
         self._free: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
         self._unused = list(reversed(range(MAX_SLOTS)))
@@ -116,27 +129,19 @@ class SlotPool:
                 return None
             self._memory[self._unused[-1]] = self._create(self._unused[-1], capacity)
             slot = self._unused.pop()
-        loan = _view(self._memory[slot], size)
-        entry, ended = (slot, id(loan)), self._ended
-        self._loans[slot] = weakref.ref(loan, lambda _: ended.append(entry))
-        self._by_loan[id(loan)] = slot
-        return slot, loan
+        return slot, self._loans.lend(self._memory[slot], size, slot)
 
     def filled_by(self, view: Bytes) -> int | None:
         """The slot of the loan that a contiguous array covers, if there is one."""
-        slot = self._by_loan.get(id(view.base))
-        loan = None if slot is None else self._loans[slot]()
-        return slot if loan is not None and loan.size == view.size and loan is view.base else None
+        is_whole = isinstance(view.base, np.ndarray) and view.base.nbytes == view.nbytes
+        return self._loans.note_of(view.base) if is_whole else None
 
     def retire(self, slot: int) -> None:
         """Leave a slot's memory, as it is, to whoever still holds it."""
         del self._memory[slot]
 
     def _tidy(self) -> None:
-        while self._ended:
-            slot, loan = self._ended.popleft()
-            if self._by_loan.get(loan) == slot:
-                del self._by_loan[loan]
+        for slot in self._loans.ended():
             if slot in self._memory:
                 self._free[self._memory[slot].size].append((slot, self._borrows))
             else:

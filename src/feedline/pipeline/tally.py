@@ -40,13 +40,14 @@ class Tally:
         self.trace: list[Traced] | None = None  # Given a list, it notes every span there.
         self._stages: dict[tuple[Kind, str], float] = {}
         self._traced_until: dict[str, float] = {}
-        self._tasks: weakref.WeakSet[Task] = weakref.WeakSet()
+        self._tasks: set[weakref.ref[Task]] = set()
         self.workers = self.lost = self._answers = self._size = 0
         self._computed, self._began = 0.0, time.monotonic()
         self.waiting = Stopwatch()
 
     def follow(self, task: Task) -> Task:
-        self._tasks.add(task)
+        # Not a WeakSet, whose callback is written in Python: Ctrl-C inside it would be lost.
+        self._tasks.add(weakref.ref(task, self._tasks.discard))
         return task
 
     def count(self, answers: Sequence[Answer], worker: str) -> None:
@@ -73,7 +74,7 @@ class Tally:
     def used(self) -> tuple[float, int, Counter[tuple[Kind, str]]]:
         """Seconds, bytes and stages, less what is ready: that is the work of steps to come."""
         computed, size, stages = self._computed, self._size, Counter(self._stages.copy())
-        for task in self._tasks.copy():
+        for task in self._live_tasks():
             if isinstance(answer := task.outcome, Answer):
                 computed, size = computed - answer.seconds, size - answer.size
                 for kind, name, _, seconds in answer.spans:
@@ -82,7 +83,7 @@ class Tally:
 
     def queues(self) -> dict[str, int]:
         """Planners let go of a task when they have used it, so those that are left are queued."""
-        ready = [task.outcome is not None for task in self._tasks.copy()]
+        ready = [task.outcome is not None for task in self._live_tasks()]
         return {"requested": ready.count(False), "ready": ready.count(True)}
 
     def totals(self) -> dict[str, Any]:
@@ -94,3 +95,6 @@ class Tally:
             "waited": self.waiting.seconds(),
             "computed": self._computed,
         }
+
+    def _live_tasks(self) -> list[Task]:
+        return [task for reference in self._tasks.copy() if (task := reference())]

@@ -10,7 +10,6 @@ import itertools
 import logging
 import os
 import threading
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,11 +21,11 @@ from feedline.core.buffers import (
     POOLED_BYTES,
     Array,
     Bytes,
+    Loans,
     SlotPool,
     anonymous_file,
     byte_size,
     free_pages,
-    lend,
     map_file,
 )
 from feedline.core.errors import FeedlineError, WorkersError
@@ -153,11 +152,12 @@ class Inbox:
         self._channel = channel
         self._pool = SlotPool(_private_memory)
         self._shared: dict[int, Bytes] = {}
-        self._returns: deque[tuple[int, bool]] = deque()
+        self._loans = Loans[tuple[int, int]]()  # Each notes its slot, and the forks so far.
 
     def returns(self) -> list[tuple[int, bool]]:
         """Slots to give back, each told once."""
-        returns = [self._returns.popleft() for _ in range(len(self._returns))]
+        # A child that was forked meanwhile, say to save the batch, may be reading it still.
+        returns = [(slot, forks == _forks) for slot, forks in self._loans.ended()]
         for slot, is_reusable in returns:
             if not is_reusable:
                 self._shared.pop(slot, None)
@@ -201,13 +201,7 @@ class Inbox:
             self._shared[slot.number] = map_file(descriptor, shared=True)
 
     def _borrow(self, slot: Slot) -> Bytes:
-        returns, forks = self._returns, _forks
-
-        def returned() -> None:
-            # A child that was forked meanwhile, say to save the batch, may be reading it still.
-            returns.append((slot.number, forks == _forks))
-
-        return lend(self._shared[slot.number], slot.size, returned)
+        return self._loans.lend(self._shared[slot.number], slot.size, (slot.number, _forks))
 
     def _allocate(self, size: int) -> Bytes:
         borrowed = self._pool.borrow(size)
