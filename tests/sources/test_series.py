@@ -143,6 +143,14 @@ def test_a_bad_record_in_a_series_gets_its_stand_in(one_bad_line, series, on_err
     assert any(isinstance(task.outcome, fl.FeedlineError) for task in series)
 
 
+@pytest.mark.parametrize("read", [fl.text_lines, lambda path: fl.byte_windows(path, 100)])
+def test_a_series_keeps_to_its_bytes_with_no_workers(tmp_path, monkeypatch, series, read):
+    monkeypatch.setattr(window, "_SERIES_BYTES", 1000)
+    (tmp_path / "a").write_text(f"{'a' * 100}\n" * 200)
+    list(fl.Loader(read(tmp_path / "a").batch(2), workers=0))
+    assert max(len(task.request.steps) for task in series) == 5
+
+
 def test_records_that_turn_out_large_are_not_read_together(tmp_path, monkeypatch, series):
     monkeypatch.setattr(window, "_SERIES_BYTES", 1000)
     (tmp_path / "a").write_text("small\n" * 21 + f"{'large' * 1000}\n" * 50)

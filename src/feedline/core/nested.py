@@ -64,6 +64,17 @@ def copied(columns: Columns, span: slice, allocate: Allocate) -> Columns:
     return result
 
 
+def rough_size(value: Any) -> int:
+    """The bytes in a plain value, if each list's first item is like the others."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    if isinstance(value, dict | tuple):
+        return sum(map(rough_size, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, list):
+        return len(value) and len(value) * rough_size(value[0])
+    return len(value) if isinstance(value, str | bytes) else 8
+
+
 def map_field(columns: Columns, field: Any, change: Callable[[Any], Any]) -> Columns:
     """Replace one field's column by `change(column)`. A tuple's fields are its positions."""
     if not isinstance(columns, list):

@@ -201,6 +201,8 @@ class Window:
 
     def _resize_series(self, count: int, answer: Answer) -> None:
         self._max_series = min(self._max_series + _RECOVERY, _MAX_SERIES)
+        if not answer.size:  # It was made here, and has not travelled.
+            answer = answer._replace(size=nested.rough_size(answer.value.columns))
         self._resize(count, answer, _SERIES_SECONDS, _SERIES_BYTES, int(self._max_series))
 
     def _resize(self, count: int, answer: Answer, seconds: float, size: int, limit: int) -> None:
