@@ -74,6 +74,24 @@ def test_a_mapped_file_that_changes_is_refused(tmp_path, change, message):
             disk.read_ranges([file], SCATTERED, mappings=mappings)
 
 
+def test_a_thread_that_blocks_bus_errors_survives_a_file_that_shrinks(tmp_path):
+    (tmp_path / "a").write_bytes(bytes(1_000_000))
+    (script := tmp_path / "script.py").write_text(
+        """
+import os, signal, sys
+from feedline.storage import disk
+from feedline.storage.ranges import Ranges
+
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGBUS])
+file, mappings = disk.stat(sys.argv[1]), disk.Mappings()
+for _ in range(2):
+    disk.read_ranges([file], Ranges.of([[(900_000, 9)]]), mappings=mappings)
+    os.truncate(file.path, 0)
+"""
+    )
+    assert "is not what it was" in python(script, tmp_path / "a").communicate()[0]
+
+
 def test_another_bus_error_reaches_its_own_handler(tmp_path):
     (tmp_path / "a").write_bytes(bytes(1_000_000))
     (script := tmp_path / "script.py").write_text(

@@ -28,6 +28,12 @@ static void on_bus_error(int number, siginfo_t *info, void *context)
         raise(number);
 }
 
+bool can_guard(void)
+{
+    sigset_t blocked;
+    return pthread_sigmask(SIG_BLOCK, NULL, &blocked) == 0 && !sigismember(&blocked, SIGBUS);
+}
+
 void begin_guard(void)
 {
     has_escape = has_escape || pthread_key_create(&escape, NULL) == 0;

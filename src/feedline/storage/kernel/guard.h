@@ -2,6 +2,9 @@
 #pragma once
 #include "reading.h"
 
+/* False in a thread that blocks SIGBUS, where a fault would end the process. */
+bool can_guard(void);
+
 /* Between these, SIGBUS is caught. They nest, and one thread at a time may call them. */
 void begin_guard(void);
 void end_guard(void);

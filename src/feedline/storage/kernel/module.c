@@ -104,11 +104,13 @@ static bool refuse(const char *reason)
 
 static bool parse_files(PyObject *objects, PyObject *capsules, File *files, PyObject **paths)
 {
+    bool may_copy = can_guard();
     for (Py_ssize_t n = 0; n < PyTuple_Size(objects); n++) {
         PyObject *capsule = PyTuple_GetItem(capsules, n);
         if (!capsule || !parse_file(PyTuple_GetItem(objects, n), &files[n], &paths[n]))
             return false;
-        if (capsule != Py_None && !(files[n].mapping = PyCapsule_GetPointer(capsule, MAPPING)))
+        if (may_copy && capsule != Py_None &&
+            !(files[n].mapping = PyCapsule_GetPointer(capsule, MAPPING)))
             return false;
     }
     return true;
