@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -74,3 +75,19 @@ def test_an_unordered_loader_goes_past_a_call_that_hangs():
     with fl.Loader(at_faulty_step(signal.pause), workers=2, ordered=False) as loader:
         steps = steps_of(itertools.islice(loader, STEPS - 2))  # One more waits behind it.
     assert len(set(steps) - {FAULTY}) == STEPS - 2
+
+
+def test_the_rest_of_a_bundle_is_not_downloaded_twice(proxied, tmp_path):
+    stalls = range(30, 300, 30)
+
+    def stall(batch):
+        time.sleep(0.1 * (batch["tokens"][0, 0] in stalls))  # Its worker hands back the rest.
+        return batch
+
+    np.arange(2000, dtype=np.uint16).tofile(tmp_path / "a.bin")
+    url, proxy = proxied("http", tmp_path / "a.bin")
+    data = fl.byte_windows(url, 1, "uint16", stride=1).batch(1).map(stall, seed_globals=False)
+    with fl.Loader(data, workers=1) as loader:
+        assert [b["tokens"].item() for b in itertools.islice(loader, 300)] == list(range(300))
+    ranges = [request.headers["range"] for request in proxy.requests if "range" in request.headers]
+    assert len(ranges) >= 300 and len(ranges) - len(set(ranges)) <= 4 * len(stalls)

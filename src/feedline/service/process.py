@@ -140,21 +140,22 @@ class _Process:
             peer.answer_at_once(work.ticket, known)
             return
         # Remote reads start now, and so overlap the work on the request before.
-        finishes = (
-            [lambda _: answer_safely(job, first, work.timeout)]
+        finish: Finish = (
+            (lambda _: answer_safely(job, first, work.timeout))
             if work.is_suspect
-            else [executor.begin(request, early=True) for request in work.requests]
+            else executor.begin(first, early=True)
         )
+        finishes = _one_ahead(executor, finish, rest)
         self.chores.put(functools.partial(self._answer, peer, work, finishes))
 
-    def _answer(self, peer: Peer, work: Work, finishes: list[Finish]) -> None:
+    def _answer(self, peer: Peer, work: Work, finishes: Iterator[Finish]) -> None:
         if peer.is_gone:
             return
         peer.outbox.take_back(work.returns)
         self._relay.peer = peer
         watchdog.set_limit(work.timeout)
         with _seated(self._seat) if self._seat else contextlib.nullcontext():
-            began, size, last = time.perf_counter(), 0, len(finishes) - 1
+            began, size, last = time.perf_counter(), 0, len(work.requests) - 1
             for place, finish in enumerate(finishes):
                 outcome = self._compute(peer, work.requests[place], finish)
                 size += outcome.value.size if isinstance(outcome, Made) else 0
@@ -176,6 +177,15 @@ class _Process:
         if self._answers and not getattr(value, "faults", None):  # Their cause may pass.
             self._answers.keep(request, answer)
         return Made(time.perf_counter() - began, spans, answer)
+
+
+def _one_ahead(executor: Executor, finish: Finish, rest: list[Request]) -> Iterator[Finish]:
+    """A bundle's reads start no sooner than they help, since its rest may yet be handed back."""
+    for request in rest:
+        following = executor.begin(request, early=True)
+        yield finish
+        finish = following
+    yield finish
 
 
 def _leave_terminal() -> None:
