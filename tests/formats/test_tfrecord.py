@@ -224,8 +224,8 @@ def test_a_length_that_looks_like_a_magic_number_is_a_length(start):
         (b"0 841\n841 788\n", "not a TFRecord file: it starts with b'0 841"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"<!DOCTYPE html><html>Quota exceeded", "web page"),
-        (gzip.compress(gzip.compress(framed(b"a"), mtime=2**30)), "compressed twice"),
-        (gzip.compress(framed(b"a" * 100))[:-9], "cut short"),
+        (gzip.compress(gzip.compress(framed(b"a"), mtime=2**30), mtime=0), "compressed twice"),
+        (gzip.compress(framed(b"a" * 100), mtime=0)[:-9], "cut short"),
     ],
 )
 def test_other_files_are_refused_with_the_cause(data, message):
