@@ -136,7 +136,7 @@ def main() -> None:
     parser.add_argument("--images", type=Path, default=SHARED / "data/imagenet/images")
     parser.add_argument("--tools", type=Path, default=SHARED / "tools", help="the peers' scripts")
     parser.add_argument("--only", nargs="+", choices=groups, default=groups)
-    parser.add_argument("--files", type=int, default=8_000, help="distinct files to make")
+    parser.add_argument("--files", type=int, default=5_000, help="distinct files to make")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", type=Path, default=Path("build/speed.svg"))
     given = parser.parse_args()
