@@ -1,5 +1,6 @@
 """Sockets to web servers, kept alive between requests."""
 
+import atexit
 import base64
 import functools
 import os
@@ -116,11 +117,12 @@ def _tls(authorities: str | None) -> ssl.SSLContext:
     return ssl.create_default_context(cafile=authorities or None)
 
 
-def _forget_the_parents_connections() -> None:
+def _close_idle() -> None:
     global _guard
-    _guard = threading.Lock()
+    _guard = threading.Lock()  # In a forked child, no thread is left to release the old one.
     while _idle:
         _idle.pop().close()
 
 
-os.register_at_fork(after_in_child=_forget_the_parents_connections)
+os.register_at_fork(after_in_child=_close_idle)
+atexit.register(_close_idle)
