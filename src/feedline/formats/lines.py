@@ -15,8 +15,9 @@ from feedline.formats.base import Format, Reader, index_table
 from feedline.formats.cursor import Cursor
 from feedline.formats.picks import Picks
 from feedline.formats.refusals import recognise, wrong_kind
-from feedline.formats.slices import Slices, packed
+from feedline.formats.slices import Slices
 from feedline.storage.compression import detect, with_compressed
+from feedline.storage.ranges import packed
 from feedline.storage.tables import Table
 
 BOM = codecs.BOM_UTF8

@@ -35,9 +35,8 @@ class Picks:
     def spans(self, name: str) -> tuple[Array, Array]:
         """Each one's start and size, from an array that has every start and then the end."""
         starts = self.column(name)
-        return starts, _joined(
-            [table[name][1:][numbers] for table, numbers in self.by_file]
-        ) - starts
+        stops = _joined([table[name][1:][numbers] for table, numbers in self.by_file])
+        return starts, stops - starts
 
     def end_to_end(self) -> Ranges:
         """For a format whose table has the records' "bounds"."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline.core.buffers import Array
 from feedline.formats import _kernel
+from feedline.storage.ranges import packed
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +46,6 @@ class Slices:
 
 def strings(data: bytes | Array, starts: Array, stops: Array) -> list[bytes]:
     return _kernel.strings(data, packed(starts), packed(stops))
-
-
-def packed(numbers: Array) -> bytes:
-    """As the kernel takes them."""
-    return np.asarray(numbers, np.int64).tobytes()
 
 
 def numbers_at(data: bytes, offsets: Array, dtype: str) -> Array:

@@ -60,9 +60,8 @@ class Jpeg:
 
     def pitch(self, most: int) -> int:
         """The largest factor by which libjpeg can shrink this image, up to `most`."""
-        most = min(
-            most, min(self.size) // 8
-        )  # Less than a block could be mistaken for another scale.
+        # Less than a block could be mistaken for another scale.
+        most = min(most, min(self.size) // 8)
         return next((pitch for pitch in (8, 4, 2) if pitch <= most), 1)
 
     def read(self, box: Box, pitch: int = 1) -> Pixels:

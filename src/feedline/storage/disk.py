@@ -10,12 +10,10 @@ import stat as modes
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
-import numpy as np
-
 from feedline.core.errors import FeedlineError
 from feedline.storage import _kernel
 from feedline.storage.names import UNKNOWN_SIZE, File, changed_error, missing_error
-from feedline.storage.ranges import Ranges
+from feedline.storage.ranges import Ranges, packed
 
 _MAX_MAPPINGS = 8192
 _WORTH_MAPPING = 4096  # Bytes in a range. Larger ones would fault a page at a time.
@@ -92,7 +90,7 @@ def read_ranges(
     A `descriptor` stands for the only file, and its opener answers for the version.
     """
     are_small = mappings and ranges.sizes.sum() <= _WORTH_MAPPING * len(ranges.sizes)
-    counts, offsets, sizes = (np.asarray(numbers, np.int64).tobytes() for numbers in ranges)
+    counts, offsets, sizes = map(packed, ranges)
     found = _kernel.read(
         tuple(files) if descriptor is None else (descriptor,),
         mappings.of(files) if mappings and are_small else (None,) * len(files),

@@ -32,12 +32,16 @@ class Ranges(NamedTuple):
     def refuse_beyond(self, files: Sequence[File], lengths: Sequence[int]) -> None:
         """Before any memory is taken on an index's word."""
         ends = np.array(lengths, np.int64).repeat(self.counts)
-        if (
-            bad := (self.offsets < 0) | (self.sizes < 0) | (self.sizes > ends - self.offsets)
-        ).any():
+        bad = (self.offsets < 0) | (self.sizes < 0) | (self.sizes > ends - self.offsets)
+        if bad.any():
             row = int(bad.argmax())
             number, start = owner(self.counts, row), self.offsets.item(row)
             raise beyond_error(files[number], lengths[number], start, start + self.sizes.item(row))
+
+
+def packed(numbers: Array) -> bytes:
+    """As the kernels take them."""
+    return np.asarray(numbers, np.int64).tobytes()
 
 
 def owner(counts: Array, row: int) -> int:
