@@ -21,12 +21,12 @@ def cache_folder() -> Path:
 
 def cache_limit() -> int:
     """The most bytes that the cache may hold. 0 turns it off."""
-    return _size("FEEDLINE_CACHE_SIZE", "20GB")
+    return size("FEEDLINE_CACHE_SIZE", "20GB")
 
 
 def scan_limit() -> int:
     """The most bytes that a scan may download or unpack without being asked to."""
-    return _size("FEEDLINE_SCAN_LIMIT", "20GB")
+    return size("FEEDLINE_SCAN_LIMIT", "20GB")
 
 
 def io_timeout() -> float:
@@ -43,23 +43,32 @@ def token_file() -> Path:
     return platformdirs.user_config_path("feedline") / "token"
 
 
-def size_text(size: float) -> str:
+def size_text(amount: float) -> str:
     """A number of bytes for people, such as `1.5 GB`, in a form that the settings accept."""
     prefix = ""
     for larger in _PREFIXES:
-        if size < 999.5:
+        if amount < 999.5:
             break
-        size, prefix = size / 1000, larger
-    return f"{size:.3g} {prefix}B"
+        amount, prefix = amount / 1000, larger
+    return f"{amount:.3g} {prefix}B"
 
 
-def _size(name: str, default: str) -> int:
+def size(name: str, default: str) -> int:
     text = os.environ.get(name) or default
     if not (match := _SIZE.fullmatch(text)):
         raise UsageError(f"{name}={text!r} is not a size. Write it as in 20GB, 512MiB or 0.")
     number, prefix, binary = match.groups()
     power = _PREFIXES.lower().index(prefix.lower()) + 1 if prefix else 0
     return round(float(number) * float((1024 if binary else 1000) ** power))
+
+
+def count(name: str, default: str) -> int:
+    text = os.environ.get(name) or default
+    if not re.fullmatch(r"\s*[1-9][0-9]{0,17}\s*", text):
+        raise UsageError(
+            f"{name}={text!r} is not allowed. Set it to a whole number above 0, such as {default}."
+        )
+    return int(text)
 
 
 def _number(name: str, default: float, minimum: float) -> float:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import cloudpickle
 import numpy as np
 
+from feedline.core import limits
 from feedline.core.buffers import Bytes, anonymous_file, map_file
 from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.settings import VERSION
@@ -36,6 +37,7 @@ class Job:
     """A snapshot, so a worker started later runs what the first ones do. Local ones share it."""
 
     def __init__(self, pipeline: Pipeline) -> None:
+        self._limits = limits.current()
         arrays: list[pickle.PickleBuffer] = []
         try:
             _Pickler(file := io.BytesIO(), 5, arrays.append).dump(pipeline)
@@ -63,7 +65,7 @@ class Job:
             self._memory[start:stop] = np.frombuffer(content, np.uint8)
 
     def send(self, channel: Channel) -> None:
-        message = Load(versions(), self._sections)
+        message = Load(versions(), self._limits, self._sections)
         if channel.is_local:
             channel.send(message, descriptors=[self._descriptor])
         else:
@@ -95,6 +97,7 @@ class Packed(NamedTuple):
         channel.send(self.message, [self.memory])
 
     def unpack(self) -> Pipeline:
+        limits.adopt(self.message.limits)
         sections = (self.memory[start:stop].data for start, stop in self.message.sections)
         modules, pickled, *arrays = sections
         try:

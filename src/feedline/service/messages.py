@@ -11,6 +11,7 @@ class Load(Tagged, frozen=True):
     """A packed job follows: as a buffer, or on one host as a descriptor."""
 
     versions: dict[str, str]
+    limits: dict[str, int]
     sections: list[tuple[int, int]]
 
 
