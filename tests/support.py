@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tarfile
+import textwrap
 import time
 
 import numpy as np
@@ -93,6 +94,24 @@ def python(*arguments, env=(), prefix=(), **options):
         text=True,
         **options,
     )
+
+
+def capped(code, seconds=20, memory=2 << 30, env=()):
+    """The output of Python code that must succeed within caps on CPU time and address space."""
+    caps = (
+        "import resource; "
+        f"resource.setrlimit(resource.RLIMIT_CPU, ({seconds}, {seconds})); "
+        f"resource.setrlimit(resource.RLIMIT_AS, ({memory}, {memory}))\n"
+    )
+    # Each thread reserves address space, so the cap would otherwise depend on the machine's cores.
+    lean = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
+    with python("-c", caps + textwrap.dedent(code), env={**lean, **dict(env)}) as process:
+        try:
+            output = process.communicate()[0]
+        finally:
+            process.kill()
+    assert process.returncode == 0, output
+    return output
 
 
 def read_numbers(file):
