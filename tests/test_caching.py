@@ -45,7 +45,8 @@ def test_it_outlives_a_loader_only_under_a_name_and_for_the_same_data(tmp_path, 
 
     def values(data, version, name, **options):
         return [
-            s["value"] for s in run(data.map(lambda _: {"value": version}).cache(name), **options)
+            s["value"]
+            for s in run(data.map(lambda _: {"value": version}).cache(name=name), **options)
         ]
 
     assert values(numbers(2), 1, None, workers=1) + values(numbers(2), 2, None) == [1, 1, 2, 2]
@@ -57,16 +58,16 @@ def test_it_outlives_a_loader_only_under_a_name_and_for_the_same_data(tmp_path, 
 
 def test_a_name_covers_only_the_users_code_and_not_other_settings(tmp_path):
     train, held = number_stream(number_files(tmp_path, [50])).split([0.8, 0.2])
-    assert [run(part.cache("one")) for part in (train, held)] == [run(train), run(held)]
+    assert [run(part.cache(name="one")) for part in (train, held)] == [run(train), run(held)]
     images = fl.arrays({"image": np.zeros((2, 9, 9, 3), np.uint8)})
     for size in (4, 2):
-        data = images.decode_image("image", fl.image.CenterCrop(size)).cache("one")
+        data = images.decode_image("image", fl.image.CenterCrop(size)).cache(name="one")
         assert run(data)[0]["image"].shape == (size, size, 3)
     for value in (1, 2):
-        assert run(fl.source([value]).cache("one")) == [value]
+        assert run(fl.source([value]).cache(name="one")) == [value]
     for remainder in ("drop", "pad"):
         data = numbers(5).batch(2, remainder=remainder)
-        assert frozen(run(data.cache("one"))) == frozen(run(data))
+        assert frozen(run(data.cache(name="one"))) == frozen(run(data))
 
 
 def test_the_same_bytes_with_the_cache_off(monkeypatch):
@@ -106,9 +107,9 @@ def test_a_cached_stream_is_not_read_again(tmp_path):
 
 def test_a_named_cache_of_a_stream_notices_a_changed_file(tmp_path):
     (path,) = number_files(tmp_path, [3])
-    assert ids(run(number_stream(path).cache("changing"))) == [0, 1, 2]
+    assert ids(run(number_stream(path).cache(name="changing"))) == [0, 1, 2]
     path.write_text("7\n8\n9\n")
-    assert ids(run(number_stream(path).cache("changing"))) == [7, 8, 9]
+    assert ids(run(number_stream(path).cache(name="changing"))) == [7, 8, 9]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ def test_a_named_cache_of_a_stream_notices_a_changed_file(tmp_path):
     [
         (lambda d: d.shuffle().cache(), "cache before shuffle"),
         (lambda d: d.shuffle().batch(2).cache(), "cache before shuffle"),
-        (lambda d: d.cache(3), "name=3"),
+        (lambda d: d.cache(name=3), "name=3"),
         (lambda d: run(d.map(lambda s: (n for n in s)).cache()), "cannot store a sample"),
     ],
 )

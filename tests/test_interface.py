@@ -1,9 +1,11 @@
-"""The public names, arguments and flags. Programs rely on them, so a line may only be extended.
+"""The public names, arguments, flags and settings. Programs rely on them, so they may only grow.
 
 After an addition, `python tests/test_interface.py` writes interface.txt anew.
 """
 
+import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import typer.main
@@ -14,6 +16,10 @@ from feedline.cli.main import app
 PINNED = Path(__file__).with_name("interface.txt")
 PROTOCOLS = {"__enter__", "__iter__", "__len__", "__next__"}
 
+MADE_BY_FEEDLINE = {"Dataset", "Preset"}  # Their constructors are private.
+ONLY_PASSED_ON = {"Recipe", "Streaming", "TrainerMixin", *feedline.image.__all__}
+FOR_FRAMEWORKS = {"batch_sampler"}  # It may go when they no longer ask for it.
+
 
 def arguments(function):
     signature = inspect.signature(function)
@@ -23,9 +29,14 @@ def arguments(function):
 
 
 def members(kind):
-    for name, value in inspect.getmembers(kind):
-        is_ours = any(name in vars(base) and "feedline" in base.__module__ for base in kind.__mro__)
-        if is_ours and (name in PROTOCOLS or not name.startswith("_")):
+    found = set()
+    for base in (base for base in kind.__mro__ if "feedline" in base.__module__):
+        found |= {*vars(base), *re.findall(r"\bself\.(\w+)(?:,|:| =)", inspect.getsource(base))}
+    if dataclasses.is_dataclass(kind):
+        found |= {field.name for field in dataclasses.fields(kind)}
+    for name in sorted(found - FOR_FRAMEWORKS):
+        if name in PROTOCOLS or not name.startswith("_"):
+            value = getattr(kind, name, None)
             yield name + (arguments(value) if callable(value) else "")
 
 
@@ -36,10 +47,14 @@ def names(module):
             yield from names(value)
             continue
         is_error = inspect.isclass(value) and issubclass(value, Exception)
-        yield path + ("" if is_error else arguments(value))
-        # An op is only made and passed on.
-        if inspect.isclass(value) and module is not feedline.image:
+        yield path + ("" if is_error or name in MADE_BY_FEEDLINE else arguments(value))
+        if inspect.isclass(value) and name not in ONLY_PASSED_ON:
             yield from (f"{path}.{member}" for member in members(value))
+
+
+def statistics():
+    stats = feedline.Loader(feedline.source([0]), workers=0).stats()
+    return [f"feedline.Loader.stats()[{name!r}]" for name in stats]
 
 
 def flags():
@@ -47,8 +62,13 @@ def flags():
         yield " ".join(["feedline", name, *("/".join(p.opts) for p in command.params)])
 
 
+def settings():
+    texts = (path.read_text() for path in Path(feedline.__file__).parent.rglob("*.py"))
+    return sorted({name for text in texts for name in re.findall(r"\bFEEDLINE_[A-Z_]+", text)})
+
+
 def interface():
-    return [*names(feedline), *flags()]
+    return [*names(feedline), "feedline.__version__", *statistics(), *flags(), *settings()]
 
 
 def test_the_public_interface_is_the_pinned_one():

@@ -23,7 +23,7 @@ from feedline.pipeline.batching import VALID
 _EXAMPLES = 4  # Batches whose shapes are compared, to find the axes that vary.
 
 
-def for_keras(loader: Loader, x: Any = None, y: Any = None) -> Any:
+def for_keras(loader: Loader, *, x: Any = None, y: Any = None) -> Any:
     """What to pass to Keras. Each of its epochs is the loader's next.
 
     Batches must be `(inputs, targets)`, or dicts in which `x` and `y` name those. A list, tuple or

@@ -150,7 +150,7 @@ class Dataset:
         _check_field("read", field)
         return self._transformed(ReadFile(field, listing.absolute("." if root is None else root)))
 
-    def cache(self, name: str | None = None) -> "Dataset":
+    def cache(self, *, name: str | None = None) -> "Dataset":
         """Compute each sample, or after `batch` each step, once, and keep it on the workers' disk.
 
         It lasts as long as the loader; or with a `name`, into later runs, whatever their code.

@@ -212,7 +212,7 @@ class Recipe:
         def cached(data: Dataset, is_here: bool) -> Dataset:
             if cache is False or not is_here:
                 return data
-            return data.cache(None if cache is True else cache)
+            return data.cache(name=None if cache is True else cache)
 
         ops = (*(self.train_ops if is_training else self.eval_ops), Exactly(self.image_shape[:2]))
         has_fixed_steps = not (is_training or shuffle or samples._pipeline.streaming)

@@ -83,13 +83,13 @@ def check_named_fields_leave_out_padding():
     data = fl.arrays({"x": np.ones((10, 1), "f4"), "y": np.arange(10, dtype="f4")})
     loader = local(data.batch(4, remainder="pad"))
     model = new_model(metrics=["mae"], steps_per_execution=2)
-    scores = model.evaluate(fl.for_keras(loader, "x", "y"), verbose=0, return_dict=True)
-    predictions = model.predict(fl.for_keras(loader, "x"), verbose=0)
+    scores = model.evaluate(fl.for_keras(loader, x="x", y="y"), verbose=0, return_dict=True)
+    predictions = model.predict(fl.for_keras(loader, x="x"), verbose=0)
     assert scores["mae"] == pytest.approx(abs(predictions[:, 0] - np.arange(10)).mean())
     with refused(r"fields \['x', 'y', '__valid__'\].*x= and"):
         model.predict(fl.for_keras(loader), verbose=0)
     last_rank = local(data.batch(4, remainder="pad"), rank=1, world_size=2)
-    weights = [batch[2] for batch in fl.for_keras(last_rank, "x", "y").get_numpy_iterator()]
+    weights = [batch[2] for batch in fl.for_keras(last_rank, x="x", y="y").get_numpy_iterator()]
     assert np.ravel(weights).tolist() == [1] * 4 + [0] * 4
 
 
@@ -106,7 +106,7 @@ def check_a_preset_normalises_inside_the_model():
     preset = fl.presets.cifar10(batch_size=2, synthetic="host")
     layers = [keras.Input(preset.image_shape, dtype="uint8"), keras.layers.Lambda(preset.on_device)]
     loader = local(preset.data.take(1))
-    images = keras.Sequential(layers).predict(fl.for_keras(loader, "image"), verbose=0)
+    images = keras.Sequential(layers).predict(fl.for_keras(loader, x="image"), verbose=0)
     np.testing.assert_allclose(images, preset.on_device(loader.batch_at(0)["image"]), atol=1e-5)
 
 
@@ -117,7 +117,7 @@ def check_lengths_that_vary_only_later():
 
     model = new_model(keras.Input((None, 3)), keras.layers.GlobalAveragePooling1D())
     loader = local(fl.source(range(6)).batch(1, collate=padded))
-    assert model.predict(fl.for_keras(loader, "x"), verbose=0).shape == (6, 1)
+    assert model.predict(fl.for_keras(loader, x="x"), verbose=0).shape == (6, 1)
 
 
 run_checks(globals())
