@@ -56,13 +56,13 @@ def verify(start, tmp_path):
 
 
 def test_a_script_runs_once_and_its_epoch_is_compared(verify, service):
-    said = verify("train.py:data", service, "--seed", 7, "--epoch", 2, code=0)
-    assert said == f"ran\nSame bytes here and from {service}: 5 steps, all of epoch 2, seed 7.\n"
+    said = verify("train.py:data", service, code=0)
+    assert said == f"ran\nSame bytes here and from {service}: 5 steps, all of the first epoch.\n"
 
 
 def test_a_module_may_offer_a_function(verify, service):
     said = verify("train:endless", service, "--steps", 12, code=0)
-    assert "12 steps, the start of epoch 0" in said
+    assert "12 steps, the start of the first epoch" in said
 
 
 def test_the_first_step_and_field_that_differ_are_named(verify, monkeypatch):

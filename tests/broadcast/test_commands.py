@@ -69,13 +69,6 @@ def test_parallel_servers_give_each_sample_once(feedline, peer, place, small, ki
     assert "\x1b" not in output
 
 
-def test_options_may_be_spelt_as_the_original_allows(feedline, peer, place, small):
-    theirs = peer(f"zpull{place}")
-    feedline("serve", f"--u={small}.tar", "--batch", 5, "-N=0", "--s", f"zpush{place}", "-r0")
-    labels = labels_of(theirs, 1)
-    assert len(labels) == 5 and labels != [0, 3, 6, 9, 12]
-
-
 def test_several_addresses_divide_the_batches(feedline, peer, small):
     places = [f"://127.0.0.1:{free_port()}" for _ in range(2)]
     receivers = [peer(f"zrsub{each}") for each in places]

@@ -1,10 +1,8 @@
 """The commands that send and watch a broadcast. Short options are those of tensorcom's programs."""
 
-import re
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand
 
 from feedline.cli.options import Seed
 
@@ -14,30 +12,6 @@ Report = Annotated[
     int,
     typer.Option("--report", "-r", min=0, metavar="N", help="Batches between reports; 0 for none."),
 ]
-
-
-class AsInArgparse(TyperCommand):
-    """serve-imagenet-shards also takes `-b=64`, and any clear prefix, such as `--batch 64`."""
-
-    _ITS_OPTIONS = (
-        "url",
-        "batch-size",
-        "report",
-        "benchmark",
-        "parallel",
-        "shuffle",
-        "num-workers",
-    )
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, [part for word in args for part in self._spelt_out(word)])
-
-    def _spelt_out(self, word: str) -> list[str]:
-        if match := re.fullmatch(r"(-[ubrpN])=(.*)", word):
-            return list(match.groups())
-        start, sign, value = word.partition("=")
-        names = [f"--{name}" for name in self._ITS_OPTIONS if f"--{name}".startswith(start)]
-        return [f"{names[0]}{sign}{value}" if len(names) == 1 else word]
 
 
 def serve(

@@ -119,10 +119,10 @@ for command in (
     service.worker,
     service.status,
     service.verify,
+    broadcast.serve,
+    broadcast.monitor,
 ):
     app.command()(command)
-app.command(cls=broadcast.AsInArgparse)(broadcast.serve)
-app.command()(broadcast.monitor)
 
 
 def main() -> None:

@@ -45,10 +45,9 @@ def profile(
     trace: Annotated[
         str | None, typer.Option(metavar="FILE", help="Also write a trace that Perfetto opens.")
     ] = None,
-    seed: Seed = 0,
     service: Service = None,
 ) -> None:
     """Say where a pipeline's time goes, and how many workers would be enough."""
     from feedline.tools.profile import run_profile
 
-    run_profile(pipeline, step_seconds, seconds, workers, trace, seed, service)
+    run_profile(pipeline, step_seconds, seconds, workers, trace, service)

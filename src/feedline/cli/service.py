@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from feedline.cli.options import Pipeline, Seed
+from feedline.cli.options import Pipeline
 from feedline.core.machine import usable_cores
 from feedline.service.network import DEFAULT_PORT, LOOPBACK, Address
 from feedline.service.remote import VACANCY_SECONDS
@@ -92,8 +92,6 @@ def verify(
     pipeline: Pipeline,
     service: Annotated[str, typer.Option(metavar="HOST:PORT", help="The dispatcher.")],
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="Compare at most so many.")] = 100,
-    seed: Seed = 0,
-    epoch: Annotated[int, typer.Option(min=0, metavar="N", help="The epoch to compare.")] = 0,
     timeout: Annotated[
         float | None,
         typer.Option(
@@ -104,7 +102,7 @@ def verify(
     """Check that a service gives the same bytes as workers on this machine."""
     from feedline.tools.verify import run_verify
 
-    run_verify(pipeline, service, steps, seed, epoch, timeout)
+    run_verify(pipeline, service, steps, timeout)
 
 
 def _log_as_server() -> None:

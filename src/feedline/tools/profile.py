@@ -29,12 +29,11 @@ def run_profile(
     seconds: float,
     workers: int | None,
     trace: str | None,
-    seed: int,
     service: str | None,
 ) -> None:
     _check_options(step_seconds, seconds, workers, trace, service)
     data, traced = load_pipeline(pipeline), list[Traced]() if trace else None
-    with Loader(data, seed=seed, workers=workers, service=service, rank=0, world_size=1) as loader:
+    with Loader(data, workers=workers, service=service, rank=0, world_size=1) as loader:
         statistics, loader._runner.tally.trace = loader._statistics, traced
         steps = _training(loader, step_seconds, traced)
         _warm_up(loader, steps, _WARM_UP * seconds)

@@ -23,27 +23,23 @@ class DifferenceError(FeedlineError):
         self.step = step
 
 
-def run_verify(
-    pipeline: str, service: str, steps: int, seed: int, epoch: int, timeout: float | None
-) -> None:
+def run_verify(pipeline: str, service: str, steps: int, timeout: float | None) -> None:
     Address.parse(service)  # Before the user's script, which may be slow to import.
     data = load_pipeline(pipeline)
     # Not `workers=0`, whose hash seed is this process's own. One rank gets every sample.
-    options: dict[str, Any] = {"seed": seed, "rank": 0, "world_size": 1}
+    options: dict[str, Any] = {"rank": 0, "world_size": 1}
     with (
         Loader(data, **options) as here,
         Loader(data, service=service, service_timeout=timeout, **options) as there,
     ):
-        here.set_epoch(epoch)
-        there.set_epoch(epoch)
         try:
             count, is_whole = compare(here, there, steps)
         except DifferenceError as error:
-            raise FeedlineError(f"{error} {_likely_cause(here, error.step, epoch)}") from None
+            raise FeedlineError(f"{error} {_likely_cause(here, error.step)}") from None
     if count == 0:
         raise FeedlineError(f"{pipeline} gives no batches, so nothing was compared.")
-    extent = f"all of epoch {epoch}" if is_whole else f"the start of epoch {epoch}"
-    say(f"Same bytes here and from {service}: {counted(count, 'step')}, {extent}, seed {seed}.")
+    extent = "all of the first epoch" if is_whole else "the start of the first epoch"
+    say(f"Same bytes here and from {service}: {counted(count, 'step')}, {extent}.")
 
 
 def compare(here: Iterable[Any], there: Iterable[Any], steps: int) -> tuple[int, bool]:
@@ -117,9 +113,9 @@ def _contrast(path: str, ours: str, theirs: str) -> str:
     return f"{path} is {ours} here and {theirs} from the service"
 
 
-def _likely_cause(here: Loader, step: int, epoch: int) -> str:
+def _likely_cause(here: Loader, step: int) -> str:
     try:
-        is_repeatable = not difference(here.batch_at(step, epoch), here.batch_at(step, epoch))
+        is_repeatable = not difference(here.batch_at(step), here.batch_at(step))
     except FeedlineError:  # There is no such step here.
         is_repeatable = True
     if is_repeatable:
