@@ -1,6 +1,7 @@
 import contextlib
 import hashlib
 import os
+import shutil
 import sqlite3
 import stat
 import time
@@ -10,14 +11,14 @@ import numpy as np
 import pytest
 
 from feedline.storage import cache, tables
-from feedline.storage.records import RecordStore
+from feedline.storage.records import RecordStore, RollingStore
 from feedline.storage.space import Space
 
 pytestmark = pytest.mark.usefixtures("folder")
 
 WRITER = """if True:
     import hashlib, itertools, sys
-    from feedline.storage.records import RecordStore
+    from feedline.storage.records import RecordStore, RollingStore
     store = RecordStore("key", temporary=True)
     for number in itertools.count(int(sys.argv[1])):
         key = b"%d" % (number % 900)
@@ -138,7 +139,7 @@ def test_a_store_with_a_share_keeps_its_newest_values_within_that(monkeypatch, c
     keys = [b"%d" % number for number in range(900)]
     for megabytes in (32, 8):  # It also shrinks to a limit that was lowered.
         monkeypatch.setenv("FEEDLINE_CACHE_SIZE", f"{megabytes}MB")
-        with contextlib.closing(RecordStore("key", share=0.25)) as store:
+        with contextlib.closing(RollingStore("key", share=0.25)) as store:
             for first in range(0, 900, 10):
                 store.put([(key, key * 4000) for key in keys[first : first + 10]])
             values = store.get(keys)
@@ -149,10 +150,10 @@ def test_a_store_with_a_share_keeps_its_newest_values_within_that(monkeypatch, c
 
 def test_a_put_drops_few_values_and_none_if_it_could_never_fit(monkeypatch):
     keys = [b"%d" % number for number in range(900)]
-    with contextlib.closing(RecordStore("key", share=0.25)) as store:
+    with contextlib.closing(RollingStore("key", share=0.25)) as store:
         store.put([(key, bytes(3000)) for key in keys])
     monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "1MB")
-    with contextlib.closing(RecordStore("key", share=0.25)) as store:
+    with contextlib.closing(RollingStore("key", share=0.25)) as store:
         store.put([(b"more than the share", bytes(300_000))])
         assert None not in store.get(keys)
         store.put([(b"a", b"b")])
@@ -169,7 +170,7 @@ def test_a_store_with_a_share_displaces_only_copies(folder, monkeypatch):
     (copy := Path(Space.current().path("copies", "a"))).write_bytes(bytes(2_000_000))
     with Space.current().ledger() as ledger:
         ledger.recount()
-    with contextlib.closing(RecordStore("seek tables", share=0.5)) as store:
+    with contextlib.closing(RollingStore("seek tables", share=0.5)) as store:
         for number in range(60):
             store.put([(b"%d" % number, bytes(100_000))])
         assert None not in store.get([b"0", b"4"]) and not copy.exists()
@@ -216,3 +217,13 @@ def test_a_forked_child_leaves_its_parents_store_alone(start):
         print(records.RecordStore("key", temporary=True).get([b"a", b"b"]))
     """
     assert start("-c", program).communicate()[0] == "[b'1', None]\n"
+
+
+def test_a_store_that_is_deleted_starts_again_where_it_is_counted(folder, caplog):
+    with opened() as store:
+        store.put([(b"a", b"a" * 99_999)])
+        (view,) = store.get([b"a"])
+        shutil.rmtree(folder)
+        store.put([(b"b", b"b" * 99_999)])
+        assert store.get([b"a", b"b"]) == [None, b"b" * 99_999] and view == b"a" * 99_999
+        assert cache.usage().total > 99_999 and not caplog.text

@@ -7,7 +7,7 @@ One that is missing or damaged is made again, which costs only time.
 import xxhash
 
 from feedline.image import _kernel
-from feedline.storage.records import RecordStore
+from feedline.storage.records import RollingStore
 
 _FORMAT = 1  # Of `kernel/seek.c`.
 SHARE_OF_CACHE = 0.25
@@ -16,7 +16,7 @@ _SMALL_BYTES = 16_000  # Scanning less is about as quick as asking the cache.
 
 class SeekTables:
     def __init__(self) -> None:
-        self._store: RecordStore | None = None
+        self._store: RollingStore | None = None
         self._new: list[tuple[bytes, bytes]] = []
 
     def of(self, data: bytes) -> bytes | None:
@@ -24,7 +24,7 @@ class SeekTables:
         if len(data) < _SMALL_BYTES:
             return _kernel.seek_table(data)
         if self._store is None:
-            self._store = RecordStore(f"seek tables {_FORMAT}", share=SHARE_OF_CACHE)
+            self._store = RollingStore(f"seek tables {_FORMAT}", share=SHARE_OF_CACHE)
         key = xxhash.xxh3_128_digest(data)
         (table,) = self._store.get([key])
         if table is None:

@@ -2,6 +2,9 @@
 
 The write-ahead log lets any of them be killed at any moment. Nothing is synced, so a power cut can
 damage the files; a checksum of each key and value turns that into a miss.
+
+A store is a folder, whose name depends on FORMAT_VERSION, so releases that differ keep apart. In
+`records.sqlite`, a row's value is the bytes themselves, or where they start in the file `heap`.
 """
 
 import contextlib
@@ -22,6 +25,7 @@ from feedline.storage import locks
 from feedline.storage.heap import Heap
 from feedline.storage.space import HOLDERS, KINDS, TEMPORARY, Space
 
+FORMAT_VERSION = 1
 BUSY_SECONDS = 10.0
 LARGE_BYTES = 32 * 1024  # From here on, a value is mapped and not copied.
 
@@ -39,20 +43,22 @@ _warned: set[str] = set()
 class RecordStore:
     """A temporary store lasts while some process has it open, and others until they are evicted.
 
-    One with a `share` of the cache stays within that, and drops its oldest values for new ones.
-    Those are cheap to make again, so only copies are evicted for them. Reading waits for no writer.
-    Faults cost one warning and are never raised: whatever is absent can be computed again.
+    Reading waits for no writer. Faults cost one warning and are never raised: whatever is absent
+    can be computed again.
     """
 
-    def __init__(self, key: str, *, temporary: bool = False, share: float | None = None) -> None:
-        self._share = share
+    _victims: Sequence[str] = KINDS[1:]  # What may be evicted for its sake.
+    _has_heap = True
+
+    def __init__(self, key: str, *, temporary: bool = False) -> None:
         self._space = Space.current()
         # The log's index is shared memory, which hosts with one network disk do not share.
-        owner = f"{socket.gethostname()} {os.geteuid()} {key}"
+        owner = f"{FORMAT_VERSION} {socket.gethostname()} {os.geteuid()} {key}"
         self._folder = self._space.path("records", owner, TEMPORARY if temporary else "")
         self._heap = Heap(f"{self._folder}/heap")
         self._guard = threading.Lock()
         self._database: sqlite3.Connection | None = None
+        self._holders = -1  # A descriptor, which `_release` closes.
         self._release: weakref.finalize[[int], RecordStore] | None = None
         self._readable = self._writable = self._space.limit > 0
         _stores.add(self)
@@ -72,6 +78,8 @@ class RecordStore:
         with self._guard, self._faults():
             if not (items and self._writable):
                 return
+            if not locks.is_at(self._holders, f"{self._folder}/{HOLDERS}"):
+                self._disconnect()  # It was deleted, and would grow where no one counts it.
             database = self._connection()
             checksums = [_checksum(key, value) for key, value in items]
             size = sum(2 * len(key) + len(value) + _ROW_BYTES for key, value in items)
@@ -99,28 +107,19 @@ class RecordStore:
 
     def _insert(self, key: bytes, value: bytes, checksum: bytes) -> None:
         if self._value(key) is None:  # Absent or damaged.
-            # The heap cannot give room back, which a store with a share must.
-            is_mapped = len(value) >= LARGE_BYTES and self._share is None
+            is_mapped = self._has_heap and len(value) >= LARGE_BYTES
             stored = self._heap.append(value) if is_mapped else value
             row = key, checksum, stored, len(value)
             self._connection().execute("REPLACE INTO records VALUES (?, ?, ?, ?)", row)
 
     def _make_way(self, size: int, count: int) -> bool:
-        """Drop the oldest values, `count` and then ever more, to fit `size` bytes in the share."""
-        if self._share is None:
-            return True
-        pages = (self._share * self._space.limit - size) // _PAGE_BYTES
-        execute = self._connection().execute
-        used = "SELECT page_count - freelist_count FROM pragma_page_count, pragma_freelist_count"
-        oldest = "DELETE FROM records WHERE rowid < (SELECT min(rowid) FROM records) + ?"
-        for round_ in range(_DROP_ROUNDS if pages > 0 else 0):
-            if execute(used).fetchone()[0] <= pages:
-                return True
-            execute(oldest, (count << round_,))
-        return False
+        return True
 
     def _close(self) -> None:
         self._readable = self._writable = False
+        self._disconnect()
+
+    def _disconnect(self) -> None:
         self._heap.close()
         if self._database is not None:
             with contextlib.suppress(sqlite3.Error):
@@ -128,15 +127,15 @@ class RecordStore:
             self._database = None
         if self._release is not None:
             self._release()
+            self._release = None
 
     def _reserve(self, size: int) -> bool:
         size = 2 * (size + 4 * _PAGE_BYTES)  # In the log, and then in the file as well.
         pending = 0  # What the log holds has yet to be copied to the file.
         with contextlib.suppress(FileNotFoundError):
             pending = os.path.getsize(f"{self._folder}/records.sqlite-wal")
-        victims = KINDS[1:] if self._share is None else ("copies",)
         with self._space.ledger() as ledger:
-            if ledger.make_room(size + pending, "records", victims):
+            if ledger.make_room(size + pending, "records", self._victims):
                 ledger.add("records", size)
                 return True
         self._writable = False
@@ -146,8 +145,8 @@ class RecordStore:
 
     def _connection(self) -> sqlite3.Connection:
         if self._database is None:
-            if self._release is None:
-                self._release = weakref.finalize(self, os.close, self._hold())
+            self._holders = self._hold()
+            self._release = weakref.finalize(self, os.close, self._holders)
             self._database = _connect(self._folder)
         return self._database
 
@@ -183,12 +182,35 @@ class RecordStore:
         if self._folder not in _warned:
             _warned.add(self._folder)
             log.warning(
-                "%s stores nothing more in %s (%s), so the rest is computed at every pass. %s.",
-                "cache()" if self._share is None else "decode_image()",
+                "The cache %s takes no more records (%s), so what cache() or decode_image() would "
+                "keep there is computed at every pass. %s.",
                 self._space.folder,
                 reason,
                 fix,
             )
+
+
+class RollingStore(RecordStore):
+    """Stays within a `share` of the cache, by dropping its oldest values for new ones."""
+
+    _victims = ("copies",)  # Its values are cheaper to make again than other records or indexes.
+    _has_heap = False  # A heap cannot give room back.
+
+    def __init__(self, key: str, share: float) -> None:
+        super().__init__(key)
+        self._share = share
+
+    def _make_way(self, size: int, count: int) -> bool:
+        """Drop the oldest values, `count` and then ever more, to fit `size` bytes in the share."""
+        pages = (self._share * self._space.limit - size) // _PAGE_BYTES
+        execute = self._connection().execute
+        used = "SELECT page_count - freelist_count FROM pragma_page_count, pragma_freelist_count"
+        oldest = "DELETE FROM records WHERE rowid < (SELECT min(rowid) FROM records) + ?"
+        for round_ in range(_DROP_ROUNDS if pages > 0 else 0):
+            if execute(used).fetchone()[0] <= pages:
+                return True
+            execute(oldest, (count << round_,))
+        return False
 
 
 def _connect(folder: str) -> sqlite3.Connection:
