@@ -1,5 +1,6 @@
 """`on_error` and `max_errors`."""
 
+import errno
 import itertools
 
 import numpy as np
@@ -143,3 +144,23 @@ def test_samples_that_do_not_fit_together_are_never_replaced():
 def test_mistakes_are_refused_with_the_fix(options, message):
     with pytest.raises(fl.FeedlineError, match=message):
         run(fl.source([1, 2]).batch(2), **options)
+
+
+@pytest.mark.parametrize("on_error", ["raise", "replace", "mask"])
+@pytest.mark.parametrize(
+    ("error", "lacking"),
+    [
+        (MemoryError(), "memory"),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), "memory"),
+        (OSError(errno.EMFILE, "Too many open files"), "file descriptors.*ulimit"),
+        (OSError(errno.ENOSPC, "No space left on device"), "disk space"),
+    ],
+)
+def test_no_sample_is_replaced_for_what_the_machine_lacks(twenty, error, lacking, on_error):
+    def check(sample):
+        if sample["id"] == 5:
+            raise error
+        return sample
+
+    with pytest.raises(fl.FeedlineError, match=f"(?s)In .*check raised.*run out of {lacking}"):
+        run(twenty.map(check).batch(2), on_error=on_error)

@@ -4,9 +4,11 @@ The names in `__all__`, here and in the packages that it names, are public. All 
 """
 
 import importlib
+import logging
 from typing import TYPE_CHECKING
 
 from feedline.core.settings import VERSION
+from feedline.core.text import make_printable
 
 if TYPE_CHECKING:
     from feedline import broadcast, image, presets
@@ -62,6 +64,8 @@ else:
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]
 
+
+logging.getLogger("feedline").addFilter(make_printable)
 
 __version__ = VERSION
 

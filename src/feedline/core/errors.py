@@ -6,9 +6,14 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
+from feedline.core.text import printable
+
 
 class FeedlineError(Exception):
     """The base of all Feedline's errors."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class UsageError(FeedlineError, ValueError):
@@ -35,11 +40,16 @@ class SampleError(FeedlineError):
         self.row = row
 
 
+class BatchError(FeedlineError):
+    """A request fails as a whole, and no sample is bad. The executor names the request."""
+
+
 def trace_of(error: FeedlineError) -> str:
     """The traceback of a foreign cause, as the end of a message that leaves this process."""
     if error.__cause__ is None or isinstance(error.__cause__, FeedlineError):
         return ""
-    return "\n\nOn the worker:\n" + "".join(traceback.format_exception(error.__cause__)).rstrip()
+    trace = "".join(traceback.format_exception(error.__cause__)).rstrip()
+    return f"\n\nOn the worker:\n{printable(trace)}"
 
 
 def whole_number(

@@ -363,6 +363,8 @@ def as_array(value: Any, path: str) -> Array | None:
         raise _refusal("a masked array", path)
     try:
         array = np.asarray(value)
+    except MemoryError:
+        raise
     except Exception as error:  # Pillow reads a file only when it is asked for the pixels.
         raise SampleError(
             f"{_subject(path)} holds a picture that cannot be read ({error!r}). Check its file, "

@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+from feedline.core.text import printable
+
 T = TypeVar("T")
 
 _QUIET_SECONDS = 0.5
@@ -22,10 +24,15 @@ def with_progress(items: Iterable[T], total: int, description: str) -> Iterator[
     else:
         return
     from rich.console import Console
+    from rich.markup import escape
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(description, total=total, completed=done)
+    # Rich would send what the program prints meanwhile to its own stream, and read it as markup.
+    console = Console(stderr=True)
+    with Progress(
+        console=console, transient=True, redirect_stdout=False, redirect_stderr=False
+    ) as bar:
+        task = bar.add_task(escape(printable(description)), total=total, completed=done)
         for item in remaining:
             yield item
             bar.advance(task)

@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.core import nested, timing
 from feedline.core.buffers import Allocate
-from feedline.core.errors import FeedlineError, SampleError
+from feedline.core.errors import BatchError, SampleError
 from feedline.core.nested import Columns
 from feedline.core.padding import padded
 from feedline.order.keys import Words, derive, root_key
@@ -18,10 +18,6 @@ from feedline.pipeline.transform import Batch, Transform
 VALID = "__valid__"
 
 Keyed = tuple[Transform, Words]  # A stage, with its random key.
-
-
-class BatchError(FeedlineError):
-    """A whole batch is bad, and no one sample is known to be the cause."""
 
 
 def gather(

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.errors import SampleError
+from feedline.core.errors import BatchError, SampleError
 from feedline.pipeline import seeding
-from feedline.pipeline.batching import BatchError, gather, transform_batch
+from feedline.pipeline.batching import gather, transform_batch
 from feedline.pipeline.execution.explaining import explained
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.reorder import stage_keys

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import ClassVar
 
 import numpy as np
 
@@ -26,6 +27,8 @@ from feedline.pipeline.transform import Transform
 
 
 class Reorder(abc.ABC):
+    key_name: ClassVar[str] = ""  # See `stage_keys`.
+
     @abc.abstractmethod
     def length(self, before: int | None) -> int | None: ...
 
@@ -37,6 +40,8 @@ class Reorder(abc.ABC):
 
 @dataclass(frozen=True)
 class Shuffle(Reorder):
+    key_name = "Shuffle"
+
     window_files: int | None = None
 
     def length(self, before: int | None) -> int | None:
@@ -82,6 +87,8 @@ class WindowedShuffle(Shuffle):
 class Draw(Reorder):
     """One record in `every`, drawn anew for each pass."""
 
+    key_name = "Draw"
+
     every: int
 
     def length(self, before: int | None) -> int | None:
@@ -103,6 +110,8 @@ class Keep(Reorder):
 
     Each test comes after so many of the pipeline's transforms. The survey fills in the results.
     """
+
+    key_name = "Keep"
 
     tests: tuple[tuple[Transform, int], ...]
     name: str | None
@@ -221,13 +230,17 @@ def each_pass(positions: Words, passes: Words, locate: Callable[[int, Words], Ar
     return result
 
 
-def stage_keys(stages: Sequence[object], seed: int, scope: str, route: Route = ()) -> list[Words]:
-    """A key for each stage. Each kind is counted apart, so that other stages can come and go."""
+def stage_keys(
+    stages: Sequence[Reorder | Transform], seed: int, scope: str, route: Route = ()
+) -> list[Words]:
+    """A key for each stage. Each kind is counted apart, so that other stages can come and go.
+
+    A stage that uses its key has a `key_name`. That decides its draws, so it must never change.
+    """
     scope = " ".join(map(str, (scope, *route)))
     seen: Counter[str] = Counter()
     keys = []
     for stage in stages:
-        kind = type(stage).__name__
-        keys.append(root_key(seed, f"{scope} {kind} {seen[kind]}"))
-        seen[kind] += 1
+        keys.append(root_key(seed, f"{scope} {stage.key_name} {seen[stage.key_name]}"))
+        seen[stage.key_name] += 1
     return keys

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from feedline.core.errors import SampleError
+from feedline.core.errors import BatchError, SampleError
+from feedline.pipeline.causes import redacted, shortage, summary
 
 T = TypeVar("T")
 
@@ -17,10 +18,13 @@ def call(label: str, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except Exception as error:
+        raised = f"{label} raised {summary(error)}\n"
+        if lacking := shortage(error):
+            raise BatchError(raised + lacking) from redacted(error)
         raise SampleError(
-            f"{label} raised {type(error).__name__}: {error}\nMend the function or the sample. "
-            "With workers=0 it runs in this process, where a debugger can follow it."
-        ) from error
+            f"{raised}Mend the function or the sample. With workers=0 it runs in this process, "
+            "where a debugger can follow it."
+        ) from redacted(error)
 
 
 def seed_globals(key: int) -> None:

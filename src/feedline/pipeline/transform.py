@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 
 class Transform(abc.ABC):
+    key_name: ClassVar[str] = ""  # See `stage_keys`.
+
     def purpose(self) -> tuple[Kind, str]:
         """What its time counts as, and under which name."""
         return "batching", type(self).__name__.lower()
@@ -34,12 +36,12 @@ class Transform(abc.ABC):
 
 @dataclass(frozen=True)
 class Map(Transform):
+    key_name = "Map"
+
     function: Callable[..., Any]
     label: str
     seed_globals: bool = True
     rng: bool = False
-    # The same, less a copy that only guards the result from later calls and stages.
-    uncopied: Callable[..., Any] | None = None
 
     def purpose(self) -> tuple[Kind, str]:
         return "function", self.label
@@ -60,11 +62,23 @@ class Map(Transform):
         return self.function(sample, *extra)
 
 
+@dataclass(frozen=True)
+class Lookup(Map):
+    """Takes a sample from the user's object, and copies it so that later stages may change it."""
+
+    lends: bool = False  # Its arrays are not copied, since nothing else runs before they are sent.
+
+    def _result(self, sample: Any, *extra: Any) -> Any:
+        return nested.detached(self.function(sample), self.lends)
+
+
 class Spread(Map):
     """Gives a list for each sample, whose items take its place. Only a stream can have one."""
 
 
 class Filter(Spread):
+    key_name = "Filter"
+
     def _result(self, sample: Any, *extra: Any) -> list[Any]:
         return [sample] if self.function(sample) else []
 
@@ -73,6 +87,8 @@ class Filter(Spread):
 
 
 class FlatMap(Spread):
+    key_name = "FlatMap"
+
     def _result(self, sample: Any, *extra: Any) -> list[Any]:
         children = self.function(sample, *extra)
         if isinstance(children, Mapping | str | bytes) or not isinstance(children, Iterable):
@@ -93,6 +109,8 @@ class Marker(Transform):
 
 @dataclass(frozen=True)
 class Cache(Marker):
+    key_name = "Cache"
+
     name: str | None
 
 
@@ -139,6 +157,8 @@ class ReadFile(Transform):
 
 @dataclass(frozen=True)
 class DecodeImage(Transform):
+    key_name = "DecodeImage"
+
     field: str | int
     ops: tuple[Op, ...]
     gray: bool

@@ -12,7 +12,7 @@ from feedline.core import nested
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.timing import Kind
 from feedline.order.keys import derive
-from feedline.pipeline import seeding
+from feedline.pipeline import causes, seeding
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Source, Streaming
@@ -83,8 +83,8 @@ class _Files(Source):
         except Exception as error:
             raise FeedlineError(
                 f"In {shown(part.path)}, after {count} samples, the reader "
-                f"{seeding.function_name(self.reader)} raised {type(error).__name__}: {error}\n"
+                f"{seeding.function_name(self.reader)} raised {causes.summary(error)}\n"
                 "Mend the reader or the file. To pass over a bad sample, catch its error there."
-            ) from error
+            ) from causes.redacted(error)
         if is_pipe(part.path) and not file.closed:
             file.read(1)  # A command that failed says so at its end, which a reader may not reach.

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.core.errors import FeedlineError, UsageError
-from feedline.core.nested import Columns, detached
+from feedline.core.nested import Columns
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Scanned, Source
-from feedline.pipeline.transform import Map
+from feedline.pipeline.transform import Lookup
 
 
 def source(obj: Any) -> Dataset:
@@ -35,7 +35,7 @@ def source(obj: Any) -> Dataset:
             f"{next(iter(obj))!r}. Pass one of its splits, or pass columns to fl.arrays."
         )
     indexes = _Indexes(obj)
-    lookup = Map(indexes.get, f"{kind}.__getitem__", uncopied=indexes.peek)
+    lookup = Lookup(indexes.get, f"{kind}.__getitem__")
     return Dataset(Pipeline(indexes, sample_transforms=(lookup,)))
 
 
@@ -63,7 +63,4 @@ class _Indexes(Source):
 
     def get(self, index: int) -> Any:
         # Never `__getitems__`: with one call for many, a sample's draws would depend on its batch.
-        return detached(self.obj[index])
-
-    def peek(self, index: int) -> Any:
-        return detached(self.obj[index], lends=True)
+        return self.obj[index]

@@ -42,7 +42,7 @@ from feedline.pipeline.request import (
     Step,
     Trial,
 )
-from feedline.pipeline.transform import Cache, Map
+from feedline.pipeline.transform import Cache, Lookup
 
 Records = IndexedRecords | PulledRecords
 Evaluate = Callable[[Evaluation], tuple[Samples, list[Fault]]]
@@ -208,8 +208,8 @@ def _is_block(request: Request) -> bool:
 def _uncopied(stages: list[Keyed]) -> list[Keyed]:
     """For a lone record, whose sample goes straight to the trainer."""
     match stages:
-        case [(Map() as stage, key)] if stage.uncopied:
-            return [(replace(stage, function=stage.uncopied), key)]
+        case [(Lookup() as stage, key)]:
+            return [(replace(stage, lends=True), key)]
     return stages
 
 

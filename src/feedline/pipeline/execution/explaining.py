@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from feedline.core.errors import FeedlineError
-from feedline.pipeline.batching import BatchError
+from feedline.core.errors import BatchError, FeedlineError
+from feedline.pipeline.causes import redacted, shortage, summary, without_signatures
 from feedline.pipeline.request import Listing, Measure, Pull, Request, Scan, Series, Trial
 from feedline.pipeline.source import place_records
 from feedline.storage.files import shown
@@ -19,13 +19,15 @@ def explained(subject: Callable[[], str]) -> Iterator[None]:
         raise FeedlineError(f"In {subject()}: {error}") from error.__cause__
     except FeedlineError:
         raise
-    except OSError as error:
-        raise FeedlineError(
-            f"Cannot read {error.filename or subject()}: {error.strerror or error}. "
-            "Check that it is there, and that the workers may read it."
-        ) from error
     except Exception as error:
-        raise FeedlineError(f"Making {subject()} raised {type(error).__name__}: {error}") from error
+        if isinstance(error, OSError) and not shortage(error):
+            message = (
+                f"Cannot read {error.filename or subject()}: {error.strerror or error}. "
+                "Check that it is there, and that the workers may read it."
+            )
+        else:
+            message = f"Making {subject()} raised {summary(error)}\n{shortage(error) or ''}"
+        raise FeedlineError(without_signatures(message).rstrip()) from redacted(error)
 
 
 def describe(request: Request) -> str:

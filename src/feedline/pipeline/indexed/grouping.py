@@ -51,6 +51,8 @@ class ByLength(Order):
 class Sweeps(Reorder):
     """What `shuffle` does to those batches."""
 
+    key_name = "Sweeps"
+
     def __init__(self) -> None:
         self._order = functools.lru_cache(maxsize=2)(
             lambda count, key: sweeps(count, np.array([key], np.uint64))

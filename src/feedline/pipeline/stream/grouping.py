@@ -14,6 +14,7 @@ from feedline.order.mixing import Mixing
 from feedline.order.permutation import random_order
 from feedline.pipeline import seeding
 from feedline.pipeline.batching import Keyed
+from feedline.pipeline.causes import without_signatures
 from feedline.pipeline.lengths import Buckets
 from feedline.pipeline.packing import Piece, packable, packed_row
 from feedline.pipeline.pipeline import Packed
@@ -205,7 +206,7 @@ def _bad(sample: Any, error: SampleError) -> StandIn:
     fields = sample if isinstance(sample, Mapping) else {}
     shown = {n: v for n, v in fields.items() if isinstance(v, str | int) and len(str(v)) < 80}
     name = f"the stream's sample {shown or ''} with the checksum {checksum(sample):08x}"
-    return StandIn(None, Fault(0, None, name, str(error)))
+    return StandIn(None, Fault(0, None, without_signatures(name), str(error)))
 
 
 def _is_good(sample: Any, policy: Policy) -> bool:

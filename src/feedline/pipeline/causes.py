@@ -1,0 +1,48 @@
+"""What is said of an exception that is not Feedline's own."""
+
+import errno
+import traceback
+
+from feedline.storage.names import without_secrets
+
+_MEMORY = "memory. Use fewer workers or smaller batches, or give them more memory"
+_FILES = "file descriptors. Close the files that your code opens, or raise `ulimit -n`"
+_DISK = "disk space. Free some"
+_SHORTAGES = {
+    errno.ENOMEM: _MEMORY,
+    errno.EMFILE: _FILES,
+    errno.ENFILE: _FILES,
+    errno.ENOSPC: _DISK,
+    errno.EDQUOT: _DISK,
+}
+_TORCH_MEMORY = "DefaultCPUAllocator: "  # How the text of a plain RuntimeError tells it.
+
+
+class RedactedError(Exception):
+    """Stands in for a cause, with its traceback as text."""
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {without_signatures(str(error))}"
+
+
+def redacted(error: Exception) -> Exception:
+    """The error itself, unless showing it as a cause would show a password or a signed URL."""
+    trace = "".join(traceback.format_exception(error))
+    shown = without_signatures(trace)
+    return error if shown == trace else RedactedError(f"secrets are left out of this.\n{shown}")
+
+
+def shortage(error: Exception) -> str | None:
+    """What the machine ran out of, and the fix. Another machine would not, so no sample is bad."""
+    if isinstance(error, MemoryError) or _TORCH_MEMORY in str(error):
+        lacking: str | None = _MEMORY
+    else:
+        lacking = _SHORTAGES.get(error.errno or 0) if isinstance(error, OSError) else None
+    return lacking and f"The process has run out of {lacking}."
+
+
+def without_signatures(text: str) -> str:
+    # Only in lines that may hold a URL, or the `key=` in a line of code would go too.
+    lines = text.split("\n")
+    return "\n".join(without_secrets(x) if "://" in x or "?" in x else x for x in lines)
