@@ -208,7 +208,7 @@ def test_a_full_server_says_so_and_has_room_again_later(start):
 def test_a_workers_port_is_not_taken_for_a_dispatcher():
     with (
         echo_server(Role.WORKER) as address,
-        pytest.raises(fl.FeedlineError, match="is not a dispatcher"),
+        pytest.raises(fl.FeedlineError, match="another part of Feedline"),
     ):
         run(numbers(2), service=str(address))
 

@@ -135,6 +135,10 @@ def test_inspect_says_what_it_cannot_read(tmp_path, command, data, message):
     assert message in command("inspect", tmp_path / "file", code=1)
 
 
+def test_inspect_assumes_no_format_for_an_empty_folder(tmp_path, command):
+    assert "holds no files" in command("inspect", tmp_path, code=1)
+
+
 def test_index_says_how_to_use_its_result(tmp_path, command):
     write_tar(tmp_path / "a.tar", {"v1.2.cls": b"1", "v1.3.cls": b"2"})
     options = ("--format", "webdataset-last-dot", "--workers", 0)

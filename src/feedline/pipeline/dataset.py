@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
@@ -286,6 +286,13 @@ class Dataset:
         with planned_here(pipeline, _manifests.get(pipeline.source)) as (plan, _):
             _manifests[pipeline.source] = plan.survey.manifest
             return known_length(plan.steps)
+
+    def __getitem__(self, index: object) -> NoReturn:
+        # A `for` loop comes here too. With `__iter__`, a dataset would pass for a list of names.
+        raise UsageError(
+            "A Dataset only describes its samples, so it cannot be indexed or looped over. Run it "
+            "with fl.Loader(data): for one look, next(iter(fl.Loader(data, workers=0)))."
+        )
 
     def __bool__(self) -> bool:
         return True  # Otherwise `if dataset:` would call `len`, and scan.

@@ -171,7 +171,7 @@ def _greet(wire: _Wire, ours: Role, theirs: Role, has_tls: bool) -> tuple[bytes,
     received += wire.read(_GREETING.size - len(received))
     _, _, role, peer_exposed, peer_has_tls, _ = _GREETING.unpack(received)
     if role != theirs:
-        raise RefusedError(f"is not a {theirs.name.lower()}. Check the port")
+        raise RefusedError("turns out to be another part of Feedline. Check the port")
     if peer_has_tls != has_tls:
         difference = "does not use TLS, and this process does"
         raise RefusedError(

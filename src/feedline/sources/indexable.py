@@ -19,6 +19,8 @@ def source(obj: Any) -> Dataset:
     kind = type(obj).__name__
     if isinstance(obj, str | bytes):
         raise UsageError(f"source needs a dataset, not {obj!r}. For files, use another source.")
+    if isinstance(obj, Dataset):
+        raise UsageError("source got a Dataset of Feedline's own. Use that as it is.")
     if isinstance(obj, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())):
         raise UsageError(
             f"source needs a map-style dataset, and {kind} can only be iterated. Give its files "

@@ -94,7 +94,9 @@ def _in_folder(name: str) -> Found | None:
         groups.setdefault(group, []).append(file.path)
         weights[group] += file.size
     if not weights:
-        return None
+        if is_remote(name) and not name.endswith("/"):
+            return None  # It may be an object.
+        raise FeedlineError(f"The folder {shown(folder)} holds no files. Check the path.")
     group = max(weights, key=lambda each: (isinstance(each, Kind) and each != TEXT, weights[each]))
     if group == IMAGES:
         return Found(IMAGES, name)
