@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from feedline.core.errors import SampleError
-from feedline.core.nested import as_array
+from feedline.core.values import as_array
 
 _encoder = msgspec.msgpack.Encoder(order="deterministic")
 

@@ -9,6 +9,7 @@ from feedline.core import nested
 from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import SampleError
 from feedline.core.nested import Columns
+from feedline.core.values import as_array
 
 
 def padded(columns: Columns, count: int, fills: Mapping[str, Any], allocate: Allocate) -> Columns:
@@ -35,8 +36,10 @@ def _pad_field(
     raise SampleError(f"pad names the field {path!r}, but the samples {found}. Name one of a dict.")
 
 
-def _stacked(values: list[Any], path: str, fill: Any, allocate: Allocate) -> tuple[Array, Array]:
-    arrays = nested.each_row(lambda value: _as_array(value, path, fill), values)
+def _stacked(
+    values: list[Any], path: str, fill: Any, allocate: Allocate, depth: int = 0
+) -> tuple[Array, Array]:
+    arrays = nested.each_row(lambda value: _as_array(value, path, fill, depth), values)
     # An empty list says nothing of the type, nor of the axes inside it.
     telling = [a for a, v in zip(arrays, values, strict=True) if a.size or not isinstance(v, list)]
     axes = telling[0].ndim if telling else max(array.ndim for array in arrays)
@@ -65,10 +68,11 @@ def _stacked(values: list[Any], path: str, fill: Any, allocate: Allocate) -> tup
     return batch, np.array([len(array) for array in arrays], np.int64)
 
 
-def _as_array(value: Any, path: str, fill: Any) -> Array:
-    array = nested.as_array(value, path)
+def _as_array(value: Any, path: str, fill: Any, depth: int) -> Array:
+    array = as_array(value, path)
     if array is None and isinstance(value, list) and not isinstance(value[:1] and value[0], str):
-        return _stacked(value, path, fill, np.empty)[0] if value else np.empty(0)
+        depth = nested.deeper(depth, path)
+        return _stacked(value, path, fill, np.empty, depth)[0] if value else np.empty(0)
     if array is None or not array.ndim:
         raise SampleError(
             f"field {path!r} holds {type(value).__name__}, which has no axis to pad. Map it to an "

@@ -11,6 +11,8 @@ from feedline.core.buffers import Allocate
 from feedline.core.errors import BatchError, SampleError
 from feedline.core.nested import Columns
 from feedline.core.padding import padded
+from feedline.core.stacking import stack
+from feedline.core.values import plain
 from feedline.order.keys import Words, derive, root_key
 from feedline.pipeline.request import Step
 from feedline.pipeline.transform import Batch, Transform
@@ -27,7 +29,7 @@ def gather(
     if batch.collate is None:
         start = perf_counter()
         columns = padded(refuse_none(columns), count, batch.pad or {}, allocate)
-        result = nested.stack(columns, allocate)
+        result = stack(columns, allocate)
         timing.record("batching", "stacking", start)
     else:
         collate = [(batch.collate, root_key(seed, "collate"))]
@@ -49,7 +51,7 @@ def transform_batch(stages: Sequence[Keyed], batch: Any, step: Step, allocate: A
             start = perf_counter()
             block = stage.apply(block, keys, allocate)
             timing.record(*stage.purpose(), start)
-        return nested.plain(refuse_none(nested.rows(block, 1))[0], allocate)
+        return plain(refuse_none(nested.rows(block, 1))[0], allocate)
     except SampleError as error:
         raise BatchError(str(error)) from error.__cause__
 

@@ -8,6 +8,7 @@ import numpy as np
 from feedline.core import nested
 from feedline.core.buffers import Array
 from feedline.core.errors import SampleError
+from feedline.core.values import as_array
 
 _ADDED = ("segment_ids", "positions")
 
@@ -67,7 +68,7 @@ def _with_axis(value: Any) -> Array | None:
     if isinstance(value, list) and not value:
         return np.empty(0, np.int64)
     try:
-        array = nested.as_array(value, "")
+        array = as_array(value, "")
     except SampleError:
         return None
     return array if array is not None and array.ndim else None

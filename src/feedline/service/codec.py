@@ -1,4 +1,4 @@
-"""Plain values (see `nested.plain`) as MessagePack, so that a trainer never unpickles anything.
+"""Plain values (see `values.plain`) as MessagePack, so that a trainer never unpickles anything.
 
 None, booleans, floats, bytes and most integers and strings are themselves. All else is a list
 that starts with a tag. Large arrays stay outside, and are named by their place in a list.

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from feedline.core import nested
-from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.errors import FeedlineError, SampleError, UsageError
 from feedline.core.timing import Kind
 from feedline.order.keys import derive
 from feedline.pipeline import causes, seeding
@@ -78,6 +78,8 @@ class _Files(Source):
             for sample in samples:
                 yield nested.detached(sample)  # It may yield one object again, with changes.
                 count += 1
+        except SampleError as error:
+            raise FeedlineError(f"In {self.describe(part, count, None)}: {error}") from None
         except FeedlineError:
             raise
         except Exception as error:

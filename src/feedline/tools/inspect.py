@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import feedline
-from feedline.core import nested
+from feedline.core import stacking
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.settings import scan_limit, size_text
 from feedline.loader.loader import Loader
@@ -156,7 +156,7 @@ def _can_be_stacked(samples: list[Any]) -> bool:
     try:
         # In pairs as well, since one None in a batch lets any values be gathered in a list.
         for group in [samples, *([samples[0], other] for other in samples[1:])]:
-            nested.stack(group, np.empty)
+            stacking.stack(group, np.empty)
     except SampleError:
         return False
     return True

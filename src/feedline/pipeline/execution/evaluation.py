@@ -259,9 +259,13 @@ class Evaluation:
         if missing := [row for row, family in found.items() if family is None]:
             made = self.in_first_pass().through(route, stages[:-1], np.array(missing))
             found |= {row: [] for row in missing}
+            made = self._guarded(
+                replace(made, columns=made.listed()),
+                lambda block, _: nested.each_row(nested.detached, block),
+            )
             for place, sample in enumerate(made.listed()):
                 row, *lineage = _identity(made, place)
-                found[row].append((lineage, nested.detached(sample)))
+                found[row].append((lineage, sample))
             sound = sorted(set(missing) - {bad.identity[0] for bad in self.faults or ()})
             families = [found[row] for row in sound]
             stored = remember(store, [keys[row] for row in sound], families, _fields)

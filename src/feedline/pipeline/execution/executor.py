@@ -13,6 +13,7 @@ import numpy as np
 from feedline.core import nested
 from feedline.core.buffers import Allocate
 from feedline.core.errors import SampleError
+from feedline.core.values import plain_columns
 from feedline.order.keys import derive
 from feedline.pipeline import seeding
 from feedline.pipeline.batching import Keyed, gather, refuse_none, transform_batch
@@ -238,7 +239,7 @@ def _gathered(step: Step, evaluation: Evaluation, evaluate: Evaluate) -> Block:
 def _block(evaluation: Evaluation, evaluate: Evaluate, allocate: Allocate | None) -> Block:
     samples, faults = evaluate(evaluation)
     try:
-        columns = nested.plain_columns(refuse_none(samples.columns), allocate)
+        columns = plain_columns(refuse_none(samples.columns), allocate)
     except SampleError as error:
         raise evaluation.blame(samples, error) from error.__cause__
     return Block(columns, len(samples.rows), faults)

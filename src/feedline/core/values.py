@@ -1,0 +1,145 @@
+"""Users' values as the few plain types that can travel, and so are the same from anywhere."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from feedline.core.buffers import Allocate, Array
+from feedline.core.errors import SampleError
+from feedline.core.nested import (
+    NUMERIC_KINDS,
+    SIMPLE,
+    Columns,
+    are_alike_dicts,
+    deeper,
+    each_row,
+    inside,
+    is_instance,
+    like_tuple,
+    subject,
+    transpose,
+)
+
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+
+
+def plain(value: Any, allocate: Allocate | None, path: str = "", depth: int = 0) -> Any:
+    """A copy. Without `allocate` its arrays are only lent, as read-only views."""
+    if type(value) in SIMPLE:
+        return value
+    if isinstance(value, Mapping):
+        depth = deeper(depth, path)
+        return {
+            plain_key(name, path): plain(item, allocate, inside(path, name), depth)
+            for name, item in value.items()
+        }
+    if isinstance(value, tuple | list):
+        depth = deeper(depth, path)
+        items = [plain(item, allocate, inside(path, i), depth) for i, item in enumerate(value)]
+        return like_tuple(value, items) if isinstance(value, tuple) else items
+    if isinstance(value, str):
+        return "".join(value)  # A subclass's own __str__ may say something else.
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    array = as_array(value, path)
+    if array is None:
+        raise _refusal(type(value).__name__, path)
+    if isinstance(value, _NUMBERS):
+        return array[()]
+    if allocate is None:
+        result = array.astype(array.dtype.newbyteorder("="), copy=False).view()
+        result.flags.writeable = False
+        return result
+    result = allocate(array.shape, array.dtype.newbyteorder("="))
+    result[...] = array
+    return result
+
+
+def plain_columns(
+    columns: Columns, allocate: Allocate | None, path: str = "", depth: int = 0
+) -> Columns:
+    """A block that can travel, by field where it can. Arrays of a whole column are not copied."""
+    if isinstance(columns, list) and are_alike_dicts(columns):
+        columns = transpose(columns, path)
+    depth = deeper(depth, path) if isinstance(columns, dict | tuple) else depth
+    if isinstance(columns, dict):
+        return {
+            plain_key(name, path): plain_columns(column, allocate, inside(path, name), depth)
+            for name, column in columns.items()
+        }
+    if isinstance(columns, tuple):
+        parts = (
+            plain_columns(part, allocate, inside(path, i), depth) for i, part in enumerate(columns)
+        )
+        return like_tuple(columns, parts)
+    return each_plain(columns, allocate, path, depth) if isinstance(columns, list) else columns
+
+
+def each_plain(values: list[Any], allocate: Allocate | None, path: str, depth: int) -> list[Any]:
+    if set(map(type, values)) <= SIMPLE:
+        return values.copy()
+    return each_row(lambda value: plain(value, allocate, path, depth), values)
+
+
+def as_array(value: Any, path: str) -> Array | None:
+    """View a number, an array, a tensor, a picture or a list of numbers as an array."""
+    if isinstance(value, list):
+        return _list_as_array(value, path)
+    if is_instance(value, "torch", "Tensor"):
+        if value.device.type != "cpu":
+            raise _refusal(f"a tensor on {value.device}", path)
+        try:
+            value = value.numpy(force=True)
+        except (TypeError, RuntimeError):
+            raise _refusal(f"a tensor of {value.dtype} in {value.layout} layout", path) from None
+    elif not isinstance(value, (np.ndarray, *_NUMBERS)) and not is_instance(
+        value, "PIL.Image", "Image"
+    ):
+        return None
+    if is_instance(value, "numpy.ma", "MaskedArray"):
+        raise _refusal("a masked array", path)
+    try:
+        array = np.asarray(value)
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow reads a file only when it is asked for the pixels.
+        raise SampleError(
+            f"{subject(path)} holds a picture that cannot be read ({error!r}). Check its file, "
+            "and call load() before closing it."
+        ) from error
+    if array.dtype.kind not in NUMERIC_KINDS:
+        kind = "an integer beyond 64 bits" if isinstance(value, int) else f"dtype {array.dtype}"
+        raise _refusal(kind, path)
+    return array
+
+
+def _list_as_array(items: list[Any], path: str) -> Array | None:
+    first: Any = items
+    depth = 0
+    while isinstance(first, list) and first:
+        first, depth = first[0], deeper(depth, path)
+    if not isinstance(first, _NUMBERS):
+        return None
+    try:
+        array = np.asarray(items)
+    except (ValueError, TypeError):  # Ragged inside, or not numbers throughout.
+        return None
+    if array.dtype.kind == "f" and (abs(array) >= 2**53).any() and array.tolist() != items:
+        return None  # Large integers, which NumPy has rounded.
+    return array if array.dtype.kind in NUMERIC_KINDS else None
+
+
+def plain_key(name: Any, path: str) -> str | int:
+    if isinstance(name, str):
+        return "".join(name)
+    if isinstance(name, int | np.integer):
+        return int(name)
+    raise SampleError(f"{subject(path)} has the key {name!r}. Name fields with str or int.")
+
+
+def _refusal(kind: str, path: str) -> SampleError:
+    return SampleError(
+        f"{subject(path)} holds {kind}, which cannot go into a batch. Convert it with map to a "
+        "number, a numeric array, a CPU tensor, a Pillow image, str, bytes or None, or drop it."
+    )
