@@ -93,7 +93,7 @@ def test_nothing_compared_is_no_success(verify, service):
         ("absent.module:data", 2, "There is no module absent.module"),
         ("train.py:date", 2, "has no date. Its datasets are: numbers, data, local"),
         ("train.py:args", 2, "gives a Namespace"),
-        ("broken:data", 1, r"failed.\nTraceback.*\n.*broken.py.*\n.*import absent\nModuleNotFound"),
+        ("broken:data", 1, r"failed.\n  Trace.*\n.*broken.py.*\n.*import absent\n  ModuleNotFound"),
         ("exits.py:data", 1, r"ended with exit\(0\)"),
     ],
 )

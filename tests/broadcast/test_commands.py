@@ -38,7 +38,7 @@ def small(tmp_path_factory):
 
 @pytest.fixture
 def feedline(start):
-    return lambda *arguments: start("-m", "feedline", *arguments)
+    return lambda *arguments, **options: start("-m", "feedline", *arguments, **options)
 
 
 def labels_of(connection, count):
@@ -128,7 +128,10 @@ def test_with_a_stalled_receiver_memory_is_bounded_and_ctrl_c_ends_it(
         ({}, "no samples"),
         ({"a.cls": b"0"}, "needs an image and a .cls file"),
         ({"a.png": picture(0), "a.cls": b"%d" % 2**40}, "do not fit int32"),
-        ({"a.png": picture(0), "a.cls": b"0", "b.png": picture(0, 9), "b.cls": b"0"}, "Add --size"),
+        (
+            {"a.png": picture(0), "a.cls": b"0", "b.png": picture(0, 9), "b.cls": b"0"},
+            "--size or --augment",
+        ),
     ],
 )
 def test_shards_that_cannot_be_served_are_explained(feedline, place, tmp_path, files, message):
@@ -137,12 +140,11 @@ def test_shards_that_cannot_be_served_are_explained(feedline, place, tmp_path, f
     assert code == 1 and message in output and "Traceback" not in output
 
 
-def test_a_folder_too_large_to_unpack_is_explained(feedline, place, small, tmp_path, monkeypatch):
+def test_a_folder_of_compressed_shards_needs_no_scan(feedline, peer, place, small, tmp_path):
     shutil.copy(small.replace("{0..2}", "0.tgz"), tmp_path)
-    monkeypatch.setenv("FEEDLINE_SCAN_LIMIT", "1B")
-    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / ".cache"))
-    output, code = ended(feedline("serve", f"zpub{place}", "-u", tmp_path, "-N", 0))
-    assert code == 1 and "give --url a pattern" in output
+    theirs, no_scans = peer(f"zpull{place}"), {"FEEDLINE_SCAN_LIMIT": "1B"}
+    feedline("serve", f"zpush{place}", "-u", tmp_path, "-N", 0, "--epochs", 1, env=no_scans)
+    assert labels_of(theirs, COUNT // 3) == list(range(0, COUNT, 3))
 
 
 def test_exit_codes_tell_misuse_from_failure(feedline, place, small):

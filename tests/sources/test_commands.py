@@ -3,6 +3,7 @@ import io
 import json
 import os
 import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 
 import feedline as fl
 from feedline.tools import inspect
+from feedline.tools.terminal import shell_word
 from sources.corpora import tar_files, text_files
 from support import python, write_tar
 
@@ -179,5 +181,124 @@ def test_piped_output_is_plain_in_any_encoding(tmp_path):
 def test_commands_do_not_print_a_urls_signature(tmp_path, publish, command):
     (path := tmp_path / "a.txt").write_text("1\n")
     url = f"{publish('http', path)}?token=hush"
-    assert "hush" not in command("inspect", url)
-    assert "hush" not in command("index", url, "-o", tmp_path / "index", "--workers", 0)
+    for said in (
+        command("inspect", url),
+        command("index", url, "-o", tmp_path / "index", "--workers", 0),
+    ):
+        assert "hush" not in said and "# Put back the query" in said
+    assert "hush" not in command("demo", url, code=1)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["{}"],
+        ["cache", "{}"],
+        ["index", "a", "--format={}"],
+        ["monitor", "{}"],
+        ["serve", "{}", "-u", "pipe:true"],
+        ["status", "{}"],
+        ["worker", "{}"],
+        ["preview", "{}"],
+        ["preview", "a.py:data", "-o{}"],
+        ["profile", "a.py:data", "--trace", "{}"],
+        ["verify", "a.py:data", "--service", "{}"],
+    ],
+)
+def test_a_word_in_the_wrong_place_keeps_its_secrets_and_stays_text(command, arguments):
+    url = "http://me:hush@127.0.0.1/[red]\x1b[2J\u202e\udcff.tar?sig=hush"
+    said = command(*(word.format(url) for word in arguments), code=2)
+    assert "hush" not in said and said.replace("\n", "").isprintable()
+    assert r"http://127.0.0.1/[red]\x1b[2J\u202e\udcff.tar" in said
+
+
+def test_signed_urls_in_samples_and_in_scripts_are_not_printed(tmp_path, command, monkeypatch):
+    monkeypatch.setattr("sys.path", [])
+    url = "http://127.0.0.1/a.jpg?sig=hush"
+    (tmp_path / "a.jsonl").write_text(json.dumps({"url": url, "more": [url]}))
+    start = f"import feedline as fl\ndata = fl.jsonl('{tmp_path}/a.jsonl')\n"
+    (tmp_path / "good.py").write_text(start)
+    (tmp_path / "bad.py").write_text(f"{start}int('{url}')")
+    for said in (
+        command("inspect", tmp_path / "a.jsonl"),
+        command("preview", f"{tmp_path}/good.py:data"),
+        command("preview", f"{tmp_path}/bad.py:data", code=1),
+    ):
+        assert "hush" not in said and said.count("http://127.0.0.1/a.jpg") == 2
+
+
+def test_an_unforeseen_error_is_text_too(command, monkeypatch):
+    def fail():
+        raise KeyError("http://127.0.0.1/?sig=hush") from OSError("\x1b[2J\nfeedline: done")
+
+    monkeypatch.setattr("feedline.storage.cache.usage", fail)
+    said = command("cache", code=1)
+    assert "OSError: \\x1b[2J\n  feedline: done" in said and "in fail" in said
+    assert "hush" not in said
+
+
+ODD_NAMES = [
+    "-o",
+    'it\'s "a" $HOME `b` \\n',
+    "a\nb\x1b[2J\u202e\udcff'1",
+    "{a,b}",
+    "a::b",
+    "é*",
+    "~",
+]
+
+
+@pytest.mark.parametrize("name", ODD_NAMES)
+def test_what_is_printed_to_be_pasted_means_the_same(tmp_path, command, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    for folder, text in ((name, "right"), ("a", "wrong"), ("b", "wrong")):
+        os.mkdir(folder)
+        for number in range(4):
+            (tmp_path / folder / f"{number}.dat").write_text(f"{text}\n")
+    for files in ([name], [f"{name}/{number}.dat" for number in range(4)]):
+        assert pasted(command("inspect", "--", *files)) == {"text": ["right"] * 4}
+        said = command("index", "--workers", 0, f"--output=./{name}.index", "--", *files)
+        assert len(eval(said[said.index("fl.text_lines") :], {"fl": fl})) == 4
+        assert len(said.splitlines()) == 5
+
+
+@pytest.mark.parametrize("name", ODD_NAMES)
+def test_the_shell_command_that_inspect_prints_runs(tmp_path, command, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(inspect, "_QUICK_SCAN_BYTES", 0)
+    (tmp_path / name).write_text("1\n2\n")
+    line = command("inspect", "--", name).partition("To scan them once: ")[2].splitlines()[0]
+    echo = "feedline() { printf '%s\\0' \"$@\"; }"
+    output = subprocess.check_output(["bash", "-c", f"{echo}; {line}"])
+    assert "Indexed 2 samples" in command(*os.fsdecode(output).split("\0")[:-1], "--workers", 0)
+
+
+def test_a_plain_word_needs_no_quotes():
+    assert [shell_word(word) for word in ("a/b.tar", "[::1]:5")] == ["a/b.tar", "'[::1]:5'"]
+
+
+def test_a_file_that_is_called_like_a_pipe_is_read_and_not_run(tmp_path, command, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pipe:touch ran").write_text("one\n")
+    assert pasted(command("inspect", *os.listdir())) == {"text": ["one"]}
+    assert not os.path.exists("ran")
+
+
+def test_inspect_keeps_fields_that_fields_could_not_name(tmp_path, command):
+    files = {}
+    for number, ending in enumerate(["jpg", "png"]):
+        files |= {f"{number}.{ending}": b"", f"{number}.a;b": b"1"}
+    said = command("inspect", write_tar(tmp_path / "a.tar", files))
+    assert [sample["a;b"] for sample in pasted(said)] == [b"1", b"1"]
+
+
+def test_index_fails_if_the_cache_cannot_keep_its_result(tmp_path, command, monkeypatch):
+    paths = text_files(tmp_path, [3000] * 3)
+    monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "8192")
+    assert "cannot keep the result. Make room" in command("index", *paths, "--workers", 0, code=1)
+    monkeypatch.setenv("FEEDLINE_CACHE", f"{paths[0]}/cache")
+    assert "to a writable folder" in command("index", *paths, code=1)
+    shard = write_tar(tmp_path / "a.tar", {"a.cls": b"1"})
+    options = ("--output", tmp_path / "index")
+    assert "to a writable folder" in command("index", shard, "--seek-tables", *options, code=1)
+    assert "Indexed 9,000 samples" in command("index", *paths, *options)

@@ -70,7 +70,7 @@ def test_files_of_one_name_are_told_apart_by_their_folders(tmp_path, indexed):
 def test_an_index_can_be_written_with_the_cache_off(tmp_path, monkeypatch, command, scans):
     monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "0")
     paths = text_files(tmp_path, [2, 3])
-    assert "would not be kept" in command("index", *paths, code=2)
+    assert "cannot keep the result" in command("index", *paths, code=1)
     command("index", *paths, "-o", tmp_path / "index")
     assert read(fl.text_lines(paths, index=tmp_path / "index")) == [*range(5)]
     assert len(scans) == 2

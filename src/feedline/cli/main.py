@@ -7,17 +7,14 @@ from typing import Annotated
 
 import typer
 
-from feedline.cli import broadcast, pipelines, service
-from feedline.core.errors import FeedlineError, UsageError
+from feedline.cli import broadcast, failures, pipelines, service
 from feedline.core.settings import VERSION
-from feedline.tools.terminal import PrintableFormatter, printable
+from feedline.tools.terminal import PrintableFormatter, say
 
 app = typer.Typer(
     add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "terminal_width": 100},
-    # Boxes and colours are for a person. A pipe or a log gets help and errors as plain text.
+    # Boxes and colours are for a person. A pipe or a log gets the help as plain text.
     rich_markup_mode="rich" if os.isatty(1) and os.isatty(2) else None,
 )
 
@@ -29,7 +26,7 @@ Files = Annotated[
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"feedline {VERSION}")
+        say(f"feedline {VERSION}")
         raise typer.Exit
 
 
@@ -126,10 +123,14 @@ for command in (
 
 
 def main() -> None:
+    # Python makes a stream None if it was closed before the start, as by `>&-`.
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     if logging.lastResort:  # It shows warnings, unless a user's file sets up a log of its own.
         logging.lastResort.setFormatter(PrintableFormatter())
     try:
-        app(prog_name="feedline")
-    except FeedlineError as error:
-        print(printable(f"feedline: {error}"), file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        code = app(sys.argv[1:] or ["--help"], prog_name="feedline", standalone_mode=False)
+    except Exception as error:
+        code = failures.report(error)
+    sys.exit((code or 0) if sys.argv[1:] else 2)

@@ -1,7 +1,10 @@
 """What the disk cache holds."""
 
+import contextlib
+
 from feedline.core.settings import size_text
 from feedline.storage import cache
+from feedline.storage.space import Space
 from feedline.tools.terminal import counted, say, say_columns
 
 _TITLES = {
@@ -23,6 +26,13 @@ def show_cache() -> None:
     ]
     say_columns(rows, "  ")
     say("FEEDLINE_CACHE sets the folder, and FEEDLINE_CACHE_SIZE its limit.")
+
+
+def is_usable() -> bool:
+    """A cache that is on but takes nothing says why in the log."""
+    space = Space.current()
+    with contextlib.closing(cache.Draft(space, "indexes", "a trial")) as draft:
+        return bool(space.limit) and draft.write(b"\0")
 
 
 def clear_cache() -> None:

@@ -7,15 +7,12 @@ import signal
 import tempfile
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
-
-from rich.console import Console
-from rich.progress import track
 
 from feedline.core.errors import FeedlineError
 from feedline.core.machine import rank_cores
+from feedline.core.progress import with_progress
 from feedline.formats.webdataset import Shards
 from feedline.image import RandomFlip, RandomResizedCrop
 from feedline.loader.loader import Loader
@@ -23,34 +20,35 @@ from feedline.pipeline.dataset import Dataset
 from feedline.service.local import Service
 from feedline.sources.image_folder import image_folder
 from feedline.sources.webdataset import webdataset
+from feedline.storage import disk
 from feedline.storage.listing import walk
+from feedline.storage.names import shown
 from feedline.tools.photographs import write_shards
-from feedline.tools.terminal import printable
-
-T = TypeVar("T")
+from feedline.tools.recognise import as_typed
+from feedline.tools.terminal import counted, say
 
 _BATCH, _STEPS = 64, 60
 _SHARDS, _PER_SHARD = 4, 128
 _FIELDS = {"image": "jpg;jpeg;png;webp"}
 
-console = Console(highlight=False, markup=False, soft_wrap=True)
-
 
 def run_demo(data: str | None) -> None:
     with contextlib.ExitStack() as cleanup:
-        if data is None:
-            data = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="feedline-demo-"))
-            photographs = write_shards(Path(data), _SHARDS, _PER_SHARD)
-            for _ in _tracked(photographs, _SHARDS * _PER_SHARD, "Generating photographs"):
-                pass
-            origin = f"generated, in {_SHARDS} tar shards"
-        else:
-            origin = f"from {printable(data)}"
-        images = _open(data)
-        console.print(f"{len(images):,} photographs, {origin}", style="bold")
-        console.print(f"Shuffle, decode, random crop to 224, flip: {_STEPS} batches of {_BATCH}\n")
+        origin = f"generated, in {_SHARDS} tar shards" if data is None else f"from {shown(data)}"
+        images = _open(_generate(cleanup) if data is None else as_typed(data))
+        say(f"{len(images):,} photographs, {origin}", bold=True)
+        say(f"Shuffle, decode, random crop to 224, flip: {_STEPS} batches of {_BATCH}", "")
         ops = (RandomResizedCrop(224), RandomFlip())
         _compare_runs(images.shuffle().repeat().decode_image("image", *ops).batch(_BATCH))
+
+
+def _generate(cleanup: contextlib.ExitStack) -> str:
+    with disk.explained("in the temporary folder, which TMPDIR names", "write"):
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="feedline-demo-"))
+        photographs = write_shards(Path(folder), _SHARDS, _PER_SHARD)
+        for _ in with_progress(photographs, _SHARDS * _PER_SHARD, "Generating photographs"):
+            pass
+    return folder
 
 
 def _open(data: str) -> Dataset:
@@ -61,11 +59,10 @@ def _open(data: str) -> Dataset:
 
 def _compare_runs(data: Dataset) -> None:
     cores, half = min(rank_cores(), 8), _STEPS // 2
-    local = f"{cores} local worker{'s' * (cores > 1)}"
     with Loader(data, workers=0) as loader:
         expected = _run("In this process", loader, _STEPS)
     with Loader(data, workers=cores) as loader:
-        _run(local, loader, _STEPS, expected)
+        _run(counted(cores, "local worker"), loader, _STEPS, expected)
     with Service(workers=cores) as service:
 
         def kill_a_worker(step: int) -> None:
@@ -83,7 +80,7 @@ def _compare_runs(data: Dataset) -> None:
     with Loader(data, workers=cores) as loader:
         loader.load_state_dict(json.loads(checkpoint))
         _run(f"Resumed from a {len(checkpoint)}-byte state", loader, half, expected[half:])
-    console.print("\nEvery run gave the same bytes.", style="bold green")
+    say("", "Every run gave the same bytes.", bold=True)
 
 
 def _run(
@@ -94,7 +91,7 @@ def _run(
     after_step: Callable[[int], None] = lambda step: None,
 ) -> list[int]:
     checksums, times = [], []
-    for step, batch in zip(_tracked(range(steps), steps, title), loader, strict=False):
+    for step, batch in zip(with_progress(range(steps), steps, title), loader, strict=False):
         checksums.append(zlib.crc32(batch["image"]))
         times.append(time.perf_counter())
         after_step(step)
@@ -103,11 +100,5 @@ def _run(
     # The first batches include starting the workers, and then arrive all at once.
     warm = steps // 4
     rate = (steps - 1 - warm) * _BATCH / (times[-1] - times[warm])
-    console.print(f"{title:<34}{rate:>7,.0f} images/s{'   same bytes' if expected else ''}")
+    say(f"{title:<34}{rate:>7,.0f} images/s{'   same bytes' if expected else ''}")
     return checksums
-
-
-def _tracked(items: Iterable[T], total: int, title: str) -> Iterator[T]:
-    yield from track(
-        items, title, total, console=console, transient=True, disable=not console.is_terminal
-    )

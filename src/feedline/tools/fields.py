@@ -1,13 +1,14 @@
 """What some samples hold, in words."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from feedline.tools.recognise import is_picture
+from feedline.tools.terminal import unsigned
 
 _VALUE_WIDTH = 60
 
@@ -30,8 +31,7 @@ class Field(NamedTuple):
         if all(isinstance(value, np.ndarray) for value in self.values):
             dtypes, shapes = zip(*((v.dtype.name, v.shape) for v in self.values), strict=True)
             if len(set(map(len, shapes))) == 1:
-                sides = [_span(side) for side in zip(*shapes, strict=True)]
-                return f"{_any_of(dtypes)} ({', '.join(sides)}{',' * (len(sides) == 1)})"
+                return f"{_any_of(dtypes)} {shape_text(zip(*shapes, strict=True))}"
         if all(isinstance(value, list) for value in self.values):
             items = _any_of([_type(item) for value in self.values for item in value[:8]])
             return f"list of {_span([len(value) for value in self.values])} {items}".rstrip()
@@ -41,6 +41,12 @@ class Field(NamedTuple):
 def fields_of(samples: Sequence[Mapping[str, Any]]) -> list[Field]:
     names = dict.fromkeys(name for sample in samples for name in sample)
     return [Field(name, [s[name] for s in samples if name in s]) for name in names]
+
+
+def shape_text(sides: Iterable[Sequence[int]]) -> str:
+    """Such as `(3..9, 10)`, from the lengths that each axis has had."""
+    spans = list(map(_span, sides))
+    return f"({', '.join(spans)}{',' * (len(spans) == 1)})"
 
 
 def brief(value: Any) -> str:
@@ -58,6 +64,7 @@ def _literal(value: Any) -> str:
     if isinstance(value, dict):
         items = list(value.items())[:_VALUE_WIDTH]
         return f"{{{', '.join(f'{name!r}: {brief(item)}' for name, item in items)}}}"
+    value = unsigned(value)
     return repr(value[:_VALUE_WIDTH]) if isinstance(value, str | bytes) else str(value)
 
 

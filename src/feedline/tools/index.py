@@ -8,9 +8,9 @@ import zlib
 from collections.abc import Sequence
 from typing import BinaryIO
 
-from feedline.core.errors import UsageError, one_of
+from feedline.core.errors import FeedlineError, UsageError, one_of
 from feedline.core.progress import with_progress
-from feedline.core.settings import cache_folder, cache_limit, size_text
+from feedline.core.settings import cache_folder, size_text
 from feedline.formats import index_file
 from feedline.formats.webdataset import DottedShards
 from feedline.loader.ranks import Ranks
@@ -24,10 +24,10 @@ from feedline.sources.records import RecordFiles
 from feedline.sources.scans import Index, glance
 from feedline.sources.side_files import relative_names
 from feedline.sources.versions import scanned_as, with_known_files
-from feedline.storage import listing, tables
+from feedline.storage import disk, listing, tables
 from feedline.storage.files import for_files, shown, write_file
 from feedline.storage.listing import FileNames
-from feedline.tools import recognise, seek_tables
+from feedline.tools import cache, recognise, seek_tables
 from feedline.tools.recognise import Found
 from feedline.tools.terminal import counted, say
 
@@ -49,9 +49,11 @@ def run_index(
     workers: int | None,
     with_seek_tables: bool,
 ) -> None:
-    if FileNames.of(list(names)).has_pipe:
+    names = list(map(recognise.as_typed, names))
+    if FileNames.of(names).has_pipe:
         raise UsageError("A pipe is always read as a stream, so it has no index. Name files.")
-    _check_output(output)
+    if output is not None:
+        _check_output(output)
     if format is not None:
         one_of("--format", format, tuple(FORMATS))
     given = recognise.recognise(names) if format is None else _as_given(names, format)
@@ -60,8 +62,12 @@ def run_index(
         raise UsageError(f"fl.{kind.source} needs no scan and takes no index. Drop --output.")
     if with_seek_tables:
         seek_tables.check(given)
+    has_cache = cache.is_usable()
+    if not has_cache and (with_seek_tables or (kind.format and not output)):
+        raise _not_kept("Set FEEDLINE_CACHE to a writable folder", with_seek_tables)
     if kind.format:
-        _index(given, output, workers)
+        # With no cache, what a worker scanned would be lost with it.
+        _index(given, output, workers if has_cache else 0)
     elif not with_seek_tables:
         say(f"{kind.title}: fl.{kind.source} needs no scan, so there is nothing to do.")
     if with_seek_tables:
@@ -74,10 +80,11 @@ def _index(given: Found, output: str | None, workers: int | None) -> None:
     assert kind.format is not None
     began = time.monotonic()
     source = RecordFiles(FileNames.of(files), kind.format, thorough=True)
-    # With no cache, what a worker scanned would be lost with it.
-    runner = Runner(Pipeline(source), workers if cache_limit() else 0)
+    runner = Runner(Pipeline(source), workers)
     with contextlib.closing(runner):
         found = manifest.scan(Pipeline(source), runner.workers(Ranks(0, 1)), None)
+    if not output and any(for_files(source.scan_size, found.parts, [p.path for p in found.parts])):
+        raise _not_kept("Make room on its disk")
     written = _write(source, found.parts, listing.absolute(output)) if output else 0
     size = size_text(sum(scanned_as(part).size for part in found.parts))
     say(
@@ -91,21 +98,22 @@ def _index(given: Found, output: str | None, workers: int | None) -> None:
     is_dotted = isinstance(kind.format, DottedShards)
     options = f"index={shown(output)!r}" + (", key_ends='last_dot'" if is_dotted else "")
     say(f"Wrote {shown(output)} ({size_text(written)}). On any host, start with no scan:")
-    return say(f"\n    fl.{kind.source}({given.shown_files!r}, {options})\n")
+    call = f"fl.{kind.source}({given.shown_files!r}, {options})"
+    return say("", *(f"    {line}" for line in [*given.reminder, call]), "")
+
+
+def _not_kept(fix: str, needs_cache: bool = False) -> FeedlineError:
+    return FeedlineError(
+        f"The cache {cache_folder()} cannot keep the result. {fix}, or raise FEEDLINE_CACHE_SIZE"
+        f"{'' if needs_cache else '; or pass --output'}."
+    )
 
 
 def _as_given(names: Sequence[str], format: str) -> Found:
     return Found(FORMATS[format], names[0] if len(names) == 1 else list(names))
 
 
-def _check_output(output: str | None) -> None:
-    if output is None:
-        if not cache_limit():
-            raise UsageError(
-                "FEEDLINE_CACHE_SIZE is 0, so the result would not be kept. Raise it, or pass "
-                "--output."
-            )
-        return
+def _check_output(output: str) -> None:
     old = stat_if_there(listing.absolute(output))
     if old and old.size and not read_head(old).startswith(index_file.MAGIC):
         raise UsageError(
@@ -116,7 +124,11 @@ def _check_output(output: str | None) -> None:
 
 def _write(source: RecordFiles, parts: Sequence[Part], output: str) -> int:
     """Returns the file's size. The tables wait on disk, since together they can outgrow memory."""
-    with tempfile.TemporaryFile() as waiting, tempfile.TemporaryFile() as whole:
+    with (
+        disk.explained("in the temporary folder, which TMPDIR names", "write"),
+        tempfile.TemporaryFile() as waiting,
+        tempfile.TemporaryFile() as whole,
+    ):
         entries = _write_tables(source, parts, waiting)
         whole.write(index_file.encode_directory(index_file.Directory(source.format.name, entries)))
         waiting.seek(0)

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shlex
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from feedline.storage.files import for_files, is_pipe, is_remote, open_file, sho
 from feedline.tools import recognise
 from feedline.tools.fields import Field, brief, fields_of
 from feedline.tools.recognise import Found
-from feedline.tools.terminal import counted, say, say_columns
+from feedline.tools.terminal import counted, say, say_columns, shell_word
 
 _SAMPLES = 64
 _SAMPLE_BYTES = 64 << 20
@@ -39,22 +38,20 @@ class _Census(NamedTuple):
 
 
 def run_inspect(names: Sequence[str]) -> None:
-    found = recognise.recognise(names)
+    found = recognise.recognise(list(map(recognise.as_typed, names)))
     say(found.kind.title, bold=True)
     census = _census(found)
     say_columns(census.rows, "  ")
     samples = _first_samples(found)
     fields = fields_of(samples)
-    say(f"\nFields, from the first {counted(len(samples), 'sample')}", bold=True)
+    say("", f"Fields, from the first {counted(len(samples), 'sample')}", bold=True)
     rows = [("name", "type", "first value")]
     for field in fields:
         share = "" if len(field.values) == len(samples) else f", in {len(field.values)} of them"
         rows.append((field.name, field.type + share, brief(field.values[0])))
     say_columns(rows, "  ")
-    say("\nA pipeline to start from\n", bold=True)
-    if found.shown_files != found.files:
-        say("# Put back the query, password or token, which is left out here.")
-    say(_program(found, samples, fields, census.needs_stream))
+    say("", "A pipeline to start from", "", bold=True)
+    say(*found.reminder, *_program(found, samples, fields, census.needs_stream))
 
 
 def _dataset(found: Found, **options: Any) -> Dataset:
@@ -86,9 +83,10 @@ def _census(found: Found) -> _Census:
     if unread <= min(_QUICK_SCAN_BYTES, scan_limit()):
         title = f"Windows of {_WINDOW}" if found.kind is recognise.ARRAYS else "Samples"
         return _Census([*rows, (title, f"{len(dataset):,}")])
-    names = shlex.quote(shown(found.files)) if isinstance(found.files, str) else "FILES..."
+    names = [found.shown_files] if isinstance(found.shown_files, str) else found.shown_files
+    words = ["--"] * names[0].startswith("-") + list(map(shell_word, names))
     rows.append(("Samples", f"not counted: a scan would read {size_text(unread)}"))
-    rows.append(("", f"To scan them once: feedline index {names}"))
+    rows.append(("", f"To scan them once: feedline index {' '.join(words)}"))
     assert found.kind.format
     with open_file(paths[0]) as first:
         is_costly = is_remote(paths[0]) or found.kind.format.compression(first.read(HEAD_BYTES))
@@ -113,7 +111,7 @@ def _first_samples(found: Found) -> list[dict[str, Any]]:
     return samples
 
 
-def _program(found: Found, samples: list[Any], fields: list[Field], stream: bool) -> str:
+def _program(found: Found, samples: list[Any], fields: list[Field], stream: bool) -> list[str]:
     arguments = [_literal(found.shown_files)] + [str(_WINDOW)] * (found.kind is recognise.ARRAYS)
     if found.kind is recognise.WEBDATASET and (chosen := _with_one_image(samples, fields)):
         arguments.append(f"fields={_literal(chosen)}")
@@ -136,11 +134,11 @@ def _program(found: Found, samples: list[Any], fields: list[Field], stream: bool
     batch = ".batch(32)"
     if not _can_be_stacked(samples):
         batch = ".batch(32, collate=list)  # The samples differ in their fields or shapes."
-    chain = "\n".join(f"    {stage}" for stage in [*stages, batch])
-    return (
-        f"import feedline as fl\n\ndata = (\n{chain}\n)\n"
-        "with fl.Loader(data) as loader:\n    batch = next(iter(loader))"
-    )
+    return [
+        *("import feedline as fl", "", "data = ("),
+        *(f"    {stage}" for stage in [*stages, batch]),
+        *(")", "with fl.Loader(data) as loader:", "    batch = next(iter(loader))"),
+    ]
 
 
 def _with_one_image(samples: list[Any], fields: list[Field]) -> dict[str, str] | None:
@@ -149,6 +147,8 @@ def _with_one_image(samples: list[Any], fields: list[Field]) -> dict[str, str] |
     if not all(any(name in sample for name in images) for sample in samples):
         return None
     everywhere = {f.name: f.name for f in fields if len(f.values) == len(samples)}
+    if "image" in everywhere or ";" in "".join(everywhere):  # `fields=` could not name them all.
+        return None
     return {**everywhere, "image": ";".join(images)}
 
 

@@ -11,8 +11,9 @@ from feedline.broadcast.addresses import parse
 from feedline.broadcast.receiver import Receiver, SilenceError, silence
 from feedline.core.buffers import Array
 from feedline.core.errors import seconds
+from feedline.tools.fields import shape_text
 from feedline.tools.rates import Meter, until_stopped
-from feedline.tools.terminal import say
+from feedline.tools.terminal import columns, say
 
 _TITLES = ("Array", "Type", "Shape", "Min", "Max", "Mean", "Std", "NaN or inf")
 _QUIET_SECONDS, _GLANCE_SECONDS = 2.0, 0.1
@@ -48,10 +49,10 @@ class Tally:
             self._add_moments(values)
 
     def row(self, place: int) -> list[str]:
-        shapes = " or ".join(map(_shape, self._sides.values()))
+        shapes = " or ".join(map(shape_text, self._sides.values()))
         figures = (self._low, self._high, self._mean, math.sqrt(self._variance))
         return [
-            f"{place} {ascii(self._info)[1:-1]}".strip(),
+            f"{place} {self._info}".strip(),
             " or ".join(self._types),
             shapes,
             *(_number(figure) if self._count else "-" for figure in figures),
@@ -94,7 +95,7 @@ def run_monitor(urls: Sequence[str], report: int, count: int | None, timeout: fl
                     meter.add(arrays)
         finally:
             if meter.batches:
-                say("\n".join([f"Received {meter.summary()}", *_table(tallies)]))
+                say(f"Received {meter.summary()}", *_table(tallies))
 
 
 def _next_within(
@@ -113,13 +114,7 @@ def _next_within(
 
 def _table(tallies: Sequence[Tally]) -> list[str]:
     rows = [_TITLES, *(tally.row(place) for place, tally in enumerate(tallies))]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)] * bool(tallies)
-
-
-def _shape(sides: Sequence[tuple[int, int]]) -> str:
-    spans = [str(low) if low == high else f"{low}..{high}" for low, high in sides]
-    return f"({', '.join(spans)}{',' * (len(spans) == 1)})"
+    return ["", *columns(rows)] if tallies else []
 
 
 def _number(value: float) -> str:

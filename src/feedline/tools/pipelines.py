@@ -13,6 +13,7 @@ from typing import Any
 
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.pipeline.dataset import Dataset
+from feedline.storage.names import without_secrets
 
 _SCRIPT = "__pipeline__"  # Not "__main__", so that a script's guard keeps it from training.
 
@@ -87,7 +88,11 @@ def _users_code(place: str, doing: str) -> Iterator[None]:
         report = traceback.TracebackException.from_exception(error)
         ours = (__file__, contextlib.__file__, importlib.__file__, "<frozen ")
         report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
-        raise FeedlineError(f"{doing} failed.\n{''.join(report.format()).rstrip()}") from None
+        *trace, last = report.format()
+        # The lines of code may hold a signed URL. Feedline's own messages have none.
+        last = last if isinstance(error, FeedlineError) else without_secrets(last)
+        text = without_secrets("".join(trace)) + last.rstrip()
+        raise FeedlineError(f"{doing} failed.\n{text}") from None
     finally:
         sys.argv = arguments
 

@@ -15,7 +15,7 @@ from feedline.pipeline.dataset import Dataset
 from feedline.tools import sheet
 from feedline.tools.fields import Field, brief, fields_of
 from feedline.tools.pipelines import load_pipeline
-from feedline.tools.terminal import counted, say, say_columns
+from feedline.tools.terminal import counted, say, say_columns, unsigned
 
 Sample = dict[str, Any]  # Flat: each value under its path.
 
@@ -148,7 +148,7 @@ def _is_mask(pixels: np.ndarray) -> bool:
 def _caption(name: str, value: Any, classes: Sequence[str]) -> str:
     if name == "label" and isinstance(value, int | np.integer) and 0 <= value < len(classes):
         return f"{name}: {value} ({classes[int(value)]})"
-    text = value[:_TEXT_LENGTH] if isinstance(value, str) else _readable(value)
+    text = unsigned(value)[:_TEXT_LENGTH] if isinstance(value, str) else _readable(value)
     return text if name == "__key__" else f"{name}: {text}"
 
 
@@ -180,7 +180,7 @@ def _unpadded(sample: Sample, name: str) -> Any:
 def _readable(value: Any) -> str:
     if isinstance(value, np.ndarray) and value.ndim == 1 and (text := _as_text(value)):
         return f"as text: {_readable(text)}"
-    if isinstance(value, str | bytes):
+    if isinstance(value := unsigned(value), str | bytes):
         more = f"... ({len(value):,} in all)" if len(value) > _TEXT_LENGTH else ""
         return f"{value[:_TEXT_LENGTH]!r}{more}"
     if isinstance(value, np.ndarray) and value.ndim:

@@ -54,7 +54,9 @@ class Meter:
 
     def show(self, line: str) -> None:
         if self._live:
-            self._live.update(Text(printable("\n".join([line, *self._details()]))), refresh=True)
+            self._live.update(
+                Text("\n".join(map(printable, [line, *self._details()]))), refresh=True
+            )
         else:
             say(line)
 

@@ -30,6 +30,8 @@ _HEAD_BYTES = 1 << 16
 _FILES_TO_WEIGH = 1000
 _FILES_TO_OPEN = 8
 _PICTURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
+_EXPANDED = re.compile(r"[{}]|::")  # In a pattern, with no way to escape it.
+_NOT_A_PATH = re.compile(r"[-~]|[^/]*:")
 _OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{[ \t]*["}]')
 
 
@@ -61,6 +63,17 @@ class Found(NamedTuple):
     @property
     def shown_files(self) -> str | list[str]:
         return shown(self.files) if isinstance(self.files, str) else [*map(shown, self.files)]
+
+    @property
+    def reminder(self) -> list[str]:
+        """A comment for code that has `shown_files`, if it needs one."""
+        comment = "# Put back the query, password or token, which is left out here."
+        return [] if self.shown_files == self.files else [comment]
+
+
+def as_typed(name: str) -> str:
+    """A shell's `*` may give a file called `pipe:...`, which must not run, or `-x`."""
+    return f"./{name}" if _NOT_A_PATH.match(name) and os.path.lexists(name) else name
 
 
 def recognise(names: Sequence[str]) -> Found:
@@ -105,6 +118,9 @@ def _in_folder(name: str) -> Found | None:
         return Found(kind, name)
     endings = {os.path.splitext(path)[1] for path in groups[group]}
     ending = endings.pop() if len(endings) == 1 else ""
+    if _EXPANDED.search(name + ending):
+        every = listing.walk_files(folder, ())
+        return Found(kind, [file.path for file in every if file.path.endswith(ending)])
     return Found(kind, f"{glob.escape(name.rstrip('/'))}/**/*{glob.escape(ending)}")
 
 
@@ -151,4 +167,4 @@ def _as_pattern(names: Sequence[str], paths: list[str]) -> str | None:
     end = side_files.common_start([name[len(start) :][::-1] for name in names])[::-1]
     pattern = f"{glob.escape(start)}*{glob.escape(end)}"
     matched = [listing.absolute(path) for path in sorted(glob.glob(pattern))]
-    return pattern if matched == paths else None
+    return pattern if matched == paths and not _EXPANDED.search(pattern) else None

@@ -26,8 +26,6 @@ _SOURCES: dict[str, Any] = {s.__name__: s for s in (image_folder, parquet, tfrec
 def check(found: Found) -> None:
     if found.kind.source not in _SOURCES:
         raise UsageError(f"{found.kind.title} hold no JPEGs. Drop --seek-tables.")
-    if not cache_limit():
-        raise UsageError("FEEDLINE_CACHE_SIZE is 0, so seek tables would not be kept. Raise it.")
 
 
 def make_seek_tables(found: Found, workers: int | None, **options: Any) -> None:

@@ -14,12 +14,16 @@ from feedline.broadcast.outlets import Outlets
 from feedline.broadcast.sender import QUEUE_BYTES
 from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError, UsageError
+from feedline.formats.webdataset import Shards
 from feedline.image.ops import Op
 from feedline.loader.loader import Loader
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.source import Streaming
 from feedline.sources.webdataset import webdataset
+from feedline.storage.listing import FileNames
+from feedline.storage.names import is_remote
 from feedline.tools.rates import Meter, until_stopped
+from feedline.tools.recognise import as_typed
 from feedline.tools.terminal import say
 
 Message = tuple[list[Array], messages.Frames]
@@ -27,15 +31,14 @@ Message = tuple[list[Array], messages.Frames]
 _FIELDS = {"image": "png;jpg;jpeg;ppm", "label": "cls"}
 _AUGMENTED_SIZE = 224
 _QUIET_SECONDS = 2.0
-# A scan of these would fetch or unpack them all before the first batch.
-_COSTLY_TO_SCAN = re.compile(r"^pipe:|^(?!file:)\w+://|\.t?(gz|bz2?|xz|zstd?)$")
+_COMPRESSED = re.compile(r"\.t?(gz|bz2?|xz|zstd?)$")
 # A stream holds blocks of decoded images for each open file, so they must be small.
 _STREAMING = Streaming(block_size=16)
-_ADVICE = {
-    "Make the shapes equal": "Add --size 224 to resize and crop the images, or --augment.",
-    "Name those in fields=": "Each sample needs an image and a .cls file, next to each other.",
-    "Pass stream=True": "To read them as they come, give --url a pattern such as 'shards/*.tgz'.",
-}
+# The loader's advice is for a program, and here there is only a command line.
+_NEEDS = (
+    "serve needs an image and a .cls file for each sample, next to each other, and --size or "
+    "--augment if the images differ in size."
+)
 
 
 def shard_batches(
@@ -46,8 +49,17 @@ def shard_batches(
         ops = [image.RandomResizedCrop(size or _AUGMENTED_SIZE), image.RandomFlip()]
     elif size:
         ops = [image.Resize(size), image.CenterCrop(size)]
-    data = webdataset(url, _FIELDS, stream=_STREAMING if _COSTLY_TO_SCAN.search(url) else False)
+    url = as_typed(url)
+    data = webdataset(url, _FIELDS, stream=_STREAMING if _is_costly_to_scan(url) else False)
     return (data.shuffle() if shuffle else data).decode_image("image", *ops).batch(batch_size)
+
+
+def _is_costly_to_scan(url: str) -> bool:
+    """Whether a scan would fetch or unpack the shards before the first batch."""
+    files = FileNames.of(url)
+    if files.has_pipe or any(map(is_remote, files.names)):
+        return True
+    return any(map(_COMPRESSED.search, files.resolve(Shards.suffixes)))
 
 
 def run_serve(
@@ -103,14 +115,19 @@ def _resent(loader: Loader) -> Iterator[Message]:
 def _messages(loader: Loader, epochs: int | None) -> Iterator[Message]:
     for _ in itertools.count() if epochs is None else range(epochs):
         arrays = None
-        try:
-            for batch in loader:
-                arrays = [batch["image"], _labels(batch["label"])]
-                yield arrays, messages.encode(arrays, None, multipart=True)
-        except FeedlineError as error:
-            raise _in_options(error) from None
+        for batch in _batches(loader):
+            arrays = [batch["image"], _labels(batch["label"])]
+            yield arrays, messages.encode(arrays, None, multipart=True)
         if arrays is None:
             raise FeedlineError("The shards hold no samples. Check --url with `feedline inspect`.")
+
+
+def _batches(loader: Loader) -> Iterator[Any]:
+    try:
+        yield from loader
+    except FeedlineError as error:
+        error.args = (f"{error}\n{_NEEDS}",)
+        raise
 
 
 def _labels(labels: Any) -> Array:
@@ -120,12 +137,3 @@ def _labels(labels: Any) -> Array:
         f"The labels {list(labels)!s:.80} do not fit int32. Each .cls file must hold a class's "
         "number."
     )
-
-
-def _in_options(error: FeedlineError) -> FeedlineError:
-    """The loader's advice is for a program, and here there is only a command line."""
-    for theirs, ours in _ADVICE.items():
-        cause, found, _ = str(error).partition(theirs)
-        if found:
-            return FeedlineError(cause + ours)
-    return error

@@ -10,6 +10,7 @@ from feedline.service.metrics import dispatcher_metrics, worker_metrics
 from feedline.service.monitoring import monitoring
 from feedline.service.network import LOOPBACK, Address
 from feedline.service.worker import Worker
+from feedline.tools.terminal import say
 
 
 def run_dispatcher(address: Address, metrics_port: int | None) -> None:
@@ -22,7 +23,7 @@ def run_dispatcher(address: Address, metrics_port: int | None) -> None:
             where = Address(address.host, metrics_port)
             port = monitoring(where, lambda: dispatcher_metrics(dispatcher.overview()))
             lines.append(_metrics_line(parts.enter_context(port)))
-        print("\n".join(lines), flush=True)
+        say(*lines)
         threading.Event().wait()
 
 
@@ -59,7 +60,7 @@ def run_worker(
                 ),
                 obstacle,
             )
-            print(_metrics_line(parts.enter_context(monitor)), flush=True)
+            say(_metrics_line(parts.enter_context(monitor)))
         worker.run(timeout)
 
 

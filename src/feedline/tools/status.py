@@ -18,7 +18,7 @@ from feedline.service.dispatcher import SILENCE_SECONDS
 from feedline.service.network import Address, connect, reason
 from feedline.service.reports import Activity, Inquiry, Overview, Report
 from feedline.service.trust import Role, load_token
-from feedline.tools.terminal import counted, printable, say, say_columns
+from feedline.tools.terminal import counted, printable, say, say_columns, shell_word
 
 _REFRESH_SECONDS = 1.0
 
@@ -29,7 +29,7 @@ def show_status(address: str, as_json: bool) -> None:
     dispatcher = Address.parse(address)
     status = fetch_status(dispatcher)
     if as_json:
-        print(json.dumps(status, indent=2))
+        say(*json.dumps(status, indent=2).splitlines())
     elif sys.stdout.isatty():
         with contextlib.suppress(KeyboardInterrupt):
             _watch(dispatcher, status)
@@ -118,7 +118,7 @@ def _rank(activity: Activity) -> _Json:
 
 def _headline(status: _Json) -> str:
     workers, jobs, dispatcher = len(status["workers"]), len(status["jobs"]), status["dispatcher"]
-    advice = "" if workers else f". Start some with `feedline worker {dispatcher}`."
+    advice = "" if workers else f". Start some with `feedline worker {shell_word(dispatcher)}`."
     return f"{dispatcher}: {counted(jobs, 'job')}, {counted(workers, 'worker')}{advice}"
 
 
@@ -170,6 +170,4 @@ def _screen(status: _Json) -> Group:
 
 def _text(words: str) -> Text:
     """Peers choose their names. Rich would read markup in a `str`, and pass escapes on."""
-    encoding = sys.stdout.encoding
-    line = printable(words).replace("\n", "\\n")
-    return Text(line.encode(encoding, "backslashreplace").decode(encoding))
+    return Text(printable(words))

@@ -1,27 +1,72 @@
 """Text for a person. What comes from their files is shown, and never obeyed by the terminal."""
 
 import logging
+import os
+import re
+import shlex
 import sys
 from collections.abc import Sequence
+from typing import Any
+
+from feedline.core.errors import FeedlineError
+from feedline.storage.names import is_remote, shown
 
 _BOLD, _PLAIN = "\x1b[1m", "\x1b[0m"
 
 
 def printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    """One line that the terminal can encode. Its escapes mean the same in a Python string."""
+    encoding = sys.stdout.encoding or "utf-8"  # Rich's stand-in for a stream has none.
+    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return line.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def say(text: str = "", *, bold: bool = False) -> None:
-    encoding = sys.stdout.encoding
-    text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
-    print(f"{_BOLD}{text}{_PLAIN}" if bold and sys.stdout.isatty() else text, flush=True)
+def printable_message(text: str) -> str:
+    """An error may have several lines. Later ones are indented, so no name can pose as one."""
+    return "\n  ".join(map(printable, text.split("\n")))
+
+
+def shell_word(text: str) -> str:
+    if printable(text) == text:
+        return shlex.quote(text)
+    escaped = re.sub(rb"[^\w ./*-]", lambda byte: b"\\%03o" % ord(byte[0]), os.fsencode(text))
+    return f"$'{escaped.decode()}'"
+
+
+def unsigned(value: Any) -> Any:
+    """A sample's value, without its secrets if it is a URL, as those for `read` often are."""
+    if not isinstance(value, str | bytes):
+        return value
+    text = value if isinstance(value, str) else value.decode("latin-1")
+    if not is_remote(text) or re.search(r"\s", text) or shown(text) == text:
+        return value
+    text = f"{shown(text).removesuffix('?...')}?..."
+    return text if isinstance(value, str) else text.encode("latin-1")
+
+
+def say(*lines: str, bold: bool = False) -> None:
+    text = "\n".join(map(printable, lines))
+    try:
+        print(f"{_BOLD}{text}{_PLAIN}" if bold and sys.stdout.isatty() else text, flush=True)
+    except OSError as error:
+        # Or Python would try again at its exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):  # As from `| head`, which needs no words.
+            sys.exit(1)
+        raise FeedlineError(
+            f"Cannot write to standard output: {error.strerror}. Redirect it elsewhere."
+        ) from None
 
 
 def say_columns(rows: Sequence[Sequence[str]], indent: str = "") -> None:
-    cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    for line in columns(rows):
+        say(indent + line)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        say(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:
@@ -32,4 +77,4 @@ class PrintableFormatter(logging.Formatter):
     """The log names files, keys and peers too."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
+        return printable_message(super().format(record))

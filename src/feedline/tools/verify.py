@@ -12,7 +12,7 @@ from feedline.core.progress import with_progress
 from feedline.loader.loader import Loader
 from feedline.service.network import Address
 from feedline.tools.pipelines import load_pipeline
-from feedline.tools.terminal import counted, say
+from feedline.tools.terminal import counted, say, unsigned
 
 _END = object()
 
@@ -73,6 +73,9 @@ def difference(ours: Any, theirs: Any, path: str = "batch") -> str | None:
     if _content(ours) == _content(theirs):
         return None
     if isinstance(ours, str | bytes):
+        ours, theirs = unsigned(ours), unsigned(theirs)
+        if ours == theirs:
+            return f"{path} is {ours!r} on both sides, but with another query or password"
         pairs = enumerate(itertools.zip_longest(ours, theirs))
         start = next(place for place, (one, other) in pairs if one != other)
         span = slice(start, start + 20)

@@ -1,0 +1,37 @@
+"""How a command that fails says so. Any of its words may be a file's name or a signed URL."""
+
+import re
+import sys
+import traceback
+from typing import Any
+
+import typer
+
+from feedline.core.errors import FeedlineError, UsageError
+from feedline.storage.names import shown, without_secrets
+from feedline.tools.terminal import printable_message
+
+# Click's UsageError. Newer versions of Typer have a Click of their own, under a private name.
+_ParserError: Any = typer.BadParameter.__base__
+
+
+def report(error: Exception) -> int:
+    """Returns the exit code."""
+    if isinstance(error, _ParserError):
+        hint = f"\nSee `{error.ctx.command_path} --help`." if error.ctx else ""
+        message, code = without_secrets(error.format_message()) + hint, 2
+    elif isinstance(error, FeedlineError):
+        message, code = str(error), 2 if isinstance(error, UsageError) else 1
+    else:
+        message, code = without_secrets("".join(traceback.format_exception(error)).rstrip()), 1
+    print(printable_message(f"feedline: {_without_secret_arguments(message)}"), file=sys.stderr)
+    return code
+
+
+def _without_secret_arguments(message: str) -> str:
+    """A URL in the wrong place is quoted by whatever refuses it, which expects no secrets."""
+    for word in sorted(sys.argv[1:], key=len, reverse=True):
+        value = re.sub(r"^--[\w-]+=|^-\w", "", word)
+        if (safe := shown(value)) != value:
+            message = message.replace(value, safe).replace(repr(value)[1:-1], repr(safe)[1:-1])
+    return message
