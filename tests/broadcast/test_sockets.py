@@ -8,7 +8,7 @@ import pytest
 
 import feedline as fl
 from feedline.formats import tenbin
-from support import free_port, frozen, python, wait_until
+from support import capped, free_port, frozen, python, wait_until
 
 Sender, Receiver = fl.broadcast.Sender, fl.broadcast.Receiver
 
@@ -206,6 +206,111 @@ def test_a_damaged_message_is_named_and_the_next_is_read(peer, place, frames, ca
         assert next(receiver)[0] == 5
 
 
+@pytest.mark.parametrize("multipart", [True, False])
+def test_a_message_past_a_limit_is_not_sent(place, monkeypatch, multipart):
+    array = np.zeros(1000, "u1")
+    with (
+        Receiver(f"zpull{place}", timeout=60) as receiver,
+        Sender(f"zpush{place}", multipart=multipart) as sender,
+    ):
+        for setting, size in (("FEEDLINE_MAX_RECORD_SIZE", 999), ("FEEDLINE_MAX_FRAME_SIZE", 2001)):
+            monkeypatch.setenv(setting, str(size))
+            with pytest.raises(fl.FeedlineError, match=f"raise {setting}"):
+                sender.send([array, array])
+            monkeypatch.setenv(setting, "3kB")
+        sender.send([array + 1, array])
+        assert frozen(next(receiver)) == frozen([array + 1, array])
+
+
+def test_huge_messages_are_refused_at_both_ends_before_they_take_memory():
+    said = capped("""
+        import socket, struct, numpy as np, feedline as fl
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            place = f"://127.0.0.1:{server.getsockname()[1]}"
+            with fl.broadcast.Receiver(f"zrpull{place}", timeout=60) as receiver:
+                # A sender's side of ZMTP 3.0, as far as the length of its first frame.
+                ready = b"\\5READY\\13Socket-Type\\0\\0\\0\\4PUSH"
+                greeting = (b"\\xff" + bytes(8) + b"\\x7f\\3\\0NULL").ljust(64, b"\\0")
+                connection = server.accept()[0]
+                connection.sendall(greeting + bytes([4, len(ready)]) + ready)
+                while b"PULL" not in connection.recv(1000):
+                    pass
+                connection.sendall(struct.pack(">BQ", 2, 10**10))
+                try:
+                    next(receiver)
+                except fl.FeedlineError as error:
+                    print(error)
+            with fl.broadcast.Sender(f"zpush{place}") as sender:
+                for arrays in [np.broadcast_to(0, 10**9)], [np.broadcast_to(0, 10**8)] * 100:
+                    try:
+                        sender.send(arrays)
+                    except fl.FeedlineError as error:
+                        print(error)
+    """)
+    settings = [line.split("_")[-2] for line in said.splitlines()]
+    assert settings == ["RECORD", "RECORD", "FRAME"], said
+
+
+@pytest.mark.parametrize(("sending", "receiving"), PAIRS[2:])
+def test_a_sender_that_is_cut_off_for_its_size_is_reported_and_heard_again(
+    peer, place, monkeypatch, caplog, sending, receiving
+):
+    monkeypatch.setenv("FEEDLINE_MAX_RECORD_SIZE", "1kB")
+    with Receiver(receiving + place, timeout=0.1) as receiver:
+        theirs = peer(sending + place)
+        theirs.send(numbered(1, 1001))
+        if receiving == "zrpull":
+            with pytest.raises(fl.FeedlineError, match="raise FEEDLINE_MAX_RECORD_SIZE"):
+                wait_until(lambda: drained(receiver))
+        else:
+            wait_until(lambda: drained(receiver) or caplog.text)
+            assert "raise FEEDLINE_MAX_RECORD_SIZE" in caplog.text
+        assert first_heard(lambda: theirs.send(numbered(2, 1000)), receiver)[0] == 2
+
+
+def test_many_frames_past_the_limit_are_refused_and_the_next_message_is_read(
+    peer, place, monkeypatch
+):
+    monkeypatch.setenv("FEEDLINE_MAX_FRAME_SIZE", "1kB")
+    with Receiver(f"zpull{place}", timeout=60) as receiver:
+        theirs = peer(f"zpush{place}")
+        theirs.send([np.zeros(600, "u1")] * 2)
+        theirs.send(numbered(5, 600))
+        with pytest.raises(fl.FeedlineError, match=r"1,264 bytes.*FEEDLINE_MAX_FRAME_SIZE"):
+            next(receiver)
+        assert next(receiver)[0] == 5
+
+
+def test_a_sender_of_the_wrong_scheme_is_reported_and_one_that_stops_is_not(place):
+    other = f"://127.0.0.1:{free_port()}"
+    with Receiver([f"zrpull{other}", f"zsub{place}"], timeout=60) as receiver:
+        with Sender(f"zrpush{other}") as sender:
+            sender.send(numbered(7))
+            assert next(receiver)[0] == 7
+        with Sender(f"zrpush{place}"), pytest.raises(fl.FeedlineError, match="that is no zpub"):
+            next(receiver)
+
+
+def test_too_few_file_descriptors_are_an_error_and_no_abort(tmp_path_factory):
+    said = capped(f"""
+        import os, resource, feedline as fl, feedline.broadcast.inlets, feedline.broadcast.outlets
+        for count in range(3, 40):
+            if not os.fork():
+                resource.setrlimit(resource.RLIMIT_NOFILE, (count, count))
+                place = "+ipc://{tmp_path_factory.mktemp("s")}/socket"
+                try:
+                    with fl.broadcast.Receiver("zpull" + place):
+                        fl.broadcast.Sender("zpush" + place, linger=0).close()
+                    print("opened", flush=True)
+                except fl.FeedlineError as error:
+                    print(str(error).partition(": ")[2], flush=True)
+                os._exit(0)
+            assert os.wait()[1] == 0
+    """)
+    refusal = "Too many open files. Raise `ulimit -n`, or name fewer addresses."
+    assert set(said.splitlines()) == {refusal, "opened"}
+
+
 @pytest.mark.parametrize(
     ("url", "message"),
     [
@@ -216,6 +321,7 @@ def test_a_damaged_message_is_named_and_the_next_is_read(peer, place, frames, ca
         ("zpub://127.0.0.1:70000", "a host and a port"),
         ("zpub://127.0.0.1:1#topic", "a host and a port"),
         ("zpub+udp://127.0.0.1:1", "neither TCP nor a Unix socket"),
+        ("zpub+ipc:///a\0b", "no broadcast address"),
         ("zpush://*:1", "Name the other end"),
         ("zpub://127.0.0.1:{1..2", "braces"),
         ([], "Pass a URL"),

@@ -65,7 +65,8 @@ def _expanded(pattern: str) -> list[str]:
 
 
 def _parse_one(url: str, role: Role) -> Address:
-    match = _URL.fullmatch(url)
+    # ZeroMQ would end a path at a NUL, and delete the file of that name.
+    match = _URL.fullmatch(url) if url.isprintable() else None
     if not match or match[1].lower() not in SCHEMES:
         *names, last = (name for name, scheme in SCHEMES.items() if scheme.role == role)
         raise UsageError(

@@ -13,7 +13,7 @@ import time
 
 from feedline.broadcast.addresses import Address
 from feedline.broadcast.messages import Frames
-from feedline.broadcast.sockets import FEW_MESSAGES, Context, open_socket, zmq
+from feedline.broadcast.sockets import FEW_MESSAGES, Context, attach, explained, zmq
 
 log = logging.getLogger("feedline")
 
@@ -39,7 +39,9 @@ class Outlet:
         }
         if publishes:
             options |= {zmq.XPUB_VERBOSER: 1, zmq.XPUB_NODROP: 1}
-        self.socket = open_socket(context, zmq.XPUB if publishes else zmq.PUSH, address, options)
+        with explained(address):
+            self.socket = context.socket(zmq.XPUB if publishes else zmq.PUSH)
+        attach(self.socket, address, options)
         # Whatever their size: a stalled receiver's queue and half-written message, and one more.
         self._always_allowed = FEW_MESSAGES + 2 if binds else 0
         self._lent: list[tuple[zmq.MessageTracker, int]] = []

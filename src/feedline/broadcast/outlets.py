@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from feedline.broadcast.addresses import Address
 from feedline.broadcast.messages import Frames
 from feedline.broadcast.outlet import Outlet
-from feedline.broadcast.sockets import Context, zmq
+from feedline.broadcast.sockets import new_context, zmq
 from feedline.core.machine import usable_cores
 
 log = logging.getLogger("feedline")
@@ -23,9 +23,9 @@ class Outlets:
     """If `patient`, publishers take turns like the rest, and wait for a receiver as they do."""
 
     def __init__(self, addresses: Sequence[Address], queue_bytes: int, *, patient: bool) -> None:
+        self._context = new_context(addresses, min(len(addresses), usable_cores()))
         # pyzmq registers its clean-up at the first loan, and a sender's must be registered later.
         zmq.Frame(b"", copy=False, track=True)
-        self._context: Context = zmq.Context(io_threads=min(len(addresses), usable_cores()))
         share, needs_peer = queue_bytes // len(addresses), patient or len(addresses) > 1
         try:
             self._all = [Outlet(self._context, each, share, needs_peer) for each in addresses]
@@ -58,7 +58,8 @@ class Outlets:
                 time.sleep(_GLANCE_SECONDS)
             left = max(0, deadline - time.monotonic())
         finally:
-            self._context.destroy(linger=-1 if left == math.inf else math.ceil(left * 1000))
+            # ZeroMQ's milliseconds are a C int.
+            self._context.destroy(linger=-1 if left > 1e6 else math.ceil(left * 1000))
         if linger and linger > _GLANCE_SECONDS and time.monotonic() >= deadline:
             log.warning(
                 "Batches that no receiver took within %g s of closing were dropped. Pass a longer "

@@ -40,6 +40,7 @@ class Receiver:
         if message is None:
             raise SilenceError(silence(self._addresses, self._timeout or 0))
         frames, address = message
+        messages.check_sizes([frame.nbytes for frame in frames], f"A message at {address.url}")
         try:
             arrays, self.infos = messages.decode(frames)
         except ValueError as error:

@@ -8,8 +8,9 @@ from typing import Any
 import typer
 
 from feedline.core.errors import FeedlineError, UsageError
-from feedline.storage.names import shown, without_secrets
-from feedline.tools.terminal import printable_message
+from feedline.core.text import printable
+from feedline.pipeline.causes import without_signatures
+from feedline.storage.names import shown
 
 # Click's UsageError. Newer versions of Typer have a Click of their own, under a private name.
 _ParserError: Any = typer.BadParameter.__base__
@@ -19,12 +20,14 @@ def report(error: Exception) -> int:
     """Returns the exit code."""
     if isinstance(error, _ParserError):
         hint = f"\nSee `{error.ctx.command_path} --help`." if error.ctx else ""
-        message, code = without_secrets(error.format_message()) + hint, 2
+        message, code = without_signatures(error.format_message()) + hint, 2
     elif isinstance(error, FeedlineError):
         message, code = str(error), 2 if isinstance(error, UsageError) else 1
     else:
-        message, code = without_secrets("".join(traceback.format_exception(error)).rstrip()), 1
-    print(printable_message(f"feedline: {_without_secret_arguments(message)}"), file=sys.stderr)
+        message, code = without_signatures("".join(traceback.format_exception(error))), 1
+    # Later lines are indented, so that no name in them can pass for a message.
+    lines = printable(_without_secret_arguments(message)).rstrip().replace("\n", "\n  ")
+    print(f"feedline: {lines}", file=sys.stderr)
     return code
 
 

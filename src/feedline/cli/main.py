@@ -1,6 +1,5 @@
 """Arguments in, exit codes out: 0 done, 1 failed, 2 misused."""
 
-import logging
 import os
 import sys
 from typing import Annotated
@@ -9,7 +8,7 @@ import typer
 
 from feedline.cli import broadcast, failures, pipelines, service
 from feedline.core.settings import VERSION
-from feedline.tools.terminal import PrintableFormatter, say
+from feedline.tools.terminal import say
 
 app = typer.Typer(
     add_completion=False,
@@ -127,8 +126,6 @@ def main() -> None:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
-    if logging.lastResort:  # It shows warnings, unless a user's file sets up a log of its own.
-        logging.lastResort.setFormatter(PrintableFormatter())
     try:
         code = app(sys.argv[1:] or ["--help"], prog_name="feedline", standalone_mode=False)
     except Exception as error:

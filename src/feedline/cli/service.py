@@ -10,7 +10,6 @@ from feedline.core.machine import usable_cores
 from feedline.service.network import DEFAULT_PORT, LOOPBACK, Address
 from feedline.service.remote import VACANCY_SECONDS
 from feedline.service.worker import MAX_JOBS
-from feedline.tools.terminal import PrintableFormatter
 
 DispatcherAddress = Annotated[str, typer.Argument(metavar="HOST:PORT", help="The dispatcher.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free one.")]
@@ -106,6 +105,4 @@ def verify(
 
 
 def _log_as_server() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(PrintableFormatter("%(asctime)s %(message)s", "%F %T"))
-    logging.basicConfig(handlers=[handler], level=logging.INFO)
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%F %T", level=logging.INFO)

@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from feedline.core.errors import FeedlineError, UsageError
+from feedline.pipeline.causes import without_signatures
 from feedline.pipeline.dataset import Dataset
-from feedline.storage.names import without_secrets
 
 _SCRIPT = "__pipeline__"  # Not "__main__", so that a script's guard keeps it from training.
 
@@ -88,10 +88,7 @@ def _users_code(place: str, doing: str) -> Iterator[None]:
         report = traceback.TracebackException.from_exception(error)
         ours = (__file__, contextlib.__file__, importlib.__file__, "<frozen ")
         report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
-        *trace, last = report.format()
-        # The lines of code may hold a signed URL. Feedline's own messages have none.
-        last = last if isinstance(error, FeedlineError) else without_secrets(last)
-        text = without_secrets("".join(trace)) + last.rstrip()
+        text = without_signatures("".join(report.format())).rstrip()
         raise FeedlineError(f"{doing} failed.\n{text}") from None
     finally:
         sys.argv = arguments

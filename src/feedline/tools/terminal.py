@@ -1,6 +1,5 @@
 """Text for a person. What comes from their files is shown, and never obeyed by the terminal."""
 
-import logging
 import os
 import re
 import shlex
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline.core.errors import FeedlineError
+from feedline.core.text import printable as escaped
 from feedline.storage.names import is_remote, shown
 
 _BOLD, _PLAIN = "\x1b[1m", "\x1b[0m"
@@ -17,20 +17,15 @@ _BOLD, _PLAIN = "\x1b[1m", "\x1b[0m"
 def printable(text: str) -> str:
     """One line that the terminal can encode. Its escapes mean the same in a Python string."""
     encoding = sys.stdout.encoding or "utf-8"  # Rich's stand-in for a stream has none.
-    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    line = escaped(text).replace("\n", "\\n")
     return line.encode(encoding, "backslashreplace").decode(encoding)
-
-
-def printable_message(text: str) -> str:
-    """An error may have several lines. Later ones are indented, so no name can pose as one."""
-    return "\n  ".join(map(printable, text.split("\n")))
 
 
 def shell_word(text: str) -> str:
     if printable(text) == text:
         return shlex.quote(text)
-    escaped = re.sub(rb"[^\w ./*-]", lambda byte: b"\\%03o" % ord(byte[0]), os.fsencode(text))
-    return f"$'{escaped.decode()}'"
+    spelt = re.sub(rb"[^\w ./*-]", lambda byte: b"\\%03o" % ord(byte[0]), os.fsencode(text))
+    return f"$'{spelt.decode()}'"
 
 
 def unsigned(value: Any) -> Any:
@@ -71,10 +66,3 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
-class PrintableFormatter(logging.Formatter):
-    """The log names files, keys and peers too."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        return printable_message(super().format(record))
