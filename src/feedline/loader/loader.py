@@ -15,7 +15,7 @@ from feedline.core.settings import scan_limit
 from feedline.loader import frameworks, state
 from feedline.loader.ranks import Ranks, detect_ranks, given_ranks, refuse_torch_workers
 from feedline.loader.runner import Runner
-from feedline.loader.state import MAX_EPOCH
+from feedline.loader.state import MAX_EPOCH, MAX_PASSES
 from feedline.loader.statistics import Statistics
 from feedline.pipeline.dataset import Dataset, known_length, refuse_unknown_length
 from feedline.pipeline.manifest import scan
@@ -95,7 +95,7 @@ class Loader:
         if passes is not None and not self._is_parallel:
             raise UsageError(f"passes={passes} needs mode='parallel_epochs'. Or use repeat(times).")
         self._passes = self._given_passes = (
-            None if passes is None else whole_number("passes", passes, 1)
+            None if passes is None else whole_number("passes", passes, 1, MAX_PASSES)
         )
         self._target, self._prefetches = frameworks.target(to, device), device is not None
         self._ranks: Ranks | None = self._given_ranks

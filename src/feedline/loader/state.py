@@ -4,15 +4,22 @@ import json
 import warnings
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
 
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.plan import Plan, Position
+from feedline.pipeline.source import MAX_LANES
 from feedline.pipeline.stream.planner import Layout, StreamPlan
 from feedline.pipeline.stream.steps import joined_place
 
 FORMAT_VERSION = 1
-MAX_EPOCH = 2**32 - 1
+MAX_EPOCH = MAX_PASSES = 2**32 - 1
+
+_Lanes = Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES)]  # Or ranks, of which each has a lane.
+_Size = Annotated[int, msgspec.Meta(ge=1, lt=2**62)]
+_Stream = tuple[_Lanes, list[int], tuple[_Lanes, _Size], list[Any] | None]
 
 _SAME_STAGES = "Use the same stages and Streaming settings, and filters that keep the same samples."
 _FIXES = {
@@ -49,11 +56,20 @@ def save(plan: Plan, position: Position, passes: int | None) -> dict[str, Any]:
 def saved_passes(given: Any) -> int | None:
     state = given[0] if isinstance(given, list | tuple) and given else given
     passes = state.get("passes") if isinstance(state, Mapping) else None
-    return passes if isinstance(passes, int) and passes > 0 else None
+    return passes if isinstance(passes, int) and 0 < passes <= MAX_PASSES else None
 
 
 def restore(plan: Plan, given: Any) -> tuple[Plan, Position]:
     """From one state or all ranks': the position, and the plan with the lanes that it had."""
+    try:
+        return _restored(plan, given)
+    except FeedlineError:
+        raise
+    except (TypeError, ValueError, LookupError, RuntimeError) as error:  # Any part may be anything.
+        raise _malformed(given) from error
+
+
+def _restored(plan: Plan, given: Any) -> tuple[Plan, Position]:
     ours = _fingerprint(plan)
     several = given if isinstance(given, list | tuple) and given else [given]
     states = [_parse(state, ours) for state in several]
@@ -83,30 +99,41 @@ def _parse(state: Any, ours: dict[str, Any]) -> _State:
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise FeedlineError(
-            f"This state has format version {version}, and this Feedline reads up to "
+            f"This state has format version {_shown(version)}, and this Feedline reads up to "
             f"{FORMAT_VERSION}. Upgrade Feedline."
         )
     match state:
         case {"version": 1, "epoch": int(epoch), "samples": int(samples), "fingerprint": {**old}}:
             _compare(old, ours)
-            seal, _, text = str(state.get("stream")).partition(" ")
-            if seal == _seal(epoch, samples, text):
-                lanes, own_lanes, layout, place = json.loads(text)
-                return _State(Position(epoch, samples, place), lanes, own_lanes, Layout(*layout))
-            if "stream" not in state and 0 <= epoch <= MAX_EPOCH and 0 <= samples < 2**63:
+            is_within = 0 <= epoch <= MAX_EPOCH and 0 <= samples < 2**63
+            if is_within and "stream" not in state:
                 return _State(Position(epoch, samples))
+            seal, _, text = str(state.get("stream")).partition(" ")
+            if is_within and seal == _seal(epoch, samples, text):
+                lanes, own_lanes, (ranks, size), place = msgspec.convert(json.loads(text), _Stream)
+                if not (lanes % ranks or size % ranks):
+                    position = Position(epoch, samples, place)
+                    return _State(position, lanes, own_lanes, Layout(ranks, size))
     raise _malformed(state)
 
 
 def _malformed(state: Any) -> FeedlineError:
     return FeedlineError(
-        f"This is not a loader's state: {state!r:.200}. Pass what state_dict() returned, unchanged."
+        f"This is not a loader's state: {_shown(state):.200}. Pass what state_dict() returned, "
+        "unchanged."
     )
+
+
+def _shown(value: Any) -> str:
+    try:
+        return f"{value!r:.2000}"
+    except (ValueError, RecursionError):  # Too many digits, or too deep.
+        return f"a huge {type(value).__name__}"
 
 
 def _compare(theirs: Mapping[Any, Any], ours: dict[str, Any]) -> None:
     differences = [
-        f"Its {name} is {theirs.get(name)!r}, and this loader's is {value!r}. {_FIXES[name]}"
+        f"Its {name} is {_shown(theirs.get(name))}, and this loader's is {value!r}. {_FIXES[name]}"
         for name, value in ours.items()
         if theirs.get(name) != value
     ]
@@ -121,7 +148,7 @@ def _warn_of_other_ranks(states: list[_State], plan: StreamPlan) -> None:
         warnings.warn(
             "This is another rank's state, saved when it had finished an epoch. Whatever this "
             "rank still had left of that epoch is passed over. Pass a list of all ranks' states.",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

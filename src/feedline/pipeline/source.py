@@ -20,6 +20,8 @@ from feedline.core.timing import Kind
 from feedline.order.keys import Words, derive, root_key
 from feedline.pipeline.request import Part
 
+MAX_LANES = 2**20
+
 
 @dataclass(frozen=True)
 class Streaming:
@@ -34,8 +36,10 @@ class Streaming:
     lanes: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("open_files", "block_size", *(() if self.lanes is None else ("lanes",))):
+        for name in ("open_files", "block_size"):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
+        if self.lanes is not None:
+            object.__setattr__(self, "lanes", whole_number("lanes", self.lanes, 1, MAX_LANES))
 
 
 class Listed(NamedTuple):

@@ -41,7 +41,8 @@ class Readers:
         reader = reader or _Reader(source.records(pull.part, key))
         try:
             while reader.blocks < pull.blocks:
-                reader.next_block(pull, size)
+                if len(reader.next_block(pull, size)) < size:
+                    raise replay_error(shown(pull.part.path))
             if reader.checksum != pull.checksum:
                 raise replay_error(shown(pull.part.path))
             block = reader.next_block(pull, size)

@@ -41,6 +41,16 @@ class Flow(abc.ABC):
 Open = Callable[[Lap, Saved | None], Flow]
 
 
+def unpacked(saved: Saved | None, count: int) -> tuple[Sequence[int], Saved | None]:
+    """A flow's own counters, which begin at 0, and the rest. A ValueError means a damaged state."""
+    if saved is None:
+        return (0,) * count, None
+    own = saved[:count]
+    if len(own) < count or not all(type(number) is int and 0 <= number < 2**63 for number in own):
+        raise ValueError("these are no counters")
+    return own, saved[count:]
+
+
 def staged(inner: Open, stages: Sequence[Reorder], lane: int = 0, lanes: int = 1) -> Open:
     """A lane takes and skips its own share, so that no lane depends on another."""
     for stage in stages:
@@ -55,9 +65,10 @@ def staged(inner: Open, stages: Sequence[Reorder], lane: int = 0, lanes: int = 1
 
 class _Counted(Flow):
     def __init__(self, inner: Open, limit: int, lap: Lap, saved: Saved | None) -> None:
-        self._limit, self._count = limit, saved[0] if saved else 0
+        self._limit = limit
+        (self._count,), rest = unpacked(saved, 1)
         # What is taken or skipped is the same in every lap, so lanes do not change files.
-        self._inner = inner(lap._replace(turn=0), saved[1:] if saved else None)
+        self._inner = inner(lap._replace(turn=0), rest)
 
     def save(self) -> Saved:
         return (self._count, *self._inner.save())
@@ -88,8 +99,8 @@ class _Series(Flow):
     """Flows, one after another."""
 
     def __init__(self, saved: Saved | None) -> None:
-        self._number = saved[0] if saved else 0
-        self._inner = self._open(saved[1:] if saved else None)
+        (self._number,), rest = unpacked(saved, 1)
+        self._inner = self._open(rest)
 
     @abc.abstractmethod
     def _open(self, saved: Saved | None) -> Flow: ...
@@ -114,12 +125,8 @@ class _Repeated(_Series):
     def __init__(
         self, inner: Open, stage: Repeat, patience: int, lap: Lap, saved: Saved | None
     ) -> None:
-        self._again, self._times, self._patience, self._turn = (
-            inner,
-            stage.times,
-            patience,
-            lap.turn,
-        )
+        self._again, self._times = inner, stage.times
+        self._patience, self._turn = patience, lap.turn
         self._first_pass = int(stage.first_passes(np.array([lap.pass_number], np.uint64))[0])
         super().__init__(saved)
 

@@ -20,7 +20,7 @@ from feedline.pipeline.packing import Piece, packable, packed_row
 from feedline.pipeline.pipeline import Packed
 from feedline.pipeline.policy import Policy
 from feedline.pipeline.request import Fault, fault_error
-from feedline.pipeline.stream.flows import Flow, Lap, Open, Saved
+from feedline.pipeline.stream.flows import Flow, Lap, Open, Saved, unpacked
 from feedline.pipeline.stream.lane import StandIn
 
 _WINDOW_BATCHES = 64  # Sorted together. Fewer would need more padding, and more would need memory.
@@ -32,8 +32,10 @@ class Mixed(Flow):
     def __init__(
         self, parts: Sequence[Open], mixing: Mixing, lap: Lap, saved: Saved | None
     ) -> None:
-        self._mixing, self._count = mixing, saved[0] if saved else 0
-        self._parts = [part(lap, saved[1 + n] if saved else None) for n, part in enumerate(parts)]
+        self._mixing = mixing
+        (self._count,), rest = unpacked(saved, 1)
+        places = [None] * len(parts) if rest is None else rest
+        self._parts = [part(lap, place) for part, place in zip(parts, places, strict=True)]
 
     def draw(self, count: int) -> list[Any]:
         positions = np.arange(self._count, self._count + count, dtype=np.uint64)
@@ -67,9 +69,11 @@ class PackedRows(Flow):
         saved: Saved | None,
     ) -> None:
         self._pack, self._policy, self._lap, self._stages = pack, policy, lap, stages
-        start: Saved = saved or (None, 0, 0)
-        self._fields, self._rows, self._taken = start[:3]
-        self._inner = inner(lap, saved[3:] if saved else None)
+        self._fields = None if saved is None else saved[0]
+        if self._fields is not None and pack.field not in frozenset(self._fields):
+            raise ValueError("these are not the packed fields")
+        (self._rows, self._taken), rest = unpacked(saved and saved[1:], 2)
+        self._inner = inner(lap, rest)
         self._before = self._inner.save()
         self._document: dict[Any, Any] | None = None
 
@@ -91,6 +95,11 @@ class PackedRows(Flow):
         room = self._pack.length
         while room and (document := self._document or self._next_document()):
             size = len(document[self._pack.field])
+            if self._taken >= size:
+                raise FeedlineError(
+                    f"This state is {self._taken} tokens into a document, which now has {size}. "
+                    "Keep the functions before pack as they were when it was saved."
+                )
             stop = min(size, self._taken + room)
             yield Piece(document, self._taken, stop)
             room -= stop - self._taken
@@ -144,9 +153,8 @@ class Bucketed(Flow):
     ) -> None:
         self._buckets, self._is_shuffled, self._policy = buckets, is_shuffled, policy
         self._key = derive(key, lap.pass_number)
-        start: Saved = saved or (0, 0)
-        self._window, self._taken = start[:2]
-        self._inner = inner(lap, saved[2:] if saved else None)
+        (self._window, self._taken), rest = unpacked(saved, 2)
+        self._inner = inner(lap, rest)
         self._before = self._inner.save()
         self._batches: list[list[Any]] = []
 

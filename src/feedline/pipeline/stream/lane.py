@@ -18,7 +18,7 @@ from feedline.order.permutation import random_order
 from feedline.pipeline.execution.readers import replay_error
 from feedline.pipeline.request import Answer, Block, Fault
 from feedline.pipeline.stream.deck import Deck
-from feedline.pipeline.stream.flows import Flow, Lap, Saved
+from feedline.pipeline.stream.flows import Flow, Lap, Saved, unpacked
 from feedline.pipeline.workers import Affinity, Task, Workers
 
 _SUSPICIOUS_ROUNDS = 1000
@@ -46,10 +46,11 @@ class Lane(Flow):
     ) -> None:
         self._deck, self._workers, self._lane, self._lap = deck, workers, lane, lap
         self._policy = deck.survey.policy
-        start: Saved = saved or (0, 0, 0, 0, ())
-        self._dealt, self._round, self._taken, self._proof, cursors = start
+        (self._dealt, self._round, self._taken, self._proof), rest = unpacked(saved, 4)
+        (cursors,) = [()] if rest is None else rest
         self._hand = deck.deal(lane, lap, self._dealt)
-        self._open = [self._begin(_File(*cursor)) for cursor in cursors]
+        checked = (unpacked(cursor, 3)[0] for cursor in cursors)
+        self._open = [self._begin(_File(number, blocks, crc)) for number, blocks, crc in checked]
         self._opened_early: deque[_File] = deque()
         self._in_round: list[_File] = []
         self._samples: list[Any] = []

@@ -1,5 +1,6 @@
 """Builds a rank's flow of steps from the pipeline, and makes its batches in the calling thread."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -17,6 +18,7 @@ from feedline.order.lanes import lane_draws, rank_lanes
 from feedline.order.mixing import mixing
 from feedline.pipeline.batching import with_valid
 from feedline.pipeline.execution.evaluation import keyed_transforms
+from feedline.pipeline.execution.here import Here
 from feedline.pipeline.gathering import batch_here
 from feedline.pipeline.lengths import Buckets
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline, Unrolled
@@ -116,14 +118,16 @@ class StreamPlan(Plan):
                 f"number of steps of {self.global_size}. Keep the global batch size, as with "
                 "batch(global_size=)."
             )
-        if isinstance(position.place, Layout) and (
-            position.samples or position.epoch * self._goes_on
-        ):
+        if not isinstance(position.place, Layout):
+            # Flows check their counters as they open, and nothing is read until they are drawn on.
+            with contextlib.closing(Here(self.pipeline)) as idle:
+                self._open(idle)(Lap(0, 0), position.place)
+        elif position.samples or position.epoch * self._goes_on:
             warnings.warn(
                 "This state lacks some of this rank's lanes, so the stream is read again up to "
                 f"step {position.samples // position.place.global_size} of epoch {position.epoch}. "
                 "To resume at once, pass a list of all ranks' states.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def check_new_ranks(self, position: Position, old: Layout) -> None:

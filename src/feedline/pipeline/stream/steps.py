@@ -10,7 +10,7 @@ from feedline.core import nested
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.pipeline.plan import Plan
 from feedline.pipeline.request import Step
-from feedline.pipeline.stream.flows import Flow, Lap, Open, Saved
+from feedline.pipeline.stream.flows import Flow, Lap, Open, Saved, unpacked
 
 ENDED = "ended"  # Saved in place of a lane whose rank had finished the epoch.
 
@@ -56,8 +56,9 @@ class Steps(Flow):
     ) -> None:
         self._plan, self._draws, self._lap = plan, draws, lap
         self._group, self._limit = group, limit
-        self._samples: int = saved[0] if saved else 0
-        kept = dict(saved[1] if saved else ())
+        (self._samples,), rest = unpacked(saved, 1)
+        (pairs,) = [()] if rest is None else rest
+        kept = dict(pairs)
         self._ended = tuple((lane, ENDED) for lane in lanes if kept.get(lane) == ENDED)
         self._lanes = {n: lanes[n](lap, kept.get(n)) for n in lanes if kept.get(n) != ENDED}
         self._waiting: deque[Drawn] = deque()
