@@ -4,24 +4,25 @@ import ctypes
 import functools
 import io
 import logging
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from PIL import ExifTags, Image, UnidentifiedImageError, _imaging
 
+from feedline.core import limits
 from feedline.core.buffers import Array
 from feedline.core.errors import SampleError
 from feedline.image import png
 from feedline.image.geometry import Size, upright
 
-# Where Pillow draws the line by default. A few forged bytes could otherwise claim gigabytes.
-MAX_PIXELS = 178_956_970
-
 # A list of those allowed, since EPS runs Ghostscript, and other formats may wrap an EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "QOI", "TGA")
 _EXIF = b"Exif\0\0"
 _XMP = b"http://ns.adobe.com/xap/1.0/\0"
+
+_pillows_limit = threading.Lock()
 
 # Pillow logs some errors before it raises them. With no handler at all, Python would print those.
 logging.getLogger("PIL").addHandler(logging.NullHandler())
@@ -32,17 +33,38 @@ def decode(data: bytes, read: Callable[[Image.Image], Array], *, exif: bool) -> 
     if not data:
         raise SampleError("The image is empty: it has 0 bytes. Replace the file, or leave it out.")
     with guard():
-        is_png = data.startswith(png.SIGNATURE)
-        image = _open(png.without_metadata(data) if is_png else data)
-        check_size((image.height, image.width))
-        if is_png:
-            return read(image), _png_orientation(data) if exif else 1
-        if image.format != "TIFF":
-            return read(image), orientation(image) if exif else 1
-        _silence_libtiff()
-        # Pillow turns this one format upright as it loads, so turn it back.
-        turned = orientation(image)
-        return upright(read(image), {6: 8, 8: 6}.get(turned, turned)), turned if exif else 1
+        with suppress(Image.DecompressionBombError):
+            return _decode(data, read, exif)
+        with _at_our_limit():
+            return _decode(data, read, exif)
+
+
+def _decode(data: bytes, read: Callable[[Image.Image], Array], exif: bool) -> tuple[Array, int]:
+    is_png = data.startswith(png.SIGNATURE)
+    image = _open(png.without_metadata(data) if is_png else data)
+    check_size((image.height, image.width))
+    if is_png:
+        return read(image), _png_orientation(data) if exif else 1
+    if image.format != "TIFF":
+        return read(image), orientation(image) if exif else 1
+    _silence_libtiff()
+    # Pillow turns this one format upright as it loads, so turn it back.
+    turned = orientation(image)
+    return upright(read(image), {6: 8, 8: 6}.get(turned, turned)), turned if exif else 1
+
+
+@contextmanager
+def _at_our_limit() -> Iterator[None]:
+    """Pillow's own limit is a global of the user's, so it is changed only for an image past it."""
+    with _pillows_limit:
+        theirs = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = -(-limits.PIXELS.value // 2)  # It refuses more than twice this.
+        try:
+            yield
+        except Image.DecompressionBombError:
+            raise SampleError(f"The image has {limits.PIXELS.refusal()}") from None
+        finally:
+            Image.MAX_IMAGE_PIXELS = theirs
 
 
 def load(image: Image.Image, read: Callable[[Image.Image], Array]) -> Array:
@@ -73,11 +95,10 @@ def jpeg_orientation(metadata: Sequence[bytes]) -> int:
 
 
 def check_size(size: Size) -> None:
-    if not 0 < size[0] * size[1] <= MAX_PIXELS:
-        raise SampleError(
-            f"The image is {size[0]:,} high and {size[1]:,} wide, but it must have from 1 to "
-            f"{MAX_PIXELS:,} pixels. Store it at another size, or leave it out."
-        )
+    if 0 < (pixels := size[0] * size[1]) <= limits.PIXELS.value:
+        return
+    fault = limits.PIXELS.refusal(pixels) if pixels else "no pixels. Replace it, or leave it out."
+    raise SampleError(f"The image is {size[0]:,} high and {size[1]:,} wide, so it has {fault}")
 
 
 @contextmanager

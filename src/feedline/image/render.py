@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.core import limits
 from feedline.core.errors import SampleError
 from feedline.image import _kernel
 from feedline.image.boxes import follow_boxes
@@ -21,7 +22,6 @@ from feedline.image.geometry import Box, Mirrored, Pixels, Scaled, Size, View, W
 from feedline.image.jpeg import Jpeg, SeekTable
 from feedline.image.masks import follow_mask
 from feedline.image.ops import Op, plan
-from feedline.image.pillow import MAX_PIXELS
 
 
 class Options(NamedTuple):
@@ -82,8 +82,10 @@ class _Painter:
         return 1 if self.gray else 3
 
     def blank(self, box: Box) -> Pixels:
-        if box.height * box.width > MAX_PIXELS:
-            raise _too_large((box.height, box.width))
+        if (pixels := box.height * box.width) > limits.PIXELS.value:
+            raise _too_large(
+                (box.height, box.width), f"It would have {limits.PIXELS.refusal(pixels)}"
+            )
         return np.empty((box.height, box.width, self.channels), np.uint8)
 
     def read(self, view: View, box: Box) -> Pixels:
@@ -114,7 +116,7 @@ class _Painter:
 
     def _paint_scaled(self, view: Scaled, box: Box, flip: bool, out: Pixels) -> None:
         if max(*view.size, *view.parent.size) > _kernel.MAX_SIDE:
-            raise _too_large(max(view.size, view.parent.size, key=max))
+            raise _too_large(max(view.size, view.parent.size, key=max), "Or leave it out.")
         y = (view.parent.size[0], view.size[0], box.top, box.height)
         x = (view.parent.size[1], view.size[1], box.left, box.width)
         if self.draft and isinstance(self.source, Jpeg) and (crop := _crop_of(view.parent)):
@@ -155,8 +157,8 @@ def _crop_of(view: View) -> Box | None:
     return Box(0, 0, *view.size) if isinstance(view, Whole) else None
 
 
-def _too_large(size: Size) -> SampleError:
+def _too_large(size: Size, more: str) -> SampleError:
     return SampleError(
         f"The ops would make the image {size[0]:,} high and {size[1]:,} wide, which is too large. "
-        "Resize it to a fixed (height, width), or leave it out."
+        f"Resize it to a fixed (height, width). {more}"
     )
