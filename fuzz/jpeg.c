@@ -1,6 +1,8 @@
 /* A file's last 8 bytes choose a box, and damage its seek table. */
 #include <stdlib.h>
+#include <string.h>
 
+#include "decode.h"
 #include "seek.h"
 #include "splice.h"
 
@@ -21,6 +23,41 @@ static void splice_and_read(const Baseline *jpeg, Bytes table, Box box, bool is_
     free(part.start);
 }
 
+static Bytes decoded(const Baseline *jpeg, Bytes table, Box box)
+{
+    size_t size = (size_t)box.height * box.width * jpeg->channels;
+    Bytes pixels = {malloc(size), size};
+    if (decode_box(jpeg, table.start, table.size, box, pixels))
+        return pixels;
+    free(pixels.start);
+    return (Bytes){0};
+}
+
+/* Only a sound file is decoded whole, and its crops are then parts of that. */
+static void decode_and_compare(const Baseline *jpeg, Bytes table, Box box)
+{
+    Bytes whole = decoded(jpeg, (Bytes){0}, (Box){0, 0, jpeg->height, jpeg->width});
+    Bytes part = decoded(jpeg, table, box);
+    if (whole.start && !(table.start && part.start))
+        abort();
+    for (size_t y = 0, size = part.size / box.height; whole.start && y < (size_t)box.height; y++) {
+        size_t first = ((box.top + y) * jpeg->width + box.left) * jpeg->channels;
+        if (memcmp(part.start + y * size, whole.start + first, size))
+            abort();
+    }
+    free(whole.start);
+    free(part.start);
+}
+
+static Box box_from(const Baseline *jpeg, const uint8_t *choice, int down, int across)
+{
+    Box box = {.top = jpeg->height * choice[0] / 256 / down * down,
+               .left = jpeg->width * choice[1] / 256 / across * across};
+    box.height = 1 + (jpeg->height - box.top) * choice[2] / 256;
+    box.width = 1 + (jpeg->width - box.left) * choice[3] / 256;
+    return box;
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     if (size > 2 * sizeof(Table)) {
@@ -31,12 +68,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (!jpeg)
         return 0;
     const uint8_t *choice = data + size - 8;
-    Box box = {.top = jpeg->height * choice[0] / 256 / jpeg->unit_height * jpeg->unit_height,
-               .left = jpeg->width * choice[1] / 256 / jpeg->unit_width * jpeg->unit_width};
-    box.height = 1 + (jpeg->height - box.top) * choice[2] / 256;
-    box.width = 1 + (jpeg->width - box.left) * choice[3] / 256;
+    Box box = box_from(jpeg, choice, jpeg->unit_height, jpeg->unit_width);
+    bool has_room = baseline_has(jpeg, box); /* Or the pixels of a forged size would not fit. */
 
     Bytes table = seek_table_make(jpeg);
+    if (has_room)
+        decode_and_compare(jpeg, table, box_from(jpeg, choice, 1, 1));
     if (table.start)
         splice_and_read(jpeg, table, box, true);
     else
@@ -44,6 +81,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     table.start[choice[4] % table.size] ^= choice[5];
     table.start[choice[6] % table.size] ^= choice[7];
     splice_and_read(jpeg, table, box, false);
+    if (has_room)
+        free(decoded(jpeg, table, box).start);
     free(table.start);
     baseline_close(jpeg);
     return 0;

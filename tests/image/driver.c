@@ -1,12 +1,13 @@
 /* Runs the kernel without Python, under sanitizers or an emulator.
  *
- * Its argument is "splice", or a path of the resampler. It reads jobs from standard input, and writes
- * their results. Buffers have their exact size, so any overrun is seen.
+ * Its argument is "splice", "decode", or a path of the resampler. It reads jobs from standard input,
+ * and writes their results. Buffers have their exact size, so any overrun is seen.
  */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "decode.h"
 #include "resample.h"
 #include "seek.h"
 #include "splice.h"
@@ -18,8 +19,25 @@ static void hand_over(Bytes bytes)
     free(bytes.start);
 }
 
-/* A job is six int64 (a box, two sizes), a file and a table. It gives a new table, and a splice. */
-static int splice_all(void)
+static void splice(const Baseline *jpeg, const uint8_t *table, size_t table_size, Box box)
+{
+    hand_over(seek_table_make(jpeg));
+    hand_over(splice_box(jpeg, table, table_size, box));
+}
+
+/* With the table, and then without. */
+static void decode(const Baseline *jpeg, const uint8_t *table, size_t table_size, Box box)
+{
+    size_t size = (size_t)box.height * box.width * jpeg->channels;
+    Bytes out = {malloc(size), size};
+    for (int i = 0; i < 2; i++)
+        if (decode_box(jpeg, i ? NULL : table, table_size, box, out))
+            fwrite(out.start, 1, size, stdout);
+    free(out.start);
+}
+
+/* A job is six int64 (a box, two sizes), a file and a table. */
+static int crop_all(void crop(const Baseline *, const uint8_t *, size_t, Box))
 {
     int64_t n[6];
     while (fread(n, sizeof n, 1, stdin) == 1) {
@@ -28,10 +46,8 @@ static int splice_all(void)
         if (fread(file, 1, size, stdin) != size || fread(table, 1, table_size, stdin) != table_size)
             return 1;
         Baseline *jpeg = baseline_open(file, size);
-        if (jpeg) {
-            hand_over(seek_table_make(jpeg));
-            hand_over(splice_box(jpeg, table, table_size, (Box){n[0], n[1], n[2], n[3]}));
-        }
+        if (jpeg)
+            crop(jpeg, table, table_size, (Box){n[0], n[1], n[2], n[3]});
         baseline_close(jpeg);
         free(file);
         free(table);
@@ -67,7 +83,9 @@ static int resample_all(const Path *path)
 int main(int argc, char **argv)
 {
     if (argc == 2 && strcmp(argv[1], "splice") == 0)
-        return splice_all();
+        return crop_all(splice);
+    if (argc == 2 && strcmp(argv[1], "decode") == 0)
+        return crop_all(decode);
     for (const Path *path = usable_paths(); argc == 2 && path->name; path++)
         if (strcmp(path->name, argv[1]) == 0)
             return resample_all(path);

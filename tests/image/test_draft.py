@@ -24,6 +24,7 @@ def decoded_sizes(monkeypatch):
         return pixels
 
     monkeypatch.setattr(simplejpeg, "decode_jpeg", spy)
+    monkeypatch.setattr("feedline.image._kernel.DECODES", False)
     return sizes
 
 

@@ -60,9 +60,9 @@ def jobs():
 
 
 @pytest.fixture(scope="module")
-def splices():
-    """Jobs, and what the module makes of them. Some files and some tables are damaged."""
-    rng, given, expected, spliced = random.Random(0), [], [], 0
+def crops():
+    """Jobs, of which some have a damaged file and some a damaged table."""
+    rng, made = random.Random(0), []
 
     def damaged(data):
         place = rng.randrange(len(data))
@@ -74,12 +74,27 @@ def splices():
         box = top, left, rng.randint(1, height - top), rng.randint(1, width - left)
         cut = sound[: rng.randrange(len(sound))] + b"\xff\xd9"
         jobs = [(sound, right), (damaged(sound), right), (cut, right), (sound, damaged(right))]
-        for data, table in jobs:
-            given += np.array([*box, len(data), len(table)], np.int64).tobytes(), data, table
-            expected += _kernel.seek_table(data) or b"", _kernel.splice(data, table, box) or b""
-            spliced += bool(expected[-1])
-    assert spliced > 800
-    return b"".join(given), b"".join(expected)
+        made += [(data, table, box) for data, table in jobs]
+    return made
+
+
+def spliced(data, table, box):
+    return [_kernel.seek_table(data), _kernel.splice(data, table, box)]
+
+
+def decoded(data, table, box):
+    tries = itertools.product([table, None], [np.empty((*box[2:], n), np.uint8) for n in (1, 3)])
+    return [out.tobytes() for given, out in tries if _kernel.decode(data, given, box, out)]
+
+
+def check_cropper(command, crops, crop):
+    given = b"".join(
+        np.array([*box, len(data), len(table)], np.int64).tobytes() + data + table
+        for data, table, box in crops
+    )
+    expected = [result for job in crops for result in crop(*job) if result]
+    assert len(expected) > 1200
+    check_driver(command, given, b"".join(expected))
 
 
 def check_driver(command, given, expected):
@@ -112,20 +127,22 @@ def test_vector_paths_give_the_portable_bytes(jobs):
         assert np.array_equal(resample(*job, path), resample(*job, portable)), job[1:]
 
 
-def test_arm_gives_the_same_bytes(jobs, splices, program, tmp_path):
+def test_arm_gives_the_same_bytes(jobs, crops, program, tmp_path):
     flags = ["-O3", "-static", "-ffp-contract=fast"]
     driver = build_driver(program("aarch64-linux-gnu-gcc"), tmp_path, *flags)
     for path in ("neon", "portable"):
         check_resampler([program("qemu-aarch64"), driver, path], jobs)
-    check_driver([program("qemu-aarch64"), driver, "splice"], *splices)
+    check_cropper([program("qemu-aarch64"), driver, "splice"], crops, spliced)
 
 
-def test_sanitizers_find_nothing(jobs, splices, program, tmp_path):
+def test_sanitizers_find_nothing(jobs, crops, program, tmp_path):
     flags = ["-O1", "-g", "-fsanitize=address,undefined,float-cast-overflow"]
     driver = build_driver(program("gcc"), tmp_path, *flags, "-fno-sanitize-recover=all")
     for path in _kernel.paths():
         check_resampler([driver, path], jobs)
-    check_driver([driver, "splice"], *splices)
+    check_cropper([driver, "splice"], crops, spliced)
+    if _kernel.DECODES:
+        check_cropper([driver, "decode"], crops, decoded)
 
 
 def test_the_module_compiles_without_warnings_on_the_stable_abi(program):

@@ -1,4 +1,4 @@
-"""A crop comes from a splice of the file's blocks, and must equal that part of the full decode."""
+"""A crop comes from the kernel's decoder or its splice, and must be that part of a full decode."""
 
 import random
 
@@ -26,10 +26,16 @@ def any_box(size, rng):
     return Box(top, left, height, width)
 
 
+@pytest.fixture(params=["decoder first", "splice only"])
+def either_way(request, monkeypatch):
+    if request.param == "splice only":
+        monkeypatch.setattr(_kernel, "DECODES", False)
+
+
 @pytest.fixture
-def only_splices(monkeypatch):
-    """Fails a test in which a splice was tried, but the whole image was decoded after all."""
-    monkeypatch.setattr("feedline.image.jpeg._NEARLY_ALL", 1)
+def only_splices(monkeypatch, either_way):
+    """Fails a test in which a crop was tried, but libjpeg decoded the whole image after all."""
+    monkeypatch.setattr("feedline.image.jpeg._NEARLY_ALL", float("inf"))
     monkeypatch.setattr(Jpeg, "_whole", lambda *_: pytest.fail("The splice was not used"))
 
 
@@ -88,7 +94,7 @@ def test_tables_take_under_three_hundredths_of_each_photograph(photographs):
 
 
 @pytest.mark.parametrize("options", [{}, {"restart_marker_blocks": 3, "optimize": True}])
-def test_damage_gives_the_same_verdict_and_pixels_with_any_crop(options):
+def test_damage_gives_the_same_verdict_and_pixels_with_any_crop(options, either_way):
     def outcome(data, box, then):
         try:
             return then.of(open_jpeg(data).read(box)).tobytes()

@@ -8,6 +8,7 @@ from feedline.image.geometry import Interpolation, Pixels
 _Axis: TypeAlias = tuple[int, ...]
 
 MAX_SIDE: int
+DECODES: int  # Whether this processor can run `decode`.
 
 def paths() -> list[str]:
     """The instruction sets that this processor can run. The first, the fastest, is the default."""
@@ -38,3 +39,11 @@ def seek_table(jpeg: bytes, /) -> bytes | None:
 
 def splice(jpeg: bytes, table: bytes, box: tuple[int, int, int, int], /) -> bytes | None:
     """A JPEG of the box (top, left, height, width), which starts at a unit's corner; or None."""
+
+def decode(
+    jpeg: bytes, table: bytes | None, box: tuple[int, int, int, int], out: Pixels, /
+) -> bool:
+    """Fill `out` with that box of libjpeg's pixels. False for a file that is odd in any way.
+
+    Without a table, the whole scan is checked on the way.
+    """

@@ -1,8 +1,8 @@
-"""Common JPEGs, decoded by libjpeg-turbo.
+"""Common JPEGs, with the pixels that libjpeg-turbo gives.
 
-For a crop, the kernel splices its blocks into a smaller JPEG. It does that only for a file that it
-has found sound from end to end, and any other is decoded whole. So whether a file is refused never
-depends on the crop.
+The kernel decodes the commonest kinds itself. For a crop of another, it splices the blocks into a
+smaller JPEG for libjpeg. It does either only for a file that it has found sound from end to end,
+and libjpeg decodes any other whole. So whether a file is refused never depends on the crop.
 
 libjpeg decodes through damage with a warning, and tells only its first. So a harmless oddity is
 never excused, since it would hide the rest: it is mended in a copy, which must then decode cleanly.
@@ -40,7 +40,7 @@ _EVERY_COEFFICIENT = b"\x00\x3f\x00"  # How the header of a sequential scan must
 _COLOURS = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 _USUAL_SAMPLING = (b"\x22\x11\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x12\x11\x11", b"\x11")
 
-_NEARLY_ALL = 0.9  # Of an image: splicing more than this saves less than it costs.
+_NEARLY_ALL = 0.9  # Of an image: for more than this, a seek table saves less than it costs.
 _STRAY = re.compile(r"(\d+) extraneous bytes before marker 0x(\w\w)")
 
 SeekTable = Callable[[bytes], bytes | None]
@@ -66,7 +66,7 @@ class Jpeg:
 
     def read(self, box: Box, pitch: int = 1) -> Pixels:
         """That part of the image, after it has shrunk by the factor `pitch`."""
-        pixels = self._spliced(box, pitch)
+        pixels = self._part(box, pitch) if self.one_scan else None
         pixels = box.of(self._whole(pitch)) if pixels is None else pixels
         if len(self.sampling) == 4:  # Stored inverted, as Pillow also assumes.
             inks = Image.frombytes("CMYK", (box.width, box.height), (~pixels).tobytes())
@@ -89,15 +89,20 @@ class Jpeg:
         coded = trimmed(self.data[self.scan :], blocks, units, self.interval)
         return replace(self, data=self.data[: self.scan] + coded + _END) if coded else None
 
-    def _spliced(self, box: Box, pitch: int) -> Pixels | None:
-        """None if it takes the whole image to get the box or to trust it."""
+    def _part(self, box: Box, pitch: int) -> Pixels | None:
+        """None if libjpeg must decode the whole image to get the box or to trust it."""
+        table, share = None, box.height * box.width * pitch**2 / (self.size[0] * self.size[1])
+        if share <= _NEARLY_ALL and (table := self.seek_table(self.data)) is None:
+            return None
+        pixels = np.empty((box.height, box.width, len(self.sampling)), np.uint8)
+        if pitch == 1 and _kernel.DECODES and _kernel.decode(self.data, table, box, pixels):
+            return pixels
+        return self._spliced(box, pitch, table) if table else None
+
+    def _spliced(self, box: Box, pitch: int, table: bytes) -> Pixels | None:
         (height, width), (unit_height, unit_width) = self.size, self._unit()
         top, rows = _span(box.top, box.height, pitch, unit_height, height)
         left, columns = _span(box.left, box.width, pitch, unit_width, width)
-        if not self.one_scan or rows * columns > _NEARLY_ALL * height * width:
-            return None
-        if (table := self.seek_table(self.data)) is None:
-            return None
         part = _kernel.splice(self.data, table, (top, left, rows, columns))
         pixels = self._blank((rows, columns), pitch)
         if part is None or _decode(part, pixels, pitch):

@@ -6,8 +6,6 @@
 #include <immintrin.h>
 #include <string.h>
 
-#define AVX2 __attribute__((target("avx2")))
-
 AVX2 static inline __m256i load(const void *bytes) { return _mm256_loadu_si256(bytes); }
 
 AVX2 static inline __m256i load_halves(const void *low, const void *high)

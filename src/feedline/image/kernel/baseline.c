@@ -14,6 +14,7 @@ enum {
     QUANTISERS = 0xdb,
     INTERVAL = 0xdd,
     FIRST_APPLICATION = 0xe0,
+    ADOBE = 0xee,
     LAST_APPLICATION = 0xef,
     COMMENT = 0xfe,
 };
@@ -22,6 +23,8 @@ enum {
 typedef struct {
     const uint8_t *channels; /* In the frame's header: an id, a sampling and a quantiser each. */
     Table tables[2][TABLES]; /* DC, then AC. One that was never given has no codes. */
+    const uint8_t *quantisers[TABLES];
+    bool is_unusual; /* Only libjpeg may say what its pixels are, if it has any. */
 } Header;
 
 static int two_bytes(const uint8_t *bytes) { return bytes[0] << 8 | bytes[1]; }
@@ -57,12 +60,32 @@ static bool read_tables(Header *header, const uint8_t *body, size_t size)
     return true;
 }
 
+static void read_quantisers(Header *header, const uint8_t *body, size_t size)
+{
+    for (; size >= 65 && body[0] < TABLES; body += 65, size -= 65)
+        header->quantisers[body[0]] = body + 1;
+    header->is_unusual |= size > 0; /* 16 bits each, or damage. */
+}
+
+/* Channels named R, G and B are not YCbCr, and libjpeg refuses repeated names and huge DC sizes. */
+static bool is_plain(const Baseline *jpeg, const Header *header)
+{
+    const uint8_t *names = header->channels;
+    if (jpeg->channels == 3 && !(names[0] < names[3] && names[3] < names[6]))
+        return false;
+    for (int table = 0; table < TABLES; table++)
+        for (int i = 0; i < 256; i++)
+            if (header->tables[0][table].symbols[i] > 15)
+                return false;
+    return !header->is_unusual;
+}
+
 static bool read_scan(Baseline *jpeg, const Header *header, const uint8_t *body, size_t size)
 {
     if (!header->channels || size != 4 + 2u * jpeg->channels || body[0] != jpeg->channels ||
         memcmp(body + size - 3, "\0\x3f\0", 3) != 0)
         return false;
-    bool has_dc[TABLES] = {0}, has_ac[TABLES] = {0};
+    bool has_dc[TABLES] = {0}, has_ac[TABLES] = {0}, plain = is_plain(jpeg, header);
     for (int channel = 0; channel < jpeg->channels; channel++) {
         const uint8_t *stated = header->channels + 3 * channel, *chosen = body + 1 + 2 * channel;
         int across = stated[1] >> 4, down = stated[1] & 15, dc = chosen[1] >> 4, ac = chosen[1] & 15;
@@ -74,6 +97,9 @@ static bool read_scan(Baseline *jpeg, const Header *header, const uint8_t *body,
             (!has_ac[ac] && !code_build(&jpeg->ac[ac], &header->tables[1][ac], true)))
             return false;
         has_dc[dc] = has_ac[ac] = true;
+        jpeg->sampling[channel] = stated[1];
+        if (plain && stated[2] < TABLES)
+            jpeg->quantisers[channel] = header->quantisers[stated[2]];
         for (int i = 0; i < across * down; i++)
             jpeg->blocks[jpeg->count++] = (Block){&jpeg->dc[dc], &jpeg->ac[ac], channel};
         jpeg->unit_width = 8 * across > jpeg->unit_width ? 8 * across : jpeg->unit_width;
@@ -102,6 +128,10 @@ static bool read_header(Baseline *jpeg, size_t size)
             is_sound = read_frame(jpeg, &header, body, length - 2);
         } else if (marker == HUFFMAN_TABLES) {
             is_sound = read_tables(&header, body, length - 2);
+        } else if (marker == QUANTISERS) {
+            read_quantisers(&header, body, length - 2);
+        } else if (marker == ADOBE) { /* Its twelfth byte is 1 for YCbCr. */
+            header.is_unusual |= length < 14 || body[11] != 1;
         } else if (marker == INTERVAL && length == 4) {
             jpeg->interval = two_bytes(body);
             is_sound = true;
@@ -157,6 +187,13 @@ Baseline *baseline_open(const uint8_t *file, size_t size)
         return jpeg;
     baseline_close(jpeg);
     return NULL;
+}
+
+bool baseline_has(const Baseline *jpeg, Box box)
+{
+    return 0 <= box.top && 0 < box.height && box.height <= jpeg->height - box.top &&
+           0 <= box.left && 0 < box.width && box.width <= jpeg->width - box.left &&
+           jpeg->units <= 4 * jpeg->bits.size; /* A block takes two bits at least. */
 }
 
 void baseline_close(Baseline *jpeg)

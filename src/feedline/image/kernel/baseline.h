@@ -23,10 +23,18 @@ typedef struct {
     int64_t interval; /* Units between restart markers, or 0. */
     int channels, count;
     Block blocks[MAX_BLOCKS];
+    /* Each channel's 64 quantisers, in the scan's order. NULL unless libjpeg is sure to take the
+     * header as plain grey or YCbCr. */
+    const uint8_t *quantisers[MAX_CHANNELS];
+    uint8_t sampling[MAX_CHANNELS]; /* Blocks across and down in a unit, a nibble each. */
     Bits bits;                   /* The scan, without stuffing or markers. */
     int64_t *restarts;           /* The byte of `bits` that follows each marker. */
     Code dc[TABLES], ac[TABLES]; /* Only those that `blocks` name are built. */
 } Baseline;
+
+typedef struct {
+    int top, left, height, width;
+} Box;
 
 /* Whoever gets these frees them. */
 typedef struct {
@@ -37,5 +45,8 @@ typedef struct {
 /* NULL for any other kind of file, or if memory ran out. The result refers to `file`. */
 Baseline *baseline_open(const uint8_t *file, size_t size);
 void baseline_close(Baseline *jpeg);
+
+/* Whether the box lies within the picture, and the scan is long enough to hold that picture. */
+bool baseline_has(const Baseline *jpeg, Box box);
 
 #endif

@@ -1,29 +1,19 @@
-/* An AC symbol says how many zeros come before a coefficient, and how many bits its value takes.
- * To pass it, only those two numbers matter. So a "skip" sums them over all the symbols whose codes
- * end within the next SKIP_BITS bits: the bits in its low 6 bits, and the coefficients above.
- * Where a skip would leave the block, the symbols are taken one at a time.
+/* To pass an AC symbol, only its counts of zeros and of bits matter. So a "skip" sums them over all
+ * the symbols whose codes end within the next SKIP_BITS bits: the bits in its low 6 bits, and the
+ * coefficients above. Where a skip would leave the block, the symbols are taken one at a time.
  */
 #include "huffman.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+#include "reader.h"
+
 enum {
-    END_OF_BLOCK = 0x00,
-    SIXTEEN_ZEROS = 0xf0,
     PLACES = 6,    /* Where a skip's coefficients start. */
     ENDED = 256,   /* Added to the coefficients of a skip whose last symbol ends the block. */
     UNKNOWN = 512, /* The coefficients of a skip that holds no symbol. */
 };
-
-/* The next bits, in a register. */
-typedef struct {
-    const uint8_t *next;
-    uint64_t window;
-    unsigned count;
-} Reader;
-
-static bool is_coefficient(int symbol) { return symbol & 15 || symbol == SIXTEEN_ZEROS; }
 
 /* The skips for `width` bits, from those for fewer, which lie at `narrower + (1 << fewer)`. */
 static void build_skips(uint16_t *skips, int width, const uint16_t *narrower, const Table *table)
@@ -75,67 +65,6 @@ bool code_build(Code *code, const Table *table, bool is_ac)
         for (int i = 0; i < 1 << SKIP_BITS; i++)
             code->skips[i] = code->skips[i] ? code->skips[i] : UNKNOWN << PLACES;
     }
-    return true;
-}
-
-/* Afterwards the window has at least 56 bits. */
-static inline void refill(Reader *reader)
-{
-    reader->window |= load_big_endian(reader->next) >> reader->count;
-    reader->next += (63 - reader->count) >> 3;
-    reader->count |= 56;
-}
-
-static inline void drop(Reader *reader, unsigned count)
-{
-    reader->window <<= count;
-    reader->count -= count;
-}
-
-static inline Reader reader_at(const Bits *bits)
-{
-    Reader reader = {bits->bytes + (bits->bit >> 3), 0, 0};
-    refill(&reader);
-    drop(&reader, bits->bit & 7);
-    return reader;
-}
-
-/* Moves `bits` to where the reader is, and tells whether that is within the data. */
-static inline bool catch_up(Bits *bits, const Reader *reader)
-{
-    bits->bit = 8 * (reader->next - bits->bytes) - reader->count;
-    return bits->bit <= 8 * bits->size;
-}
-
-/* Passes a code, and gives its symbol, or -1 if there is none. */
-static inline int read_symbol(Reader *reader, const Code *code)
-{
-    unsigned found = code->shorts[reader->window >> (64 - SHORT_BITS)];
-    if (found) {
-        drop(reader, found >> 8);
-        return found & 255;
-    }
-    uint32_t ahead = (uint32_t)(reader->window >> 48);
-    for (unsigned length = SHORT_BITS + 1; length <= 16; length++) {
-        if (ahead < code->limits[length]) {
-            drop(reader, length);
-            return code->table.symbols[code->offsets[length] + (int32_t)(ahead >> (16 - length))];
-        }
-    }
-    return -1;
-}
-
-static inline bool read_dc(Reader *reader, const Code *code, int64_t *level)
-{
-    refill(reader);
-    unsigned size = (unsigned)read_symbol(reader, code);
-    if (size > 15)
-        return false;
-    /* A value that starts with 0 is negative. */
-    int64_t value = (int64_t)(reader->window >> 1 >> (63 - size));
-    int64_t is_negative = (int64_t)(reader->window >> 63) - 1;
-    *level += value - (is_negative & ((1 << size) - 1));
-    drop(reader, size);
     return true;
 }
 

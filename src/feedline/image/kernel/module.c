@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "decode.h"
 #include "resample.h"
 #include "seek.h"
 #include "splice.h"
@@ -176,6 +177,25 @@ static PyObject *py_splice(PyObject *Py_UNUSED(module), PyObject *args)
     return hand_over(part);
 }
 
+static PyObject *py_decode(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *file, *table;
+    Py_ssize_t size, table_size;
+    Box box;
+    Py_buffer out;
+    if (!PyArg_ParseTuple(args, "y#z#(iiii)w*", &file, &size, &table, &table_size, &box.top,
+                          &box.left, &box.height, &box.width, &out))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    Baseline *jpeg = baseline_open((const uint8_t *)file, (size_t)size);
+    bool done = jpeg && decode_box(jpeg, (const void *)table, (size_t)table_size, box,
+                                   (Bytes){out.buf, (size_t)out.len});
+    baseline_close(jpeg);
+    PyEval_RestoreThread(thread);
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(done);
+}
+
 static PyObject *py_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     PyObject *names = PyList_New(0);
@@ -194,6 +214,7 @@ static PyMethodDef METHODS[] = {
     {"walk", py_walk, METH_VARARGS, NULL},
     {"seek_table", py_seek_table, METH_VARARGS, NULL},
     {"splice", py_splice, METH_VARARGS, NULL},
+    {"decode", py_decode, METH_VARARGS, NULL},
     {"paths", py_paths, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
@@ -207,7 +228,8 @@ static PyModuleDef MODULE = {
 PyMODINIT_FUNC PyInit__kernel(void)
 {
     PyObject *module = PyModule_Create(&MODULE);
-    if (module && PyModule_AddIntConstant(module, "MAX_SIDE", MAX_SIDE) < 0)
+    if (module && (PyModule_AddIntConstant(module, "MAX_SIDE", MAX_SIDE) < 0 ||
+                   PyModule_AddIntConstant(module, "DECODES", can_decode()) < 0))
         Py_CLEAR(module);
     return module;
 }

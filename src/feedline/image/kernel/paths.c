@@ -13,7 +13,7 @@ static const Path PATHS[] = {
 const Path *usable_paths(void)
 {
 #if defined(HAVE_AVX2)
-    if (!__builtin_cpu_supports("avx2"))
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("bmi2"))
         return PATHS + 1;
 #endif
     return PATHS; /* Every 64-bit ARM processor has NEON. */

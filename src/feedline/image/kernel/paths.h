@@ -24,6 +24,7 @@ Down portable_down;
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #define HAVE_AVX2
+#define AVX2 __attribute__((target("avx2,bmi2")))
 Across avx2_across_rgb;
 Down avx2_down;
 #elif defined(__aarch64__) && defined(__AARCH64EL__)

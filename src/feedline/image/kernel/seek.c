@@ -62,6 +62,11 @@ static bool walk_to(Cursor *cursor, int64_t unit, const Baseline *jpeg)
     return true;
 }
 
+bool ends_soundly(Cursor *cursor, const Baseline *jpeg)
+{
+    return walk_to(cursor, jpeg->units, jpeg) && (cursor->bits.bit + 7) / 8 == jpeg->bits.size;
+}
+
 /* The start needs no point. */
 size_t seek_table_size(const Baseline *jpeg)
 {
@@ -75,7 +80,7 @@ static bool fill(uint8_t *table, const Baseline *jpeg)
     for (int64_t unit = stride; unit <= jpeg->units; unit += stride, table += sizeof(uint64_t))
         if (!walk_to(&cursor, unit, jpeg) || !store_point(table, &cursor))
             return false;
-    return walk_to(&cursor, jpeg->units, jpeg) && (cursor.bits.bit + 7) / 8 == jpeg->bits.size;
+    return ends_soundly(&cursor, jpeg);
 }
 
 Bytes seek_table_make(const Baseline *jpeg)
@@ -91,7 +96,7 @@ Bytes seek_table_make(const Baseline *jpeg)
 bool seek(Cursor *cursor, int64_t unit, const Baseline *jpeg, const uint8_t *table)
 {
     int64_t stride = stride_of(jpeg), points = unit / stride;
-    if (points * stride > cursor->unit) {
+    if (table && points * stride > cursor->unit) {
         cursor->unit = points * stride;
         if (!load_point(cursor, table + (size_t)(points - 1) * sizeof(uint64_t)))
             return false;

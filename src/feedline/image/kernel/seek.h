@@ -15,8 +15,12 @@ size_t seek_table_size(const Baseline *jpeg);
 /* Made only if every block is sound and the data ends with the last, so libjpeg would not warn. */
 Bytes seek_table_make(const Baseline *jpeg);
 
-/* Moves forward. A wrong table gives false or a wrong place, but always one within the data. */
+/* Moves forward, through every block if the table is NULL. A wrong table gives false or a wrong
+ * place, but always one within the data. */
 bool seek(Cursor *cursor, int64_t unit, const Baseline *jpeg, const uint8_t *table);
+
+/* Whether the remaining blocks are sound, and the data ends with the last. */
+bool ends_soundly(Cursor *cursor, const Baseline *jpeg);
 
 /* Passes the restart marker before the cursor's unit, if there is one. */
 bool begin_unit(Cursor *cursor, const Baseline *jpeg);

@@ -208,10 +208,8 @@ static Bytes wrap(const Splicer *s, Box box, const uint8_t *coded)
 
 Bytes splice_box(const Baseline *jpeg, const uint8_t *table, size_t table_size, Box box)
 {
-    if (box.top < 0 || box.height <= 0 || box.height > jpeg->height - box.top || box.left < 0 ||
-        box.width <= 0 || box.width > jpeg->width - box.left || box.top % jpeg->unit_height ||
-        box.left % jpeg->unit_width || table_size != seek_table_size(jpeg) ||
-        jpeg->units > 4 * jpeg->bits.size) /* A block takes two bits at least. */
+    if (!baseline_has(jpeg, box) || box.top % jpeg->unit_height || box.left % jpeg->unit_width ||
+        table_size != seek_table_size(jpeg))
         return (Bytes){0};
     int64_t corner = box.top / jpeg->unit_height * jpeg->columns + box.left / jpeg->unit_width;
     int64_t rows = (box.height - 1) / jpeg->unit_height + 1;

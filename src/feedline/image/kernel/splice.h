@@ -4,10 +4,6 @@
 
 #include "baseline.h"
 
-typedef struct {
-    int top, left, height, width;
-} Box;
-
 /* The box must lie within the picture and start at a unit's corner. */
 Bytes splice_box(const Baseline *jpeg, const uint8_t *table, size_t table_size, Box box);
 

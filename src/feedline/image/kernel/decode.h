@@ -1,0 +1,14 @@
+/* Decodes a part of a JPEG to exactly the pixels that libjpeg-turbo gives, in about half its time.
+ * It takes only grey, 4:4:4, 4:2:2 and 4:2:0, and needs AVX2. The rest is left to the splice. */
+#ifndef FEEDLINE_DECODE_H
+#define FEEDLINE_DECODE_H
+
+#include "baseline.h"
+
+bool can_decode(void); /* On this processor. */
+
+/* Fills `out`, which has just the box's size, with grey or RGB. A seek table vouches for the file;
+ * with NULL in its place, the whole scan is checked. False leaves the verdict to libjpeg. */
+bool decode_box(const Baseline *jpeg, const uint8_t *table, size_t table_size, Box box, Bytes out);
+
+#endif

@@ -1,0 +1,28 @@
+/* From a JPEG's coefficients to its pixels, rounded at each step as by libjpeg. It needs AVX2. */
+#ifndef FEEDLINE_PIXELS_H
+#define FEEDLINE_PIXELS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    PAIR_SAMPLES = 128,
+    MARGIN = 16, /* How many pixels `to_rgb` may overrun its inputs and its output by. */
+};
+
+/* Two blocks side by side: 8 rows of 16. */
+typedef struct {
+    int16_t values[PAIR_SAMPLES];
+} Pair;
+
+/* The inverse DCT of a row of blocks, into 8 lines of 16 * count samples. It leaves zeros behind.
+ * False for values far beyond any picture's, on which libjpeg's own paths disagree. */
+bool transform(uint8_t *out, Pair *pairs, ptrdiff_t count, const Pair *quantisers);
+
+/* Twice as many samples. `far` is the second nearest line, or NULL if the height is not doubled. */
+void widen(uint8_t *out, const uint8_t *near, const uint8_t *far, ptrdiff_t count);
+
+void to_rgb(uint8_t *out, const uint8_t *y, const uint8_t *cb, const uint8_t *cr, ptrdiff_t count);
+
+#endif
