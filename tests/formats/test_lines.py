@@ -115,9 +115,14 @@ def test_a_compressed_tar_is_not_taken_for_its_text(tmp_path):
     assert_refused(TEXT, gzip.compress(data), "a tar archive")
 
 
-def test_a_line_without_end_is_refused(monkeypatch):
-    monkeypatch.setattr(lines, "_MAX_LINE", 1_500_000)
-    assert_refused(TEXT, b"a\n" + b"b" * 3_000_000, "line of more than .* at byte 2")
+@pytest.mark.parametrize("size", [9, 70_000, 1_500_000])
+@pytest.mark.parametrize("end", [b"b", b"\n"])
+def test_the_limit_on_a_line_is_exact_and_counts_its_ending(monkeypatch, size, end):
+    data = b"a\n" + b"b" * (size - 1) + end + b"c\n" * (end == b"\n")
+    monkeypatch.setenv("FEEDLINE_MAX_RECORD_SIZE", str(size))
+    assert len(texts(data)[1]) == size - (end == b"\n")
+    monkeypatch.setenv("FEEDLINE_MAX_RECORD_SIZE", str(size - 1))
+    assert_refused(TEXT, data, "line at byte 2 has more .* FEEDLINE_MAX_RECORD_SIZE")
 
 
 @pytest.mark.parametrize(
@@ -147,7 +152,7 @@ def test_json_of_another_layout_is_refused_with_the_fix(text, message):
         (JSON, b"{}{}", "Extra data"),
         (JSON, b"{},", "Extra data"),
         (JSON, b'{"a": %b}' % (b"9" * 5000), "digits"),
-        (JSON, b'{"a": %b}' % (b"[" * 100_000), "recursion"),
+        (JSON, b'{"a": %b}' % (b"[" * 100_000), "FEEDLINE_MAX_NESTING"),
     ],
     ids=range(11),
 )

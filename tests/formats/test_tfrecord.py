@@ -202,7 +202,8 @@ def test_a_file_cut_inside_a_record_is_refused():
 
 
 @pytest.mark.parametrize("length", [2**31, 2**40, 2**64 - 1])
-def test_a_length_that_lies_takes_no_memory(length):
+def test_a_length_that_lies_takes_no_memory(length, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_MAX_RECORD_SIZE", str(2**65))
     tracemalloc.start()
     try:
         assert_refused(RAW, wire.checked(struct.pack("<Q", length)) + b"data", "ends at byte 16")

@@ -199,6 +199,42 @@ def test_a_hard_link_to_nothing_is_refused():
     assert_refused(SHARDS, link.tobuf() + bytes(1024), "'b.cls' is a hard link to 'a.cls'")
 
 
+def extended(records, kind=tarfile.XHDTYPE):
+    header = tarfile.TarInfo("extension")
+    header.type, header.size = kind, len(records)
+    return header.tobuf() + records + bytes(-len(records) % 512)
+
+
+@pytest.mark.parametrize(
+    ("before", "key"),
+    [
+        (extended(b"14 path=b.cls\n", tarfile.SOLARIS_XHDTYPE), "b"),
+        (extended(b"14 path=b.cls\n8 path=\n8 size=\n"), "1"),
+        (extended(b"14 path=b.cls\n") + extended(b"6 a=b\n", tarfile.XGLTYPE), "b"),
+        (extended(b"16 path=b=\n.cls\n"), "b=\n"),
+        (extended(b"2000011 a=%b\n" % bytes(2_000_000)), "1"),
+        (extended(b"b.cls\0left over", tarfile.GNUTYPE_LONGNAME), "b"),
+    ],
+    ids=["Solaris", "taken back", "global", "any value", "large", "GNU"],
+)
+def test_extension_headers_follow_their_standards(before, key):
+    (record,) = by_stream(SHARDS, before + labelled([1]))
+    assert record == (key.encode(), b"", ["cls"], {"cls": b"1"})
+
+
+@pytest.mark.parametrize(
+    "records", [b"13 path=b.cls\n", b"15 path=b.cls\n", b"9 path b\n", b"0 a="]
+)
+def test_a_damaged_pax_record_gives_no_other_name(records):
+    assert_refused(SHARDS, extended(records) + labelled([1]), "damaged at byte 0")
+
+
+def test_only_a_global_header_may_come_last():
+    first = labelled([1])[:1024]
+    assert labels(first + extended(b"6 a=b\n", tarfile.XGLTYPE) + bytes(1024)) == [1]
+    assert_refused(SHARDS, first + extended(b"6 a=b\n") + bytes(1024), "damaged at byte 2,048")
+
+
 def test_golden_digest():
     """Saved states hold it."""
     link = tarfile.TarInfo("c.bin")
@@ -236,7 +272,8 @@ def test_a_tar_cut_anywhere_is_refused():
     assert len(records(SHARDS, whole[: end + 512])) == 2
 
 
-def test_a_size_that_lies_is_refused():
+def test_a_size_that_lies_is_refused(monkeypatch):
+    monkeypatch.setenv("FEEDLINE_MAX_RECORD_SIZE", str(2**81))
     member = tarfile.TarInfo("a.bin")
     member.size = 2**80
     for form in (tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):

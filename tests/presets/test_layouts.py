@@ -414,5 +414,5 @@ def test_a_pickle_runs_nothing(tmp_path):
     put(tmp_path / "test_batch", pickle.dumps({"data": np.array([None]), "labels": [0]}))
     refused(cifar10(tmp_path, "test"), "not a Python batch")
     np.savez(tmp_path / "mnist.npz", x_test=np.array([Maker()]), y_test=[0])
-    refused(mnist(tmp_path, "test"), "not as Keras saves it")
+    refused(mnist(tmp_path, "test"), "cannot be read as an .npz file")
     assert not (tmp_path / "made").exists()

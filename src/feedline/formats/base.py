@@ -6,8 +6,9 @@ of bytes, str, numbers, tuples, lists and dicts, and is the same whichever way i
 
 import abc
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO, ClassVar, Protocol
+from typing import Annotated, Any, BinaryIO, ClassVar, Protocol
 
+import msgspec
 import numpy as np
 
 from feedline.core.buffers import Array
@@ -15,6 +16,10 @@ from feedline.core.nested import Columns
 from feedline.formats.picks import Picks
 from feedline.storage.ranges import Ranges
 from feedline.storage.tables import Table
+
+# As another file states them. The counts of millions of files still add up within 64 bits.
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
+Size = Annotated[int, msgspec.Meta(ge=0, le=2**60)]
 
 
 class Reader(Protocol):

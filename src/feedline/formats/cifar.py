@@ -1,9 +1,9 @@
 """CIFAR-10's batches, as rows of bytes or as pickles, and the archives that they come in."""
 
 import io
+import math
 import pickle
-import posixpath
-import tarfile
+import pickletools
 from collections.abc import Sequence
 from typing import Any, BinaryIO
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError
-from feedline.formats.refusals import wrong_kind
+from feedline.formats import tar
+from feedline.formats.refusals import is_the_machines, wrong_kind
 
 BINARY_SUFFIX = ".bin"
 _PIXELS = 3 * 32 * 32  # A red, a green and a blue plane.
@@ -32,16 +33,17 @@ def read_batch(data: bytes, path: str) -> tuple[Array, Array]:
 def read_archive(file: BinaryIO, split: str, path: str) -> list[tuple[Array, Array]]:
     """A split's batches in their order, which is not the archive's. `file` is a plain tar."""
     wanted, batches = batch_names(split), {}
-    try:
-        with tarfile.open(fileobj=file, mode="r|", bufsize=1 << 16) as archive:
-            for member in archive:
-                name = posixpath.basename(member.name).removesuffix(BINARY_SUFFIX)
-                if name in wanted and member.isfile() and (inner := archive.extractfile(member)):
-                    batches[name] = read_batch(inner.read(), f"{path}/{member.name}")
-    except tarfile.TarError as error:
-        raise FeedlineError(f"{path} is not a whole tar archive: {error}. {_AGAIN}") from None
-    while file.read(1 << 20):  # The checksum of a compressed file comes last.
-        pass
+
+    def base_name(name: bytes) -> str:
+        return name.rpartition(b"/")[2].decode("latin-1")
+
+    def is_wanted(name: bytes) -> bool:
+        return base_name(name).removesuffix(BINARY_SUFFIX) in wanted
+
+    for member in tar.files(file, path, lambda name: math.inf if is_wanted(name) else 0, 0):
+        if is_wanted(member.name):
+            name = base_name(member.name)
+            batches[name.removesuffix(BINARY_SUFFIX)] = read_batch(member.data, f"{path}/{name}")
     if missing := [name for name in wanted if name not in batches]:
         raise FeedlineError(f"{path} has no {missing[0]}, so is not all of CIFAR-10. {_AGAIN}")
     return [batches[name] for name in wanted]
@@ -57,16 +59,26 @@ def _rows(data: bytes, path: str) -> tuple[Array, Array]:
 
 def _unpickled(data: bytes, path: str) -> tuple[Array, Array]:
     try:
+        _check_pickle(data)
         fields = _Unpickler(io.BytesIO(data), encoding="bytes").load()
         fields = {_text(name): value for name, value in fields.items()}
         planes, labels = _array(fields["data"]), _array(fields["labels"])
         if planes.dtype != np.uint8 or planes.shape != (len(labels), _PIXELS):
             raise ValueError(f"it has {len(labels)} labels for {planes.dtype} {planes.shape}")
     except Exception as error:  # Damage to a pickle can raise anything.
+        if is_the_machines(error):
+            raise
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         fix = f"It cannot be read: {cause}. {_AGAIN}"
         raise wrong_kind(path, "a Python batch of CIFAR-10", data[:512], fix) from None
     return planes, labels
+
+
+def _check_pickle(data: bytes) -> None:
+    """The unpickler takes memory for any length, or place in its memo, that it is told of."""
+    for operation, number, _ in pickletools.genops(data):  # Which checks the strings' lengths.
+        if operation.name.endswith(("PUT", "FRAME")) and int(number or 0) > len(data):
+            raise ValueError("it is damaged or cut short")
 
 
 class _Call:
@@ -96,7 +108,7 @@ class _Unpickler(pickle.Unpickler):
 
 def _array(value: Any) -> Array:
     if not isinstance(value, _Call):
-        return np.array(value, np.int64)
+        return np.fromiter(value, np.int64)
     if value.state:
         _, shape, kind, is_fortran, data = value.state
         order = "F" if is_fortran else "C"

@@ -1,5 +1,6 @@
 """How a WebDataset field is decoded, by its extension."""
 
+import functools
 import gzip
 import io
 import json
@@ -7,42 +8,75 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
-import numpy as np
 
-from feedline.formats import tenbin
+from feedline.core.errors import SampleError
+from feedline.core.limits import NESTING
+from feedline.core.nested import each_row
+from feedline.formats import npy, tenbin
+from feedline.formats.nesting import refuse_deep, too_deep
+from feedline.formats.refusals import PastLimitError, is_the_machines
+from feedline.formats.whole import read_unpacked
 
 
-def _load_arrays(data: bytes) -> Any:
-    loaded = np.load(io.BytesIO(data), allow_pickle=False)
-    return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+def _load_text(data: bytes) -> str:
+    return data.decode().removeprefix("\ufeff")
 
 
 def _load_cbor(data: bytes) -> Any:
     import cbor2
 
-    return cbor2.loads(data)
+    try:
+        return cbor2.loads(data)
+    except cbor2.CBORDecodeError as error:  # It has a limit of its own, and no class for that.
+        raise too_deep() if "nesting depth" in str(error) else error from None
 
 
-# Pickles are left as bytes, since loading one can run code.
-_DECODERS: dict[str, Callable[[bytes], Any]] = {
-    **dict.fromkeys(["cls", "cls2", "index", "inx", "id"], lambda d: int(d.decode("utf-8-sig"))),
-    **dict.fromkeys(["txt", "text", "transcript"], lambda data: data.decode("utf-8-sig")),
+_NESTED: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(["json", "jsn"], json.loads),
-    **dict.fromkeys(["npy", "npz"], _load_arrays),
-    **dict.fromkeys(["ten", "tb"], lambda data: tenbin.decode(data)[0]),
     **dict.fromkeys(["mp", "msg"], msgspec.msgpack.decode),
     "cbor": _load_cbor,
 }
+# Pickles are left as bytes, since loading one can run code.
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(["cls", "cls2", "index", "inx", "id"], lambda data: int(_load_text(data))),
+    **dict.fromkeys(["txt", "text", "transcript"], _load_text),
+    **dict.fromkeys(["npy", "npz"], npy.load),
+    **dict.fromkeys(["ten", "tb"], lambda data: tenbin.decode(data)[0]),
+    **_NESTED,
+}
 
 
-def stays_bytes(field: str) -> bool:
-    extension = field.rpartition(".")[2]
-    return extension != "gz" and extension not in _DECODERS
-
-
-def decode_field(field: str, data: bytes) -> Any:
+def decode_column(field: str, values: list[bytes]) -> list[Any]:
     """Decode by the last extension. Images, audio and unknown types stay bytes."""
-    rest, _, extension = field.rpartition(".")
-    if extension == "gz":
-        return decode_field(rest, gzip.decompress(data))
-    return _DECODERS[extension](data) if extension in _DECODERS else data
+    extensions, packings = ["", *field.split(".")], 0
+    while (extension := extensions.pop()) == "gz":
+        packings += 1
+    if not packings and extension not in _DECODERS:
+        return values.copy()
+    deepest = NESTING.value if extension in _NESTED else None
+    decode = _DECODERS.get(extension, bytes)
+    return each_row(functools.partial(_decoded, field, packings, decode, deepest), values)
+
+
+def _decoded(
+    field: str, packings: int, decode: Callable[[bytes], Any], deepest: int | None, stored: bytes
+) -> Any:
+    data = stored
+    try:
+        for _ in range(packings):
+            data = read_unpacked(gzip.GzipFile(fileobj=io.BytesIO(data)))
+        value = decode(data)
+        if deepest:
+            refuse_deep([value], deepest, len(data))
+        return value
+    except RecursionError:
+        raise SampleError(f"the field {field!r} {too_deep()}") from None
+    except PastLimitError as error:
+        raise SampleError(f"the field {field!r} {error}") from None
+    except Exception as error:  # Each decoder has errors of its own.
+        if is_the_machines(error):
+            raise
+        raise SampleError(
+            f"the field {field!r}, which starts with {stored[:20]!r}, is not what its extension "
+            f"says ({error!s:.200}). Mend it, or leave it out with fields=."
+        ) from None

@@ -11,6 +11,9 @@ from collections.abc import Callable
 import msgspec
 
 from feedline.core.errors import FeedlineError
+from feedline.core.limits import NAMES, RECORD
+from feedline.formats.base import Count, Size
+from feedline.formats.refusals import too_large
 
 MAGIC = b"FEEDLIDX"
 FORMAT_VERSION = 1
@@ -19,13 +22,13 @@ _PREFIX = struct.Struct("<8sIIQ")
 
 class Entry(msgspec.Struct, frozen=True, array_like=True):
     name: bytes  # Below the deepest folder that holds all the files.
-    size: int
+    size: Size
     probe: bytes  # A digest of the file's two ends.
     packed: bool
-    count: int
+    count: Count
     digest: bytes
-    table_offset: int  # From the directory's end.
-    table_size: int
+    table_offset: Size  # From the directory's end.
+    table_size: Size
     table_checksum: int
 
 
@@ -51,14 +54,20 @@ def read_directory(read: Callable[[int], bytes], size: int, name: str) -> tuple[
             f"{FORMAT_VERSION}. Write it again with `feedline index`, or upgrade Feedline."
         )
     end = _PREFIX.size + length
-    if end > size or zlib.crc32(body := read(end)[_PREFIX.size :]) != checksum:
+    if end > size:
+        raise damaged_error(name)
+    if length > RECORD.value:
+        raise too_large(name, "the directory", length)
+    if zlib.crc32(body := read(end)[_PREFIX.size :]) != checksum:
         raise damaged_error(name)
     try:
         directory = msgspec.msgpack.decode(body, type=Directory)
-    except msgspec.DecodeError:
+    except (ValueError, RecursionError):
         raise damaged_error(name) from None
     if end + sum(entry.table_size for entry in directory.entries) != size:
         raise damaged_error(name)
+    if len(directory.entries) > NAMES.value:
+        raise FeedlineError(f"The index {name} lists {NAMES.refusal(len(directory.entries))}")
     return directory, end
 
 

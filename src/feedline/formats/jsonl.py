@@ -1,6 +1,7 @@
 """JSON lines: an object on each line."""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Sequence
@@ -9,9 +10,11 @@ from typing import Any
 import msgspec
 
 from feedline.core.errors import FeedlineError, SampleError
+from feedline.core.limits import NESTING
 from feedline.core.nested import Columns, each_row
 from feedline.formats.lines import Record, TextLines, decode_line
-from feedline.formats.refusals import wrong_kind
+from feedline.formats.nesting import refuse_deep, too_deep
+from feedline.formats.refusals import PastLimitError, wrong_kind
 from feedline.formats.slices import Slices
 from feedline.storage.compression import SUFFIXES, with_compressed
 
@@ -30,10 +33,14 @@ class JsonLines(TextLines):
     skips_blanks = True
 
     def parse(self, records: Sequence[Record] | Slices) -> Columns:
-        lines = Slices.of(records).strings()
+        block, deepest = Slices.of(records), NESTING.value
+        lines = block.strings()
         with contextlib.suppress(ValueError, RecursionError):
-            return list(map(_decode_object, lines))
-        return each_row(_sample, lines)
+            samples = list(map(_decode_object, lines))
+            if (block.stops - block.starts).max() > 2 * deepest:  # A level takes two brackets.
+                refuse_deep(samples, deepest)
+            return samples
+        return each_row(functools.partial(_sample, deepest), lines)
 
     def check_head(self, head: bytes, path: str) -> None:
         super().check_head(head, path)
@@ -53,11 +60,12 @@ class JsonLines(TextLines):
             )
 
 
-def _sample(line: bytes) -> dict[str, Any]:
+def _sample(deepest: int, line: bytes) -> dict[str, Any]:
     try:
-        return _decode_object(line)
-    except (ValueError, RecursionError):
-        value = _decode_leniently(decode_line(line))
+        value = _decode(line)
+        refuse_deep([value], deepest)
+    except (PastLimitError, RecursionError):
+        raise SampleError(f"the line {too_deep()}") from None
     if not isinstance(value, dict):
         raise SampleError(
             f"the line holds {line.strip()[:40]!r}, which is not a JSON object. Write each as "
@@ -66,13 +74,16 @@ def _sample(line: bytes) -> dict[str, Any]:
     return value
 
 
-def _decode_leniently(text: str) -> Any:
-    """Python writes NaN, Infinity and half a surrogate pair, which strict JSON lacks."""
+def _decode(line: bytes) -> Any:
+    with contextlib.suppress(ValueError):
+        return _decode_object(line)
+    # Python writes NaN, Infinity and half a surrogate pair, which strict JSON lacks.
+    text = decode_line(line)
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
         near = text[max(0, error.pos - 20) : error.pos + 20]
         cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}, near {near!r}"
-    except (ValueError, RecursionError) as error:  # Thousands of digits, or of brackets.
+    except ValueError as error:  # Thousands of digits.
         cause = str(error)
     raise SampleError(f"the line is not JSON ({cause}). Write one whole object on each line.")

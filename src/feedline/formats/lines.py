@@ -9,12 +9,13 @@ import numpy as np
 
 from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError, SampleError
+from feedline.core.limits import RECORD
 from feedline.core.nested import Columns, each_row
 from feedline.formats import _kernel
 from feedline.formats.base import Format, Reader, index_table
 from feedline.formats.cursor import Cursor
 from feedline.formats.picks import Picks
-from feedline.formats.refusals import recognise, wrong_kind
+from feedline.formats.refusals import recognise, too_large, wrong_kind
 from feedline.formats.slices import Slices
 from feedline.storage.compression import detect, with_compressed
 from feedline.storage.ranges import packed
@@ -23,7 +24,6 @@ from feedline.storage.tables import Table
 BOM = codecs.BOM_UTF8
 _HEAD = 1 << 16
 _SCAN_BLOCK = 1 << 20
-_MAX_LINE = 1 << 30
 _SPACE = b" \t\r\n"
 _WIDE_MARKS = {  # The longer first, since UTF-32's starts like UTF-16's.
     codecs.BOM_UTF32_LE: "UTF-32",
@@ -53,8 +53,7 @@ class TextLines(Format):
         lines: list[Array] = [np.empty(0, np.uint32)]
         for offset, block in self._blocks(file, path, _SCAN_BLOCK):
             digest.update(block)
-            breaks = np.flatnonzero(np.frombuffer(block, np.uint8)[:-1] == ord("\n"))
-            starts = np.concatenate(([0], breaks + 1))
+            starts = _line_starts(block)
             first, seen, end = seen + 1, seen + len(starts), offset + len(block)
             line_sums = _sums(block, starts)
             if self.skips_blanks:
@@ -71,6 +70,7 @@ class TextLines(Format):
 
     def read(self, picks: Picks, reader: Reader, rows: Array) -> Slices:
         _, offsets, sizes = ranges = picks.end_to_end()
+        picks.refuse_large(sizes, "record")
         data, stops = reader.joined(ranges), np.cumsum(sizes)
         starts = stops - sizes
         measures = _kernel.first_lines(data, packed(starts), packed(stops))
@@ -123,22 +123,19 @@ class TextLines(Format):
 
     def _blocks(self, file: BinaryIO, path: str, size: int) -> Iterator[tuple[int, bytes]]:
         """Runs of whole lines, each with its offset."""
-        cursor = Cursor(file)
+        cursor, limit = Cursor(file), RECORD.value
         head = cursor.read(_HEAD)
         data = head.removeprefix(BOM)
         self.check_head(data, path)
         offset = len(head) - len(data)
         unended: list[bytes] = []
         while data:
+            if cursor.offset - offset > limit:
+                _refuse_a_long_line(data, offset, cursor.offset, limit, path)
             if end := data.rfind(b"\n") + 1:
                 block = b"".join([*unended, data[:end]])
                 yield offset, block
                 offset, unended = offset + len(block), []
-            elif cursor.offset - offset > _MAX_LINE:
-                raise FeedlineError(
-                    f"{path} has a line of more than {_MAX_LINE:,} bytes, at byte {offset:,}. "
-                    "Break it into lines, or read the file with fl.byte_windows."
-                )
             unended.append(data[end:])
             data = cursor.read(size)
         if last := b"".join(unended):
@@ -160,6 +157,18 @@ def decode_line(line: bytes) -> str:
         )
     # As the kernel's `texts` does, which is for sound lines alone.
     return text.removeprefix("\ufeff").rstrip("\r")
+
+
+def _line_starts(block: bytes) -> Array:
+    breaks = np.flatnonzero(np.frombuffer(block, np.uint8)[:-1] == ord("\n"))
+    return np.concatenate(([0], breaks + 1))
+
+
+def _refuse_a_long_line(data: bytes, start: int, stop: int, limit: int, path: str) -> None:
+    """`data` ends at the byte `stop`, and its first line began at `start`."""
+    bounds = np.array([start, *(_line_starts(data)[1:] + stop - len(data)), stop])
+    if (is_long := np.diff(bounds) > limit).any():
+        raise too_large(path, f"the line at byte {bounds[is_long.argmax()]:,}", None)
 
 
 def _is_blank(line: bytes) -> bool:

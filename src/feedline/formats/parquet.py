@@ -7,7 +7,7 @@ import contextlib
 import hashlib
 import io
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from feedline.core.errors import FeedlineError
+from feedline.core.limits import RECORD, UNPACKED
 from feedline.formats.arrow import UnreadableTypeError, getter
 from feedline.formats.base import index_table
-from feedline.formats.refusals import cut_short, wrong_kind
+from feedline.formats.refusals import cut_short, too_large, wrong_kind
 from feedline.storage.files import File, read_ranges
 from feedline.storage.tables import Table
 
@@ -39,17 +40,13 @@ def index(file: File, names: Names, path: str) -> Table:
     with _explained(path):
         metadata = pq.read_metadata(pa.BufferReader(_MAGIC + footer))
         _check_columns(metadata.schema.to_arrow_schema(), names, path)
-    paths = [metadata.schema.column(n).path for n in range(metadata.num_columns)]
-    prefixes = tuple(f"{name}." for name in names) if names else ("",)
-    leaves = [n for n, leaf in enumerate(paths) if f"{leaf}.".startswith(prefixes)]
+        found = list(_row_groups(metadata, range(metadata.num_row_groups), names, path))
+    if (total := sum(size for _, size in found)) > UNPACKED.value:
+        raise FeedlineError(f"{path} unpacks to {UNPACKED.refusal(total)}")
     rows, groups, sizes = [0], [0], []
     count = size = 0
-    for number in range(metadata.num_row_groups):
-        group = metadata.row_group(number)
-        count += group.num_rows
-        # Numbers that are packed into a few bits grow when they are decoded.
-        chunks = [group.column(leaf) for leaf in leaves]
-        size += sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
+    for number, (group_rows, group_size) in enumerate(found):
+        count, size = count + group_rows, size + group_size
         if size >= _SECTION_BYTES or number == metadata.num_row_groups - 1:
             rows.append(count)
             groups.append(number + 1)
@@ -82,6 +79,10 @@ def batches(
             left = int(table["rows"][section + 1] - table["rows"][section])
             size = _BATCH_BYTES * left // max(1, int(table["sizes"][section]))
             groups = range(*table["groups"][section : section + 2])
+            for count, whole in _row_groups(reader.metadata, groups, names, path):
+                # No row's own size is stated, but the largest has at least this.
+                if count and (average := whole // count) > RECORD.value:
+                    raise too_large(path, "a row group's average row", average)
             for batch in reader.iter_batches(
                 min(max(1, size), _BATCH_ROWS), groups, names, use_threads=False
             ):
@@ -109,6 +110,22 @@ def row_getter(batch: pa.RecordBatch, names: Names) -> Callable[[int], Row]:
     return row
 
 
+def _row_groups(
+    metadata: pq.FileMetaData, numbers: Iterable[int], names: Names, path: str
+) -> Iterator[tuple[int, int]]:
+    """Each one's rows, and about how many bytes its wanted columns are when decoded."""
+    paths = [metadata.schema.column(n).path for n in range(metadata.num_columns)]
+    prefixes = tuple(f"{name}." for name in names) if names else ("",)
+    leaves = [n for n, leaf in enumerate(paths) if f"{leaf}.".startswith(prefixes)]
+    for group in map(metadata.row_group, numbers):
+        if group.num_rows < 0 or group.num_columns != len(paths):
+            raise _damaged(path, "a row group does not fit its schema")
+        # Numbers that are packed into a few bits grow when they are decoded.
+        chunks = map(group.column, leaves)
+        size = sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
+        yield group.num_rows, max(size, group.num_rows)
+
+
 def _footer(file: File, path: str) -> bytes:
     """The file's end, from the start of its footer."""
 
@@ -126,6 +143,8 @@ def _footer(file: File, path: str) -> bytes:
     size = int.from_bytes(tail[-_TRAILER:-4], "little") + _TRAILER
     if size > file.size - len(_MAGIC):
         raise _damaged(path, "its footer is longer than the file")
+    if size > RECORD.value:
+        raise too_large(path, "the footer", size)
     return tail[-size:] if size <= len(tail) else read(file.size - size, size)
 
 

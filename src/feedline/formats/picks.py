@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from feedline.core.buffers import Array
-from feedline.formats.refusals import misfit
+from feedline.core.limits import RECORD
+from feedline.formats.refusals import misfit, too_large
 from feedline.storage.names import shown
 from feedline.storage.ranges import Ranges, owner
 from feedline.storage.tables import Table
@@ -51,7 +52,15 @@ class Picks:
     def refuse(self, is_misfit: Array, offsets: Array) -> None:
         if is_misfit.any():
             row = int(is_misfit.argmax())
-            raise misfit(shown(self.paths[owner(self.counts, row)]), offsets.item(row))
+            raise misfit(self._path(row), offsets.item(row))
+
+    def refuse_large(self, sizes: Array, noun: str) -> None:
+        """When they are read, since an index is the same under any limit."""
+        if sizes.item(row := int(sizes.argmax())) > RECORD.value:
+            raise too_large(self._path(row), f"{noun} {self.numbers[row]:,}", sizes.item(row))
+
+    def _path(self, row: int) -> str:
+        return shown(self.paths[owner(self.counts, row)])
 
 
 def _joined(arrays: list[Array]) -> Array:

@@ -3,6 +3,7 @@
 import re
 
 from feedline.core.errors import FeedlineError
+from feedline.core.limits import RECORD
 
 # What people have been seen to hold in place of their data. No real text starts like these.
 _SIGNATURES = {
@@ -19,6 +20,15 @@ _SIGNATURES = {
     rb"\0\x05\x16\x07": "one of the `._` files that macOS adds. Leave it out",
 }
 _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html|\?xml)", re.IGNORECASE)
+
+
+class PastLimitError(ValueError):
+    """From a parser that does not know what it was given. The message follows that thing's name."""
+
+
+def is_the_machines(error: Exception) -> bool:
+    """No memory or no descriptor must not make a sample bad, or batches would depend on luck."""
+    return isinstance(error, MemoryError | ImportError) or bool(getattr(error, "errno", None))
 
 
 def recognise(head: bytes) -> str | None:
@@ -39,6 +49,11 @@ def cut_short(path: str, length: int, where: str) -> FeedlineError:
         f"{path} is cut short: it ends at byte {length:,}, {where}. Copy or write it again, and "
         "close its writer."
     )
+
+
+def too_large(path: str, part: str, size: int | None) -> FeedlineError:
+    """`size` is None if counting stopped at the limit."""
+    return FeedlineError(f"In {path}, {part} has {RECORD.refusal(size)}")
 
 
 def misfit(path: str, offset: int) -> FeedlineError:

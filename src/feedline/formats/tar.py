@@ -4,13 +4,15 @@ Python's `tarfile` takes a cut or damaged header for the archive's end, which wo
 silence, and it is several times slower than a scan needs to be.
 """
 
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from feedline.core.errors import FeedlineError
+from feedline.core.limits import RECORD
 from feedline.formats.cursor import Cursor
-from feedline.formats.refusals import cut_short, recognise, wrong_kind
+from feedline.formats.refusals import cut_short, recognise, too_large, wrong_kind
 from feedline.storage.doubts import warn_once
 
 BLOCK = 512
@@ -18,9 +20,10 @@ _EMPTY_BLOCK = bytes(BLOCK)
 _REGULAR = b"0\x007"
 _WITHOUT_DATA = b"123456"  # Links, devices, folders and pipes.
 _HARD_LINK, _SYMBOLIC_LINK = b"1", b"2"
-_MAX_EXTENSION_BYTES = 1 << 20
-_RECORD = 20 * BLOCK  # Archivers pad to this, so an archive that is joined on starts at one.
-_MAX_PADDING = _RECORD + 2 * BLOCK
+_EXTENSIONS = b"LKxXg"  # GNU's long name and target; PAX's, also as Solaris marks it; a global one.
+_PAX_RECORD = re.compile(rb"([0-9]{1,20}) ([^=]+)=")
+_PADDED_TO = 20 * BLOCK  # By archivers, so an archive that is joined on starts at a multiple.
+_MAX_PADDING = _PADDED_TO + 2 * BLOCK
 
 
 class Member(NamedTuple):
@@ -48,13 +51,16 @@ def files(
 
     Hard links, as deduplicated sets have, may point to the first `remembered` files.
     """
-    cursor = Cursor(file)
+    cursor, limit = Cursor(file), RECORD.value
     earlier: dict[bytes, tuple[int, int, bytes] | None] = {}  # As in a `Member`.
     while entry := _next_entry(cursor, path):
         name, size, kind, target = entry
         start, member = cursor.offset, None
         if kind in _REGULAR and not name.endswith(b"/"):
-            data = cursor.read(size if size <= BLOCK else int(min(size, max(wanted(name), BLOCK))))
+            taken = size if size <= BLOCK else int(min(size, max(wanted(name), BLOCK)))
+            if taken > BLOCK and taken > limit:
+                raise too_large(path, _shown(name), size)
+            data = cursor.read(taken)
             member = Member(name, start, size, data)
             if len(earlier) < remembered:
                 # What cannot be read again is kept, if it is small.
@@ -87,6 +93,8 @@ def _linked(
         size = int(min(target.size, wanted))
         if len(target.data) >= size:
             return target._replace(data=target.data[:size])
+        if size > RECORD.value:
+            raise too_large(path, _shown(name), size)
         if cursor.seekable:
             return target._replace(data=cursor.read_back(target.offset, size))
     raise FeedlineError(
@@ -99,15 +107,15 @@ def _linked(
 def _next_entry(cursor: Cursor, path: str) -> _Entry | None:
     """Read up to a member's data. Archives that were joined end to end are read as one."""
     zeros = 0
-    overrides: dict[bytes, bytes] = {}  # What extension records say of the member.
+    overrides: dict[bytes, bytes] | None = None  # What extension records say of the member.
     while header := cursor.read(BLOCK):
         offset = cursor.offset - len(header)
-        if header == _EMPTY_BLOCK[: len(header)] and not overrides:
+        if header == _EMPTY_BLOCK[: len(header)] and overrides is None:
             offset, zeros = cursor.offset, zeros + len(header)
             if zeros <= _MAX_PADDING:
                 continue
         # Zeros that are no archive's end are a hole, as a download that stopped leaves.
-        if zeros > _MAX_PADDING or (zeros and (offset % _RECORD or zeros < 2 * BLOCK)):
+        if zeros > _MAX_PADDING or (zeros and (offset % _PADDED_TO or zeros < 2 * BLOCK)):
             raise FeedlineError(
                 f"{path} is damaged at byte {offset - zeros:,}, where zeros stand in place of "
                 "files, as after a download that stopped. Copy it again; or if it was packed "
@@ -118,20 +126,18 @@ def _next_entry(cursor: Cursor, path: str) -> _Entry | None:
             name, size, kind = _parse_header(header)
             if kind in _REGULAR and not overrides:  # As nearly all are.
                 return name, size, kind, b""
-            if kind not in b"LKxg":
-                name = overrides.get(b"path", name)
-                size = 0 if kind in _WITHOUT_DATA else _unsigned(overrides.get(b"size", size))
-            elif size > _MAX_EXTENSION_BYTES:
-                raise ValueError
-            else:
-                data = cursor.read(size)
-                if len(data) < size or not cursor.skip(-size % BLOCK):
-                    raise cut_short(path, cursor.offset, "inside a header")
-                overrides |= {} if kind == b"g" else _parse_extension(kind, data)
+            overrides = overrides or {}
+            if kind in _EXTENSIONS:
+                said = _read_extension(cursor, kind, size, path)
+                # A global one is of no member, so the archive may end after it.
+                overrides = (overrides or None) if kind == b"g" else overrides | said
                 continue
+            # An empty value takes an override back.
+            name = overrides.get(b"path") or name
+            size = 0 if kind in _WITHOUT_DATA else _unsigned(overrides.get(b"size") or size)
         except ValueError:
             raise _unreadable(path, offset, header) from None
-        if kind == b"S" or any(key.startswith(b"GNU.sparse") for key in overrides):
+        if kind == b"S" or b"GNU.sparse" in overrides:
             raise FeedlineError(f"{path} holds sparse files. Pack it again without --sparse.")
         target = _link_target(header, overrides) if kind == _HARD_LINK else b""
         return name, size, kind, target
@@ -177,17 +183,30 @@ def _unsigned(value: bytes | int) -> int:
     return number
 
 
-def _parse_extension(kind: bytes, data: bytes) -> dict[bytes, bytes]:
-    """GNU's long names, or PAX's `LENGTH KEY=VALUE\\n`, where the length covers the record."""
-    if kind != b"x":
-        return {b"path" if kind == b"L" else b"linkpath": data.rstrip(b"\0")}
-    records = {}
-    while data.strip(b"\0"):
-        digits = data.partition(b" ")[0]
-        if (length := int(digits)) <= len(digits):
+def _read_extension(cursor: Cursor, kind: bytes, size: int, path: str) -> dict[bytes, bytes]:
+    if size > RECORD.value:
+        raise too_large(path, f"the header at byte {cursor.offset - BLOCK:,}", size)
+    data = cursor.read(size)
+    if len(data) < size or not cursor.skip(-size % BLOCK):
+        raise cut_short(path, cursor.offset, "inside a header")
+    if kind in b"LK":
+        return {b"path" if kind == b"L" else b"linkpath": data.partition(b"\0")[0]}
+    return _parse_pax(data.rstrip(b"\0"))
+
+
+def _parse_pax(data: bytes) -> dict[bytes, bytes]:
+    """Of its records `LENGTH KEY=VALUE\\n`, those that matter. The length covers the record."""
+    records, start = {}, 0
+    while start < len(data):
+        if not (found := _PAX_RECORD.match(data, start)):
             raise ValueError
-        key, _, value = data[len(digits) + 1 : length - 1].partition(b"=")
-        records[key], data = value, data[length:]
+        start, key = start + int(found[1]), found[2]
+        if start <= found.end() or data[start - 1 : start] != b"\n":
+            raise ValueError
+        if key in (b"path", b"linkpath", b"size"):
+            records[key] = data[found.end() : start - 1]
+        elif key.startswith(b"GNU.sparse"):
+            records[b"GNU.sparse"] = b""
     return records
 
 

@@ -1,7 +1,11 @@
 """The counts that TensorFlow Datasets keeps beside its shards."""
 
-import json
+import codecs
 import re
+
+import msgspec
+
+from feedline.formats.base import Count
 
 INFO_NAME = "dataset_info.json"
 METADATA_SUFFIXES = (".json", ".labels.txt", "LICENSE")
@@ -10,16 +14,23 @@ SHARD_NAME = re.compile(r"(?P<title>.+)\.tfrecord-(?P<number>\d{5,})-of-(?P<tota
 Counts = dict[str, list[int]]  # For each NAME-SPLIT, the records in each shard.
 
 
+class _Split(msgspec.Struct, rename="camel"):
+    name: str
+    shard_lengths: list[Count] = []
+
+
+class _Info(msgspec.Struct):
+    name: str
+    splits: list[_Split]
+
+
 def read_counts(text: bytes) -> Counts:
     """Nothing, if this is another tool's file of that name: Hugging Face's datasets have one."""
-    try:
-        info = json.loads(text)
-        return {
-            f"{info['name']}-{split['name']}": [int(n) for n in split.get("shardLengths", ())]
-            for split in info["splits"]
-        }
-    except (ValueError, TypeError, KeyError, AttributeError):
+    try:  # Not strictly, since protobuf's JSON has 64-bit numbers as strings.
+        info = msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=_Info, strict=False)
+    except (ValueError, RecursionError):
         return {}
+    return {f"{info.name}-{split.name}": split.shard_lengths for split in info.splits}
 
 
 def count_of(name: str, counts: Counts) -> int | None:

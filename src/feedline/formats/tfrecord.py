@@ -16,12 +16,13 @@ from google_crc32c import value as crc32c
 
 from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError, SampleError
+from feedline.core.limits import RECORD
 from feedline.core.nested import Columns
 from feedline.formats.base import Format, Reader, index_table
 from feedline.formats.cursor import Cursor
 from feedline.formats.example import parse_examples
 from feedline.formats.picks import Picks
-from feedline.formats.refusals import cut_short, recognise, wrong_kind
+from feedline.formats.refusals import cut_short, recognise, too_large, wrong_kind
 from feedline.formats.slices import Slices, numbers_at
 from feedline.storage.compression import detect
 from feedline.storage.tables import Table
@@ -73,6 +74,7 @@ class TFRecords(Format):
     def read(self, picks: Picks, reader: Reader, rows: Array) -> Slices:
         _, offsets, sizes = ranges = picks.end_to_end()
         picks.refuse((lengths := sizes - _HEADER.size - _CHECKSUM) < 0, offsets)
+        picks.refuse_large(lengths, "record")
         data, heads = reader.joined(ranges), np.cumsum(sizes) - sizes
         starts = heads + _HEADER.size
         # DALI's offsets come with no checks.
@@ -88,9 +90,11 @@ class TFRecords(Format):
         return Slices(offsets, data, starts, starts + lengths, _CHECKSUM)[rows]
 
     def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
-        cursor = Cursor(file)
+        cursor, limit = Cursor(file), RECORD.value
         while (size := _next_length(cursor, path)) is not None:
             offset = cursor.offset - _HEADER.size
+            if size > limit:
+                raise too_large(path, f"the record at byte {offset:,}", size)
             yield offset, cursor.read(size), _read_checksum(cursor, offset, path)
 
     def parse(self, records: Sequence[Record] | Slices) -> Columns:

@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 import zlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
@@ -16,11 +17,13 @@ import numpy as np
 
 from feedline.core.buffers import Array
 from feedline.core.errors import SampleError
+from feedline.core.limits import RECORD
 from feedline.core.nested import Columns, each_row
 from feedline.formats import tar
 from feedline.formats.base import Format, Reader, index_table
-from feedline.formats.decoders import decode_field, stays_bytes
+from feedline.formats.decoders import decode_column
 from feedline.formats.picks import Picks
+from feedline.formats.refusals import too_large
 from feedline.formats.slices import strings
 from feedline.storage.compression import detect, with_compressed
 from feedline.storage.doubts import warn_once
@@ -68,9 +71,7 @@ class _Alike:
         if field in (KEY, URL):
             names = self.keys if field == KEY else self.urls
             return [name.decode(errors="surrogateescape") for name in names]
-        if stays_bytes(field):
-            return self.data[field].copy()
-        return each_row(functools.partial(_decoded, field), self.data[field])
+        return decode_column(field, self.data[field])
 
 
 class Shards(Format):
@@ -132,8 +133,12 @@ class Shards(Format):
         all_places = np.array([place for places in used for place in places.values()], np.int64)
         sizes = widths[layout_of]
         within = all_places[_starts(widths)[layout_of].repeat(sizes) + _counting(sizes)]
-        chunks = _checked_chunks(picks.spread(firsts, sizes, within), reader)
-        keys, starts = _at(_keys(picks), rows), _starts(sizes)[rows]
+        members, starts = picks.spread(firsts, sizes, within), _starts(sizes)
+        ranges = Ranges(members.counts, members.column("offsets"), members.column("sizes"))
+        totals = np.concatenate([[0], np.cumsum(ranges.sizes)])
+        picks.refuse_large(totals[starts + sizes] - totals[starts], "sample")
+        chunks = _checked_chunks(members, ranges, reader)
+        keys, starts = _at(_keys(picks), rows), starts[rows]
         shards = np.array(list(map(self._url, picks.paths)), object)
         urls = shards.repeat(picks.counts)[rows].tolist()
         if len(layouts) == 1:
@@ -154,15 +159,19 @@ class Shards(Format):
         members = tar.files(file, path, wanted, _REMEMBERED)
         named = ((*parts, member.data) for member in members if (parts := self.split(member.name)))
         seen: set[int] = set()
+        limit = RECORD.value
         for key, group in itertools.groupby(named, lambda named_file: named_file[0]):
             if hash(key) in seen:
                 _warn_of_returning_keys(path)
             elif len(seen) < _REMEMBERED:
                 seen.add(hash(key))
-            files = [(field, data) for _, field, data in group]
-            data = dict(files)
-            used = {field: data[field] for field in self._used(data)}
-            yield key, self._url(path), [field for field, _ in files], used
+            fields, data, size = [], {}, 0
+            for _, field, contents in group:
+                if (size := size + len(contents)) > limit:
+                    raise too_large(path, _named(key), None)
+                fields.append(field)
+                data[field] = contents
+            yield key, self._url(path), fields, {field: data[field] for field in self._used(data)}
 
     def parse(self, records: "Sequence[Record] | _Alike") -> Columns:
         if not isinstance(records, _Alike):
@@ -174,7 +183,7 @@ class Shards(Format):
         return {name: records.column(field) for name, field in self._chosen(records.layout).items()}
 
     def describe(self, number: int, record: Record) -> str:
-        return f"sample {record[0].decode(errors='surrogateescape')!r}"
+        return _named(record[0])
 
     def split(self, name: bytes) -> tuple[bytes, str] | None:
         """A member's key and field, or None if it belongs to no sample."""
@@ -207,7 +216,7 @@ class Shards(Format):
     def _chosen(self, fields: Layout) -> dict[str, str]:
         """For each name in a sample, the field that supplies it."""
         if len(set(fields)) < len(fields):
-            twice = next(field for field in fields if fields.count(field) > 1)
+            twice = Counter(fields).most_common(1)[0][0]
             raise SampleError(
                 f"the field {twice!r} comes twice: the sample has {sorted(fields)}. Give each "
                 "file in the shard a name of its own, in more than letter case."
@@ -256,13 +265,12 @@ def _layouts(picks: Picks, firsts: Array, counts: Array) -> tuple[list[Layout], 
     return list(numbers), np.array(layout_of)
 
 
-def _checked_chunks(members: Picks, reader: Reader) -> list[bytes]:
+def _checked_chunks(members: Picks, ranges: Ranges, reader: Reader) -> list[bytes]:
     from isal.isal_zlib import crc32  # The same values as zlib's, sooner. No trainer needs it.
 
-    offsets = members.column("offsets")
-    chunks = reader.each(Ranges(members.counts, offsets, members.column("sizes")))
+    chunks = reader.each(ranges)
     checks = np.fromiter(map(crc32, map(_first_block, chunks)), np.int64, len(chunks))
-    members.refuse(checks != members.column("checks"), offsets)
+    members.refuse(checks != members.column("checks"), ranges.offsets)
     return chunks
 
 
@@ -289,6 +297,10 @@ def _at(items: list[bytes], places: Array) -> list[bytes]:
     return list(map(items.__getitem__, places.tolist()))
 
 
+def _named(key: bytes) -> str:
+    return f"sample {key.decode(errors='surrogateescape')!r}"
+
+
 def _is_metadata(name: bytes) -> bool:
     top = name.removeprefix(b"./").partition(b"/")[0]
     return len(top) >= 4 and top.startswith(b"__") and top.endswith(b"__")
@@ -311,16 +323,6 @@ def _first(choices: Sequence[str], fields: Collection[str]) -> str | None:
         if field in fields or field in (KEY, URL):
             return field
     return None
-
-
-def _decoded(field: str, data: bytes) -> Any:
-    try:
-        return decode_field(field, data)
-    except Exception as error:  # Each decoder has errors of its own.
-        raise SampleError(
-            f"the field {field!r}, which starts with {data[:20]!r}, is not what its extension "
-            f"says ({error}). Mend it, or leave it out with fields=."
-        ) from None
 
 
 def _missing(name: str, choices: Sequence[str], fields: Sequence[str]) -> SampleError:

@@ -1,18 +1,23 @@
 """WebDataset's index of shards, "wids": JSON that lists each shard and its number of samples."""
 
+import codecs
 import io
-from collections.abc import Iterator
+import os
 from typing import NamedTuple
 
 import msgspec
 
 from feedline.core.errors import FeedlineError
+from feedline.core.limits import NAMES, NESTING
+from feedline.formats.base import Count, Size
+from feedline.formats.nesting import too_deep
+from feedline.formats.refusals import PastLimitError
+from feedline.formats.whole import read_unpacked, read_whole
 from feedline.storage.compression import detect, unpacked
-from feedline.storage.files import is_pipe, join, read_files, shown
+from feedline.storage.files import is_pipe, is_remote, join, shown, stat
 from feedline.storage.names import is_web
 
 SUFFIXES = (".json", ".json.gz")
-_MAX_DEPTH = 16
 
 
 class Shard(NamedTuple):
@@ -23,8 +28,8 @@ class Shard(NamedTuple):
 
 class _Item(msgspec.Struct):
     url: str
-    nsamples: int
-    filesize: int | None = None
+    nsamples: Count
+    filesize: Size | None = None
 
 
 class _Index(msgspec.Struct):
@@ -37,41 +42,72 @@ class _Index(msgspec.Struct):
 
 def read_shards(path: str) -> list[Shard]:
     """An index's own shards, and then those of the indexes in it."""
-    if shards := list(_in_file(path, 0)):
-        return shards
-    raise FeedlineError(f"The wids index {shown(path)} lists no shards. Check what wrote it.")
+    walk = _Walk(path)
+    walk.add_file(path, 1)
+    if not walk.shards:
+        raise FeedlineError(f"The wids index {shown(path)} lists no shards. Check what wrote it.")
+    return walk.shards
 
 
-def _in_file(path: str, depth: int) -> Iterator[Shard]:
-    if depth > _MAX_DEPTH:
-        raise FeedlineError(
-            f"The wids index {shown(path)} includes itself, or lies more than {_MAX_DEPTH} deep "
-            "in others. Check each source_url."
-        )
-    (text,) = read_files([path])
-    if kind := detect(text[:512], ("gzip",)):
-        text = unpacked(io.BytesIO(text), kind, path).read()
+class _Walk:
+    def __init__(self, path: str) -> None:
+        self.shards: list[Shard] = []
+        self._name, self._most, self._deepest = shown(path), NAMES.value, NESTING.value
+        # Each file is read once: a few that each include the next twice would stand for billions.
+        self._seen: dict[tuple[str, str], range | None] = {}  # None until it is done.
+
+    def add_file(self, path: str, depth: int) -> None:
+        folder = _folder(path)
+        key = ("", path) if is_remote(path) else (os.path.realpath(folder), os.path.basename(path))
+        if key not in self._seen:
+            self._seen[key], start = None, len(self.shards)
+            self._add(_read(path), folder, path, depth)
+            self._seen[key] = range(start, len(self.shards))
+        elif (span := self._seen[key]) is None:
+            raise FeedlineError(
+                f"The wids index {shown(path)} includes itself. Check each source_url."
+            )
+        else:
+            self._make_room(len(span))
+            self.shards += self.shards[span.start : span.stop]
+
+    def _add(self, index: _Index, folder: str, path: str, depth: int) -> None:
+        if depth > self._deepest:
+            raise FeedlineError(f"The wids index {self._name} {too_deep()}")
+        if index.source_url:
+            self.add_file(_resolved(folder, index.source_url, path), depth + 1)
+        if index.base:
+            folder = _resolved(folder, index.base, path)
+        self._make_room(len(index.shardlist))
+        for item in index.shardlist:
+            shard = Shard(_resolved(folder, item.url, path), item.nsamples, item.filesize)
+            self.shards.append(shard)
+        for inner in index.datasets:
+            self._add(inner, folder, path, depth + 1)
+
+    def _make_room(self, count: int) -> None:
+        if len(self.shards) + count > self._most:
+            raise FeedlineError(f"The wids index {self._name} lists {NAMES.refusal()}")
+
+
+def _read(path: str) -> _Index:
+    text = read_whole(stat(path))
     try:
-        index = msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"), type=_Index, strict=False)
+        if kind := detect(text[:512], ("gzip",)):
+            text = read_unpacked(unpacked(io.BytesIO(text), kind, path))
+        index = msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=_Index, strict=False)
         if index.wids_version != 1:
             raise ValueError(f"its wids_version is {index.wids_version}, not 1")
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+    except RecursionError:
+        raise FeedlineError(f"The wids index {shown(path)} {too_deep()}") from None
+    except PastLimitError as error:
+        raise FeedlineError(f"The wids index {shown(path)} {error}") from None
+    except ValueError as error:
         raise FeedlineError(
             f"{shown(path)} is not a wids index ({error}). Name the shards themselves, or an "
             "index that `widsindex` or `feedline index` wrote."
         ) from None
-    return _in_index(index, _folder(path), path, depth)
-
-
-def _in_index(index: _Index, folder: str, path: str, depth: int) -> Iterator[Shard]:
-    if index.source_url:
-        yield from _in_file(_resolved(folder, index.source_url, path), depth + 1)
-    if index.base:
-        folder = _resolved(folder, index.base, path)
-    for item in index.shardlist:
-        yield Shard(_resolved(folder, item.url, path), item.nsamples, item.filesize)
-    for inner in index.datasets:
-        yield from _in_index(inner, folder, path, depth)
+    return index
 
 
 def _resolved(folder: str, name: str, path: str) -> str:

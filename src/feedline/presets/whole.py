@@ -1,10 +1,7 @@
 """Splits that are small enough to read whole. A host's workers map one copy, in the cache."""
 
 import hashlib
-import io
 import os
-import zipfile
-import zlib
 from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
@@ -12,12 +9,12 @@ import numpy as np
 
 from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError
-from feedline.formats import cifar, idx
-from feedline.formats.refusals import wrong_kind
+from feedline.formats import cifar, idx, npy
+from feedline.formats.whole import read_whole
 from feedline.presets.layouts import base_name
 from feedline.sources.contents import identity, open_in_order
 from feedline.storage import compression, tables
-from feedline.storage.files import read_files, shown, stat
+from feedline.storage.files import shown, stat
 from feedline.storage.tables import Table
 
 Pieces = list[tuple[Array, Array]]  # Of images and their labels.
@@ -88,12 +85,12 @@ def _open(path: str) -> BinaryIO:
 
 def _idx(paths: Sequence[str], split: str) -> Pieces:
     with _open(paths[0]) as images, _open(paths[1]) as labels:
-        first = idx.read_array(images.read(), shown(paths[0]))
-        return [(first, idx.read_array(labels.read(), shown(paths[1])))]
+        first = idx.read_array(images, shown(paths[0]))
+        return [(first, idx.read_array(labels, shown(paths[1])))]
 
 
 def _batches(paths: Sequence[str], split: str) -> Pieces:
-    return list(map(cifar.read_batch, read_files(paths), map(shown, paths)))
+    return [cifar.read_batch(read_whole(stat(path)), shown(path)) for path in paths]
 
 
 def _archive(paths: Sequence[str], split: str) -> Pieces:
@@ -102,17 +99,14 @@ def _archive(paths: Sequence[str], split: str) -> Pieces:
 
 
 def _npz(paths: Sequence[str], split: str) -> Pieces:
-    (data,), name = read_files(paths), shown(paths[0])
-    if not data.startswith(b"PK"):
-        raise wrong_kind(name, "an .npz file", data[:512], "Copy or download it again.")
-    try:
-        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
-            if {f"x_{split}", f"y_{split}"} <= set(arrays):
-                return [(arrays[f"x_{split}"], arrays[f"y_{split}"])]
-            cause = f"it has {sorted(arrays)}, and not x_{split} and y_{split}"
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
-        cause = str(error)
-    raise FeedlineError(f"{name} is not as Keras saves it: {cause}. Copy or download it again.")
+    arrays = npy.read_archive(read_whole(stat(paths[0])), name := shown(paths[0]))
+    images, labels = arrays.get(f"x_{split}"), arrays.get(f"y_{split}")
+    if isinstance(images, np.ndarray) and isinstance(labels, np.ndarray):
+        return [(images, labels)]
+    raise FeedlineError(
+        f"{name} is not as Keras saves it: it has {sorted(arrays)}, and not x_{split} and "
+        f"y_{split}. Copy or download it again."
+    )
 
 
 READERS: dict[str, Callable[[Sequence[str], str], Pieces]] = {

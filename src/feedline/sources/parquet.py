@@ -8,7 +8,7 @@ import tempfile
 import zlib
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -161,11 +161,22 @@ def _with_ranges(path: str) -> Iterator[File]:
     with contextlib.ExitStack() as stack:
         with open_file(path) as source:
             if not source.seekable():
-                copy = stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(source, copy)
-                copy.flush()
-                path = f"/dev/fd/{copy.fileno()}"
+                path = _copied(source, stack, path)
         yield stat(path)
+
+
+def _copied(source: BinaryIO, stack: contextlib.ExitStack, path: str) -> str:
+    try:
+        copy = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        with open(copy.fileno(), "wb", closefd=False) as writer:
+            shutil.copyfileobj(source, writer)
+    except OSError as error:
+        raise FeedlineError(
+            f"{shown(path)} cannot seek, and cannot be copied to a temporary file "
+            f"({error.strerror}). Set TMPDIR to a folder with room, or put the file on a disk or "
+            "in a bucket."
+        ) from None
+    return f"/dev/fd/{copy.fileno()}"
 
 
 def _require_pyarrow() -> None:

@@ -62,7 +62,7 @@ def scan_if_cheap(format: Format, file: File) -> Index | None:
     if format.compression(head[:HEAD_BYTES]):
         return None
     if len(head) == file.size:
-        table = described(format.index(io.BytesIO(head), file.path), None, file.size)
+        table = described(format.index(io.BytesIO(head), shown(file.path)), None, file.size)
         return Index.of(file, tables.store(_key(format, file), table))
     return scan(format, file)
 
