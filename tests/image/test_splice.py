@@ -118,7 +118,7 @@ def test_a_side_too_long_for_libjpeg_is_refused_with_any_crop(size, place):
     data = encode(np.zeros(size, np.uint8), "JPEG")
     assert _kernel.seek_table(data)
     place += data.index(b"\xff\xc0")
-    with pytest.raises(SampleError):
+    with pytest.raises(SampleError, match="no side longer than 65,500"):
         open_jpeg(data[:place] + (65501).to_bytes(2) + data[place + 2 :]).read(Box(0, 0, 8, 8))
 
 

@@ -40,6 +40,7 @@ _EVERY_COEFFICIENT = b"\x00\x3f\x00"  # How the header of a sequential scan must
 _COLOURS = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 _USUAL_SAMPLING = (b"\x22\x11\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x12\x11\x11", b"\x11")
 
+_LONGEST_SIDE = 65_500
 _NEARLY_ALL = 0.9  # Of an image: for more than this, a seek table saves less than it costs.
 _STRAY = re.compile(r"(\d+) extraneous bytes before marker 0x(\w\w)")
 
@@ -164,6 +165,11 @@ def _common_jpeg(
     kind, bits, height, width, channels = struct.unpack_from(">xB2xBHHB", data, frame)
     if bits != 8 or channels not in _COLOURS:
         return None
+    if max(height, width) > _LONGEST_SIDE:
+        raise SampleError(
+            f"The JPEG is {height:,} high and {width:,} wide, and libjpeg reads no side longer "
+            f"than {_LONGEST_SIDE:,} pixels. Store it as a PNG, or leave it out."
+        )
     sampling = data[frame + 11 : frame + 10 + 3 * channels : 3]
     if sampling not in _USUAL_SAMPLING and not _header_is_readable(_mended(data)):
         return None
