@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
 
 test: lint servers
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-install:
 	PYTHON=$(PYTHON) tests/install.sh
