@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import resource
 import socket
 import stat
@@ -90,7 +91,7 @@ def test_bad_peers_are_refused_quickly_while_a_job_carries_on(start):
                 assert worker_processes(worker.pid) == serving
         for role, address in servers.items():
             with connect(address, role, trust.load_token()) as channel:
-                announce(channel, 2**31 + 1 if role is Role.WORKER else 2**20 + 1)
+                announce(channel, *((0, [2**40]) if role is Role.WORKER else (2**20 + 1,)))
                 # A job would be in that frame. A worker's process must start before it can refuse.
                 await_hang_up(channel.socket, 30 if role is Role.WORKER else at_once)
         for peer in silent:
@@ -304,9 +305,12 @@ def test_no_length_is_waited_for_or_allocated_before_it_is_proven_and_within_lim
     forged_prefix = struct.pack("<II", 2**31, 0) + bytes(32)
     assert "changed" in refusal(lambda channel: channel.socket.sendall(forged_prefix))
     assert "changed" in refusal(forged_sizes)
-    assert "limit is 2,147,483,648" in refusal(lambda channel: announce(channel, 2**32 - 1))
-    assert "limit is 274," in refusal(lambda channel: announce(channel, 0, [2**63, 2**63]))
-    assert "limit is 100" in refusal(lambda channel: announce(channel, 0, [50, 50]), limit=100)
+    for sizes in ([2**63, 2**63], [64 * 10**9], [0] * 10**4 + [2**40]):
+        assert "FEEDLINE_MAX_FRAME_SIZE" in refusal(
+            functools.partial(announce, length=0, sizes=sizes)
+        )
+    assert "is 1,048,576" in refusal(lambda channel: announce(channel, 0, [2**20]), small=True)
+    assert "is 1,048,576" in refusal(lambda channel: announce(channel, 0, [0] * 99), small=True)
 
 
 def test_the_token_is_made_once_for_its_owner_alone(tmp_path, monkeypatch):

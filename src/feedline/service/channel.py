@@ -13,6 +13,7 @@ import hmac
 import os
 import socket
 import struct
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -21,21 +22,22 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from feedline.core.buffers import MAX_SLOTS, Bytes
+from feedline.core.buffers import MAX_SLOTS, POOLED_BYTES, Bytes
 from feedline.core.errors import FeedlineError, WorkersError
+from feedline.core.limits import FRAME
 from feedline.service import tls
-from feedline.service.messages import Message
+from feedline.service.messages import Load, Message
 
 M = TypeVar("M", bound=Message)
 
-MAX_MESSAGE_BYTES = 2**31
-MAX_BUFFERS = 2**20
-MAX_FRAME_BYTES = 2**38
+SMALL_FRAME_BYTES = 2**20  # These pass whatever the limit, so a refusal can always be sent.
 TLS_START_SECONDS = 60.0  # The other end may be a process that is still starting, on a busy host.
 
 _PREFIX = struct.Struct("<II")
 _TAG_BYTES = 32
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(4 * MAX_SLOTS)
+_WAKE_BYTES = 2**20
+_MORE = getattr(socket, "MSG_MORE", 0)
 _decoder = msgspec.msgpack.Decoder(Message)
 
 
@@ -44,6 +46,9 @@ class Seal(msgspec.Struct, frozen=True):
 
     key: bytes
     covers_buffers: bool
+
+    def __repr__(self) -> str:
+        return f"Seal(..., covers_buffers={self.covers_buffers})"
 
 
 class Seals(msgspec.Struct, frozen=True):
@@ -63,6 +68,14 @@ class BadFrameError(ConnectionError):
     """The connection still works, but what came over it cannot be accepted."""
 
 
+class LargeFrameError(BadFrameError, FeedlineError):
+    """A frame is past the limit. It would be again, so the user must hear of it."""
+
+
+def is_too_large(size: int) -> bool:
+    return size > SMALL_FRAME_BYTES and size > FRAME.value
+
+
 def _fresh_bytes(size: int) -> Bytes:
     return np.empty(size, np.uint8)
 
@@ -74,13 +87,11 @@ class Channel:
     only with that frame, and from then on the socket's readiness says nothing about frames.
     """
 
-    def __init__(
-        self, connection: socket.socket, seals: Seals | None, limit: int = MAX_FRAME_BYTES
-    ) -> None:
+    def __init__(self, connection: socket.socket, seals: Seals | None, small: bool = False) -> None:
         self.socket = connection
         self.seals = seals  # None for a socket pair, which no one else can reach.
         self.is_local = connection.family == socket.AF_UNIX
-        self._limit = limit  # On the bytes of a frame that is received.
+        self._small = small  # Whether only small frames are accepted.
         self._sending, self._starting = threading.Lock(), threading.Lock()
         self._sent = self._received = 0
         self._tunnel: tls.Tunnel | None = None
@@ -89,47 +100,52 @@ class Channel:
     def send(
         self, message: Message, buffers: Sequence[Bytes] = (), descriptors: Sequence[int] = ()
     ) -> None:
+        """A frame that is past the limit is a `WorkersError`, and none of it is sent."""
+        views = [buffer.data for buffer in buffers]
+        sizes = list(map(len, views))
         body = msgspec.msgpack.encode(message)
-        if len(body) > MAX_MESSAGE_BYTES:
-            raise FeedlineError(
-                f"A batch holds {len(body):,} bytes outside large arrays, and the limit is "
-                f"{MAX_MESSAGE_BYTES:,}. Use smaller batches."
-            )
-        sizes = struct.pack(f"<{len(buffers)}Q", *(buffer.size for buffer in buffers))
-        prefix, rest = _PREFIX.pack(len(body), len(buffers)), sizes + body
-        wire = self._encrypted() or self.socket
+        rest = struct.pack(f"<{len(sizes)}Q", *sizes) + body
+        if is_too_large(size := len(rest) + sum(sizes)):
+            what = "The pipeline, with its arrays," if isinstance(message, Load) else "A message"
+            raise WorkersError(f"{what} has {FRAME.refusal(size)}")
+        prefix, tunnel = _PREFIX.pack(len(body), len(sizes)), self._encrypted()
         with self._sending:
             tags = _Tags(self.seals.outgoing if self.seals else None, self._sent)
             self._sent += 1
             head = b"".join([prefix, tags.after(prefix), rest, tags.after(rest)])
             if descriptors:
-                head = head[socket.send_fds(self.socket, [head], descriptors) :]
-            views = [buffer.data for buffer in buffers]
-            pieces: list[bytes | memoryview] = [head, *views, tags.after_buffers(views)]
-            for piece in pieces:
-                if piece:
-                    wire.sendall(piece)
+                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors)
+                head = head[self.socket.sendmsg([head], [rights], tls.NO_SIGNAL) :]
+            parts: list[bytes | memoryview] = [head, *views, tags.after_buffers(views)]
+            pieces = [part for part in parts if part]
+            for number, piece in enumerate(pieces, 1):
+                if tunnel:
+                    tunnel.sendall(piece)
+                else:
+                    self.socket.sendall(piece, tls.NO_SIGNAL | _MORE * (number < len(pieces)))
 
     def receive(self, allocate: Callable[[int], Bytes] = _fresh_bytes) -> Frame:
         self._encrypted()
         tags = _Tags(self.seals.incoming if self.seals else None, self._received)
         self._received += 1
-        start, descriptors = self._receive_start(_PREFIX.size + tags.size)
+        start = memoryview(bytearray(_PREFIX.size + tags.size))
+        filled, descriptors = self._receive_descriptors(start)
         try:
+            self._fill(start[filled:])
             length, count = _PREFIX.unpack(tags.strip(start))
-            _check_size(length, MAX_MESSAGE_BYTES, "bytes in its message")
-            _check_size(count, MAX_BUFFERS, "buffers")
-            _check_size(8 * count + length, self._limit, "bytes")
-            rest = tags.strip(self._fill(_fresh_bytes(8 * count + length + tags.size)).data)
+            # Each buffer costs memory even if it is empty, and only a lone one is ever small.
+            self._check_size(8 * count + length + POOLED_BYTES * max(0, count - 1))
+            rest = tags.strip(self._fill(_fresh_bytes(8 * count + length + tags.size).data))
             sizes = struct.unpack_from(f"<{count}Q", rest)
-            _check_size(len(rest) + sum(sizes), self._limit, "bytes")
-            buffers = [self._fill(allocate(size)) for size in sizes]
-            if expected := tags.after_buffers([buffer.data for buffer in buffers]):
-                _check_tag(expected, self._fill(_fresh_bytes(tags.size)).data)
+            self._check_size(len(rest) + sum(sizes))
+            buffers = [allocate(size) for size in sizes]
+            views = [self._fill(buffer.data) for buffer in buffers]
+            if expected := tags.after_buffers(views):
+                _check_tag(expected, self._fill(_fresh_bytes(tags.size).data))
             try:
                 return Frame(_decoder.decode(rest[8 * count :]), buffers, descriptors)
-            except msgspec.DecodeError as error:
-                raise BadFrameError(f"a message makes no sense ({error})") from None
+            except (ValueError, msgspec.DecodeError, RecursionError) as error:
+                raise senseless(error) from None
         except BaseException:
             close_all(descriptors)
             raise
@@ -153,26 +169,51 @@ class Channel:
                     raise ConnectionError(self._start_failure) from None
         return self._tunnel
 
-    def _receive_start(self, size: int) -> tuple[memoryview, list[int]]:
-        start, descriptors = b"", []
-        if self.is_local and not self._tunnel:
-            flags = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
-            start, extras, _, _ = self.socket.recvmsg(size, _DESCRIPTOR_SPACE, flags)
-            descriptors = [number for _, _, data in extras for number in array.array("i", data)]
-        whole = start + self._fill(_fresh_bytes(size - len(start))).tobytes()
-        return memoryview(whole), descriptors
+    def _check_size(self, size: int) -> None:
+        if self._small and size > SMALL_FRAME_BYTES:
+            raise BadFrameError(
+                f"a frame has {size:,} bytes, and the limit is {SMALL_FRAME_BYTES:,}"
+            )
+        if is_too_large(size):
+            raise LargeFrameError(f"it was sent {FRAME.refusal(size)}")
 
-    def _fill(self, buffer: Bytes) -> Bytes:
+    def _receive_descriptors(self, start: memoryview) -> tuple[int, list[int]]:
+        """They come with a frame's first bytes. Returns how many of those were read, too."""
+        if not self.is_local or self._tunnel:
+            return 0, []
+        flags = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
+        count, extras, _, _ = self.socket.recvmsg_into([start], _DESCRIPTOR_SPACE, flags)
+        return count, [number for _, _, data in extras for number in array.array("i", data)]
+
+    def _fill(self, view: memoryview) -> memoryview:
         if self._tunnel:
-            self._tunnel.fill(buffer.data)
-            return buffer
-        # One call for a whole batch, so a busy trainer is asked for the GIL once, not per packet.
-        view = buffer.data
+            self._tunnel.fill(view)
+        elif len(view) < 2 * _WAKE_BYTES or self.is_local or sys.platform != "linux":
+            self._read(view)
+        else:
+            # To be woken for each packet costs both ends a third of their time. The last piece
+            # would never reach the mark, so it is read without one.
+            self._wake_at(_WAKE_BYTES)
+            self._read(view[:-_WAKE_BYTES])
+            self._wake_at(1)
+            self._read(view[-_WAKE_BYTES:])
+        return view
+
+    def _read(self, view: memoryview) -> None:
+        # One call for all of it, so a busy trainer is asked for the GIL once, not per packet.
         while view:
             if not (count := self.socket.recv_into(view, 0, socket.MSG_WAITALL)):
                 raise ConnectionError("the connection was closed")
             view = view[count:]
-        return buffer
+
+    def _wake_at(self, size: int) -> None:
+        with contextlib.suppress(OSError):  # A sandbox may not know the option.
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
+
+
+def senseless(error: Exception) -> BadFrameError:
+    """A decoder's complaint quotes what it was given, at any length."""
+    return BadFrameError(f"a message makes no sense ({ascii(str(error)[:200])[1:-1]})")
 
 
 def hang_up(connection: socket.socket) -> None:
@@ -222,8 +263,3 @@ class _Tags:
 def _check_tag(expected: bytes, found: memoryview) -> None:
     if not hmac.compare_digest(expected, found):
         raise BadFrameError("a frame was changed on its way")
-
-
-def _check_size(size: int, limit: int, unit: str) -> None:
-    if size > limit:
-        raise BadFrameError(f"a frame has {size:,} {unit}, and the limit is {limit:,}")

@@ -14,9 +14,18 @@ import msgspec
 import numpy as np
 
 from feedline.core.buffers import POOLED_BYTES, Array, Bytes
+from feedline.core.errors import FeedlineError
+from feedline.core.limits import NESTING
 from feedline.core.nested import NUMERIC_KINDS
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_DTYPE = re.compile(f"[<>|][{NUMERIC_KINDS}][0-9]{{1,2}}")  # NumPy would parse a small language.
+_THEMSELVES = {type(None), bool, int, float, str, bytes}
+_WRAPPING = 8  # Levels that an answer may add around a sample.
+_PAST_PYTHON = (
+    "A batch is nested more deeply than Python can follow. Flatten it, and lower "
+    f"{NESTING.setting} to find the sample."
+)
 
 
 class Encoded(NamedTuple):
@@ -30,21 +39,41 @@ class Encoded(NamedTuple):
 
 def encode(value: Any) -> Encoded:
     large: list[Array] = []
-    return Encoded(msgspec.msgpack.encode(_flatten(value, large)), large)
+    try:
+        return Encoded(msgspec.msgpack.encode(_flatten(value, large, 0)), large)
+    except RecursionError:
+        raise FeedlineError(_PAST_PYTHON) from None
+    except msgspec.EncodeError as error:
+        raise FeedlineError(
+            f"A batch cannot be sent: {error}. Hold so much in an array, not in bytes or str."
+        ) from None
 
 
 def decode(data: msgspec.Raw | bytes, large: Sequence[Bytes]) -> Any:
-    return _rebuild(msgspec.msgpack.decode(data), large)
+    """Anything that `encode` cannot have made is a `ValueError`."""
+    try:
+        return _rebuild(msgspec.msgpack.decode(data), large, 0)
+    except RecursionError:
+        raise FeedlineError(_PAST_PYTHON) from None
+    except (msgspec.DecodeError, TypeError, IndexError, OverflowError, SyntaxError) as error:
+        raise ValueError(error) from None
 
 
-def _flatten(value: Any, large: list[Array]) -> Any:
+def _deeper(depth: int) -> int:
+    if depth >= _WRAPPING and depth >= _WRAPPING + NESTING.value:
+        raise FeedlineError(f"A batch is nested {NESTING.refusal()}")
+    return depth + 1
+
+
+def _flatten(value: Any, large: list[Array], depth: int) -> Any:
     if isinstance(value, np.ndarray):
         if value.nbytes < POOLED_BYTES:
             return ["array", value.dtype.str, value.shape, value.tobytes()]
         large.append(value)
         return ["large", value.dtype.str, value.shape, len(large) - 1]
     if isinstance(value, dict):
-        return ["dict", *[_flatten(item, large) for pair in value.items() for item in pair]]
+        depth = _deeper(depth)
+        return ["dict", *[_flatten(item, large, depth) for pair in value.items() for item in pair]]
     if isinstance(value, np.generic):
         return ["scalar", value.dtype.str, value.tobytes()]
     if isinstance(value, str):  # File names may hold lone surrogates.
@@ -54,7 +83,8 @@ def _flatten(value: Any, large: list[Array]) -> Any:
     if type(value) is list and _are_themselves(value):
         return ["same", value]
     if isinstance(value, (list, tuple)):
-        items = [_flatten(item, large) for item in value]
+        depth = _deeper(depth)
+        items = [_flatten(item, large, depth) for item in value]
         if fields := getattr(value, "_fields", None):
             return ["named", type(value).__name__, fields, *items]
         return ["list" if isinstance(value, list) else "tuple", *items]
@@ -71,39 +101,44 @@ def _are_themselves(items: list[Any]) -> bool:
     return types <= {bytes, float, bool, type(None)}
 
 
-def _rebuild(node: Any, large: Sequence[Bytes]) -> Any:
-    if not isinstance(node, list):
+def _rebuild(node: Any, large: Sequence[Bytes], depth: int) -> Any:
+    if type(node) in _THEMSELVES:
         return node
     match node:
         case ["array", dtype, shape, data]:
-            return np.ndarray(shape, _numeric(dtype), data).copy()
-        case ["same", items]:
+            return np.frombuffer(data, _numeric(dtype)).reshape(shape).copy()
+        case ["same", list() as items]:
             return items
         case ["large", dtype, shape, place]:
             return large[place].view(_numeric(dtype)).reshape(shape)
         case ["dict", *items]:
-            flat = [_rebuild(item, large) for item in items]
+            flat = _rebuild_each(items, large, depth)
             return dict(zip(flat[::2], flat[1::2], strict=True))
         case ["named", name, fields, *items]:
-            return _named_tuple(name, tuple(fields))(*[_rebuild(item, large) for item in items])
+            return _named_tuple(name, tuple(fields))(*_rebuild_each(items, large, depth))
         case ["scalar", dtype, data]:
             return np.frombuffer(data, _numeric(dtype))[0]
         case ["list", *items]:
-            return [_rebuild(item, large) for item in items]
+            return _rebuild_each(items, large, depth)
         case ["tuple", *items]:
-            return tuple([_rebuild(item, large) for item in items])
-        case ["str", data]:
+            return tuple(_rebuild_each(items, large, depth))
+        case ["str", bytes() as data]:
             return data.decode(errors="surrogatepass")
         case ["int", digits]:
             return int(digits, 16)
-    raise ValueError(f"unknown tag in {node[:1]}")
+    raise ValueError("a value is of no known kind")
+
+
+def _rebuild_each(nodes: list[Any], large: Sequence[Bytes], depth: int) -> list[Any]:
+    depth = _deeper(depth)
+    return [_rebuild(node, large, depth) for node in nodes]
 
 
 @functools.lru_cache(maxsize=256)
 def _numeric(code: str) -> np.dtype[Any]:
-    if (dtype := np.dtype(code)).kind not in NUMERIC_KINDS:
+    if not _DTYPE.fullmatch(code):
         raise ValueError(f"{code} is not a numeric type")
-    return dtype
+    return np.dtype(code)
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,15 +3,18 @@
 import queue
 import threading
 import time
-from typing import Self
+from collections.abc import Callable
+from typing import Self, TypeVar
 
 from feedline.core.errors import WorkersError
-from feedline.service.channel import Channel, hang_up
+from feedline.service.channel import BadFrameError, Channel, hang_up
 from feedline.service.job import Job
 from feedline.service.messages import Alive, Busy, Failed, Leaving, Ready, Work
 from feedline.service.scheduler import Order, Reply
 from feedline.service.transport import Inbox
 from feedline.service.trust import RefusedError
+
+T = TypeVar("T")
 
 
 class FailedStartError(WorkersError):
@@ -30,6 +33,8 @@ class Link:
         self._channel, self._inbox, self._sample_timeout = channel, Inbox(channel), sample_timeout
         self.heard_at = time.monotonic()
         self._outgoing: queue.SimpleQueue[Order[Link] | None] = queue.SimpleQueue()
+        self._asked: dict[int, int] = {}  # How many requests each unanswered order has.
+        self._failure: Exception | None = None  # Of the sending thread, and not the worker's fault.
         self._sender = threading.Thread(
             target=self._send_all, args=(job,), name="feedline-send", daemon=True
         )
@@ -48,8 +53,7 @@ class Link:
     def await_ready(self, name: str) -> str:
         """Send the job once there is a process to take it. Returns the worker's note."""
         while True:
-            message = self._channel.receive().message
-            self.heard_at = time.monotonic()
+            message = self._hear(self._channel.receive).message
             if isinstance(message, Ready):
                 return message.note
             if isinstance(message, Busy | Leaving):
@@ -66,17 +70,34 @@ class Link:
         self._outgoing.put(order)
 
     def receive(self) -> Reply | Alive | Leaving:
-        reply = self._inbox.receive()
-        self.heard_at = time.monotonic()
+        if isinstance(reply := self._hear(self._inbox.receive), Reply):
+            asked = self._asked.get(reply.ticket, 0)
+            if not reply.first < reply.first + len(reply.outcomes) <= asked:
+                raise BadFrameError("it answered what it was not asked")
+            if reply.is_last:
+                del self._asked[reply.ticket]
         return reply
+
+    def _hear(self, receive: Callable[[], T]) -> T:
+        try:
+            heard = receive()
+        except OSError:
+            if self._failure:
+                raise self._failure from None
+            raise
+        self.heard_at = time.monotonic()
+        return heard
 
     def _send_all(self, job: Job) -> None:
         try:
             job.send(self._channel)
             for _, ticket, requests, is_suspect in iter(self._outgoing.get, None):
                 returns, timeout = self._inbox.returns(), self._sample_timeout
+                self._asked[ticket] = len(requests)
                 self._channel.send(Work(ticket, requests, returns, timeout, is_suspect))
         except OSError:
             pass
+        except Exception as error:
+            self._failure = error
         finally:
             hang_up(self._channel.socket)  # So that the receiving thread reports the loss.

@@ -1,10 +1,14 @@
 """What a trainer and a worker process say. Change `trust.PROTOCOL_VERSION` along with it."""
 
+from typing import Annotated
+
 import msgspec
 
 from feedline.core.timing import Span
 from feedline.pipeline.request import Request
 from feedline.service.reports import DispatcherMessage, Tagged
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Load(Tagged, frozen=True):
@@ -36,6 +40,9 @@ class Attach(Tagged, frozen=True):
     is_shared: bool
     note: str
 
+    def __repr__(self) -> str:
+        return f"Attach(..., is_shared={self.is_shared}, note={self.note!r})"
+
 
 class Alive(Tagged, frozen=True):
     """A heartbeat, which tells a slow process from a frozen one."""
@@ -43,30 +50,30 @@ class Alive(Tagged, frozen=True):
 
 class Work(Tagged, frozen=True):
     ticket: int
-    requests: list[Request]
+    requests: Annotated[list[Request], msgspec.Meta(min_length=1)]
     returns: list[tuple[int, bool]]  # Slots that the trainer is done with, and if each is reusable.
-    timeout: float | None = None  # For each call on a sample.
+    timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None  # For each call on a sample.
     is_suspect: bool = False  # It has crashed workers, so it is to be run in spare processes.
 
 
 class Slot(msgspec.Struct, frozen=True, array_like=True):
     number: int
-    size: int
+    size: Count
     is_new: bool  # If so, its descriptor comes with the message.
 
 
 class Result(msgspec.Struct, frozen=True, array_like=True):
-    seconds: float
+    seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)]
     spans: list[Span]
     value: msgspec.Raw
-    arrays: int  # How many of the reply's large arrays are this one's.
+    arrays: Count  # How many of the reply's large arrays are this one's.
 
 
 class Done(Tagged, frozen=True):
     """See `scheduler.Reply`."""
 
     ticket: int
-    first: int
+    first: Count
     is_last: bool
     # For each request, a `Result` or an error's text. Many come as one more large array instead.
     results: bytes | None

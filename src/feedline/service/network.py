@@ -12,12 +12,11 @@ from typing import NamedTuple, Self
 from feedline.core.errors import UsageError, WorkersError
 from feedline.service import tls
 from feedline.service.admission import Admission, Refusals
-from feedline.service.channel import MAX_FRAME_BYTES, BadFrameError, Channel, Seals, hang_up
+from feedline.service.channel import BadFrameError, Channel, Seals, hang_up
 from feedline.service.trust import HANDSHAKE_SECONDS, RefusedError, Role, is_loopback, shake_hands
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 50050
-MAX_DISPATCHER_FRAME_BYTES = 2**20  # It gets reports and questions, never code or batches.
 
 _LINGER_SECONDS = 1.0
 
@@ -135,10 +134,10 @@ class Server:
                 self._drop(thread)
 
     def _serve(self, connection: socket.socket, peer: Address) -> None:
-        limit = MAX_DISPATCHER_FRAME_BYTES if self._role is Role.DISPATCHER else MAX_FRAME_BYTES
         try:
             if seals := self._prove(connection, peer):
-                self._handle(Channel(connection, seals, limit))
+                # A dispatcher gets reports and questions, never code or batches.
+                self._handle(Channel(connection, seals, small=self._role is Role.DISPATCHER))
         except BadFrameError as error:
             self._refusals.note(peer.host, str(error))
         except OSError as error:

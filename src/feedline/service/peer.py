@@ -16,6 +16,7 @@ from feedline.service.transport import Made, Outbox
 HEARTBEAT_SECONDS = 0.3
 
 _SEND_PATIENCE_SECONDS = 1.0
+_MAX_TEXT = 100_000  # So that it fits in a small frame.
 
 
 class Peer:
@@ -60,6 +61,9 @@ class Peer:
                 send()
             except OSError:
                 hang_up(self.channel.socket)
+            except BaseException:  # In a thread it would go unseen, and the trainer would wait.
+                hang_up(self.channel.socket)
+                raise
 
         if not self._is_shared:
             guarded()
@@ -91,4 +95,6 @@ def _explain(error: FeedlineError) -> str:
 
 
 def _sendable(text: str) -> str:
+    if len(text) > _MAX_TEXT:  # The cause comes first, and the fix last.
+        text = f"{text[: _MAX_TEXT // 2]} ... {text[-_MAX_TEXT // 2 :]}"
     return text.encode(errors="backslashreplace").decode()

@@ -171,9 +171,9 @@ class _Process:
         try:
             with timing.Recording() as spans:
                 value = finish(np.empty if self._answers else peer.outbox.allocate)
+            answer = codec.encode(value)
         except FeedlineError as error:
             return error
-        answer = codec.encode(value)
         if self._answers and not getattr(value, "faults", None):  # Their cause may pass.
             self._answers.keep(request, answer)
         return Made(time.perf_counter() - began, spans, answer)

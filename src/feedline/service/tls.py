@@ -22,6 +22,9 @@ from feedline.core.errors import WorkersError
 if TYPE_CHECKING:
     import ssl
 
+# For every send. Many programs restore SIGPIPE's default, and would end with any of their peers.
+NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+
 _SETTINGS = ("FEEDLINE_TLS_CERT", "FEEDLINE_TLS_KEY", "FEEDLINE_TLS_CA")
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 _CHUNK_BYTES = 256 * 1024  # Few system calls, and the copies stay in the processor's cache.
@@ -96,14 +99,14 @@ class Tunnel:
             try:
                 self._tls.do_handshake()
             except self._starved:
-                self._socket.sendall(self._outgoing.read())
+                self._socket.sendall(self._outgoing.read(), NO_SIGNAL)
                 self._pull(deadline)
             except OSError:
                 with contextlib.suppress(OSError):  # The alert tells the peer why.
-                    self._socket.sendall(self._outgoing.read())
+                    self._socket.sendall(self._outgoing.read(), NO_SIGNAL)
                 raise
             else:
-                self._socket.sendall(self._outgoing.read())
+                self._socket.sendall(self._outgoing.read(), NO_SIGNAL)
                 return hashlib.sha256(self._tls.getpeercert(binary_form=True) or b"").digest()
 
     def sendall(self, data: bytes | memoryview) -> None:
@@ -112,7 +115,7 @@ class Tunnel:
             with self._lock:
                 self._tls.write(view[start : start + _CHUNK_BYTES])
                 records = self._outgoing.read()
-            self._socket.sendall(records)
+            self._socket.sendall(records, NO_SIGNAL)
 
     def fill(self, view: memoryview, deadline: float | None = None) -> None:
         while view:

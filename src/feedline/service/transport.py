@@ -29,14 +29,24 @@ from feedline.core.buffers import (
     map_file,
 )
 from feedline.core.errors import FeedlineError, WorkersError
+from feedline.core.limits import FRAME
 from feedline.core.timing import Span
 from feedline.pipeline.request import Answer
 from feedline.service import codec
-from feedline.service.channel import Channel, close_all
+from feedline.service.channel import (
+    Channel,
+    LargeFrameError,
+    close_all,
+    hang_up,
+    is_too_large,
+    senseless,
+)
 from feedline.service.messages import Alive, Done, Leaving, Note, Result, Slot
 from feedline.service.scheduler import Reply
 
 log = logging.getLogger("feedline")
+
+_FRAMING_BYTES = 64  # At the most, for a reply and for each of its large arrays.
 
 _forks = 0
 _results = msgspec.msgpack.Decoder(list[Result | str])
@@ -86,6 +96,9 @@ class Outbox:
     def take_back(self, returns: list[tuple[int, bool]]) -> None:
         with self._lock:
             for slot, is_reusable in returns:
+                if slot not in self._with_trainer:  # Who holds which slot is no longer known.
+                    hang_up(self._channel.socket)
+                    return
                 if not is_reusable:
                     self._pool.retire(slot)
                 del self._with_trainer[slot]
@@ -102,6 +115,14 @@ class Outbox:
             results.append(Result(made.seconds, made.spans, msgspec.Raw(tree), len(arrays)))
             large += arrays
         packed = msgspec.msgpack.encode(results)
+        size = len(packed) + sum([array.nbytes for array in large])
+        if is_too_large(size := size + _FRAMING_BYTES * (2 + len(large))):
+            if len(outcomes) == 1:
+                self.send(ticket, first, is_last, [f"A batch has {FRAME.refusal(size)}"])
+                return
+            for place, made in enumerate(outcomes, 1):
+                self.send(ticket, first + place - 1, is_last and place == len(outcomes), [made])
+            return
         if is_large := len(packed) >= POOLED_BYTES:  # A socket would hold this worker up.
             large.append(np.frombuffer(packed, np.uint8))
         flat = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in large]
@@ -129,7 +150,7 @@ class Outbox:
     def _borrow(self, size: int) -> tuple[int, Bytes] | None:
         try:
             return self._pool.borrow(size)
-        except OSError:  # Some limit forbids shared memory, but the socket still works.
+        except (OSError, MemoryError):  # Some limit forbids a slot, but the socket still works.
             return None
 
     def _shared_memory(self, slot: int, capacity: int) -> Bytes:
@@ -169,6 +190,18 @@ class Inbox:
         self._pool = SlotPool(_private_memory)
 
     def receive(self) -> Reply | Alive | Leaving:
+        """An `OSError` is the loss of the worker. After a `WorkersError` no other would do."""
+        try:
+            return self._receive()
+        except LargeFrameError as error:
+            raise WorkersError(f"The trainer cannot take a worker's answer: {error}") from None
+        except MemoryError:
+            raise WorkersError(
+                "The trainer has no memory left to receive a batch in. Keep fewer batches, make "
+                "them smaller, or give it more memory (see `ulimit -v`)."
+            ) from None
+
+    def _receive(self) -> Reply | Alive | Leaving:
         message, buffers, descriptors = self._channel.receive(self._allocate)
         try:
             if isinstance(message, Alive | Leaving):
@@ -181,8 +214,14 @@ class Inbox:
             self._map([slot for slot in message.slots if slot and slot.is_new], descriptors)
         finally:
             close_all(descriptors)
-        inline = iter(buffers)
-        large = [self._borrow(slot) if slot else next(inline) for slot in message.slots]
+        try:
+            return self._reply(message, buffers)
+        except (ValueError, msgspec.DecodeError, LookupError, RecursionError) as error:
+            raise senseless(error) from None
+
+    def _reply(self, message: Done, buffers: list[Bytes]) -> Reply:
+        buffers.reverse()
+        large = [self._borrow(slot) if slot else buffers.pop() for slot in message.slots]
         results = _results.decode(large.pop().data if message.results is None else message.results)
         arrays = iter(large)
         outcomes = [
@@ -198,17 +237,26 @@ class Inbox:
                 "Raise the limit with `ulimit -n`."
             )
         for slot, descriptor in zip(slots, descriptors, strict=True):
-            self._shared[slot.number] = map_file(descriptor, shared=True)
+            try:
+                self._shared[slot.number] = map_file(descriptor, shared=True)
+            except OSError as error:
+                raise MemoryError from error
 
     def _borrow(self, slot: Slot) -> Bytes:
         return self._loans.lend(self._shared[slot.number], slot.size, (slot.number, _forks))
 
     def _allocate(self, size: int) -> Bytes:
-        borrowed = self._pool.borrow(size)
+        try:
+            borrowed = self._pool.borrow(size)
+        except MemoryError:  # A slot has room to grow, for which there may be no addresses.
+            borrowed = None
         return borrowed[1] if borrowed else np.empty(size, np.uint8)
 
 
-def _answer(result: Result, arrays: Iterator[Bytes]) -> Answer:
+def _answer(result: Result, arrays: Iterator[Bytes]) -> Answer | FeedlineError:
     large = list(itertools.islice(arrays, result.arrays))
     size = len(result.value) + sum([array.size for array in large])
-    return Answer(codec.decode(result.value, large), result.seconds, size, result.spans)
+    try:
+        return Answer(codec.decode(result.value, large), result.seconds, size, result.spans)
+    except FeedlineError as error:
+        return error

@@ -137,7 +137,10 @@ class _Wire:
         self.tunnel: tls.Tunnel | None = None
 
     def send(self, data: bytes) -> None:
-        (self.tunnel or self.socket).sendall(data)
+        if self.tunnel:
+            self.tunnel.sendall(data)
+        else:
+            self.socket.sendall(data, tls.NO_SIGNAL)
 
     def read(self, size: int) -> bytes:
         data = bytearray(size)
