@@ -1,6 +1,7 @@
 """The stage `cache`."""
 
 import random
+import sys
 import types
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 
 import feedline as fl
 from feedline.image import render
+from feedline.pipeline.execution import memory
 from support import counter, frozen, ids, number_files, number_stream, numbers, read_numbers, run
 
 
@@ -68,6 +70,28 @@ def test_a_name_covers_only_the_users_code_and_not_other_settings(tmp_path):
     for remainder in ("drop", "pad"):
         data = numbers(5).batch(2, remainder=remainder)
         assert frozen(run(data.cache(name="one"))) == frozen(run(data))
+
+
+@pytest.mark.parametrize("change", ["a class has moved", "another Python"])
+def test_what_can_no_longer_be_read_is_computed_again(change, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "earlier", module := types.ModuleType("earlier"))
+    module.Box = type("Box", (), {"__module__": "earlier" if "moved" in change else "__main__"})
+
+    def values(kind, number):
+        def boxed(_):
+            (box := kind()).number = number
+            return box
+
+        return run(numbers(2).map(boxed).cache(name=change).map(lambda box: box.number))
+
+    assert values(module.Box, 1) + values(module.Box, 2) == [1] * 4
+    memory._warn_once.cache_clear()
+    if "moved" in change:
+        del module.Box
+    else:
+        monkeypatch.setattr(memory, "_PYTHON", 400)
+    assert values(types.SimpleNamespace, 3) == [3, 3]
+    assert caplog.text.count("another name") == 1
 
 
 def test_the_same_bytes_with_the_cache_off(monkeypatch):

@@ -6,6 +6,7 @@ all else. In doubt, two pipelines differ: that costs time, while the opposite is
 """
 
 import argparse
+import dataclasses
 import dis
 import hashlib
 import itertools
@@ -117,8 +118,24 @@ class _Outline(_Walk):
             return f"{value.dtype} {value.shape}".encode()
         return super()._contents(value)
 
+    def _parts(self, value: Any) -> Any:
+        is_ours = type(value).__module__.startswith("feedline.") and hasattr(value, "__dict__")
+        if not (is_ours and dataclasses.is_dataclass(value)):
+            return super()._parts(value)
+        # So that a later release, with another option or this class in another file, agrees.
+        usual = {field.name: field.default for field in dataclasses.fields(value)}
+        return [
+            (name, part)
+            for name, part in sorted(vars(value).items())
+            if name not in usual or not _is_same_constant(part, usual[name])
+        ]
+
     def _code(self, value: FunctionType | type) -> list[Any]:
         return []
+
+
+def _is_same_constant(value: Any, default: Any) -> bool:
+    return type(value) is type(default) and type(value) in (*_SIMPLE, tuple) and value == default
 
 
 def _is_importable(value: FunctionType | type) -> bool:

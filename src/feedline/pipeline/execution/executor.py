@@ -194,7 +194,7 @@ class Executor:
             block = _gathered(step, evaluation.in_first_pass(), evaluate)
             if not block.faults:
                 batch = transform_batch(stages[:-1], block.columns, step, np.empty)
-                (block,) = remember(store, [name], [block._replace(columns=batch)])
+                (block,) = remember(store, [name], [(batch, *block[1:])])
         return Block(*block)
 
 

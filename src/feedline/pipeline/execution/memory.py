@@ -1,8 +1,11 @@
 """What a host's workers remember, on its disk: the values of `cache()`, and seek tables."""
 
+import functools
 import hashlib
+import logging
 import pickle
 import struct
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,10 +21,13 @@ if TYPE_CHECKING:
     from feedline.image.seek_tables import SeekTables
 
 # A stored value is its large buffers, each padded, then its pickle, then a pickled list of the
-# buffers' sizes and labels, and that list's size.
-_FORMAT = 2
+# buffers' sizes and labels, and last that list's size and which Python alone can read it, or 0.
+_FORMAT = 3
 _ALIGNMENT = 64
-_NUMBER = struct.Struct("<Q")
+_END = struct.Struct("<QH")
+_PYTHON = 100 * sys.version_info.major + sys.version_info.minor
+
+log = logging.getLogger("feedline")
 
 Label = str | int
 Labelled = Callable[[Any], Iterable[tuple[Label, Any]]]
@@ -62,7 +68,16 @@ def recall(store: RecordStore, keys: Sequence[bytes], only_read: Label | None = 
 
     Large arrays with the label `only_read` stay where they lie, read-only, in the store's map.
     """
-    return [None if data is None else _loaded(data, only_read) for data in store.get(keys)]
+    values = []
+    for data in store.get(keys):
+        try:
+            values.append(None if data is None else _loaded(data, only_read))
+        except MemoryError:
+            raise
+        except Exception as error:  # A class has moved since an earlier run, or a library changed.
+            _warn_once(type(error).__name__)
+            values.append(None)
+    return values
 
 
 def remember(
@@ -77,12 +92,24 @@ def remember(
     """
     try:
         stored = [_dumped(value, labelled) for value in values]
+        copies = [_loaded(data, None) for data in stored]
+    except MemoryError:
+        raise
     except Exception as error:
         raise FeedlineError(
             f"cache() cannot store a sample: {error}. Map it to arrays, numbers or strings first."
         ) from error
     store.put(list(zip(keys, stored, strict=True)))
-    return [_loaded(data, None) for data in stored]
+    return copies
+
+
+@functools.cache
+def _warn_once(kind: str) -> None:
+    log.warning(
+        "Reading what an earlier run kept under a name raised %s, so it is computed at every "
+        "pass. Give the cache or filter another name.",
+        kind,
+    )
 
 
 def _dumped(value: Any, labelled: Labelled) -> bytes:
@@ -94,20 +121,24 @@ def _dumped(value: Any, labelled: Labelled) -> bytes:
         return not is_large
 
     pickled: bytes = cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL, stays_inside)
+    # It may hold a class's bytecode, which would crash another Python.
+    python = _PYTHON if b"cloudpickle.cloudpickle" in pickled else 0
     if not large:
-        return pickled + _NUMBER.pack(0)
+        return pickled + _END.pack(0, python)
     labels = {id(part): label for label, part in labelled(value)}
     listed = pickle.dumps([(len(view), labels.get(id(view.obj))) for view in large])
     padded = [part for view in large for part in (view, bytes(-len(view) % _ALIGNMENT))]
-    return b"".join([*padded, pickled, listed, _NUMBER.pack(len(listed))])
+    return b"".join([*padded, pickled, listed, _END.pack(len(listed), python)])
 
 
 def _loaded(data: bytes | memoryview, only_read: Label | None) -> Any:
-    (listed,) = _NUMBER.unpack(data[-_NUMBER.size :])
+    listed, python = _END.unpack(data[-_END.size :])
+    if python not in (0, _PYTHON):
+        raise pickle.UnpicklingError("it is for another Python")
     if not listed:
         return pickle.loads(data)  # It stops at the pickle's end.
     rest, large = memoryview(data), list[memoryview | bytearray]()
-    for size, label in pickle.loads(rest[-_NUMBER.size - listed :]):
+    for size, label in pickle.loads(rest[-_END.size - listed :]):
         is_lent = label is not None and label == only_read
         large.append(rest[:size] if is_lent else bytearray(rest[:size]))
         rest = rest[size + -size % _ALIGNMENT :]
