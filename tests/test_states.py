@@ -123,6 +123,15 @@ def test_a_cursor_far_past_the_end_of_its_file_is_an_error(tmp_path):
             take(loader, 1)
 
 
+def test_buckets_that_differ_in_a_seventh_digit_are_told_apart():
+    one, other = (
+        fl.Loader(numbers(9).bucket("id", max_total=total, max_size=4), workers=0)
+        for total in (1_000_001, 1_000_002)
+    )
+    with pytest.raises(fl.FeedlineError, match=r"max_total=1000001,.*max_total=1000002,"):
+        other.load_state_dict(one.state_dict())
+
+
 def test_a_packed_document_that_has_shrunk_since_the_state_is_an_error(tmp_path):
     def packed(length):
         data = number_stream(number_files(tmp_path, [5])).map(lambda _: {"t": [1] * length})

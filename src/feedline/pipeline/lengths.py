@@ -60,7 +60,7 @@ class Length(Transform):
             )
         if float(length) > self.limit:
             raise SampleError(
-                f"its length is {length}, more than max_total={self.limit:g} allows a whole batch. "
+                f"its length is {length}, more than max_total={self.limit:.15g} allows a whole batch. "
                 "Raise max_total, or filter or cut such samples first."
             )
         return float(length)
@@ -74,4 +74,5 @@ class Buckets(Batch):
     max_size: int
 
     def __str__(self) -> str:
-        return f"bucket(max_total={self.length.limit:g}, max_size={self.max_size})"
+        total = repr(self.length.limit).removesuffix(".0")
+        return f"bucket(max_total={total}, max_size={self.max_size})"
