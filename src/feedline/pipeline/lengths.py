@@ -60,8 +60,8 @@ class Length(Transform):
             )
         if float(length) > self.limit:
             raise SampleError(
-                f"its length is {length}, more than max_total={self.limit:.15g} allows a whole batch. "
-                "Raise max_total, or filter or cut such samples first."
+                f"its length is {length}, more than max_total={self.limit:.15g} allows a whole "
+                "batch. Raise max_total, or filter or cut such samples first."
             )
         return float(length)
 
