@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import feedline as fl
+import manual
 from feedline.service.network import Address
 from feedline.service.trust import load_token
 from feedline.tools.status import fetch_status
@@ -141,6 +142,7 @@ def main(folder):
         a_wrong_set_up_is_refused()
         the_number_of_workers_follows_the_trainer_and_no_byte_changes(cluster, nodes)
         workers_start_from_none_and_end_with_their_driver(cluster)
+        manual.run_page("deployment.md")
     finally:
         ray.shutdown()
         cluster.shutdown()

@@ -54,13 +54,6 @@ def test_the_demo_names_a_wrong_folder(start, tmp_path):
     assert demo.returncode == 1
 
 
-def test_the_readmes_example_runs(shards):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    names = {}
-    exec(code.replace("train-{0000..0147}.tar", shards).replace("range(90)", "range(1)"), names)
-    assert names["batch"]["image"].shape == (64, 224, 224, 3)
-
-
 def test_importing_loads_no_framework_or_decoder(start):
     heavy = {"torch", "jax", "tensorflow", "PIL", "simplejpeg", "rich", "typer"}
     script = f"import sys, feedline; print({heavy} & set(sys.modules))"
