@@ -4,16 +4,21 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 import time
 
 import pytest
 
 import feedline as fl
-from support import ids, number_files, number_stream, numbers, python, run
+from support import ids, number_files, number_stream, numbers, run
 
 
 def segfault():
     os.kill(os.getpid(), signal.SIGSEGV)
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)  # As the kernel does when memory runs out.
 
 
 def doing(harm, *victims):
@@ -24,13 +29,13 @@ def raising():
     raise ValueError
 
 
+def exit_beside_a_thread():
+    threading.Thread(target=time.sleep, args=[600]).start()  # Python would wait for it.
+    sys.exit(3)
+
+
 @pytest.mark.parametrize(
-    ("harm", "ending"),
-    [
-        (segfault, "signal 11"),
-        (lambda: sys.exit(3), "status 3"),
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), "signal 9.*memory"),
-    ],
+    ("harm", "ending"), [(segfault, "signal 11"), (exit_beside_a_thread, "status 3")]
 )
 def test_a_sample_that_crashes_workers_is_named_at_its_step(harm, ending):
     with fl.Loader(numbers(80).map(doing(harm, 5)).batch(2), workers=2) as loader:
@@ -61,7 +66,7 @@ def test_on_error_treats_it_as_any_bad_sample(kind, service, tmp_path, caplog):
 
 def test_a_crash_that_no_one_sample_causes_is_an_error_whatever_on_error_says():
     data = numbers(4).batch(2, collate=lambda _: segfault())
-    with pytest.raises(fl.FeedlineError, match=r"batch 0 \(samples 0, 1\).*11.*no one sample"):
+    with pytest.raises(fl.FeedlineError, match=r"batch 0 \(samples 0, 1\).*11.*No one sample"):
         run(data, workers=1, on_error="replace")
 
 
@@ -72,29 +77,46 @@ def test_sample_timeout_ends_a_call_that_hangs(hang):
         run(data, workers=1, sample_timeout=0.3)
 
 
+def test_signals_that_a_trainer_ignores_or_blocks_work_in_its_workers(start):
+    script = """
+import signal, subprocess, feedline as fl
+signal.signal(signal.SIGCHLD, signal.SIG_IGN), signal.signal(signal.SIGALRM, signal.SIG_IGN)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+
+def look(_):
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    is_deadly = signal.getsignal(signal.SIGALRM) == signal.SIG_DFL
+    return subprocess.call("false"), is_deadly, len(blocked)
+
+print(*fl.Loader(fl.source([0]).map(look), workers=1))
+"""
+    assert start("-c", script).communicate()[0] == "(1, True, 0)\n"
+
+
 def test_sample_timeout_counts_each_call_and_not_the_batch():
     data = numbers(15).map(lambda sample: time.sleep(0.1) or sample).batch(15)
     assert ids(run(data, workers=1, sample_timeout=1)) == [list(range(15))]
 
 
-def test_kills_from_outside_never_change_the_data(tmp_path, caplog):
-    def dawdle(sample):
-        if sample["id"] == 2 and len(list(tmp_path.iterdir())) < 6:
+def test_a_few_kills_in_one_sample_change_nothing(tmp_path, caplog):
+    def kill_six_times():  # Two workers, and then four spare processes.
+        if len(list(tmp_path.iterdir())) < 6:
             (tmp_path / str(os.getpid())).touch()
-            time.sleep(600)
-        return sample
+            kill()
+        return {"id": 2}
 
-    # Six in a row, all in one sample: two workers, and then four spare processes.
-    script = f"""
-import os, pathlib, time
-killed = set()
-while len(killed) < 6:
-    for pid in {{path.name for path in pathlib.Path({str(tmp_path)!r}).iterdir()}} - killed:
-        os.kill(int(pid), 9), killed.add(pid)
-    time.sleep(0.02)
-"""
-    with python("-c", script) as killer:
-        batches = run(numbers(4).map(dawdle).batch(4), workers=1, on_error="replace")
-    assert killer.returncode == 0
+    batches = run(numbers(4).map(doing(kill_six_times, 2)).batch(4), workers=1, on_error="replace")
+    assert len(list(tmp_path.iterdir())) == 6
     assert ids(batches) == [[0, 1, 2, 3]]
-    assert "Replaced" not in caplog.text
+    assert "most likely for want of memory" in caplog.text and "Replaced" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream"])
+def test_kills_that_never_stop_are_laid_to_memory_and_replace_nothing(kind, service, tmp_path):
+    data = numbers(8) if kind == "indexed" else number_stream(number_files(tmp_path, [8]))
+    place = {"workers": 1} if kind == "indexed" else {"service": service}
+    with fl.Loader(data.map(doing(kill, 5)).batch(4), on_error="replace", **place) as loader:
+        batches = []
+        with pytest.raises(fl.FeedlineError, match=r"In sample 5.*signal 9.*want of memory"):
+            batches.extend(loader)
+    assert ids(batches) == [[0, 1, 2, 3]]

@@ -5,11 +5,14 @@ import os
 import re
 import socket
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import feedline as fl
+from feedline.pipeline.request import Listing
+from feedline.service import patience
 from support import free_port, frozen, ids, numbers, run, worker_processes, write_tar
 
 
@@ -71,8 +74,8 @@ def test_frozen_workers_are_worked_around(batch_size):
 
 
 def test_a_long_call_that_holds_the_gil_is_not_taken_for_a_fault(caplog, monkeypatch):
-    for patience in ("pace._MIN_SILENT_SECONDS", "pace._MIN_LATE_SECONDS", "pool._FROZEN_SECONDS"):
-        monkeypatch.setattr(f"feedline.service.{patience}", 0.5)
+    for name in ("pace._MIN_SILENT_SECONDS", "pace._MIN_LATE_SECONDS", "pool._FROZEN_SECONDS"):
+        monkeypatch.setattr(f"feedline.service.{name}", 0.5)
 
     def hold(sample):
         ctypes.PyDLL(None).sleep(2 if sample["id"] == 1 else 0)
@@ -80,6 +83,18 @@ def test_a_long_call_that_holds_the_gil_is_not_taken_for_a_fault(caplog, monkeyp
 
     assert ids(run(numbers(4).map(hold).batch(1), workers=1)) == [[0], [1], [2], [3]]
     assert "goes to another" not in caplog.text
+
+
+def test_the_time_for_which_a_trainer_is_suspended_does_not_count_as_waiting(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(patience, "time", clock)
+    now, silence = 0, patience.Vacancy("None answers.", 120)
+    watch, now = patience.Watch(), 3600
+    with pytest.raises(fl.FeedlineError, match="Gave up after 120 s"):
+        while now < 4000:
+            watch.check(Listing(()), silence)
+            now += 0.25
+    assert 3600 + 119 <= now <= 3600 + 121
 
 
 def test_failed_restarts_do_not_end_a_run(tmp_path, monkeypatch):
@@ -102,22 +117,6 @@ def test_failed_restarts_do_not_end_a_run(tmp_path, monkeypatch):
         worker_processes()[0].kill()
         assert np.concatenate(list(loader)).tolist() == list(range(50))
     assert list(tmp_path.iterdir()) == []
-
-
-def test_too_few_descriptors_give_a_clear_error(start):
-    script = """
-import resource, feedline as fl
-list(fl.Loader(fl.source([1]), workers=1))
-for limit in range(4, 16):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, 100))
-    try:
-        with fl.Loader(fl.source([1]), workers=2) as loader:
-            assert list(loader) == [1]
-    except fl.FeedlineError as error:
-        assert "ulimit" in str(error), error
-print("done")
-"""
-    assert start("-c", script).communicate()[0].endswith("done\n")
 
 
 def test_missing_files_are_named(tmp_path, anywhere):

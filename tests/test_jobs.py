@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import feedline as fl
+from feedline.core import limits
 from feedline.pipeline.request import Read
 from feedline.service import sharing
 from feedline.service.codec import encode
@@ -98,6 +99,18 @@ def test_separate_programs_share_unless_their_pipelines_differ(service, start, t
     assert int(other.stdout.readline()) == 5 * sum(range(1, 641))
     for process in (*jobs, other):
         process.stdin.close()
+
+
+def test_workers_take_the_trainers_limits_and_jobs_with_others_share_nothing(monkeypatch, caplog):
+    data = numbers(1).map(lambda _: limits.PIXELS.value)
+    monkeypatch.setenv("FEEDLINE_MAX_PIXELS", "5")
+    with fl.Service(workers=1) as service:
+        monkeypatch.setenv("FEEDLINE_MAX_PIXELS", "7")
+        with fl.Loader(data, service=service.address, share="s") as first:
+            assert list(first) == [7]
+            monkeypatch.delenv("FEEDLINE_MAX_PIXELS")
+            assert run(data, service=service.address, share="s") == [limits.PIXELS.default]
+    assert "share nothing" in caplog.text
 
 
 def test_sharing_ranks_bad_samples_and_a_kill_change_nothing(service):

@@ -160,7 +160,7 @@ def test_the_dispatchers_metrics_while_a_client_stalls(staged):
     assert [metrics["feedline_workers", s] for s in ("serving", "idle", "draining")] == [1, 1, 1]
     assert metrics["feedline_processes_offered",] == 8
     assert metrics["feedline_rank_waited_seconds_total", "1", "train.py on b, process 2"] == 6
-    assert metrics["feedline_rank_answers_total", "0", ODD_NAME] == 40
+    assert metrics["feedline_rank_answers_total", "0", ODD_NAME.replace("\x1b", r"\x1b")] == 40
 
 
 def test_a_real_job_shows_and_is_known_again_after_a_restart(server, feedline):

@@ -5,6 +5,7 @@ import sys
 import weakref
 from dataclasses import replace
 
+from feedline.core import limits
 from feedline.core.errors import UsageError, seconds, whole_number
 from feedline.core.likeness import likeness
 from feedline.loader.ranks import Ranks
@@ -94,9 +95,9 @@ class Runner:
         unseen = {
             name: modules[name].edition for name in sorted(modules.keys() - sys.modules.keys())
         }
-        # A time-out decides which samples are bad, so it is no one job's own affair.
+        # A time-out or a limit decides which samples are bad, so it is no one job's own affair.
         settings = (self._share_name, self._seed, self._sample_timeout, versions())
-        digest = likeness((common, settings, unseen), modules)
+        digest = likeness((common, settings, limits.current(), unseen), modules)
         return Job(replace(common, run_name=digest)), Share(self._share_name, digest)
 
 

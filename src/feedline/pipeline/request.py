@@ -124,6 +124,7 @@ class Trial(_Request, frozen=True):
     """A request that has crashed workers: one row of it, or all but the rows that crash alone.
 
     With a row, it is answered by the number of rows. The row -1 only reads the records.
+    A row that is doomed fails the request, even a tolerant one.
     """
 
     request: "Request"

@@ -12,6 +12,10 @@ from feedline.service.reports import Directory, Inquiry, Lookup, Offer, Overview
 from feedline.service.trust import Role, load_token
 
 SILENCE_SECONDS = 10.0
+CHECK_DISPATCHER = (
+    "Check the address, and that `feedline dispatcher` runs there, with --host if this is another "
+    "machine."
+)
 
 log = logging.getLogger("feedline")
 

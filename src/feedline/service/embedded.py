@@ -1,15 +1,13 @@
 """A loader's own worker processes, each on a socket pair, and replaced when they die."""
 
 import functools
-import socket
 
 from feedline.core.buffers import anonymous_file
 from feedline.core.machine import rank_cores
-from feedline.service.channel import Channel
 from feedline.service.link import FailedStartError
 from feedline.service.patience import retry_delay
 from feedline.service.pool import Pool
-from feedline.service.spawn import Seat, Spawner, how_it_ended
+from feedline.service.spawn import Seat, Spawner
 
 
 def start_workers(pool: Pool, count: int | None) -> None:
@@ -40,8 +38,5 @@ def _keep_worker(pool: Pool, spawner: Spawner, seat: Seat | None) -> None:
 
 
 def _run_worker(pool: Pool, spawner: Spawner, seat: Seat | None) -> None:
-    ours, theirs = socket.socketpair()
-    with ours, theirs, spawner.process(theirs, seat) as process:
-        theirs.close()  # Now the worker's death closes the connection.
-        ours.settimeout(None)  # Whatever default the trainer has set.
-        pool.serve(Channel(ours, None), f"process {process.pid}", lambda _: how_it_ended(process))
+    with spawner.child(seat) as child:
+        pool.serve(child.channel, f"process {child.process.pid}", lambda _: child.ending())

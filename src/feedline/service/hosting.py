@@ -3,9 +3,9 @@
 import contextlib
 import logging
 import select
-import socket
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 
 import msgspec
 
@@ -13,7 +13,8 @@ from feedline.core.errors import WorkersError
 from feedline.service.channel import Channel
 from feedline.service.messages import Attach, Busy, Leaving
 from feedline.service.sharing import are_rivals
-from feedline.service.spawn import Spawner
+from feedline.service.shortage import start_thread
+from feedline.service.spawn import Child, Spawner
 
 _HUNG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)
 
@@ -24,29 +25,28 @@ class _Hosted:
     """One process. A thread of its own starts it, since it ends with the thread that does."""
 
     def __init__(self, spawner: Spawner, wish: bytes) -> None:
-        self.wish, self.trainers, self.pid = wish, 0, 0
-        ours, theirs = socket.socketpair()
-        ours.settimeout(None)
-        self.control, self._unwanted = Channel(ours, None), threading.Event()
-        self._thread = threading.Thread(target=self._keep, args=(spawner, theirs), daemon=True)
-        self._thread.start()
+        self.wish, self.trainers, self._unwanted = wish, 0, threading.Event()
+        started = Future[Child]()
+        self._thread = start_thread("keep", self._keep, spawner, started)
+        self._child = started.result()
+        self.pid, self.control = self._child.process.pid, self._child.channel
 
     def has_ended(self) -> bool:
         return bool(_watching(self.control).poll(0))
 
     def close(self) -> None:
+        if self.has_ended():  # Its trainers see only that the connection has closed.
+            log.warning("The process %d %s.", self.pid, self._child.ending())
         self._unwanted.set()
         self._thread.join()
-        self.control.socket.close()
 
-    def _keep(self, spawner: Spawner, theirs: socket.socket) -> None:
+    def _keep(self, spawner: Spawner, started: Future[Child]) -> None:
         try:
-            with theirs, spawner.process(theirs, is_hosted=True) as process:
-                theirs.close()  # Now the process's death closes the connection.
-                self.pid = process.pid
+            with spawner.child(is_hosted=True) as child:
+                started.set_result(child)
                 self._unwanted.wait()
-        except WorkersError as error:
-            log.warning("%s", error)
+        except Exception as error:
+            started.set_exception(error)
 
 
 class Host:
@@ -58,7 +58,7 @@ class Host:
 
     @property
     def process_ids(self) -> set[int]:
-        return {process.pid for process in self._processes.copy() if process.pid}
+        return {process.pid for process in self._processes.copy()}
 
     @property
     def is_idle(self) -> bool:
@@ -112,15 +112,20 @@ class Host:
                 f"already runs its limit of {self._max_processes} processes. Add workers, or "
                 "raise its --max-jobs."
             )
-        self._processes.add(process := _Hosted(self._spawner, wish))
+        try:
+            self._processes.add(process := _Hosted(self._spawner, wish))
+        except WorkersError as error:  # It may pass, as other jobs end.
+            log.warning("%s", error)
+            return f"has no process to give. {error}"
         return process
 
     def _note(self, wish: bytes) -> str:
         if not any(are_rivals(wish, process.wish) for process in self._processes):
             return ""
         return (
-            "Another job has this one's share= name, but another seed, sample_timeout or pipeline "
-            "before batch, so the two share nothing. Check what their functions refer to."
+            "Another job has this one's share= name, but another seed, sample_timeout, limit on "
+            "input or pipeline before batch, so the two share nothing. Check what their functions "
+            "refer to."
         )
 
     def _detach(self, process: _Hosted) -> None:

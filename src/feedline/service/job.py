@@ -21,6 +21,7 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.service import user_code
 from feedline.service.channel import Channel, Frame, close_all
 from feedline.service.messages import Load
+from feedline.service.shortage import with_fix
 
 _ALIGNMENT = 64
 
@@ -58,8 +59,7 @@ class Job:
             self._memory = map_file(self._descriptor, shared=True)
         except OSError as error:
             raise WorkersError(
-                f"Cannot get {size:,} bytes of shared memory for the pipeline: {error.strerror}. "
-                "Raise the limit (see `ulimit -a`), or pass workers=0."
+                f"Cannot get {size:,} bytes of shared memory for the pipeline: {with_fix(error)}"
             ) from None
         for (start, stop), content in zip(self._sections, contents, strict=True):
             self._memory[start:stop] = np.frombuffer(content, np.uint8)
@@ -89,9 +89,12 @@ class Packed(NamedTuple):
                     f"it has {name} {ours} and the trainer has {theirs}, which could change the "
                     "bytes. Install the same version on both."
                 )
-        memory = buffers[0] if buffers else map_file(descriptors[0], shared=False)
-        close_all(descriptors)
-        return cls(message, memory)
+        try:
+            return cls(message, buffers[0] if buffers else map_file(descriptors[0], shared=False))
+        except OSError as error:
+            raise FeedlineError(f"it cannot map it: {with_fix(error)}") from None
+        finally:
+            close_all(descriptors)
 
     def send(self, channel: Channel) -> None:
         channel.send(self.message, [self.memory])

@@ -11,6 +11,7 @@ from feedline.service.channel import BadFrameError, Channel, hang_up
 from feedline.service.job import Job
 from feedline.service.messages import Alive, Busy, Failed, Leaving, Ready, Work
 from feedline.service.scheduler import Order, Reply
+from feedline.service.shortage import start_thread
 from feedline.service.transport import Inbox
 from feedline.service.trust import RefusedError
 
@@ -26,18 +27,14 @@ class BusyError(WorkersError):
 
 
 class Link:
-    def __init__(
-        self, channel: Channel, job: Job, sample_timeout: float | None, number: int
-    ) -> None:
+    def __init__(self, channel: Channel, sample_timeout: float | None, number: int) -> None:
         self.number = number
         self._channel, self._inbox, self._sample_timeout = channel, Inbox(channel), sample_timeout
         self.heard_at = time.monotonic()
         self._outgoing: queue.SimpleQueue[Order[Link] | None] = queue.SimpleQueue()
         self._asked: dict[int, int] = {}  # How many requests each unanswered order has.
         self._failure: Exception | None = None  # Of the sending thread, and not the worker's fault.
-        self._sender = threading.Thread(
-            target=self._send_all, args=(job,), name="feedline-send", daemon=True
-        )
+        self._sender: threading.Thread | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -45,12 +42,11 @@ class Link:
     def __exit__(self, *exception: object) -> None:
         hang_up(self._channel.socket)
         self._outgoing.put(None)
-        if self._sender.ident:
+        if self._sender:
             self._sender.join()
-        del self._sender  # One that never started refers to this link, and would keep the job.
         self._inbox.close()
 
-    def await_ready(self, name: str) -> str:
+    def await_ready(self, job: Job, name: str) -> str:
         """Send the job once there is a process to take it. Returns the worker's note."""
         while True:
             message = self._hear(self._channel.receive).message
@@ -62,8 +58,7 @@ class Link:
             if not isinstance(message, Alive):
                 why = message.message if isinstance(message, Failed) else "it made no sense."
                 raise RefusedError(f"The worker {name} cannot run this pipeline: {why}")
-            if not self._sender.ident:
-                self._sender.start()
+            self._sender = self._sender or start_thread("send", self._send_all, job)
 
     def send(self, order: "Order[Link]") -> None:
         """Never blocks."""

@@ -5,16 +5,16 @@ import contextlib
 import importlib.util
 import ipaddress
 import os
-import threading
-import weakref
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
 from typing import Any, Self
 
 from feedline.core.errors import FeedlineError, UsageError, whole_number
 from feedline.core.machine import usable_cores
 from feedline.service.dispatcher import Dispatcher
 from feedline.service.network import LOOPBACK, Address
-from feedline.service.remote import VACANCY_SECONDS
+from feedline.service.remote import CONTACT_SECONDS
+from feedline.service.shortage import start_thread
 from feedline.service.worker import Worker
 
 
@@ -27,18 +27,18 @@ class Service:
 
     def __init__(self, workers: int | None = None, *, port: int = 0) -> None:
         processes = usable_cores() if workers is None else whole_number("workers", workers, 1)
+        port = whole_number("port", port, 0, 65535)
         # Neither does any real work, so threads will do, and cannot outlive their owner.
-        dispatcher = Dispatcher(Address(LOOPBACK, whole_number("port", port, 0)))
-        self._worker = Worker(dispatcher.address, processes)
-        thread = threading.Thread(
-            target=self._worker.run, args=(VACANCY_SECONDS,), name="feedline-worker", daemon=True
-        )
-        thread.start()
-        self.address = str(dispatcher.address)
-        # Not tied to this object's life: `Service().address` must stay good.
-        self._close: Callable[[], object] = weakref.finalize(
-            thread, _stop, os.getpid(), self._worker, thread, dispatcher
-        )
+        with contextlib.ExitStack() as parts:
+            dispatcher = Dispatcher(Address(LOOPBACK, port))
+            parts.callback(dispatcher.close)
+            self._worker, ended = Worker(dispatcher.address, processes), Future[None]()
+            parts.callback(start_thread("worker", _run, self._worker, ended).join)
+            parts.callback(self._worker.stop)
+            while not self._worker.is_registered:
+                if wait([ended], 0.002).done:
+                    ended.result()
+            self.address, self._close = str(dispatcher.address), _closed_at_exit(parts.pop_all())
 
     @classmethod
     def on_ray(
@@ -93,18 +93,19 @@ class Service:
         self.close()
 
 
-def _stop(owner: int, worker: Worker, thread: threading.Thread, dispatcher: Dispatcher) -> None:
-    if os.getpid() == owner:  # A forked child must not end its parent's service.
-        worker.stop()
-        thread.join()
-        dispatcher.close()
+def _run(worker: Worker, ended: Future[None]) -> None:
+    try:
+        worker.run(CONTACT_SECONDS)
+    except Exception as error:
+        ended.set_exception(error)
 
 
 def _closed_at_exit(parts: contextlib.ExitStack) -> Callable[[], None]:
+    """Not tied to the life of a `Service`, since `Service().address` must stay good."""
     owner = os.getpid()
 
     def close() -> None:
-        if os.getpid() == owner:
+        if os.getpid() == owner:  # A forked child must not end its parent's service.
             atexit.unregister(close)
             parts.close()
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from feedline.core.text import printable
 from feedline.service.reports import Overview
 
 _RANK_LABELS = ("trainer", "loader", "rank")  # Not "job", which Prometheus sets itself.
@@ -29,7 +30,10 @@ def dispatcher_metrics(overview: Overview) -> Iterator[Metric]:
     yield GaugeMetricFamily("feedline_ranks", "Ranks of all jobs.", len(overview.ranks))
 
     latest = [each.latest for each in overview.ranks]
-    ranks = [((rank.name, rank.identity, str(rank.rank)), rank) for rank in latest]
+    # The library escapes only quotes, backslashes and newlines, and people read this with curl.
+    ranks = [
+        ((printable(rank.name), printable(rank.identity), str(rank.rank)), rank) for rank in latest
+    ]
     processes = GaugeMetricFamily(
         "feedline_rank_processes", "Processes that are ready for the rank.", labels=_RANK_LABELS
     )

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import socket
 import socketserver
-import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -14,7 +14,8 @@ from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.metrics_core import Metric
 
 from feedline.core.errors import WorkersError
-from feedline.service.network import Address, reason
+from feedline.service.network import Address
+from feedline.service.shortage import start_thread, with_fix
 
 MAX_CLIENTS = 64
 
@@ -34,12 +35,10 @@ def monitoring(
     try:
         server = _Server(address, metrics, obstacle)
     except OSError as error:
-        raise WorkersError(
-            f"Cannot serve metrics on {address}: {reason(error)}. Choose a free --metrics-port, "
-            "and a --host that belongs to this machine."
-        ) from None
+        fix = "Choose a free --metrics-port, and a --host that belongs to this machine."
+        raise WorkersError(f"Cannot serve metrics on {address}: {with_fix(error, fix)}") from None
     with server:
-        threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
+        start_thread("metrics", server.serve_forever, 0.1)
         try:
             yield Address(*server.socket.getsockname()[:2])
         finally:
@@ -65,6 +64,13 @@ class _Server(socketserver.ThreadingTCPServer):
 
     def collect(self) -> list[Metric]:
         return [*self._metrics(), *self._process.collect()]
+
+    def get_request(self) -> Any:
+        try:
+            return super().get_request()
+        except OSError:
+            time.sleep(0.1)  # Out of descriptors. The base class would try again at once, and spin.
+            raise
 
     def verify_request(self, request: object, client_address: object) -> bool:
         self._clients.add(request)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import re
 import socket
 import threading
 import time
@@ -13,6 +14,7 @@ from feedline.core.errors import UsageError, WorkersError
 from feedline.service import tls
 from feedline.service.admission import Admission, Refusals
 from feedline.service.channel import BadFrameError, Channel, Seals, hang_up
+from feedline.service.shortage import is_shortage, reason, start_thread, with_fix
 from feedline.service.trust import HANDSHAKE_SECONDS, RefusedError, Role, is_loopback, shake_hands
 
 LOOPBACK = "127.0.0.1"
@@ -50,10 +52,6 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def reason(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)
-
-
 @contextlib.contextmanager
 def connect(address: Address, role: Role, token: bytes, wish: bytes = b"") -> Iterator[Channel]:
     try:
@@ -88,10 +86,9 @@ class Server:
         try:
             self._listener = socket.create_server(address, family=family, backlog=4096)
         except (OSError, OverflowError) as error:
-            raise WorkersError(
-                f"Cannot listen on {address}: {reason(error).partition(' (while')[0]}. Choose a "
-                "free --port, and a --host that belongs to this machine."
-            ) from None
+            fix = "Choose a free --port, and a --host that belongs to this machine."
+            why = re.sub(r" \(while .*\)", "", with_fix(error, fix))
+            raise WorkersError(f"Cannot listen on {address}: {why}") from None
         self.address = Address(*self._listener.getsockname()[:2])
         if is_loopback(self.address.host):
             # Where BBR is the default, its pacing only costs time here. Connections inherit this.
@@ -101,8 +98,11 @@ class Server:
         self._refusals = Refusals()
         self._admission = Admission(self._refusals)
         self._closed = False
-        self._acceptor = threading.Thread(target=self._accept, name="feedline-accept", daemon=True)
-        self._acceptor.start()
+        try:
+            self._acceptor = start_thread("accept", self._accept)
+        except WorkersError:
+            self._listener.close()
+            raise
 
     def close(self) -> None:
         self._closed = True
@@ -119,7 +119,9 @@ class Server:
         while not self._closed:
             try:
                 connection, (host, port, *_) = self._listener.accept()
-            except OSError:  # Closed, or out of descriptors for now.
+            except OSError as error:  # Closed, or out of descriptors for now.
+                if is_shortage(error):
+                    self._refusals.note("an address that is not known", with_fix(error)[:-1])
                 time.sleep(0 if self._closed else 0.1)
                 continue
             self._admission.arrive(connection, host)

@@ -11,6 +11,7 @@ from feedline.pipeline.request import Request
 
 _VACANCY_NOTICE_SECONDS = 3.0
 _SLOW_NOTICE_SECONDS = 60.0
+_LONGEST_STEP_SECONDS = 1.0
 
 log = logging.getLogger("feedline")
 
@@ -27,21 +28,25 @@ class Watch:
     """One wait for one answer."""
 
     def __init__(self) -> None:
-        self._began = self._last_with_workers = time.monotonic()
+        self._checked_at = time.monotonic()
+        self._waited = self._vacant = 0.0
         self._told: set[str] = set()
 
     def check(self, awaited: Request, vacancy: Vacancy | None) -> None:
-        now = time.monotonic()
+        """Call it several times a second."""
+        # A longer gap means that the trainer itself was stopped, as by Ctrl-Z, and heard nothing.
+        step = min((now := time.monotonic()) - self._checked_at, _LONGEST_STEP_SECONDS)
+        self._checked_at, self._waited = now, self._waited + step
+        self._vacant = self._vacant + step if vacancy else 0.0
         if vacancy is None:
-            self._last_with_workers = now
-            if now - self._began > _SLOW_NOTICE_SECONDS:
+            if self._waited > _SLOW_NOTICE_SECONDS:
                 self._tell(f"Still waiting for {describe(awaited)} after a minute.")
-        elif now - self._last_with_workers > vacancy.patience:
+        elif self._vacant > vacancy.patience:
             raise WorkersError(
                 f"{vacancy.explanation} Gave up after {vacancy.patience:g} s; the loader's "
                 "service_timeout sets how long to wait."
             )
-        elif now - self._last_with_workers > _VACANCY_NOTICE_SECONDS:
+        elif self._vacant > _VACANCY_NOTICE_SECONDS:
             limit = f" up to {vacancy.patience:g} s" if vacancy.patience < math.inf else ""
             self._tell(f"{vacancy.explanation} Waiting{limit}.")
 

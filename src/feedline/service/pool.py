@@ -27,10 +27,10 @@ from feedline.service.channel import Channel, hang_up
 from feedline.service.job import Job
 from feedline.service.link import FailedStartError, Link
 from feedline.service.messages import Leaving
-from feedline.service.network import reason
 from feedline.service.patience import Vacancy, Watch
 from feedline.service.scheduler import MAX_CRASHES, Reply, Scheduler
 from feedline.service.sharing import routing_key
+from feedline.service.shortage import start_thread, with_fix
 
 T = TypeVar("T")
 
@@ -139,6 +139,7 @@ class Pool(Workers):
             deadline = time.monotonic() + _EXIT_SECONDS
             for thread in self._awaited:
                 thread.join(max(0, deadline - time.monotonic()))
+            self._failure = None  # Its traceback leads back here, and would keep the job's memory.
             with self._lock:
                 self._scheduler.clear()
 
@@ -172,15 +173,11 @@ class Pool(Workers):
             try:
                 target()
             except OSError as error:
-                self._failure = WorkersError(
-                    f"Cannot keep workers running: {reason(error)}. Use fewer workers, or raise "
-                    "the limit (see `ulimit -a`)."
-                )
+                self._failure = WorkersError(f"Cannot keep workers running: {with_fix(error)}")
             except BaseException as error:
                 self._failure = self._failure or error
 
-        thread = threading.Thread(target=guarded, name="feedline-link", daemon=True)
-        thread.start()
+        thread = start_thread("link", guarded)
         if awaited:
             self._awaited.append(thread)
 
@@ -219,11 +216,11 @@ class Pool(Workers):
 
         `fate` says how it ended. Every job knows a service's process by the same `number`.
         """
-        link = Link(channel, self._job, self._sample_timeout, number)
+        link = Link(channel, self._sample_timeout, number)
         with self.holding(channel.socket), link:
             self._links.add(link)
             try:
-                if (note := link.await_ready(name)) not in self._notes:
+                if (note := link.await_ready(self._job, name)) not in self._notes:
                     self._notes.add(note)
                     log.warning("%s", note)
                 self._collect(link, name, fate)
@@ -301,5 +298,6 @@ class Pool(Workers):
 def _crash_error(request: Request, ending: str) -> FeedlineError:
     return FeedlineError(
         f"{MAX_CRASHES} workers died in turn on {describe(request)}; the last {ending}. None of "
-        "its samples was found to be the cause: look at the workers' output and their memory."
+        "its samples was found to be the cause, so they most likely ran out of memory. Look at "
+        "their output, and give them more memory, or use fewer of them or smaller batches."
     )

@@ -18,9 +18,11 @@ import sys
 import termios
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -29,7 +31,7 @@ from feedline.core import timing, watchdog
 from feedline.core.buffers import Allocate
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.execution.executor import Executor
-from feedline.pipeline.request import Request
+from feedline.pipeline.request import Request, Trial
 from feedline.service import codec
 from feedline.service.channel import Channel, Seals
 from feedline.service.job import Packed
@@ -38,7 +40,8 @@ from feedline.service.narrowing import answer_safely
 from feedline.service.pace import is_overrun
 from feedline.service.peer import Peer
 from feedline.service.sharing import Answers
-from feedline.service.spawn import Seat, Start
+from feedline.service.shortage import start_thread
+from feedline.service.spawn import OUT_OF_MEMORY, Seat, Start
 from feedline.service.transport import Made
 
 Finish = Callable[[Allocate], Any]
@@ -49,11 +52,13 @@ _KEPT_BYTES = 64 << 20
 _SEAT_PATIENCE_SECONDS = 10.0
 
 
-def main() -> NoReturn:
+def main() -> None:
     # This works even while users' code holds the GIL. An earlier death shows as a closed socket.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _reset_signals()
     _leave_terminal()
+    _volunteer_for_oom_killer()
     _keep_freed_memory()
     gc.freeze()
     gc.enable()
@@ -62,14 +67,32 @@ def main() -> NoReturn:
 
     def listen() -> None:
         """In a thread, so that a hang-up ends the process even in the middle of a request."""
-        try:
+        with contextlib.suppress(OSError):
             process.take_trainers(channel) if start.is_hosted else process.serve(channel)
-        finally:
-            _end()
+        os.killpg(os.getpid(), signal.SIGKILL)  # This process leads a group of its own.
 
-    threading.Thread(target=listen, daemon=True).start()
-    while True:
-        process.chores.get()()
+    with _vital():
+        start_thread("listen", _vital()(listen))
+        while True:
+            process.chores.get()()
+
+
+@contextlib.contextmanager
+def _vital() -> Iterator[None]:
+    """An error ends the process at once. With a thread gone, or waited for, it might seem well."""
+    try:
+        yield
+    except BaseException as error:
+        try:
+            traceback.print_exc()
+        finally:
+            if isinstance(error, SystemExit) and isinstance(error.code, int):  # From users' code.
+                os._exit(error.code & 255)
+            os._exit(OUT_OF_MEMORY if _is_out_of_memory(error) else 1)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError)
 
 
 class _Relay(logging.Handler):
@@ -102,7 +125,7 @@ class _Process:
             channel = Channel(
                 _adopt(descriptors[0]), msgspec.msgpack.decode(message.seals, type=Seals)
             )
-            threading.Thread(target=self.serve, args=(channel, message.note), daemon=True).start()
+            start_thread("serve", _vital()(self.serve), channel, message.note)
 
     def serve(self, channel: Channel, note: str = "") -> None:
         with (
@@ -173,6 +196,8 @@ class _Process:
                 value = finish(np.empty if self._answers else peer.outbox.allocate)
             answer = codec.encode(value)
         except FeedlineError as error:
+            if _is_out_of_memory(error) and not isinstance(request, Trial):
+                raise  # As after the kernel's kill, a fresh process may have room.
             return error
         if self._answers and not getattr(value, "faults", None):  # Their cause may pass.
             self._answers.keep(request, answer)
@@ -186,6 +211,19 @@ def _one_ahead(executor: Executor, finish: Finish, rest: list[Request]) -> Itera
         yield finish
         finish = following
     yield finish
+
+
+def _reset_signals() -> None:
+    """What a parent ignores or blocks is inherited. A time-out or a child's fate would be lost."""
+    for number in (signal.SIGALRM, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def _volunteer_for_oom_killer() -> None:
+    """Or the kernel takes the largest process: often the trainer, whose work is not made again."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def _leave_terminal() -> None:
@@ -224,8 +262,3 @@ def _seated(seat: Seat) -> Iterator[None]:
         yield
     finally:
         fcntl.lockf(seat.descriptor, fcntl.LOCK_UN, 1, seat.number)
-
-
-def _end() -> NoReturn:
-    os.killpg(os.getpid(), signal.SIGKILL)  # This process leads a group of its own.
-    raise SystemExit

@@ -18,6 +18,7 @@ from feedline.service.dispatcher import Dispatcher
 from feedline.service.network import Address
 from feedline.service.remote import VACANCY_SECONDS
 from feedline.service.scaling import ROUND_SECONDS, Scaler
+from feedline.service.shortage import start_thread
 from feedline.service.trust import load_token
 from feedline.service.worker import Worker
 
@@ -102,7 +103,7 @@ class Fleet:
         self._retry_at, self._complete_at = 0.0, time.monotonic()
         self._complaint = ""
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="feedline-ray", daemon=True)
+        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
         """Waits a while for the first workers, so that a faulty set-up shows as an error here."""
@@ -112,11 +113,11 @@ class Fleet:
             for call in _done([member.serving for member in self._members]):
                 raise WorkersError(self._failure(call))
             time.sleep(0.05)
-        self._thread.start()
+        self._thread = start_thread("ray", self._run)
 
     def close(self) -> None:
         self._closing.set()
-        if self._thread.is_alive():
+        if self._thread:
             self._thread.join()
         if ray.is_initialized():  # Otherwise they are gone, and a call would start Ray again.
             # Asked first, since Ray reports a killed call as a failure.

@@ -15,13 +15,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from feedline.core.errors import WorkersError
-from feedline.service.dispatcher import SILENCE_SECONDS
+from feedline.service.dispatcher import CHECK_DISPATCHER, SILENCE_SECONDS
 from feedline.service.link import BusyError, FailedStartError
-from feedline.service.network import Address, connect, reason
+from feedline.service.network import Address, connect
 from feedline.service.patience import Vacancy, retry_delay
 from feedline.service.pool import Pool
 from feedline.service.reports import Directory, Lookup, Offer, Progress
 from feedline.service.sharing import number_of, wish_for
+from feedline.service.shortage import is_shortage, reason, with_fix
 from feedline.service.trust import RefusedError, Role, load_token
 
 CONTACT_SECONDS = 10.0  # A dispatcher that has never answered is most likely a wrong address.
@@ -93,7 +94,7 @@ class Recruiter:
         self._ring = _Ring([])
         self._places: dict[tuple[Offer, int], _Place] = {}  # Those that this rank has tried.
         self._has_answered = False
-        self._last_refusal = ""
+        self._last_warning = ""
         self._recruited_at = 0.0
         self._identity = secrets.token_hex(8)
         program = os.path.basename(sys.argv[0]) if sys.argv else ""
@@ -101,7 +102,7 @@ class Recruiter:
         self._name = name.encode(errors="replace").decode()
 
     def start(self) -> None:
-        self._explain_unreachable("no answer yet")
+        self._explain_unreachable(TimeoutError("no answer yet"))
         self._pool.start_thread(self._follow_dispatcher, awaited=False)
 
     def follow(self, directory: Directory) -> None:
@@ -117,7 +118,7 @@ class Recruiter:
             except (OSError, RefusedError) as error:
                 if isinstance(error, RefusedError) and not self._has_answered:
                     raise
-                self._explain_unreachable(reason(error))
+                self._explain_unreachable(error)
             self._recruit()
             self._pool.closing.wait(_POLL_SECONDS)
 
@@ -202,26 +203,27 @@ class Recruiter:
             place.problem, place.retry_at = str(error), time.monotonic() + _RETRY_SECONDS
         except OSError as error:
             place.retry_at = time.monotonic() + _RETRY_SECONDS
-            place.problem = (
-                f"Cannot reach the worker at {place.address}: {reason(error)}. Start it with a "
-                "--host and --port that trainers can reach."
-            )
+            fix = "Start it with a --host and --port that trainers can reach."
+            place.problem = f"Cannot reach the worker at {place.address}: {with_fix(error, fix)}"
+            if is_shortage(error):  # Or the job would only be slower, for no reason that shows.
+                self._warn(f"Cannot connect to all the workers: {with_fix(error)}")
         except (FailedStartError, RefusedError) as error:
             place.failed_starts += 1
             place.retry_at = time.monotonic() + retry_delay(place.failed_starts)
             if isinstance(error, RefusedError) or self._pool.is_hopeless(place.failed_starts):
                 place.problem, place.retry_at = str(error), math.inf
-                if place.problem != self._last_refusal:
-                    self._last_refusal = place.problem
-                    log.warning("%s", place.problem.partition("\n")[0])
+                self._warn(place.problem.partition("\n")[0])
         finally:
             place.taken = False
 
-    def _explain_unreachable(self, why: str) -> None:
-        self._explain(
-            f"Cannot reach the service at {self._dispatcher}: {why}. Check the address, and that "
-            "`feedline dispatcher` runs there, with --host if this is another machine."
-        )
+    def _warn(self, warning: str) -> None:
+        if warning != self._last_warning:
+            self._last_warning = warning
+            log.warning("%s", warning)
+
+    def _explain_unreachable(self, error: Exception) -> None:
+        why = with_fix(error, CHECK_DISPATCHER)
+        self._explain(f"Cannot reach the service at {self._dispatcher}: {why}")
 
     def _explain(self, explanation: str) -> None:
         default = VACANCY_SECONDS if self._has_answered else CONTACT_SECONDS

@@ -27,6 +27,7 @@ from typing import Any, NamedTuple, TypeVar
 from feedline.core.errors import WorkersError
 from feedline.service import editions, late_imports
 from feedline.service.editions import Edition
+from feedline.service.spawn import search_path
 
 T = TypeVar("T")
 
@@ -61,7 +62,7 @@ def collect() -> Modules:
         ):
             found[name] = Module(path, edition, folders and [*folders], _settings(variables))
     _add_late_imports(found)
-    found.view, found.search_path = _view(), [os.path.abspath(entry) for entry in sys.path]
+    found.view, found.search_path = _view(), search_path()
     found.own_names = {name.partition(".")[0] for name in found}
     for folder in filter(_is_own_place, found.search_path):
         with contextlib.suppress(OSError):

@@ -13,11 +13,12 @@ import time
 
 from feedline.core.errors import WorkersError
 from feedline.service.channel import Channel, hang_up
-from feedline.service.dispatcher import SILENCE_SECONDS
+from feedline.service.dispatcher import CHECK_DISPATCHER, SILENCE_SECONDS
 from feedline.service.hosting import Host
 from feedline.service.messages import Ready
-from feedline.service.network import Address, Server, connect, reason
+from feedline.service.network import Address, Server, connect
 from feedline.service.reports import Offer, Report
+from feedline.service.shortage import reason, start_thread, with_fix
 from feedline.service.trust import RefusedError, Role, is_loopback, load_token
 
 MAX_JOBS = 16
@@ -56,7 +57,7 @@ class Worker:
 
     def run(self, patience: float) -> None:
         """Serve until stopped or drained. Only a dispatcher that never answered is given up on."""
-        threading.Thread(target=self._watch_drain, name="feedline-drain", daemon=True).start()
+        start_thread("drain", self._watch_drain)
         deadline, complained = time.monotonic() + patience, False
         try:
             while not self._closing.is_set():
@@ -68,14 +69,12 @@ class Worker:
                     self.is_registered = False
                     if self._server is None and isinstance(error, RefusedError):
                         raise
-                    problem = f"Cannot reach the dispatcher at {self._dispatcher}: {reason(error)}."
+                    problem = f"Cannot reach the dispatcher at {self._dispatcher}"
                     if self._server is None and time.monotonic() > deadline:
-                        raise WorkersError(
-                            f"{problem} Gave up after {patience:g} s. Check the address, and that "
-                            "`feedline dispatcher` runs there, with --host if it is elsewhere."
-                        ) from None
+                        why = with_fix(error, CHECK_DISPATCHER)
+                        raise WorkersError(f"{problem} within {patience:g} s: {why}") from None
                     if not complained and not self._closing.is_set():
-                        log.warning("%s Trying again.", problem)
+                        log.warning("%s: %s. Trying again.", problem, reason(error))
                     complained = True
                 self._closing.wait(_RETRY_SECONDS)
         finally:

@@ -14,9 +14,10 @@ from rich.text import Text
 
 from feedline.core.errors import WorkersError
 from feedline.core.settings import size_text
-from feedline.service.dispatcher import SILENCE_SECONDS
-from feedline.service.network import Address, connect, reason
+from feedline.service.dispatcher import CHECK_DISPATCHER, SILENCE_SECONDS
+from feedline.service.network import Address, connect
 from feedline.service.reports import Activity, Inquiry, Overview, Report
+from feedline.service.shortage import with_fix
 from feedline.service.trust import Role, load_token
 from feedline.tools.terminal import counted, printable, say, say_columns, shell_word
 
@@ -47,10 +48,8 @@ def fetch_status(dispatcher: Address) -> _Json:
             channel.send(Inquiry())
             return summarise(channel.expect(Overview), dispatcher)
     except OSError as error:
-        raise WorkersError(
-            f"Cannot reach the dispatcher at {dispatcher}: {reason(error)}. Check the address, and "
-            "that `feedline dispatcher` runs there, with --host if this is another machine."
-        ) from None
+        why = with_fix(error, CHECK_DISPATCHER)
+        raise WorkersError(f"Cannot reach the dispatcher at {dispatcher}: {why}") from None
 
 
 def summarise(overview: Overview, dispatcher: Address) -> _Json:

@@ -144,6 +144,8 @@ class Executor:
             evaluation = Evaluation(self._pipeline, records.places, records, self._memory, np.empty)
             if isinstance(request, Read) and self._cached_steps():
                 evaluation = evaluation.in_first_pass()
+            if trial.doomed:
+                evaluation.run((), [], False, trial.doomed)  # It raises, with the sample's name.
             with contextlib.suppress(BadSampleError):  # Only a crash matters here.
                 evaluation.through(*self._stages(request), np.array([trial.row]))
         return len(records.places)
