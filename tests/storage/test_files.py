@@ -225,10 +225,35 @@ def test_clients_are_loaded_only_when_needed():
             "pipe:HF_TOKEN=... get --password ... a",
         ),
         ("pipe:sort -u a.txt", "pipe:sort -u a.txt"),
+        ("https://me:SE/CR@ET@host/a", "https://host/a"),
+        ("pipe:curl me:SECRET@host/a --proxy-user me:SECRET", "pipe:curl host/a --proxy-user ..."),
+        ("pipe:curl -H 'Cookie: a=b; c=SECRET' a", "pipe:curl -H 'Cookie: ...' a"),
+        ("/cwd/host/a?sig=SECRET", "/cwd/host/a?..."),
+        ("/cwd/ https://me:SECRET@host/a", "/cwd/ https://host/a"),
+        ("/data/?/year=2020/a@b", "/data/?/year=2020/a@b"),
     ],
 )
 def test_names_are_shown_without_secrets(name, expected):
     assert shown(name) == shown(expected) == expected
+
+
+def test_a_range_through_fsspec_fetches_no_more_than_itself():
+    import fsspec
+
+    fetched = []
+
+    class Distant(fsspec.AbstractFileSystem):
+        protocol = "distant"
+
+        def info(self, path):
+            return {"name": path, "type": "file", "size": len(DATA)}
+
+        def cat_file(self, path, start, end):
+            fetched.append(end - start)
+            return DATA[start:end]
+
+    fsspec.register_implementation("distant", Distant, clobber=True)
+    assert read_ranges([(stat("distant://a"), 7, 99)]) == [DATA[7:106]] and fetched == [99]
 
 
 def test_in_parallel_is_ordered_bounded_and_may_nest():

@@ -1,3 +1,4 @@
+import errno
 import gzip
 import os
 import subprocess
@@ -9,6 +10,7 @@ import feedline as fl
 from feedline.storage import files, listing
 from feedline.storage.files import MissingError
 from feedline.storage.listing import FileNames
+from servers import Cut
 
 TREE = ["b.tar", "a.TAR", "a-1/z.tar", "a/é +%.tar", "a/deep/x.tar", "a/notes.txt", "a0/[1].tar"]
 TREE += ["x.tfrecord-00000-of-00002"]
@@ -88,6 +90,34 @@ def test_a_long_listing_is_paged_and_survives_a_fault(s3, proxied, tmp_path):
         assert resolved(f"{url}/{pattern}") == names
         assert len(proxy.requests) == 3
         assert all("many%2F" in request.target for request in proxy.requests)
+
+
+@pytest.mark.parametrize("pattern", ["", "*.tar"])
+def test_a_page_that_is_cut_short_is_asked_for_again(pattern, proxied, tmp_path):
+    url, proxy = proxied("s3", write(tmp_path, ["a.tar", "b.tar"]))
+    proxy.inject(Cut(50))
+    assert resolved(f"{url}/{pattern}", below=url) == ["a.tar", "b.tar"]
+    assert len(proxy.requests) == 2
+
+
+def test_a_glob_follows_no_link_in_a_circle(tmp_path):
+    write(tmp_path, ["a/x.tar"])
+    for name in ("up", "again"):
+        (tmp_path / "a" / name).symlink_to(tmp_path)
+    assert resolved(tmp_path / "**" / "*.tar", below=tmp_path) == ["a/x.tar"]
+
+
+@pytest.mark.parametrize("pattern", ["*/*.tar", "**/*.tar", ""])
+def test_a_folder_that_cannot_be_read_is_not_passed_over(pattern, tmp_path, monkeypatch):
+    def scandir(path, real=os.scandir):
+        if path.endswith("/b"):
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        return real(path)
+
+    write(tmp_path, ["a/x.tar", "b/x.tar"])
+    with monkeypatch.context() as patch, pytest.raises(fl.FeedlineError, match=r"/b: .*ulimit -n"):
+        patch.setattr(os, "scandir", scandir)
+        resolved(f"{tmp_path}/{pattern}")
 
 
 def test_a_consoles_folder_markers_are_not_files(proxied, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 
 import feedline as fl
 import servers
-from feedline.storage import aws_profiles, connections, replies
+from feedline.storage import aws_profiles, parallel, replies
 from feedline.storage.files import MissingError, open_file, read_files, read_ranges, stat
 from servers import Cut, Stall
 from support import wait_until
@@ -107,7 +107,14 @@ def test_pauses_grow_and_refusals_are_not_retried(proxied, path, scheme, monkeyp
     if scheme == "http":
         proxy.inject(answer(b"", "Retry-After: 7", status="429 Slow Down"))
         stat(url)
-        assert pauses[4:] == [7]
+        dates = [
+            "Date: Sun, 06 Nov 1994 08:49:37 GMT",
+            "Retry-After: Sun, 06 Nov 1994 08:49:46 GMT",
+        ]
+        for headers in (dates, ["Retry-After: " + "9" * 5000], ["Retry-After: soon"]):
+            proxy.inject(answer(b"", *headers, status="503 Busy"))
+            stat(url)
+        assert pauses[4:7] == [7, 9, 60] and pauses[7] < 1
 
 
 @both
@@ -150,7 +157,7 @@ def test_many_files_are_read_within_the_bound_through_faults(proxied, tmp_path):
     assert [request.method for request in proxy.requests] == ["GET"] * 300
     proxy.inject(*[None, 503, Cut(50), None, Cut(), chunked(b"", ended=False)[:9]] * 10)
     assert read_files(urls) == contents
-    assert proxy.most_at_once <= connections.MAX_IDLE
+    assert proxy.most_at_once <= parallel.AT_ONCE
 
 
 def test_an_idle_connection_that_was_closed_is_no_fault(proxied, path, monkeypatch):
@@ -238,7 +245,7 @@ def test_an_encoded_file_is_decoded_unless_it_is_named_as_compressed(proxied, pa
         with pytest.raises(fl.FeedlineError, match="stream=True"):
             read_ranges([(stat(name), 0, 5)])
     proxy.inject(answer(b"?", "Content-Encoding: br"))
-    with pytest.raises(fl.FeedlineError, match="encoded as br"):
+    with pytest.raises(fl.FeedlineError, match="encoded as 'br'"):
         streamed(url)
 
 
@@ -257,6 +264,43 @@ def test_redirects_are_followed_once_and_take_no_password_along(proxied, path):
         hub.rule = lambda request, to=location: answer(b"", f"Location: {to}", status="307 Go")
         with pytest.raises(fl.FeedlineError, match="redirects in a circle, or"):
             stat(url)
+
+
+def test_a_password_follows_a_redirect_to_its_own_server(proxied, path):
+    url, proxy = proxied("http", path)
+    proxy.inject(answer(b"", f"Location: {url}", status="301 Moved"))
+    assert streamed(url.replace("://", "://me:%FF@") + "-old") == DATA
+    assert [request.headers["authorization"] for request in proxy.requests] == [
+        "Basic bWU6/w=="
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        answer(b"ab", "Content-Length: 2", "Content-Length: 1"),
+        answer(b"1\r\na\r\n0\r\n\r\n", "Transfer-Encoding: gzip, chunked"),
+        answer(b"1\r\na\r\n-1\r\n\r\n", "Transfer-Encoding: chunked"),
+    ],
+    ids=["two lengths", "another coding", "a negative chunk"],
+)
+def test_a_body_whose_end_is_in_doubt_is_not_taken(proxied, path, reply):
+    url, proxy = proxied("http", path)
+    proxy.inject(answer(b"ab", "Content-Length: 2", "Content-Length: 2"))
+    assert streamed(url) == b"ab"
+    proxy.rule = lambda request: reply
+    with pytest.raises(fl.FeedlineError, match="not valid HTTP"):
+        streamed(url)
+
+
+@pytest.mark.parametrize("form", ["https://me:SECRET@{}", "socks5://me:SECRET@{}", "{}SECRET"])
+def test_a_proxy_of_another_kind_is_refused_and_sent_nothing(proxied, path, form, monkeypatch):
+    url, proxy = proxied("http", path)
+    monkeypatch.setenv("no_proxy", "localhost")
+    monkeypatch.setenv("http_proxy", form.format(proxy.url.removeprefix("http://")))
+    with pytest.raises(fl.FeedlineError, match="http_proxy is not of the form") as raised:
+        stat(url)
+    assert not proxy.connections and "SECRET" not in str(raised.value)
 
 
 def test_a_signed_url_is_read_as_it_was_signed(s3):
@@ -280,6 +324,10 @@ def test_https_needs_a_trusted_certificate(program, nginx, tmp_path, path, monke
         url = server.publish(path).replace("http:", "https:")
         with pytest.raises(fl.FeedlineError, match=r"not trusted.*SSL_CERT_FILE"):
             stat(url)
+        for wrong in ("absent", "key"):
+            monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / wrong))
+            with pytest.raises(fl.FeedlineError, match=r"^SSL_CERT_FILE=.*PEM"):
+                stat(url)
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
         file = stat(url)
         ranges = [(file, 200_000 * n, 16_000 * n + 1) for n in range(8)]
@@ -302,7 +350,7 @@ def test_http_proxy_is_used_unless_the_host_is_excepted(proxied, nginx, path, mo
         )
         monkeypatch.setenv("https_proxy", proxy.url)
         proxy.rule = lambda request: 407
-        with pytest.raises(fl.FeedlineError, match="https_proxy answered 407"):
+        with pytest.raises(fl.FeedlineError, match=r"^Cannot reach.*https_proxy answered 407"):
             stat(url.replace("http:", "https:"))
 
 

@@ -10,7 +10,7 @@ from feedline.core.errors import FeedlineError
 from feedline.core.nested import NUMERIC_KINDS
 from feedline.formats import npy
 from feedline.formats.refusals import wrong_kind
-from feedline.storage.compression import SUFFIXES, detect, unpacked
+from feedline.storage.compression import SUFFIXES, DamagedError, detect, unpacked
 
 DType = np.dtype[Any]
 
@@ -58,7 +58,7 @@ def compression(head: bytes, name: str) -> str | None:
         return kind
     try:
         unpacked(io.BytesIO(head), kind, name).read(4096)
-    except FeedlineError:
+    except DamagedError:
         log.warning("%s starts like %s but does not unpack, so it is read as it is.", name, kind)
         return None
     return kind

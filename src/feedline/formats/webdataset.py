@@ -27,7 +27,7 @@ from feedline.formats.refusals import too_large
 from feedline.formats.slices import strings
 from feedline.storage.compression import detect, with_compressed
 from feedline.storage.doubts import warn_once
-from feedline.storage.names import shown
+from feedline.storage.names import public_name
 from feedline.storage.ranges import Ranges
 from feedline.storage.tables import Table, pack_names, unpack_name
 
@@ -211,7 +211,7 @@ class Shards(Format):
         return [field for field in fields if field in chosen]
 
     def _url(self, path: str) -> bytes:
-        return os.fsencode(shown(path)) if URL in self._choices else b""
+        return os.fsencode(public_name(path)) if URL in self._choices else b""
 
     def _chosen(self, fields: Layout) -> dict[str, str]:
         """For each name in a sample, the field that supplies it."""

@@ -20,6 +20,7 @@ from feedline.pipeline.request import Listing, Part, Route, Scan
 from feedline.pipeline.source import Scanned
 from feedline.pipeline.workers import Workers
 from feedline.storage.files import is_remote, shown
+from feedline.storage.names import public_name
 
 # Many small files share a request, while few large ones are spread over all the workers.
 _SCAN_REQUESTS = 64
@@ -104,7 +105,7 @@ def _scan_parts(workers: Workers, parts: list[Part], *, costly: bool) -> dict[Pa
 
 def _unscanned(part: Part, namesakes: Counter[tuple[Route, str]]) -> Scanned:
     """A stream's file is known by its name, and by running checksums once it is open."""
-    name = shown(part.path).rpartition("/")[2]
+    name = public_name(part.path).rpartition("/")[2]
     earlier = namesakes[part.source, name]
     namesakes[part.source, name] += 1
     text = f"{name}/{earlier}" if earlier else name

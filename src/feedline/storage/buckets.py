@@ -12,15 +12,27 @@ from typing import Any, BinaryIO
 import obstore
 from obstore import exceptions
 
-from feedline.core.errors import FeedlineError
+from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.limits import NAMES, RECORD
 from feedline.core.settings import io_retries, io_timeout
 from feedline.storage import aws_profiles, disk
-from feedline.storage.names import CLOUDS, File, MissingError, scheme, shown, without_secrets
+from feedline.storage.names import (
+    CLOUDS,
+    File,
+    MissingError,
+    quoted,
+    scheme,
+    shown,
+    too_many_error,
+    without_login,
+)
 from feedline.storage.replies import Fault, Reply, is_passing, short_error, version_of
 
 _CHUNK_BYTES = 64 * 1024
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")
+_BUCKET = re.compile(r"[\w.:@-]+", re.ASCII)  # Ceph puts a tenant first, and Azure an account last.
+_PATH_OF_URL = re.compile(r"(://[^/\s]*)/\S*")
 _METADATA_SERVICE = re.compile(r"169\.254\.169\.254|metadata\.google\.internal")
 _TO_CONNECT = datetime.timedelta(seconds=5)
 _FOR_EVER = datetime.timedelta(days=3650)  # A stream's one request lasts as long as its file.
@@ -78,10 +90,14 @@ def list_folder(url: str, *, deep: bool) -> tuple[list[File], list[str]]:
     with _translated(url, retried=True):
         store, key = _locate(url, retried=True)
         if deep:
-            found, folders = obstore.list(store, key or None, chunk_size=1000).collect(), []
+            found, folders = list[Any](), list[str]()
+            for page in obstore.list(store, key or None, chunk_size=1000):
+                found += page
+                if len(found) > NAMES.value:
+                    raise too_many_error(f"The folder {shown(url)}")
         else:
             listed = obstore.list_with_delimiter(store, key or None)
-            found, folders = listed["objects"], list(listed["common_prefixes"])
+            found, folders = list(listed["objects"]), list(listed["common_prefixes"])
     files = [_described(f"{root}/{meta['path']}", meta) for meta in found if meta["path"] != key]
     return files, [f"{root}/{folder}" for folder in folders]
 
@@ -102,6 +118,11 @@ def _locate(url: str, *, retried: bool = False) -> tuple[Any, str]:
     """The client and the key. Pages and parts are `retried` by obstore, which knows their place."""
     cloud = CLOUDS[scheme(url)]
     bucket, _, key = url.partition("://")[2].partition("/")
+    if not _BUCKET.fullmatch(bucket) or without_login(url) != url:
+        raise UsageError(
+            f"{shown(url)} does not start with a bucket's name alone. Write {scheme(url)}://BUCKET/"
+            f"KEY, and for credentials set the worker's {_CREDENTIALS[cloud]}."
+        )
     if _first_user() != os.getpid():
         raise FeedlineError(
             f"Cannot use {shown(url)} in a process that was forked after its parent used a bucket: "
@@ -126,7 +147,7 @@ def _client(cloud: str, bucket: str, retries: int, timeout: float, settings: obj
         if value := os.environ.get(f"{_PREFIXES[cloud]}_{name.upper()}"):
             client[name] = value
     if cloud == "s3" and (authorities := os.environ.get("AWS_CA_BUNDLE")):
-        client["root_certificate"] = disk.read_file(authorities)
+        client["root_certificate"] = disk.read_file(authorities, RECORD.value)
     options: dict[str, Any] = {"client_options": client, "retry_config": {"max_retries": retries}}
     if cloud == "s3":
         return obstore.store.S3Store(bucket, **options, **aws_profiles.settings())
@@ -145,12 +166,21 @@ def _translated(url: str, *, retried: bool = False) -> Iterator[None]:
         raise
     except Exception as error:
         raise _failure(url, error, retried) from None
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # Rust's, which cannot be imported.
+            raise
+        raise FeedlineError(
+            f"Cannot use {shown(url)}: obstore cannot make a request from the worker's settings. "
+            "Check that the endpoint starts with https:// or http://, and that no key or token "
+            "ends in a line break."
+        ) from None
 
 
 def _failure(url: str, error: Exception, retried: bool) -> Exception:
     text = str(error).partition("\n\nDebug source")[0]
     status, code = _STATUS.search(text), _CODE.search(text)
-    cause = without_secrets(text.partition("<")[0]).strip()[:400]
+    # A server's XML repeats signatures, JSON may be a key file, and a path hides a query as %3F.
+    cause = _PATH_OF_URL.sub(r"\1", quoted(re.split("[<{]", text)[0], url))[:400]
     if status:
         cause = f"the server answered {status[1]}{f' ({code[1]})' if code else ''}"
     credentials = _CREDENTIALS[CLOUDS[scheme(url)]]
@@ -164,7 +194,14 @@ def _failure(url: str, error: Exception, retried: bool) -> Exception:
     if status and status[1] == "416":
         return short_error(url)
     lost = isinstance(error, exceptions.GenericError) and "HTTP error" in text
+    if lost and "list response body" in text:  # obstore asks for no page again once it has begun.
+        return Fault(cause)
     if not retried and (is_passing(int(status[1])) if status else lost):
         return Fault(cause)
+    if "contained empty path segment" in text or "illegal character" in text:
+        return FeedlineError(
+            f"Cannot use {shown(url)}: {cause}. obstore takes no key with //, a part that is . or "
+            ".., or a control character. Rename the object."
+        )
     advice = "" if credentials in cause else f" Check the name, and the worker's {credentials}."
     return FeedlineError(f"Cannot use {shown(url)}: {cause}.{advice}")

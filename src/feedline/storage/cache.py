@@ -221,7 +221,7 @@ def _warn_unusable(folder: str, reason: str) -> None:
         _unusable.add(folder)
         log.warning(
             "Cannot write to the cache %s (%s), so every worker scans for itself, at every start. "
-            "Set FEEDLINE_CACHE to a writable folder.",
+            "Set FEEDLINE_CACHE to a writable folder with room.",
             folder,
             reason,
         )

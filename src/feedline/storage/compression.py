@@ -8,16 +8,24 @@ from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO
 
 from feedline.core.errors import FeedlineError
-from feedline.storage.names import shown
+from feedline.core.limits import RECORD, UNPACKED
+from feedline.storage.names import shown, too_large_error
 
 KINDS = ("gzip", "zlib", "zstd", "bzip2", "xz")
 SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 
 _CHUNK_BYTES = 64 * 1024
+# What `zstd --long=31` needs, and more than xz ever writes. A window's pages are touched only as
+# they are filled, so a small file cannot spend them.
+_WINDOW_BITS = 31
 _GZIP = re.compile(rb"\x1f\x8b\x08[\x00-\x1f]")
 _BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17\x72\x45\x38\x50\x90)")  # A block, or the end.
 _SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x1a]")
+
+
+class DamagedError(FeedlineError):
+    """The bytes are not valid in their kind of compression."""
 
 
 def with_compressed(*suffixes: str) -> tuple[str, ...]:
@@ -30,7 +38,10 @@ def detect(head: bytes, kinds: Sequence[str]) -> str | None:
 
 
 def unpacked(file: BinaryIO, kind: str, path: str) -> BinaryIO:
-    """The contents of all of a file's members or frames. Closing the result closes `file`."""
+    """The contents of all of a file's members or frames. Closing the result closes `file`.
+
+    They are refused past the limit UNPACKED, or if they are read in one call, past RECORD.
+    """
     return io.BufferedReader(_Unpacker(file, kind, path), _CHUNK_BYTES)
 
 
@@ -85,13 +96,12 @@ def _decompressor(kind: str) -> Any:
     if kind == "xz":
         import lzma
 
-        return lzma.LZMADecompressor(lzma.FORMAT_XZ)
+        return lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=1 << _WINDOW_BITS)
     if sys.version_info >= (3, 14):
         from compression import zstd
     else:
         from backports import zstd
-    # `zstd --long=31` needs more than the default allows.
-    return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})
+    return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: _WINDOW_BITS})
 
 
 class _Unpacker(io.RawIOBase):
@@ -101,7 +111,7 @@ class _Unpacker(io.RawIOBase):
         self._read = getattr(file, "read1", file.read)  # Takes what a pipe has, without waiting.
         self._member: Any = None
         self._ended = False
-        self._position = 0
+        self._position, self._most = 0, UNPACKED.value
         self._failure: FeedlineError | None = None
 
     def readable(self) -> bool:
@@ -116,7 +126,11 @@ class _Unpacker(io.RawIOBase):
         return len(data)
 
     def readall(self) -> bytes:
-        return b"".join(iter(lambda: self._unpack(16 * _CHUNK_BYTES), b""))
+        contents, limit = io.BytesIO(), RECORD.value
+        while contents.write(self._unpack(16 * _CHUNK_BYTES)):
+            if contents.tell() > limit:
+                raise self._fail(too_large_error(self.name))
+        return contents.getvalue()
 
     def close(self) -> None:
         super().close()
@@ -136,12 +150,14 @@ class _Unpacker(io.RawIOBase):
             try:
                 data: bytes = self._member.decompress(packed, limit)
             except Exception as error:  # Each library has errors of its own.
-                raise self._fail(f"is damaged ({error})") from None
+                raise self._explained(error) from None
             if data:
                 self._position += len(data)
+                if self._position > self._most:
+                    raise self._fail(FeedlineError(f"{self.name} unpacks to {UNPACKED.refusal()}"))
                 return data
             if starved and not self._member.eof:
-                raise self._fail("is cut short")
+                raise self._damaged("is cut short")
         return b""
 
     def _next_member(self) -> bytes:
@@ -149,7 +165,7 @@ class _Unpacker(io.RawIOBase):
         start: bytes
         if self._member is None:
             if not (start := self._read(_CHUNK_BYTES)):
-                raise self._fail("is cut short")
+                raise self._damaged("is cut short")
         else:  # Tapes, and xz itself, pad with zeros between members and after the last.
             start = self._member.unused_data.lstrip(b"\0")
             while not start and (more := self._read(_CHUNK_BYTES)):
@@ -157,14 +173,29 @@ class _Unpacker(io.RawIOBase):
         # ISA-L loses its place in a header with several optional fields that comes in two parts.
         while start and self._kind == "gzip" and not _has_whole_gzip_header(start):
             if not (more := self._read(_CHUNK_BYTES)):
-                raise self._fail("is cut short")
+                raise self._damaged("is cut short")
             start += more
         self._member, self._ended = _decompressor(self._kind), not start
         return start
 
-    def _fail(self, what: str) -> FeedlineError:
-        self._failure = FeedlineError(
-            f"{self.name} {what}: its {self._kind} data cannot be unpacked beyond byte "
-            f"{self._position:,} of the contents. Copy or make the file again."
+    def _explained(self, error: Exception) -> FeedlineError:
+        if not isinstance(error, MemoryError) and "memory" not in str(error).lower():
+            return self._damaged(f"is damaged ({error})")
+        return self._fail(
+            FeedlineError(
+                f"{self.name} asks for a {self._kind} window of more than 2 GiB, or more than this "
+                "process has memory for. Copy or make the file again, with a smaller window."
+            )
         )
-        return self._failure
+
+    def _damaged(self, what: str) -> FeedlineError:
+        return self._fail(
+            DamagedError(
+                f"{self.name} {what}: its {self._kind} data cannot be unpacked beyond byte "
+                f"{self._position:,} of the contents. Copy or make the file again."
+            )
+        )
+
+    def _fail(self, error: FeedlineError) -> FeedlineError:
+        self._failure = error  # Every later read gives it too, and none an end.
+        return error

@@ -2,6 +2,7 @@
 
 import atexit
 import base64
+import contextlib
 import functools
 import os
 import socket
@@ -10,11 +11,13 @@ import threading
 import time
 import urllib.request
 from typing import NamedTuple
-from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
+from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.settings import io_timeout
+from feedline.storage.parallel import AT_ONCE
+from feedline.storage.replies import is_passing
 
-MAX_IDLE = 128
 _IDLE_SECONDS = 30  # Gateways forget quiet connections, and tell neither end.
 _RECORD_BYTES = 16 * 1024  # Asking for less would leave bytes within TLS, where `poll` is blind.
 _MAX_HEAD_BYTES = 256 * 1024
@@ -68,7 +71,7 @@ class Connection:
         self.idle_since = time.monotonic()
         with _guard:
             _idle.append(self)
-            if len(_idle) > MAX_IDLE:
+            if len(_idle) > AT_ONCE:
                 _idle.pop(0).close()
 
     def close(self) -> None:
@@ -79,8 +82,15 @@ class Connection:
         target = f"{host}:{self.origin.port}"
         headers = f"Host: {target}\r\n{credentials('Proxy-Authorization', proxy)}"
         self.socket.sendall(f"CONNECT {target} HTTP/1.1\r\n{headers}\r\n".encode())
-        if (status := self.read_until(b"\r\n\r\n")[9:12]) != b"200":
-            raise OSError(0, f"the proxy in https_proxy answered {status.decode('latin-1')}")
+        status = int(self.read_until(b"\r\n\r\n")[9:12])
+        answer = f"the proxy in https_proxy answered {status}"
+        if is_passing(status):
+            raise OSError(0, answer)
+        if status // 100 != 2:
+            raise FeedlineError(
+                f"Cannot reach {target}: {answer}. Check its user and password, or name the host "
+                "in no_proxy."
+            )
 
 
 _idle: list[Connection] = []
@@ -100,21 +110,35 @@ def idle_connection(origin: Origin) -> Connection | None:
 def credentials(header: str, url: SplitResult) -> str:
     if url.username is None:
         return ""
-    pair = f"{unquote(url.username)}:{unquote(url.password or '')}"
-    return f"{header}: Basic {base64.b64encode(pair.encode()).decode()}\r\n"
+    pair = unquote_to_bytes(f"{url.username}:{url.password or ''}")
+    return f"{header}: Basic {base64.b64encode(pair).decode()}\r\n"
 
 
 def _proxy(origin: Origin) -> SplitResult | None:
-    name = "https_proxy" if origin.secure else "http_proxy"
-    proxy = os.environ.get(name) or os.environ.get(name.upper())
+    scheme = "https" if origin.secure else "http"
+    proxy = urllib.request.getproxies_environment().get(scheme)
     if not proxy or urllib.request.proxy_bypass(f"{origin.host}:{origin.port}"):
         return None
-    return urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+        # Any other kind would be sent its password in plain HTTP.
+        if parts.scheme == "http" and parts.hostname and parts.port != 0:
+            return parts
+    raise UsageError(
+        f"{scheme}_proxy is not of the form http://HOST:PORT, the only kind of proxy that Feedline "
+        f"uses for web servers. Change it, or name {origin.host} in no_proxy."
+    )
 
 
 @functools.cache
 def _tls(authorities: str | None) -> ssl.SSLContext:
-    return ssl.create_default_context(cafile=authorities or None)
+    try:
+        return ssl.create_default_context(cafile=authorities or None)
+    except (FileNotFoundError, IsADirectoryError, PermissionError, ssl.SSLError):
+        raise UsageError(
+            f"SSL_CERT_FILE={authorities!r} is not a readable file of PEM certificates. Mend it, "
+            "or unset it."
+        ) from None
 
 
 def _close_idle() -> None:

@@ -12,11 +12,24 @@ from typing import Any, BinaryIO
 
 from feedline.core.errors import FeedlineError
 from feedline.storage import _kernel
-from feedline.storage.names import UNKNOWN_SIZE, File, changed_error, missing_error
+from feedline.storage.names import (
+    UNKNOWN_SIZE,
+    File,
+    changed_error,
+    missing_error,
+    shown,
+    too_large_error,
+)
 from feedline.storage.ranges import Ranges, packed
 
 _MAX_MAPPINGS = 8192
 _WORTH_MAPPING = 4096  # Bytes in a range. Larger ones would fault a page at a time.
+_PIECE_BYTES = 1 << 20
+_FIXES = {
+    errno.EMFILE: "Raise `ulimit -n` for the workers",
+    errno.ENOSPC: "Make room on its disk",
+    errno.EDQUOT: "Make room within your quota",
+}
 
 
 @contextlib.contextmanager
@@ -28,10 +41,9 @@ def explained(path: str, action: str = "read") -> Iterator[None]:
             raise
         if isinstance(error, FileNotFoundError) and action == "read":
             raise missing_error(path) from None
-        raise FeedlineError(
-            f"Cannot {action} {path}: {getattr(error, 'strerror', None) or error}. Check the "
-            "name, its permissions and its disk."
-        ) from None
+        cause, code = getattr(error, "strerror", None) or error, getattr(error, "errno", 0)
+        fix = _FIXES.get(code, "Check the name, its permissions and its disk")
+        raise FeedlineError(f"Cannot {action} {shown(path)}: {cause}. {fix}.") from None
 
 
 def described(path: str, status: os.stat_result) -> File:
@@ -108,9 +120,18 @@ def read_ranges(
         raise OSError(fault, os.strerror(fault))
 
 
-def read_file(path: str) -> bytes:
+def read_file(path: str, limit: int) -> bytes:
     with explained(path), open(path, "rb", buffering=0) as file:
-        return file.read()
+        if (size := os.fstat(file.fileno()).st_size) > limit:
+            raise too_large_error(path, size)
+        if len(start := file.read(size + 1)) == size:
+            return start
+        data = bytearray(start)  # It is a device or a pipe, or more than one call gives.
+        while len(data) <= limit and (piece := file.read(_PIECE_BYTES)):
+            data += piece
+        if len(data) > limit:
+            raise too_large_error(path)
+        return bytes(data)
 
 
 def write_file(path: str, source: BinaryIO) -> None:
@@ -120,7 +141,7 @@ def write_file(path: str, source: BinaryIO) -> None:
         os.makedirs(folder, exist_ok=True)
         try:
             with open(partial, "xb") as file:
-                shutil.copyfileobj(source, file, 1 << 20)
+                shutil.copyfileobj(source, file, _PIECE_BYTES)
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(partial, os.path.join(folder, name))

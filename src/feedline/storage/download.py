@@ -1,13 +1,14 @@
 """One remote file's bytes in order, through any number of requests and faults."""
 
 import io
+import math
 import os
 import zlib
 from collections.abc import Callable
 from typing import Any
 
 from feedline.core.errors import FeedlineError
-from feedline.storage.names import File, changed_error, no_ranges_error, shown
+from feedline.storage.names import File, changed_error, no_ranges_error, shown, too_large_error
 from feedline.storage.replies import Fault, Reply, Retries, is_encoded
 
 Get = Callable[[str, int, int | None], Reply]
@@ -19,12 +20,21 @@ _LAST_WINDOW = 32 << 20
 
 
 class Download:
-    """The whole of `url`, or the bytes from `start` to `stop` of a version that is known."""
+    """The whole of `url`, or the bytes from `start` to `stop` of a version that is known.
+
+    A file of more than `limit` bytes is refused.
+    """
 
     def __init__(
-        self, get: Get, url: str, start: int = 0, stop: int | None = None, known: File | None = None
+        self,
+        get: Get,
+        url: str,
+        start: int = 0,
+        stop: int | None = None,
+        known: File | None = None,
+        limit: float = math.inf,
     ) -> None:
-        self._get, self.url = get, url
+        self._get, self.url, self._limit = get, url, limit
         self.position, self.stop = start, stop
         self.size = known.size if known else None
         self._version = known.version if known else None
@@ -62,13 +72,15 @@ class Download:
         self._reply, self._at, self._asked, self._checksum = reply, reply.start, self.position, 0
         resized = None not in (self.size, reply.size) and self.size != reply.size
         if self.stop is not None and is_encoded(self.url, reply.encoding):
-            raise no_ranges_error(self.url, f"its server sends it encoded as {reply.encoding}")
+            raise no_ranges_error(self.url, f"its server sends it encoded as {reply.encoding!r}")
         if resized or self._version not in (None, reply.version):
             raise changed_error(self.url)
         if self.stop is not None and not reply.has_ranges and self.position:
             raise no_ranges_error(self.url, "its server does not answer range requests")
         if reply.start > self.position:
             raise Fault("the server sent other bytes than were asked for")
+        if (reply.size or 0) > self._limit:
+            raise too_large_error(self.url, reply.size)
         if self._version is None:
             self.has_ranges, self.encoding = reply.has_ranges or reply.size == 0, reply.encoding
         self.size = reply.size if self.size is None else self.size
@@ -122,6 +134,8 @@ class Download:
             self._at_end_of_reply()
             return b""
         self._at += len(data)
+        if self._at > self._limit:
+            raise too_large_error(self.url)
         if not self.has_ranges:
             self._checksum = zlib.crc32(data, self._checksum)
             if behind == len(data) and self._checksum != self._checksum_so_far:

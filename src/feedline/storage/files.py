@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import BinaryIO
 
 from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.limits import RECORD
 from feedline.storage import disk
 from feedline.storage.names import (
     UNKNOWN_SIZE,
@@ -89,7 +90,7 @@ def read_ranges(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
 
 def read_files(paths: Sequence[str]) -> list[bytes]:
     """Whole files. Their names may come from data, so no `pipe:` is run."""
-    found = {}
+    found, limit = {}, RECORD.value
     for path in paths:
         if is_pipe(path):
             raise FeedlineError(
@@ -97,11 +98,11 @@ def read_files(paths: Sequence[str]) -> list[bytes]:
                 "a source. Name a file or a URL."
             )
         if not is_remote(path) and path not in found:
-            found[path] = disk.read_file(on_disk(path))
+            found[path] = disk.read_file(on_disk(path), limit)
     if urls := [path for path in dict.fromkeys(paths) if path not in found]:
         from feedline.storage import remote
 
-        found.update(zip(urls, remote.read_files(urls), strict=True))
+        found.update(zip(urls, remote.read_files(urls, limit), strict=True))
     return [found[path] for path in paths]
 
 
@@ -119,7 +120,7 @@ def open_file(path: str) -> BinaryIO:
 
 
 def write_file(path: str, source: BinaryIO) -> None:
-    """Readers see the old file or all of the new one."""
+    """On a disk or in a bucket, readers see the old file or all of the new one."""
     if is_pipe(path):
         raise UsageError(f"Cannot write to {shown(path)}. Name a file on a disk or in a bucket.")
     if is_remote(path):

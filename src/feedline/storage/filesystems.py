@@ -2,11 +2,12 @@
 
 import contextlib
 import shutil
+import sys
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from feedline.core.errors import FeedlineError
-from feedline.storage.names import File, missing_error, scheme, shown, without_secrets
+from feedline.storage.names import UNKNOWN_SIZE, File, missing_error, quoted, scheme, shown
 from feedline.storage.replies import Fault, Reply
 
 # Each file system has a word of its own for what changes with the contents.
@@ -16,11 +17,13 @@ _VERSIONS = ("ETag", "etag", "blob_id", "sha", "md5", "CRC", "mtime", "modify", 
 class _Opened(Reply):
     def __init__(self, url: str, start: int, stop: int | None) -> None:
         self._url, self.start = url, start
-        _, self.size, self.version = stat(url)
-        self._left = (self.size if stop is None else stop) - start
+        _, size, self.version = stat(url)
+        self.size = None if size == UNKNOWN_SIZE else size
+        self._left = (sys.maxsize if stop is None else stop) - start
         with _translated(url):
             system, path = _locate(url)
-            self._file = system.open(path, "rb")
+            # By default fsspec reads megabytes beyond every range.
+            self._file = system.open(path, "rb", **({} if stop is None else {"cache_type": "none"}))
             if start:
                 self._file.seek(start)
 
@@ -71,7 +74,8 @@ def put(url: str, source: BinaryIO) -> None:
 
 def _described(url: str, details: dict[str, Any]) -> File:
     version = next((details[name] for name in _VERSIONS if details.get(name)), "")
-    return File(url, int(details["size"]), str(version))
+    size = details.get("size")
+    return File(url, UNKNOWN_SIZE if size is None else int(size), str(version))
 
 
 def _locate(url: str) -> tuple[Any, str]:
@@ -104,7 +108,7 @@ def _translated(url: str, *, retried: bool = True) -> Iterator[None]:
     except FileNotFoundError:
         raise missing_error(url) from None
     except Exception as error:  # Each file system has errors of its own.
-        cause = without_secrets(f"{type(error).__name__}: {error}".replace(url, shown(url)))
+        cause = quoted(f"{type(error).__name__}: {error}".replace(url, shown(url)), url)
         if retried and isinstance(error, ConnectionError | TimeoutError | EOFError):
             raise Fault(cause) from None
         raise FeedlineError(

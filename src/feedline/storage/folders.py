@@ -9,8 +9,17 @@ import re
 from collections.abc import Callable, Iterator
 
 from feedline.core.errors import FeedlineError
+from feedline.core.limits import NAMES
 from feedline.storage import disk
-from feedline.storage.names import File, MissingError, is_remote, on_disk
+from feedline.storage.names import (
+    File,
+    MissingError,
+    is_remote,
+    limited,
+    on_disk,
+    shown,
+    too_many_error,
+)
 from feedline.storage.parallel import in_parallel
 
 _LITTER = frozenset(
@@ -34,23 +43,15 @@ def has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
 
 def entries(folder: str) -> list[os.DirEntry[str]]:
     """What a folder on disk holds, by name, less the litter."""
-    with disk.explained(folder), os.scandir(folder) as found:
-        kept = [entry for entry in found if not is_litter(entry.name)]
+    kept = [entry for entry in _all_entries(folder) if not is_litter(entry.name)]
     return sorted(kept, key=lambda entry: entry.name)
 
 
 def walk(folder: str, suffixes: tuple[str, ...]) -> Iterator[os.DirEntry[str]]:
     """Files on disk with these suffixes, by their folder's path and then by name."""
-    waiting: list[tuple[str, tuple[str, ...]]] = [(folder, ())]
-    while waiting:
-        path, above = heapq.heappop(waiting)
-        if (real := os.path.realpath(path)) in above:  # A link back up the tree.
-            continue
-        for entry in entries(path):
-            if entry.is_dir():
-                heapq.heappush(waiting, (entry.path, (*above, real)))
-            elif has_suffix(entry.name, suffixes):
-                yield entry
+    return (
+        entry for entry in _tree(folder) if not entry.is_dir() and has_suffix(entry.name, suffixes)
+    )
 
 
 def walk_files(folder: str, suffixes: tuple[str, ...]) -> Iterator[File]:
@@ -69,7 +70,7 @@ def subfolders(folder: str) -> list[str]:
     for entry in found:
         if entry.is_symlink() and not os.path.exists(entry.path):
             raise FeedlineError(
-                f"{entry.path} is a link to nothing. If it is a class, the labels after it "
+                f"{shown(entry.path)} is a link to nothing. If it is a class, the labels after it "
                 "would shift. Mend the link, or remove it."
             )
     return [entry.path for entry in found if entry.is_dir()]
@@ -79,15 +80,56 @@ def matches(pattern: str, working_directory: str) -> tuple[list[str], list[str]]
     """The files and the folders that a glob matches. No wildcard matches litter."""
     if is_remote(pattern):
         return _remote_matches(pattern)
-    named = set(pattern.split("/"))
-    files: set[str] = set()
-    folders: set[str] = set()
-    for match in glob.glob(pattern, root_dir=working_directory, recursive=True):
-        # `glob` has passed over hidden names, unless the pattern asks for them.
-        if not any(is_litter(p) and p[0] != "." and p not in named for p in match.split("/")):
-            path = os.path.join(working_directory, match)
-            (folders if os.path.isdir(path) else files).add(path.rstrip("/") or "/")
-    return list(files), list(folders)
+    # `glob.glob` would pass over a folder that it cannot read, and follow links in circles.
+    files: list[str] = []
+    folders = ["/" if os.path.isabs(pattern) else working_directory]
+    for part in pattern.split("/"):
+        found = (path for folder in folders for path in _local_matches(folder, part))
+        paths = set(limited(found, f"The pattern {shown(pattern)}"))
+        folders = [path for path in paths if os.path.isdir(path)]
+        files = list(paths.difference(folders))
+    return files, folders
+
+
+def _local_matches(folder: str, part: str) -> list[str]:
+    if not part:
+        return [folder]
+    if part == "**":
+        return [folder, *(entry.path for entry in _tree(folder))]
+    if not glob.has_magic(part):
+        return [path] if _exists(path := os.path.join(folder, part)) else []
+    return [entry.path for entry in _all_entries(folder) if _is_match(entry.name, part)]
+
+
+def _exists(path: str) -> bool:
+    try:
+        with disk.explained(path):
+            os.lstat(path)
+    except MissingError:
+        return False
+    return True
+
+
+def _all_entries(folder: str) -> list[os.DirEntry[str]]:
+    with disk.explained(folder), os.scandir(folder) as found:
+        return limited(found, f"The folder {shown(folder)}")
+
+
+def _tree(folder: str) -> Iterator[os.DirEntry[str]]:
+    """The files and the folders below one on disk, by their folder's path and then by name."""
+    waiting: list[tuple[str, tuple[str, ...]]] = [(folder, (os.path.realpath(folder),))]
+    room = NAMES.value
+    while waiting:
+        path, above = heapq.heappop(waiting)
+        found = entries(path)
+        if (room := room - len(found)) < 0:
+            raise too_many_error(f"The folder {shown(folder)}")
+        for entry in found:
+            if entry.is_dir():
+                if (real := os.path.realpath(entry.path)) in above:  # A link back up the tree.
+                    continue
+                heapq.heappush(waiting, (entry.path, (*above, real)))
+            yield entry
 
 
 def _remote_matches(pattern: str) -> tuple[list[str], list[str]]:
@@ -110,12 +152,12 @@ def _remote_matches(pattern: str) -> tuple[list[str], list[str]]:
 
 def _matching(paths: list[str], part: str) -> list[str]:
     # A name that exists is never a pattern, whatever characters it has.
-    return [path for path in paths if _base(path) == part] or [
-        path
-        for path in paths
-        if fnmatch.fnmatchcase(name := _base(path), part)
-        and (not is_litter(name) or part.startswith("."))
-    ]
+    exact = [path for path in paths if _base(path) == part]
+    return exact or [path for path in paths if _is_match(_base(path), part)]
+
+
+def _is_match(name: str, part: str) -> bool:
+    return fnmatch.fnmatchcase(name, part) and (not is_litter(name) or part.startswith("."))
 
 
 def _deep_matches(roots: list[str], parts: list[str]) -> tuple[list[str], list[str]]:
@@ -142,19 +184,24 @@ def _fits(names: tuple[str, ...], parts: list[str]) -> bool:
 
 
 def _children(folder: str) -> tuple[list[File], list[str]]:
-    from feedline.storage import remote
-
-    files, folders = remote.list_folder(folder.rstrip("/"), deep=False)
+    files, folders = _listed(folder.rstrip("/"), deep=False)
     markers = set(folders)
     return [file for file in files if file.size or file.path not in markers], folders
 
 
-def _below(folder: str) -> list[File]:
+def _listed(url: str, *, deep: bool) -> tuple[list[File], list[str]]:
     from feedline.storage import remote
 
+    files, folders = remote.list_folder(url, deep=deep)
+    if len(files) + len(folders) > NAMES.value:
+        raise too_many_error(f"The folder {shown(url)}")
+    return files, folders
+
+
+def _below(folder: str) -> list[File]:
     folder = folder.rstrip("/")
     try:
-        files, _ = remote.list_folder(folder, deep=True)
+        files, _ = _listed(folder, deep=True)
     except MissingError:
         return []
     # Consoles mark a folder with an empty object of its name.

@@ -6,11 +6,23 @@ import io
 import os
 import re
 import stat
-from typing import NamedTuple
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from feedline.core.errors import FeedlineError
+from feedline.core.limits import NAMES, RECORD
 from feedline.storage import compression, files
-from feedline.storage.names import UNKNOWN_SIZE, MissingError, is_pipe, is_remote, join, shown
+from feedline.storage.names import (
+    UNKNOWN_SIZE,
+    MissingError,
+    is_pipe,
+    is_remote,
+    join,
+    shown,
+    too_large_error,
+    too_many_error,
+)
 
 _SIZED = re.compile(r"\s*([0-9]{1,19})[ \t]+(\S.*)", re.DOTALL)
 _MARKS = (
@@ -20,6 +32,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _LINES_ALONE = 3  # They settle where the files lie, before threads ask for the rest.
+_LONGEST_LINE = 64 * 1024  # No path is longer, and no server takes such a URL.
 _FOLDER = -2  # In place of a size.
 
 
@@ -144,18 +157,31 @@ def _without_listed_folders(paths: list[str]) -> list[str]:
     return [p for p in paths if not (p.endswith("/") and os.path.normpath(p) in above)]
 
 
-def _lines(path: str) -> list[str]:
-    (data,) = files.read_files([path])
-    if kind := compression.detect(data[:512], ("gzip", "zstd")):
-        data = compression.unpacked(io.BytesIO(data), kind, path).read()
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2] and b"\0\0" not in data[:4]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    text = data.decode(encoding, "replace") if encoding else os.fsdecode(data)
-    if "\0" in text:
-        raise FeedlineError(
-            f"{shown(path)} is not a list of files: it starts with {data[:20]!r} and is not text. "
-            "Pass a data file to the source itself, without file_list."
-        )
-    # Lists that were joined end to end have a byte-order mark at each seam.
-    return [line.removeprefix("\ufeff") for line in re.split(r"\r*\n|\r", text)]
+def _lines(path: str) -> Iterator[str]:
+    """One at a time, so that a data file or a bomb is refused before much of it is read."""
+    most, room = NAMES.value, RECORD.value
+    with files.open_file(path) as file, _decoded(file, path) as text:
+        for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1):
+            if "\0" in line or len(line) == _LONGEST_LINE:
+                raise FeedlineError(
+                    f"{shown(path)} is not a list of files: line {number:,} is not text, or is too "
+                    "long for a name. Pass a data file to the source itself, without file_list."
+                )
+            if number > most:
+                raise too_many_error(f"The list {shown(path)}")
+            if (room := room - len(line)) < 0:
+                raise too_large_error(path)
+            # Lists that were joined end to end have a byte-order mark at each seam.
+            yield line.removeprefix("\ufeff").removesuffix("\n")
+
+
+def _decoded(file: Any, path: str) -> io.TextIOWrapper:
+    if kind := compression.detect(file.peek(512)[:512], ("gzip", "zstd")):
+        file = compression.unpacked(file, kind, path)
+    head = file.peek(4)
+    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), None)
+    if encoding is None and b"\0" in head[:2] and b"\0\0" not in head[:4]:
+        encoding = "utf-16-le" if head[0] else "utf-16-be"
+    if encoding:
+        return io.TextIOWrapper(file, encoding, "replace")
+    return io.TextIOWrapper(file, sys.getfilesystemencoding(), "surrogateescape")

@@ -1,6 +1,7 @@
 """From the ways that people name files to a list of paths."""
 
 import glob
+import itertools
 import logging
 import os
 import re
@@ -8,10 +9,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from braceexpand import braceexpand
-
 from feedline.core.errors import FeedlineError, UsageError
-from feedline.storage import doubts
+from feedline.storage import braces, doubts
 from feedline.storage import files as storage
 from feedline.storage.folders import entries, has_suffix, matches, subfolders, walk, walk_files
 from feedline.storage.list_files import read_list
@@ -20,6 +19,7 @@ from feedline.storage.names import (
     is_pipe,
     is_remote,
     is_web,
+    limited,
     missing_error,
     on_disk,
     shown,
@@ -59,7 +59,7 @@ class FileNames:
         if isinstance(files, str):
             names = [_checked(name) for name in _split(files)]
         elif isinstance(files, Iterable) and not isinstance(files, bytes):
-            names = [_checked(name) for name in files]
+            names = limited(map(_checked, files), "The list of files")
         else:
             names = [_checked(files)]
         if isinstance(files, set | frozenset):
@@ -85,13 +85,17 @@ class FileNames:
         """Absolute paths and URLs. A folder stands for the files below it with these suffixes."""
         if self.origin == "list":
             listed = read_list(self._absolute(self.names[0]), self.working_directory)
-            return [path for name in listed for path in _file_or_folder(name, suffixes)]
-        names = [(name, each) for name in self.names for each in self._alternatives(name)]
+            found = (path for name in listed for path in _file_or_folder(name, suffixes))
+            return limited(found, f"With its folders, the list {shown(self.names[0])}")
+        subject = f"The source of {shown(self.names[0])[:300]}" if self.names else ""
+        pairs = ((name, each) for name in self.names for each in self._alternatives(name))
+        names = limited(pairs, subject)
         folders = _folders_in_buckets([each for _, each in names], suffixes)
-        paths = []
-        for name, each in names:
-            paths += self._expand(f"{each}/" if each in folders else each, name, suffixes)
-        return paths
+        groups = (
+            self._expand(f"{each}/" if each in folders else each, name, suffixes)
+            for name, each in names
+        )
+        return limited(itertools.chain.from_iterable(groups), subject)
 
     def _alternatives(self, name: str) -> Iterable[str]:
         # A name that exists is never a pattern, whatever characters it has.
@@ -100,7 +104,7 @@ class FileNames:
         exact = self.origin == "data" if is_remote(name) else os.path.exists(self._absolute(name))
         if exact:
             return [name]
-        return _braces(name) if is_pipe(name) else map(_not_a_pipe, _braces(name))
+        return braces.expand(name) if is_pipe(name) else map(_not_a_pipe, braces.expand(name))
 
     def _expand(self, pattern: str, name: str, suffixes: tuple[str, ...]) -> list[str]:
         if is_pipe(pattern):
@@ -112,7 +116,9 @@ class FileNames:
         elif os.path.exists(path):
             return _inside(path, suffixes) if os.path.isdir(path) else [path]
         elif not glob.has_magic(pattern):
-            raise missing_error(path, "" if pattern == name else f", from the pattern {name},")
+            raise missing_error(
+                path, "" if pattern == name else f", from the pattern {shown(name)},"
+            )
         if paths := _with_folders(*matches(pattern, self.working_directory), suffixes):
             doubts.about_files(path, paths)
             return paths
@@ -229,16 +235,6 @@ def _split(text: str) -> list[str]:
         return _VARIABLE.sub(value, name)
 
     return [substituted(name) for name in _SEPARATOR.split(text)]
-
-
-def _braces(name: str) -> list[str]:
-    try:
-        return list(braceexpand(name, escape=False))
-    except ValueError:
-        raise FeedlineError(
-            f"The braces in {shown(name)} do not pair up. Write a range as in "
-            "train-{000..127}.tar."
-        ) from None
 
 
 def _checked(name: object) -> str:

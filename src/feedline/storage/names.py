@@ -1,29 +1,48 @@
 """What a file's name says: where the file lies, and how to speak of it without secrets."""
 
+import itertools
 import os
 import re
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.limits import NAMES, RECORD
+
+T = TypeVar("T")
 
 UNKNOWN_SIZE = -1
 CLOUDS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"}
 CLOUDS |= dict.fromkeys(("az", "azure", "abfs", "abfss"), "az")
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
-_URL_IN_TEXT = re.compile(r"""[a-z][a-z0-9+.-]+://(?:(?!['"](?:[\s;|)]|$))\S)+""", re.IGNORECASE)
-_QUERY_IN_TEXT = re.compile(r"""\?[^\s'"=]+=[^\s'"]*""")
+_URL_IN_TEXT = re.compile(
+    r"""(?<![a-z])[a-z][a-z0-9+.-]{1,30}://(?:(?!['"](?:[\s;|)]|$))\S)+""", re.IGNORECASE
+)
+_QUERY_IN_TEXT = re.compile(r"""\?[^\s'"=?]+=[^\s'"]*""")
 # How commands are given secrets: in headers, options and variables.
 _SECRET_IN_TEXT = re.compile(
     r"""(
-        (?:authorization|cookie|[\w-]*(?:token|key|secret)):(?!//)(?:\\?\s)*
+        (?<![\w-])[\w-]*(?:authorization|cookie|token|key|secret):(?!//)(?:\\?\s)*
         | \bsshpass\s+-p\s*
-        | (?<!\S)(?:-u\s*(?=\S+:)|--(?:user|[\w-]*(?:token|key|secret|password|bearer))[=\s]+)
-        | \b\w*(?:token|key|secret|password)\w*=
+        | (?<!\S)-u\s*(?=\S+:)
+        | (?<!\S)--(?:[\w-]*(?:user|token|key|secret|pass|password|bearer|cookie))[=\s]+
+        | \b(?=\w*(?:token|key|secret|password))\w+=
     )(?:(?:bearer|basic|token)\\?\s+)?(?:'[^']*'|"[^"]*"|[^\s'"]+)""",
     re.IGNORECASE | re.VERBOSE,
 )
+# Where a header's end is plain, in quotes or in a trace, its value may have several words.
+_HEADER_IN_TEXT = re.compile(
+    r"""((?:['"]|^[<>] )[\w-]*(?:authorization|cookie): *)[^'"\n]+""", re.IGNORECASE | re.MULTILINE
+)
+_LOGIN_IN_TEXT = re.compile(r"""(?<=[\s'"])[\w.-]+:[^\s'"/@]+@""")  # Before a host with no scheme.
+_LOGIN = re.compile(r"^(?:[^/?]*|[^/?:\[]*:(?!\d*/)[^@]*(?:@[^/?]*)?)@")
+# A URL that is written wrongly is taken for a path.
+_STRAY_LOGIN = re.compile(r"(://?)[^/:]*:[^/]*@")
+_STRAY_QUERY = re.compile(r"\?[\w-]+=.*", re.DOTALL)
+_SECRET_VARIABLE = re.compile("TOKEN|KEY|SECRET|PASSW", re.IGNORECASE)
+_SHORTEST_SECRET = 8  # Shorter values are words such as "true", which must stay readable.
 
 
 class File(NamedTuple):
@@ -88,29 +107,70 @@ def join(folder: str, name: str) -> str:
 def location(path: str) -> str:
     """A path in one spelling, in which a file has the name that it has on a disk."""
     if is_web(path):
-        return unquote(path.partition("?")[0], errors="surrogateescape")
-    return path if is_remote(path) else os.path.normpath(path)
+        return unquote(without_login(path).partition("?")[0], errors="surrogateescape")
+    return without_login(path) if is_remote(path) else os.path.normpath(path)
 
 
-def shown(path: str) -> str:
-    """A name that is fit for messages and logs: it has no query, password or token."""
+def without_login(url: str) -> str:
+    start, _, rest = url.partition("://")
+    # Azure puts the container before the @.
+    return url if start.lower().startswith("abfs") else f"{start}://{_LOGIN.sub('', rest)}"
+
+
+def public_name(path: str) -> str:
+    """A name with no query, password or token. Samples and states depend on it."""
     if is_pipe(path):
         return without_secrets(path)
     if not is_remote(path):
         return path
-    start, _, rest = path.partition("://")
-    if not start.lower().startswith("abfs"):  # Azure puts the container before the @.
-        rest = re.sub(r"^(?:[^/?]*|[^/?:\[]*:(?!\d*/)[^@]*)@", "", rest)
-    rest, mark, _ = rest.partition("?")
+    url, mark, _ = without_login(path).partition("?")
     if is_web(path):
-        return f"{start}://{rest.partition('#')[0]}"
-    return f"{start}://{rest}{'?...' if mark else ''}"  # Here it may be part of a glob.
+        return url.partition("#")[0]
+    return f"{url}?..." if mark else url  # Here it may be part of a glob.
+
+
+def shown(path: str) -> str:
+    """A name that is fit for messages and logs."""
+    if is_pipe(path) or is_remote(path):
+        return public_name(path)
+    return _STRAY_QUERY.sub("?...", _STRAY_LOGIN.sub(r"\1", path))
+
+
+def quoted(message: str, path: str) -> str:
+    """What another program said about `path`, less any secret of that or of the environment."""
+    secrets = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
+    secrets += [match[0][len(match[1]) :].split()[-1] for match in _SECRET_IN_TEXT.finditer(path)]
+    secrets = [each.strip(" '\"\r\n") for each in secrets if len(each) >= _SHORTEST_SECRET]
+    if is_remote(path) and (login := _LOGIN.match(path.partition("://")[2])):
+        password = login[0].removesuffix("@").partition(":")[2]
+        secrets += [password, unquote(password)]
+    message = without_secrets(message)
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        message = message.replace(secret, "...")
+    return message.strip()
 
 
 def without_secrets(text: str) -> str:
-    """A command, or another program's message, with every URL in it as `shown`."""
-    text = _URL_IN_TEXT.sub(lambda match: shown(match[0]), text)
-    return _SECRET_IN_TEXT.sub(r"\1...", _QUERY_IN_TEXT.sub("", text))
+    """A command or a message, less the secrets in its URLs, headers, options and variables."""
+    text = _URL_IN_TEXT.sub(lambda match: public_name(match[0]), text)
+    text = _LOGIN_IN_TEXT.sub("", _QUERY_IN_TEXT.sub("", text))
+    return _SECRET_IN_TEXT.sub(r"\1...", _HEADER_IN_TEXT.sub(r"\1...", text))
+
+
+def limited(names: Iterable[T], subject: str) -> list[T]:
+    """All of them, unless they pass the limit NAMES: then no more are asked for."""
+    found = list(itertools.islice(names, (most := NAMES.value) + 1))
+    if len(found) > most:
+        raise too_many_error(subject)
+    return found
+
+
+def too_many_error(subject: str) -> FeedlineError:
+    return FeedlineError(f"{subject} has {NAMES.refusal()}")
+
+
+def too_large_error(path: str, size: int | None = None) -> FeedlineError:
+    return FeedlineError(f"{shown(path)} is read whole, but has {RECORD.refusal(size)}")
 
 
 def changed_error(path: str) -> FeedlineError:

@@ -1,6 +1,7 @@
 """Threads for work that waits on a network or a disk."""
 
 import os
+import resource
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -10,9 +11,13 @@ from feedline.storage.names import is_remote
 T = TypeVar("T")
 R = TypeVar("R")
 
-MAX_THREADS = 64
+_DESCRIPTORS = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+# Threads, and also kept connections. A thread that copies a file holds four descriptors, and the
+# process needs some for the rest of its work. A limit below 0 means none.
+AT_ONCE = max(1, _DESCRIPTORS // 8) if 0 <= _DESCRIPTORS < 1024 else 128
+MAX_THREADS = 64  # In one call.
 
-_spare = threading.Semaphore(2 * MAX_THREADS)  # For the whole process, however calls nest.
+_spare = threading.Semaphore(AT_ONCE)  # For the whole process, however calls nest.
 
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -72,7 +77,7 @@ def for_files(function: Callable[[T], R], items: Sequence[T], paths: Sequence[st
 
 def _forget_the_parents_threads() -> None:
     global _spare
-    _spare = threading.Semaphore(2 * MAX_THREADS)
+    _spare = threading.Semaphore(AT_ONCE)
 
 
 os.register_at_fork(after_in_child=_forget_the_parents_threads)

@@ -7,15 +7,16 @@ import shutil
 import signal
 import subprocess
 import threading
+from collections import deque
 from typing import IO, Any
 
 from feedline.core.errors import FeedlineError
 from feedline.storage.disk import explained
-from feedline.storage.names import shown, without_secrets
+from feedline.storage.names import quoted, shown
 
 # `... | head` ends the commands before it with SIGPIPE, which a shell reports as 141.
 _CLEAN_ENDS = (0, 128 + signal.SIGPIPE, -signal.SIGPIPE)
-_KEPT_BYTES = 8192
+_KEPT_LINES, _LINE_CHARACTERS = 12, 1024
 _SHOWN_CHARACTERS = 600
 
 
@@ -24,7 +25,7 @@ class Pipe(io.RawIOBase):
 
     def __init__(self, path: str) -> None:
         self.name = shown(path)  # Other libraries put it in their messages.
-        self._owner = os.getpid()
+        self._path, self._owner = path, os.getpid()
         # Without pipefail, `curl URL | tr ...` would end cleanly when curl fails.
         bash = shutil.which("bash")
         shell = [bash, "-o", "pipefail"] if bash else ["/bin/sh"]
@@ -37,7 +38,7 @@ class Pipe(io.RawIOBase):
                 stderr=subprocess.PIPE,
                 start_new_session=True,
             )
-        self._said = bytearray()
+        self._said: deque[str] = deque(maxlen=_KEPT_LINES)
         self._listener = threading.Thread(
             target=_keep_tail, args=(self._process.stderr, self._said), daemon=True
         )
@@ -69,7 +70,7 @@ class Pipe(io.RawIOBase):
 
     def _failure(self, status: int) -> FeedlineError:
         self._listener.join(1)  # A child of the command may keep its stderr open.
-        said = without_secrets(bytes(self._said).decode(errors="replace")).strip()
+        said = quoted("\n".join(self._said.copy()), self._path)
         end = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
         return FeedlineError(
             f"{self.name} {end}, so its output may be incomplete. Try the command in a "
@@ -77,8 +78,11 @@ class Pipe(io.RawIOBase):
         )
 
 
-def _keep_tail(stream: IO[bytes], tail: bytearray) -> None:
-    with stream:
-        while chunk := stream.read(_KEPT_BYTES):
-            tail += chunk
-            del tail[:-_KEPT_BYTES]
+def _keep_tail(stream: IO[bytes], tail: deque[str]) -> None:
+    """The last lines, each from its start, since only that may show that a secret follows."""
+    with io.TextIOWrapper(stream, "utf-8", "replace") as lines:  # A meter's \r ends a line too.
+        is_start = True
+        while line := lines.readline(_LINE_CHARACTERS):
+            if is_start:
+                tail.append(line.removesuffix("\n"))
+            is_start = line.endswith("\n")

@@ -6,10 +6,9 @@ from typing import BinaryIO, Protocol
 
 from feedline.core.errors import FeedlineError
 from feedline.storage import bursts, compression, filesystems, web
-from feedline.storage.connections import MAX_IDLE
 from feedline.storage.download import Download, RemoteFile
 from feedline.storage.names import CLOUDS, File, MissingError, is_web, scheme, shown
-from feedline.storage.parallel import in_parallel
+from feedline.storage.parallel import AT_ONCE, in_parallel
 from feedline.storage.replies import Reply, is_encoded, retried
 
 _ENCODINGS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "zlib", "zstd": "zstd"}
@@ -53,8 +52,8 @@ def read_spans(spans: Sequence[tuple[File, int, int]]) -> list[bytes]:
     )
 
 
-def read_files(urls: Sequence[str]) -> list[bytes]:
-    downloads = [Download(_client(url).get, url) for url in urls]
+def read_files(urls: Sequence[str], limit: int) -> list[bytes]:
+    downloads = [Download(_client(url).get, url, limit=limit) for url in urls]
     return [
         _decoded(io.BytesIO(data), download).read() if download.encoding else data
         for download, data in zip(downloads, _complete(downloads), strict=True)
@@ -82,8 +81,8 @@ def _complete(downloads: list[Download]) -> list[bytes]:
         results.update(zip(some, in_parallel(Download.rest, some), strict=True))
 
     on_the_web = [download for download in downloads if is_web(download.url)]
-    for first in range(0, len(on_the_web), MAX_IDLE):
-        group = on_the_web[first : first + MAX_IDLE]
+    for first in range(0, len(on_the_web), AT_ONCE):
+        group = on_the_web[first : first + AT_ONCE]
         sent: bursts.Sent = {}
         try:
             # Threads open the connections that are lacking, and the next burst has them.
@@ -101,7 +100,7 @@ def _decoded(file: BinaryIO, download: Download) -> BinaryIO:
         return file
     if download.encoding not in _ENCODINGS:
         raise FeedlineError(
-            f"The server sends {shown(download.url)} encoded as {download.encoding}, which "
+            f"The server sends {shown(download.url)} encoded as {download.encoding!r}, which "
             "Feedline cannot unpack. Store it plain, or with gzip or zstd."
         )
     return compression.unpacked(file, _ENCODINGS[download.encoding], shown(download.url))

@@ -7,8 +7,10 @@ being written lies in `partial`, locked by its writer and as long as the room th
 """
 
 import contextlib
+import errno
 import functools
 import hashlib
+import math
 import os
 import re
 import shutil
@@ -30,6 +32,7 @@ _OURS = re.compile(r"[0-9a-f]{40}(-[a-z]+)?\.feedline")
 _LEDGER = struct.Struct(f"<d{len(KINDS)}q")  # When all kinds were last counted, and their totals.
 _RECOUNT_SECONDS = 600
 _BLOCK = 4096
+_LEFT_FREE = 1 << 30  # Or a twentieth of a small disk. The trainer's checkpoints may lie there.
 _SETTINGS = ("FEEDLINE_CACHE", "FEEDLINE_CACHE_SIZE", "XDG_CACHE_HOME", "HOME")
 
 _frozen_ledgers: set[str] = set()
@@ -56,6 +59,21 @@ class Space(NamedTuple):
     def prepare(self, kind: str) -> None:
         if not os.path.isdir(folder := f"{self.folder}/{kind}"):
             os.makedirs(folder, exist_ok=True)
+
+    def spare_on_disk(self) -> float:
+        """How many more bytes the disk may be given. It is below 0 if some should be given back."""
+        disk = os.statvfs(self.folder)
+        if not disk.f_blocks:  # Some file systems do not say.
+            return math.inf
+        return disk.f_bavail * disk.f_frsize - min(disk.f_blocks * disk.f_frsize // 20, _LEFT_FREE)
+
+    def unwritten(self) -> int:
+        """The room that partial files have been given, and have yet to take from the disk."""
+        total = 0
+        for entry in self.entries("partial"):
+            with contextlib.suppress(OSError):
+                total += max(0, entry.size - 512 * os.stat(entry.path).st_blocks)
+        return total
 
     def turn(self, kind: str, key: str) -> contextlib.AbstractContextManager[None]:
         """Wait for whoever is making this entry."""
@@ -128,6 +146,7 @@ class Ledger:
         self._totals = dict(zip(KINDS, totals, strict=True))
         if not self._counted or min(totals) < 0:
             self.recount()
+        self._spare = space.spare_on_disk() - self._totals["partial"]  # At the least.
 
     def add(self, kind: str, size: int) -> None:
         self._totals[kind] = max(0, self._totals[kind] + size)
@@ -139,21 +158,30 @@ class Ledger:
             self._count(kind)
 
     def make_room(self, size: int, purpose: str, victims: Sequence[str] = KINDS[1:]) -> bool:
-        """Evict `victims` until `size` more bytes of the kind `purpose` fit. Say if they do."""
+        """Evict `victims` until `size` more bytes of the kind `purpose` fit. Say if they do.
+
+        If it is the disk that lacks the room, that is an OSError.
+        """
         limit = self._space.limit
         if self._excess(size) <= 0 or size > limit:
             return size <= limit
         for kind, path in self._space.abandoned():
             self._space.remove(kind, path)
+        self._spare = self._space.spare_on_disk() - self._space.unwritten()
         if not 0 <= time.time() - self._counted < _RECOUNT_SECONDS:
             self.recount()  # People remove files too.
         self._count("partial")
         self._count("records")
+        # Nothing is evicted in vain when others have filled the disk.
+        if size > self._spare + sum(self._totals[kind] for kind in victims):
+            victims = ()
         for kind in victims:
             # An index costs far more to make, byte for byte: nothing else takes all its room.
             kept = limit // 2 if kind == "indexes" != purpose else 0
             if self._excess(size) > 0 and self._totals[kind] > kept:
                 self._evict(kind, size, kept)
+        if size > self._spare:
+            raise OSError(errno.ENOSPC, "its disk is nearly full")
         return self._excess(size) <= 0
 
     def _evict(self, kind: str, size: int, kept: int) -> None:
@@ -167,6 +195,7 @@ class Ledger:
                 break
             if self._space.remove(kind, entry.path):
                 self._totals[kind] -= entry.size
+                self._spare += entry.size
                 removed += 1
         self.add(kind, 0)
 
@@ -176,8 +205,8 @@ class Ledger:
         self.add(kind, sum(entry.size for entry in entries))
         return entries
 
-    def _excess(self, size: int) -> int:
-        return int(sum(self._totals.values()) + size - self._space.limit)
+    def _excess(self, size: int) -> float:
+        return float(size - min(self._space.limit - sum(self._totals.values()), self._spare))
 
 
 @functools.lru_cache(maxsize=1)

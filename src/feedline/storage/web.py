@@ -4,10 +4,13 @@ It is written out here so that one thread can have many requests in flight (see 
 because object stores' clients refuse servers that give no ranges or no length.
 """
 
+import email.utils
+import errno
 import functools
 import re
 import socket
 import ssl
+import time
 from typing import BinaryIO, NamedTuple, NoReturn
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -19,6 +22,7 @@ from feedline.storage.replies import Fault, Reply, is_encoded, is_passing, short
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_REDIRECTS = 10
+_LISTS = ("connection", "content-encoding", "content-length", "transfer-encoding")  # May repeat.
 _MAX_REMEMBERED = 16384
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-\d+/(\d+|\*)")
 _STRAY_PERCENT = re.compile(r"%(?![0-9a-fA-F]{2})")
@@ -76,7 +80,10 @@ class Exchange(Reply):
                 self.status = int(first[9:12])
             for line in lines:
                 name, _, value = line.partition(":")
-                self.headers[name.lower()] = value.strip()
+                name, value = name.lower(), value.strip()
+                if name in _LISTS and name in self.headers:
+                    value = f"{self.headers[name]}, {value}"
+                self.headers[name] = value
             self._understand(first)
         except (OSError, ValueError) as error:
             self._fail(error)
@@ -118,16 +125,19 @@ class Exchange(Reply):
 
     def _understand(self, first_line: str) -> None:
         header = self.headers.get
-        self._reusable = first_line[7] == "1" and header("connection", "").lower() != "close"
-        self._chunked = "chunked" in header("transfer-encoding", "").lower()
+        self._reusable = first_line[7] == "1" and "close" not in self._words("connection")
+        codings = [name for name in self._words("transfer-encoding") if name != "identity"]
+        if codings not in ([], ["chunked"]):  # None other was offered.
+            raise ValueError
+        self._chunked = bool(codings)
         if self.status in (204, 304):
             self._left, self._chunked = 0, False
-        elif not self._chunked and (length := header("content-length")):
-            self._left = int(length)
+        elif not self._chunked and (lengths := self._words("content-length")):
+            (self._left,) = set(map(int, lengths))
             if self._left < 0:
                 raise ValueError
         self.version = version_of(header("etag"), header("last-modified"))
-        encodings = header("content-encoding", "").lower().replace(",", " ").split()
+        encodings = self._words("content-encoding")
         ignored = ("identity", "aws-chunked", "utf-8", "binary", "none")  # Uploaders set them.
         self.encoding = ", ".join(name for name in encodings if name not in ignored)
         self.has_ranges = self.status == 206
@@ -138,10 +148,15 @@ class Exchange(Reply):
         else:
             raise ValueError
 
+    def _words(self, header: str) -> list[str]:
+        return self.headers.get(header, "").lower().replace(",", " ").split()
+
     def _next_chunk(self, connection: Connection) -> None:
         line = connection.read_until(b"\r\n") or connection.read_until(b"\r\n")
         self._left = int(line.partition(b";")[0], 16)
-        if self._left <= 0:
+        if self._left < 0:
+            raise ValueError
+        if not self._left:
             while connection.read_until(b"\r\n"):  # Trailers.
                 pass
             self._finish()
@@ -187,11 +202,24 @@ def is_data(exchange: Exchange) -> bool:
     """Whether a reply is the file's bytes. A status that may pass is raised as a `Fault`."""
     if is_passing(exchange.status):
         exchange.drain()
-        pause = exchange.headers.get("retry-after", "")
-        raise Fault(
-            f"the server answered {exchange.status}", int(pause) if pause.isdecimal() else 0
-        )
+        raise Fault(f"the server answered {exchange.status}", _asked_pause(exchange.headers))
     return exchange.status in (200, 203, 206)
+
+
+def _asked_pause(headers: dict[str, str]) -> float:
+    """`Retry-After` is seconds, or a date by the server's clock."""
+    if (asked := headers.get("retry-after", "")).isdecimal():
+        return float(asked)
+    then, now = _moment(asked), _moment(headers.get("date", "")) or time.time()
+    return then - now if then else 0
+
+
+def _moment(date: str) -> float | None:
+    try:
+        parts = email.utils.parsedate_tz(date)
+        return email.utils.mktime_tz(parts) if parts else None
+    except (ValueError, OverflowError):
+        return None
 
 
 def stat(url: str) -> File:
@@ -234,7 +262,7 @@ def _follow(url: str, target: str, start: int, stop: int | None) -> Exchange:
             raise _refusal(url, exchange.status, body)
         _redirecting.add(_address(target).origin)
         try:
-            target = urljoin(target, location.decode(errors="surrogateescape"))
+            target = _redirected(target, location.decode(errors="surrogateescape"))
         except ValueError:
             break
         if not is_web(target):
@@ -243,6 +271,18 @@ def _follow(url: str, target: str, start: int, stop: int | None) -> Exchange:
         f"{shown(url)} redirects in a circle, or to something that is not on the web. Check the "
         "URL; it may need a login."
     )
+
+
+def _redirected(url: str, location: str) -> str:
+    """`user:password@` goes along only to the same server, or to its own https."""
+    target = urljoin(url, location)
+    old, new = urlsplit(url), urlsplit(target)
+    if old.username is None or new.username is not None or not is_web(target):
+        return target
+    here, there = _address(url).origin, _address(target).origin
+    if there != here and (here, there) != ((False, here.host, 80), (True, here.host, 443)):
+        return target
+    return new._replace(netloc=f"{old.netloc.rpartition('@')[0]}@{new.netloc}").geturl()
 
 
 def _ask(url: str, target: str, start: int, stop: int | None) -> Exchange:
@@ -268,6 +308,8 @@ def _connect(url: str, origin: Origin) -> Connection:
             f"The certificate of {shown(url)} is not trusted ({error.verify_message}). If your own "
             "authority signed it, set SSL_CERT_FILE to that authority's certificate."
         ) from None
+    except FeedlineError:
+        raise
     except (OSError, ValueError) as error:
         raise Fault(_cause(error)) from None
 
@@ -277,6 +319,8 @@ def _cause(error: Exception) -> str:
         return "the server fell silent"
     if isinstance(error, socket.gaierror):
         return "its host's name is unknown"
+    if isinstance(error, OSError) and error.errno == errno.EMFILE:
+        return "this process has too many files open (raise `ulimit -n`)"
     if isinstance(error, OSError):
         return error.strerror or type(error).__name__
     return "the answer is not valid HTTP"
@@ -290,8 +334,10 @@ def _refusal(url: str, status: int, body: bytes) -> FeedlineError:
         return short_error(url)
     if status in (404, 410):
         return MissingError(f"{shown(url)} does not exist: {answer}. Check the URL.")
-    fix = "Check its credentials; a signed URL may have expired" * (status in (400, 401, 403))
-    return FeedlineError(f"Cannot read {shown(url)}: {answer}. {fix or 'Check the URL'}.")
+    fix = "Check the URL" if status != 407 else "Check the user and password in http_proxy"
+    if status in (400, 401, 403):
+        fix = "Check its credentials; a signed URL may have expired"
+    return FeedlineError(f"Cannot read {shown(url)}: {answer}. {fix}.")
 
 
 @functools.lru_cache(maxsize=_MAX_REMEMBERED)
