@@ -257,7 +257,8 @@ def test_a_range_through_fsspec_fetches_no_more_than_itself():
 
 
 def test_in_parallel_is_ordered_bounded_and_may_nest():
-    together, most = threading.Barrier(parallel.MAX_THREADS), []
+    width = min(parallel.MAX_THREADS, parallel.AT_ONCE)
+    together, most = threading.Barrier(width), []
 
     def inner(number):
         most.append(sum(thread.name == "feedline-storage" for thread in threading.enumerate()))
@@ -267,7 +268,7 @@ def test_in_parallel_is_ordered_bounded_and_may_nest():
         together.wait(30)
         return sum(files.in_parallel(inner, [number] * 9))
 
-    assert files.in_parallel(outer, range(128)) == [9 * number for number in range(128)]
+    assert files.in_parallel(outer, range(width)) == [9 * number for number in range(width)]
     assert max(most) <= 3 * parallel.MAX_THREADS
     with pytest.raises(ValueError, match="'first'"):
         files.in_parallel(int, ["1"] * 99 + ["first", "second"])

@@ -1,16 +1,20 @@
 """Servers that are slow, faulty or odd."""
 
+import contextlib
 import gzip
 import os
+import select
+import socket
 import subprocess
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import feedline as fl
 import servers
-from feedline.storage import aws_profiles, parallel, replies
+from feedline.storage import aws_profiles, connections, parallel, replies
 from feedline.storage.files import MissingError, open_file, read_files, read_ranges, stat
 from servers import Cut, Stall
 from support import wait_until
@@ -315,7 +319,21 @@ def test_a_signed_url_is_read_as_it_was_signed(s3):
         stat(url.replace("Expires=540", "Expires=541"))
 
 
-def test_https_needs_a_trusted_certificate(program, nginx, tmp_path, path, monkeypatch):
+def tunnel(listener, port):
+    """Joins one client to that port until either closes, and gives the client's request."""
+    listener.settimeout(60)
+    with listener.accept()[0] as client, socket.create_connection(("127.0.0.1", port)) as server:
+        head = client.recv(9999)
+        client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+        with contextlib.suppress(ConnectionError):
+            while data := (ready := select.select([client, server], [], [])[0][0]).recv(65536):
+                (server if ready is client else client).sendall(data)
+    return head
+
+
+def test_https_needs_a_trusted_certificate_and_may_pass_a_proxy(
+    program, nginx, tmp_path, path, monkeypatch
+):
     make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert"
     make += " -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([program("openssl"), *make.split()], cwd=tmp_path, check=True)
@@ -334,6 +352,17 @@ def test_https_needs_a_trusted_certificate(program, nginx, tmp_path, path, monke
         for _ in range(3):
             assert read_ranges(ranges) == [DATA[at : at + size] for _, at, size in ranges]
         assert streamed(url) == DATA
+        connections._close_idle()
+        with socket.create_server(("127.0.0.1", 0)) as proxy, ThreadPoolExecutor() as pool:
+            monkeypatch.setenv("no_proxy", "localhost")
+            monkeypatch.setenv("https_proxy", f"me:pass@127.0.0.1:{proxy.getsockname()[1]}")
+            head = pool.submit(tunnel, proxy, server.port)
+            try:
+                assert streamed(url) == DATA
+            finally:
+                connections._close_idle()
+        assert head.result().startswith(b"CONNECT 127.0.0.1:%d " % server.port)
+        assert b"Proxy-Authorization: Basic bWU6cGFzcw==" in head.result()
 
 
 def test_http_proxy_is_used_unless_the_host_is_excepted(proxied, nginx, path, monkeypatch):
