@@ -1,10 +1,11 @@
 """A loader as the training data of `transformers.Trainer`, with its state in the checkpoints."""
 
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from feedline.core.errors import FeedlineError, NoLengthError
+from feedline.core.errors import FeedlineError, NoLengthError, UsageError
 from feedline.loader.loader import Loader
 
 _KEY = "feedline.Loader"  # Among the callbacks' states, in trainer_state.json.
@@ -24,6 +25,7 @@ class TrainerMixin:
         trainer: Any = super()
         if not isinstance(self.train_dataset, Loader):
             return trainer.get_train_dataloader()
+        _check_ranks(self, self.train_dataset)
         if not hasattr(trainer, "get_resumed_dataloader"):  # Older releases have only this switch.
             self.args.ignore_data_skip = True
         return _Run(self, self.train_dataset)
@@ -74,6 +76,20 @@ class _Run:
                 "model from it."
             )
         self._loader.load_state_dict(state.stateful_callbacks[_KEY])
+
+
+def _check_ranks(trainer: Any, loader: Loader) -> None:
+    """Ranks that each hold a part of one model, or of one sequence, must get the same batch."""
+    sharing = math.prod(
+        getattr(trainer, name, lambda: 1)() for name in ("get_tp_size", "get_cp_size")
+    )
+    replicas, found = trainer.args.world_size // sharing, loader._resolved_ranks().world_size
+    if sharing > 1 and found > replicas:
+        raise UsageError(
+            f"Trainer gives each batch to {sharing} ranks, for tensor or context parallelism, but "
+            f"the loader deals different batches to {found}. Pass it the data-parallel rank=, and "
+            f"world_size={replicas}."
+        )
 
 
 def _has_length(loader: Loader) -> bool:

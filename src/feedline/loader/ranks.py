@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from feedline.core.errors import UsageError, whole_number
 
@@ -38,7 +38,7 @@ def detect_ranks() -> tuple[Ranks, str]:
     if torch and torch.is_available() and torch.is_initialized():
         return Ranks(torch.get_rank(), torch.get_world_size()), "torch.distributed"
     jax = sys.modules.get("jax")
-    if jax and jax.distributed.is_initialized():
+    if jax and _has_joined(jax):
         return Ranks(jax.process_index(), jax.process_count()), "jax.distributed"
     rank, world_size = (os.environ.get(name, "").strip() for name in ("RANK", "WORLD_SIZE"))
     if not rank and world_size in ("", "1"):
@@ -49,6 +49,13 @@ def detect_ranks() -> tuple[Ranks, str]:
             "RANK below WORLD_SIZE, or pass rank= and world_size= to the loader."
         )
     return Ranks(int(rank), int(world_size)), "RANK and WORLD_SIZE"
+
+
+def _has_joined(jax: Any) -> bool:
+    if hasattr(jax.distributed, "is_initialized"):
+        return bool(jax.distributed.is_initialized())
+    # Another library may have imported an older JAX, which has no public way to ask.
+    return sys.modules["jax._src.distributed"].global_state.client is not None
 
 
 def refuse_torch_workers() -> None:

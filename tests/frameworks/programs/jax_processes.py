@@ -17,6 +17,8 @@ jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
 assert ids(early) == [step[4 * rank : 4 * rank + 4] for step in expected]
 assert_only_loopback(psutil.Process())
 
+del jax.distributed.is_initialized  # As in older releases. The ranks must still be found.
+
 mesh = Mesh(np.array(jax.devices()), ("data",))
 rows, copies = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in (["data"], []))
 for options in ({}, {"rank": 0, "world_size": 1}):

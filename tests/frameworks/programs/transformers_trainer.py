@@ -93,6 +93,18 @@ def check_a_trainer_without_the_mixin_is_told_of_it():
         train(loader, "plain", kind=transformers.Trainer)
 
 
+def check_ranks_that_share_a_model_must_share_their_batches():
+    class Parallel(Trainer):
+        def get_tp_size(self):
+            return 2
+
+    data = fl.source(dataset).batch(4, collate=collate)
+    with refused("each batch to 2 ranks.*world_size=1"):
+        train(local(data, to="torch"), "parallel", kind=Parallel)
+    loader = local(data, to="torch", rank=0, world_size=1)
+    assert train(loader, "parallel", kind=Parallel, max_steps=1)[0] == [[0, 1, 2, 3]]
+
+
 def check_all_splits_at_once_are_refused():
     with refused("DatasetDict has keys such as 'train'"):
         fl.source(datasets.DatasetDict(train=dataset))
