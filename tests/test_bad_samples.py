@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from support import frozen, ids, number_files, number_stream, numbers, run
+from support import capped, frozen, ids, number_files, number_stream, numbers, run
 
 BAD = {3, 4, 17}
 
@@ -164,3 +164,30 @@ def test_no_sample_is_replaced_for_what_the_machine_lacks(twenty, error, lacking
 
     with pytest.raises(fl.FeedlineError, match=f"(?s)In .*check raised.*run out of {lacking}"):
         run(twenty.map(check).batch(2), on_error=on_error)
+
+
+def test_a_process_that_is_really_short_of_memory_or_disk_gives_no_other_batch(tmp_path):
+    output = capped(
+        """
+        import resource, numpy as np, feedline as fl
+
+        def ids(data):
+            return np.hstack(list(fl.Loader(data, workers=0, on_error="replace"))).tolist()
+
+        eight = fl.source(range(8))
+        for data in (
+            eight.map(lambda n: len(np.ones(10**10 if n == 5 else n))),
+            eight.map(lambda n: np.broadcast_to(n, 10**10)),
+        ):
+            try:
+                ids(data.batch(2))
+            except fl.FeedlineError as error:
+                print(error)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+        large = eight.map(lambda n: np.full(10_000, n)).cache().map(lambda row: row[-1])
+        assert ids(large.batch(2).repeat(2)) == [*range(8)] * 2
+        """,
+        env={"FEEDLINE_CACHE": str(tmp_path)},
+    )
+    assert output.count("run out of memory. Use fewer workers") == 2
+    assert "batch 2 (samples 4, 5)" in output and "computed at every pass" in output

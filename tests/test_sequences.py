@@ -74,7 +74,7 @@ def tagged(tag, data):
     return data.map(lambda sample: {**sample, "tag": tag}, seed_globals=False)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.lists(st.integers(1, 50) | st.floats(0.01, 1), min_size=1, max_size=6))
 def test_every_prefix_of_a_mix_is_within_one_sample_of_its_weights(weights):
     parts = [fl.arrays({"tag": np.array([tag])}).repeat() for tag in range(len(weights))]

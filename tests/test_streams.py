@@ -60,21 +60,8 @@ def saved(loader):
 def test_an_unshuffled_stream_takes_blocks_of_its_open_files_in_turn(tmp_path):
     paths = number_files(tmp_path, [6, 5, 2])
     assert ids(run(number_stream(paths, open_files=1), epochs=2)) == list(range(13)) * 2
-    assert ids(run(number_stream(paths, open_files=2))) == [
-        0,
-        1,
-        2,
-        3,
-        6,
-        7,
-        8,
-        9,
-        4,
-        5,
-        10,
-        11,
-        12,
-    ]
+    in_turn = [*range(4), *range(6, 10), 4, 5, 10, 11, 12]
+    assert ids(run(number_stream(paths, open_files=2))) == in_turn
 
 
 def test_golden_order_and_state(paths):
@@ -191,7 +178,7 @@ def test_resuming_reopens_only_the_open_files(tmp_path):
 @pytest.mark.parametrize("files", [30, 5])
 @pytest.mark.parametrize("size", [24, 72])
 def test_all_ranks_states_resume_on_any_number_that_divides_the_lanes(tmp_path, files, size):
-    paths = number_files(tmp_path, [11 + n % 5 for n in range(files)])
+    paths = number_files(tmp_path, [max(11, 165 // files) + n % 5 for n in range(files)])
     data = number_stream(paths, lanes=24).shuffle().repeat().batch(global_size=size)
     expected, found, states = global_batches(ranks(data, 1), 9), [], None
     for world_size in (4, 3, 8):

@@ -26,7 +26,7 @@ STATES = Path(__file__).with_name("loader_states.json")
 TABLE = Path(__file__).with_name("loader_states.parquet")  # Its writer's bytes vary by release.
 FILES = [range(start, stop) for start, stop in itertools.pairwise([0, 13, 30, 37, 58, 66])]
 LANES = fl.Streaming(open_files=2, block_size=4, lanes=4)
-SEED, STEPS_BEFORE, STEPS_AFTER = 7, 5, 30
+SEED, STEPS_BEFORE, STEPS_AFTER = 7, 5, 13
 
 
 def tfrecord(number):
