@@ -100,10 +100,10 @@ class Packed(NamedTuple):
         channel.send(self.message, [self.memory])
 
     def unpack(self) -> Pipeline:
-        limits.adopt(self.message.limits)
         sections = (self.memory[start:stop].data for start, stop in self.message.sections)
-        modules, pickled, *arrays = sections
         try:
+            limits.adopt(self.message.limits)
+            modules, pickled, *arrays = sections
             pipeline: Pipeline = user_code.load(
                 pickle.loads(modules), lambda: pickle.loads(pickled, buffers=arrays)
             )

@@ -49,6 +49,14 @@ class Peer:
     def refuse(self, error: FeedlineError) -> None:
         self.channel.send(Failed(_explain(error)))
 
+    def heed(self, act: Callable[[], None]) -> None:
+        """Act on the trainer's word. If that makes no sense, others that share need not suffer."""
+        try:
+            act()
+        except (ValueError, LookupError, OverflowError) as error:
+            self.note(f"A worker hangs up, since what it was asked makes no sense: {error!r}.")
+            hang_up(self.channel.socket)
+
     def close(self) -> None:
         self.is_gone = True
         hang_up(self.channel.socket)

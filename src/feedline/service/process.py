@@ -132,14 +132,17 @@ class _Process:
             contextlib.closing(Peer(channel, self._is_draining, bool(self._answers))) as peer,
             contextlib.suppress(OSError),
         ):
-            try:
-                self._await_load(Packed.received(channel.receive()))
-            except FeedlineError as error:
-                peer.refuse(error)
-                return
-            channel.send(Ready(note))
-            while True:
-                self._accept(peer, channel.expect(Work))
+            peer.heed(lambda: self._follow(peer, note))
+
+    def _follow(self, peer: Peer, note: str) -> None:
+        try:
+            self._await_load(Packed.received(peer.channel.receive()))
+        except FeedlineError as error:
+            peer.refuse(error)
+            return
+        peer.channel.send(Ready(note))
+        while True:
+            self._accept(peer, peer.channel.expect(Work))
 
     def _await_load(self, job: Packed) -> None:
         if not self._loaded.done():
@@ -169,7 +172,7 @@ class _Process:
             else executor.begin(first, early=True)
         )
         finishes = _one_ahead(executor, finish, rest)
-        self.chores.put(functools.partial(self._answer, peer, work, finishes))
+        self.chores.put(lambda: peer.heed(lambda: self._answer(peer, work, finishes)))
 
     def _answer(self, peer: Peer, work: Work, finishes: Iterator[Finish]) -> None:
         if peer.is_gone:

@@ -1,5 +1,7 @@
 """What goes to and from the dispatcher. Change `trust.PROTOCOL_VERSION` along with it."""
 
+from typing import Annotated
+
 import msgspec
 
 
@@ -12,8 +14,8 @@ class Offer(msgspec.Struct, frozen=True):
 
     identity: str  # New at each start, so that a restarted worker is given a new chance.
     host: str  # Empty if the worker is wherever the dispatcher is.
-    port: int
-    processes: int  # For each job.
+    port: Annotated[int, msgspec.Meta(gt=0, lt=2**16)]
+    processes: Annotated[int, msgspec.Meta(gt=0, le=2**20)]  # For each job.
 
 
 class Report(Tagged, frozen=True):
