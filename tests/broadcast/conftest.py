@@ -1,8 +1,10 @@
+import contextlib
 import os
 
 import pytest
 
-from support import free_port
+from servers import reserve_port
+from sources.conftest import command as command
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +32,12 @@ def peer(tensorcom):
 
 
 @pytest.fixture
-def place():
-    """What follows the scheme in a URL."""
-    return f"://127.0.0.1:{free_port()}"
+def new_place():
+    """Gives what follows the scheme in a URL. Its port is held, so no other test can take it."""
+    with contextlib.ExitStack() as held:
+        yield lambda: f"://127.0.0.1:{held.enter_context(reserve_port()).getsockname()[1]}"
+
+
+@pytest.fixture
+def place(new_place):
+    return new_place()

@@ -2,6 +2,7 @@ import gzip
 import io
 import shutil
 import signal
+import threading
 
 import numpy as np
 import psutil
@@ -10,7 +11,7 @@ from PIL import Image
 
 import feedline as fl
 from feedline.tools.monitor import Tally
-from support import free_port, frozen, is_alive, wait_until, write_tar
+from support import frozen, is_alive, wait_until, write_tar
 
 COUNT = 90
 
@@ -69,8 +70,8 @@ def test_parallel_servers_give_each_sample_once(feedline, peer, place, small, ki
     assert "\x1b" not in output
 
 
-def test_several_addresses_divide_the_batches(feedline, peer, small):
-    places = [f"://127.0.0.1:{free_port()}" for _ in range(2)]
+def test_several_addresses_divide_the_batches(feedline, peer, small, new_place):
+    places = [new_place() for _ in range(2)]
     receivers = [peer(f"zrsub{each}") for each in places]
     options = ["-u", f"{small}.tar", "-b", 1, "-N", 0, "-r", 0, "--epochs", 9]
     server, shares = feedline("serve", *(f"zrpub{each}" for each in places), *options), [[], []]
@@ -94,11 +95,13 @@ def test_a_late_subscriber_misses_nothing_and_epochs_go_on(feedline, peer, place
     assert ended(server)[1] == 0
 
 
-def test_benchmark_resends_one_batch_and_monitor_describes_it(feedline, peer, place, small):
+def test_benchmark_resends_one_batch_and_monitor_describes_it(
+    feedline, command, peer, place, small
+):
     feedline("serve", f"zrpush{place}", "-u", f"{small}.tar", "-B", "-b", 2, "-N", 0, "-r", 0)
-    output, code = ended(feedline("monitor", f"zrpull{place}", "-c", 20))
+    output = command("monitor", f"zrpull{place}", "-c", 20)
     rows = [line.split() for line in output.splitlines()]
-    assert code == 0 and "\n10 batches: " in output
+    assert "\n10 batches: " in output
     assert "Received 20 batches (40 samples" in output
     assert rows[-2][:8] == ["0", "uint8", "(2,", "8,", "8,", "3)", "0", "3"]
     assert rows[-1] == ["1", "int32", "(2,)", "0", "3", "1.5", "1.5", "0"]
@@ -134,10 +137,10 @@ def test_with_a_stalled_receiver_memory_is_bounded_and_ctrl_c_ends_it(
         ),
     ],
 )
-def test_shards_that_cannot_be_served_are_explained(feedline, place, tmp_path, files, message):
+def test_shards_that_cannot_be_served_are_explained(command, place, tmp_path, files, message):
     shard = write_tar(tmp_path / "a.tar", files)
-    output, code = ended(feedline("serve", f"zpub{place}", "-u", shard, "-N", 0))
-    assert code == 1 and message in output and "Traceback" not in output
+    said = command("serve", f"zpub{place}", "-u", shard, "-N", 0, code=1)
+    assert message in said and "Traceback" not in said
 
 
 def test_a_folder_of_compressed_shards_needs_no_scan(feedline, peer, place, small, tmp_path):
@@ -147,16 +150,24 @@ def test_a_folder_of_compressed_shards_needs_no_scan(feedline, peer, place, smal
     assert labels_of(theirs, COUNT // 3) == list(range(0, COUNT, 3))
 
 
-def test_exit_codes_tell_misuse_from_failure(feedline, place, small):
+def test_exit_codes_tell_misuse_from_failure(command, place, new_place, small):
     with fl.broadcast.Receiver(f"zpull{place}"):
         for arguments, expected, message in [
             (["serve", f"zpub{place}", "-u", f"{small}.tar"], 1, "already in use"),
             (["serve", f"zsub{place}", "-u", f"{small}.tar"], 2, "a receiver's address"),
             (["serve", f"zpub{place}"], 2, "Missing option"),
-            (["monitor", f"zsub://127.0.0.1:{free_port()}", "--timeout", 0.1], 1, "Nothing came"),
+            (["monitor", f"zsub{new_place()}", "--timeout", 0.1], 1, "Nothing came"),
         ]:
-            output, code = ended(feedline(*arguments))
-            assert code == expected and message in output and output.isascii()
+            assert message in command(*arguments, code=expected)
+
+
+def test_a_senders_labels_cannot_command_the_terminal(command, place):
+    with fl.broadcast.Sender(f"zrpush{place}", timeout=60) as sender:
+        sending = threading.Thread(target=sender.send, args=([np.ones(1)], ["\x1b[2J\n[b]"]))
+        sending.start()
+        said = command("monitor", f"zrpull{place}", "-c", 1)
+        sending.join()
+    assert said.splitlines()[-1].startswith(r"0 \x1b[2J\n[b]  float64")
 
 
 def test_a_tally_covers_all_batches():

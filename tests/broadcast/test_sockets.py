@@ -8,7 +8,7 @@ import pytest
 
 import feedline as fl
 from feedline.formats import tenbin
-from support import capped, free_port, frozen, python, wait_until
+from support import capped, frozen, python, wait_until
 
 Sender, Receiver = fl.broadcast.Sender, fl.broadcast.Receiver
 
@@ -115,17 +115,17 @@ def test_what_closing_drops_is_reported(place, caplog):
     assert "were dropped" in caplog.text
 
 
-def test_several_addresses_divide_pushes_and_one_that_nobody_has_gets_none():
-    ports = f"{{{free_port()},{free_port()}}}"
-    urls = [f"zpush://127.0.0.1:{ports}", f"zpush://127.0.0.1:{free_port()}"]
+def test_several_addresses_divide_pushes_and_one_that_nobody_has_gets_none(new_place):
+    ports = "{{{},{}}}".format(*(new_place().rpartition(":")[2] for _ in range(2)))
+    urls = [f"zpush://127.0.0.1:{ports}", f"zpush{new_place()}"]
     with Receiver(f"zpull://localhost:{ports}", timeout=1) as receiver, Sender(urls) as sender:
         for number in range(30):
             sender.send(numbered(number))
         assert sorted(drained(receiver)) == list(range(30))
 
 
-def test_several_addresses_each_get_what_is_published():
-    places = [f"://127.0.0.1:{free_port()}" for _ in range(2)]
+def test_several_addresses_each_get_what_is_published(new_place):
+    places = [new_place() for _ in range(2)]
     with Sender([f"zpub{each}" for each in places]) as sender:
         for each in places:
             with Receiver(f"zsub{each}", timeout=0.1) as receiver:
@@ -281,8 +281,8 @@ def test_many_frames_past_the_limit_are_refused_and_the_next_message_is_read(
         assert next(receiver)[0] == 5
 
 
-def test_a_sender_of_the_wrong_scheme_is_reported_and_one_that_stops_is_not(place):
-    other = f"://127.0.0.1:{free_port()}"
+def test_a_sender_of_the_wrong_scheme_is_reported_and_one_that_stops_is_not(new_place):
+    place, other = new_place(), new_place()
     with Receiver([f"zrpull{other}", f"zsub{place}"], timeout=60) as receiver:
         with Sender(f"zrpush{other}") as sender:
             sender.send(numbered(7))

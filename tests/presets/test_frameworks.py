@@ -1,5 +1,6 @@
 """`on_device` in each framework, which gets a process of its own."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +19,8 @@ def test_host_device_and_fused_agree(framework, shared_data, start_with):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_on_a_gpu(fused, shared_data):
-    import torch
-
-    if not torch.cuda.is_available():
+    # Importing torch only to skip would take seconds.
+    if not (shutil.which("nvidia-smi") and pytest.importorskip("torch").cuda.is_available()):
         pytest.skip("There is no GPU")
     preset = fl.presets.imagenet(shared_data / "imagenet", "train", 8, fused=fused)
     (batch,) = run(preset.data.take(1), to="torch", device="cuda")

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from presets.building import write_idx
-from support import free_port
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
@@ -33,9 +32,8 @@ def test_mnist_in_jax(train, digits, tmp_path):
 
 
 def test_cifar_under_torchrun(train, shared_data):
-    torchrun = ["torch", "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    torchrun = ["torch", Path(__file__).with_name("loopback_torchrun.py"), "--nproc-per-node", 2]
     torchrun += ["--run-path", "--start-method", "fork"]  # So the ranks import nothing again.
-    torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     sizes = ["--epochs", 8, "--batch-size", 10, "--global-size", 40]
     output = train(*torchrun, EXAMPLES / "cifar10_torchrun.py", shared_data / "cifar10", *sizes)
     assert output.count("of 128 right") == 8

@@ -78,10 +78,11 @@ class Meter:
 @contextlib.contextmanager
 def until_stopped(is_endless: bool) -> Iterator[None]:
     """Ctrl-C or SIGTERM is how endless work is meant to end. For other work it is a failure."""
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.default_int_handler)
-    with contextlib.suppress(*[KeyboardInterrupt] * is_endless):
-        yield
+    with contextlib.ExitStack() as stack:
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, stop, signal.signal(stop, signal.default_int_handler))
+        with contextlib.suppress(*[KeyboardInterrupt] * is_endless):
+            yield
 
 
 def _rates(start: _Count, end: _Count) -> str:
