@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import feedline as fl
+from services import in_dev_shm
 from support import ids, is_alive, numbers, wait_until, worker_processes
 
 TRAINER = """
@@ -51,7 +52,6 @@ def large_batches():
 @pytest.mark.parametrize("ending", ["interrupt", "kill -9"])
 @pytest.mark.parametrize("place", ["local", "own service", "another's service"])
 def test_nothing_outlives_a_trainer(place, ending, start, service, tmp_path, tmp_path_factory):
-    before = set(os.listdir("/dev/shm"))
     where = service if place == "another's service" else place
     options = {"cwd": tmp_path, "env": {"TMPDIR": str(tmp_path)}, "start_new_session": True}
     trainer = start("-c", TRAINER, where, ending, stuck := tmp_path_factory.mktemp("w"), **options)
@@ -59,6 +59,7 @@ def test_nothing_outlives_a_trainer(place, ending, start, service, tmp_path, tmp
     # Not all of this process's children, since servers that other tests share are among them.
     family = [process := psutil.Process(trainer.pid), *process.children(recursive=True)]
     family += worker_processes()
+    assert not any(map(in_dev_shm, family))
     if ending == "interrupt":
         os.killpg(trainer.pid, signal.SIGINT)  # As a terminal does.
     else:
@@ -66,7 +67,6 @@ def test_nothing_outlives_a_trainer(place, ending, start, service, tmp_path, tmp
     wait_until(lambda: not any(map(is_alive, family)))
     assert trainer.communicate()[0].count("Traceback") == (ending == "interrupt")
     assert list(tmp_path.iterdir()) == []
-    assert set(os.listdir("/dev/shm")) <= before
 
 
 def test_close_returns_every_process_thread_descriptor_and_mapping():

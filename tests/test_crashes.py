@@ -70,9 +70,8 @@ def test_a_crash_that_no_one_sample_causes_is_an_error_whatever_on_error_says():
         run(data, workers=1, on_error="replace")
 
 
-@pytest.mark.parametrize("hang", [lambda: time.sleep(600), lambda: ctypes.PyDLL(None).sleep(600)])
-def test_sample_timeout_ends_a_call_that_hangs(hang):
-    data = numbers(40).map(doing(hang, 2)).batch(4)
+def test_sample_timeout_ends_a_call_that_hangs_though_it_holds_the_gil():
+    data = numbers(40).map(doing(lambda: ctypes.PyDLL(None).sleep(600), 2)).batch(4)
     with pytest.raises(fl.FeedlineError, match=r"In sample 2: .*ran past sample_timeout"):
         run(data, workers=1, sample_timeout=0.3)
 

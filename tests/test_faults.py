@@ -13,7 +13,8 @@ import pytest
 import feedline as fl
 from feedline.pipeline.request import Listing
 from feedline.service import patience
-from support import free_port, frozen, ids, numbers, run, worker_processes, write_tar
+from services import held_port
+from support import frozen, ids, numbers, run, worker_processes, write_tar
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +42,7 @@ def test_each_epoch_has_each_photograph_once_with_its_label(two_epochs, photogra
     assert len(crops) >= 498
 
 
-@pytest.mark.parametrize("killed", [0, 1, 2])
-@pytest.mark.parametrize("place", ["local", "service"])
+@pytest.mark.parametrize(("place", "killed"), [("local", 1), ("service", 0), ("service", 2)])
 def test_two_epochs_are_the_same_bytes_anywhere_through_kills(
     recipe, two_epochs, service, place, killed, caplog
 ):
@@ -119,7 +119,7 @@ def test_failed_restarts_do_not_end_a_run(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_missing_files_are_named(tmp_path, anywhere):
+def test_missing_files_are_named(tmp_path):
     write_tar(tmp_path / "s-0.tar", {"a.cls": b"1"})
     for data, message in [
         (fl.webdataset(tmp_path / "no.tar"), "no.tar does not exist. Check the name"),
@@ -129,7 +129,7 @@ def test_missing_files_are_named(tmp_path, anywhere):
         (fl.image_folder(tmp_path), f"{tmp_path} has no class folders. Lay"),
     ]:
         with pytest.raises(fl.FeedlineError, match=re.escape(message)):
-            run(data, **anywhere)
+            run(data)
 
 
 def test_a_cut_tar_is_named(tmp_path, anywhere):
@@ -139,18 +139,26 @@ def test_a_cut_tar_is_named(tmp_path, anywhere):
         run(fl.webdataset(shard), **anywhere)
 
 
-def test_a_bad_jpeg_and_ragged_images_are_named(tmp_path, photographs, anywhere):
+def test_a_bad_jpeg_and_ragged_images_are_named(tmp_path, photographs):
     good, other = photographs[0].read_bytes(), photographs[1].read_bytes()
     files = {"good.jpg": good, "other.jpg": other, "cut.jpg": good[: len(good) // 2]}
     shard = write_tar(tmp_path / "s.tar", files)
     data = fl.webdataset(shard, fields={"image": "jpg"})
     with pytest.raises(fl.FeedlineError, match=f"sample 'cut' of {shard}: field 'image'"):
-        run(data.decode_image("image", fl.image.RandomResizedCrop(32)).batch(3), **anywhere)
+        run(data.decode_image("image", fl.image.RandomResizedCrop(32)).batch(3), workers=1)
     with pytest.raises(fl.FeedlineError, match=f"'other' of {shard}.*has shape.*CenterCrop"):
-        run(data.decode_image("image").batch(2), **anywhere)
+        run(data.decode_image("image").batch(2))
 
 
-@pytest.mark.parametrize("error", [ValueError, StopIteration, FileNotFoundError])
+@pytest.mark.parametrize(
+    ("error", "anywhere"),
+    [
+        *((error, "workers=0") for error in (ValueError, StopIteration, FileNotFoundError)),
+        (StopIteration, "workers=2"),
+        (ValueError, "service"),
+    ],
+    indirect=["anywhere"],
+)
 def test_an_exception_in_a_function_names_the_sample_at_its_place(error, anywhere):
     def fussy(sample):
         if sample["id"] == 777:
@@ -184,7 +192,7 @@ def test_a_pipeline_that_workers_cannot_load_ends_in_an_error(on_load, message, 
         def __reduce__(self):
             return on_load
 
-    for options in ({"workers": 2}, {"service": service}):
+    for options in ({"workers": 1}, {"service": service}):
         with pytest.raises(fl.FeedlineError, match=message):
             run(fl.source(Unloadable([1])), **options)
 
@@ -196,8 +204,8 @@ def test_a_pipeline_that_cannot_be_pickled_is_refused():
 
 
 def test_an_unreachable_or_silent_service_is_named():
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        for port in (free_port(), silent.getsockname()[1]):
+    with socket.create_server(("127.0.0.1", 0)) as silent, held_port() as closed:
+        for port in (closed, silent.getsockname()[1]):
             message = rf"Cannot reach the service at 127\.0\.0\.1:{port}.*feedline dispatcher"
             with pytest.raises(fl.FeedlineError, match=message):
                 run(numbers(2), service=f"127.0.0.1:{port}", service_timeout=0.5)

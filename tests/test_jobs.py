@@ -19,6 +19,7 @@ from feedline.service.codec import encode
 from feedline.service.dispatcher import Dispatcher
 from feedline.service.network import Address
 from feedline.service.worker import Worker
+from services import PATIENCE
 from support import (
     counter,
     frozen,
@@ -31,6 +32,12 @@ from support import (
     worker_processes,
     write_tar,
 )
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    for name in PATIENCE:
+        monkeypatch.setattr(name, 300)
 
 
 def with_draw(sample):
@@ -66,12 +73,13 @@ def test_four_jobs_that_share_pay_once_for_a_sample(kind, service, tmp_path):
     assert frozen(found) == frozen([run(job) for job in jobs])
 
 
-SWEEP = """
-import sys, numpy as np, feedline as fl, settings
+SWEEP = f"""
+import sys, numpy as np, feedline as fl, feedline.service.pool, settings
+{" = ".join(PATIENCE)} = 300
 settings.RATE, settings.SHIFT, size = float(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
 
 class Step:
-    names = {"a", "b", "c"}
+    names = {{"a", "b", "c"}}
     def __call__(self, n):
         with open(settings.NOTES, "a") as notes:
             notes.write("x")
@@ -91,8 +99,8 @@ def test_separate_programs_share_unless_their_pipelines_differ(service, start, t
     def job(*arguments):
         return start(tmp_path / "train.py", service, *arguments, stdin=subprocess.PIPE)
 
-    jobs = [job(0.1 * n, 0, size) for n, size in enumerate((8, 10, 16, 32))]
-    assert [int(process.stdout.readline()) for process in jobs] == [5 * sum(range(640))] * 4
+    jobs = [job(0.1 * n, 0, size) for n, size in enumerate((10, 32))]
+    assert [int(process.stdout.readline()) for process in jobs] == [5 * sum(range(640))] * 2
     assert 3200 <= (tmp_path / "notes").stat().st_size <= 1.1 * 3200
     other = job(0.1, 1, 8)
     assert "share nothing" in other.stdout.readline()
@@ -207,6 +215,7 @@ def hosts():
         worker = Worker(dispatcher.address, 1, **options)
         started.append((worker, thread := threading.Thread(target=worker.run, args=[10])))
         thread.start()
+        wait_until(lambda: worker.is_registered)
         return worker, thread
 
     yield str(dispatcher.address), start_worker

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -12,6 +11,7 @@ import psutil
 import pytest
 
 import feedline as fl
+from services import network_namespace
 from support import python
 
 # By default Ray asks the clouds' metadata addresses where it runs, looks for its public address,
@@ -26,15 +26,8 @@ QUIET_RAY = {
 @pytest.fixture
 def loopback_only():
     """The prefix that runs a command in a network of its own, where making one is allowed."""
-    ip, name = shutil.which("ip"), f"feedline-{os.getpid()}-ray"
-    if not ip or subprocess.run([ip, "netns", "add", name], capture_output=True).returncode:
-        yield []
-        return
-    try:
-        subprocess.run([ip, "-n", name, "link", "set", "lo", "up"], check=True)
-        yield [ip, "netns", "exec", name]
-    finally:
-        subprocess.run([ip, "netns", "delete", name], check=False)
+    with network_namespace(ip := shutil.which("ip")) as name:
+        yield [ip, "netns", "exec", name] if name else []
 
 
 def test_on_a_cluster_of_several_nodes(loopback_only, monkeypatch):
@@ -53,6 +46,8 @@ def test_on_a_cluster_of_several_nodes(loopback_only, monkeypatch):
                         with contextlib.suppress(psutil.NoSuchProcess):
                             process.kill()
                     driver.kill()
+        for log in Path(home).glob("ray/session_latest/logs/raylet*.err"):
+            output += log.read_text()[-2000:]  # Only this says why a node did not start.
     print(output)
     assert driver.returncode == 0
 

@@ -20,6 +20,7 @@ from feedline.service.dispatcher import Dispatcher
 from feedline.service.network import Address
 from feedline.service.reports import Offer
 from feedline.service.worker import Worker
+from services import in_dev_shm
 from support import (
     frozen,
     ids,
@@ -364,7 +365,6 @@ with fl.Loader(data, workers=1) as loader:
 def test_after_a_kill_four_copies_start_at_once_and_leave_nothing(start, tmp_path):
     (path,) = number_files(tmp_path, [20])
     (scratch := tmp_path / "scratch").mkdir()
-    before = set(os.listdir("/dev/shm"))
     options = {"cwd": scratch, "env": {"TMPDIR": str(scratch)}, "stdin": subprocess.PIPE}
     first = start("-c", COPY, path, **options)
     assert first.stdout.readline() == "190\n"
@@ -372,9 +372,9 @@ def test_after_a_kill_four_copies_start_at_once_and_leave_nothing(start, tmp_pat
     copies = [start("-c", COPY, path, **options) for _ in range(4)]
     assert [copy.stdout.readline() for copy in copies] == ["190\n"] * 4
     family = worker_processes()
+    assert not any(map(in_dev_shm, family))
     assert [copy.communicate()[0] for copy in copies] == [""] * 4
     assert not any(map(is_alive, family)) and not list(scratch.iterdir())
-    assert set(os.listdir("/dev/shm")) <= before
 
 
 def test_workers_that_sleep_or_block_end_with_a_trainer_and_hold_none_of_its_files(start, tmp_path):

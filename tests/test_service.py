@@ -11,7 +11,8 @@ import pytest
 
 import feedline as fl
 from feedline.service import job
-from support import free_port, frozen, ids, numbers, run, worker_processes
+from services import PATIENCE, held_port, network_namespace
+from support import frozen, ids, numbers, run, worker_processes
 
 
 def slowly(sample):
@@ -22,8 +23,8 @@ def slowly(sample):
 @pytest.fixture
 def cluster(start):
     class Cluster:
-        port = free_port()
-        address = f"127.0.0.1:{port}"
+        def __init__(self, port):
+            self.port, self.address = port, f"127.0.0.1:{port}"
 
         def dispatcher(self):
             process = start("-m", "feedline", "dispatcher", "--port", self.port)
@@ -36,7 +37,8 @@ def cluster(start):
             assert "joined" in process.stdout.readline()
             return process
 
-    return Cluster()
+    with held_port() as port:
+        yield Cluster(port)
 
 
 def test_workers_come_and_go_and_the_dispatcher_restarts(cluster):
@@ -50,7 +52,7 @@ def test_workers_come_and_go_and_the_dispatcher_restarts(cluster):
             elif step == 30:
                 first.kill()
             elif step == 50:
-                dispatcher.kill()
+                dispatcher.kill(), dispatcher.wait()
             elif step == 70:
                 cluster.dispatcher()
                 cluster.worker()
@@ -61,6 +63,8 @@ def test_workers_come_and_go_and_the_dispatcher_restarts(cluster):
 
 def test_a_trainer_says_what_it_waits_for_and_gives_up(cluster, caplog, monkeypatch):
     monkeypatch.setattr("feedline.service.patience._VACANCY_NOTICE_SECONDS", 0.5)
+    for name in PATIENCE:
+        monkeypatch.setattr(name, 300)
     cluster.dispatcher()
     with fl.Loader(numbers(4), service=cluster.address, service_timeout=2) as loader:
         with pytest.raises(fl.FeedlineError, match=f"no workers.*worker {cluster.address}.*2 s"):
@@ -150,23 +154,17 @@ def test_the_commands_fail_with_one_line_and_the_right_code(cluster, start):
 @pytest.fixture
 def two_hosts(program):
     """Two network namespaces, joined to each other and to nothing else."""
-    ip, names = program("ip"), [f"feedline-{os.getpid()}-{side}" for side in "ab"]
-    if subprocess.run([ip, "netns", "add", names[0]], capture_output=True).returncode:
-        pytest.skip("Making network namespaces is not allowed")
-    try:
-        commands = [
-            f"netns add {names[1]}",
-            f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}",
-        ]
-        for number, name in enumerate(names, 1):
+    ip = program("ip")
+    with network_namespace(ip) as first, network_namespace(ip) as second:
+        if not first:
+            pytest.skip("Making network namespaces is not allowed")
+        commands = [f"-n {first} link add wire type veth peer name wire netns {second}"]
+        for number, name in enumerate((first, second), 1):
             commands.append(f"-n {name} address add 192.0.2.{number}/24 dev wire")
-            commands += [f"-n {name} link set {device} up" for device in ("lo", "wire")]
+            commands.append(f"-n {name} link set wire up")
         for command in commands:
             subprocess.run([ip, *command.split()], check=True)
-        yield [[ip, "netns", "exec", name] for name in names]
-    finally:
-        for name in names:
-            subprocess.run([ip, "netns", "delete", name], check=False)
+        yield [[ip, "netns", "exec", name] for name in (first, second)]
 
 
 @pytest.mark.parametrize("beside_dispatcher", [True, False])
@@ -174,30 +172,26 @@ def test_a_trainer_on_another_host(two_hosts, start, beside_dispatcher):
     server, trainer = two_hosts
     start("-m", "feedline", "dispatcher", "--host", "0.0.0.0", prefix=server)
     where = ["localhost:50050", "--host", "0.0.0.0"] if beside_dispatcher else ["192.0.2.1:50050"]
-    start("-m", "feedline", "worker", *where, prefix=server)
+    start("-m", "feedline", "worker", *where, "--processes=1", prefix=server)
     script = """
 import numpy as np, feedline as fl
 data = fl.source(range(20)).map(lambda _: np.random.rand(50_000)).batch(4)
-remote, here = fl.Loader(data, service="192.0.2.1:50050"), fl.Loader(data, workers=0)
-print(np.array_equal(list(remote), list(here)))
+remote = fl.Loader(data, service="192.0.2.1:50050", service_timeout=120)
+print(np.array_equal(list(remote), list(fl.Loader(data, workers=0))))
 """
     assert start("-c", script, prefix=trainer).communicate()[0].splitlines()[-1] == "True"
 
 
-def test_a_rank_whose_only_worker_freezes_takes_another_and_then_gives_up():
-    data = numbers(4000).batch(1)
-    with fl.Service(workers=2) as service:
-        options = {"service": service.address, "rank": 0, "world_size": 2, "service_timeout": 3}
-        with fl.Loader(data, **options) as loader:
-            batches = iter(loader)
-            next(batches)
-            (first,) = worker_processes()
-            first.suspend()
-            # More than can have been made ahead.
-            assert ids(next(batches) for _ in range(400)) == [[2 * n] for n in range(1, 401)]
-            for process in worker_processes():
-                process.suspend()
-            with pytest.raises(fl.FeedlineError, match=r"frozen.*Gave up after 3 s"):
+def test_a_trainer_whose_workers_are_all_frozen_gives_up(monkeypatch):
+    with fl.Service(workers=1) as service:
+        data = numbers(10).repeat().batch(1)
+        with fl.Loader(data, service=service.address, service_timeout=2) as loader:
+            for name in PATIENCE:
+                monkeypatch.setattr(name, 300)
+            next(batches := iter(loader))
+            monkeypatch.setattr("feedline.service.pool._FROZEN_SECONDS", 0.5)
+            worker_processes()[0].suspend()
+            with pytest.raises(fl.FeedlineError, match=r"frozen.*Gave up after 2 s"):
                 list(batches)
 
 

@@ -18,6 +18,7 @@ import psutil
 import pytest
 
 import feedline as fl
+from services import said
 from support import ids, numbers, run, wait_until
 
 
@@ -103,10 +104,6 @@ def descriptors_left(count, process):
     server.rlimit(resource.RLIMIT_NOFILE, old)
 
 
-def said(process, pattern):
-    return next(filter(None, (re.search(pattern, line) for line in process.stdout)))
-
-
 def test_servers_without_descriptors_say_so_and_neither_spin_nor_end(start):
     dispatcher = start("-m", "feedline", "dispatcher", "--port=0", "--metrics-port=0")
     port = int(said(dispatcher, r"listening on .*:(\d+)")[1])
@@ -136,6 +133,7 @@ def test_a_trainer_is_told_why_a_worker_cannot_start_a_process(service, monkeypa
         raise BlockingIOError(11, "Resource temporarily unavailable")
 
     monkeypatch.setattr(subprocess, "Popen", refuse)
+    monkeypatch.setattr("feedline.service.remote._RETRY_SECONDS", 0.1)
     monkeypatch.setattr("feedline.service.patience._VACANCY_NOTICE_SECONDS", 0)
     message = "Cannot start a worker process: Resource temporarily unavailable. Raise `ulimit -u`"
     with pytest.raises(fl.FeedlineError, match=message):

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from support import free_port, frozen, python, run, write_tar
+from services import said
+from support import frozen, python, run, write_tar
 
 PRELUDE = """
 import importlib, logging, os, pathlib, sys
@@ -49,9 +50,9 @@ def seeing(program):
 class Hosts:
     """The worker runs in `here` too, but what it finds there is what the test puts in `there`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, address):
         self.here, self.there = folder / "here", folder / "there"
-        self.address = f"127.0.0.1:{free_port()}"
+        self.address = address
         self.environment = {"SERVICE": self.address, "PYTHONDONTWRITEBYTECODE": ""}
 
     def give(self, files, stale=True):
@@ -74,14 +75,11 @@ class Hosts:
 
 @pytest.fixture(scope="module")
 def running_hosts(seeing, tmp_path_factory):
-    hosts = Hosts(tmp_path_factory.mktemp("hosts"))
+    servers = [python("-m", "feedline", "dispatcher", "--port=0")]
+    hosts = Hosts(tmp_path_factory.mktemp("hosts"), said(servers[0], r"listening on (\S+)")[1])
     hosts.here.mkdir(), hosts.there.mkdir()
-    port = hosts.address.rpartition(":")[2]
     worker = ["worker", hosts.address, "--processes=1"]
-    servers = [
-        python("-m", "feedline", "dispatcher", "--port", port),
-        python("-m", "feedline", *worker, prefix=seeing(hosts.there, at=hosts.here)),
-    ]
+    servers.append(python("-m", "feedline", *worker, prefix=seeing(hosts.there, at=hosts.here)))
     yield hosts
     for server in servers:
         server.kill()

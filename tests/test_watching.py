@@ -26,7 +26,8 @@ from feedline.service.network import Address, connect
 from feedline.service.reports import Directory, Lookup, Offer, Progress, Report
 from feedline.service.trust import Role, load_token
 from feedline.tools.status import fetch_status
-from support import free_port, ids, is_alive, numbers, wait_until, worker_processes
+from services import held_port, said
+from support import ids, is_alive, numbers, wait_until, worker_processes
 
 ODD_NAME = '\x1b[2J[red]"é"\n.py on c, process 3'
 
@@ -66,10 +67,15 @@ def server(start):
 
     def start_server(*arguments):
         process = start("-m", "feedline", *arguments, "--metrics-port", 0)
-        found = (re.search("http://(.*)/metrics", line) for line in process.stdout)
-        return process, next(filter(None, found))[1]
+        return process, said(process, "http://(.*)/metrics")[1]
 
     return start_server
+
+
+@pytest.fixture
+def address():
+    with held_port() as port:
+        yield Address("127.0.0.1", port)
 
 
 @pytest.fixture
@@ -101,8 +107,8 @@ def staged(monkeypatch):
 
 
 def test_piped_status_is_one_plain_table(staged, feedline):
-    said = feedline("status", staged.address)
-    assert [" ".join(line.split()) for line in said.splitlines()] == [
+    output = feedline("status", staged.address)
+    assert [" ".join(line.split()) for line in output.splitlines()] == [
         f"{staged.address}: 3 jobs, 3 workers",
         "",
         "Job Ranks Workers Answers/s Rate Waiting Lost",
@@ -144,11 +150,11 @@ def test_status_on_a_terminal_is_live_and_outlasts_the_dispatcher(staged):
     assert rb"\x1b[2J[red]" in shown and b"\x1b[2J" not in shown
 
 
-def test_status_says_what_is_wrong(staged, feedline):
-    assert "Cannot reach the dispatcher" in feedline("status", f"127.0.0.1:{free_port()}", code=1)
+def test_status_says_what_is_wrong(staged, feedline, address):
+    assert "Cannot reach the dispatcher" in feedline("status", address, code=1)
     assert "HOST:PORT" in feedline("status", "localhost", code=2)
-    said = feedline("status", staged.address, code=1, env={"FEEDLINE_TOKEN": "another"})
-    assert "another token" in said
+    output = feedline("status", staged.address, code=1, env={"FEEDLINE_TOKEN": "another"})
+    assert "another token" in output
 
 
 def test_the_dispatchers_metrics_while_a_client_stalls(staged):
@@ -163,8 +169,7 @@ def test_the_dispatchers_metrics_while_a_client_stalls(staged):
     assert metrics["feedline_rank_answers_total", "0", ODD_NAME.replace("\x1b", r"\x1b")] == 40
 
 
-def test_a_real_job_shows_and_is_known_again_after_a_restart(server, feedline):
-    address = Address("127.0.0.1", free_port())
+def test_a_real_job_shows_and_is_known_again_after_a_restart(server, feedline, address):
     worker, worker_port = server("worker", address, "--processes", 1)
     assert get(worker_port, "/healthz")[0] == 200
     assert get(worker_port, "/readyz") == (503, f"No answer from the dispatcher at {address}.\n")
@@ -175,8 +180,8 @@ def test_a_real_job_shows_and_is_known_again_after_a_restart(server, feedline):
         sockets = psutil.Process(process.pid).net_connections()
         assert [s.laddr.ip for s in sockets if s.status == "LISTEN"] == ["127.0.0.1"] * 2
     taken = port.rpartition(":")[2]
-    said = feedline("dispatcher", "--port", 0, "--metrics-port", taken, code=1)
-    assert f"Cannot serve metrics on {port}" in said
+    output = feedline("dispatcher", "--port", 0, "--metrics-port", taken, code=1)
+    assert f"Cannot serve metrics on {port}" in output
 
     def is_shown():
         status = fetch_status(address)

@@ -76,13 +76,15 @@ class Peer:
         if not self._is_shared:
             guarded()
             return
-        with contextlib.suppress(RuntimeError):  # It has been closed.
+        try:
             was_behind = self._is_behind()
             sending = self._sender.submit(guarded)
             self._is_behind = lambda: not sending.done()
             # An answer should be out before the next request can crash this process. But a
             # trainer that has stopped reading must not hold up the others that share it.
             concurrent.futures.wait([sending], 0 if was_behind else _SEND_PATIENCE_SECONDS)
+        except RuntimeError:  # It has been closed, or its thread cannot start.
+            hang_up(self.channel.socket)
 
     def _send_held(self, is_last: bool) -> None:
         held, self._held = self._held, []

@@ -99,6 +99,7 @@ class Fleet:
         settings = {name: text for name, text in os.environ.items() if name.startswith("FEEDLINE_")}
         settings["FEEDLINE_TOKEN"] = os.fsdecode(load_token())
         self._arguments = (address, processes, settings)
+        self._session = _session()
         self._members: list[_Member] = []
         self._retry_at, self._complete_at = 0.0, time.monotonic()
         self._complaint = ""
@@ -119,7 +120,7 @@ class Fleet:
         self._closing.set()
         if self._thread:
             self._thread.join()
-        if ray.is_initialized():  # Otherwise they are gone, and a call would start Ray again.
+        if _session() == self._session:  # Otherwise they are gone, and calls would fail.
             # Asked first, since Ray reports a killed call as a failure.
             for member in self._members:
                 member.actor.stop.remote()
@@ -128,7 +129,7 @@ class Fleet:
                 self._remove(member)
 
     def _run(self) -> None:
-        while not self._closing.wait(ROUND_SECONDS) and ray.is_initialized():
+        while not self._closing.wait(ROUND_SECONDS) and _session() == self._session:
             self._remove_ended()
             ready = self._count_ready()
             ranks = [rank.latest for rank in self._dispatcher.overview().ranks]
@@ -208,6 +209,14 @@ class Fleet:
         if complaint != self._complaint:
             self._complaint = complaint
             log.warning("%s", complaint)
+
+
+def _session() -> tuple[str, str] | None:
+    """It changes with `ray.shutdown`. Most calls after that would start Ray anew."""
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
 
 
 def _done(calls: list[Any], timeout: float = 0) -> set[Any]:
