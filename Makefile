@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
 .PHONY: demo test test-install servers lint fuzz soak
-.PHONY: bench bench-draft bench-service bench-storage bench-tools
+.PHONY: bench bench-draft bench-scaling bench-service bench-storage bench-tools
 
 demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
@@ -34,6 +34,9 @@ bench: $(VENV)/.installed
 bench-draft: $(VENV)/.installed
 	$(BIN)/python benchmarks/draft.py "$(or $(DATA),../shared/data/imagenet/images)"
 
+bench-scaling: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/scaling.py $(ARGS)
+
 bench-service: $(VENV)/.installed
 	$(BIN)/python benchmarks/resume.py
 	$(BIN)/python benchmarks/schedules.py
@@ -46,7 +49,7 @@ bench-tools: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/broadcast.py $(if $(DATA),--images "$(DATA)")
 	$(BIN)/python benchmarks/profiling.py $(if $(DATA),--images "$(DATA)")
 
-fuzz: $(VENV)/.installed
+fuzz: $(VENV)/.installed-dev
 	$(BIN)/python fuzz/run.py $(ARGS)
 
 soak: $(VENV)/.installed
