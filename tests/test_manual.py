@@ -105,7 +105,6 @@ def test_every_relative_link_and_anchor_resolves():
                 broken.append((page, url.geturl()))
             if page == "README.md":
                 linked.add(target)
-    broken = [each for each in broken if not each[1].endswith("limits.md")]  # Until it is written.
     assert not broken
     assert set(PAGES.values()) - linked == {ROOT / "README.md"}
 
