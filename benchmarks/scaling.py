@@ -1,7 +1,7 @@
 """Do time and memory grow no faster than the job, at ten times the files, samples or workers?
 
-Each run is a new process with an empty cache, which reads one shuffled epoch. It counts CPU time and
-peak resident memory beyond what Python and the imports take. Workers are counted whole.
+Each run is a new process with an empty cache, which reads one shuffled epoch. It counts CPU time
+and peak resident memory beyond what Python and the imports take. Workers are counted whole.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import multiprocessing
 import os
 import re
 import shutil
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -19,9 +18,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from harness import TESTS, alternating, children, chosen_parts, print_table, scratch_folder
 
 import feedline as fl
+from harness import TESTS, alternating, children, chosen_parts, print_table, scratch_folder
 
 sys.path.append(str(TESTS))
 
@@ -120,12 +119,14 @@ def compare(name: str, rounds: int, *jobs: tuple[int, int, int]) -> list[str]:
     with scratch_folder() as scratch:
         write_set(scratch / "tiny", name, 2, BATCH)
         runs = [
-            functools.partial(in_a_new_process, name, write_set(scratch / str(n), name, *size), workers)
+            functools.partial(
+                in_a_new_process, name, write_set(scratch / str(n), name, *size), workers
+            )
             for n, (*size, workers) in enumerate(jobs)
         ]
         usual, larger = (np.array(results).T for results in alternating(rounds, *runs))
     return [name] + [
-        f"{np.median(a):.3g} to {np.median(b):.3g}: x{statistics.median(b / np.maximum(a, 1e-3)):.1f}"
+        f"{np.median(a):.3g} to {np.median(b):.3g}: x{np.median(b / np.maximum(a, 1e-3)):.1f}"
         for a, b in zip(usual, larger, strict=True)
     ]
 

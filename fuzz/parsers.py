@@ -77,7 +77,11 @@ def every_way(form):
 
 
 def tar_seeds():
-    files = {"a.cls": b"1", "a.bin": bytes(range(256)) * 3, "é" * 40 + "/" + "b" * 90 + ".txt": b"x"}
+    files = {
+        "a.cls": b"1",
+        "a.bin": bytes(range(256)) * 3,
+        "é" * 40 + "/" + "b" * 90 + ".txt": b"x",
+    }
     links = b""
     for kind in (tarfile.LNKTYPE, tarfile.SYMTYPE, tarfile.DIRTYPE):
         link = tarfile.TarInfo(f"{kind.decode()}.cls")
