@@ -158,7 +158,7 @@ def test_what_is_nested_up_to_the_limit_travels(service, monkeypatch):
         {"a": 1},
         msgspec.msgpack.Ext(1, b""),
     ],
-    ids=str,
+    ids=lambda node: str(node) if isinstance(node, list) else type(node).__name__,
 )
 def test_a_value_that_no_worker_makes_is_refused(node):
     with pytest.raises(ValueError):
