@@ -5,6 +5,7 @@ import functools
 import inspect
 import re
 import shlex
+import tomllib
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -169,3 +170,12 @@ def test_every_flag_and_statistic_is_described():
     flags = {flag for command in COMMANDS.values() for p in command.params for flag in p.opts}
     assert {flag for flag in flags if flag.startswith("-")} <= mentioned("commands.md")
     assert set(fl.Loader(fl.source([0]), workers=0).stats()) <= mentioned("profiling.md")
+
+
+def test_the_extras_that_pages_and_errors_name_exist():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = set(project["optional-dependencies"]) - {"dev"}
+    listed = re.search(r"with extras:[^.]*", PAGES["README.md"].read_text())[0]
+    assert set(re.findall(r"`(\w+)`", listed)) == extras
+    texts = [path.read_text() for path in [*PAGES.values(), *(ROOT / "src").rglob("*.py")]]
+    assert set(re.findall(r"feedline\[(\w+)\]", "\n".join(texts))) <= extras
