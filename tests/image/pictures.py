@@ -45,6 +45,13 @@ def picture(size, seed):
     return pixels
 
 
+def resampled(jpeg, sampling):
+    """The same blocks, under a header that arranges them otherwise."""
+    data, first = bytearray(jpeg), jpeg.index(b"\xff\xc0") + 11
+    data[first : first + 3 * len(sampling) : 3] = sampling
+    return bytes(data)
+
+
 def jpegs_of_every_kind():
     for seed, size in enumerate(JPEG_SIZES):
         pixels, quality = picture(size, seed), (100, 30, 90)[seed % 3]
@@ -58,6 +65,10 @@ def jpegs_of_every_kind():
                 yield encode(pixels, "JPEG", subsampling=subsampling, **options)
         yield encode(pixels, "JPEG", restart_marker_rows=1)
         yield encode(pixels, "JPEG", keep_rgb=True, optimize=True)
-    square = encode(noise(64, 64, 3), "JPEG")
-    frame = square.index(b"\xff\xc0")
-    yield square[: frame + 11] + b"\x14" + square[frame + 12 :]  # 4:4:1
+    square = noise(48, 48, 3)
+    yield resampled(encode(noise(64, 64, 3), "JPEG"), b"\x14\x11\x11")  # 4:4:1
+    yield resampled(encode(square[..., 0], "JPEG"), b"\x22")  # Means nothing for one channel.
+    for sampling in (b"\x21" * 3, b"\x12" * 3):  # 4:4:4, in larger units.
+        yield resampled(encode(square, "JPEG", keep_rgb=True), sampling)
+    yield encode(square, "JPEG", qtables=[[2] * 63 + [300]])  # 16 bits each.
+    yield encode(noise(40, 4, 3), "JPEG")  # The widest whose colour libjpeg does not interpolate.

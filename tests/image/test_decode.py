@@ -16,7 +16,7 @@ from feedline.core.errors import SampleError
 from feedline.image import CenterCrop, RandomCrop, RandomResizedCrop, Resize
 from feedline.image.geometry import Box
 from feedline.image.jpeg import open_jpeg
-from image.pictures import by_pillow, difference, draw, encode, noise
+from image.pictures import by_pillow, difference, draw, encode, noise, resampled
 
 PICTURE = noise(75, 53, 3)
 JPEG = encode(PICTURE, "JPEG")
@@ -116,6 +116,13 @@ def test_other_formats(format):
     assert np.array_equal(draw(data), by_pillow(data))
 
 
+@pytest.mark.parametrize("format", ["AVIF", "GIF", "PNG", "TIFF", "WEBP"])
+def test_an_animation_gives_its_first_picture(format):
+    data = encode(PICTURE, format, save_all=True, append_images=[Image.fromarray(~PICTURE)])
+    assert Image.open(io.BytesIO(data)).n_frames == 2
+    assert np.array_equal(draw(data), by_pillow(data))
+
+
 @pytest.mark.parametrize("kind", [bytearray, memoryview])
 def test_buffers_are_read_and_left_unchanged(kind):
     value = kind(JPEG)
@@ -191,7 +198,7 @@ ODD = {
     "JFIF version": overwrite(JPEG, JPEG.index(b"JFIF") + 5, b"\x07"),
     "scan parameters": overwrite(JPEG, JPEG.index(b"\xff\xda") + 12, b"\0"),
     "colour profile": before(JPEG, b"\xff\xdb", b"\xff\xe2\0\x11ICC_PROFILE\0\x05\x01x"),
-    "4:4:1": overwrite(SQUARE, SQUARE.index(b"\xff\xc0") + 11, b"\x14"),
+    "4:4:1": resampled(SQUARE, b"\x14\x11\x11"),
     "CMYK": CMYK,
     "YCCK": YCCK,
     "Adobe transform": overwrite(CMYK, CMYK.index(b"Adobe") + 11, b"\x07"),
@@ -210,6 +217,28 @@ def test_harmless_oddities_hide_no_damage(data):
     for ops in ([], [CenterCrop((45, 53))]):
         with pytest.raises(SampleError, match="damaged"):
             draw(cut, *ops)
+
+
+RGB = encode(noise(40, 48, 3), "JPEG", keep_rgb=True)  # Its blocks fill 72 rows at 3 x 1.
+RARE = {
+    "arithmetic": bytes.fromhex(
+        f"ffd8 ffdb004300{'08' * 64} ffc9000b080002000201011100 ffcc000600101005"
+        "ffda0008010100003f00 d2a8d376f90656420ef55f739870c91f7fff0080 ffd9"
+    ),
+    "lossless": bytes.fromhex(
+        f"ffd8 ffc3000b080002000201011100 ffc4001600010101{'00' * 13}060507"
+        "ffda0008010100010000 3c8f63af ffd9"
+    ),
+    "3 x 1": resampled(overwrite(RGB, RGB.index(b"\xff\xc0") + 6, bytes([72])), b"\x31\x11\x11"),
+}
+
+
+@pytest.mark.parametrize("data", RARE.values(), ids=RARE)
+def test_rare_jpegs_go_through_pillow_at_full_size_and_need_their_end(data):
+    assert np.array_equal(draw(data), by_pillow(data))
+    assert np.array_equal(draw(data, Resize(6), draft=True), draw(by_pillow(data), Resize(6)))
+    with pytest.raises(SampleError, match="truncated"):
+        draw(data[:-2])
 
 
 def test_photographs_with_stray_bytes_before_the_end_decode(photographs):

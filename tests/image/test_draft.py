@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import simplejpeg
-from PIL import Image
+from PIL import ExifTags, Image
 
 import feedline as fl
 from feedline.image import CenterCrop, Pad, RandomCrop, RandomFlip, RandomResizedCrop, Resize
@@ -57,6 +57,14 @@ def test_the_scale_is_the_smallest_that_needs_no_enlarging(side, pitch, decoded_
 )
 def test_other_cases_are_exact(data, ops):
     assert np.array_equal(draw(data, *ops, draft=True), draw(data, *ops))
+
+
+def test_an_image_that_exif_turns_is_exact():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    data = encode(WAVES, "JPEG", exif=exif)
+    exact = draw(data, Resize(50), exif=True)
+    assert np.array_equal(draw(data, Resize(50), exif=True, draft=True), exact)
 
 
 @pytest.mark.parametrize("stored", ["L", "RGB", "CMYK"])

@@ -11,6 +11,7 @@ import pytest
 import feedline as fl
 from feedline.image import _kernel
 from feedline.storage import cache
+from image.pictures import encode, noise
 
 
 @pytest.fixture
@@ -45,6 +46,13 @@ def test_a_file_is_scanned_once_on_a_host(folder, scans, monkeypatch):
     assert (epoch(folder), len(scans)) == (first, 0)
     monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "0")
     assert (epoch(folder), len(scans)) == (first, 20)
+
+
+def test_the_table_of_a_small_file_is_not_kept(folder, scans):
+    (folder / "a/small.jpg").write_bytes(encode(noise(100, 100, 3), "JPEG"))
+    epoch(folder)
+    epoch(folder)
+    assert len(scans) == 20 + 2
 
 
 def test_a_changed_file_gets_a_new_table(folder, scans):

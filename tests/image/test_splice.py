@@ -64,6 +64,17 @@ def test_crops_of_every_kind_of_file_equal_the_full_decode(only_splices):
                 assert np.array_equal(source.read(box, pitch), box.of(full)), (number, pitch, box)
 
 
+def test_crops_of_coefficients_that_overflow_equal_the_full_decode(only_splices):
+    """The kernel's decoder takes only the crops that miss the noise."""
+    pixels = np.full((96, 96, 3), 128, np.uint8)
+    pixels[32:48, 32:48] = noise(16, 16, 3)
+    data, rng = encode(pixels, "JPEG", quality=100), random.Random(0)
+    start = data.index(b"\xff\xdb") + 5
+    data = data[:start] + b"\xff" * 64 + data[start + 64 :]
+    for box in [Box(0, 0, 96, 96), *(any_box((96, 96), rng) for _ in range(50))]:
+        assert np.array_equal(open_jpeg(data).read(box), box.of(shrunk(data, 1))), box
+
+
 def test_a_difference_that_the_file_never_needs_gets_a_code(only_splices):
     slope = np.tile(np.arange(256, dtype=np.uint8), (32, 1))
     slope = np.concatenate([slope, slope[:, ::-1]], 1)
