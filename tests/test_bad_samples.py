@@ -154,6 +154,9 @@ def test_mistakes_are_refused_with_the_fix(options, message):
         (RuntimeError("DefaultCPUAllocator: can't allocate memory"), "memory"),
         (OSError(errno.EMFILE, "Too many open files"), "file descriptors.*ulimit"),
         (OSError(errno.ENOSPC, "No space left on device"), "disk space"),
+        (OSError(errno.EAGAIN, "Resource temporarily unavailable"), "threads or processes"),
+        (RuntimeError("can't start new thread"), "threads or processes.*ulimit"),
+        (ModuleNotFoundError("No module named 'cv2'"), "every worker can import"),
     ],
 )
 def test_no_sample_is_replaced_for_what_the_machine_lacks(twenty, error, lacking, on_error):
@@ -162,7 +165,7 @@ def test_no_sample_is_replaced_for_what_the_machine_lacks(twenty, error, lacking
             raise error
         return sample
 
-    with pytest.raises(fl.FeedlineError, match=f"(?s)In .*check raised.*run out of {lacking}"):
+    with pytest.raises(fl.FeedlineError, match=f"(?s)In .*check raised.*\\n.*{lacking}"):
         run(twenty.map(check).batch(2), on_error=on_error)
 
 

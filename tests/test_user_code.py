@@ -146,7 +146,7 @@ def test_a_computed_import_never_gets_a_stale_copy(hosts):
                 return importlib.import_module("plain.deeper." + "leaf").word()
             except ImportError:
                 return "swallowed"
-        print(remote(step).splitlines()[0])
+        print(remote(step, service=os.environ["SERVICE"], on_error="replace").splitlines()[0])
         sys.path[0] = os.environ["THERE"]  # This worker sees the files, but would look elsewhere.
         with fl.Service(workers=1) as service:
             sys.path[0] = ""
@@ -156,6 +156,7 @@ def test_a_computed_import_never_gets_a_stale_copy(hosts):
     """
     refusal, beside, once_imported = hosts.train(script, THERE=str(hosts.there)).splitlines()
     assert "did not send the module plain.deeper.leaf" in refusal and "Import it" in refusal
+    assert refusal.startswith("In sample 0:"), "It must not count as a bad sample."
     assert beside == once_imported == "fresh"
 
 

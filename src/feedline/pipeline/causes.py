@@ -3,19 +3,23 @@
 import errno
 import traceback
 
+from feedline.core.errors import WorkersError
 from feedline.storage.names import without_secrets
 
 _MEMORY = "memory. Use fewer workers or smaller batches, or give them more memory"
 _FILES = "file descriptors. Close the files that your code opens, or raise `ulimit -n`"
 _DISK = "disk space. Free some"
+_TASKS = "threads or processes. Raise `ulimit -u` or the container's limit, or use fewer workers"
 _SHORTAGES = {
+    errno.EAGAIN: _TASKS,
     errno.ENOMEM: _MEMORY,
     errno.EMFILE: _FILES,
     errno.ENFILE: _FILES,
     errno.ENOSPC: _DISK,
     errno.EDQUOT: _DISK,
 }
-_TORCH_MEMORY = "DefaultCPUAllocator: "  # How the text of a plain RuntimeError tells it.
+# Torch and Python tell these only in the text of a plain RuntimeError.
+_IN_WORDS = {"DefaultCPUAllocator: ": _MEMORY, "can't start new thread": _TASKS}
 
 
 class RedactedError(Exception):
@@ -34,11 +38,15 @@ def redacted(error: Exception) -> Exception:
 
 
 def shortage(error: Exception) -> str | None:
-    """What the machine ran out of, and the fix. Another machine would not, so no sample is bad."""
-    if isinstance(error, MemoryError) or _TORCH_MEMORY in str(error):
+    """What the machine lacks, and the fix. Another machine might not, so no sample is bad."""
+    if isinstance(error, ImportError | WorkersError):  # The latter refuses a stale module.
+        return "Make sure that every worker can import that. No sample is replaced for it."
+    if isinstance(error, MemoryError):
         lacking: str | None = _MEMORY
+    elif isinstance(error, OSError):
+        lacking = _SHORTAGES.get(error.errno or 0)
     else:
-        lacking = _SHORTAGES.get(error.errno or 0) if isinstance(error, OSError) else None
+        lacking = next((what for words, what in _IN_WORDS.items() if words in str(error)), None)
     return lacking and f"The process has run out of {lacking}."
 
 
