@@ -65,6 +65,13 @@ def test_a_signed_url_in_the_users_own_error_is_not_passed_on(tmp_path, where, a
         assert "in fetch" in shown or on_error == "replace"
 
 
+def test_an_error_that_asks_a_question_is_not_taken_for_a_url():
+    error = ValueError("Unknown key: lable. Is max_tokens=512 too low?")
+    with pytest.raises(fl.FeedlineError) as caught:
+        run(numbers(1).map(raising(error)), workers=0)
+    assert str(error) in str(caught.value) and caught.value.__cause__ is error
+
+
 def test_a_sample_that_is_named_by_its_fields_loses_their_signatures(tmp_path, caplog):
     data = number_stream(number_files(tmp_path, [2])).map(lambda s: {**s, "url": SIGNED})
     run(data.bucket(lambda s: 9 * s["id"], max_total=5, max_size=2), on_error="replace")

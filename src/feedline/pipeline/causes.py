@@ -1,6 +1,7 @@
 """What is said of an exception that is not Feedline's own."""
 
 import errno
+import re
 import traceback
 
 from feedline.core.errors import WorkersError
@@ -20,6 +21,7 @@ _SHORTAGES = {
 }
 # Torch and Python tell these only in the text of a plain RuntimeError.
 _IN_WORDS = {"DefaultCPUAllocator: ": _MEMORY, "can't start new thread": _TASKS}
+_URL_SIGN = re.compile(r"://|\?[^\s?=]+=")  # A scheme or a query, and not a mere question.
 
 
 class RedactedError(Exception):
@@ -53,4 +55,4 @@ def shortage(error: Exception) -> str | None:
 def without_signatures(text: str) -> str:
     # Only in lines that may hold a URL, or the `key=` in a line of code would go too.
     lines = text.split("\n")
-    return "\n".join(without_secrets(x) if "://" in x or "?" in x else x for x in lines)
+    return "\n".join(without_secrets(x) if _URL_SIGN.search(x) else x for x in lines)
