@@ -65,6 +65,16 @@ def test_a_signed_url_in_the_users_own_error_is_not_passed_on(tmp_path, where, a
         assert "in fetch" in shown or on_error == "replace"
 
 
+def test_a_signed_url_in_an_error_from_loading_the_pipeline_is_not_passed_on():
+    class Table(list):
+        def __reduce__(self):
+            return raising(OSError(f"no route to {SIGNED}")), (None,)
+
+    with pytest.raises(fl.FeedlineError, match=r"no route to https://example\.invalid") as caught:
+        run(fl.source(Table([1])), workers=1)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
 def test_an_error_that_asks_a_question_is_not_taken_for_a_url():
     error = ValueError("Unknown key: lable. Is max_tokens=512 too low?")
     with pytest.raises(fl.FeedlineError) as caught:

@@ -17,6 +17,7 @@ from feedline.core import limits
 from feedline.core.buffers import Bytes, anonymous_file, map_file
 from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.settings import VERSION
+from feedline.pipeline.causes import redacted, summary
 from feedline.pipeline.pipeline import Pipeline
 from feedline.service import user_code
 from feedline.service.channel import Channel, Frame, close_all
@@ -109,9 +110,9 @@ class Packed(NamedTuple):
             )
         except Exception as error:
             raise FeedlineError(
-                f"loading it raised {type(error).__name__}: {error}. Give the workers the packages "
-                "and files that the pipeline uses."
-            ) from error
+                f"loading it raised {summary(error)}. Give the workers the packages and files "
+                "that the pipeline uses."
+            ) from redacted(error)
         return pipeline
 
 
