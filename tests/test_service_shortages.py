@@ -196,6 +196,11 @@ print(next(iter(fl.Loader(data, service=fl.Service(workers=1).address)))[-1])
     assert re.fullmatch(expected, output := trainer.communicate()[0]), output
 
 
+def test_workers_keep_the_entry_by_which_setuptools_finds_an_editable_namespace(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, entry := "__editable__.a-1.finder.__path_hook__"])
+    assert run(numbers(1).map(lambda _: sys.path[-1]), workers=1) == [entry]
+
+
 def test_workers_start_from_a_deleted_folder_with_the_trainers_search_path(tmp_path, monkeypatch):
     (tmp_path / "gone").mkdir()
     monkeypatch.chdir(tmp_path / "gone")

@@ -113,10 +113,14 @@ class Spawner:
 
 
 def search_path() -> list[str]:
-    """`sys.path`, made absolute."""
-    folder = _working_folder()
-    entries = (os.path.join(folder, os.fsdecode(entry)) for entry in sys.path)
-    return [os.path.normpath(entry) for entry in entries if os.path.isabs(entry)]
+    """`sys.path`, with its folders made absolute."""
+    folder, entries = _working_folder(), []
+    for entry in map(os.fsdecode, sys.path):
+        if entry.endswith(".__path_hook__"):  # No folder, but the name of an editable install.
+            entries.append(entry)
+        elif os.path.isabs(path := os.path.join(folder, entry)):
+            entries.append(os.path.normpath(path))
+    return entries
 
 
 def _working_folder() -> str:
