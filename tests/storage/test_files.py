@@ -252,8 +252,16 @@ def test_a_range_through_fsspec_fetches_no_more_than_itself():
             fetched.append(end - start)
             return DATA[start:end]
 
+        def _open(self, path, mode, block_size, autocommit, cache_options):  # As SMB's: no others.
+            return super()._open(path, mode)
+
     fsspec.register_implementation("distant", Distant, clobber=True)
     assert read_ranges([(stat("distant://a"), 7, 99)]) == [DATA[7:106]] and fetched == [99]
+    with open_file("distant://a") as file:  # After a jump, a stream asks for growing ranges.
+        file.seek(len(DATA))
+        file.seek(7)
+        assert b"".join(iter(lambda: file.read(999), b"")) == DATA[7:]
+    assert fetched[1] == 128 * 1024 and sum(fetched[1:]) == len(DATA) - 7
 
 
 def test_in_parallel_is_ordered_bounded_and_may_nest():

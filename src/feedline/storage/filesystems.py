@@ -22,8 +22,9 @@ class _Opened(Reply):
         self._left = (sys.maxsize if stop is None else stop) - start
         with _translated(url):
             system, path = _locate(url)
-            # By default fsspec reads megabytes beyond every range.
-            self._file = system.open(path, "rb", **({} if stop is None else {"cache_type": "none"}))
+            self._file = system.open(path, "rb")
+            if stop is not None:
+                _read_ahead_to(stop, self._file)
             if start:
                 self._file.seek(start)
 
@@ -70,6 +71,14 @@ def put(url: str, source: BinaryIO) -> None:
         system, path = _locate(url)
         with system.open(path, "wb") as file:
             shutil.copyfileobj(source, file, 1 << 20)
+
+
+def _read_ahead_to(stop: int, file: Any) -> None:
+    """fsspec would read megabytes beyond a range. Not every file system takes `cache_type`."""
+    from fsspec.caching import ReadAheadCache
+
+    if isinstance(cache := getattr(file, "cache", None), ReadAheadCache):
+        cache.size = min(cache.size, stop)
 
 
 def _described(url: str, details: dict[str, Any]) -> File:
