@@ -120,6 +120,22 @@ def test_a_folder_that_cannot_be_read_is_not_passed_over(pattern, tmp_path, monk
         resolved(f"{tmp_path}/{pattern}")
 
 
+@pytest.mark.parametrize("pattern", ["*/*.tar", "**/*.tar", ""])
+@pytest.mark.parametrize("target", ["unmounted", "b"])
+def test_a_link_to_nothing_is_not_passed_over_in_silence(pattern, target, tmp_path, caplog):
+    write(tmp_path, ["a/x.tar"])
+    (tmp_path / "b").symlink_to(target)
+    assert resolved(f"{tmp_path}/{pattern}", below=tmp_path) == ["a/x.tar"]
+    assert caplog.text.count(f"{tmp_path} holds a link to nothing") == 1
+
+
+@pytest.mark.parametrize("scheme", ["", "local://"])
+def test_a_folder_that_exists_is_no_pattern_within_a_glob(scheme, tmp_path):
+    root = f"{scheme}{write(tmp_path, ['set[v2]/a.tar', 'setv/b.tar'])}"
+    assert resolved(f"{root}/set[v2]/*.tar", below=root) == ["set[v2]/a.tar"]
+    assert resolved(f"{root}/set[v3]/*.tar", below=root) == ["setv/b.tar"]
+
+
 def test_a_consoles_folder_markers_are_not_files(proxied, tmp_path):
     url, proxy = proxied("s3", tmp_path)
     key = url.removeprefix("s3://bucket/")

@@ -35,6 +35,14 @@ def about_files(name: str, paths: Sequence[str]) -> None:
             warn_once(f"{shown(name)} {doubt}.")
 
 
+def about_a_dead_link(path: str) -> None:
+    """Its folder is named, and not itself, since a folder may hold thousands."""
+    warn_once(
+        f"{shown(os.path.dirname(path))} holds a link to nothing. If that stands for a folder, as "
+        "on a disk that is not mounted, its files are not read. `find -xtype l` finds it."
+    )
+
+
 def about_classes(root: str, folders: Sequence[str]) -> None:
     names = [folder.rpartition("/")[2].lower() for folder in folders]
     if all(any(name in words.split("|") for name in names) for words in (_TRAINING, _HELD_OUT)):

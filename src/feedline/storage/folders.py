@@ -1,16 +1,18 @@
 """What lies in a folder, on a disk or in a bucket. The same tree gives the same order on both."""
 
+import errno
 import fnmatch
 import functools
 import glob
 import heapq
 import os
 import re
+import stat
 from collections.abc import Callable, Iterator
 
 from feedline.core.errors import FeedlineError
 from feedline.core.limits import NAMES
-from feedline.storage import disk
+from feedline.storage import disk, doubts
 from feedline.storage.names import (
     File,
     MissingError,
@@ -49,9 +51,8 @@ def entries(folder: str) -> list[os.DirEntry[str]]:
 
 def walk(folder: str, suffixes: tuple[str, ...]) -> Iterator[os.DirEntry[str]]:
     """Files on disk with these suffixes, by their folder's path and then by name."""
-    return (
-        entry for entry in _tree(folder) if not entry.is_dir() and has_suffix(entry.name, suffixes)
-    )
+    files = (entry for entry, is_folder in _tree(folder) if not is_folder)
+    return (entry for entry in files if has_suffix(entry.name, suffixes))
 
 
 def walk_files(folder: str, suffixes: tuple[str, ...]) -> Iterator[File]:
@@ -85,17 +86,24 @@ def matches(pattern: str, working_directory: str) -> tuple[list[str], list[str]]
     folders = ["/" if os.path.isabs(pattern) else working_directory]
     for part in pattern.split("/"):
         found = (path for folder in folders for path in _local_matches(folder, part))
-        paths = set(limited(found, f"The pattern {shown(pattern)}"))
-        folders = [path for path in paths if os.path.isdir(path)]
+        paths = _named(folders, part) or set(limited(found, f"The pattern {shown(pattern)}"))
+        folders = list(filter(_is_folder, sorted(paths)))
         files = list(paths.difference(folders))
     return files, folders
+
+
+def _named(folders: list[str], part: str) -> set[str]:
+    """A name that exists, such as `set[v2]`, is no pattern. But a `*` is always a wildcard."""
+    if "*" in part or not glob.has_magic(part):
+        return set()
+    return set(filter(os.path.lexists, (os.path.join(folder, part) for folder in folders)))
 
 
 def _local_matches(folder: str, part: str) -> list[str]:
     if not part:
         return [folder]
     if part == "**":
-        return [folder, *(entry.path for entry in _tree(folder))]
+        return [folder, *(entry.path for entry, _ in _tree(folder))]
     if not glob.has_magic(part):
         return [path] if _exists(path := os.path.join(folder, part)) else []
     return [entry.path for entry in _all_entries(folder) if _is_match(entry.name, part)]
@@ -110,13 +118,25 @@ def _exists(path: str) -> bool:
     return True
 
 
+def _is_folder(path: str) -> bool:
+    """`os.path.isdir` says no to a folder that it cannot reach, whose files would be lost."""
+    with disk.explained(path):
+        try:
+            return stat.S_ISDIR(os.stat(path).st_mode)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                raise
+    doubts.about_a_dead_link(path)
+    return False
+
+
 def _all_entries(folder: str) -> list[os.DirEntry[str]]:
     with disk.explained(folder), os.scandir(folder) as found:
         return limited(found, f"The folder {shown(folder)}")
 
 
-def _tree(folder: str) -> Iterator[os.DirEntry[str]]:
-    """The files and the folders below one on disk, by their folder's path and then by name."""
+def _tree(folder: str) -> Iterator[tuple[os.DirEntry[str], bool]]:
+    """Each entry below a folder on disk and whether it is one, by its folder's path and name."""
     waiting: list[tuple[str, tuple[str, ...]]] = [(folder, (os.path.realpath(folder),))]
     room = NAMES.value
     while waiting:
@@ -125,11 +145,11 @@ def _tree(folder: str) -> Iterator[os.DirEntry[str]]:
         if (room := room - len(found)) < 0:
             raise too_many_error(f"The folder {shown(folder)}")
         for entry in found:
-            if entry.is_dir():
+            if is_folder := _is_folder(entry.path) if entry.is_symlink() else entry.is_dir():
                 if (real := os.path.realpath(entry.path)) in above:  # A link back up the tree.
                     continue
                 heapq.heappush(waiting, (entry.path, (*above, real)))
-            yield entry
+            yield entry, is_folder
 
 
 def _remote_matches(pattern: str) -> tuple[list[str], list[str]]:
