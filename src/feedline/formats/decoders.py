@@ -10,12 +10,21 @@ from typing import Any
 import msgspec
 
 from feedline.core.errors import SampleError
-from feedline.core.limits import NESTING
+from feedline.core.limits import NESTING, RECORD
 from feedline.core.nested import each_row
 from feedline.formats import npy, tenbin
 from feedline.formats.nesting import refuse_deep, too_deep
 from feedline.formats.refusals import PastLimitError, is_the_machines
-from feedline.formats.whole import read_unpacked
+
+_PIECE = 1 << 16
+
+
+def _gunzipped(data: bytes) -> bytes:
+    packed, whole, limit = gzip.GzipFile(fileobj=io.BytesIO(data)), io.BytesIO(), RECORD.value
+    while whole.write(packed.read(_PIECE)):
+        if whole.tell() > limit:
+            raise PastLimitError(f"unpacks to {RECORD.refusal()}")
+    return whole.getvalue()
 
 
 def _load_text(data: bytes) -> str:
@@ -64,7 +73,7 @@ def _decoded(
     data = stored
     try:
         for _ in range(packings):
-            data = read_unpacked(gzip.GzipFile(fileobj=io.BytesIO(data)))
+            data = _gunzipped(data)
         value = decode(data)
         if deepest:
             refuse_deep([value], deepest, len(data))

@@ -11,10 +11,8 @@ from feedline.core.errors import FeedlineError
 from feedline.core.limits import NAMES, NESTING
 from feedline.formats.base import Count, Size
 from feedline.formats.nesting import too_deep
-from feedline.formats.refusals import PastLimitError
-from feedline.formats.whole import read_unpacked, read_whole
 from feedline.storage.compression import detect, unpacked
-from feedline.storage.files import is_pipe, is_remote, join, shown, stat
+from feedline.storage.files import is_pipe, is_remote, join, read_files, shown
 from feedline.storage.names import is_web
 
 SUFFIXES = (".json", ".json.gz")
@@ -91,17 +89,15 @@ class _Walk:
 
 
 def _read(path: str) -> _Index:
-    text = read_whole(stat(path))
+    (text,) = read_files([path])
+    if kind := detect(text[:512], ("gzip",)):
+        text = unpacked(io.BytesIO(text), kind, path).read()
     try:
-        if kind := detect(text[:512], ("gzip",)):
-            text = read_unpacked(unpacked(io.BytesIO(text), kind, path))
         index = msgspec.json.decode(text.removeprefix(codecs.BOM_UTF8), type=_Index, strict=False)
         if index.wids_version != 1:
             raise ValueError(f"its wids_version is {index.wids_version}, not 1")
     except RecursionError:
         raise FeedlineError(f"The wids index {shown(path)} {too_deep()}") from None
-    except PastLimitError as error:
-        raise FeedlineError(f"The wids index {shown(path)} {error}") from None
     except ValueError as error:
         raise FeedlineError(
             f"{shown(path)} is not a wids index ({error}). Name the shards themselves, or an "

@@ -10,11 +10,10 @@ import numpy as np
 from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError
 from feedline.formats import cifar, idx, npy
-from feedline.formats.whole import read_whole
 from feedline.presets.layouts import base_name
 from feedline.sources.contents import identity, open_in_order
 from feedline.storage import compression, tables
-from feedline.storage.files import shown, stat
+from feedline.storage.files import read_files, shown, stat
 from feedline.storage.tables import Table
 
 Pieces = list[tuple[Array, Array]]  # Of images and their labels.
@@ -90,7 +89,7 @@ def _idx(paths: Sequence[str], split: str) -> Pieces:
 
 
 def _batches(paths: Sequence[str], split: str) -> Pieces:
-    return [cifar.read_batch(read_whole(stat(path)), shown(path)) for path in paths]
+    return list(map(cifar.read_batch, read_files(paths), map(shown, paths)))
 
 
 def _archive(paths: Sequence[str], split: str) -> Pieces:
@@ -99,7 +98,7 @@ def _archive(paths: Sequence[str], split: str) -> Pieces:
 
 
 def _npz(paths: Sequence[str], split: str) -> Pieces:
-    arrays = npy.read_archive(read_whole(stat(paths[0])), name := shown(paths[0]))
+    arrays = npy.read_archive(read_files(paths)[0], name := shown(paths[0]))
     images, labels = arrays.get(f"x_{split}"), arrays.get(f"y_{split}")
     if isinstance(images, np.ndarray) and isinstance(labels, np.ndarray):
         return [(images, labels)]

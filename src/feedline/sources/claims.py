@@ -15,12 +15,11 @@ from msgspec.structs import replace
 from feedline.core.errors import FeedlineError
 from feedline.formats import dali, index_file
 from feedline.formats.base import Format, index_table
-from feedline.formats.whole import read_whole
 from feedline.pipeline.request import Part
 from feedline.sources.contents import identity, probe
 from feedline.sources.scans import Index, described, glance, scan
 from feedline.storage import tables
-from feedline.storage.files import File, changed_error, read_ranges, shown, stat
+from feedline.storage.files import File, changed_error, read_files, read_ranges, shown, stat
 from feedline.storage.tables import Table
 
 log = logging.getLogger("feedline")
@@ -114,9 +113,9 @@ def _from_offsets(claim: Offsets, file: File) -> Index | None:
     path = dali.index_names(file.path)[claim.convention]
 
     def build() -> Table:
-        if not (side := stat_if_there(path)):  # This host has only the records.
+        if not stat_if_there(path):  # This host has only the records.
             raise _UnfitError
-        text = read_whole(side)
+        (text,) = read_files([path])
         if text.startswith(index_file.MAGIC):  # `feedline index` was given the same name.
             return {}
         if (bounds := dali.read_bounds(text, file.size)) is None:

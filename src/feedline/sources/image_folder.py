@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from feedline.core.errors import FeedlineError
-from feedline.core.limits import RECORD
 from feedline.core.nested import Columns
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
@@ -65,9 +64,6 @@ class _ClassFolders(Source):
         unknown = [part for part in set(parts) if _indexes.get((part.path, part.digest)) is None]
         for_files(_index, unknown, [part.path for part in unknown])
         located = list(map(_locate, parts, places.indexes.tolist()))
-        path, size = max(located, key=lambda each: each[1])
-        if size > RECORD.value:
-            raise FeedlineError(f"{shown(path)} has {RECORD.refusal(size)}")
         images = read_files([path for path, _ in located])
         for image, (path, size) in zip(images, located, strict=True):
             if len(image) != size:

@@ -13,10 +13,9 @@ from feedline.formats import dali, index_file, tfds, wids
 from feedline.formats.base import Format
 from feedline.formats.tfrecord import TFRecords
 from feedline.formats.webdataset import Shards
-from feedline.formats.whole import read_whole
 from feedline.sources.claims import Claim, Counted, Offsets, Shared, stat_if_there
 from feedline.sources.contents import read_head
-from feedline.storage.files import File, for_files, is_pipe, is_remote, shown, stat
+from feedline.storage.files import File, for_files, is_pipe, is_remote, read_files, shown, stat
 from feedline.storage.names import is_web, location
 
 T = TypeVar("T")
@@ -80,18 +79,13 @@ def in_index(paths: Sequence[str], format: Format, index: str) -> list[Claim]:
 
 def relative_names(paths: Sequence[str]) -> list[bytes]:
     """Each file's name below the deepest folder that holds them all."""
-    locations = list(map(_public_location, paths))
+    locations = list(map(location, paths))
     start = common_start(locations).rfind("/") + 1
     return [os.fsencode(each[start:]) for each in locations]
 
 
 def common_start(texts: Sequence[str]) -> str:
     return os.path.commonprefix(texts)  # noqa: RUF071 - Characters are meant.
-
-
-def _public_location(path: str) -> str:
-    """Files on several hosts have those in their names, but must not have their passwords."""
-    return location(shown(path) if is_web(path) else path)
 
 
 def _shared_claims(file: File, head: bytes, format: Format) -> dict[bytes, Claim]:
@@ -112,7 +106,7 @@ def _shared_claims(file: File, head: bytes, format: Format) -> dict[bytes, Claim
 
 def _matched(paths: Sequence[str], by_name: Mapping[bytes, T], index: str) -> list[T]:
     """What is listed for each file, by the end of its path, since the set may have moved."""
-    locations = list(map(_public_location, paths))
+    locations = list(map(location, paths))
     parts = [os.fsencode(each).split(b"/") for each in locations]
     # One root for all comes first: `x/a/0.tar` is `0.tar` under `x/a`, and `a/0.tar` under `x`.
     for depth in range(common_start(locations).count("/") + 1):
@@ -154,8 +148,8 @@ def _offsets_beside(path: str) -> Offsets | None:
 def _tfds_counts(folders: Sequence[str]) -> dict[str, tfds.Counts]:
     @functools.cache
     def read(folder: str) -> tfds.Counts:
-        file = stat_if_there(f"{folder}/{tfds.INFO_NAME}")
-        return tfds.read_counts(read_whole(file)) if file else {}
+        path = f"{folder}/{tfds.INFO_NAME}"
+        return tfds.read_counts(read_files([path])[0]) if stat_if_there(path) else {}
 
     if not folders or (is_remote(folders[0]) and not read(folders[0])):
         return {}

@@ -105,9 +105,9 @@ def join(folder: str, name: str) -> str:
 
 
 def location(path: str) -> str:
-    """A path in one spelling, in which a file has the name that it has on a disk."""
+    """A path in one spelling, in which a file has the name that it has on a disk, and no login."""
     if is_web(path):
-        return unquote(without_login(path).partition("?")[0], errors="surrogateescape")
+        return unquote(public_name(path), errors="surrogateescape")
     return without_login(path) if is_remote(path) else os.path.normpath(path)
 
 
