@@ -224,6 +224,7 @@ def test_clients_are_loaded_only_when_needed():
             "pipe:HF_TOKEN='SECRET' get --password SECRET a",
             "pipe:HF_TOKEN=... get --password ... a",
         ),
+        ("pipe:curl -sSLu me:SECRET -b 'id=SECRET' a", "pipe:curl -sSLu ... -b ... a"),
         ("pipe:sort -u a.txt", "pipe:sort -u a.txt"),
         ("https://me:SE/CR@ET@host/a", "https://host/a"),
         ("pipe:curl me:SECRET@host/a --proxy-user me:SECRET", "pipe:curl host/a --proxy-user ..."),

@@ -100,6 +100,17 @@ def test_wrong_names_and_settings_for_buckets(url, settings, words, monkeypatch)
     assert words in failure(read_files, [url])
 
 
+def test_urls_in_the_wrong_place(tmp_path):
+    url = signed("http://127.0.0.1:9/a.tar")
+    (listed := tmp_path / "urls.txt").write_text(f"{url}\n" * 20)
+    for source in (fl.webdataset, fl.tfrecord, fl.parquet):
+        assert "fl.file_list" in failure(run, source(listed))
+    assert "not a str" in failure(fl.source, url)
+    names = fl.source([{"url": url, "label": 0}])
+    assert "['label', 'url']" in failure(run, fl.webdataset(names, stream=True))
+    assert "hush" not in repr(fl.file_list(url))
+
+
 def test_a_file_system_may_repeat_the_password():
     import fsspec
 

@@ -18,7 +18,7 @@ def source(obj: Any) -> Dataset:
     """Samples `obj[0]` to `obj[len(obj) - 1]`. Each call is seeded, as a `map` function is."""
     kind = type(obj).__name__
     if isinstance(obj, str | bytes):
-        raise UsageError(f"source needs a dataset, not {obj!r}. For files, use another source.")
+        raise UsageError(f"source needs a dataset, not a {kind}. For files, use another source.")
     if isinstance(obj, Dataset):
         raise UsageError("source got a Dataset of Feedline's own. Use that as it is.")
     if isinstance(obj, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.nested import describe
 from feedline.pipeline import building
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
@@ -78,6 +79,7 @@ def _name(sample: Any) -> str:
     name = values[0] if isinstance(values, list | tuple) and len(values) == 1 else sample
     if not isinstance(name, str | bytes):
         raise FeedlineError(
-            f"The dataset of files' names gave {sample!r:.100}. Map each sample to one str."
+            f"A sample in the dataset of files' names is {describe(sample)}. Map each sample to "
+            "one str."
         )
     return os.fsdecode(name)

@@ -52,6 +52,9 @@ class FileNames:
     working_directory: str
     origin: Literal["program", "data", "list"] = "program"  # For "list", `names` are the lists.
 
+    def __repr__(self) -> str:
+        return f"FileNames({list(map(shown, self.names))}, origin={self.origin!r})"
+
     @classmethod
     def of(cls, files: "Files") -> "FileNames":
         if isinstance(files, FileNames):

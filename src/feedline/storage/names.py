@@ -26,7 +26,8 @@ _SECRET_IN_TEXT = re.compile(
     r"""(
         (?<![\w-])[\w-]*(?:authorization|cookie|token|key|secret):(?!//)(?:\\?\s)*
         | \bsshpass\s+-p\s*
-        | (?<!\S)-u\s*(?=\S+:)
+        | (?<!\S)-[a-z]{0,8}u\s*(?=\S+:)
+        | (?<!\S)-b\s+(?=\S+=)
         | (?<!\S)--(?:[\w-]*(?:user|token|key|secret|pass|password|bearer|cookie))[=\s]+
         | \b(?=\w*(?:token|key|secret|password))\w+=
     )(?:(?:bearer|basic|token)\\?\s+)?(?:'[^']*'|"[^"]*"|[^\s'"]+)""",
