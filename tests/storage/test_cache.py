@@ -163,9 +163,9 @@ def test_sixteen_cold_processes_build_and_download_once(proxied, start, tmp_path
     assert len(proxy.requests) == 1
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP, None])
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP, "slow", None])
 def test_a_builder_is_waited_for_only_while_it_works(fate, start, monkeypatch):
-    monkeypatch.setattr(locks, "FROZEN_SECONDS", 0.5 if fate else 2)
+    monkeypatch.setattr(locks, "FROZEN_SECONDS", 0.5 if fate == signal.SIGSTOP else 2)
     program = """if True:
         import time, numpy as np
         from feedline.storage import locks, tables
@@ -175,7 +175,9 @@ def test_a_builder_is_waited_for_only_while_it_works(fate, start, monkeypatch):
     """
     builder = start("-c", program)
     builder.stdout.readline()
-    if fate:
+    if fate == "slow":
+        monkeypatch.setattr(locks, "HUNG_SECONDS", 0.1)
+    elif fate:
         builder.send_signal(fate)
     assert ("theirs" in tables.load_or_build("key", lambda: TABLE)) == (fate is None)
 

@@ -7,6 +7,7 @@ import select
 import socket
 import subprocess
 import traceback
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -248,6 +249,10 @@ def test_an_encoded_file_is_decoded_unless_it_is_named_as_compressed(proxied, pa
         assert read_ranges([(stat(f"{name}.gz"), 0, 5)]) == [packed[:5]]
         with pytest.raises(fl.FeedlineError, match="stream=True"):
             read_ranges([(stat(name), 0, 5)])
+    raw_zstd = b"\x28\xb5\x2f\xfd\x20\x08\x41\0\0contents"
+    for name, body in {"deflate": zlib.compress(b"contents"), "zstd": raw_zstd}.items():
+        proxy.inject(answer(body, f"Content-Encoding: {name}", f"Content-Length: {len(body)}"))
+        assert streamed(url) == b"contents"
     proxy.inject(answer(b"?", "Content-Encoding: br"))
     with pytest.raises(fl.FeedlineError, match="encoded as 'br'"):
         streamed(url)
@@ -336,6 +341,7 @@ def test_https_needs_a_trusted_certificate_and_may_pass_a_proxy(
 ):
     make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert"
     make += " -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    make += " -addext basicConstraints=CA:FALSE"  # obstore takes no authority for a server.
     subprocess.run([program("openssl"), *make.split()], cwd=tmp_path, check=True)
     keys = f"ssl_certificate {tmp_path}/cert; ssl_certificate_key {tmp_path}/key;"
     with servers.Nginx(tmp_path / "nginx", listen="ssl", directives=keys) as server:
@@ -346,6 +352,10 @@ def test_https_needs_a_trusted_certificate_and_may_pass_a_proxy(
             monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / wrong))
             with pytest.raises(fl.FeedlineError, match=r"^SSL_CERT_FILE=.*PEM"):
                 stat(url)
+        monkeypatch.delenv("SSL_CERT_FILE")
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint := server.url.replace("http:", "https:"))
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "cert"))
+        assert streamed(url.replace(f"{endpoint}/", "s3a://")) == DATA
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
         file = stat(url)
         ranges = [(file, 200_000 * n, 16_000 * n + 1) for n in range(8)]

@@ -127,6 +127,23 @@ def test_all_of_a_files_members_count_together(kind, pack, setting, monkeypatch)
     assert unpacked(io.BytesIO(packed), kind, "a").read() == bytes(1000)
 
 
+def test_an_xz_window_of_four_gibibytes_is_refused():
+    packed = bytearray(lzma.compress(b"a"))
+    packed[16] = 40  # In the block's header, which ends with a checksum.
+    packed[20:24] = zlib.crc32(packed[12:20]).to_bytes(4, "little")
+    with pytest.raises(fl.FeedlineError, match="xz window of more than 2 GiB"):
+        unpacked(io.BytesIO(packed), "xz", "a").read()
+
+
+def test_a_line_of_a_list_counts_its_ending(tmp_path):
+    url, path = "http://127.0.0.1:9/".ljust(65_534, "a"), tmp_path / "list"
+    path.write_text(f"{url}\n")
+    assert FileNames.listed_in(path).resolve(()) == [url]
+    path.write_text(f"{url}a\n")
+    with pytest.raises(fl.FeedlineError, match="too long for a name"):
+        FileNames.listed_in(path).resolve(())
+
+
 @pytest.mark.parametrize("scheme", ["disk", "http", "s3"])
 def test_read_takes_a_file_up_to_the_limit(scheme, publish, tmp_path, monkeypatch):
     (tmp_path / "a").write_bytes(bytes(1000))
