@@ -17,7 +17,8 @@ from feedline.service.transport import Inbox, Made, Outbox
 from support import capped, frozen, ids, numbers, run
 
 FRAME = "FEEDLINE_MAX_FRAME_SIZE"
-PAST_2MB = f"[0-9,]+ bytes, which is more than the limit of 2,000,000 bytes.*raise {FRAME}"
+# The whole suite's modules travel with each pipeline, so a limit must leave room for them.
+PAST_20MB = f"[0-9,]+ bytes, which is more than the limit of 20,000,000 bytes.*raise {FRAME}"
 
 
 @contextlib.contextmanager
@@ -35,7 +36,7 @@ def in_background(call, *arguments):
 
 
 def growing(sample):
-    return {**sample, "data": np.zeros(3_000_000 if sample["id"] == 2 else 10, np.uint8)}
+    return {**sample, "data": np.zeros(30_000_000 if sample["id"] == 2 else 10, np.uint8)}
 
 
 @pytest.mark.parametrize("timeout", [None, 60])
@@ -54,16 +55,16 @@ def test_the_end_of_a_large_array_arrives_though_nothing_follows(timeout):
 @pytest.mark.parametrize("place", ["workers", "service"])
 def test_a_batch_past_the_limit_is_an_error_and_no_crash(place, service, monkeypatch, caplog):
     where, data = {place: service if place == "service" else 1}, numbers(4).map(growing).batch(1)
-    monkeypatch.setenv(FRAME, "2MB")
+    monkeypatch.setenv(FRAME, "20MB")
     taken = []
     with (
         fl.Loader(data, on_error="replace", **where) as loader,
-        pytest.raises(fl.FeedlineError, match=f"A batch has {PAST_2MB}"),
+        pytest.raises(fl.FeedlineError, match=f"A batch has {PAST_20MB}"),
     ):
         taken.extend(loader)
     assert ids(taken) == [[0], [1]]
     assert "goes to another" not in caplog.text
-    monkeypatch.setenv(FRAME, "4MB")
+    monkeypatch.setenv(FRAME, "40MB")
     assert ids(run(data, **where)) == [[0], [1], [2], [3]]
 
 
@@ -83,15 +84,15 @@ def test_answers_that_fit_only_one_by_one_travel_so(monkeypatch):
 
 
 def test_a_pipeline_past_the_trainers_limit_or_the_workers_is_refused(monkeypatch):
-    data = numbers(400_000).take(2)
-    monkeypatch.setenv(FRAME, "2MB")
+    data = numbers(2_600_000).take(2)
+    monkeypatch.setenv(FRAME, "20MB")
     with fl.Service(workers=1) as strict:
         with pytest.raises(
-            fl.FeedlineError, match=f"The pipeline, with its arrays, has {PAST_2MB}"
+            fl.FeedlineError, match=f"The pipeline, with its arrays, has {PAST_20MB}"
         ):
             run(data, service=strict.address)
-        monkeypatch.setenv(FRAME, "4MB")
-        with pytest.raises(fl.FeedlineError, match=f"cannot run this pipeline: .* {PAST_2MB}"):
+        monkeypatch.setenv(FRAME, "40MB")
+        with pytest.raises(fl.FeedlineError, match=f"cannot run this pipeline: .* {PAST_20MB}"):
             run(data, service=strict.address)
     with fl.Service(workers=1) as lenient:
         assert ids(run(data, service=lenient.address)) == [0, 1]

@@ -170,7 +170,7 @@ def test_source_runs_torchvision_transforms_repeatably(classes):
         (lambda: fl.webdataset(3), "does not name a file"),
         (lambda: fl.webdataset("a.tar", fields="jpg"), "list of extensions"),
         (lambda: len(fl.webdataset("a-{0..3.tar")), "braces"),
-        (lambda: len(fl.webdataset(os.path.dirname(__file__))), r"has no \.tar"),
+        (lambda: len(fl.webdataset(os.path.dirname(fl.__file__))), r"has no \.tar"),
         (lambda: len(fl.image_folder(__file__)), "Not a directory"),
         (lambda: fl.arrays({"a": np.zeros(2), "b": np.zeros(3)}), "'a': 2, 'b': 3"),
         (lambda: fl.arrays([np.zeros(2), np.zeros(2)]), "dict or tuple"),

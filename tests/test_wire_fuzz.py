@@ -141,10 +141,10 @@ def test_the_codec():
 
 
 def test_a_trainers_link(caplog):
-    job, endings = Job(numbers(8)._pipeline), Counter()
+    endings = Counter()
     for rng in seeded(400):
         ours, theirs = socket.socketpair()
-        with ours, theirs, Link(Channel(ours, None), job, None, 0) as link:
+        with ours, theirs, Link(Channel(ours, None), None, 0) as link:
             link._asked[0] = 2
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**17)
             theirs.sendall(garbage_answer(rng))

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from servers import reserve_port
+from services import held_port
 from sources.conftest import command as command
 
 
@@ -35,7 +35,7 @@ def peer(tensorcom):
 def new_place():
     """Gives what follows the scheme in a URL. Its port is held, so no other test can take it."""
     with contextlib.ExitStack() as held:
-        yield lambda: f"://127.0.0.1:{held.enter_context(reserve_port()).getsockname()[1]}"
+        yield lambda: f"://127.0.0.1:{held.enter_context(held_port())}"
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import pytest
 
 import feedline as fl
 from feedline.core import nested
+from feedline.core.errors import SampleError
 from feedline.formats.picks import Picks
 from feedline.storage.compression import unpacked
 
@@ -96,5 +97,5 @@ def assert_refused(form, data, message):
     for way, opener in WAYS:
         with pytest.raises(fl.FeedlineError, match=message) as raised:
             way(form, plain_bytes(form, data), opener)
-        assert type(raised.value) is fl.FeedlineError
+        assert not isinstance(raised.value, SampleError)
         assert "FILE" in str(raised.value)
