@@ -75,6 +75,15 @@ def test_a_signed_url_in_an_error_from_loading_the_pipeline_is_not_passed_on():
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 
+def test_a_signed_url_in_an_error_from_len_is_not_passed_on():
+    class Table(list):
+        __len__ = raising(OSError(f"no route to {SIGNED}"))
+
+    with pytest.raises(fl.FeedlineError, match=r"no route to https://example\.invalid") as caught:
+        run(fl.source(Table()), workers=0)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
 def test_an_error_that_asks_a_question_is_not_taken_for_a_url():
     error = ValueError("Unknown key: lable. Is max_tokens=512 too low?")
     with pytest.raises(fl.FeedlineError) as caught:

@@ -11,8 +11,9 @@ import pytest
 
 import feedline as fl
 from feedline.service import job
+from feedline.service.channel import hang_up
 from services import PATIENCE, held_port, network_namespace
-from support import frozen, ids, numbers, run, worker_processes
+from support import frozen, ids, numbers, run, wait_until, worker_processes
 
 
 def slowly(sample):
@@ -212,3 +213,10 @@ settings.ARGS = argparse.Namespace(folder=pathlib.Path("/data"))
 print(list(fl.Loader(fl.source([2]).map(steps.step), workers=1)))
 """)
     assert start(tmp_path / "train.py").communicate()[0] == "[(205, 'data', ['registered'])]\n"
+
+
+def test_a_service_whose_worker_fails_later_says_so(caplog):
+    with fl.Service(workers=1) as service:
+        service._worker._dispatcher = None  # The fault, which it meets when it connects again.
+        hang_up(service._worker._reporting)
+        wait_until(lambda: "The service's worker has stopped" in caplog.text)

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import importlib.util
 import ipaddress
+import logging
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
@@ -16,6 +17,8 @@ from feedline.service.network import LOOPBACK, Address
 from feedline.service.remote import CONTACT_SECONDS
 from feedline.service.shortage import start_thread
 from feedline.service.worker import Worker
+
+log = logging.getLogger("feedline")
 
 
 class Service:
@@ -97,6 +100,7 @@ def _run(worker: Worker, ended: Future[None]) -> None:
     try:
         worker.run(CONTACT_SECONDS)
     except Exception as error:
+        log.error("The service's worker has stopped: %s", error)  # Only its start is waited for.
         ended.set_exception(error)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.nested import Columns
+from feedline.pipeline.causes import redacted, summary
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
@@ -53,8 +54,8 @@ class _Indexes(Source):
         except Exception as error:
             raise FeedlineError(
                 f"len() of the {type(self.obj).__name__} given to source raised "
-                f"{type(error).__name__}: {error}. Make it return the number of samples."
-            ) from error
+                f"{summary(error)}. Make it return the number of samples."
+            ) from redacted(error)
 
     def fetch(self, places: Places) -> list[int]:
         indexes: list[int] = places.indexes.tolist()
