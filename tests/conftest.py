@@ -1,6 +1,7 @@
 import compileall
 import contextlib
 import functools
+import gc
 import os
 import signal
 from pathlib import Path
@@ -24,6 +25,11 @@ def pytest_sessionstart():
     compileall.compile_dir(Path(fl.__file__).parent, quiet=2)
     # A shell has its background jobs, and so all that they start, ignore Ctrl-C.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    # Each loader searches the heap for a script's functions, and the frameworks make it large.
+    gc.freeze()
 
 
 def missing(what):
