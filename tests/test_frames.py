@@ -1,5 +1,6 @@
 """Frames and the values in them: their limits, and what the machine can do to them."""
 
+import collections
 import contextlib
 import socket
 import threading
@@ -143,6 +144,11 @@ def test_what_is_nested_up_to_the_limit_travels(service, monkeypatch):
     monkeypatch.setenv("FEEDLINE_MAX_NESTING", "150")
     data = numbers(2).map(nested).batch(2)
     assert frozen(run(data, service=service)) == frozen(run(data))
+
+
+def test_a_named_tuple_travels_whatever_its_class_is_called():
+    kind = type("Pair[int]", (collections.namedtuple("Pair", "x y"),), {})
+    assert codec.decode(*codec.encode(kind(1, 2)))._asdict() == {"x": 1, "y": 2}
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,8 @@ def _flatten(value: Any, large: list[Array], depth: int) -> Any:
         depth = _deeper(depth)
         items = [_flatten(item, large, depth) for item in value]
         if fields := getattr(value, "_fields", None):
-            return ["named", type(value).__name__, fields, *items]
+            name = type(value).__name__  # One such as "Pair[int]" could not be made again.
+            return ["named", name if name.isidentifier() else "Row", fields, *items]
         return ["list" if isinstance(value, list) else "tuple", *items]
     return value
 
