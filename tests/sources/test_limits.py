@@ -230,14 +230,19 @@ def test_small_files_that_stand_for_vast_ones_take_little_memory_and_time(tmp_pa
         ("text_lines", put(tmp_path / "line", letters), "20MB", RECORD),
     ]
     memo = pickle.EMPTY_LIST + pickle.LONG_BINPUT + struct.pack("<I", 2**30) + pickle.STOP
+    # The second frame overruns the first, so the unpickler skips to the inside of a string.
+    hidden = pickle.BINBYTES8 + struct.pack("<Q", 2**40)
+    outer, inner = (pickle.FRAME + struct.pack("<Q", size) for size in (11, 9))
+    frames = b"\x80\4" + outer + inner + pickle.SHORT_BINBYTES + b"\x09" + hidden + pickle.STOP
     capped(
         f"""
         import io, os, pytest, feedline as fl
         from feedline.formats import cifar, idx
 
         os.environ["FEEDLINE_CACHE_SIZE"] = "0"
-        with pytest.raises(fl.FeedlineError, match="damaged"):
-            cifar.read_batch({memo}, "FILE")
+        for pickled in {memo, frames}:
+            with pytest.raises(fl.FeedlineError, match="cannot be read"):
+                cifar.read_batch(pickled, "FILE")
         with pytest.raises(fl.FeedlineError, match="{RECORD}"):
             idx.read_array(io.BytesIO({bytes([0, 0, 8, 1]) + vast.to_bytes(4)}), "FILE")
         for source, path, limit, words in {json.dumps(cases, default=str)}:

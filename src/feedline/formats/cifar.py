@@ -59,8 +59,10 @@ def _rows(data: bytes, path: str) -> tuple[Array, Array]:
 
 def _unpickled(data: bytes, path: str) -> tuple[Array, Array]:
     try:
-        _check_pickle(data)
-        fields = _Unpickler(io.BytesIO(data), encoding="bytes").load()
+        # The unpickler takes memory for any length, frame or place in its memo that it is told of.
+        # This checks the first, and writes the others anew.
+        checked = pickletools.optimize(data)
+        fields = _Unpickler(io.BytesIO(checked), encoding="bytes").load()
         fields = {_text(name): value for name, value in fields.items()}
         planes, labels = _array(fields["data"]), _array(fields["labels"])
         if planes.dtype != np.uint8 or planes.shape != (len(labels), _PIXELS):
@@ -72,13 +74,6 @@ def _unpickled(data: bytes, path: str) -> tuple[Array, Array]:
         fix = f"It cannot be read: {cause}. {_AGAIN}"
         raise wrong_kind(path, "a Python batch of CIFAR-10", data[:512], fix) from None
     return planes, labels
-
-
-def _check_pickle(data: bytes) -> None:
-    """The unpickler takes memory for any length, or place in its memo, that it is told of."""
-    for operation, number, _ in pickletools.genops(data):  # Which checks the strings' lengths.
-        if operation.name.endswith(("PUT", "FRAME")) and int(number or 0) > len(data):
-            raise ValueError("it is damaged or cut short")
 
 
 class _Call:
