@@ -1,4 +1,4 @@
-/* A file's last 8 bytes choose a box, and damage its seek table. */
+/* A file's last 8 bytes choose a box and a pitch, and damage its seek table. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -23,25 +23,32 @@ static void splice_and_read(const Baseline *jpeg, Bytes table, Box box, bool is_
     free(part.start);
 }
 
-static Bytes decoded(const Baseline *jpeg, Bytes table, Box box)
+static Bytes decoded(const Baseline *jpeg, Bytes table, Box box, int pitch)
 {
     size_t size = (size_t)box.height * box.width * jpeg->channels;
     Bytes pixels = {malloc(size), size};
-    if (decode_box(jpeg, table.start, table.size, box, pixels))
+    if (decode_box(jpeg, table.start, table.size, box, pitch, pixels))
         return pixels;
     free(pixels.start);
     return (Bytes){0};
 }
 
-/* Only a sound file is decoded whole, and its crops are then parts of that. */
-static void decode_and_compare(const Baseline *jpeg, Bytes table, Box box)
+static Box shrunk(Box box, int pitch)
 {
-    Bytes whole = decoded(jpeg, (Bytes){0}, (Box){0, 0, jpeg->height, jpeg->width});
-    Bytes part = decoded(jpeg, table, box);
+    return (Box){box.top / pitch, box.left / pitch, (box.height + pitch - 1) / pitch,
+                 (box.width + pitch - 1) / pitch};
+}
+
+/* Only a sound file is decoded whole, and its crops are then parts of that. */
+static void decode_and_compare(const Baseline *jpeg, Bytes table, Box box, int pitch)
+{
+    Box all = shrunk((Box){0, 0, jpeg->height, jpeg->width}, pitch);
+    Bytes whole = decoded(jpeg, (Bytes){0}, all, pitch);
+    Bytes part = decoded(jpeg, table, box = shrunk(box, pitch), pitch);
     if (whole.start && !(table.start && part.start))
         abort();
     for (size_t y = 0, size = part.size / box.height; whole.start && y < (size_t)box.height; y++) {
-        size_t first = ((box.top + y) * jpeg->width + box.left) * jpeg->channels;
+        size_t first = ((box.top + y) * all.width + box.left) * jpeg->channels;
         if (memcmp(part.start + y * size, whole.start + first, size))
             abort();
     }
@@ -71,9 +78,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     Box box = box_from(jpeg, choice, jpeg->unit_height, jpeg->unit_width);
     bool has_room = baseline_has(jpeg, box); /* Or the pixels of a forged size would not fit. */
 
+    int pitch = choice[7] & 1 ? 1 : 1 << choice[6] % 4;
     Bytes table = seek_table_make(jpeg);
     if (has_room)
-        decode_and_compare(jpeg, table, box_from(jpeg, choice, 1, 1));
+        decode_and_compare(jpeg, table, box_from(jpeg, choice, 1, 1), pitch);
     if (table.start)
         splice_and_read(jpeg, table, box, true);
     else
@@ -82,7 +90,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     table.start[choice[6] % table.size] ^= choice[7];
     splice_and_read(jpeg, table, box, false);
     if (has_room)
-        free(decoded(jpeg, table, box).start);
+        free(decoded(jpeg, table, shrunk(box, pitch), pitch).start);
     free(table.start);
     baseline_close(jpeg);
     return 0;

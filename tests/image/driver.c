@@ -25,15 +25,19 @@ static void splice(const Baseline *jpeg, const uint8_t *table, size_t table_size
     hand_over(splice_box(jpeg, table, table_size, box));
 }
 
-/* With the table, and then without. */
-static void decode(const Baseline *jpeg, const uint8_t *table, size_t table_size, Box box)
+/* At each pitch: with the table, and then without. */
+static void decode(const Baseline *jpeg, const uint8_t *table, size_t table_size, Box full)
 {
-    size_t size = (size_t)box.height * box.width * jpeg->channels;
-    Bytes out = {malloc(size), size};
-    for (int i = 0; i < 2; i++)
-        if (decode_box(jpeg, i ? NULL : table, table_size, box, out))
-            fwrite(out.start, 1, size, stdout);
-    free(out.start);
+    for (int pitch = 1; pitch <= 8; pitch *= 2) {
+        Box box = {full.top / pitch, full.left / pitch, (full.height + pitch - 1) / pitch,
+                   (full.width + pitch - 1) / pitch};
+        size_t size = (size_t)box.height * box.width * jpeg->channels;
+        Bytes out = {malloc(size), size};
+        for (int i = 0; i < 2; i++)
+            if (decode_box(jpeg, i ? NULL : table, table_size, box, pitch, out))
+                fwrite(out.start, 1, size, stdout);
+        free(out.start);
+    }
 }
 
 /* A job is six int64 (a box, two sizes), a file and a table. */

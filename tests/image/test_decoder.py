@@ -36,6 +36,50 @@ def test_every_edge_and_the_harshest_pictures(subsampling):
         assert np.array_equal(by_kernel(data, size), simplejpeg.decode_jpeg(data)), size
 
 
+def shrunk_by_libjpeg(data, size, pitch, channels=3):
+    height, width = (-(-side // pitch) for side in size)
+    colours = "RGB" if channels == 3 else "GRAY"
+    return simplejpeg.decode_jpeg(data, colours, min_height=height, min_width=width)
+
+
+def assert_shrinks_alike(data, pitch, rng):
+    source, table = open_jpeg(data), _kernel.seek_table(data)
+    theirs = shrunk_by_libjpeg(data, source.size, pitch, len(source.sampling))
+    height, width, channels = theirs.shape
+    corners = [(rng.randrange(height), rng.randrange(width)) for _ in range(4)]
+    boxes = [Box(y, x, rng.randint(1, height - y), rng.randint(1, width - x)) for y, x in corners]
+    for box, given in itertools.product([Box(0, 0, height, width), *boxes], [table, None]):
+        ours = np.empty((box.height, box.width, channels), np.uint8)
+        assert _kernel.decode(data, given, box, ours, pitch)
+        assert np.array_equal(ours, box.of(theirs)), (source.size, box)
+
+
+@pytest.mark.parametrize("pitch", [2, 4, 8])
+@pytest.mark.parametrize("subsampling", ["444", "422", "420", "Gray"])
+def test_it_shrinks_as_libjpeg_does(subsampling, pitch, photographs):
+    rng = random.Random(0)
+    for seed in range(100):
+        pixels = noise(rng.randint(64, 99), rng.randint(64, 99), 3, seed=seed) // 128 * 255
+        data = simplejpeg.encode_jpeg(pixels, (1, 50, 100)[seed % 3], colorsubsampling=subsampling)
+        assert_shrinks_alike(data, pitch, rng)
+    for path in rng.sample(photographs, 10):
+        pixels = simplejpeg.decode_jpeg(path.read_bytes())
+        assert_shrinks_alike(simplejpeg.encode_jpeg(pixels, 90, "RGB", subsampling), pitch, rng)
+
+
+@pytest.mark.parametrize("pitch", [2, 4, 8])
+@pytest.mark.parametrize("subsampling", [0, 2])
+def test_coefficients_that_overflow_are_not_shrunk_either(subsampling, pitch):
+    data, taken = encode(noise(64, 64, 3), "JPEG", quality=100, subsampling=subsampling), 0
+    start, out = data.index(b"\xff\xdb") + 5, np.empty((64 // pitch, 64 // pitch, 3), np.uint8)
+    for factor in range(256):
+        harsh = data[:start] + bytes([factor]) * 64 + data[start + 64 :]
+        if _kernel.decode(harsh, None, (0, 0, *out.shape[:2]), out, pitch):
+            assert np.array_equal(out, shrunk_by_libjpeg(harsh, (64, 64), pitch)), factor
+            taken += 1
+    assert 3 < taken < 100
+
+
 def test_every_colour():
     cb, cr = np.mgrid[:256, :256].repeat(8, 1).repeat(8, 2).astype(np.uint8)
     data = simplejpeg.encode_jpeg_yuv_planes(noise(2048, 2048), cb, cr, 100)
@@ -97,5 +141,7 @@ def test_a_box_a_table_or_an_output_that_does_not_fit_is_declined():
     assert _kernel.decode(data, table, (56, 56, 8, 8), out)
     for box in [(57, 0, 8, 8), (0, 57, 8, 8), (-1, 0, 8, 8), (0, 0, 8, 9), (0, 0, -8, -8)]:
         assert not _kernel.decode(data, table, box, out)
+    for pitch in (-1, 0, 2, 3, 16):
+        assert not _kernel.decode(data, table, (56, 56, 8, 8), out, pitch)
     for wrong in (table[:-8], b"", b"\xff" * len(table)):
         assert not _kernel.decode(data, wrong, (56, 56, 8, 8), out)

@@ -82,9 +82,11 @@ def spliced(data, table, box):
     return [_kernel.seek_table(data), _kernel.splice(data, table, box)]
 
 
-def decoded(data, table, box):
-    tries = itertools.product([table, None], [np.empty((*box[2:], n), np.uint8) for n in (1, 3)])
-    return [out.tobytes() for given, out in tries if _kernel.decode(data, given, box, out)]
+def decoded(data, table, full):
+    for pitch, given, channels in itertools.product([1, 2, 4, 8], [table, None], [1, 3]):
+        box = *(n // pitch for n in full[:2]), *(-(-n // pitch) for n in full[2:])
+        if _kernel.decode(data, given, box, out := np.empty((*box[2:], channels), np.uint8), pitch):
+            yield out.tobytes()
 
 
 def check_cropper(command, crops, crop):

@@ -41,9 +41,10 @@ def splice(jpeg: bytes, table: bytes, box: tuple[int, int, int, int], /) -> byte
     """A JPEG of the box (top, left, height, width), which starts at a unit's corner; or None."""
 
 def decode(
-    jpeg: bytes, table: bytes | None, box: tuple[int, int, int, int], out: Pixels, /
+    jpeg: bytes, table: bytes | None, box: tuple[int, int, int, int], out: Pixels, pitch: int = 1, /
 ) -> bool:
     """Fill `out` with that box of libjpeg's pixels. False for a file that is odd in any way.
 
+    The box lies in the picture as shrunk by `pitch`.
     Without a table, the whole scan is checked on the way.
     """

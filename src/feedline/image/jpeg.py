@@ -96,7 +96,7 @@ class Jpeg:
         if share <= _NEARLY_ALL and (table := self.seek_table(self.data)) is None:
             return None
         pixels = np.empty((box.height, box.width, len(self.sampling)), np.uint8)
-        if pitch == 1 and _kernel.DECODES and _kernel.decode(self.data, table, box, pixels):
+        if _kernel.DECODES and _kernel.decode(self.data, table, box, pixels, pitch):
             return pixels
         return self._spliced(box, pitch, table) if table else None
 

@@ -9,9 +9,10 @@
 #ifndef HAVE_AVX2
 bool can_decode(void) { return false; }
 
-bool decode_box(const Baseline *jpeg, const uint8_t *table, size_t table_size, Box box, Bytes out)
+bool decode_box(const Baseline *jpeg, const uint8_t *table, size_t table_size, Box box, int pitch,
+                Bytes out)
 {
-    (void)jpeg, (void)table, (void)table_size, (void)box, (void)out;
+    (void)jpeg, (void)table, (void)table_size, (void)box, (void)pitch, (void)out;
     return false;
 }
 #else
@@ -23,6 +24,7 @@ bool decode_box(const Baseline *jpeg, const uint8_t *table, size_t table_size, B
 
 typedef struct {
     int across, down; /* Blocks in a unit. */
+    int side;         /* Of a block, in samples. */
     ptrdiff_t pairs;  /* In a row of blocks. */
     Pair quantisers;
     Pair *coefficients; /* `down` rows of blocks. */
@@ -30,8 +32,16 @@ typedef struct {
     uint8_t *widened;   /* A line of subsampled colour, at full size. */
 } Channel;
 
+/* The picture after it has shrunk. */
+typedef struct {
+    int height, width, unit_height, unit_width;
+    int side, colour_side;   /* Of a block, in samples. */
+    bool is_narrow, is_flat; /* Whether colour has half the columns, and half the lines. */
+} Shape;
+
 typedef struct {
     const Baseline *jpeg;
+    Shape shape;
     const uint8_t *table;
     Cursor cursor;
     Box units; /* Those that the wanted pixels depend on. */
@@ -50,20 +60,37 @@ static bool is_common(const Baseline *jpeg)
     const uint8_t *sampling = jpeg->sampling;
     if (jpeg->channels == 1)
         return jpeg->quantisers[0] && sampling[0] == 0x11;
-    /* libjpeg does not interpolate the colour of a very narrow picture. */
-    return jpeg->quantisers[0] && jpeg->quantisers[1] && jpeg->quantisers[2] && jpeg->width > 4 &&
+    return jpeg->quantisers[0] && jpeg->quantisers[1] && jpeg->quantisers[2] &&
            (sampling[0] == 0x11 || sampling[0] == 0x21 || sampling[0] == 0x22) &&
            sampling[1] == 0x11 && sampling[2] == 0x11;
 }
 
-static Box units_around(const Baseline *jpeg, Box box)
+static Shape shrunk(const Baseline *jpeg, int pitch)
 {
-    int height = jpeg->unit_height, width = jpeg->unit_width;
-    int spare_rows = height > 8, spare_columns = width > 8;
-    int top = larger(box.top - spare_rows, 0) / height;
-    int left = larger(box.left - spare_columns, 0) / width;
-    int bottom = (smaller(box.top + box.height + spare_rows, jpeg->height) - 1) / height;
-    int right = (smaller(box.left + box.width + spare_columns, jpeg->width) - 1) / width;
+    Shape s = {.height = (jpeg->height + pitch - 1) / pitch,
+               .width = (jpeg->width + pitch - 1) / pitch,
+               .unit_height = jpeg->unit_height / pitch,
+               .unit_width = jpeg->unit_width / pitch,
+               .side = 8 / pitch};
+    /* Colour that is halved on both axes shrinks by half as much, and so has the full size. */
+    s.colour_side = smaller(8, smaller(s.unit_height, s.unit_width));
+    s.is_narrow = s.colour_side < s.unit_width;
+    s.is_flat = s.colour_side < s.unit_height;
+    return s;
+}
+
+static bool lies_in(Shape s, Box box)
+{
+    return box.top >= 0 && box.height > 0 && box.height <= s.height - box.top && box.left >= 0 &&
+           box.width > 0 && box.width <= s.width - box.left;
+}
+
+static Box units_around(Shape s, Box box)
+{
+    int top = larger(box.top - s.is_flat, 0) / s.unit_height;
+    int left = larger(box.left - s.is_narrow, 0) / s.unit_width;
+    int bottom = (smaller(box.top + box.height + s.is_flat, s.height) - 1) / s.unit_height;
+    int right = (smaller(box.left + box.width + s.is_narrow, s.width) - 1) / s.unit_width;
     return (Box){top, left, bottom + 1 - top, right + 1 - left};
 }
 
@@ -77,6 +104,7 @@ static bool prepare(Decoder *d)
         Channel *c = &d->channels[number];
         c->across = jpeg->sampling[number] >> 4;
         c->down = jpeg->sampling[number] & 15;
+        c->side = number ? d->shape.colour_side : d->shape.side;
         c->pairs = (d->units.width * c->across + 1) / 2;
         spread_quantisers(&c->quantisers, jpeg->quantisers[number]);
         size_t pairs = (size_t)(c->pairs * c->down);
@@ -107,7 +135,7 @@ static void release(Decoder *d)
 /* `y` counts the channel's own lines, from the top of the picture. */
 static uint8_t *samples_at(const Channel *c, int y)
 {
-    return c->samples + (y & (16 * c->down - 1)) * 16 * c->pairs;
+    return c->samples + (y & (2 * c->side * c->down - 1)) * 16 * c->pairs;
 }
 
 static bool read_row(Decoder *d, int row)
@@ -127,8 +155,8 @@ static bool read_row(Decoder *d, int row)
         return false;
     for (const Channel *c = d->channels; c < d->channels + jpeg->channels; c++)
         for (int i = 0; i < c->down; i++)
-            if (!transform(samples_at(c, 8 * (row * c->down + i)), c->coefficients + i * c->pairs,
-                           c->pairs, &c->quantisers))
+            if (!transform(samples_at(c, c->side * (row * c->down + i)),
+                           c->coefficients + i * c->pairs, c->pairs, &c->quantisers, c->side))
                 return false;
     return true;
 }
@@ -136,14 +164,17 @@ static bool read_row(Decoder *d, int row)
 /* A colour channel at line `y` of the picture, from the left edge of the units. */
 static const uint8_t *colour_at(const Decoder *d, const Channel *c, int y)
 {
-    const Baseline *jpeg = d->jpeg;
-    if (jpeg->unit_width == 8)
+    const Shape *s = &d->shape;
+    if (!s->is_narrow)
         return samples_at(c, y);
-    int count = smaller(8 * d->units.width, (jpeg->width + 1) / 2 - 8 * d->units.left);
-    if (jpeg->unit_height == 8) {
+    int count = smaller(c->side * d->units.width, (s->width + 1) / 2 - c->side * d->units.left);
+    if (c->side == 1) { /* At this size libjpeg does not interpolate. */
+        for (int x = 0; x < 2 * count; x++)
+            c->widened[x] = samples_at(c, y)[x / 2];
+    } else if (!s->is_flat) {
         widen(c->widened, samples_at(c, y), NULL, count);
     } else {
-        int other = y % 2 ? smaller(y / 2 + 1, (jpeg->height - 1) / 2) : larger(y / 2 - 1, 0);
+        int other = y % 2 ? smaller(y / 2 + 1, (s->height - 1) / 2) : larger(y / 2 - 1, 0);
         widen(c->widened, samples_at(c, y / 2), samples_at(c, other), count);
     }
     return c->widened;
@@ -151,7 +182,7 @@ static const uint8_t *colour_at(const Decoder *d, const Channel *c, int y)
 
 static void write_line(const Decoder *d, int y, Box box, uint8_t *out)
 {
-    int x = box.left - d->units.left * d->jpeg->unit_width;
+    int x = box.left - d->units.left * d->shape.unit_width;
     const uint8_t *pixels = samples_at(&d->channels[0], y) + x;
     if (d->jpeg->channels == 3) {
         to_rgb(d->line, pixels, colour_at(d, &d->channels[1], y) + x,
@@ -169,16 +200,22 @@ static bool fill(Decoder *d, Box box, uint8_t *out)
         if (!read_row(d, row))
             return false;
         /* A row's last line may need the colour of the next. */
-        int ready = (row + 1) * d->jpeg->unit_height - (row < last);
+        int ready = (row + 1) * d->shape.unit_height - (d->shape.is_flat && row < last);
         for (; y < smaller(ready, box.top + box.height); y++)
             write_line(d, y, box, out);
     }
     return d->table || ends_soundly(&d->cursor, d->jpeg);
 }
 
-bool decode_box(const Baseline *jpeg, const uint8_t *table, size_t table_size, Box box, Bytes out)
+bool decode_box(const Baseline *jpeg, const uint8_t *table, size_t table_size, Box box, int pitch,
+                Bytes out)
 {
-    if (!can_decode() || !is_common(jpeg) || !baseline_has(jpeg, box) ||
+    if (!can_decode() || !is_common(jpeg) || pitch < 1 || 8 % pitch)
+        return false;
+    Shape shape = shrunk(jpeg, pitch);
+    /* libjpeg does not interpolate the colour of a very narrow picture. */
+    if ((jpeg->channels > 1 && shape.width <= 4) || !lies_in(shape, box) ||
+        !baseline_has(jpeg, box) ||
         out.size != (size_t)box.height * (size_t)box.width * (size_t)jpeg->channels ||
         (table && table_size != seek_table_size(jpeg)))
         return false;
@@ -187,9 +224,10 @@ bool decode_box(const Baseline *jpeg, const uint8_t *table, size_t table_size, B
         return false;
     memset(d, 0, offsetof(Decoder, steps)); /* The steps are large, and are built when needed. */
     d->jpeg = jpeg;
+    d->shape = shape;
     d->table = table;
     d->cursor.bits = jpeg->bits;
-    d->units = units_around(jpeg, box);
+    d->units = units_around(shape, box);
     bool done = prepare(d) && fill(d, box, out.start);
     release(d);
     free(d);

@@ -183,12 +183,13 @@ static PyObject *py_decode(PyObject *Py_UNUSED(module), PyObject *args)
     Py_ssize_t size, table_size;
     Box box;
     Py_buffer out;
-    if (!PyArg_ParseTuple(args, "y#z#(iiii)w*", &file, &size, &table, &table_size, &box.top,
-                          &box.left, &box.height, &box.width, &out))
+    int pitch = 1;
+    if (!PyArg_ParseTuple(args, "y#z#(iiii)w*|i", &file, &size, &table, &table_size, &box.top,
+                          &box.left, &box.height, &box.width, &out, &pitch))
         return NULL;
     PyThreadState *thread = PyEval_SaveThread();
     Baseline *jpeg = baseline_open((const uint8_t *)file, (size_t)size);
-    bool done = jpeg && decode_box(jpeg, (const void *)table, (size_t)table_size, box,
+    bool done = jpeg && decode_box(jpeg, (const void *)table, (size_t)table_size, box, pitch,
                                    (Bytes){out.buf, (size_t)out.len});
     baseline_close(jpeg);
     PyEval_RestoreThread(thread);

@@ -16,9 +16,10 @@ typedef struct {
     int16_t values[PAIR_SAMPLES];
 } Pair;
 
-/* The inverse DCT of a row of blocks, into 8 lines of 16 * count samples. It leaves zeros behind.
+/* The inverse DCT of a row of blocks, each into `side` by `side` samples: 8, 4, 2 or 1. Lines are
+ * 16 * count apart. It leaves zeros behind.
  * False for values far beyond any picture's, on which libjpeg's own paths disagree. */
-bool transform(uint8_t *out, Pair *pairs, ptrdiff_t count, const Pair *quantisers);
+bool transform(uint8_t *out, Pair *pairs, ptrdiff_t count, const Pair *quantisers, int side);
 
 /* Twice as many samples. `far` is the second nearest line, or NULL if the height is not doubled. */
 void widen(uint8_t *out, const uint8_t *near, const uint8_t *far, ptrdiff_t count);
