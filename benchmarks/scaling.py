@@ -99,7 +99,7 @@ def epoch(name: str, folder: Path, workers: int) -> list[float]:
         for _ in batches:
             pass
         whole = used() - start
-    shutil.rmtree(cache)
+    shutil.rmtree(cache, ignore_errors=True)  # A stream makes none.
     return [*first, *whole]
 
 
