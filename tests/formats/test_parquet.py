@@ -73,7 +73,7 @@ def decodings(monkeypatch, tmp_path):
     monkeypatch.setattr(parquet, "batches", counted)
     monkeypatch.setattr(parquet, "_SECTION_BYTES", 1)
     monkeypatch.setattr(parquet, "_BATCH_ROWS", 30)
-    monkeypatch.setattr(parquet_rows, "_recent", {})
+    monkeypatch.setattr(parquet_rows, "_recent", parquet_rows._Recent())
     return seen
 
 
@@ -171,6 +171,14 @@ def test_shuffled_epochs_decode_each_row_group_once(tmp_path, decodings, monkeyp
     parquet_rows._recent.clear()  # As in another worker.
     run(data)
     assert len(decodings) == (10 if cache == "0" else 5)
+
+
+def test_only_so_many_sections_stay_mapped(tmp_path, decodings, monkeypatch):
+    monkeypatch.setattr(parquet_rows, "_MAX_SECTIONS", 3)
+    path = write(tmp_path / "a.parquet", {"id": range(500)}, row_group_size=100)
+    data = fl.parquet(path).shuffle().batch(10)
+    assert ids(run(data)) == ids(run(fl.arrays({"id": range(500)}).shuffle().batch(10)))
+    assert (len(parquet_rows._recent), len(decodings)) == (3, 5)
 
 
 def test_memory_stays_bounded_without_a_cache(tmp_path, decodings, monkeypatch, caplog):

@@ -10,6 +10,7 @@ import io
 import itertools
 import logging
 import threading
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -55,16 +56,49 @@ class _Section:
         return self._getters[batch](number - self._starts[batch])
 
 
-_lock = threading.Lock()
-_recent: dict[str, _Section] = {}  # The longest unused comes first.
+class _Recent:
+    """Open sections. Mapped ones and those in memory each have a budget of their own."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.clear()
+
+    def clear(self) -> None:
+        # By `is_mapped`, with the longest unused first.
+        self._kinds: tuple[OrderedDict[str, _Section], ...] = (OrderedDict(), OrderedDict())
+        self._sizes = [0, 0]
+
+    def __len__(self) -> int:
+        return sum(map(len, self._kinds))
+
+    def get(self, key: str) -> _Section | None:
+        with self._lock:
+            for sections in self._kinds:
+                if key in sections:
+                    sections.move_to_end(key)
+                    return sections[key]
+        return None
+
+    def add(self, key: str, section: _Section) -> None:
+        # A mapping keeps its file's room on the disk, even once the cache has evicted it.
+        limit = cache_limit() if (is_mapped := section.is_mapped) else _MEMORY_BYTES
+        with self._lock:
+            alike = self._kinds[is_mapped]
+            if alike.setdefault(key, section) is section:  # Or another thread was quicker.
+                self._sizes[is_mapped] += section.size
+            while len(alike) > 1 and (self._sizes[is_mapped] > limit or len(alike) > _MAX_SECTIONS):
+                self._sizes[is_mapped] -= alike.popitem(last=False)[1].size
+                if not is_mapped:
+                    _warn_once()
+
+
+_recent = _Recent()
 
 
 def _section(file: File, table: Table, names: Names, place: int) -> _Section:
     key = f"parquet rows {table['rows'][place : place + 2].tolist()} {names} {tuple(file)}"
-    with _lock:
-        if section := _recent.pop(key, None):
-            _recent[key] = section
-            return section
+    if section := _recent.get(key):
+        return section
     decode = functools.partial(parquet.batches, file, table, names, [place], shown(file.path))
     size = table["sizes"].item(place)
     with local_copy(key, lambda: io.BufferedReader(_Encoder(decode())), size) as copy:
@@ -73,23 +107,8 @@ def _section(file: File, table: Table, names: Names, place: int) -> _Section:
             section = _Section(list(pa.ipc.open_stream(memory)), names, is_mapped=True)
         else:
             section = _Section(list(decode()), names, is_mapped=False)
-    with _lock:
-        _recent[key] = section
-        _forget_oldest(section.is_mapped)
+    _recent.add(key, section)
     return section
-
-
-def _forget_oldest(is_mapped: bool) -> None:
-    # A mapping keeps its file's room on the disk, even once the cache has evicted it.
-    limit = cache_limit() if is_mapped else _MEMORY_BYTES
-    alike = [key for key, section in _recent.items() if section.is_mapped == is_mapped]
-    size = sum(_recent[key].size for key in alike)
-    for key in alike[:-1]:
-        if size <= limit and len(_recent) <= _MAX_SECTIONS:
-            break
-        size -= _recent.pop(key).size
-        if not is_mapped:
-            _warn_once()
 
 
 @functools.cache
