@@ -1,7 +1,8 @@
 """Do time and memory grow no faster than the job, at ten times the files, samples or workers?
 
 Each run is a new process with an empty cache, which reads one shuffled epoch. It counts CPU time
-and peak resident memory beyond what Python and the imports take. Workers are counted whole.
+and peak resident memory beyond what Python and the imports take. Workers are counted whole. Mapped
+files are left out, since their pages are the system's cache, which every worker would count again.
 """
 
 import argparse
@@ -77,7 +78,8 @@ def used() -> np.ndarray:
     for pid in pids:
         pids += children(pid)
         status = Path(f"/proc/{pid}/status").read_text()
-        total[1] += int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024 / 1e6
+        peak, files = (int(re.search(rf"{n}:\s+(\d+)", status)[1]) for n in ("VmHWM", "RssFile"))
+        total[1] += (peak - files) * 1024 / 1e6
         if pid != pids[0]:
             ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
             total[0] += sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
