@@ -167,6 +167,8 @@ def test_a_stalled_subscriber_is_reported_and_does_not_stop_another(place, caplo
             first_heard(lambda: sender.send(numbered(-1)), receiver)
         drained(lively)
         for number in range(40):
+            # A busy machine is late to learn that a message has left.
+            wait_until(lambda: sender._outlets._all[0]._has_room(0))
             sender.send(numbered(number, 4_000_000))
             assert first_heard(lambda: None, lively)[0] == number
         assert len(drained(stalled)) < 30
