@@ -127,10 +127,13 @@ def compare(name: str, rounds: int, *jobs: tuple[int, int, int]) -> list[str]:
             for n, (*size, workers) in enumerate(jobs)
         ]
         usual, larger = (np.array(results).T for results in alternating(rounds, *runs))
-    return [name] + [
-        f"{np.median(a):.3g} to {np.median(b):.3g}: x{np.median(b / np.maximum(a, 1e-3)):.1f}"
-        for a, b in zip(usual, larger, strict=True)
-    ]
+    cells = [name]
+    for column, (a, b) in enumerate(zip(usual, larger, strict=True)):
+        if column % 2:  # Megabytes, of which the usual job may take none.
+            cells.append(f"{np.median(a):.1f} to {np.median(b):.1f}")
+        else:
+            cells.append(f"{np.median(a):.3g} to {np.median(b):.3g}: x{np.median(b / a):.1f}")
+    return cells
 
 
 def files(name: str, rounds: int) -> list[str]:
