@@ -27,3 +27,12 @@ def texts(data: bytes, starts: bytes, stops: bytes, /) -> list[str]:
 
 def first_lines(data: bytes, starts: bytes, stops: bytes, /) -> bytes:
     """As int64, each one's length up to an LF, and its sum with that, mod 256. Releases the GIL."""
+
+# These take so many items of the first array, then so many of the next. All numbers are int64.
+
+def pick_numbers(arrays: tuple[Array | None, ...], counts: bytes, places: bytes, /) -> bytearray:
+    """Integers of 1, 4 or 8 bytes, as int64. An array that is None gives -1."""
+
+def pick_strings(
+    arrays: tuple[Array, ...], counts: bytes, starts: bytes, stops: bytes, /
+) -> list[bytes]: ...

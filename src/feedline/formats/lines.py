@@ -76,15 +76,13 @@ class TextLines(Format):
         measures = _kernel.first_lines(data, packed(starts), packed(stops))
         lengths, sums = np.frombuffer(measures, np.int64).reshape(-1, 2).T
         is_misfit = sums != picks.column("sums")
-        if (is_unended := lengths == sizes).any():  # As only a file's last line may be.
-            totals = np.repeat([table["count"].item() for table in picks.tables], picks.counts)
-            is_misfit |= is_unended & (picks.numbers != totals - 1)
+        after = picks.at(np.zeros_like(sizes)).column("count") - picks.numbers - 1
+        is_misfit |= (lengths == sizes) & (after > 0)  # Only a file's last line may lack its end.
         for row in np.flatnonzero(lengths + 1 < sizes).tolist():
             rest = data[starts[row] + lengths[row] : stops[row]]
             is_misfit[row] |= not (self.skips_blanks and _is_blank(rest))
         picks.refuse(is_misfit, offsets)
-        places = np.concatenate([_line_numbers(*each) for each in picks.by_file])
-        return Slices(places, data, starts, starts + lengths)[rows]
+        return Slices(_line_numbers(picks, after), data, starts, starts + lengths)[rows]
 
     def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
         seen = 0
@@ -190,11 +188,14 @@ def _sums(block: bytes, starts: Array) -> Array:
     return np.add.reduceat(np.frombuffer(block, np.uint8), starts, dtype=np.uint8)
 
 
-def _line_numbers(table: Table, numbers: Array) -> Array:
-    if not len(lines := table["last_lines"]):
-        return numbers + 1
-    later = numbers - (table["count"].item() - len(lines))
-    return np.where(later < 0, numbers + 1, lines[np.maximum(later, 0)])
+def _line_numbers(picks: Picks, after: Array) -> Array:
+    """Of records that have so many `after` them in their files."""
+    numbers: Array = picks.numbers + 1
+    if any(kept := [len(table["last_lines"]) for table in picks.tables]):
+        places = np.repeat(kept, picks.counts) - after - 1
+        is_kept = places >= 0
+        numbers[is_kept] = picks.spread(places, is_kept.astype(np.int64), 0).column("last_lines")
+    return numbers
 
 
 def _narrow(numbers: Array, limit: int) -> Array:

@@ -1,17 +1,20 @@
-"""Some records of several files, looked up in their indexes all at once."""
+"""Some records of several files, looked up in their indexes all at once.
 
-import functools
-import itertools
+A shuffled block may have one record from each of thousands of files, so that loop is in C.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter, methodcaller
 
 import numpy as np
 
 from feedline.core.buffers import Array
 from feedline.core.limits import RECORD
+from feedline.formats import _kernel
 from feedline.formats.refusals import misfit, too_large
 from feedline.storage.names import shown
-from feedline.storage.ranges import Ranges, owner
+from feedline.storage.ranges import Ranges, owner, packed
 from feedline.storage.tables import Table
 
 
@@ -24,26 +27,34 @@ class Picks:
     counts: Array
     numbers: Array  # Each within its file.
 
-    @functools.cached_property
-    def by_file(self) -> list[tuple[Table, Array]]:
-        bounds = itertools.pairwise([0, *np.cumsum(self.counts).tolist()])
-        return [(t, self.numbers[a:b]) for t, (a, b) in zip(self.tables, bounds, strict=True)]
+    def at(self, numbers: Array) -> "Picks":
+        """For each of these, another row of its table."""
+        return replace(self, numbers=numbers)
 
-    def column(self, name: str) -> Array:
-        """Each one's value in an array of its table, as int64."""
-        return _joined([table[name][numbers] for table, numbers in self.by_file])
+    def column(self, name: str, *, optional: bool = False) -> Array:
+        """Each one's value in an array of its table, as int64; or -1 if an `optional` is absent."""
+        arrays = tuple(
+            map(methodcaller("get", name) if optional else itemgetter(name), self.tables)
+        )
+        found = _kernel.pick_numbers(arrays, packed(self.counts), packed(self.numbers))
+        return np.frombuffer(found, np.int64)
 
     def spans(self, name: str) -> tuple[Array, Array]:
         """Each one's start and size, from an array that has every start and then the end."""
         starts = self.column(name)
-        stops = _joined([table[name][1:][numbers] for table, numbers in self.by_file])
-        return starts, stops - starts
+        return starts, self.at(self.numbers + 1).column(name) - starts
+
+    def names(self, text: str, bounds: str) -> list[bytes]:
+        """Each one's string, from the two arrays that `pack_names` made."""
+        starts, sizes = self.spans(bounds)
+        texts = tuple(map(itemgetter(text), self.tables))
+        return _kernel.pick_strings(texts, *map(packed, (self.counts, starts, starts + sizes)))
 
     def end_to_end(self) -> Ranges:
         """For a format whose table has the records' "bounds"."""
         return Ranges(self.counts, *self.spans("bounds"))
 
-    def spread(self, starts: Array, counts: Array, within: Array) -> "Picks":
+    def spread(self, starts: Array, counts: Array, within: Array | int) -> "Picks":
         """For each of these, so many other rows of its table, each at a distance from its start."""
         before = np.concatenate([[0], np.cumsum(counts)])[np.cumsum(self.counts)]
         numbers = starts.repeat(counts) + within
@@ -61,7 +72,3 @@ class Picks:
 
     def _path(self, row: int) -> str:
         return shown(self.paths[owner(self.counts, row)])
-
-
-def _joined(arrays: list[Array]) -> Array:
-    return np.concatenate(arrays, dtype=np.int64)

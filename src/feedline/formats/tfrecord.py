@@ -77,10 +77,7 @@ class TFRecords(Format):
         picks.refuse_large(lengths, "record")
         data, heads = reader.joined(ranges), np.cumsum(sizes) - sizes
         starts = heads + _HEADER.size
-        # DALI's offsets come with no checks.
-        checks = np.concatenate(
-            [t["checks"][n] if "checks" in t else np.full(len(n), -1) for t, n in picks.by_file]
-        )
+        checks = picks.column("checks", optional=True)  # DALI's offsets come with none.
         picks.refuse(
             (numbers_at(data, heads, "<i8") != lengths)
             | (numbers_at(data, heads + 8, "<u4") != _length_checksums(lengths))

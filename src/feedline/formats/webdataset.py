@@ -24,12 +24,11 @@ from feedline.formats.base import Format, Reader, index_table
 from feedline.formats.decoders import decode_column
 from feedline.formats.picks import Picks
 from feedline.formats.refusals import too_large
-from feedline.formats.slices import strings
 from feedline.storage.compression import detect, with_compressed
 from feedline.storage.doubts import warn_once
 from feedline.storage.names import public_name
 from feedline.storage.ranges import Ranges
-from feedline.storage.tables import Table, pack_names, unpack_name
+from feedline.storage.tables import Table, pack_names
 
 KEY, URL = "__key__", "__url__"
 _REMEMBERED = 1 << 16  # A stream may be endless, so it remembers only this many files and keys.
@@ -138,7 +137,7 @@ class Shards(Format):
         totals = np.concatenate([[0], np.cumsum(ranges.sizes)])
         picks.refuse_large(totals[starts + sizes] - totals[starts], "sample")
         chunks = _checked_chunks(members, ranges, reader)
-        keys, starts = _at(_keys(picks), rows), starts[rows]
+        keys, starts = _at(picks.names("key_text", "key_bounds"), rows), starts[rows]
         shards = np.array(list(map(self._url, picks.paths)), object)
         urls = shards.repeat(picks.counts)[rows].tolist()
         if len(layouts) == 1:
@@ -249,20 +248,15 @@ class DottedShards(Shards):
 
 def _layouts(picks: Picks, firsts: Array, counts: Array) -> tuple[list[Layout], Array]:
     """The different layouts of some samples, and which of them each has."""
-    fields: list[str] = []
-    for table, members in picks.spread(firsts, counts, _counting(counts)).by_file:
-        text, bounds = table["field_text"], table["field_bounds"]
-        codes = table["fields"][members].tolist()
-        # Only those met: names with dots can make thousands.
-        names = {code: unpack_name(text, bounds, code).decode() for code in set(codes)}
-        fields += map(names.__getitem__, codes)
+    members = picks.spread(firsts, counts, _counting(counts))
+    fields = members.at(members.column("fields")).names("field_text", "field_bounds")
     first = fields[: counts[0]]
     if (counts == len(first)).all() and fields == first * len(counts):
-        return [tuple(first)], np.zeros(len(counts), np.int64)
-    numbers: dict[Layout, int] = {}
+        return [tuple(map(bytes.decode, first))], np.zeros(len(counts), np.int64)
+    numbers: dict[tuple[bytes, ...], int] = {}
     spans = itertools.pairwise([0, *np.cumsum(counts).tolist()])
     layout_of = [numbers.setdefault(tuple(fields[a:b]), len(numbers)) for a, b in spans]
-    return list(numbers), np.array(layout_of)
+    return [tuple(map(bytes.decode, layout)) for layout in numbers], np.array(layout_of)
 
 
 def _checked_chunks(members: Picks, ranges: Ranges, reader: Reader) -> list[bytes]:
@@ -272,14 +266,6 @@ def _checked_chunks(members: Picks, ranges: Ranges, reader: Reader) -> list[byte
     checks = np.fromiter(map(crc32, map(_first_block, chunks)), np.int64, len(chunks))
     members.refuse(checks != members.column("checks"), ranges.offsets)
     return chunks
-
-
-def _keys(picks: Picks) -> list[bytes]:
-    keys = []
-    for table, numbers in picks.by_file:
-        bounds = table["key_bounds"]
-        keys += strings(table["key_text"], bounds[numbers], bounds[1:][numbers])
-    return keys
 
 
 def _starts(counts: Array) -> Array:

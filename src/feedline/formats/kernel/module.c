@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "example.h"
+#include "picks.h"
 #include "slices.h"
 
 /* An entry, as offsets within the record in a row. */
@@ -185,6 +186,8 @@ static PyMethodDef METHODS[] = {
     {"strings", py_strings, METH_VARARGS, NULL},
     {"texts", py_texts, METH_VARARGS, NULL},
     {"first_lines", py_first_lines, METH_VARARGS, NULL},
+    {"pick_numbers", py_pick_numbers, METH_VARARGS, NULL},
+    {"pick_strings", py_pick_strings, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

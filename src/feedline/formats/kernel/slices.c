@@ -13,13 +13,6 @@ typedef struct {
     Py_ssize_t count;
 } Slices;
 
-static int64_t number_at(const char *numbers, Py_ssize_t place)
-{
-    int64_t number;
-    memcpy(&number, numbers + place * 8, 8);
-    return number;
-}
-
 /* If it succeeds, the caller releases the data. */
 static bool parse_slices(PyObject *args, Slices *slices)
 {

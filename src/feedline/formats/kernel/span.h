@@ -3,6 +3,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 typedef struct {
     const uint8_t *at, *end;
@@ -11,4 +12,12 @@ typedef struct {
 static inline size_t span_size(Span span)
 {
     return (size_t)(span.end - span.at);
+}
+
+/* One of some int64, which need not be aligned. */
+static inline int64_t number_at(const char *numbers, int64_t place)
+{
+    int64_t number;
+    memcpy(&number, numbers + place * 8, 8);
+    return number;
 }
