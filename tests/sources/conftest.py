@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from feedline.sources import image_folder, recent, versions
+from feedline.sources import recent
 
 
 @pytest.fixture(autouse=True)
@@ -11,8 +11,7 @@ def new_host(tmp_path_factory, monkeypatch):
     folder, numbers = tmp_path_factory.mktemp("caches"), itertools.count()
 
     def forget(keep_cache=False):
-        monkeypatch.setattr(versions, "_known", recent.Recent(8192))
-        monkeypatch.setattr(image_folder, "_indexes", recent.Recent(8192))
+        monkeypatch.setattr(recent, "indexes", recent.Recent(8192))
         if not keep_cache:
             monkeypatch.setenv("FEEDLINE_CACHE", str(folder / str(next(numbers))))
 

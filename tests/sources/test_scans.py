@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import feedline as fl
-from feedline.sources import contents, recent, versions
+from feedline.sources import contents, recent
 from sources.corpora import cache_bytes, read, state_of, tar_files, text_files
 from support import run
 
@@ -116,7 +116,7 @@ def test_windows_of_files_fit_in_a_cache_that_all_do_not(tmp_path, monkeypatch, 
 
 
 def test_files_that_are_forgotten_are_found_again_and_none_stays_open(tmp_path, monkeypatch, scans):
-    monkeypatch.setattr(versions, "_known", recent.Recent(4))
+    monkeypatch.setattr(recent, "indexes", recent.Recent(4))
     paths = tar_files(tmp_path, [3] * 60)
     before = psutil.Process().num_fds()
     with fl.Loader(fl.webdataset(paths).shuffle().batch(16), workers=0) as loader:

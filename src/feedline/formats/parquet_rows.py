@@ -26,7 +26,7 @@ from feedline.storage.files import File, changed_error, is_remote, shown, stat
 from feedline.storage.tables import Table
 
 _MEMORY_BYTES = 1 << 30
-_MAX_SECTIONS = 4096  # Well within the kernel's limit on mappings.
+_MAX_SECTIONS = 16_384  # Their share of the kernel's limit on mappings.
 
 log = logging.getLogger("feedline")
 

@@ -15,8 +15,8 @@ from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
+from feedline.sources import recent
 from feedline.sources.names import streamed
-from feedline.sources.recent import Recent
 from feedline.storage import doubts, listing, tables
 from feedline.storage.files import changed_error, for_files, is_remote, read_files, shown
 from feedline.storage.tables import Table
@@ -26,9 +26,6 @@ SUFFIXES = (
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
     *(".avif", ".heic", ".jp2", ".jxl", ".qoi", ".tga"),
 )
-
-# By folder and digest. There is room for ImageNet-21k, within the limit on mappings.
-_indexes: Recent[Table] = Recent(32768)
 
 
 def image_folder(root: listing.PathLike, *, stream: bool | Streaming = False) -> Dataset:
@@ -61,7 +58,7 @@ class _ClassFolders(Source):
 
     def fetch(self, places: Places) -> list[tuple[bytes, int]]:
         parts = [places.parts[number] for number in places.part_of.tolist()]
-        unknown = [part for part in set(parts) if _indexes.get((part.path, part.digest)) is None]
+        unknown = [p for p in set(parts) if recent.indexes.get((p.path, p.digest)) is None]
         for_files(_index, unknown, [part.path for part in unknown])
         located = list(map(_locate, parts, places.indexes.tolist()))
         images = read_files([path for path, _ in located])
@@ -91,9 +88,10 @@ def _locate(part: Part, index: int) -> tuple[str, int]:
 
 
 def _index(part: Part) -> Table:
-    if (table := _indexes.get(key := (part.path, part.digest))) is None:
+    table: Table | None = recent.indexes.get(key := (part.path, part.digest))
+    if table is None:
         table = tables.load_or_build(_cache_key(part.digest), functools.partial(_list_again, part))
-        _indexes.put(key, table)
+        recent.indexes.put(key, table)
     return table
 
 

@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -38,3 +38,8 @@ class Recent(Generic[T]):
     def pop(self, key: Hashable) -> T | None:
         with self._lock:
             return self._values.pop(key, None)
+
+
+# Of files and of class folders, with room for ImageNet-21k's. Each may be mapped, and Linux allows
+# a process 65,530 mappings: files of records take up to 8,192 more, and Parquet's sections 16,384.
+indexes: Recent[Any] = Recent(24_576)

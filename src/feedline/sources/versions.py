@@ -14,12 +14,13 @@ import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.request import Part
+from feedline.sources import recent
 from feedline.sources.recent import Recent
 from feedline.storage.disk import date_written
 from feedline.storage.files import File, for_files, is_pipe, is_remote, shown, stat
@@ -39,8 +40,6 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(_Note).decode
 _key = operator.attrgetter("encoded_path", "digest", "note")
 
-# Each may hold a mapped index, and this many are well within the kernel's limit on mappings.
-_known: Recent[tuple[File, Any]] = Recent(8192)
 _first_met: Recent[int] = Recent(1 << 17)  # Hashes, of a part and of its file's `_writing`.
 _editions: Recent[bytes] = Recent(8192)
 
@@ -73,7 +72,7 @@ def file_edition(asker: object, path: str) -> bytes:
 
 
 def remember(part: Part, file: File, learnt: object) -> None:
-    _known.put(_key(part), (file, learnt))
+    recent.indexes.put(_key(part), (file, learnt))
 
 
 def with_known_files(
@@ -87,7 +86,7 @@ def with_known_files(
     Nothing is asked about a file that is known, since reading it fails if its version is another.
     One that was written during the run is refused, unless `is_same` shows that every byte is.
     """
-    known = _known.get_each(list(map(_key, parts)))
+    known = recent.indexes.get_each(list(map(_key, parts)))
     files = [
         found[0] if found else scanned_as(part) if is_remote(part.path) else stat(part.path)
         for part, found in zip(parts, known, strict=True)
