@@ -3,6 +3,7 @@
 Each run is a new process with an empty cache, which reads one shuffled epoch. It counts CPU time
 and peak resident memory beyond what Python and the imports take. Workers are counted whole. Mapped
 files are left out, since their pages are the system's cache, which every worker would count again.
+So is shared memory, since files on tmpfs count as that.
 """
 
 import argparse
@@ -29,6 +30,7 @@ from formats.wire import example, framed, ints
 from support import write_tar
 
 GROWTH, BATCH = 10, 64
+PLANNERS = ("webdataset", "text_lines, stream")  # A source for each way of planning.
 
 
 def tar(count: int) -> bytes:
@@ -78,8 +80,9 @@ def used() -> np.ndarray:
     for pid in pids:
         pids += children(pid)
         status = Path(f"/proc/{pid}/status").read_text()
-        peak, files = (int(re.search(rf"{n}:\s+(\d+)", status)[1]) for n in ("VmHWM", "RssFile"))
-        total[1] += (peak - files) * 1024 / 1e6
+        names = ("VmHWM", "RssFile", "RssShmem")
+        peak, *mapped = (int(re.search(rf"{name}:\s+(\d+)", status)[1]) for name in names)
+        total[1] += (peak - sum(mapped)) * 1024 / 1e6
         if pid != pids[0]:
             ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
             total[0] += sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
@@ -148,8 +151,15 @@ def samples(name: str, rounds: int) -> list[str]:
 
 
 def workers(name: str, rounds: int) -> list[str] | None:
+    """From 1 worker, with 200 samples for each in each of 100 files"""
+    if name in PLANNERS:
+        return compare(name, rounds, (100, 200, 1), (100, 200 * GROWTH, GROWTH))
+    return None
+
+
+def workers_and_files(name: str, rounds: int) -> list[str] | None:
     """From 1 worker, with 100 files of 200 samples for each"""
-    if name in ("webdataset", "text_lines, stream"):  # The two ways of planning.
+    if name in PLANNERS:
         return compare(name, rounds, (100, 200, 1), (100 * GROWTH, 200, GROWTH))
     return None
 
@@ -158,8 +168,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sources", nargs="+", choices=SOURCES, default=list(SOURCES))
-    arguments = chosen_parts(parser, [files, samples, workers])
+    arguments = chosen_parts(parser, [files, samples, workers, workers_and_files])
     for part in arguments.parts:
-        print(f"\n{GROWTH} times the {part.__name__}. {part.__doc__}")
+        print(f"\n{GROWTH} times the {part.__name__.replace('_', ' ')}. {part.__doc__}")
         rows = [row for name in arguments.sources if (row := part(name, arguments.rounds))]
         print_table(["", "First batch, CPU s", "Peak MB", "Epoch, CPU s", "Peak MB"], rows)
