@@ -2,6 +2,7 @@ import gzip
 import os
 import shutil
 import sys
+import time
 
 import psutil
 import pytest
@@ -109,6 +110,8 @@ def test_with_no_cache_a_file_read_in_order_is_unpacked_once_more(
 
 def test_windows_of_files_fit_in_a_cache_that_all_do_not(tmp_path, monkeypatch, caplog, unpackings):
     monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "300kB")
+    # On a slow disk the scans overlap, and some find the room taken by the others' partial files.
+    monkeypatch.setattr(os, "fsync", lambda descriptor: time.sleep(0.1))
     paths = text_files(tmp_path, [50] * 12, width=1000, packed=True)
     assert sorted(read(fl.text_lines(paths).shuffle(window_files=2).batch(8))) == [*range(600)]
     assert len(unpackings) <= 2 * 12

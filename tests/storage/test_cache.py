@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import io
 import os
@@ -102,6 +103,16 @@ def test_a_copy_that_does_not_fit_is_tried_once(folder, monkeypatch, caplog):
     assert caplog.text.count("Raise FEEDLINE_CACHE_SIZE") == 1
     monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "4MB")
     assert copied("large", bytes(3_000_000))
+
+
+@pytest.mark.parametrize("size", [None, 60 * KB])
+def test_a_copy_that_others_crowd_out_is_made_once_they_are_done(size, monkeypatch, caplog):
+    monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "100KiB")
+    with contextlib.closing(cache.Draft(space.Space.current(), "copies", "other")) as other:
+        assert other.write(bytes(60 * KB))
+        assert copied("a", bytes(60 * KB), size) is None
+    assert copied("a", bytes(60 * KB), size) == bytes(60 * KB)
+    assert not caplog.messages
 
 
 def test_a_source_that_fails_leaves_nothing(folder):

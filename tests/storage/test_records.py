@@ -47,6 +47,19 @@ def test_values_of_any_size_outlive_the_store(folder):
         assert other.get([b""]) == [None]
 
 
+def test_a_store_that_a_download_crowds_out_goes_on_afterwards(monkeypatch, caplog):
+    monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "1MB")
+    items = [(b"a", bytes(100_000))]
+    with opened() as store:
+        with contextlib.closing(cache.Draft(Space.current(), "copies", "other")) as other:
+            assert other.reserve(800_000)
+            store.put(items)
+        assert store.get([b"a"]) == [None]
+        store.put(items)
+        assert store.get([b"a"]) == [bytes(100_000)]
+    assert not caplog.messages
+
+
 def test_writers_may_be_killed_at_any_moment(start, caplog):
     keys = [b"%d" % number for number in range(900)]
     with opened(temporary=True) as store:

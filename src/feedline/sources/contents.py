@@ -193,6 +193,11 @@ def _from_copy(contents: Contents, ranges: Pairs, block: int, make: bool) -> lis
     if block - last_block > _BLOCKS:
         evictions = -1
     evictions += make
+    # To lack a copy once costs one pass, as making it would. Only a file that is asked for again
+    # and again is slow without one.
+    if make and compression and evictions >= _EVICTIONS:
+        with _warning:  # Or threads that arrive together would each warn.
+            _warn_no_room(*Space.current())
     opener = functools.partial(_open, file, compression)
     with local_copy(key, opener if make and evictions < _EVICTIONS else None, size) as copy:
         if make or copy:
@@ -204,8 +209,6 @@ def _from_copy(contents: Contents, ranges: Pairs, block: int, make: bool) -> lis
 
 def _in_one_pass(contents: Contents, ranges: Pairs) -> list[bytes]:
     """The reader stays open, so a file that is read in order is still unpacked only once."""
-    with _warning:  # Or threads that arrive together would each warn.
-        _warn_no_room(*Space.current())
     rows = sorted(range(len(ranges)), key=ranges.__getitem__)
     chunks = [b""] * len(ranges)
     reader = _readers.pop(contents.file)

@@ -92,13 +92,14 @@ def open_entry(space: Space, kind: str, key: str) -> BinaryIO | None:
 
 
 class Draft:
-    """An entry that is being written. After any fault it warns, and takes nothing more."""
+    """An entry that is being written. A fault costs a warning, and it takes nothing more."""
 
     def __init__(self, space: Space, kind: str, key: str) -> None:
         self._space, self._kind, self._key = space, kind, key
         self._path = space.path("partial", os.urandom(16).hex())
         self._descriptor: int | None = None
         self._room = self.size = 0
+        self.is_crowded_out = False  # A copy that can be made once others are done: no fault.
 
     def reserve(self, size: int) -> bool:
         """Make room for `size` bytes in all."""
@@ -110,12 +111,15 @@ class Draft:
                 self._space.prepare("partial")
                 self._descriptor = locks.lock(self._path, 1)
             with self._space.ledger() as ledger:
-                if room <= self._space.limit and ledger.make_room(room - self._room, self._kind):
-                    ledger.add("partial", room - self._room)
+                more = room - self._room
+                if room <= self._space.limit and ledger.make_room(more, self._kind):
+                    ledger.add("partial", more)
                     self._room = room
                     os.ftruncate(self._descriptor, room)
                     return True
-            _warn_full(self._space)
+                self.is_crowded_out = self._kind == "copies" and ledger.is_crowded(more, self._room)
+            if not self.is_crowded_out:
+                _warn_full(self._space)
         except OSError as error:
             self._warn(error)
         return False
@@ -187,7 +191,7 @@ def _copy(
                 file = draft.publish(durable=True)
             elif on_disk(draft.size + len(chunk)) > space.limit:
                 _mark_too_large(space, key)
-    if file is None:
+    if file is None and not draft.is_crowded_out:
         _refused[space, key] = time.monotonic()
     return file
 

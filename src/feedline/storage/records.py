@@ -138,6 +138,8 @@ class RecordStore:
             if ledger.make_room(size + pending, "records", self._victims):
                 ledger.add("records", size)
                 return True
+            if ledger.is_crowded(size + pending):
+                return False
         self._writable = False
         limit = size_text(self._space.limit)
         self._warn(f"its {limit} are used up", "Raise FEEDLINE_CACHE_SIZE")

@@ -143,7 +143,7 @@ class Ledger:
         self._space, self._descriptor = space, descriptor
         saved = os.pread(descriptor, _LEDGER.size + 1, 0)
         self._counted, *totals = _LEDGER.unpack(saved.ljust(_LEDGER.size, b"\0")[: _LEDGER.size])
-        self._totals = dict(zip(KINDS, totals, strict=True))
+        self._totals: dict[str, int] = dict(zip(KINDS, totals, strict=True))
         if not self._counted or min(totals) < 0:
             self.recount()
         self._spare = space.spare_on_disk() - self._totals["partial"]  # At the least.
@@ -183,6 +183,13 @@ class Ledger:
         if size > self._spare:
             raise OSError(errno.ENOSPC, "its disk is nearly full")
         return self._excess(size) <= 0
+
+    def is_crowded(self, size: int, own: int = 0) -> bool:
+        """Whether only others' partial files keep `size` more bytes out. That shortage passes.
+
+        `own` is the room that the asker's partial file has.
+        """
+        return self._excess(size) <= self._totals["partial"] - own
 
     def _evict(self, kind: str, size: int, kept: int) -> None:
         entries = sorted(self._count(kind))
