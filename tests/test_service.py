@@ -12,7 +12,7 @@ import pytest
 import feedline as fl
 from feedline.service import job
 from feedline.service.channel import hang_up
-from services import PATIENCE, held_port, network_namespace
+from services import PATIENCE, held_port, network_namespace, said
 from support import frozen, ids, numbers, run, wait_until, worker_processes
 
 
@@ -29,13 +29,14 @@ def cluster(start):
 
         def dispatcher(self):
             process = start("-m", "feedline", "dispatcher", "--port", self.port)
-            assert self.address in process.stdout.readline()
+            # A worker that was waiting may join, and be logged, before the address is printed.
+            assert said(process, r"listening on (\S+)")[1] == self.address
             return process
 
         def worker(self, *arguments, **options):
             command = ("-m", "feedline", "worker", self.address, "--processes", 1, *arguments)
             process = start(*command, **options)
-            assert "joined" in process.stdout.readline()
+            said(process, "joined")
             return process
 
     with held_port() as port:
