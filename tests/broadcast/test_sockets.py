@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+import zmq
 
 import feedline as fl
 from feedline.formats import tenbin
@@ -109,7 +110,12 @@ for _ in range(10):
     assert (program.communicate()[0], program.returncode) == ("", 0)
 
 
-def test_what_closing_drops_is_reported(place, caplog):
+@pytest.mark.parametrize("early_ms", [0, 3])
+def test_what_closing_drops_is_reported(place, caplog, monkeypatch, early_ms):
+    destroy = zmq.Context.destroy  # Its real wait ends a little early only now and then.
+    monkeypatch.setattr(
+        zmq.Context, "destroy", lambda self, linger=0: destroy(self, max(0, linger - early_ms))
+    )
     with Sender(f"zpush{place}", linger=0.2) as sender:
         sender.send(numbered(0))
     assert "were dropped" in caplog.text

@@ -17,6 +17,8 @@ log = logging.getLogger("feedline")
 
 _TURN_SECONDS = 0.002  # How long one full socket may keep the others waiting.
 _GLANCE_SECONDS = 0.05
+# ZeroMQ's clock is coarse, so its wait can end early, which would pass for a queue that emptied.
+_SLACK_SECONDS = 0.005
 
 
 class Outlets:
@@ -56,7 +58,7 @@ class Outlets:
                 time.sleep(_TURN_SECONDS)
             if linger != 0:
                 time.sleep(_GLANCE_SECONDS)
-            left = max(0, deadline - time.monotonic())
+                left = max(0, deadline + _SLACK_SECONDS - time.monotonic())
         finally:
             # ZeroMQ's milliseconds are a C int.
             self._context.destroy(linger=-1 if left > 1e6 else math.ceil(left * 1000))
