@@ -1,5 +1,6 @@
 """However a trainer ends, it leaves no process, socket file or shared memory."""
 
+import contextlib
 import gc
 import os
 import re
@@ -40,9 +41,13 @@ kept = list(fl.Loader(fl.source(range(100)).map(prepare).batch(1), **options))
 
 
 def held():
-    me = psutil.Process()
+    """Each thing by name, since counts also fall as what earlier tests began comes to an end."""
+    me, descriptors = psutil.Process(), []
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            descriptors.append((number, os.readlink(f"/proc/self/fd/{number}")))
     shared = [m.addr for m in me.memory_maps(grouped=False) if "memfd:feedline" in m.path]
-    return me.num_fds(), shared, threading.active_count(), me.children()
+    return {*descriptors, *shared, *threading.enumerate(), *me.children()}
 
 
 def large_batches():
@@ -76,11 +81,13 @@ def test_close_returns_every_process_thread_descriptor_and_mapping():
         for options in ({"workers": 2}, {"service": service.address}):
             with fl.Loader(large_batches(), **options) as loader:
                 next(iter(loader))
-                assert held() != before
+                assert held() - before
             if "workers" in options:
                 assert worker_processes() == []
     assert worker_processes() == []
-    wait_until(lambda: held() == before)
+    with contextlib.suppress(AssertionError):  # The next line says what is left.
+        wait_until(lambda: held() <= before)
+    assert not held() - before
 
 
 def test_a_dropped_loader_ends_its_workers():
