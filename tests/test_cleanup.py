@@ -159,11 +159,12 @@ with fl.Loader(fl.source(range(10**9)).repeat().batch(1), workers=1) as loader:
         batches = iter(loader)
         assert next(batches)[0] == expected
         try:
-            signal.setitimer(signal.ITIMER_REAL, random.uniform(0.001, 0.01))
+            # It repeats: Python drops one that strikes while it frees the last workers' threads.
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(0.001, 0.01), 5)
             for batch in batches:
                 pass
         except KeyboardInterrupt:
-            pass
+            signal.setitimer(signal.ITIMER_REAL, 0)
 print("done")
 """
     assert start("-c", script).communicate()[0].endswith("done\n")
