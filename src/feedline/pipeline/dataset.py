@@ -13,25 +13,25 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 
 from feedline.core.errors import NoClassesError, NoLengthError, UsageError, one_of, whole_number
-from feedline.core.likeness import outline
 from feedline.image.ops import Op
 from feedline.pipeline import building
+from feedline.pipeline.decoding import DecodeImage
 from feedline.pipeline.execution.here import Here
 from feedline.pipeline.lengths import Buckets, Length
 from feedline.pipeline.manifest import Manifest, list_parts
+from feedline.pipeline.naming import lasting_name
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.planning import planned_here
+from feedline.pipeline.reading import ReadFile
 from feedline.pipeline.reorder import Reorder, Repeat, Shuffle, Skip, Split, Take
 from feedline.pipeline.seeding import function_name
 from feedline.pipeline.source import Streaming
 from feedline.pipeline.transform import (
     Batch,
     Cache,
-    DecodeImage,
     Filter,
     FlatMap,
     Map,
-    ReadFile,
     Sieve,
     Transform,
 )
@@ -120,7 +120,9 @@ class Dataset:
         building.check_stream_order(self._pipeline, "filter")
         predicate = Filter(fn, _label("filter", fn), seed_globals)
         return Dataset(
-            building.filtered(self._pipeline, predicate, self._lasting_name(name, predicate))
+            building.filtered(
+                self._pipeline, predicate, lasting_name(name, self._pipeline, predicate)
+            )
         )
 
     def flat_map(
@@ -158,7 +160,7 @@ class Dataset:
         self._refuse_after_shuffle("cache", "would repeat the first epoch's order or choice")
         if self._pipeline.streaming:
             self._refuse_after_batch("cache", "cannot keep a stream's steps, which no worker sees")
-        return self._transformed(Cache(self._lasting_name(name)))
+        return self._transformed(Cache(lasting_name(name, self._pipeline)))
 
     def decode_image(
         self,
@@ -323,16 +325,6 @@ class Dataset:
             )
         stacker = None if collate is None else Map(collate, _label("collate", collate))
         return {"remainder": remainder, "pad": pad and dict(pad), "collate": stacker}
-
-    def _lasting_name(self, name: object, *more: object) -> str | None:
-        """The user vouches for their code. All else that decides the samples joins the name."""
-        if name is None:
-            return None
-        if not (isinstance(name, str) and name):
-            raise UsageError(
-                f"name={name!r} is not allowed. Pass a string, and change it with your code."
-            )
-        return f"{name!a} {outline((self._pipeline, more))}"
 
     def _refuse_after_batch(self, stage: str, harm: str) -> None:
         if self._pipeline.batch:

@@ -13,7 +13,8 @@ from feedline.core.errors import SampleError
 from feedline.core.nested import Columns
 from feedline.image.geometry import Size, View
 from feedline.image.ops import Draw, Op
-from feedline.pipeline.transform import DecodeImage, Transform
+from feedline.pipeline.decoding import DecodeImage
+from feedline.pipeline.transform import Transform
 from feedline.presets.normalise import Normalisation
 
 

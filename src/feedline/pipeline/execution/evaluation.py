@@ -16,18 +16,18 @@ from feedline.core.nested import Columns
 from feedline.order.keys import Words, derive, root_key
 from feedline.order.slices import split_bounds
 from feedline.pipeline.batching import Keyed
+from feedline.pipeline.decoding import DecodeImage
 from feedline.pipeline.execution.memory import Label, Memory, recall, remember
 from feedline.pipeline.packing import Piece, packable, packed_row
 from feedline.pipeline.pipeline import Packed, Pipeline
+from feedline.pipeline.reading import ReadFile
 from feedline.pipeline.reorder import stage_keys
 from feedline.pipeline.request import Fault, Route
 from feedline.pipeline.source import Places
 from feedline.pipeline.transform import (
     Cache,
-    DecodeImage,
     Filter,
     FlatMap,
-    ReadFile,
     Sieve,
     Spread,
     Transform,

@@ -1,0 +1,82 @@
+"""The stage that turns an encoded image into pixels, through its ops."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from feedline.core import nested, watchdog
+from feedline.core.buffers import Allocate
+from feedline.core.errors import SampleError
+from feedline.core.nested import Columns
+from feedline.core.timing import Kind
+from feedline.image.ops import Op, output_size
+from feedline.pipeline.transform import Transform
+
+if TYPE_CHECKING:
+    from feedline.image.seek_tables import SeekTables
+
+
+@dataclass(frozen=True)
+class DecodeImage(Transform):
+    key_name = "DecodeImage"
+
+    field: str | int
+    ops: tuple[Op, ...]
+    gray: bool
+    exif: bool
+    masks: tuple[str | int, ...] = ()
+    boxes: tuple[str | int, ...] = ()
+    draft: bool = False
+    seek_tables: "SeekTables | None" = None  # The executor's, while it runs this stage.
+
+    def purpose(self) -> tuple[Kind, str]:
+        return "decoding", f"decode_image({self.field!r})"
+
+    def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
+        # Each row's masks and boxes, which `_render` moves along with its image.
+        marks: list[dict[Any, Any]] = [{}] * len(keys)
+        if marked := self.masks + self.boxes:
+            marks = nested.each_row(
+                lambda sample: {name: nested.field_of(sample, name) for name in marked},
+                nested.rows(columns, len(keys)),
+            )
+        columns = nested.map_field(
+            columns, self.field, lambda values: self._render(values, marks, keys, allocate)
+        )
+        for name in marked:
+            moved = [row[name] for row in marks]
+            columns = nested.map_field(columns, name, lambda _, moved=moved: moved)  # type: ignore[misc]
+        return columns
+
+    def _render(
+        self, values: Any, marks: list[dict[Any, Any]], keys: list[int], allocate: Allocate
+    ) -> Columns:
+        from feedline.image import render  # The trainer has no need of the decoders.
+
+        tables = self.seek_tables
+        options = render.Options(self.gray, self.exif, self.draft, tables.of if tables else None)
+
+        @watchdog.timed
+        def one(value: Any, mark: dict[Any, Any], key: int, out: Any = None) -> Any:
+            if not mark:
+                return render.render(value, self.ops, key, options, out)
+            masks, boxes = ({n: mark[n] for n in names} for names in (self.masks, self.boxes))
+            image, moved = render.render_annotated(
+                value, self.ops, key, options, out, masks=masks, boxes=boxes
+            )
+            mark.update(moved)
+            return image
+
+        values = nested.rows(values, len(keys))
+        try:
+            if (size := output_size(self.ops)) is None:
+                return nested.each_row(one, values, marks, keys)
+            images = allocate((len(keys), *size, 1 if self.gray else 3), np.uint8)
+            nested.each_row(one, values, marks, keys, images)
+        except SampleError as error:
+            raise SampleError(f"field {self.field!r}: {error}", error.row) from None
+        finally:
+            if tables:
+                tables.save()
+        return images

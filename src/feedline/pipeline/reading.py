@@ -1,0 +1,41 @@
+"""The stage that replaces a file's name by its bytes."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.core import nested
+from feedline.core.buffers import Allocate
+from feedline.core.errors import SampleError
+from feedline.core.nested import Columns
+from feedline.core.timing import Kind
+from feedline.pipeline.transform import Transform
+from feedline.storage import files
+
+
+@dataclass(frozen=True)
+class ReadFile(Transform):
+    field: str | int
+    root: str
+
+    def purpose(self) -> tuple[Kind, str]:
+        return "storage", f"read({self.field!r})"
+
+    def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
+        def contents(names: Columns) -> list[bytes]:
+            return files.read_files(nested.each_row(self._path, nested.rows(names, len(keys))))
+
+        return nested.map_field(columns, self.field, contents)
+
+    def _path(self, name: Any) -> str:
+        path = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
+        if not path or "\0" in path:
+            raise SampleError(
+                f"field {self.field!r} holds {name!r:.60}, which is no path or URL. Give read a "
+                "field that names a file."
+            )
+        if files.is_pipe(path):
+            raise SampleError(
+                f"field {self.field!r} holds a pipe: command, which data may not run. Name a file."
+            )
+        return path if "://" in path else os.path.join(self.root, path)
