@@ -219,13 +219,32 @@ def test_the_epoch_advances_with_its_last_batch():
     assert loader.epoch == 1
 
 
-def test_an_abandoned_pass_restarts_and_warns_once(anywhere):
-    with fl.Loader(numbers(40).shuffle().batch(2), **anywhere) as loader:
-        first = ids(take(loader, 2))
-        with pytest.warns(UserWarning, match="epoch 0 starts again"):
-            assert ids(take(loader, 2)) == first
-        with warnings.catch_warnings(action="error"):
-            assert ids(take(loader, 2)) == first
+def test_a_loop_that_stops_early_is_followed_by_the_next_epoch(anywhere):
+    data = numbers(40).shuffle().batch(2)
+    epochs = ids(run(data, epochs=3))
+    with fl.Loader(data, **anywhere) as loader:
+        assert [ids(take(loader, 2)) for _ in range(3)] == [epochs[n : n + 2] for n in (0, 20, 40)]
+
+
+def test_a_look_at_one_batch_costs_nothing():
+    data = numbers(12).shuffle().batch(3)
+    epochs, loader = ids(run(data, epochs=3)), local(data)
+    for start in (0, 4):
+        assert ids(take(loader, 1)) == [epochs[start]]
+        assert ids(loader) == epochs[start : start + 4]
+    take(loader, 2)
+    state = loader.state_dict()
+    for before_the_loop in (lambda: None, lambda: loader.set_epoch(2)):
+        loader.load_state_dict(state)
+        take(loader, 1)
+        before_the_loop()
+        assert ids(loader) == epochs[10:]
+
+
+def test_loops_of_one_batch_do_not_stay_on_it():
+    data = numbers(12).shuffle().batch(3)
+    epochs, loader = ids(run(data, epochs=3)), local(data)
+    assert [ids(take(loader, 1))[0] for _ in range(4)] == [epochs[n] for n in (0, 0, 4, 8)]
 
 
 def test_an_endless_loader_goes_on():
@@ -248,8 +267,8 @@ def test_set_epoch_chooses_the_epoch_and_keeps_a_restored_position():
     assert ids(loader) == epochs[9:]
     loader.load_state_dict(state)
     loader.set_epoch(0)
-    with pytest.warns(UserWarning, match="discards the restored position"):
-        assert ids(loader) == epochs[:4]
+    with pytest.raises(fl.FeedlineError, match=r"count epochs from loader\.epoch"):
+        ids(loader)
     loader.load_state_dict(state)
     loader.set_epoch(1)
     loader.set_epoch(2)

@@ -5,7 +5,6 @@ import functools
 import logging
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Literal, NoReturn, Self
@@ -101,9 +100,10 @@ class Loader:
         self._ranks: Ranks | None = self._given_ranks
         self._plan: Plan | None = None
         self._position = self._epoch_start = Position(0, 0)
-        self._restored: Position | None = None  # What was loaded, until a batch is taken.
+        self._restored: Position | None = None  # What was loaded, until a loop goes on from it.
+        self._loop_start, self._taken = self._position, 0  # Of the latest loop.
         self._feed: Iterator[Delivery] | None = None  # If not None, it stands at the position.
-        self._warned_of_restart = self._closed = False
+        self._has_looked = self._closed = False
         self._turn = threading.RLock()  # Threads take turns, since they share one run of workers.
 
     @property
@@ -131,21 +131,16 @@ class Loader:
                 self._move_to(self._restored)
             else:
                 self._move_to(self._start_of(epoch))
+            self._taken, self._has_looked = 0, False
 
     def __iter__(self) -> Iterator[Any]:
         self._refuse_if_closed()
         refuse_torch_workers()
         self._check_ranks()
-        if self._position.samples and not (self._restored or self._pipeline.endless):
-            if not self._warned_of_restart:
-                self._warned_of_restart = True
-                warnings.warn(
-                    f"The last pass stopped early, so epoch {self.epoch} starts again, with the "
-                    "same batches. Call set_epoch to move on, or keep the iterator to continue.",
-                    stacklevel=2,
-                )
-            with self._turn:
-                self._move_to(self._start_of(self.epoch))
+        with self._turn:
+            if self._taken and self._position.samples and not self._pipeline.endless:
+                self._leave_early_stop()
+            self._loop_start, self._taken = self._position, 0
         return _Pass(self)
 
     def __len__(self) -> int:
@@ -194,6 +189,7 @@ class Loader:
             self._passes = passes
             self._epoch_start = Position(0, 0) if position.samples else position
             self._feed, self._position, self._restored = None, position, position
+            self._taken, self._has_looked = 0, False
 
     def stats(self) -> dict[str, Any]:
         """Where the time has gone since the first batch, as JSON, with a verdict."""
@@ -220,7 +216,7 @@ class Loader:
                 "still to come. Call set_epoch, and start a new loop."
             )
         if self._restored:
-            _warn_if_discarded(self._restored, self.epoch)
+            _refuse_going_back(self._restored, self.epoch)
         # The feed is put back last, so that no interruption can leave it ahead of the position.
         feed, self._feed = self._feed, None
         try:  # As in `_running`, which would double the cost of this call.
@@ -234,7 +230,9 @@ class Loader:
             raise
         batch = self._handed_over(delivery)
         self._move_to(delivery.after)
-        self._feed, self._restored = feed, None
+        self._feed, self._taken = feed, self._taken + 1
+        if self._taken == 2:
+            self._restored, self._has_looked = None, False
         if batch is NO_STEP:
             raise StopIteration
         self._statistics.took(asked_at)
@@ -251,6 +249,14 @@ class Loader:
     def _handed_over(self, sent: Delivery) -> Any:
         self._policy.report(sent.faults)
         return sent.value()
+
+    def _leave_early_stop(self) -> None:
+        """One batch was only a look, unless the loop before it was one too."""
+        if self._taken == 1 and not self._has_looked:
+            self._has_looked = True
+            self._move_to(self._loop_start)
+        else:
+            self._move_to(self._start_of(self.epoch + 1))
 
     def _start_of(self, epoch: int) -> Position:
         # A stream's epoch may begin at cursors, which only a replay could find again.
@@ -326,13 +332,13 @@ class Loader:
             raise UsageError("This loader is closed. Use it inside its `with` block.")
 
 
-def _warn_if_discarded(restored: Position, epoch: int) -> None:
+def _refuse_going_back(restored: Position, epoch: int) -> None:
     """Not in `set_epoch` itself: Lightning may set an epoch that is over, and then the next."""
-    if epoch < restored.epoch or (epoch > restored.epoch and restored.samples):
-        warnings.warn(
-            f"set_epoch({epoch}) discards the restored position, {restored.samples} samples into "
-            f"epoch {restored.epoch}. To resume, count epochs from loader.epoch.",
-            stacklevel=5,
+    if epoch < restored.epoch:
+        raise UsageError(
+            f"set_epoch({epoch}) would give batches again, since the loaded state is in epoch "
+            f"{restored.epoch}. To resume, count epochs from loader.epoch. To start over, leave "
+            "out load_state_dict."
         )
 
 
