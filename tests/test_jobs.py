@@ -19,6 +19,7 @@ from feedline.service.codec import encode
 from feedline.service.dispatcher import Dispatcher
 from feedline.service.network import Address
 from feedline.service.worker import Worker
+from formats.wire import framed
 from services import PATIENCE
 from support import (
     counter,
@@ -30,7 +31,6 @@ from support import (
     run,
     wait_until,
     worker_processes,
-    write_tar,
 )
 
 
@@ -201,9 +201,10 @@ def test_a_state_keeps_its_passes():
 
 
 def test_a_workers_warning_reaches_the_trainers_log(tmp_path, anywhere, caplog):
-    files = dict.fromkeys(["a.jpg", "b.jpg", "a.txt", "b.txt"], b"1")
-    run(fl.webdataset(write_tar(tmp_path / "s.tar", files)), **anywhere)
-    assert "--sort=name" in caplog.text
+    (tmp_path / "a.tfrecord").write_bytes(framed(b"record"))
+    (tmp_path / "a.idx").write_text("0 99")
+    run(fl.tfrecord(tmp_path / "a.tfrecord", parse=False), **anywhere)
+    assert "a.idx does not fit" in caplog.text
 
 
 @pytest.fixture

@@ -28,11 +28,11 @@ SAMPLES = [
 IDS = [{"id": 1}, {"id": 300}, {"id": -3}]
 # For each file: its source, the key of its table, and its samples.
 FILES = {
-    "a.tar": (fl.webdataset, "webdataset index of {file}", SAMPLES),
-    "b.tar.gz": (fl.webdataset, "webdataset index of {file}", SAMPLES),
+    "a.tar": (fl.webdataset, "webdataset index 2 of {file}", SAMPLES),
+    "b.tar.gz": (fl.webdataset, "webdataset index 2 of {file}", SAMPLES),
     "dotted.tar.gz": (
         functools.partial(fl.webdataset, key_ends="last_dot"),
-        "webdataset-last-dot index of {file}",
+        "webdataset-last-dot index 2 of {file}",
         [{"__key__": "mix 2.0", "cls": 1}],
     ),
     "a.tfrecord": (fl.tfrecord, "tfrecord index of {file}", IDS),

@@ -5,7 +5,7 @@ of bytes, str, numbers, tuples, lists and dicts, and is the same whichever way i
 """
 
 import abc
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, BinaryIO, ClassVar, Protocol
 
 import msgspec
@@ -34,6 +34,7 @@ class Format(abc.ABC):
     """
 
     name: ClassVar[str]  # Indexes are kept under it, so no option may change an index.
+    index_name: ClassVar[str] = "index"  # In the cache. Another when a file's index would change.
     suffixes: ClassVar[tuple[str, ...]]  # Of the files that a folder stands for, as in `walk`.
     digests_everything: ClassVar[bool] = True  # Whether equal digests show equal records.
 
@@ -59,6 +60,11 @@ class Format(abc.ABC):
     @abc.abstractmethod
     def records(self, file: BinaryIO, path: str) -> Iterator[Any]:
         """Every record in order, reading little ahead. `file` may not be seekable."""
+
+    def stream(self, open_file: Callable[[], BinaryIO], path: str) -> Iterator[Any]:
+        """The same, for a format that may have to look ahead, or to open the file again."""
+        with open_file() as file:
+            yield from self.records(file, path)
 
     @abc.abstractmethod
     def parse(self, records: Any) -> Columns:

@@ -40,8 +40,8 @@ def read_archive(file: BinaryIO, split: str, path: str) -> list[tuple[Array, Arr
     def is_wanted(name: bytes) -> bool:
         return base_name(name).removesuffix(BINARY_SUFFIX) in wanted
 
-    for member in tar.files(file, path, lambda name: math.inf if is_wanted(name) else 0, 0):
-        if is_wanted(member.name):
+    for member in tar.files(file, path, lambda name: math.inf if is_wanted(name) else 0):
+        if member.link is None and is_wanted(member.name):
             name = base_name(member.name)
             batches[name.removesuffix(BINARY_SUFFIX)] = read_batch(member.data, f"{path}/{name}")
     if missing := [name for name in wanted if name not in batches]:

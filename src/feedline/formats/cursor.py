@@ -1,7 +1,13 @@
 """Forward reading of a file that may not be seekable, and whose stated sizes may be lies."""
 
+import contextlib
 import io
+import shutil
+import tempfile
+from collections.abc import Iterator
 from typing import BinaryIO
+
+from feedline.core.errors import FeedlineError
 
 _PIECE = 1 << 24  # Memory is taken as bytes arrive, never on a header's word.
 _SHORT = 1 << 13  # Reading this much costs no more than a seek.
@@ -47,16 +53,27 @@ class Cursor:
                 pass
         return self.offset == target
 
-    def read_back(self, offset: int, size: int) -> bytes:
-        """Bytes that were passed already, from a file that is seekable."""
-        here, self.offset = self.offset, self._file.seek(offset)
-        data = self.read(size)
-        self.offset = self._file.seek(here)
-        return data
-
     def _end(self) -> int:
         if self._length is None:
             here = self._file.tell()
             self._length = self._file.seek(0, io.SEEK_END)
             self._file.seek(here)
         return self._length
+
+
+@contextlib.contextmanager
+def temporary_copy(source: BinaryIO, path: str) -> Iterator[BinaryIO]:
+    """For a file that cannot seek, and has to."""
+    with contextlib.ExitStack() as stack:
+        try:
+            copy = stack.enter_context(tempfile.TemporaryFile(buffering=0))
+            with open(copy.fileno(), "wb", closefd=False) as writer:
+                shutil.copyfileobj(source, writer)
+        except OSError as error:
+            raise FeedlineError(
+                f"{path} cannot seek, and cannot be copied to a temporary file "
+                f"({error.strerror}). Set TMPDIR to a folder with room, or put the file on a disk "
+                "or in a bucket."
+            ) from None
+        copy.seek(0)
+        yield copy

@@ -4,6 +4,7 @@ Python's `tarfile` takes a cut or damaged header for the archive's end, which wo
 silence, and it is several times slower than a scan needs to be.
 """
 
+import io
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -13,7 +14,6 @@ from feedline.core.errors import FeedlineError
 from feedline.core.limits import RECORD
 from feedline.formats.cursor import Cursor
 from feedline.formats.refusals import cut_short, recognise, too_large, wrong_kind
-from feedline.storage.doubts import warn_once
 
 BLOCK = 512
 _EMPTY_BLOCK = bytes(BLOCK)
@@ -24,6 +24,7 @@ _EXTENSIONS = b"LKxXg"  # GNU's long name and target; PAX's, also as Solaris mar
 _PAX_RECORD = re.compile(rb"([0-9]{1,20}) ([^=]+)=")
 _PADDED_TO = 20 * BLOCK  # By archivers, so an archive that is joined on starts at a multiple.
 _MAX_PADDING = _PADDED_TO + 2 * BLOCK
+_TAIL = 1 << 20
 
 
 class Member(NamedTuple):
@@ -31,9 +32,11 @@ class Member(NamedTuple):
     offset: int
     size: int
     data: bytes  # At least as much of its start as was wanted.
+    link: bytes | None = None  # What it points to, if it is no file.
+    is_hard: bool = False
 
 
-_Entry = tuple[bytes, int, bytes, bytes]  # Its name, size and kind, and a hard link's target.
+_Entry = tuple[bytes, int, bytes, bytes]  # Its name, size and kind, and a link's target.
 
 
 def is_header(block: bytes) -> bool:
@@ -44,64 +47,36 @@ def is_header(block: bytes) -> bool:
     return True
 
 
-def files(
-    file: BinaryIO, path: str, wanted: Callable[[bytes], float], remembered: float = float("inf")
-) -> Iterator[Member]:
-    """The files, in order, each with as many bytes as `wanted(name)` asks for.
+def is_symbolic_link(block: bytes) -> bool:
+    return block[156:157] == _SYMBOLIC_LINK and is_header(block)
 
-    Hard links, as deduplicated sets have, may point to the first `remembered` files.
-    """
+
+def files(file: BinaryIO, path: str, wanted: Callable[[bytes], float]) -> Iterator[Member]:
+    """The files and links, in order. A file has as many bytes as `wanted(name)` asks for."""
     cursor, limit = Cursor(file), RECORD.value
-    earlier: dict[bytes, tuple[int, int, bytes] | None] = {}  # As in a `Member`.
     while entry := _next_entry(cursor, path):
         name, size, kind, target = entry
         start, member = cursor.offset, None
         if kind in _REGULAR and not name.endswith(b"/"):
             taken = size if size <= BLOCK else int(min(size, max(wanted(name), BLOCK)))
             if taken > BLOCK and taken > limit:
-                raise too_large(path, _shown(name), size)
-            data = cursor.read(taken)
-            member = Member(name, start, size, data)
-            if len(earlier) < remembered:
-                # What cannot be read again is kept, if it is small.
-                is_kept = not cursor.seekable and len(data) <= BLOCK
-                earlier[name] = (start, size, data if is_kept else b"")
-        elif kind == _SYMBOLIC_LINK:
-            if wanted(name):
-                warn_once(
-                    f"{path} holds symbolic links, which are passed over. If they are samples, "
-                    "pack it again with `tar --dereference`."
-                )
-            if len(earlier) < remembered:
-                earlier[name] = None
-        elif kind == _HARD_LINK and (target not in earlier or earlier[target]):
-            found = earlier.get(target)
-            member = _linked(cursor, path, entry, found and Member(name, *found), wanted(name))
+                raise too_large(path, quoted(name), size)
+            member = Member(name, start, size, cursor.read(taken))
+        elif kind in (_HARD_LINK, _SYMBOLIC_LINK):
+            member = Member(name, start, 0, b"", target, kind == _HARD_LINK)
         if not cursor.skip(start + size + -size % BLOCK - cursor.offset):
-            raise cut_short(path, cursor.offset, f"inside {_shown(name)}")
+            raise cut_short(path, cursor.offset, f"inside {quoted(name)}")
         if member:
             yield member
 
 
-def _linked(
-    cursor: Cursor, path: str, link: _Entry, target: Member | None, wanted: float
-) -> Member:
-    name, _, _, target_name = link
-    if not wanted:
-        return Member(name, 0, 0, b"")
-    if target:
-        size = int(min(target.size, wanted))
-        if len(target.data) >= size:
-            return target._replace(data=target.data[:size])
-        if size > RECORD.value:
-            raise too_large(path, _shown(name), size)
-        if cursor.seekable:
-            return target._replace(data=cursor.read_back(target.offset, size))
-    raise FeedlineError(
-        f"In {path}, {_shown(name)} is a hard link to {_shown(target_name)}, which is absent "
-        "or has gone by in a stream. Read the file without stream=, or pack it again with "
-        "`tar --hard-dereference`."
-    )
+def last_names(file: BinaryIO) -> Iterator[bytes]:
+    """A guess at the names of the last members, from the end back. `file` is seekable."""
+    file.seek(max(0, file.seek(0, io.SEEK_END) - _TAIL) // BLOCK * BLOCK)
+    tail = file.read()
+    for start in reversed(range(0, len(tail), BLOCK)):
+        if tail.startswith(b"ustar", start + 257) and is_header(tail[start : start + BLOCK]):
+            yield _parse_header(tail[start : start + BLOCK])[0]
 
 
 def _next_entry(cursor: Cursor, path: str) -> _Entry | None:
@@ -139,8 +114,7 @@ def _next_entry(cursor: Cursor, path: str) -> _Entry | None:
             raise _unreadable(path, offset, header) from None
         if kind == b"S" or b"GNU.sparse" in overrides:
             raise FeedlineError(f"{path} holds sparse files. Pack it again without --sparse.")
-        target = _link_target(header, overrides) if kind == _HARD_LINK else b""
-        return name, size, kind, target
+        return name, size, kind, overrides.get(b"linkpath") or header[157:257].partition(b"\0")[0]
     if zeros < BLOCK:
         raise cut_short(path, cursor.offset, "with no end-of-archive mark")
     return None
@@ -163,10 +137,6 @@ def _parse_header(header: bytes) -> tuple[bytes, int, bytes]:
 def _signed_sum(header: bytes) -> int:
     """Some archivers take the bytes of a name that is not ASCII for negative numbers."""
     return sum(memoryview(header).cast("b"))
-
-
-def _link_target(header: bytes, overrides: dict[bytes, bytes]) -> bytes:
-    return overrides.get(b"linkpath") or header[157:257].partition(b"\0")[0]
 
 
 def _number(field: bytes) -> int:
@@ -219,5 +189,5 @@ def _unreadable(path: str, offset: int, header: bytes) -> FeedlineError:
     return FeedlineError(f"{path} is damaged at byte {offset:,}. Copy or write it again.")
 
 
-def _shown(name: bytes) -> str:
+def quoted(name: bytes) -> str:
     return repr(name.decode(errors="replace"))

@@ -1,12 +1,10 @@
-"""WebDataset's conventions: adjacent files of a tar that share a key are one sample."""
+"""WebDataset's conventions: the files of a tar that share a key are one sample."""
 
-import array
+import contextlib
 import functools
-import hashlib
 import itertools
 import math
 import os
-import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,21 +15,17 @@ import numpy as np
 
 from feedline.core.buffers import Array
 from feedline.core.errors import SampleError
-from feedline.core.limits import RECORD
 from feedline.core.nested import Columns, each_row
-from feedline.formats import tar
-from feedline.formats.base import Format, Reader, index_table
+from feedline.formats import shard_index, shard_stream, tar
+from feedline.formats.base import Format, Reader
 from feedline.formats.decoders import decode_column
 from feedline.formats.picks import Picks
-from feedline.formats.refusals import too_large
 from feedline.storage.compression import detect, with_compressed
-from feedline.storage.doubts import warn_once
 from feedline.storage.names import public_name
 from feedline.storage.ranges import Ranges
-from feedline.storage.tables import Table, pack_names
+from feedline.storage.tables import Table
 
 KEY, URL = "__key__", "__url__"
-_REMEMBERED = 1 << 16  # A stream may be endless, so it remembers only this many files and keys.
 # What systems and tools leave in a folder that is then packed.
 _LITTER_FILES = (b"Thumbs.db", b"desktop.ini")
 _LITTER_FOLDERS = frozenset({b".ipynb_checkpoints", b"@eaDir"})
@@ -75,6 +69,7 @@ class _Alike:
 
 class Shards(Format):
     name = "webdataset"
+    index_name = "index 2"
     suffixes = (*with_compressed(".tar"), ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
     digests_everything = False  # A scan reads only the first block of each file.
 
@@ -87,41 +82,7 @@ class Shards(Format):
         return None if tar.is_header(head) else detect(head, ("gzip", "zstd", "bzip2", "xz"))
 
     def index(self, file: BinaryIO, path: str) -> Table:
-        keys: list[bytes] = []
-        fields: dict[str, int] = {}
-        firsts, offsets, sizes, numbers, checks = (array.array(code) for code in "qqqiI")
-        digest = hashlib.sha256()
-        for name, offset, size, start in tar.files(file, path, lambda name: tar.BLOCK):
-            if not (parts := self.split(name)):
-                continue
-            key, field = parts
-            if not keys or key != keys[-1]:
-                keys.append(key)
-                firsts.append(len(offsets))
-            offsets.append(offset)
-            sizes.append(size)
-            numbers.append(fields.setdefault(field, len(fields)))
-            # The first block is read with the header, and tells a relabelled set from the original.
-            digest.update(b"%b\0%d\0%b" % (name, size, start))
-            checks.append(zlib.crc32(start))
-        firsts.append(len(offsets))
-        if len(set(keys)) < len(keys):
-            _warn_of_returning_keys(path)
-        key_text, key_bounds = pack_names(keys)
-        field_text, field_bounds = pack_names([field.encode() for field in fields])
-        return index_table(
-            len(keys),
-            digest.digest(),
-            key_text=key_text,
-            key_bounds=key_bounds,
-            field_text=field_text,
-            field_bounds=field_bounds,
-            member_bounds=np.array(firsts, "<i8"),
-            offsets=np.array(offsets, "<i8"),
-            sizes=np.array(sizes, "<i8"),
-            fields=np.array(numbers, "<i4"),
-            checks=np.array(checks, "<u4"),
-        )
+        return shard_index.index(file, path, self.split)
 
     def read(self, picks: Picks, reader: Reader, rows: Array) -> "list[Record] | _Alike":
         firsts, counts = picks.spans("member_bounds")
@@ -151,26 +112,11 @@ class Shards(Format):
         ]
 
     def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
-        def wanted(name: bytes) -> float:
-            parts = self.split(name)
-            return math.inf if parts and (not self._selection or parts[1] in self._choices) else 0
+        return self._records(shard_stream.runs(file, path, self.split, self._wanted), path)
 
-        members = tar.files(file, path, wanted, _REMEMBERED)
-        named = ((*parts, member.data) for member in members if (parts := self.split(member.name)))
-        seen: set[int] = set()
-        limit = RECORD.value
-        for key, group in itertools.groupby(named, lambda named_file: named_file[0]):
-            if hash(key) in seen:
-                _warn_of_returning_keys(path)
-            elif len(seen) < _REMEMBERED:
-                seen.add(hash(key))
-            fields, data, size = [], {}, 0
-            for _, field, contents in group:
-                if (size := size + len(contents)) > limit:
-                    raise too_large(path, _named(key), None)
-                fields.append(field)
-                data[field] = contents
-            yield key, self._url(path), fields, {field: data[field] for field in self._used(data)}
+    def stream(self, open_file: Callable[[], BinaryIO], path: str) -> Iterator[Record]:
+        runs = shard_stream.checked_runs(open_file, path, self.split, self._wanted)
+        return self._records(runs, path)
 
     def parse(self, records: "Sequence[Record] | _Alike") -> Columns:
         if not isinstance(records, _Alike):
@@ -197,6 +143,16 @@ class Shards(Format):
 
     def key_end(self, base: bytes) -> int:
         return base.index(b".")
+
+    def _records(self, runs: shard_stream.Runs, path: str) -> Iterator[Record]:
+        url = self._url(path)
+        with contextlib.closing(runs):
+            for key, fields, data in runs:
+                yield key, url, fields, {field: data[field] for field in self._used(data)}
+
+    def _wanted(self, name: bytes) -> float:
+        parts = self.split(name)
+        return math.inf if parts and (not self._selection or parts[1] in self._choices) else 0
 
     def _places(self, layout: Layout) -> dict[str, int]:
         """Where those of a sample's fields lie that are in use."""
@@ -297,13 +253,6 @@ def _is_litter(folder: bytes) -> bool:
     return not _LITTER_FOLDERS.isdisjoint(folder.split(b"/"))
 
 
-def _warn_of_returning_keys(path: str) -> None:
-    warn_once(
-        f"In {path}, keys come back after other keys, and start new samples. If a sample's files "
-        "lie apart, pack the shard again with `tar --sort=name`."
-    )
-
-
 def _first(choices: Sequence[str], fields: Collection[str]) -> str | None:
     for field in choices:
         if field in fields or field in (KEY, URL):
@@ -312,7 +261,7 @@ def _first(choices: Sequence[str], fields: Collection[str]) -> str | None:
 
 
 def _missing(name: str, choices: Sequence[str], fields: Sequence[str]) -> SampleError:
-    fix = "the sample's files lie apart in the shard, pack it again with `tar --sort=name`"
+    fix = "only some samples lack it, leave fields= out and fill it with map"
     if any(field.endswith(f".{choice}") for field in fields for choice in choices):
         fix = "the files' names have dots before their extensions, pass key_ends='last_dot'"
     return SampleError(

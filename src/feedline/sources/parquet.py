@@ -3,17 +3,16 @@
 import contextlib
 import importlib
 import re
-import shutil
-import tempfile
 import zlib
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.nested import Columns, detached, each_row
+from feedline.formats.cursor import temporary_copy
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
@@ -161,22 +160,9 @@ def _with_ranges(path: str) -> Iterator[File]:
     with contextlib.ExitStack() as stack:
         with open_file(path) as source:
             if not source.seekable():
-                path = _copied(source, stack, path)
+                copy = stack.enter_context(temporary_copy(source, shown(path)))
+                path = f"/dev/fd/{copy.fileno()}"
         yield stat(path)
-
-
-def _copied(source: BinaryIO, stack: contextlib.ExitStack, path: str) -> str:
-    try:
-        copy = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-        with open(copy.fileno(), "wb", closefd=False) as writer:
-            shutil.copyfileobj(source, writer)
-    except OSError as error:
-        raise FeedlineError(
-            f"{shown(path)} cannot seek, and cannot be copied to a temporary file "
-            f"({error.strerror}). Set TMPDIR to a folder with room, or put the file on a disk or "
-            "in a bucket."
-        ) from None
-    return f"/dev/fd/{copy.fileno()}"
 
 
 def _require_pyarrow() -> None:

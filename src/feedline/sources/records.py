@@ -93,8 +93,8 @@ class RecordFiles(Source):
         return with_known_files(parts, learn, read, self._is_same)
 
     def records(self, part: Part, key: int) -> Generator[Any, None, None]:
-        with open_in_order(part.path, self.format.compression) as file:
-            yield from self.format.records(file, shown(part.path))
+        open_file = functools.partial(open_in_order, part.path, self.format.compression)
+        yield from self.format.stream(open_file, shown(part.path))
 
     def parse(self, records: Any) -> Columns:
         try:

@@ -95,4 +95,4 @@ def glance(format: Format, file: File) -> tuple[bytes, bool]:
 
 
 def _key(format: Format, file: File) -> str:
-    return f"{format.name} index of {identity(file)}"
+    return f"{format.name} {format.index_name} of {identity(file)}"

@@ -1,4 +1,4 @@
-"""WebDataset shards: tar files in which adjacent files with one stem are one sample."""
+"""WebDataset shards: tar files in which the files with one stem are one sample."""
 
 from typing import Literal
 

@@ -1,0 +1,130 @@
+"""Which of a shard's files make each sample, and the table that says so."""
+
+import array
+import hashlib
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
+from typing import BinaryIO
+
+import numpy as np
+
+from feedline.core.errors import FeedlineError
+from feedline.formats import tar
+from feedline.formats.base import index_table
+from feedline.formats.tar_links import Links
+from feedline.storage.tables import Table, pack_names
+
+Split = Callable[[bytes], tuple[bytes, str] | None]  # From a name to its key and field.
+_Row = tuple[bytes, str, int, int, int]  # A file's key, field, offset, size and check.
+
+
+def index(file: BinaryIO, path: str, split: Split) -> Table:
+    links, rows, digest = Links(file, path), _Rows(), hashlib.sha256()
+    postponed: list[tuple[int, tuple[bytes, str], tar.Member]] = []
+    for member in links.noting(tar.files(file, path, lambda name: tar.BLOCK)):
+        name, offset, size, start, link, is_hard = member
+        if not (parts := split(name)):
+            continue
+        if link is not None:
+            if not is_hard or not (found := links.earlier(member)) or found.link is not None:
+                postponed.append((len(rows), parts, member))
+                continue
+            offset, size, start = found.offset, found.size, links.data(found, tar.BLOCK)
+        rows.add(*parts, offset, size, zlib.crc32(start))
+        # The first block is read with the header, and tells a relabelled set from the original.
+        digest.update(b"%b\0%d\0%b" % (name, size, start))
+    table = rows.table(digest.digest())
+    if not postponed and len(set(rows.keys)) == len(rows.keys):  # As in nearly all shards.
+        return table
+    linked = [
+        (place, (*parts, found.offset, found.size, zlib.crc32(links.data(found, tar.BLOCK))))
+        for place, parts, member in postponed
+        if (found := links.target(member))
+    ]
+    in_order = map(itemgetter(1), sorted([*linked, *enumerate(rows)], key=itemgetter(0)))
+    joined = _Rows()
+    for sample in _samples(in_order, path):
+        for place, row in enumerate(sample):
+            joined.add(*row, is_first=not place)
+    if not linked and len(joined.keys) == len(rows.keys):
+        return table
+    former = b"%d:%b" % (len(rows.keys), table["digest"].tobytes())
+    digest.update(b"".join(b"%b\0%a%d %d %d" % row for row in joined))
+    return {**joined.table(digest.digest()), "former": np.frombuffer(former, np.uint8)}
+
+
+def _samples(rows: Iterable[_Row], path: str) -> list[list[_Row]]:
+    """In the order of their first files.
+
+    Adjacent files join the earlier sample of their key that has none of their fields. If there is
+    none, the key has really come again.
+    """
+    samples: list[list[_Row]] = []
+    by_key: dict[bytes, dict[frozenset[str], list[list[_Row]]]] = {}  # And by their fields.
+    for key, group in itertools.groupby(rows, itemgetter(0)):
+        run, earlier = list(group), by_key.setdefault(key, {})
+        fields = frozenset(map(itemgetter(1), run))
+        takers = [present for present in earlier if present.isdisjoint(fields)]
+        if sum(len(earlier[present]) for present in takers) > 1:
+            raise FeedlineError(
+                f"In {path}, several samples have the key {tar.quoted(key)}, and nothing says to "
+                f"which its file of {min(fields)!r} belongs. Give each sample a key of its own, "
+                "or pack each one's files side by side."
+            )
+        if takers:
+            (sample,), fields = earlier.pop(takers[0]), fields | takers[0]
+            sample += run
+        else:
+            samples.append(sample := run)
+        earlier.setdefault(fields, []).append(sample)
+    return samples
+
+
+class _Rows:
+    """Files, of which the adjacent ones with one key are a sample."""
+
+    def __init__(self) -> None:
+        self.keys: list[bytes] = []
+        self._fields: dict[str, int] = {}
+        self._firsts, self._offsets, self._sizes = (array.array("q") for _ in range(3))
+        self._numbers, self._checks = array.array("i"), array.array("I")
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __iter__(self) -> Iterator[_Row]:
+        fields, spans = list(self._fields), itertools.pairwise([*self._firsts, len(self)])
+        for key, span in zip(self.keys, spans, strict=True):
+            for n in range(*span):
+                field = fields[self._numbers[n]]
+                yield key, field, self._offsets[n], self._sizes[n], self._checks[n]
+
+    def add(
+        self, key: bytes, field: str, offset: int, size: int, check: int, is_first: bool = False
+    ) -> None:
+        if is_first or not self.keys or key != self.keys[-1]:
+            self.keys.append(key)
+            self._firsts.append(len(self._offsets))
+        self._offsets.append(offset)
+        self._sizes.append(size)
+        self._numbers.append(self._fields.setdefault(field, len(self._fields)))
+        self._checks.append(check)
+
+    def table(self, digest: bytes) -> Table:
+        key_text, key_bounds = pack_names(self.keys)
+        field_text, field_bounds = pack_names([field.encode() for field in self._fields])
+        return index_table(
+            len(self.keys),
+            digest,
+            key_text=key_text,
+            key_bounds=key_bounds,
+            field_text=field_text,
+            field_bounds=field_bounds,
+            member_bounds=np.append(np.array(self._firsts, "<i8"), len(self)),
+            offsets=np.array(self._offsets, "<i8"),
+            sizes=np.array(self._sizes, "<i8"),
+            fields=np.array(self._numbers, "<i4"),
+            checks=np.array(self._checks, "<u4"),
+        )
