@@ -32,6 +32,11 @@ def saved(array, **options):
     return buffer.getvalue()
 
 
+def llmc(values, magic=20240520, version=1, dtype="<u2"):
+    header = np.pad(np.array([magic, version, len(values)], "<i4"), (0, 253))
+    return header.tobytes() + np.array(values, dtype).tobytes()
+
+
 def test_files_are_weighted_by_size_and_every_start_is_as_likely(tmp_path):
     paths = [tokens(tmp_path / "a", range(8)), tokens(tmp_path / "b", range(100, 124))]
     data = fl.byte_windows(paths, 4, "uint16")
@@ -122,6 +127,19 @@ def test_a_npy_file_states_its_type(tmp_path, pack, stream):
         assert frozen(windows(data)) == frozen(values.reshape(4, 6))
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("kind", [(20240520, 1, "uint16"), (20240801, 7, "uint32")])
+def test_the_header_of_llm_c_gives_the_type_and_no_tokens(tmp_path, kind, pack, stream):
+    values = np.arange(50_000, 50_024, dtype=kind[2])
+    (path := tmp_path / "a.bin").write_bytes(pack(llmc(values, *kind)))
+    for options in ({}, {"dtype": kind[2]}):
+        data = fl.byte_windows(path, 6, stride=6, stream=stream, **options)
+        assert frozen(windows(data)) == frozen(values.reshape(4, 6))
+    drawn = windows(fl.byte_windows(path, 6, stream=stream).repeat(50))
+    assert np.unique(drawn).tolist() == values.tolist()
+
+
 @pytest.mark.parametrize("pack", [gzip.compress, zstd.compress])
 def test_compressed_text_is_found_by_content(tmp_path, monkeypatch, pack):
     text = "".join(f"{n} " for n in range(5000)).encode()
@@ -153,6 +171,13 @@ def test_raw_tokens_may_start_like_a_compressed_file(tmp_path, magic, stream):
         ({"a": saved(np.array([[1], "b"], object))}, None, "holds object, not numbers"),
         ({"a": saved(np.zeros((2, 3), order="F"))}, None, "Fortran order"),
         ({"a": saved(np.zeros(4, "u2")), "b": b"text"}, None, "b holds uint8.*type is uint16"),
+        ({"a": llmc([1, 2])}, "uint8", "holds uint16, but dtype='uint8'"),
+        ({"a": llmc([1, 2], 20240801, 7, "u4")}, "uint16", "holds uint32, but dtype='uint16'"),
+        ({"a": llmc([1, 2])[:-2]}, "uint16", "says that 2 items follow, but 2 bytes"),
+        ({"a": llmc([1, 2], version=2)}, "uint16", "llm.c.*version 2"),
+        ({"a": llmc([1, 2], 20240522)}, "uint16", "llm.c.*20240522"),
+        ({"a.bin": gzip.compress(bytes(99))[:-12]}, "uint16", "cut short"),
+        ({"a.bin": zstd.compress(bytes(99))[:-3]}, "uint16", "cut short"),
         ({"a.npy": bytes(8)}, None, "no .npy header"),
         ({"a.npz": b"PK\x03\x04" + bytes(8)}, None, "zip archive"),
         ({"a.gz": gzip.compress(bytes(99))[:-9]}, None, "cut short"),

@@ -36,7 +36,7 @@ _CHUNK_BYTES = 1 << 18
 
 
 class _Default(str):
-    """Tells a dtype that was left out, which a `.npy` header overrides, from one that was given."""
+    """Tells a dtype that was left out, which a header overrides, from one that was given."""
 
 
 _BYTES = _Default("uint8")
@@ -54,7 +54,7 @@ def byte_windows(
 
     An epoch has as many windows as fit in all the files together. With `stride`, it is instead
     every window that starts at a multiple of that, in order. A file shorter than `length` is
-    padded with zeros. A `.npy` file states its own `dtype`.
+    padded with zeros. A `.npy` file or a shard of llm.c states its own `dtype`.
     """
     length = whole_number("length", length, 1)
     stride = None if stride is None else whole_number("stride", stride, 1)
@@ -196,7 +196,7 @@ class _Windows(Source):
             raise FeedlineError(
                 f"{shown(part.path)} holds {found.native}, but the dataset's type is {common}, "
                 "from its first file. Give all the files one type, and pass it as dtype= if any "
-                "of them is a pipe or has no .npy header."
+                "of them is a pipe or has no header."
             )
         return found
 
@@ -207,8 +207,12 @@ class _Windows(Source):
         run = Run(
             held, not found.stored.isnative, found.offset, found.total(size, shown(file.path))
         )
-        terms = f"{size} {found.stored.str} {self.length} {self.stride}".encode()
-        return run, hashlib.sha256(outline["probe"].tobytes() + terms).digest()[:16]
+        mark = " llm.c" if items.is_llmc(outline["head"].tobytes()) else ""
+        return run, self._digest(outline, found.stored.str + mark)
+
+    def _digest(self, outline: Table, stored: str) -> bytes:
+        terms = f"{outline['size'].item()} {stored} {self.length} {self.stride}".encode()
+        return hashlib.sha256(outline["probe"].tobytes() + terms).digest()[:16]
 
     def _learn(self, part: Part, file: File) -> Run:
         outline = _outline(file, costly=True)
