@@ -156,7 +156,7 @@ def test_a_frozen_state_still_opens(tmp_path):
     loader = local(fl.webdataset(shard).shuffle().batch(2).repeat(2), seed=1)
     loader.load_state_dict(
         {
-            "version": 1,
+            "version": 2,
             "epoch": 1,
             "samples": 8,
             "fingerprint": {
@@ -207,8 +207,8 @@ def test_what_is_no_state_is_refused():
             loader.load_state_dict(wrong)
     with pytest.raises(fl.FeedlineError, match="9 samples into an epoch that is shorter"):
         loader.load_state_dict({**state, "samples": 9})
-    with pytest.raises(fl.FeedlineError, match=r"version 2.*Upgrade"):
-        loader.load_state_dict({**state, "version": 2})
+    with pytest.raises(fl.FeedlineError, match=r"version 3.*Upgrade"):
+        loader.load_state_dict({**state, "version": 3})
 
 
 def test_the_epoch_advances_with_its_last_batch():

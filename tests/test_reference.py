@@ -30,8 +30,8 @@ STAGES = {
         fl.concat([d, numbers(n).map(added(100))]),
         [*x, *range(100, 100 + n)],
     ),
-    "mix": lambda d, x, n: (
-        fl.mix([d, numbers(n).map(added(200)).repeat()], [1, 1]),
+    "mix": lambda d, x, n: (  # With `take`, every pass has the same samples.
+        fl.mix([d, numbers(n).map(added(200)).repeat()], [1, 1]).take(2 * len(x)),
         [i for k, own in enumerate(x) for i in (own, 200 + k % n)],
     ),
 }

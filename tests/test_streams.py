@@ -282,7 +282,7 @@ def test_an_uneven_stream_resumes_after_one_rank_has_finished(tmp_path):
     (resumed,) = ranks(data, 1)
     resumed.load_state_dict([saved(loader) for loader in loaders])
     assert sorted(before + flat(resumed)) == list(range(34))
-    with pytest.warns(UserWarning, match="another rank's state"):
+    with pytest.raises(fl.FeedlineError, match=r"another rank's state.*set_epoch\(1\)"):
         loaders[1].load_state_dict(saved(loaders[0]))
 
 

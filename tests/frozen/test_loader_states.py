@@ -120,6 +120,12 @@ def halves(folder):
     return [lines(folder, "00{0..2}.txt"), lines(folder, "00{3..4}.txt")]
 
 
+def lopsided(folder=None):
+    if folder:
+        return fl.mix([lines(folder, "00{0..3}.txt"), lines(folder, "004.txt")], [1, 1])
+    return fl.mix([numbers(), numbers(70, 75)], [1, 1])
+
+
 SOURCES = {
     "webdataset": lambda at, **how: fl.webdataset(at / "*.tar", **how),
     "compressed webdataset": lambda at, **how: fl.webdataset(at / "*.tgz", ["id"], **how),
@@ -167,6 +173,32 @@ CASES = {
     "stream bucket": lambda at: bucketed(lines(at)),
     "stream stand-ins": lambda at: steps(lines(at).map(failing).shuffle().repeat()),
     "flat_map": lambda at: steps(numbers().shuffle().flat_map(children, stream=LANES).repeat()),
+    "mix in later passes": lambda at: steps(lopsided().shuffle()),
+    "mix cut into epochs": lambda at: steps(lopsided().shuffle().repeat()).take(3),
+    "stream mix in later passes": lambda at: steps(lopsided(at).shuffle().repeat()),
+    "stream mix in a concat": lambda at: steps(fl.concat([lopsided(at), lines(at)]).repeat()),
+    "stream that ends, cut into epochs": lambda at: steps(lines(at).shuffle()).take(3),
+}
+# Version 1 repeated samples in these. Each has the pipeline that goes on from its state, if that
+# is another.
+CORRECTED = {
+    "stream mix": None,
+    "mix, shuffled in a concat": None,
+    "mix, filtered": None,
+    "mix, packed": None,
+    "mix, shuffled and packed": None,
+    "mix, flat_map": None,
+    "mix, split": lambda at: steps(lopsided().take(len(lopsided())).split([0.8, 0.2])[0].shuffle()),
+}
+CASES |= {
+    "mix, shuffled in a concat": lambda at: steps(fl.concat([lopsided(), numbers(0, 4)]).shuffle()),
+    "mix, filtered": lambda at: steps(lopsided().filter(is_kept).shuffle().repeat()),
+    "mix, packed": lambda at: steps(lopsided().map(tokens).pack("tokens", 4).shuffle().repeat()),
+    "mix, shuffled and packed": lambda at: steps(
+        lopsided().shuffle().repeat().map(tokens).pack("tokens", 8)
+    ),
+    "mix, flat_map": lambda at: steps(lopsided().flat_map(children).shuffle().repeat()),
+    "mix, split": lambda at: steps(lopsided().split([0.8, 0.2])[0].shuffle()),
 }
 OPTIONS = {
     "parallel_epochs": {"mode": "parallel_epochs", "passes": 3},
@@ -175,9 +207,9 @@ OPTIONS = {
 }
 
 
-def ranks(case, folder, world_size):
+def ranks(case, folder, world_size, build=None):
     options = {"seed": SEED, "workers": 0, "uneven": True, **OPTIONS.get(case, {})}
-    data = CASES[case](folder)
+    data = (build or CASES[case])(folder)
     return [fl.Loader(data, rank=n, world_size=world_size, **options) for n in range(world_size)]
 
 
@@ -197,7 +229,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")  # As a replay would give.
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if case not in CORRECTED])
 def test_a_frozen_state_leads_to_the_frozen_batches(case, folder):
     if "parquet" in case:
         pytest.importorskip("pyarrow")
@@ -206,6 +238,21 @@ def test_a_frozen_state_leads_to_the_frozen_batches(case, folder):
     for loader in loaders:
         loader.load_state_dict(entry["states"])
     assert advance(map(endlessly, loaders), STEPS_AFTER) == entry["batches"]
+
+
+@pytest.mark.filterwarnings("ignore:This state lacks")
+@pytest.mark.parametrize("case", CORRECTED)
+def test_a_state_whose_order_is_corrected_opens_at_its_step(case, folder):
+    states = json.loads(STATES.read_text())[case]["states"]
+    assert {state["version"] for state in states} == {1}
+    for loader in ranks(case, folder, len(states), CORRECTED[case]):
+        loader.load_state_dict(states)
+        now = loader.state_dict()
+        assert (now["epoch"], now["samples"]) == (states[0]["epoch"], states[0]["samples"])
+        assert len(list(itertools.islice(endlessly(loader), STEPS_AFTER))) == STEPS_AFTER
+    other = fl.mix([numbers(), numbers(70, 75)], [2, 1]).filter(is_kept).shuffle().repeat()
+    with pytest.raises(fl.FeedlineError, match="another loader"):
+        ranks(case, folder, 2, lambda _: steps(other))[0].load_state_dict(states)
 
 
 def add_new_cases(folder):

@@ -130,6 +130,7 @@ class Loader:
             if self._restored and self._restored.epoch == epoch:
                 self._move_to(self._restored)
             else:
+                self._refuse_leaving_endless(epoch)
                 self._move_to(self._start_of(epoch))
             self._taken, self._has_looked = 0, False
 
@@ -319,6 +320,16 @@ class Loader:
                     f"{now.world_size}. Initialise the ranks before using the loader, or pass "
                     "rank= and world_size=."
                 )
+
+    def _refuse_leaving_endless(self, epoch: int) -> None:
+        pipeline, has_begun = self._pipeline, self._taken > 1 or self._restored
+        is_going = has_begun and self._position.samples and epoch > self.epoch
+        if is_going and pipeline.endless and (pipeline.streaming or pipeline.goes_on):
+            raise UsageError(
+                f"set_epoch({epoch}) would start an endless stream or mix anew, so samples would "
+                "come again while the rest is never reached. Leave the call out, since a new loop "
+                "goes on by itself; or make epochs with take(steps) after batch."
+            )
 
     def _refuse_if_unordered(self) -> None:
         if not self._policy.ordered:

@@ -1,7 +1,6 @@
 """The saved state: a position, and a fingerprint of what gives that position its meaning."""
 
 import json
-import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
@@ -9,12 +8,13 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from feedline.core.errors import FeedlineError
+from feedline.loader.migration import has_other_samples, migrated
 from feedline.pipeline.plan import Plan, Position
 from feedline.pipeline.source import MAX_LANES
 from feedline.pipeline.stream.planner import Layout, StreamPlan
 from feedline.pipeline.stream.steps import joined_place
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_EPOCH = MAX_PASSES = 2**32 - 1
 
 _Lanes = Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES)]  # Or ranks, of which each has a lane.
@@ -70,15 +70,17 @@ def restore(plan: Plan, given: Any) -> tuple[Plan, Position]:
 
 
 def _restored(plan: Plan, given: Any) -> tuple[Plan, Position]:
-    ours = _fingerprint(plan)
     several = given if isinstance(given, list | tuple) and given else [given]
-    states = [_parse(state, ours) for state in several]
+    states = [_parse(state, plan) for state in several]
     if isinstance(plan, StreamPlan):
         plan = _with_their_lanes(plan, states)
         position = _joined(states, plan.own_lanes)
         plan.check_new_ranks(position, states[0].layout)
-        if plan.steps is None and position[1:] == (0, None) and position.epoch:
-            _warn_of_other_ranks(states, plan)
+        if plan.steps is None and position.epoch and not position.samples:
+            _refuse_other_ranks(several[0]["version"], states, plan)
+        if several[0]["version"] == 1 and has_other_samples(plan, position):
+            position = position._replace(place=states[0].layout)
+        plan.reached = position
     else:
         position = _agreed([state.position for state in states])
     plan.check_resumable(position)
@@ -95,7 +97,7 @@ def _seal(epoch: int, samples: int, text: str) -> str:
     return f"{zlib.crc32(f'{epoch} {samples} {text}'.encode()):08x}"
 
 
-def _parse(state: Any, ours: dict[str, Any]) -> _State:
+def _parse(state: Any, plan: Plan) -> _State:
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise FeedlineError(
@@ -103,9 +105,17 @@ def _parse(state: Any, ours: dict[str, Any]) -> _State:
             f"{FORMAT_VERSION}. Upgrade Feedline."
         )
     match state:
-        case {"version": 1, "epoch": int(epoch), "samples": int(samples), "fingerprint": {**old}}:
-            _compare(old, ours)
+        case {"epoch": int(epoch), "samples": int(samples), "fingerprint": {**old}} if (
+            version in range(1, FORMAT_VERSION + 1)
+        ):
+            ours = _fingerprint(plan)
+            theirs = migrated(old, ours, plan) if version == 1 else old
+            _compare(theirs, ours)
             is_within = 0 <= epoch <= MAX_EPOCH and 0 <= samples < 2**63
+            if is_within and theirs != old and isinstance(plan, StreamPlan):
+                # Any cursors are those of another order, so the stream is read up to that step.
+                layout = Layout(plan.world_size, plan.global_size)
+                return _State(Position(epoch, samples), plan.lanes, plan.own_lanes, layout)
             if is_within and "stream" not in state:
                 return _State(Position(epoch, samples))
             seal, _, text = str(state.get("stream")).partition(" ")
@@ -141,14 +151,17 @@ def _compare(theirs: Mapping[Any, Any], ours: dict[str, Any]) -> None:
         raise FeedlineError(" ".join(["This state was saved by another loader.", *differences]))
 
 
-def _warn_of_other_ranks(states: list[_State], plan: StreamPlan) -> None:
-    """Of a stream that ends, one rank's finished epoch does not mean that the others' is."""
+def _refuse_other_ranks(version: int, states: list[_State], plan: StreamPlan) -> None:
+    """Of a stream that ends, one rank's finished epoch does not mean that the others' is.
+
+    Version 1 took it so, and its states go on as they did.
+    """
     known = {lane for state in states for lane in state.own_lanes}
-    if len(known) < states[0].lanes and not known >= set(plan.own_lanes):
-        warnings.warn(
-            "This is another rank's state, saved when it had finished an epoch. Whatever this "
-            "rank still had left of that epoch is passed over. Pass a list of all ranks' states.",
-            stacklevel=5,
+    if version > 1 and len(known) < states[0].lanes and not known >= set(plan.own_lanes):
+        raise FeedlineError(
+            "This is another rank's state, saved when it had finished an epoch, and it does not "
+            "say what this rank had left of that. Pass a list of all ranks' states. If all had "
+            f"finished, call set_epoch({states[0].position.epoch}) in place of load_state_dict."
         )
 
 
@@ -182,9 +195,11 @@ def _joined(states: list[_State], own_lanes: list[int]) -> Position:
     # Of an uneven stream's ranks, some may have finished the epoch while others go on.
     going = [state for state in states if state.position[:2] != (epoch + 1, 0)]
     position = _agreed([state.position for state in going])
-    ended = [lane for state in states if state not in going for lane in state.own_lanes]
-    if set(ended) >= set(own_lanes):
-        return Position(epoch + 1, 0)
+    done = [state for state in states if state not in going]
+    ended: dict[int, Any] = {lane: None for state in done for lane in state.own_lanes}
+    if ended.keys() >= set(own_lanes):
+        return _joined(done, own_lanes)
+    ended |= {n: at for state in done if state.position.place for n, at in state.position.place[-1]}
     places = [state.position.place for state in going if state.position.place]
     if not places and not position.samples:
         return position

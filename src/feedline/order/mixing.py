@@ -28,6 +28,11 @@ class Mixing:
         owners = self._owners[within]
         return owners, periods * self.counts[owners] + self._earlier[within]
 
+    def given(self, length: int) -> list[int]:
+        """How many samples each part gives to the first `length` positions."""
+        periods, within = divmod(length, self.period)
+        return [periods * len(turns) + int(np.searchsorted(turns, within)) for turns in self._turns]
+
     def length(self, lengths: Sequence[int | None]) -> int | None:
         """The first position whose part has nothing left. A length of None is endless."""
         ends = [

@@ -6,8 +6,8 @@ from dataclasses import replace
 from feedline.core.errors import UsageError
 from feedline.pipeline.lengths import Buckets, Counted, TokenCount
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline, Unrolled
-from feedline.pipeline.reorder import Keep, Reorder, Repeat, Shuffle, Skip, Take
-from feedline.pipeline.source import Streaming
+from feedline.pipeline.reorder import Cut, Keep, Reorder, Repeat, Shuffle, Skip, Take
+from feedline.pipeline.source import Source, Streaming
 from feedline.pipeline.transform import Cache, Filter, Map, Transform
 
 # All that a block's samples become is held at once, so `flat_map` takes fewer than a file gives.
@@ -51,11 +51,7 @@ def shuffled(old: Pipeline, stage: Shuffle) -> Pipeline:
     if (old.is_mix or old.packs_here) and all(
         isinstance(s, Repeat) and s.times for s in old.sample_order
     ):
-        inner = tuple(_shuffled_part(part, stage) for part in old.nested)
-        if isinstance(old.source, Joined):
-            return replace(old, source=replace(old.source, pipelines=inner))
-        assert isinstance(old.source, Packed)
-        return replace(old, source=replace(old.source, pipeline=inner[0]))
+        return old.with_nested([_shuffled_part(part, stage) for part in old.nested])
     if old.endless:
         raise UsageError(
             "shuffle after an endless repeat has no end to shuffle up to. Write "
@@ -69,7 +65,17 @@ def shuffled(old: Pipeline, stage: Shuffle) -> Pipeline:
             "shuffle would deal out the files of a stream's mix or pack together with others. "
             "Call shuffle before concat."
         )
-    return reordered(old, stage)
+    return reordered(old if stage.window_files else _with_shuffled_mixes(old), stage)
+
+
+def _with_shuffled_mixes(old: Pipeline) -> Pipeline:
+    """A pass holds only a stretch of a mix's large part, which must not follow the files' order."""
+    if not old.goes_on:
+        return old
+    if old.is_mix:
+        parts = (part if part.varies else _shuffled_part(part, Shuffle()) for part in old.nested)
+        return old.with_nested(list(parts))
+    return old.with_nested([_with_shuffled_mixes(part) for part in old.nested])
 
 
 def _shuffled_part(part: Pipeline, stage: Shuffle) -> Pipeline:
@@ -77,6 +83,44 @@ def _shuffled_part(part: Pipeline, stage: Shuffle) -> Pipeline:
         return part
     finite, repeats = without_last(part, Repeat) if part.endless else (part, ())
     return reordered(shuffled(finite, stage), *repeats)
+
+
+def taken(old: Pipeline, count: int) -> Pipeline:
+    """Where taking from the start in every pass would leave the rest unseen, it takes the next.
+
+    That holds for a shuffled stream, whose files would never be read to their ends, and for a mix.
+    But the first samples of a mix that is neither shuffled nor endless are a fixed set.
+    """
+    streams = [inner for _, inner in _stream_parts(old)]
+    has_files = any(isinstance(inner.source, Source) for inner in streams)
+    is_shuffled = any(Shuffle() in inner.order for inner in streams)
+    is_cut = any(isinstance(s, Cut) for _, inner in old.walk() for s in inner.order)
+    if (
+        is_cut
+        or (is_shuffled and (has_files or old.endless))
+        or (old.goes_on and (old.varies or old.endless))
+    ):
+        return reordered(old, Cut(count))
+    return reordered(_with_fixed_mixes(old), Take(count))
+
+
+def _with_fixed_mixes(old: Pipeline) -> Pipeline:
+    if not old.goes_on:
+        return old
+    new = old.with_nested([_with_fixed_mixes(part) for part in old.nested])
+    if isinstance(new.source, Joined) and new.is_mix:
+        return replace(new, source=replace(new.source, is_fixed=True))
+    return new
+
+
+def check_holding_out(old: Pipeline, stage: str) -> None:
+    """Positions in a mix hold other samples in each pass, so they cannot keep any apart."""
+    if old.goes_on and not old.endless:
+        raise UsageError(
+            f"{stage} after mix would choose other samples in each epoch, since the parts of a mix "
+            f"go on where they stopped, and so mix training and held-out data. Call {stage} on the "
+            "parts, and mix the results. Or fix the mix's samples first: mix.take(len(mix))."
+        )
 
 
 def packed(old: Pipeline, field: str, length: int) -> Pipeline:
@@ -96,7 +140,7 @@ def bucketed(old: Pipeline, buckets: Buckets) -> Pipeline:
 def _measured(old: Pipeline, *tests: Transform, name: str | None = None) -> Pipeline | None:
     """Indexed data stays so if a measuring pass would meet the same samples in every pass."""
     fixed, later = without_last(old, Shuffle, Repeat)
-    if old.streaming or fixed.varies or fixed.endless:
+    if old.streaming or fixed.varies or fixed.goes_on or fixed.endless:
         return None
     placed = tuple((test, len(old.sample_transforms)) for test in tests)
     # Filters just before share the pass, unless what they leave out would then be remembered.

@@ -23,7 +23,7 @@ from feedline.pipeline.naming import lasting_name
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.planning import planned_here
 from feedline.pipeline.reading import ReadFile
-from feedline.pipeline.reorder import Reorder, Repeat, Shuffle, Skip, Split, Take
+from feedline.pipeline.reorder import Reorder, Repeat, Shuffle, Skip, Split
 from feedline.pipeline.seeding import function_name
 from feedline.pipeline.source import Streaming
 from feedline.pipeline.transform import (
@@ -75,11 +75,12 @@ class Dataset:
 
     def take(self, n: int) -> "Dataset":
         """Keep the first `n` samples, or after `batch` the first `n` steps."""
-        return self._reordered(Take(whole_number("n", n, 0)))
+        return Dataset(building.taken(self._pipeline, whole_number("n", n, 0)))
 
     def skip(self, n: int) -> "Dataset":
         """Leave out the first `n` samples, or after `batch` the first `n` steps."""
         self._refuse_after_shuffle("skip")
+        building.check_holding_out(self._pipeline, "skip")
         return self._reordered(Skip(whole_number("n", n, 0)))
 
     def split(self, fractions: Iterable[float], seed: int = 0) -> tuple["Dataset", ...]:
@@ -95,6 +96,7 @@ class Dataset:
         shares, seed = _shares(fractions), whole_number("seed", seed)
         pieces = range(len(shares))
         if not self._pipeline.streaming:
+            building.check_holding_out(self._pipeline, "split")
             return tuple(self._reordered(Split(shares, piece, seed)) for piece in pieces)
         depth = sum(isinstance(s, Sieve) for inner in inside for s in inner.sample_transforms)
         return tuple(self._transformed(Sieve(shares, piece, seed, depth)) for piece in pieces)

@@ -1,6 +1,7 @@
 """Which record stands at each position of indexed data. Its `str` goes into saved states."""
 
 import abc
+import copy
 import itertools
 from collections.abc import Sequence
 
@@ -8,7 +9,9 @@ import numpy as np
 
 from feedline.order.keys import Words
 from feedline.order.mixing import Mixing
-from feedline.pipeline.reorder import Reorder
+from feedline.pipeline.reorder import Cut, Reorder, Repeat
+
+_NO_KEY = np.zeros(1, np.uint64)  # For stages that draw nothing.
 
 
 class Order(abc.ABC):
@@ -25,6 +28,9 @@ class Order(abc.ABC):
             if self.length
             else positions
         )
+
+    def then(self, stage: Reorder, key: Words) -> "Order":
+        return Staged(self, stage, key)
 
     def stand_ins(self, position: int) -> range:
         """The positions whose samples may take this one's place."""
@@ -71,16 +77,31 @@ class Concatenation(Order):
 
 
 class Mixture(Order):
-    def __init__(self, orders: Sequence[Order], mixing: Mixing) -> None:
-        self._orders, self._mixing = orders, mixing
-        self.length = mixing.length([order.length for order in orders])
+    """Unless it `is_fixed`, each part goes on in the next pass from where it stopped."""
+
+    def __init__(self, parts: Sequence[Order], mixing: Mixing, is_fixed: bool) -> None:
+        self._parts = self._orders = parts
+        self._mixing, self.length = mixing, mixing.length([part.length for part in parts])
+        if self.length is not None and not is_fixed:
+            shares = zip(parts, mixing.given(self.length), strict=True)
+            self._orders = [part.then(Cut(share), _NO_KEY) for part, share in shares]
+        weighed = zip(mixing.counts, parts, strict=True)
+        self._text = f"mix({', '.join(f'{n} of {part.length}:{part}' for n, part in weighed)})"
 
     def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
         return _from_parts(self._orders, *self._mixing.locate(positions), passes)
 
+    def then(self, stage: Reorder, key: Words) -> Order:
+        if stage != Repeat(None):
+            return super().then(stage, key)
+        # If the pattern began anew with each pass, a rare part's turn might never come.
+        endless = copy.copy(self)
+        endless._orders = [p if p.length is None else p.then(stage, key) for p in self._parts]
+        endless.length, endless._text = None, f"{self}.{stage}"
+        return endless
+
     def __str__(self) -> str:
-        parts = zip(self._mixing.counts, self._orders, strict=True)
-        return f"mix({', '.join(f'{count} of {order.length}:{order}' for count, order in parts)})"
+        return self._text
 
 
 def _from_parts(

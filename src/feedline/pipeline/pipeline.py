@@ -1,10 +1,10 @@
 """The frozen description of a pipeline: all that planners and the executor know of it."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from feedline.pipeline.reorder import Draw, Reorder, Repeat, Shuffle, Take
+from feedline.pipeline.reorder import Cut, Draw, Reorder, Repeat, Shuffle, Take
 from feedline.pipeline.request import Route
 from feedline.pipeline.source import Source, Streaming
 from feedline.pipeline.transform import Batch, Cache, Transform
@@ -16,6 +16,7 @@ class Joined:
 
     pipelines: tuple["Pipeline", ...]
     counts: tuple[int, ...] | None = None  # How many samples each gives in one period.
+    is_fixed: bool = False  # Whether a mix starts its parts anew in each pass.
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +67,17 @@ class Pipeline:
         return any(isinstance(s, Shuffle | Draw) for _, p in self.walk() for s in p.sample_order)
 
     @property
+    def goes_on(self) -> bool:
+        """Whether something in it begins each pass where the last one stopped."""
+        return any(inner.goes_on_itself for _, inner in self.walk())
+
+    @property
+    def goes_on_itself(self) -> bool:
+        source = self.source
+        is_moving = isinstance(source, Joined) and bool(source.counts) and not source.is_fixed
+        return is_moving or any(isinstance(stage, Cut) for stage in self.order)
+
+    @property
     def has_cache(self) -> bool:
         stages = (s for _, p in self.walk() for s in p.sample_transforms + p.step_transforms)
         return any(isinstance(stage, Cache) for stage in stages)
@@ -99,6 +111,13 @@ class Pipeline:
     def packs_here(self) -> bool:
         """Whether its source is rows that the trainer makes, which no worker sees."""
         return isinstance(self.source, Packed) and self.streaming is not None
+
+    def with_nested(self, nested: Sequence["Pipeline"]) -> "Pipeline":
+        if isinstance(self.source, Joined):
+            return replace(self, source=replace(self.source, pipelines=tuple(nested)))
+        if isinstance(self.source, Packed | Unrolled):
+            return replace(self, source=replace(self.source, pipeline=nested[0]))
+        return self
 
     def workers_part(self, route: Route) -> Route:
         """The outermost pipeline on the way to a source whose stages run on workers."""

@@ -182,6 +182,21 @@ class Take(Reorder):
         return f"take({self.count})"
 
 
+class Cut(Take):
+    """A `take` that cuts one run of samples into passes: each begins where the last one stopped."""
+
+    def locate(
+        self, positions: Words, passes: Words, before: int | None, key: Words
+    ) -> tuple[Words, Words]:
+        if before is not None and before <= self.count:
+            return positions, passes
+        onward = passes * np.uint64(self.count) + positions
+        if before is None:
+            return onward, np.zeros_like(passes)
+        laps, within = np.divmod(onward, np.uint64(before))
+        return within, laps
+
+
 @dataclass(frozen=True)
 class Skip(Reorder):
     count: int

@@ -14,7 +14,7 @@ from feedline.order.mixing import mixing
 from feedline.pipeline.indexed.grouping import ByLength, Rows
 from feedline.pipeline.lengths import Buckets, Counted, TokenCount
 from feedline.pipeline.manifest import Manifest
-from feedline.pipeline.orders import Concatenation, Mixture, Order, Span, Staged
+from feedline.pipeline.orders import Concatenation, Mixture, Order, Span
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline
 from feedline.pipeline.policy import Policy
 from feedline.pipeline.reorder import Draw, Keep, Shuffle, WindowedShuffle, stage_keys
@@ -50,6 +50,7 @@ class Survey:
             Route, tuple[Order, Array]
         ] = {}  # What each `Keep` has left, and lengths.
         self._packed_fields: dict[Route, tuple[str | int, ...]] = {}
+        self.mixes: list[Mixture] = []
         self.orders: dict[Route, Order] = {}  # Of each indexed pipeline.
         for route, inner in sorted(pipeline.walk(), key=lambda pair: -len(pair[0])):
             if not inner.streaming:
@@ -95,7 +96,7 @@ class Survey:
             elif isinstance(stage, Shuffle) and not varies:
                 stage = self._in_windows(route, stage, order) or stage
             varies = varies or isinstance(stage, Shuffle | Draw)
-            order = Staged(order, stage, key)
+            order = order.then(stage, key)
             if isinstance(stage, Keep) and stage.lengths is not None:
                 self._measured[route] = (order, stage.lengths)
                 if isinstance(pipeline.batch, Buckets):  # Its plan shuffles and repeats batches.
@@ -108,8 +109,11 @@ class Survey:
             pipeline.source,
             [self.orders[*route, n] for n in range(len(pipeline.nested))],
         )
+        if isinstance(source, Joined) and source.counts:
+            self.mixes.append(Mixture(inner, mixing(source.counts), source.is_fixed))
+            return self.mixes[-1]
         if isinstance(source, Joined):
-            return Mixture(inner, mixing(source.counts)) if source.counts else Concatenation(inner)
+            return Concatenation(inner)
         if isinstance(source, Packed):
             (kept, lengths), first = (
                 self._measured[*route, 0],

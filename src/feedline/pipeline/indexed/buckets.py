@@ -9,7 +9,7 @@ from feedline.pipeline.building import without_last
 from feedline.pipeline.indexed.grouping import ByLength, Sweeps
 from feedline.pipeline.indexed.planner import IndexedPlan
 from feedline.pipeline.indexed.window import Errand
-from feedline.pipeline.orders import Order, Span, Staged
+from feedline.pipeline.orders import Order, Span
 from feedline.pipeline.reorder import Repeat, Shuffle, stage_keys
 from feedline.pipeline.request import Step
 
@@ -29,7 +29,7 @@ class BucketPlan(IndexedPlan):
         stages = [Sweeps()] * (Shuffle() in later) + [s for s in later if isinstance(s, Repeat)]
         order: Order = Span(0, len(self._bounds) - 1)
         for stage, key in zip(stages, stage_keys(stages, self.survey.seed, "order"), strict=True):
-            order = Staged(order, stage, key)
+            order = order.then(stage, key)
         return order
 
     def _chunk(self, epoch: int, steps: Words, block: Callable[[], int]) -> Iterator[Errand]:

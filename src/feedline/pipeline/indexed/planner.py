@@ -11,7 +11,7 @@ from feedline.order.keys import Words
 from feedline.order.slices import rank_positions
 from feedline.pipeline.indexed.shared import SharedWindow
 from feedline.pipeline.indexed.window import Errand, Window
-from feedline.pipeline.orders import Order, Span, Staged
+from feedline.pipeline.orders import Order, Span
 from feedline.pipeline.plan import NO_STEP, Delivery, Plan, Position
 from feedline.pipeline.reorder import stage_keys
 from feedline.pipeline.request import Step
@@ -36,7 +36,7 @@ class IndexedPlan(Plan):
         batches = None if length is None else self._count_batches(max(0, length - offset))
         self._steps: Order = Span(0, batches)
         for stage, key in zip(stages, stage_keys(stages, survey.seed, "order"), strict=True):
-            self._steps = Staged(self._steps, stage, key)
+            self._steps = self._steps.then(stage, key)
         self.steps = self._steps.length
         self._window = SharedWindow if survey.policy.is_shared else Window
 

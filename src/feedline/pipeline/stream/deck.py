@@ -36,6 +36,7 @@ class Deck:
         is_counted = not self.is_shuffled and any(isinstance(s, Take | Skip) for s in stages)
         self.is_ordered = survey.policy.ordered or is_counted
         self.key = root_key(survey.seed, f"stream {route}")
+        self.last_pass = 0  # The furthest that has been asked for.
         self._open_limit = 2 * self.open_files * rank_lanes  # The next files are opened early.
         self._suits = list(self._find_suits(pipeline, route))
         self._starts = [0, *itertools.accumulate(len(files) for _, files in self._suits)]
@@ -59,6 +60,7 @@ class Deck:
 
     def request(self, file: int, lane: int, lap: Lap, blocks: int, checksum: int) -> Request:
         route, files, number = self._find(file)
+        self.last_pass = max(self.last_pass, lap.pass_number)
         phase = (lane + lap.turn - file) % self._stride
         if isinstance(files, range):
             return self._run(route, files, number, phase, lap)

@@ -20,7 +20,7 @@ from feedline.pipeline.packing import Piece, packable, packed_row
 from feedline.pipeline.pipeline import Packed
 from feedline.pipeline.policy import Policy
 from feedline.pipeline.request import Fault, fault_error
-from feedline.pipeline.stream.flows import Flow, Lap, Open, Saved, unpacked
+from feedline.pipeline.stream.flows import Flow, Lap, Onward, Open, Saved, unpacked
 from feedline.pipeline.stream.lane import StandIn
 
 _WINDOW_BATCHES = 64  # Sorted together. Fewer would need more padding, and more would need memory.
@@ -29,28 +29,36 @@ _MAX_EMPTY = 10_000
 
 
 class Mixed(Flow):
+    """Unless it `is_fixed`, the pattern of the parts goes on from one pass to the next."""
+
     def __init__(
-        self, parts: Sequence[Open], mixing: Mixing, lap: Lap, saved: Saved | None
+        self, parts: Sequence[Open], mixing: Mixing, is_fixed: bool, lap: Lap, saved: Saved | None
     ) -> None:
-        self._mixing = mixing
+        self._mixing, self._is_fixed = mixing, is_fixed
         (self._count,), rest = unpacked(saved, 1)
-        places = [None] * len(parts) if rest is None else rest
-        self._parts = [part(lap, place) for part, place in zip(parts, places, strict=True)]
+        places = zip(parts, [None] * len(parts) if rest is None else rest, strict=True)
+        self._parts = [
+            part(lap, at) if is_fixed else Onward(part, 1, lap, at) for part, at in places
+        ]
 
     def draw(self, count: int) -> list[Any]:
         positions = np.arange(self._count, self._count + count, dtype=np.uint64)
-        owners = self._mixing.locate(positions)[0].tolist()
-        drawn = {n: self._parts[n].draw(owners.count(n))[::-1] for n in sorted(set(owners))}
-        items = []
-        for owner in owners:
-            if not drawn[owner]:  # It has run out, and so has the mix.
+        items: list[Any] = []
+        # In turn, since what was drawn beyond the end would be lost to the next pass.
+        for owner in self._mixing.locate(positions)[0].tolist():
+            if not (drawn := self._parts[owner].draw(1)):  # It has run out, and so has the mix.
                 break
-            items.append(drawn[owner].pop())
+            items += drawn
         self._count += len(items)
         return items
 
     def save(self) -> Saved:
         return (self._count, *(part.save() for part in self._parts))
+
+    def renew(self, lap: Lap) -> None:
+        self._count = 0 if self._is_fixed else self._count
+        for part in self._parts:
+            part.renew(lap)
 
 
 class PackedRows(Flow):
@@ -90,6 +98,10 @@ class PackedRows(Flow):
     def save(self) -> Saved:
         place = self._before if self._taken else self._inner.save()
         return (self._fields, self._rows, self._taken, *place)
+
+    def renew(self, lap: Lap) -> None:
+        self._inner.renew(lap)
+        self._lap, self._rows, self._taken, self._document = lap, 0, 0, None
 
     def _pieces(self) -> Iterator[Piece]:
         room = self._pack.length
@@ -152,7 +164,7 @@ class Bucketed(Flow):
         saved: Saved | None,
     ) -> None:
         self._buckets, self._is_shuffled, self._policy = buckets, is_shuffled, policy
-        self._key = derive(key, lap.pass_number)
+        self._key, self._lap = key, lap
         (self._window, self._taken), rest = unpacked(saved, 2)
         self._inner = inner(lap, rest)
         self._before = self._inner.save()
@@ -171,13 +183,15 @@ class Bucketed(Flow):
     def save(self) -> Saved:
         return (self._window, self._taken, *self._before)
 
-    def renew(self) -> None:
-        self._inner.renew()
+    def renew(self, lap: Lap) -> None:
+        self._inner.renew(lap)
+        self._window = self._window if lap == self._lap else 0  # Epochs may be cut from one pass.
+        self._lap, self._taken, self._batches = lap, 0, []
         self._before = self._inner.save()
 
     def _next_window(self) -> list[list[Any]]:
         limit, max_size = self._buckets.length.limit, self._buckets.max_size
-        key = derive(self._key, self._window)
+        key = derive(self._key, self._lap.pass_number, self._window)
         samples: list[Any] = []
         lengths: list[float] = []
         total, seen = 0.0, 0

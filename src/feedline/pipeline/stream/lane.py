@@ -44,11 +44,15 @@ class Lane(Flow):
     def __init__(
         self, deck: Deck, workers: Workers, lane: int, lap: Lap, saved: Saved | None
     ) -> None:
-        self._deck, self._workers, self._lane, self._lap = deck, workers, lane, lap
+        self._deck, self._workers, self._lane = deck, workers, lane
         self._policy = deck.survey.policy
+        self._start(lap, saved)
+
+    def _start(self, lap: Lap, saved: Saved | None) -> None:
+        self._lap = lap
         (self._dealt, self._round, self._taken, self._proof), rest = unpacked(saved, 4)
         (cursors,) = [()] if rest is None else rest
-        self._hand = deck.deal(lane, lap, self._dealt)
+        self._hand = self._deck.deal(self._lane, lap, self._dealt)
         checked = (unpacked(cursor, 3)[0] for cursor in cursors)
         self._open = [self._begin(_File(number, blocks, crc)) for number, blocks, crc in checked]
         self._opened_early: deque[_File] = deque()
@@ -71,6 +75,9 @@ class Lane(Flow):
 
     def save(self) -> Saved:
         return (self._dealt, self._round, self._taken, self._proof, self._cursors)
+
+    def renew(self, lap: Lap) -> None:
+        self._start(lap, None)
 
     def _start_round(self) -> None:
         files = self._workers.wait(self._arrived)

@@ -77,17 +77,24 @@ class StreamPlan(Plan):
             )
         if self.lanes > 1:
             _refuse_skip(pipeline, self.lanes)
-        self._goes_on = _goes_on(pipeline)
+        self._goes_on = _goes_on(pipeline) and not pipeline.endless
+        self._is_one_pass = _is_one_pass(pipeline)
+        self.reached = Position(0, 0)  # The latest known, from which later epochs can be found.
 
     def with_lanes(self, lanes: int) -> "StreamPlan":
         return StreamPlan(self.survey, self.rank, self.world_size, self._uneven, lanes)
 
     def feed(self, workers: Workers, start: Position) -> Iterator[Delivery]:
+        for delivery in self._feed(workers, start):
+            self.reached = delivery.after
+            yield delivery
+
+    def _feed(self, workers: Workers, start: Position) -> Iterator[Delivery]:
         epoch, samples, _ = start
         flow = self._flow_at(workers, start)
         while True:
             if not (upcoming := self._draw(flow, samples)):
-                flow, after = self._next_epoch(workers, flow, epoch)
+                after = self._next_epoch(flow, epoch)
                 yield Delivery(NO_STEP, after)
             while upcoming:
                 samples += self.global_size
@@ -102,7 +109,7 @@ class StreamPlan(Plan):
                     yield self._deliver(drawn, epoch, after)
                     raise
                 if not upcoming:
-                    flow, after = self._next_epoch(workers, flow, epoch)
+                    after = self._next_epoch(flow, epoch)
                 yield self._deliver(drawn, epoch, after)
             epoch, samples = epoch + 1, 0
 
@@ -119,9 +126,7 @@ class StreamPlan(Plan):
                 "batch(global_size=)."
             )
         if not isinstance(position.place, Layout):
-            # Flows check their counters as they open, and nothing is read until they are drawn on.
-            with contextlib.closing(Here(self.pipeline)) as idle:
-                self._open(idle)(Lap(0, 0), position.place)
+            self.last_pass(position)  # Flows check their counters as they open.
         elif position.samples or position.epoch * self._goes_on:
             warnings.warn(
                 "This state lacks some of this rank's lanes, so the stream is read again up to "
@@ -129,6 +134,13 @@ class StreamPlan(Plan):
                 "To resume at once, pass a list of all ranks' states.",
                 stacklevel=5,
             )
+
+    def last_pass(self, position: Position) -> int:
+        """The furthest pass that a position's lanes are in. Nothing is read to learn it."""
+        other = self.with_lanes(self.lanes)
+        with contextlib.closing(Here(self.pipeline)) as idle:
+            other._open(idle)(self._lap(position.epoch), position.place)
+        return max((deck.last_pass for deck in other._decks.values()), default=0)
 
     def check_new_ranks(self, position: Position, old: Layout) -> None:
         """Lanes are saved as a group of steps began, and other ranks would draw it otherwise."""
@@ -199,19 +211,22 @@ class StreamPlan(Plan):
             )
         return drawn
 
-    def _next_epoch(self, workers: Workers, flow: Flow, epoch: int) -> tuple[Flow, Position]:
-        if not self._goes_on:
-            return self._open(workers)(Lap(epoch + 1, 0), None), Position(epoch + 1, 0)
-        flow.renew()
-        return flow, Position(epoch + 1, 0, flow.save())
+    def _lap(self, epoch: int) -> Lap:
+        return Lap(0 if self._is_one_pass else epoch, 0)
+
+    def _next_epoch(self, flow: Flow, epoch: int) -> Position:
+        flow.renew(self._lap(epoch + 1))
+        return Position(epoch + 1, 0, flow.save() if self._goes_on else None)
 
     def _flow_at(self, workers: Workers, position: Position) -> Flow:
         epoch, samples, place = position
-        if place is None and epoch and self._goes_on:
+        if place is None and self._way_to(epoch).epoch < epoch:
             log.warning(
                 "This stream's epochs follow on from each other, so to reach epoch %d it is read "
-                "from its start. load_state_dict gets there at once.",
+                "on from epoch %d. load_state_dict gets there at once, and take(steps) makes "
+                "epochs shorter.",
                 epoch,
+                self._way_to(epoch).epoch,
             )
         if place is None or place == Layout(self.world_size, self.global_size):
             return self._replayed(workers, epoch, samples // self.global_size)
@@ -224,22 +239,30 @@ class StreamPlan(Plan):
                 if set(old.own_lanes) & set(self.own_lanes)
             ]
             steps = max(place[-2] for place in places)  # A rank that had ended took fewer.
-            place = joined_place([(*p[:-2], steps, p[-1]) for p in places], self.own_lanes, ())
-        return self._open(workers)(Lap(0 if self._goes_on else epoch, 0), place)
+            place = joined_place([(*p[:-2], steps, p[-1]) for p in places], self.own_lanes, {})
+        return self._open(workers)(self._lap(epoch), place)
 
     def _as_rank(self, rank: int, layout: Layout) -> "StreamPlan":
         other = copy.copy(self)
         other.rank, (other.world_size, other.global_size) = rank, layout
         other.own_lanes = rank_lanes(self.lanes, layout.global_size, rank, layout.world_size)
-        other._decks = {}
+        other._decks, other.reached = {}, Position(0, 0)
         return other
 
+    def _way_to(self, epoch: int) -> Position:
+        """The nearest known position from which that epoch's start can be reached."""
+        if not self._goes_on:
+            return Position(epoch, 0)
+        is_known = self.reached.place and not isinstance(self.reached.place, Layout)
+        return self.reached if is_known and self.reached[:2] <= (epoch, 0) else Position(0, 0)
+
     def _replayed(self, workers: Workers, epoch: int, steps: int) -> Flow:
-        flow = self._open(workers)(Lap(0 if self._goes_on else epoch, 0), None)
-        for _ in range(epoch if self._goes_on else 0):
+        first, _, place = self._way_to(epoch)
+        flow = self._open(workers)(self._lap(first), place)
+        for passed in range(first, epoch):
             while flow.draw(1):
                 pass
-            flow.renew()
+            self._next_epoch(flow, passed)
         for _ in itertools.islice(iter(lambda: flow.draw(1), []), steps):
             pass
         return flow
@@ -276,9 +299,10 @@ class StreamPlan(Plan):
             ]
             inner = functools.partial(PackedRows, next(parts), source, stages, self.survey.policy)
         elif isinstance(source, Joined) and source.counts:
-            inner = functools.partial(Mixed, list(parts), mixing(source.counts))
+            inner = functools.partial(Mixed, list(parts), mixing(source.counts), source.is_fixed)
         elif isinstance(source, Joined) and Shuffle() not in pipeline.sample_order:
-            inner = functools.partial(Chained, list(parts))
+            lasting = {n for n, part in enumerate(pipeline.nested) if _goes_on(part)}
+            inner = functools.partial(Chained, list(parts), lasting)
         else:
             if route not in self._decks:
                 self._decks[route] = Deck(self.survey, route, self.lanes, len(self.own_lanes))
@@ -293,7 +317,9 @@ class StreamPlan(Plan):
         bad = {row: s.fault for row, s in enumerate(samples) if type(s) is StandIn}
         if bad and not self.survey.policy.tolerant:
             raise fault_error(bad[min(bad)])
-        if self._goes_on and not self.pipeline.step_order:  # Its steps count anew in each epoch.
+        if (
+            self._is_one_pass and not self.pipeline.step_order
+        ):  # Its steps count anew in each epoch.
             step = msgspec.structs.replace(step, pass_number=epoch)
         if bad:
             samples = [s.sample if row in bad else s for row, s in enumerate(samples)]
@@ -305,10 +331,12 @@ class StreamPlan(Plan):
 
 
 def _goes_on(pipeline: Pipeline) -> bool:
-    """Whether `take` cuts epochs from one endless, shuffled stream.
+    """Whether a pass begins at cursors that the one before it has left."""
+    return any(inner.streaming and inner.goes_on_itself for _, inner in pipeline.walk())
 
-    If each began anew, it would read only the start of its files, and their ends never.
-    """
+
+def _is_one_pass(pipeline: Pipeline) -> bool:
+    """Whether the epochs are cut from an endless, shuffled stream, and so all draw as the first."""
     last = "step_order" if pipeline.step_order else "sample_order"
     *earlier, cut = getattr(pipeline, last) or [None]
     stages = (stage for _, inner in pipeline.walk() if inner.streaming for stage in inner.order)

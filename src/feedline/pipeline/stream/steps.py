@@ -12,17 +12,18 @@ from feedline.pipeline.plan import Plan
 from feedline.pipeline.request import Step
 from feedline.pipeline.stream.flows import Flow, Lap, Open, Saved, unpacked
 
-ENDED = "ended"  # Saved in place of a lane whose rank had finished the epoch.
+_ENDED = "ended"  # Marks a lane whose rank had finished the epoch, before its place in the next.
 
 log = logging.getLogger("feedline")
 
 
 def joined_place(
-    places: Sequence[Saved], own_lanes: Sequence[int], ended: Sequence[int]
+    places: Sequence[Saved], own_lanes: Sequence[int], ended: Mapping[int, Saved | None]
 ) -> Saved | None:
     """One rank's place, from those of whichever ranks had its lanes. None if one is lacking."""
     places = [place for place in places if any(lane in own_lanes for lane, _ in place[-1])]
-    saved = dict.fromkeys(ended, ENDED) | {lane: at for place in places for lane, at in place[-1]}
+    saved: dict[int, Any] = {lane: (_ENDED, at) if at else _ENDED for lane, at in ended.items()}
+    saved |= {lane: at for place in places for lane, at in place[-1]}
     if not places or not saved.keys() >= set(own_lanes):
         return None
     if any(list(place[:-1]) != list(places[0][:-1]) for place in places):
@@ -59,8 +60,9 @@ class Steps(Flow):
         (self._samples,), rest = unpacked(saved, 1)
         (pairs,) = [()] if rest is None else rest
         kept = dict(pairs)
-        self._ended = tuple((lane, ENDED) for lane in lanes if kept.get(lane) == ENDED)
-        self._lanes = {n: lanes[n](lap, kept.get(n)) for n in lanes if kept.get(n) != ENDED}
+        self._openers = lanes
+        self._ended = {n: at for n in lanes if (at := kept.get(n)) and _ENDED in (at, at[0])}
+        self._lanes = {n: lanes[n](lap, kept.get(n)) for n in lanes if n not in self._ended}
         self._waiting: deque[Drawn] = deque()
         self._saved_lanes = self._save_lanes()
 
@@ -76,13 +78,20 @@ class Steps(Flow):
     def save(self) -> Saved:
         return (self._samples, self._saved_lanes)
 
-    def renew(self) -> None:
+    def renew(self, lap: Lap) -> None:
         for lane in self._lanes.values():
-            lane.renew()
+            lane.renew(lap)
+        for number, at in self._ended.items():
+            self._lanes[number] = self._openers[number](lap, None if at == _ENDED else at[1])
+        self._lap, self._lanes, self._ended = lap, dict(sorted(self._lanes.items())), {}
+        self._waiting.clear()
         self._samples, self._saved_lanes = 0, self._save_lanes()
 
     def _save_lanes(self) -> Saved:
-        return (*((number, lane.save()) for number, lane in self._lanes.items()), *self._ended)
+        return (
+            *((number, lane.save()) for number, lane in self._lanes.items()),
+            *self._ended.items(),
+        )
 
     def _draw_group(self) -> bool:
         plan = self._plan
