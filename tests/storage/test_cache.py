@@ -11,7 +11,7 @@ import pytest
 
 import feedline as fl
 from feedline.core import settings
-from feedline.storage import cache, locks, space, tables
+from feedline.storage import cache, copies, locks, space, tables
 from feedline.storage.files import in_parallel, open_file
 from servers import Stall
 from support import frozen, wait_until
@@ -22,16 +22,16 @@ KB = 1024
 TABLE = {"a": np.arange(5), "b": np.arange(3, dtype="u1"), "none": np.zeros(0, "<f4")}
 COPIER = """if True:
     import sys
-    from feedline.storage import cache, files
-    with cache.local_copy("key", lambda: files.open_file(sys.argv[1])) as copy:
+    from feedline.storage import copies, files
+    with copies.local_copy("key", lambda: files.open_file(sys.argv[1])) as copy:
         print(len(copy.read()))
 """
 
 
 def copied(key, data=None, size=None):
     opener = None if data is None else lambda: io.BytesIO(data)
-    with cache.local_copy(key, opener, size) as copy:
-        return copy and os.pread(copy.fileno(), 1 << 24, 0)
+    with copies.local_copy(key, opener, size) as copy:
+        return copy and copy.read()
 
 
 def disk_bytes(folder):
@@ -64,12 +64,12 @@ def test_a_copy_is_made_once():
     assert copied("a") is None
     assert copied("a", b"first") == copied("a", b"second") == copied("a") == b"first"
     assert copied("empty", b"") == copied("empty") == b""
-    assert cache.usage().kinds["copies"] == (4096, 2)
+    assert cache.usage().kinds["copies"] == (8192, 2)
 
 
 def test_a_size_of_zero_writes_nothing(folder, monkeypatch, caplog):
     monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "0")
-    with cache.local_copy("a", refuse) as copy:
+    with copies.local_copy("a", refuse) as copy:
         assert copy is None
     assert tables.load_or_build("a", lambda: TABLE) is tables.store("a", TABLE) is TABLE
     cache.sweep()
@@ -82,7 +82,7 @@ def test_the_least_used_copy_goes_first_and_indexes_last(folder, monkeypatch):
     tables.store("index", TABLE)
     for key in "abc":
         copied(key, bytes(100 * KB))
-    with cache.local_copy("b", None) as slow_reader:
+    with copies.local_copy("b", None) as slow_reader:
         assert copied("a") and copied("c") and copied("d", bytes(100 * KB))
         assert [copied(key) is None for key in "abcd"] == [False, True, False, False]
         assert slow_reader.read() == bytes(100 * KB)
@@ -96,8 +96,11 @@ def test_a_copy_that_does_not_fit_is_tried_once(folder, monkeypatch, caplog):
     monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "2MB")
     tables.store("index", TABLE)
     assert copied("large", bytes(3_000_000)) is None
-    monkeypatch.setattr(cache, "_refused", {})  # As in another process.
-    with cache.local_copy("large", refuse) as first, cache.local_copy("b", refuse, 10**9) as second:
+    monkeypatch.setattr(copies, "_refused", {})  # As in another process.
+    with (
+        copies.local_copy("large", refuse) as first,
+        copies.local_copy("b", refuse, 10**9) as second,
+    ):
         assert first is second is None
     assert disk_bytes(folder) < 4096 and tables.load("index") is not None
     assert caplog.text.count("Raise FEEDLINE_CACHE_SIZE") == 1
@@ -117,7 +120,7 @@ def test_a_copy_that_others_crowd_out_is_made_once_they_are_done(size, monkeypat
 
 def test_a_source_that_fails_leaves_nothing(folder):
     opener = lambda: open_file("pipe:head -c 3000000 /dev/zero; false")  # noqa: E731
-    with pytest.raises(fl.FeedlineError, match="status 1"), cache.local_copy("a", opener):
+    with pytest.raises(fl.FeedlineError, match="status 1"), copies.local_copy("a", opener):
         pass
     assert copied("a") is None and disk_bytes(folder) == 0
 
@@ -140,7 +143,7 @@ def test_a_download_that_is_killed_is_counted_never_trusted_and_swept(
         process.wait()
         assert copied("key") is None and disk_bytes(folder) == 2 << 20
     assert start("-c", COPIER, url).communicate()[0] == "3000000\n"
-    assert copied("key") == data and disk_bytes(folder) == len(data)
+    assert copied("key") == data and len(data) < disk_bytes(folder) < 1.01 * len(data)
 
 
 def test_threads_in_a_tiny_cache_get_the_right_bytes(folder, monkeypatch):
@@ -161,9 +164,9 @@ def test_sixteen_cold_processes_build_and_download_once(proxied, start, tmp_path
     proxy.delay = 0.3
     program = """if True:
         import os, sys, numpy as np
-        from feedline.storage import cache, files, tables
+        from feedline.storage import copies, files, tables
         def build():
-            with cache.local_copy("key", lambda: files.open_file(sys.argv[1])) as copy:
+            with copies.local_copy("key", lambda: files.open_file(sys.argv[1])) as copy:
                 os.write(1, b"built ")
                 return {"a": np.frombuffer(copy.read(), "u1")}
         for _ in range(4):

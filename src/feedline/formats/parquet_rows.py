@@ -5,6 +5,7 @@ format in the cache, which all of a host's workers map. Without a cache, each ke
 """
 
 import bisect
+import contextlib
 import functools
 import io
 import itertools
@@ -17,11 +18,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedline.core.buffers import map_file
 from feedline.core.settings import cache_limit
 from feedline.formats import parquet
 from feedline.formats.parquet import Names, Row
-from feedline.storage.cache import local_copy
+from feedline.storage import mapped
+from feedline.storage.copies import local_copy
 from feedline.storage.files import File, changed_error, is_remote, shown, stat
 from feedline.storage.tables import Table
 
@@ -36,8 +37,10 @@ def read_rows(file: File, table: Table, names: Names, numbers: Sequence[int]) ->
     rows: list[Any] = [None] * len(numbers)
     for place in sorted(set(places.tolist())):
         section, first = _section(file, table, names, place), table["rows"].item(place)
+        mapped.confirm(section.memory)  # Arrow believes its offsets, and damage could crash it.
         for n in np.flatnonzero(places == place).tolist():
             rows[n] = section.row(numbers[n] - first)
+        mapped.confirm(section.memory)
     # No byte of the file may have been read. Asking a server would cost a request, though.
     if not is_remote(file.path) and stat(file.path) != file:
         raise changed_error(file.path)
@@ -45,11 +48,13 @@ def read_rows(file: File, table: Table, names: Names, numbers: Sequence[int]) ->
 
 
 class _Section:
-    def __init__(self, batches: list[pa.RecordBatch], names: Names, is_mapped: bool) -> None:
+    def __init__(
+        self, batches: list[pa.RecordBatch], names: Names, memory: memoryview | None = None
+    ) -> None:
         self._getters = [parquet.row_getter(batch, names) for batch in batches]
         self._starts = [0, *itertools.accumulate(batch.num_rows for batch in batches)]
         self.size: int = sum(batch.nbytes for batch in batches)
-        self.is_mapped = is_mapped
+        self.memory, self.is_mapped = memory, memory is not None
 
     def row(self, number: int) -> Row:
         batch = bisect.bisect(self._starts, number) - 1
@@ -97,17 +102,19 @@ _recent = _Recent()
 
 def _section(file: File, table: Table, names: Names, place: int) -> _Section:
     key = f"parquet rows {table['rows'][place : place + 2].tolist()} {names} {tuple(file)}"
-    if section := _recent.get(key):
+    if section := _recent.get(kept_as := f"{key} {mapped.losses()}"):
         return section
     decode = functools.partial(parquet.batches, file, table, names, [place], shown(file.path))
     size = table["sizes"].item(place)
-    with local_copy(key, lambda: io.BufferedReader(_Encoder(decode())), size) as copy:
+    with (
+        local_copy(key, lambda: io.BufferedReader(_Encoder(decode())), size, whole=True) as copy,
+        contextlib.suppress(mapped.LostError),
+    ):
         if copy:
-            memory = pa.py_buffer(map_file(copy.fileno(), shared=False))
-            section = _Section(list(pa.ipc.open_stream(memory)), names, is_mapped=True)
-        else:
-            section = _Section(list(decode()), names, is_mapped=False)
-    _recent.add(key, section)
+            memory = copy.mapped()
+            section = _Section(list(pa.ipc.open_stream(pa.py_buffer(memory))), names, memory)
+    section = section or _Section(list(decode()), names)
+    _recent.add(kept_as, section)
     return section
 
 

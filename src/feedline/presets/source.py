@@ -24,6 +24,7 @@ from feedline.sources.image_folder import SUFFIXES, image_folder
 from feedline.sources.recent import Recent
 from feedline.sources.tfrecord import tfrecord
 from feedline.sources.webdataset import webdataset
+from feedline.storage import mapped
 from feedline.storage.files import changed_error, shown
 from feedline.storage.listing import FileNames
 from feedline.storage.tables import Table
@@ -34,7 +35,7 @@ _FIELDS = {
     "classic": {"image": "image/encoded", "label": "image/class/label"},
 }
 
-_tables: Recent[Table] = Recent(8)  # By digest.
+_tables: Recent[Table] = Recent(8)  # By `mapped.losses()` and digest.
 
 
 class _Note(msgspec.Struct, frozen=True, array_like=True):
@@ -68,7 +69,7 @@ class SplitFiles(Source):
         note = _decode(parts[0].note)
         if note.layout in whole.READERS:
             table = self._loaded(note)
-            _tables.put(digest := table["digest"].tobytes(), table)
+            _tables.put((mapped.losses(), digest := table["digest"].tobytes()), table)
             return [Scanned(len(table["labels"]), digest, parts[0].note)]
         results = _reader(note.layout).scan(list(map(_inner, parts)), costly=costly)
         return [
@@ -127,14 +128,15 @@ class SplitFiles(Source):
         return whole.load(note.layout, paths, self.wanted.split)
 
     def _rows(self, part: Part, indexes: Array) -> Array:
-        if (table := _tables.get(part.digest)) is None:
+        if (table := _tables.get(key := (mapped.losses(), part.digest))) is None:
             table = self._loaded(_decode(part.note))
             if table["digest"].tobytes() != part.digest:
                 raise changed_error(part.path)
-            _tables.put(part.digest, table)
+            _tables.put(key, table)
         images = table["images"].reshape(table["shape"])
         rows = np.empty(len(indexes), [("image", np.uint8, images.shape[1:]), ("label", np.int64)])
         rows["image"], rows["label"] = images[indexes], table["labels"][indexes]
+        mapped.confirm(images)
         return rows
 
 

@@ -18,8 +18,8 @@ from feedline.core.settings import size_text
 from feedline.pipeline.source import Places, Source
 from feedline.sources.recent import Recent
 from feedline.storage import disk
-from feedline.storage.cache import local_copy
 from feedline.storage.compression import unpacked
+from feedline.storage.copies import local_copy
 from feedline.storage.files import (
     File,
     changed_error,
@@ -29,6 +29,7 @@ from feedline.storage.files import (
     read_ranges,
     stat,
 )
+from feedline.storage.mapped import LostError
 from feedline.storage.ranges import Pairs, Ranges
 from feedline.storage.space import Space
 
@@ -106,14 +107,13 @@ def open_in_order(
 @contextlib.contextmanager
 def open_to_scan(file: File, compression: str | None, copy_remote: bool) -> Iterator[BinaryIO]:
     """The contents, by way of the cache if they must be unpacked, so that that is done once."""
-    opener = functools.partial(_open, file, compression)
+    opener = functools.partial(_unchanged, file, compression)
     with contextlib.ExitStack() as stack:
         copy = None
         if compression or (copy_remote and is_remote(file.path)):
-            copy = stack.enter_context(local_copy(_copy_key(file, compression), opener, file.size))
-        yield copy or stack.enter_context(opener())
-    if not is_remote(file.path):
-        _refuse_a_change(file)
+            key = _copy_key(file, compression)
+            copy = stack.enter_context(local_copy(key, opener, file.size, whole=True))
+        yield io.BufferedReader(copy) if copy else stack.enter_context(opener())
 
 
 def size_at_end(stream: BinaryIO) -> int:
@@ -198,13 +198,14 @@ def _from_copy(contents: Contents, ranges: Pairs, block: int, make: bool) -> lis
     if make and compression and evictions >= _EVICTIONS:
         with _warning:  # Or threads that arrive together would each warn.
             _warn_no_room(*Space.current())
-    opener = functools.partial(_open, file, compression)
+    opener = functools.partial(_unchanged, file, compression)
     with local_copy(key, opener if make and evictions < _EVICTIONS else None, size) as copy:
         if make or copy:
             _uses.put(history, (block, max(evictions, 0)))
-        if copy is None or os.fstat(copy.fileno()).st_size != size:
+        try:
+            return copy.read_ranges(ranges) if copy and copy.size == size else None
+        except LostError:
             return None
-        return list(disk.read_ranges([file], Ranges.of([ranges]), descriptor=copy.fileno()))
 
 
 def _in_one_pass(contents: Contents, ranges: Pairs) -> list[bytes]:
@@ -227,6 +228,7 @@ def _in_one_pass(contents: Contents, ranges: Pairs) -> list[bytes]:
             if len(held) < size:
                 raise changed_error(contents.file.path)
             chunks[row] = held[:size]
+        _refuse_a_change(contents.file)
     except BaseException:
         reader.close()
         raise
@@ -237,12 +239,15 @@ def _in_one_pass(contents: Contents, ranges: Pairs) -> list[bytes]:
 
 def _open(file: File, compression: str | None) -> BinaryIO:
     stream = open_file(file.path)
-    try:
-        _refuse_a_change(file)  # From here on the open file notices.
-    except BaseException:
-        stream.close()
-        raise
     return unpacked(stream, compression, file.path) if compression else stream
+
+
+@contextlib.contextmanager
+def _unchanged(file: File, compression: str | None) -> Iterator[BinaryIO]:
+    """The version is checked last, so that it vouches for every byte that was read."""
+    with _open(file, compression) as stream:
+        yield stream
+    _refuse_a_change(file)
 
 
 def _refuse_a_change(file: File) -> None:

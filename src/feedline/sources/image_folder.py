@@ -17,7 +17,7 @@ from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources import recent
 from feedline.sources.names import streamed
-from feedline.storage import doubts, listing, tables
+from feedline.storage import doubts, listing, mapped, tables
 from feedline.storage.files import changed_error, for_files, is_remote, read_files, shown
 from feedline.storage.tables import Table
 
@@ -58,7 +58,7 @@ class _ClassFolders(Source):
 
     def fetch(self, places: Places) -> list[tuple[bytes, int]]:
         parts = [places.parts[number] for number in places.part_of.tolist()]
-        unknown = [p for p in set(parts) if recent.indexes.get((p.path, p.digest)) is None]
+        unknown = [p for p in set(parts) if recent.indexes.get(_key(p)) is None]
         for_files(_index, unknown, [part.path for part in unknown])
         located = list(map(_locate, parts, places.indexes.tolist()))
         images = read_files([path for path, _ in located])
@@ -88,11 +88,15 @@ def _locate(part: Part, index: int) -> tuple[str, int]:
 
 
 def _index(part: Part) -> Table:
-    table: Table | None = recent.indexes.get(key := (part.path, part.digest))
+    table: Table | None = recent.indexes.get(key := _key(part))
     if table is None:
         table = tables.load_or_build(_cache_key(part.digest), functools.partial(_list_again, part))
         recent.indexes.put(key, table)
     return table
+
+
+def _key(part: Part) -> tuple[object, ...]:
+    return mapped.losses(), part.path, part.digest
 
 
 def _list_again(part: Part) -> Table:

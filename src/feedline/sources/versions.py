@@ -7,6 +7,7 @@ copy: the scan's, for a URL or on the scan's machine, and elsewhere the first th
 
 import contextlib
 import functools
+import itertools
 import operator
 import os
 import socket
@@ -24,6 +25,7 @@ from feedline.sources import recent
 from feedline.sources.recent import Recent
 from feedline.storage.disk import date_written
 from feedline.storage.files import File, for_files, is_pipe, is_remote, shown, stat
+from feedline.storage.mapped import losses
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -72,7 +74,7 @@ def file_edition(asker: object, path: str) -> bytes:
 
 
 def remember(part: Part, file: File, learnt: object) -> None:
-    recent.indexes.put(_key(part), (file, learnt))
+    recent.indexes.put((losses(), _key(part)), (file, learnt))
 
 
 def with_known_files(
@@ -86,7 +88,8 @@ def with_known_files(
     Nothing is asked about a file that is known, since reading it fails if its version is another.
     One that was written during the run is refused, unless `is_same` shows that every byte is.
     """
-    known = recent.indexes.get_each(list(map(_key, parts)))
+    keys = list(zip(itertools.repeat(losses()), map(_key, parts)))
+    known = recent.indexes.get_each(keys)
     files = [
         found[0] if found else scanned_as(part) if is_remote(part.path) else stat(part.path)
         for part, found in zip(parts, known, strict=True)
@@ -102,7 +105,7 @@ def with_known_files(
                 "during a run. If it was only touched, resume from a saved state in a new loader."
             )
         known[number] = (file, learnt)
-        remember(part, file, learnt)
+        recent.indexes.put(keys[number], known[number])
 
     def attempt() -> R:
         unknown = [n for n, found in enumerate(known) if not found or found[0] != files[n]]

@@ -5,19 +5,13 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from feedline.core.settings import size_text
 from feedline.storage import locks
 from feedline.storage.space import KINDS, Space, on_disk
 
-_CHUNK_BYTES = 1 << 20
-_RETRY_SECONDS = 300
-
 log = logging.getLogger("feedline")
-
-_refused: dict[tuple[Space, str], float] = {}  # When each copy last failed.
 
 
 class Amount(NamedTuple):
@@ -35,25 +29,6 @@ class Usage(NamedTuple):
         return sum(amount.bytes for amount in self.kinds.values())
 
 
-@contextlib.contextmanager
-def local_copy(
-    key: str, open_source: Callable[[], BinaryIO] | None, size: int | None = None
-) -> Iterator[BinaryIO | None]:
-    """A file on disk with the bytes of `open_source()`, made once, or None if it cannot be kept.
-
-    Without `open_source`, only a copy that exists is given. `size` is the size to expect.
-    """
-    space = Space.current()
-    file = open_entry(space, "copies", key)
-    if file is None and open_source is not None and _worth_trying(space, key, size or 0):
-        with space.turn("copies", key):
-            file = open_entry(space, "copies", key)
-            if file is None and _worth_trying(space, key, size or 0):
-                file = _copy(space, key, open_source, size or 0)
-    with file or contextlib.nullcontext():
-        yield file
-
-
 def usage() -> Usage:
     space = Space.current()
     found = {kind: space.entries(kind) for kind in reversed(KINDS)}
@@ -64,7 +39,6 @@ def usage() -> Usage:
 def clear() -> None:
     """Remove every entry that is not being written or held, and nothing else in the folder."""
     space = Space.current()
-    _refused.clear()
     removed = [space.remove(kind, e.path) for kind in KINDS for e in space.entries(kind)]
     if any(removed):
         with contextlib.suppress(OSError), space.ledger() as ledger:
@@ -85,10 +59,15 @@ def open_entry(space: Space, kind: str, key: str) -> BinaryIO | None:
         file = open(space.path(kind, key), "rb")  # noqa: SIM115
     except OSError:
         return None
+    mark_used(file)
+    return file
+
+
+def mark_used(file: BinaryIO) -> None:
+    """By its time of access, so that its time of writing can show damage."""
     with contextlib.suppress(OSError):
         now = time.time_ns()  # The system's own stamp moves in steps of milliseconds.
-        os.utime(file.fileno(), ns=(now, now))
-    return file
+        os.utime(file.fileno(), ns=(now, os.fstat(file.fileno()).st_mtime_ns))
 
 
 class Draft:
@@ -119,7 +98,7 @@ class Draft:
                     return True
                 self.is_crowded_out = self._kind == "copies" and ledger.is_crowded(more, self._room)
             if not self.is_crowded_out:
-                _warn_full(self._space)
+                warn_full(self._space)
         except OSError as error:
             self._warn(error)
         return False
@@ -136,14 +115,12 @@ class Draft:
             self._warn(error)
         return not view
 
-    def publish(self, *, durable: bool) -> BinaryIO | None:
-        """Give the entry its name, and open it. One with no checksum must be `durable`."""
+    def publish(self) -> BinaryIO | None:
+        """Give the entry its name, and open it. Nothing is synced, so it needs a checksum."""
         if not self.reserve(self.size) or self._descriptor is None:
             return None
         try:
             os.ftruncate(self._descriptor, self.size)
-            if durable:
-                os.fsync(self._descriptor)
             now = time.time_ns()
             os.utime(self._descriptor, ns=(now, now))
             self._space.prepare(self._kind)
@@ -168,47 +145,8 @@ class Draft:
         _warn_unusable(self._space.folder, error.strerror or str(error))
 
 
-def _worth_trying(space: Space, key: str, size: int) -> bool:
-    if space.limit and size > space.limit:
-        _warn_full(space)
-    return (
-        max(size, 1) <= space.limit
-        and time.monotonic() > _refused.get((space, key), -_RETRY_SECONDS) + _RETRY_SECONDS
-        and not os.path.exists(space.path("copies", _too_large(space, key)))
-    )
-
-
-def _copy(
-    space: Space, key: str, open_source: Callable[[], BinaryIO], size: int
-) -> BinaryIO | None:
-    file = None
-    with contextlib.closing(Draft(space, "copies", key)) as draft:
-        if draft.reserve(size):
-            with open_source() as source:
-                while (chunk := source.read(_CHUNK_BYTES)) and draft.write(chunk):
-                    pass
-            if not chunk:
-                file = draft.publish(durable=True)
-            elif on_disk(draft.size + len(chunk)) > space.limit:
-                _mark_too_large(space, key)
-    if file is None and not draft.is_crowded_out:
-        _refused[space, key] = time.monotonic()
-    return file
-
-
-def _mark_too_large(space: Space, key: str) -> None:
-    # Finding that out has evicted every other copy, so no other process should try.
-    with contextlib.suppress(OSError):
-        space.prepare("copies")
-        os.close(os.open(space.path("copies", _too_large(space, key)), os.O_CREAT, 0o600))
-
-
-def _too_large(space: Space, key: str) -> str:
-    return f"larger than {space.limit}: {key}"
-
-
 @functools.cache
-def _warn_full(space: Space) -> None:
+def warn_full(space: Space) -> None:
     log.warning(
         "The cache %s has no room within its %s, so some files are scanned or unpacked again "
         "when they are needed. Raise FEEDLINE_CACHE_SIZE.",
@@ -225,7 +163,7 @@ def _warn_unusable(folder: str, reason: str) -> None:
         _unusable.add(folder)
         log.warning(
             "Cannot write to the cache %s (%s), so every worker scans for itself, at every start. "
-            "Set FEEDLINE_CACHE to a writable folder with room.",
+            "Set FEEDLINE_CACHE to a writable local folder with room.",
             folder,
             reason,
         )

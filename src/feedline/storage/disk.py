@@ -95,16 +95,12 @@ def read_ranges(
     *,
     joined: bool = False,
     mappings: Mappings | None = None,
-    descriptor: int | None = None,
 ) -> Any:
-    """A list of the bytes in each range, or all of them `joined`, if each file keeps its version.
-
-    A `descriptor` stands for the only file, and its opener answers for the version.
-    """
+    """The bytes in each range, or all of them `joined`, if each file keeps its version."""
     are_small = mappings and ranges.sizes.sum() <= _WORTH_MAPPING * len(ranges.sizes)
     counts, offsets, sizes = map(packed, ranges)
     found = _kernel.read(
-        tuple(files) if descriptor is None else (descriptor,),
+        tuple(files),
         mappings.of(files) if mappings and are_small else (None,) * len(files),
         counts,
         offsets,

@@ -1,7 +1,9 @@
 """Large values, end to end in a file that only grows, and read through a memory map."""
 
-import mmap
+import contextlib
 import os
+
+from feedline.storage.mapped import map_entry
 
 _ALIGNMENT = 64
 
@@ -22,13 +24,11 @@ class Heap:
         return start
 
     def view(self, start: int, size: int) -> memoryview:
-        """Read-only, and short if the file is. It stays valid even if the file is removed."""
+        """Read-only, and short if the file is."""
         if start + size > len(self._mapped):
-            try:
-                with open(self._path, "rb") as file:
-                    self._mapped = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
-            except (FileNotFoundError, ValueError):  # An empty file cannot be mapped.
-                pass
+            with contextlib.suppress(FileNotFoundError), open(self._path, "rb") as file:
+                if os.fstat(file.fileno()).st_size:
+                    self._mapped = map_entry(file, grows=True)
         return self._mapped[start : start + size]
 
     def close(self) -> None:

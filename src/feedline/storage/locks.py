@@ -1,6 +1,7 @@
 """Locks between the processes that share a cache. The system frees those of a dead process."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import threading
@@ -10,6 +11,8 @@ from collections.abc import Iterator
 BEAT_SECONDS = 1.0
 FROZEN_SECONDS = 15.0  # With no beat from the holder.
 HUNG_SECONDS = 900.0  # Even with beats.
+
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 _beating: set[int] = set()
 _heart: threading.Thread | None = None
@@ -27,6 +30,15 @@ def try_lock(path: str, *, shared: bool = False, create: bool = True) -> int | N
         except BlockingIOError:
             os.close(descriptor)
             return None
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                # It could never be locked, and so no sweep would ever remove it.
+                if error.errno in _NO_LOCKS and not os.fstat(descriptor).st_size:
+                    os.unlink(path)
+            os.close(descriptor)
+            if error.errno in _NO_LOCKS:
+                raise OSError(error.errno, "its file system has no flock") from None
+            raise
         except BaseException:
             os.close(descriptor)
             raise
@@ -45,8 +57,14 @@ def lock(path: str, seconds: float, *, shared: bool = False) -> int:
 
 def unlock(descriptor: int) -> None:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may have the descriptor too.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may have the descriptor too.
     finally:
+        close(descriptor)
+
+
+def close(descriptor: int) -> None:
+    with contextlib.suppress(OSError):  # On NFS it fails if another host has removed the file.
         os.close(descriptor)
 
 

@@ -21,7 +21,7 @@ from collections.abc import Iterator, Sequence
 import xxhash
 
 from feedline.core.settings import size_text
-from feedline.storage import locks
+from feedline.storage import _kernel, locks
 from feedline.storage.heap import Heap
 from feedline.storage.space import HOLDERS, KINDS, TEMPORARY, Space
 
@@ -61,6 +61,7 @@ class RecordStore:
         self._holders = -1  # A descriptor, which `_release` closes.
         self._release: weakref.finalize[[int], RecordStore] | None = None
         self._readable = self._writable = self._space.limit > 0
+        self._losses = _kernel.losses()
         _stores.add(self)
         with self._guard, self._faults():
             if self._readable:
@@ -78,8 +79,8 @@ class RecordStore:
         with self._guard, self._faults():
             if not (items and self._writable):
                 return
-            if not locks.is_at(self._holders, f"{self._folder}/{HOLDERS}"):
-                self._disconnect()  # It was deleted, and would grow where no one counts it.
+            if self._is_deleted():
+                self._disconnect()  # It would grow where no one counts it.
             database = self._connection()
             checksums = [_checksum(key, value) for key, value in items]
             size = sum(2 * len(key) + len(value) + _ROW_BYTES for key, value in items)
@@ -93,8 +94,14 @@ class RecordStore:
                         self._insert(key, value, checksum)
 
     def close(self) -> None:
-        with self._guard:
+        with self._guard, self._faults():
             self._close()
+
+    def _is_deleted(self) -> bool:
+        try:
+            return not (self._release and locks.is_at(self._holders, f"{self._folder}/{HOLDERS}"))
+        except OSError:  # On NFS, by another host.
+            return True
 
     def _value(self, key: bytes) -> bytes | memoryview | None:
         query = "SELECT checksum, value, size FROM records WHERE key = ?"
@@ -148,7 +155,7 @@ class RecordStore:
     def _connection(self) -> sqlite3.Connection:
         if self._database is None:
             self._holders = self._hold()
-            self._release = weakref.finalize(self, os.close, self._holders)
+            self._release = weakref.finalize(self, locks.close, self._holders)
             self._database = _connect(self._folder)
         return self._database
 
@@ -164,11 +171,19 @@ class RecordStore:
             except FileNotFoundError:
                 if last:
                     raise
+            except OSError:
+                with contextlib.suppress(OSError):
+                    os.rmdir(self._folder)  # If it is empty, as where nothing can be locked.
+                raise
         raise AssertionError
 
     @contextlib.contextmanager
     def _faults(self) -> Iterator[None]:
         try:
+            _kernel.enter_database()
+            if self._losses != (losses := _kernel.losses()):
+                self._losses = losses
+                self._disconnect()  # The heap, or the log's index, may be zeros by now.
             yield
         except (OSError, sqlite3.Error, OverflowError) as error:
             self._writable = False
@@ -179,6 +194,8 @@ class RecordStore:
                 self._space.remove("records", self._folder)
             elif self._database is None:
                 self._close()
+        finally:
+            _kernel.leave_database()
 
     def _warn(self, reason: str, fix: str) -> None:
         if self._folder not in _warned:

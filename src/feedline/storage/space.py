@@ -88,7 +88,9 @@ class Space(NamedTuple):
                 with contextlib.suppress(OSError):
                     files = _scan(item.path) if kind == "records" else [item]
                     size = sum(on_disk(file.stat().st_size) for file in files)
-                    found.append(Entry(item.stat().st_mtime_ns, item.path, size))
+                    # A folder is accessed by this very count.
+                    used = item.stat().st_mtime_ns if kind == "records" else item.stat().st_atime_ns
+                    found.append(Entry(used, item.path, size))
         return found
 
     def remove(self, kind: str, path: str) -> bool:
@@ -108,8 +110,10 @@ class Space(NamedTuple):
                     os.unlink(path)
             finally:
                 locks.unlock(held)
-        except OSError as error:
-            return isinstance(error, FileNotFoundError)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.rmdir(path)  # An empty store, where nothing can be locked.
+            return not os.path.lexists(path)
         return True
 
     def abandoned(self) -> list[tuple[str, str]]:

@@ -16,8 +16,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from feedline.core.buffers import Array, map_file
+from feedline.core.buffers import Array
 from feedline.storage.cache import Draft, open_entry
+from feedline.storage.mapped import map_entry
 from feedline.storage.space import Space
 
 Table = dict[str, Array]
@@ -43,7 +44,7 @@ def store(key: str, table: Table) -> Table:
         chunks = [b"".join(chunks)]
     with contextlib.closing(Draft(space, "indexes", key)) as draft:
         if draft.reserve(size) and all(map(draft.write, chunks)):
-            return _mapped(draft.publish(durable=False)) or table
+            return _mapped(draft.publish()) or table
     return table
 
 
@@ -86,7 +87,7 @@ def _mapped(file: BinaryIO | None) -> Table | None:
         with file:
             if os.fstat(file.fileno()).st_size <= _SMALL_BYTES:
                 return deserialise(file.read())
-            return deserialise(map_file(file.fileno(), shared=False))
+            return deserialise(map_entry(file))
     except OSError:
         return None
 

@@ -1,6 +1,7 @@
 """Runs a request. This one class makes every sample, in the trainer or on any worker."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +45,7 @@ from feedline.pipeline.request import (
     Trial,
 )
 from feedline.pipeline.transform import Cache, Lookup
+from feedline.storage.mapped import surviving
 
 Records = IndexedRecords | PulledRecords
 Evaluate = Callable[[Evaluation], tuple[Samples, list[Fault]]]
@@ -66,8 +68,9 @@ class Executor:
             records.start(self._threads)
 
         def finish(allocate: Allocate) -> Any:
+            answer = functools.partial(self._answer, request, records, allocate, {})
             with explained(lambda: describe(request)):
-                return seeding.as_on_a_worker(lambda: self._answer(request, records, allocate, {}))
+                return seeding.as_on_a_worker(lambda: surviving(answer))
 
         return finish
 

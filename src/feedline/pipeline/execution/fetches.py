@@ -19,6 +19,7 @@ from feedline.pipeline.request import Pull, Read, Route
 from feedline.pipeline.source import Places, place_records
 from feedline.pipeline.transform import Cache, Sieve
 from feedline.storage.files import is_remote, shown
+from feedline.storage.mapped import surviving
 
 
 class IndexedRecords:
@@ -56,7 +57,8 @@ class IndexedRecords:
         places = replace(
             self.places.select(rows), whole_files=is_windowed, max_bytes=self._max_bytes
         )
-        return self._pipeline.source_at(route).fetch(places)
+        # Here too, since this may run in a thread of its own and its result is kept.
+        return surviving(functools.partial(self._pipeline.source_at(route).fetch, places))
 
     def _spans(self, route: Route, rows: Array) -> list[RowSpan]:
         packing, documents = self._packings[route]

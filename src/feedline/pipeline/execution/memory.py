@@ -15,6 +15,7 @@ import msgspec
 from feedline.core.errors import FeedlineError
 from feedline.order.keys import Words
 from feedline.pipeline.transform import Cache
+from feedline.storage import mapped
 from feedline.storage.records import LARGE_BYTES, RecordStore
 
 if TYPE_CHECKING:
@@ -99,7 +100,8 @@ def remember(
         raise FeedlineError(
             f"cache() cannot store a sample: {error}. Map it to arrays, numbers or strings first."
         ) from error
-    store.put(list(zip(keys, stored, strict=True)))
+    if mapped.is_trusted():
+        store.put(list(zip(keys, stored, strict=True)))
     return copies
 
 

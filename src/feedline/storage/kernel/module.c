@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 
 #include "guard.h"
+#include "mapped.h"
 #include "reading.h"
 
 /* For the whole process: well within the system's limit, and 128 MB of page tables at the most. */
@@ -30,9 +31,7 @@ static bool parse_file(PyObject *object, File *file, PyObject **path)
     PyObject *text;
     long long size;
     const char *version;
-    if (!PyTuple_Check(object))
-        return PyArg_Parse(object, "i", &file->descriptor);
-    if (!PyArg_ParseTuple(object, "OLs", &text, &size, &version) ||
+    if (!PyArg_Parse(object, "(OLs)", &text, &size, &version) ||
         !PyUnicode_FSConverter(text, path))
         return false;
     file->name = PyBytes_AsString(*path);
@@ -57,7 +56,7 @@ static void release(PyObject *capsule)
 
 static PyObject *mapped(const File *file)
 {
-    if (!file->name || file->size <= 0 || mappings >= MAX_MAPPINGS ||
+    if (file->size <= 0 || mappings >= MAX_MAPPINGS ||
         file->size > MAX_MAPPED_BYTES - mapped_bytes)
         Py_RETURN_NONE;
     Mapping *mapping = PyMem_Malloc(sizeof *mapping);
@@ -237,7 +236,7 @@ static PyModuleDef MODULE = {
 PyMODINIT_FUNC PyInit__kernel(void)
 {
     PyObject *module = PyModule_Create(&MODULE);
-    if (module && PyModule_AddIntConstant(module, "CHANGED", CHANGED) < 0)
+    if (module && (PyModule_AddIntConstant(module, "CHANGED", CHANGED) < 0 || add_mapped(module)))
         Py_CLEAR(module);
     return module;
 }

@@ -112,8 +112,6 @@ static bool copy_mapped(const File *file)
 /* The version is checked last, so that it vouches for every byte that was read. */
 int read_file(const File *file, char *scratch)
 {
-    if (!file->name)
-        return read_ranges(file->descriptor, file->first, file->end, scratch);
     if (copy_mapped(file)) /* If that fails, reading says why. */
         return 0;
     int descriptor = open_file(file);

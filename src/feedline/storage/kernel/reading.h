@@ -17,8 +17,7 @@ typedef struct {
 } Mapping;
 
 typedef struct {
-    const char *name; /* NULL if the caller has opened it, and vouches for its version. */
-    int descriptor;
+    const char *name;
     int64_t size;
     uint64_t written, changed; /* Nanoseconds, which may wrap. */
     const Mapping *mapping;    /* If it has one, SIGBUS must be guarded against. */
