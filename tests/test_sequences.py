@@ -338,3 +338,81 @@ def test_a_buckets_stand_in_is_never_too_long():
 def test_mistakes_are_refused_with_the_fix(build, message):
     with pytest.raises(fl.FeedlineError, match=message):
         build(documents([2, 3, 4]))
+
+
+def as_kind(kind, samples):
+    data = fl.source(samples)
+    return data if kind == "indexed" else data.flat_map(lambda sample: [sample])
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream"])
+@pytest.mark.parametrize("dtype", [np.int32, np.uint16])
+def test_pack_pads_labels_with_what_losses_ignore(kind, dtype):
+    samples = [{"t": [5, 6, 7], "labels": np.array([5, 6, 7], dtype), "mask": [1, 1, 1]}] * 2
+    full, last = run(as_kind(kind, samples).pack("t", 4))
+    assert last["labels"].tolist() == [6, 7, -100, -100] and last["mask"].tolist() == [1, 1, 0, 0]
+    assert full["labels"].dtype == last["labels"].dtype
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream"])
+@pytest.mark.parametrize(
+    ("name", "beside"),
+    [
+        ("targets", lambda n: {"targets": [1] * (n - 1)}),
+        ("weights", lambda n: {"weights": [1.0] * n} if n != 5 else {}),
+        ("weights", lambda n: {"weights": [1.0] * n if n == 9 else None}),
+        ("labels", lambda n: {"labels": [1]}),
+        ("tags", lambda n: {"tags": ["x"] * n}),
+        ("more.mask", lambda n: {"more": {"mask": np.ones(n)}}),
+    ],
+)
+def test_a_field_beside_the_tokens_is_never_lost_unseen(kind, name, beside):
+    samples = [{"t": [1] * n, **beside(n)} for n in range(5, 12)]
+    with pytest.raises(fl.FeedlineError, match=f"'{name}'.*drop it with map"):
+        run(as_kind(kind, samples).pack("t", 8))
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream"])
+def test_fields_that_do_not_follow_the_tokens_are_left_out(kind, anywhere):
+    samples = [{"t": [1] * n, "box": [0] * 4, "meta": {"by": ["a"]}} for n in (20, 3, 4, 5, 9)]
+    rows = run(as_kind(kind, samples).pack("t", 8), **anywhere)
+    assert list(rows[0]) == ["t", "segment_ids", "positions"]
+
+
+def by_field(samples):
+    return {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream"])
+@pytest.mark.parametrize("collate", [None, by_field])
+def test_rows_that_fill_a_step_add_nothing_to_a_loss(kind, collate):
+    rows = as_kind(kind, [{"t": [1] * 8, "labels": [2] * 8}] * 5).pack("t", 8)
+    _, last = run(rows.batch(4, remainder="pad", collate=collate))
+    assert last["segment_ids"].any(1).tolist() == last["__valid__"].tolist() == [1, 0, 0, 0]
+    assert (last["labels"][0] == 2).all() and (last["labels"][1:] == -100).all()
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream"])
+@pytest.mark.parametrize("head", [(1,), (2,), (80,), (1, 80)])
+def test_lengths_are_taken_on_the_axis_of_time(kind, head):
+    sizes = [1600, 3200, 16_000, 1000, 1100]
+    clips = as_kind(kind, [{"wave": np.ones((*head, n), "f4"), "text": [1, 2]} for n in sizes])
+    pad, limits = {"wave": 0, "text": 0}, {"max_total": 17_000, "max_size": 8}
+    for unclear in (
+        clips.batch(5, pad=pad),
+        clips.bucket("wave", pad=pad, **limits),
+        clips.bucket("wave", collate=len, **limits),
+    ):
+        with pytest.raises(fl.FeedlineError, match=r"'wave'.*length_axis=-1"):
+            run(unclear)
+    (batch,) = run(clips.batch(5, pad=pad, length_axis=-1))
+    assert batch["wave_length"].tolist() == sizes and batch["text_length"].tolist() == [2] * 5
+    batches = run(clips.bucket("wave", pad=pad, length_axis={"wave": -1}, **limits))
+    assert [b["wave_length"].tolist() for b in batches] == [[16_000], [3200, 1600, 1100, 1000]]
+
+
+def test_frames_of_features_and_pictures_need_no_axis():
+    shapes = [((3, 1024), (8, 5, 3)), ((5, 1024), (8, 6, 3))]
+    samples = [{"x": np.ones(x), "image": np.ones(image)} for x, image in shapes]
+    (batch,) = run(fl.source(samples).batch(2, pad={"x": 0, "image": 0}))
+    assert batch["x_length"].tolist() == [3, 5] and batch["image_length"].tolist() == [8, 8]

@@ -7,38 +7,91 @@ import numpy as np
 
 from feedline.core import nested
 from feedline.core.buffers import Allocate, Array
-from feedline.core.errors import SampleError
+from feedline.core.errors import BatchError, SampleError
 from feedline.core.nested import Columns
 from feedline.core.values import as_array
 
+Axes = int | Mapping[str, int] | None  # Which axis has the length: of every field, or of some.
 
-def padded(columns: Columns, count: int, fills: Mapping[str, Any], allocate: Allocate) -> Columns:
+_MAX_CHANNELS, _MIN_SOUND = 8, 1000
+
+
+def padded(
+    columns: Columns, count: int, fills: Mapping[str, Any], axes: Axes, allocate: Allocate
+) -> Columns:
     """Stack these fields, and put each one's `<field>_length` beside it. A dot leads inside."""
-    for path, fill in fills.items():
-        columns = _pad_field(columns, count, path, path, fill, allocate)
+
+    def pad_field(columns: Columns, rest: str, path: str) -> Columns:
+        columns = nested.transpose(columns, "") if isinstance(columns, list) else columns
+        fields = columns if isinstance(columns, dict) else {}
+        if rest in fields and (name := f"{rest}_length") not in fields:
+            values = nested.rows(fields[rest], count)
+            axis = axis_of(values, path, axes)
+            batch, arrays = _stacked(values, path, fills[path], allocate)
+            lengths = [length_of(array, axis, path) for array in arrays]
+            return {**fields, rest: batch, name: np.array(lengths, np.int64)}
+        if rest in fields:
+            raise SampleError(
+                f"pad adds {path}_length, which the samples have already. Rename theirs."
+            )
+        outer, dot, inner = rest.partition(".")
+        if dot and outer in fields:
+            return {**fields, outer: pad_field(fields[outer], inner, path)}
+        found = f"have the fields {sorted(map(str, fields))}" if fields else "are not dicts"
+        raise SampleError(
+            f"pad names the field {path!r}, but the samples {found}. Name one of a dict."
+        )
+
+    for path in fills:
+        columns = pad_field(columns, path, path)
     return columns
 
 
-def _pad_field(
-    columns: Columns, count: int, rest: str, path: str, fill: Any, allocate: Allocate
-) -> Columns:
-    columns = nested.transpose(columns, "") if isinstance(columns, list) else columns
-    fields = columns if isinstance(columns, dict) else {}
-    if rest in fields and (name := f"{rest}_length") not in fields:
-        batch, lengths = _stacked(nested.rows(fields[rest], count), path, fill, allocate)
-        return {**fields, rest: batch, name: lengths}
-    if rest in fields:
-        raise SampleError(f"pad adds {path}_length, which the samples have already. Rename theirs.")
-    outer, dot, inner = rest.partition(".")
-    if dot and outer in fields:
-        return {**fields, outer: _pad_field(fields[outer], count, inner, path, fill, allocate)}
-    found = f"have the fields {sorted(map(str, fields))}" if fields else "are not dicts"
-    raise SampleError(f"pad names the field {path!r}, but the samples {found}. Name one of a dict.")
+def given_axis(axes: Axes, path: str) -> int | None:
+    return axes.get(path) if isinstance(axes, Mapping) else axes
+
+
+def axis_of(values: list[Any], path: str, axes: Axes) -> int:
+    """The axis that has a field's length. Shapes that cast doubt on the first are refused.
+
+    They cannot settle it, since the axes that vary in one batch may be equal in the next.
+    """
+    if (axis := given_axis(axes, path)) is not None:
+        return axis
+    if all(getattr(value, "ndim", 0) in (2, 3) for value in values) and _ends_in_time(values):
+        raise BatchError(
+            f"field {path!r} has the shape {tuple(values[0].shape)}, and it is not clear which "
+            "axis has its length. Pass length_axis=-1 to batch or bucket if time is last, as in "
+            "sound of shape (channels, T), or length_axis=0 if it is first."
+        )
+    return 0
+
+
+def _ends_in_time(arrays: list[Any]) -> bool:
+    shapes = {tuple(array.shape) for array in arrays}
+    heads, lasts = {shape[:-1] for shape in shapes}, {shape[-1] for shape in shapes}
+    if all(len(s) == 2 and s[0] <= _MAX_CHANNELS and s[1] >= _MIN_SOUND for s in shapes):
+        return len(lasts) > 1 or len(heads) == 1
+    # Waves and spectrograms, but not a picture's colours or a mask.
+    is_signal = any(kind in str(arrays[0].dtype) for kind in ("float", "complex", "int16"))
+    head = min(heads)
+    return is_signal and len(heads) == 1 < len(lasts) and (len(head) == 1 or head[0] <= 2)
+
+
+def length_of(value: Any, axis: int, path: str) -> int:
+    """A value with one axis has its length there, whichever axis was named."""
+    if not axis or len(shape := np.shape(value)) < 2:
+        return len(value)
+    if not -len(shape) <= axis < len(shape):
+        raise BatchError(
+            f"field {path!r} has the shape {tuple(shape)}, and so no axis {axis}. Mend length_axis."
+        )
+    return int(shape[axis])
 
 
 def _stacked(
     values: list[Any], path: str, fill: Any, allocate: Allocate, depth: int = 0
-) -> tuple[Array, Array]:
+) -> tuple[Array, list[Array]]:
     arrays = nested.each_row(lambda value: _as_array(value, path, fill, depth), values)
     # An empty list says nothing of the type, nor of the axes inside it.
     telling = [a for a, v in zip(arrays, values, strict=True) if a.size or not isinstance(v, list)]
@@ -65,7 +118,7 @@ def _stacked(
     for row, array in enumerate(arrays):
         if array.size:
             batch[row][tuple(map(slice, array.shape))] = array
-    return batch, np.array([len(array) for array in arrays], np.int64)
+    return batch, arrays
 
 
 def _as_array(value: Any, path: str, fill: Any, depth: int) -> Array:

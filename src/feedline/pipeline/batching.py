@@ -10,10 +10,12 @@ from feedline.core import nested, timing
 from feedline.core.buffers import Allocate
 from feedline.core.errors import BatchError, SampleError
 from feedline.core.nested import Columns
-from feedline.core.padding import padded
+from feedline.core.padding import axis_of, padded
 from feedline.core.stacking import stack
 from feedline.core.values import plain
 from feedline.order.keys import Words, derive, root_key
+from feedline.pipeline.lengths import Buckets
+from feedline.pipeline.packing import as_filler
 from feedline.pipeline.request import Step
 from feedline.pipeline.transform import Batch, Transform
 
@@ -26,19 +28,26 @@ def gather(
     batch: Batch, columns: Columns, count: int, seed: int, step: Step, allocate: Allocate
 ) -> Any:
     """Stack or collate. A `SampleError` blames a row that does not fit with the others."""
+    valid = None
+    if batch.remainder == "pad" or step.masked is not None:
+        valid = np.arange(count) < step.valid
+        valid[list(step.masked or ())] = False
+        if batch.is_packed and not valid.all():
+            rows = zip(nested.rows(columns, count), valid, strict=True)
+            columns = [row if is_valid else as_filler(row) for row, is_valid in rows]
     if batch.collate is None:
         start = perf_counter()
-        columns = padded(refuse_none(columns), count, batch.pad or {}, allocate)
+        columns = padded(refuse_none(columns), count, batch.pad or {}, batch.length_axis, allocate)
         result = stack(columns, allocate)
         timing.record("batching", "stacking", start)
     else:
+        samples = nested.rows(columns, count)
+        if isinstance(batch, Buckets) and isinstance(field := batch.length.of, str | int):
+            values = [nested.field_of(sample, field) for sample in samples]
+            axis_of(values, str(field), batch.length_axis)  # It may have been measured wrongly.
         collate = [(batch.collate, root_key(seed, "collate"))]
-        result = transform_batch(collate, nested.rows(columns, count), step, allocate)
-    if batch.remainder != "pad" and step.masked is None:
-        return result
-    valid = np.arange(count) < step.valid
-    valid[list(step.masked or ())] = False
-    return with_valid(result, valid)
+        result = transform_batch(collate, samples, step, allocate)
+    return result if valid is None else with_valid(result, valid)
 
 
 def transform_batch(stages: Sequence[Keyed], batch: Any, step: Step, allocate: Allocate) -> Any:

@@ -13,6 +13,7 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 
 from feedline.core.errors import NoClassesError, NoLengthError, UsageError, one_of, whole_number
+from feedline.core.padding import Axes, given_axis
 from feedline.image.ops import Op
 from feedline.pipeline import building
 from feedline.pipeline.decoding import DecodeImage
@@ -20,7 +21,7 @@ from feedline.pipeline.execution.here import Here
 from feedline.pipeline.lengths import Buckets, Length
 from feedline.pipeline.manifest import Manifest, list_parts
 from feedline.pipeline.naming import lasting_name
-from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.pipeline import Packed, Pipeline
 from feedline.pipeline.planning import planned_here
 from feedline.pipeline.reading import ReadFile
 from feedline.pipeline.reorder import Reorder, Repeat, Shuffle, Skip, Split
@@ -213,6 +214,7 @@ class Dataset:
         max_size: int,
         remainder: Remainder | None = None,
         pad: Mapping[str, float] | None = None,
+        length_axis: Axes = None,
         collate: Callable[[list[Any]], Any] | None = None,
     ) -> "Dataset":
         """In place of `batch`: batch samples of like `length`, which is a field or a function.
@@ -225,13 +227,14 @@ class Dataset:
         ):
             raise UsageError(f"max_total={max_total!r} is not allowed. Pass a number above 0.")
         of = length if isinstance(length, str | int) else Map(length, _label("length", length))
+        stacking = self._stacking(remainder, pad, length_axis, collate, str(length))
         buckets = Buckets(
             size=1,
             global_size=None,
             multiple_of=1,
-            length=Length(of, float(max_total)),
+            length=Length(of, float(max_total), given_axis(length_axis, str(length)) or 0),
             max_size=whole_number("max_size", max_size, 1),
-            **self._stacking(remainder, pad, collate),
+            **stacking,
         )
         return Dataset(building.bucketed(self._pipeline, buckets))
 
@@ -242,6 +245,7 @@ class Dataset:
         global_size: int | None = None,
         remainder: Remainder | None = None,
         pad: Mapping[str, float] | None = None,
+        length_axis: Axes = None,
         collate: Callable[[list[Any]], Any] | None = None,
         multiple_of: int = 1,
     ) -> "Dataset":
@@ -250,7 +254,8 @@ class Dataset:
         `remainder` says what becomes of the last, short step: "keep" it (the default, on one rank
         only), "drop" it, or "pad" it with real samples and add `__valid__` to every batch.
         `multiple_of` rounds the number of steps in the same way. `pad={field: value}` extends
-        ragged fields and adds `<field>_length`. `collate` replaces the stacking.
+        ragged fields and adds `<field>_length`, taken on `length_axis`. `collate` replaces the
+        stacking.
         """
         if (size is None) == (global_size is None):
             raise UsageError(
@@ -261,7 +266,7 @@ class Dataset:
             size=None if size is None else whole_number("size", size, 1),
             global_size=None if size is not None else whole_number("global_size", global_size, 1),
             multiple_of=whole_number("multiple_of", multiple_of, 1),
-            **self._stacking(remainder, pad, collate),
+            **self._stacking(remainder, pad, length_axis, collate),
         )
         return Dataset(replace(self._pipeline, batch=batch))
 
@@ -307,7 +312,9 @@ class Dataset:
     def _transformed(self, stage: Transform) -> "Dataset":
         return Dataset(building.transformed(self._pipeline, stage))
 
-    def _stacking(self, remainder: Any, pad: Any, collate: Any) -> dict[str, Any]:
+    def _stacking(
+        self, remainder: Any, pad: Any, axes: Any, collate: Any, *measured: str
+    ) -> dict[str, Any]:
         """The options that `batch` and `bucket` have in common."""
         if self._pipeline.batch:
             raise UsageError("This dataset is batched already. Call batch or bucket once.")
@@ -326,7 +333,13 @@ class Dataset:
                 "pad is part of the stacking, which collate replaces. Pass one of them."
             )
         stacker = None if collate is None else Map(collate, _label("collate", collate))
-        return {"remainder": remainder, "pad": pad and dict(pad), "collate": stacker}
+        return {
+            "remainder": remainder,
+            "pad": pad and dict(pad),
+            "length_axis": _axes(axes, [*(pad or ()), *measured]),
+            "collate": stacker,
+            "is_packed": any(isinstance(p.source, Packed) for _, p in self._pipeline.walk()),
+        }
 
     def _refuse_after_batch(self, stage: str, harm: str) -> None:
         if self._pipeline.batch:
@@ -370,6 +383,14 @@ def _fields(given: Field | Iterable[Field]) -> tuple[Field, ...]:
     if not all(isinstance(field, str | int) for field in fields):
         raise UsageError(f"masks= and boxes= got {given!r:.80}. Pass the names of fields.")
     return fields
+
+
+def _axes(given: Any, fields: list[str]) -> Axes:
+    if not isinstance(given, Mapping):
+        return None if given is None else whole_number("length_axis", given)
+    if unknown := [name for name in given if name not in fields]:
+        raise UsageError(f"length_axis names {unknown}, which pad does not. Name fields of pad.")
+    return {name: whole_number("length_axis", axis) for name, axis in given.items()}
 
 
 def _label(role: str, function: Any) -> str:

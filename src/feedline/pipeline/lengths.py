@@ -10,7 +10,8 @@ from feedline.core import nested
 from feedline.core.buffers import Allocate
 from feedline.core.errors import SampleError
 from feedline.core.nested import Columns
-from feedline.pipeline.packing import packable
+from feedline.core.padding import length_of
+from feedline.pipeline.packing import Census
 from feedline.pipeline.transform import Batch, Map, Transform
 
 
@@ -24,14 +25,14 @@ class Counted(Transform):
 
 @dataclass(frozen=True)
 class TokenCount(Transform):
-    """Gives each document's length, and which of its fields have that length."""
+    """Gives each document's length, and its census."""
 
     field: str
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
-        def count(document: Any) -> tuple[int, tuple[Any, ...]]:
-            fields = packable(document, self.field)
-            return len(fields[self.field]), tuple(fields)
+        def count(document: Any) -> tuple[int, Census]:
+            census = Census.of(document, self.field)
+            return census[self.field].longest if census else 0, census
 
         return nested.each_row(count, nested.rows(columns, len(keys)))
 
@@ -42,6 +43,7 @@ class Length(Transform):
 
     of: str | int | Map
     limit: float
+    axis: int = 0  # Of a field that has several.
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> list[float]:
         if isinstance(self.of, Map):
@@ -52,7 +54,7 @@ class Length(Transform):
     def _checked(self, value: Any) -> float:
         if getattr(value, "ndim", None) == 0:
             value = value.item()
-        length = len(value) if isinstance(value, Sized) else value
+        length = length_of(value, self.axis, str(self.of)) if isinstance(value, Sized) else value
         if not (isinstance(length, Real) and 0 <= float(length) < math.inf):
             raise SampleError(
                 f"bucket got {value!r:.60} as its length. Name a field that holds a sequence or "

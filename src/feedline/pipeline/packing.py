@@ -1,22 +1,81 @@
 """Lays documents end to end, and cuts rows from them."""
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline.core import nested
 from feedline.core.buffers import Array
-from feedline.core.errors import SampleError
+from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.values import as_array
 
 _ADDED = ("segment_ids", "positions")
+_LABELS, _IGNORED = "labels", -100  # Losses pass over that label.
+_NEAR = 2  # A field may lack a token at each end, or be shifted by one.
 
 
 class Piece(NamedTuple):
     fields: dict[Any, Array]  # Those of a document that are packed.
     start: int
     stop: int
+
+
+class FieldCount(NamedTuple):
+    """In how many documents a field is a sequence, about as long as the tokens, and packable."""
+
+    present: int
+    near: int
+    alike: int
+    shortest: int
+    longest: int
+
+    @property
+    def is_even(self) -> bool:
+        return self.shortest == self.longest
+
+
+class Census(dict[Any, FieldCount]):
+    """What some documents hold beside their tokens."""
+
+    @classmethod
+    def of(cls, document: Any, field: str) -> "Census":
+        alike = packable(document, field)
+        census, size = cls(), len(alike[field])
+        lengths = {**dict(_sequences(document)), field: size} if size else {}
+        for name, n in lengths.items():
+            census[name] = FieldCount(1, abs(n - size) <= _NEAR, name in alike, n, n)
+        return census
+
+    def add(self, other: Mapping[Any, Sequence[int]]) -> None:
+        for name, (present, near, alike, shortest, longest) in other.items():
+            old = self.get(name) or FieldCount(0, 0, 0, shortest, longest)
+            sums = (old.present + present, old.near + near, old.alike + alike)
+            self[name] = FieldCount(*sums, min(old.shortest, shortest), max(old.longest, longest))
+
+    def refuse_losses(self, field: str, packed: Sequence[Any]) -> None:
+        """A field that is left out must not be one that runs beside the tokens."""
+        for name, count in self.items():
+            # A vector of one size is as long as a short document now and then.
+            is_fixed = count.present > 1 and count.is_even and not self[field].is_even
+            runs_beside = name == _LABELS or (2 * count.near > count.present and not is_fixed)
+            if runs_beside and name not in packed:
+                raise FeedlineError(
+                    f"Field {name!r} runs beside {field!r}, but pack would leave it out: of "
+                    f"{self[field].present} documents so far, it has one number for each token in "
+                    f"{count.alike}. Give it that in every document, outside any nested dict, or "
+                    "drop it with map."
+                )
+
+
+def _sequences(fields: Mapping[Any, Any], path: str = "", depth: int = 0) -> Iterator[Any]:
+    for name, value in fields.items():
+        name = nested.inside(path, name) if path else name
+        if isinstance(value, Mapping):
+            yield from _sequences(value, str(name), nested.deeper(depth, path))
+        elif (isinstance(value, list | tuple) or getattr(value, "ndim", None)) and len(value):
+            yield name, len(value)
 
 
 def packable(document: Any, field: str, names: Sequence[Any] | None = None) -> dict[Any, Array]:
@@ -59,9 +118,26 @@ def packed_row(pieces: Sequence[Piece], length: int) -> dict[Any, Array]:
                 f"field {name!r} has the shapes {[part.shape for part in parts]} in one row. Only "
                 "the first axis may differ between documents."
             ) from None
-        row[name] = np.zeros((length, *joined.shape[1:]), joined.dtype)
+        if name == _LABELS and joined.dtype.kind in "bu":
+            joined = joined.astype(np.int64)
+        row[name] = np.full((length, *joined.shape[1:]), _padding(name), joined.dtype)
         row[name][: len(joined)] = joined
     return row
+
+
+def as_filler(row: Any) -> Any:
+    """A row that only fills a step: all of it is padding to whatever heeds segments or labels."""
+    if not isinstance(row, Mapping):
+        return row
+    arrays = {name: _with_axis(row[name]) for name in (*_ADDED, _LABELS) if name in row}
+    blank = {n: np.full_like(a, _padding(n)) for n, a in arrays.items() if a is not None}
+    if torch := sys.modules.get("torch"):
+        blank = {n: torch.from_numpy(a) if torch.is_tensor(row[n]) else a for n, a in blank.items()}
+    return {**row, **blank}
+
+
+def _padding(name: Any) -> int:
+    return _IGNORED if name == _LABELS else 0
 
 
 def _with_axis(value: Any) -> Array | None:

@@ -1,7 +1,6 @@
 """All that must be learnt before steps can be planned: the files, filters and lengths."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from feedline.pipeline.indexed.grouping import ByLength, Rows
 from feedline.pipeline.lengths import Buckets, Counted, TokenCount
 from feedline.pipeline.manifest import Manifest
 from feedline.pipeline.orders import Concatenation, Mixture, Order, Span
+from feedline.pipeline.packing import Census
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline
 from feedline.pipeline.policy import Policy
 from feedline.pipeline.reorder import Draw, Keep, Shuffle, WindowedShuffle, stage_keys
@@ -139,18 +139,21 @@ class Survey:
                 yield Measure(self.read(records, first_pass), route, stage)
 
         kept, lengths = [np.empty(0, np.uint64)], [np.empty(0)]
-        alike: Counter[str | int] = Counter()
+        census = Census()
         blocks = with_progress(workers.run(requests()), len(starts), "Measuring")
         for block, start in zip(blocks, starts, strict=True):
             self.policy.report(block.faults, "Left out")
             rows, values, fields = block.columns
-            alike.update(fields)
+            census.add(fields)
             used = values > 0 if isinstance(last_test, TokenCount) else slice(None)
             kept.append(rows[used].astype(np.uint64) + np.uint64(start))
             lengths += [] if isinstance(last_test, Counted) else [values[used]]
         positions = np.concatenate(kept)
         # By majority, since a short document is as long as some other field now and then.
-        self._packed_fields[route] = tuple(f for f, n in alike.items() if 2 * n > len(positions))
+        packed = tuple(name for name, count in census.items() if 2 * count.alike > len(positions))
+        self._packed_fields[route] = packed
+        if isinstance(last_test, TokenCount):
+            census.refuse_losses(last_test.field, packed)
         if length and not len(positions):
             log.warning("None of %d samples is kept. Check what your filter returns.", length)
         found = None if isinstance(last_test, Counted) else np.concatenate(lengths)

@@ -12,6 +12,7 @@ import numpy as np
 from feedline.core import nested, watchdog
 from feedline.core.buffers import Allocate
 from feedline.core.nested import Columns
+from feedline.core.padding import Axes
 from feedline.core.timing import Kind
 from feedline.pipeline import seeding
 
@@ -128,3 +129,5 @@ class Batch:
     collate: Map | None
     multiple_of: int
     pad: Mapping[str, Any] | None = None
+    length_axis: Axes = None
+    is_packed: bool = False  # Whether its samples are rows that `pack` made.

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -28,6 +27,7 @@ from feedline.pipeline.execution.explaining import describe, explained
 from feedline.pipeline.execution.fetches import IndexedRecords, PulledRecords
 from feedline.pipeline.execution.memory import Memory, hashed, recall, remember
 from feedline.pipeline.execution.readers import Readers
+from feedline.pipeline.packing import Census
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.reorder import Keep, stage_keys
 from feedline.pipeline.request import (
@@ -220,11 +220,14 @@ def _uncopied(stages: list[Keyed]) -> list[Keyed]:
 
 
 def _measured(kept: Samples, faults: list[Fault]) -> Block:
-    """The rows that are left, their lengths, and for `pack` how often each field goes along."""
-    pairs = [value if isinstance(value, tuple) else (value, ()) for value in kept.listed()]
-    fields = Counter(name for length, names in pairs if length for name in names)
+    """The rows that are left, their lengths, and for `pack` a census of their fields."""
+    pairs = [value if isinstance(value, tuple) else (value, {}) for value in kept.listed()]
+    census = Census()
+    for _, fields in pairs:
+        census.add(fields)
     lengths = np.array([length for length, _ in pairs], float)
-    return Block((kept.rows, lengths, dict(fields)), len(pairs), faults)
+    counts = {name: tuple(count) for name, count in census.items()}
+    return Block((kept.rows, lengths, counts), len(pairs), faults)
 
 
 def _gathered(step: Step, evaluation: Evaluation, evaluate: Evaluate) -> Block:

@@ -16,7 +16,7 @@ from feedline.pipeline import seeding
 from feedline.pipeline.batching import Keyed
 from feedline.pipeline.causes import without_signatures
 from feedline.pipeline.lengths import Buckets
-from feedline.pipeline.packing import Piece, packable, packed_row
+from feedline.pipeline.packing import Census, Piece, packable, packed_row
 from feedline.pipeline.pipeline import Packed
 from feedline.pipeline.policy import Policy
 from feedline.pipeline.request import Fault, fault_error
@@ -84,6 +84,7 @@ class PackedRows(Flow):
         self._inner = inner(lap, rest)
         self._before = self._inner.save()
         self._document: dict[Any, Any] | None = None
+        self._census = Census()
 
     def draw(self, count: int) -> list[Any]:
         rows: list[Any] = []
@@ -121,6 +122,7 @@ class PackedRows(Flow):
         for _ in range(_MAX_EMPTY) if self._pack.pipeline.endless else itertools.count():
             self._before = self._inner.save()
             if not (drawn := self._inner.draw(1)):
+                self._census.refuse_losses(self._pack.field, self._fields or ())
                 return None
             try:
                 if _is_good(drawn[0], self._policy) and (fields := self._packable(drawn[0])):
@@ -133,10 +135,13 @@ class PackedRows(Flow):
         )
 
     def _packable(self, document: Any) -> dict[Any, Any] | None:
-        if not len(packable(document, self._pack.field)[self._pack.field]):
+        if not (census := Census.of(document, self._pack.field)):
             return None
         fields = packable(document, self._pack.field, self._fields)
         self._fields = tuple(fields)
+        self._census.add(census)
+        if self._census[self._pack.field].present > 1:  # One document says little.
+            self._census.refuse_losses(self._pack.field, self._fields)
         return fields
 
     def _transformed(self, row: Any) -> Any:
