@@ -47,6 +47,11 @@ def lines(count: int) -> bytes:
     return b"".join(b"line %d\n" % n for n in range(count))
 
 
+def linked_images(root: Path) -> fl.Dataset:
+    """A class's images are links to one file, which is read only if the classes are named."""
+    return fl.image_folder(root, classes=sorted(os.listdir(root)))
+
+
 # For each source: a file of so many samples, and the usual number of samples in one.
 SOURCES = {
     "webdataset": (fl.webdataset, "tar", tar, 1_000),
@@ -54,7 +59,7 @@ SOURCES = {
     "text_lines": (fl.text_lines, "txt", lines, 20_000),
     "text_lines, stream": (functools.partial(fl.text_lines, stream=True), "txt", lines, 5_000),
     "parquet": (fl.parquet, "pq", parquet, 1_000),
-    "image_folder": (fl.image_folder, "jpg", None, 200),
+    "image_folder": (linked_images, "jpg", None, 200),
 }
 
 

@@ -172,7 +172,12 @@ def memory(folder: Path, rounds: int) -> Iterator[Row]:
         (root := folder / f"{classes}-classes").mkdir()
         for number in range(classes):
             (root / f"n{number:08}").symlink_to(images)
-        data = fl.image_folder(root).shuffle().repeat(repeats).batch(1000)
+        data = (
+            fl.image_folder(root, classes=sorted(os.listdir(root)))
+            .shuffle()
+            .repeat(repeats)
+            .batch(1000)
+        )
         with fl.Loader(data, workers=4) as loader:
             quarter = len(loader) // 4
             return [

@@ -71,8 +71,8 @@ def write_files(folder):
     write_tar(new("s3/bucket/train/0.tar"), labelled(1024))
     write_tar(new("s3/data/train/0.tar"), labelled(4))
     for n in range(80):
-        for root in ("photos", "flowers/train"):
-            new(f"{root}/{'ab'[n % 2]}/{n}.jpg").write_bytes(picture(n))
+        for root, classes in (("photos", "ab"), ("flowers/train", "abcde")):
+            new(f"{root}/{classes[n % len(classes)]}/{n}.jpg").write_bytes(picture(n))
 
     classic = [
         {

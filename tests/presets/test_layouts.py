@@ -217,13 +217,13 @@ def test_imagenet_in_each_layout(layout, photos, tmp_path):
     assert sorted(real_rows(imagenet(tmp_path, "train", 2))[1]) == [0, 4]
 
 
-def test_the_real_photographs_in_folders_and_shards(shared_data, shards, caplog):
-    preset = imagenet(shared_data / "imagenet", "validation", 100)
+def test_the_real_photographs_in_folders_and_shards(shared_data, shards, tmp_path):
+    refused(imagenet(shared_data / "imagenet", "validation"), "No name in", "pass a Dataset")
+    (tmp_path / "val").symlink_to(shared_data / "imagenet" / "images")
+    preset = imagenet(tmp_path, "validation", 100)
     images, labels = real_rows(preset)
     assert (preset.size, images.shape) == (250, (250, 224, 224, 3))
-    assert labels.tolist() == list(range(250))
-    assert "250 class folders, but imagenet has 1,000" in caplog.text
-    assert "says which split it holds" in caplog.text
+    assert labels.tolist() == list(range(0, 1000, 4))
     assert sorted(real_rows(imagenet(shards, "train", 50))[1]) == list(range(0, 1000, 4))
     refused(imagenet(shards, "validation"), "no split 'validation'", "only 'train'")
 
@@ -232,7 +232,8 @@ def test_a_class_may_be_called_after_a_split(photos, tmp_path):
     names = ["bullet_train", "test_tube", "wok"]
     b.write_folders(tmp_path / "val", photos[0][:3], names, "jpg")
     for path in (tmp_path, tmp_path / "val"):
-        assert real_rows(imagenet(path, "val", 3))[1].tolist() == [0, 1, 2]
+        three = dataclasses.replace(imagenet, num_classes=3)
+        assert real_rows(three(path, "val", 3))[1].tolist() == [0, 1, 2]
 
 
 def write_classes(folder, names):
@@ -264,24 +265,65 @@ def test_splits_that_would_number_their_classes_differently(train, val, message,
     if set(val) < set(train):
         expected = labels_by_letter(tmp_path, "train")
         assert expected == {name: label for label, name in enumerate(train)}
-        (tmp_path / "val" / (set(train) - set(val)).pop()).mkdir()  # As the error advises.
+        (tmp_path / "val" / (set(train) - set(val)).pop()).mkdir()
         assert labels_by_letter(tmp_path, "val") == {name: expected[name] for name in val}
 
 
-def test_splits_whose_folders_differ_but_agree(tmp_path, caplog):
+@pytest.mark.parametrize("splits", ["train", "train val"])
+def test_an_empty_class_that_a_bucket_loses_shifts_no_label(splits, publish, tmp_path):
+    for split in splits.split():
+        write_classes(tmp_path / split, "ac")
+        (tmp_path / split / "b").mkdir()
+    assert labels_by_letter(tmp_path, "train") == {"a": 0, "c": 2}
+    with pytest.raises(fl.FeedlineError, match=r"2 class folders.*classes=\["):
+        labels_by_letter(publish("s3", tmp_path), "train")
+
+
+def test_splits_whose_folders_differ_but_agree(tmp_path):
     write_classes(tmp_path / "train", ["bus", "car", "train"])
     write_classes(tmp_path / "val", ["Bus", "Car"])
     write_classes(tmp_path / "test", "12")
     assert labels_by_letter(tmp_path / "train", "train") == {"b": 0, "c": 1, "t": 2}
     assert labels_by_letter(tmp_path, "val") == {"b": 0, "c": 1}
-    assert labels_by_letter(tmp_path, "test") == {"1": 1, "2": 2}
-    assert "Labels run from 1 for '1'" in caplog.text
+    with pytest.raises(fl.FeedlineError, match="which label '1' and the others have"):
+        labels_by_letter(tmp_path, "test")
 
 
-def test_training_on_the_inside_of_a_held_out_folder_is_doubted(tmp_path, caplog):
-    write_classes(tmp_path / "val" / "images", "abc")
-    labels_by_letter(tmp_path / "val" / "images", "train")
-    assert "called after the split 'validation'" in caplog.text
+def test_the_folder_above_may_name_the_split(tmp_path):
+    for folder in ("a/val/images", "b/test/toy", "b/train/toy", "c/dev/toy"):
+        write_classes(tmp_path / folder, "abc")
+    for folder, split in {
+        "a/val/images": "val",
+        "b/train/toy": "train",
+        "c/dev/toy": "train",
+    }.items():
+        assert len(labels_by_letter(tmp_path / folder, split)) == 3
+    for folder, split in {
+        "a/val/images": "train",
+        "b/test/toy": "train",
+        "b/train/toy": "val",
+    }.items():
+        with pytest.raises(fl.FeedlineError, match="By its name"):
+            labels_by_letter(tmp_path / folder, split)
+
+
+def test_shards_that_name_no_split_are_evaluated_only_if_named(tmp_path):
+    shards = [b.write_shard(tmp_path / f"{number}.tar", [b""], [0]) for number in range(2)]
+    for path in (tmp_path, tmp_path / "*.tar"):
+        refused(imagenet(path, "val"), "No name in", "one by one")
+    assert imagenet(shards, "val").size == imagenet(tmp_path, "train").size == 2
+
+
+def test_a_preset_reads_no_shard_twice_and_passes_no_dead_link(tmp_path):
+    shard = b.write_shard(tmp_path / "val-0.tar", [b""], [0])
+    b.write_shard(tmp_path / "train-0.tar", [b""], [0])
+    put(tmp_path / "val-0.tar.gz", gzip.compress(shard.read_bytes()))
+    for path in (tmp_path, tmp_path / "*"):
+        refused(imagenet(path, "val"), "come twice")
+        assert imagenet(path, "train").size == 1
+    (tmp_path / "5.1.0").symlink_to("unmounted")
+    for path in (tmp_path, tmp_path / "*"):
+        refused(imagenet(path, "train"), "link to nothing")
 
 
 def test_another_data_sets_files_are_never_taken_in_silence(digits, tmp_path):
@@ -353,11 +395,11 @@ def test_a_split_that_is_absent_is_never_replaced(shared_data, photos, tmp_path)
     refused(imagenet(tmp_path, "validation"), "not sorted by class", "SPLIT/CLASS/NAME.jpg")
 
 
-def test_two_candidates_and_missing_shards_are_named(photos, tmp_path, caplog):
+def test_two_candidates_and_missing_shards_are_named(photos, tmp_path):
     files, labels, _ = photos
     first = b.write_records(tmp_path / "train-00000-of-00004", files, labels)
-    assert imagenet(tmp_path).size == 6
-    assert "only 1 of the 4 shards" in caplog.text
+    refused(imagenet(tmp_path), "only 1 of the 4 shards", "one by one")
+    assert imagenet(first).size == 6
     second = b.write_records(tmp_path / "train-00000-of-00001", files[:2], labels[:2])
     refused(imagenet(tmp_path), first, second, "a glob")
     assert imagenet(f"{tmp_path}/*-of-00001").size == 2

@@ -226,12 +226,3 @@ def test_few_of_many_files_stay_open(tmp_path):
     with fl.Loader(fl.byte_windows(tmp_path, 2, "uint16").batch(10_000), workers=0) as loader:
         assert len(np.unique(next(iter(loader))["tokens"])) == 100
         assert psutil.Process().num_fds() <= before + 16
-
-
-def test_a_folder_of_text_and_its_tokens_is_doubted(tmp_path, caplog):
-    tokens(tmp_path / "all.bin", range(8))
-    (tmp_path / "input.txt").write_text("text")
-    len(fl.byte_windows(tmp_path / "*.bin", 2, "uint16"))
-    assert not caplog.messages
-    len(fl.byte_windows(tmp_path, 2, "uint16"))
-    assert "reads both text" in caplog.text

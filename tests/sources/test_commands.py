@@ -33,7 +33,7 @@ def words(said):
         ("imagenet/images", "Classes 250: n01440764, ", "image"),
         ("webdataset/sample.tgz", "Samples 90 .* png bytes: PNG, 28 x 28", "png"),
         ("webdataset/tendata.tar", "Samples 100", "ten"),
-        ("cifar10", "Files 2 .* Samples 256 .* id bytes b'test_09933'", "image"),
+        ("cifar10", "Files 2 .* Samples 256 .* id bytes b'train_", "image"),
         ("tfds", "Samples 10,000 .* label int 2", "label"),
         ("tfrecord/taxi", "Samples 1,273 .* fare float32 12.25", "fare"),
         ("tfrecord/sample_text.*", "Samples 45 .* input_ids int64 .128,. .101, 1996", "input_ids"),

@@ -1,13 +1,10 @@
 """Folders that hold more, or less, than their owners think."""
 
-import re
-
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
-from feedline.storage.listing import FileNames
 
 
 def tree(folder, names):
@@ -15,39 +12,6 @@ def tree(folder, names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(b"1\n")
     return folder
-
-
-@pytest.mark.parametrize(
-    ("names", "pattern", "warning"),
-    [
-        ("m-train.tfrecord-00000-of-00001 m-test.tfrecord-00000-of-00001", "", "mixes training"),
-        ("train-00000-of-00001 validation-00000-of-00001", "*", "mixes training"),
-        ("Train/0.tar Val/0.tar", "", "mixes training"),
-        ("a.txt a.txt.gz", "", "both plain and compressed"),
-        ("a-00000-of-00003 a-00002-of-00003", "a-*", "only 2 of the 3 shards"),
-        ("a-0-of-2-f00.parquet b-0-of-1.parquet", "", "only 1 of the 2 shards.*'a-'"),
-        ("a-00000-of-00003 a-00002-of-00003", "a-0000*", None),
-        ("a-00001-of-00002 a-00002-of-00002 a-00002-of-00002.idx", "", None),
-        ("train/0.tar val/0.tar", "train", None),
-        ("train/0.tar val/0.tar", "{train,val}/*", None),
-        ("strain.txt contest.txt", "", None),
-    ],
-)
-def test_doubtful_folders_and_globs_are_reported(tmp_path, caplog, names, pattern, warning):
-    FileNames.of(tree(tmp_path, names) / pattern).resolve(())
-    assert [bool(re.search(warning or "", m)) for m in caplog.messages] == [True] * bool(warning)
-
-
-def test_a_folder_that_a_link_repeats_is_reported(tmp_path, caplog):
-    (tree(tmp_path, "v2/a.txt") / "latest").symlink_to("v2")
-    assert len(fl.text_lines(tmp_path)) == 2
-    assert "come twice" in caplog.text
-
-
-@pytest.mark.parametrize(("other", "doubted"), [("val", True), ("test_tube", False)])
-def test_splits_that_would_be_classes_are_reported(tmp_path, caplog, other, doubted):
-    len(fl.image_folder(tree(tmp_path, f"train/cat/a.jpg {other}/cat/a.jpg")))
-    assert ("look like splits" in caplog.text) == doubted
 
 
 def test_thumbnails_and_unfinished_output_are_no_samples(tmp_path):

@@ -13,7 +13,7 @@ from feedline.storage.listing import FileNames
 from servers import Cut
 
 TREE = ["b.tar", "a.TAR", "a-1/z.tar", "a/é +%.tar", "a/deep/x.tar", "a/notes.txt", "a0/[1].tar"]
-TREE += ["x.tfrecord-00000-of-00002"]
+TREE += ["x.tfrecord-00000-of-00001"]
 LITTER = [".DS_Store", "._b.tar", "_SUCCESS", "Thumbs.db", "a/desktop.ini", "__MACOSX/b.tar"]
 LITTER += [".git/c.tar"]
 TARS = ["a.TAR", "b.tar", "a/é +%.tar", "a-1/z.tar", "a/deep/x.tar", "a0/[1].tar"]
@@ -60,6 +60,10 @@ def root(request, tmp_path_factory, publish):
         ("**/deep", ["a/deep/x.tar"]),
         ("a0/[1].tar", ["a0/[1].tar"]),
         ("._*", ["._b.tar"]),
+        ("**/.git/*", [".git/c.tar"]),
+        ("**/._*", ["._b.tar"]),
+        ("**/__MACOSX/b.tar", ["__MACOSX/b.tar"]),
+        ("**/[1].tar", ["a0/[1].tar"]),
     ],
 )
 def test_a_tree_gives_the_same_files_wherever_it_lies(root, pattern, expected):
@@ -73,7 +77,8 @@ def test_suffixes_sizes_and_subfolders(root):
     assert resolved(root, ("*-of-*", ".txt"), root) == [TREE[-1], "a/notes.txt"]
     assert listing.subfolders(root) == [f"{root}/{name}" for name in ("a", "a-1", "a0")]
     walked = list(listing.walk_files(root, (".tar",)))
-    assert walked == [files.stat(f"{root}/{name}") for name in TARS]
+    assert [file.path for file in walked] == [f"{root}/{name}" for name in TARS]
+    assert not files.is_remote(root) or walked == [files.stat(file.path) for file in walked]
     with pytest.raises(MissingError, match=r"No file matches .*root/c\*"):
         resolved(f"{root}/c*")
     with pytest.raises(fl.FeedlineError, match=r"has no \.zip files"):
@@ -120,15 +125,6 @@ def test_a_folder_that_cannot_be_read_is_not_passed_over(pattern, tmp_path, monk
         resolved(f"{tmp_path}/{pattern}")
 
 
-@pytest.mark.parametrize("pattern", ["*/*.tar", "**/*.tar", ""])
-@pytest.mark.parametrize("target", ["unmounted", "b"])
-def test_a_link_to_nothing_is_not_passed_over_in_silence(pattern, target, tmp_path, caplog):
-    write(tmp_path, ["a/x.tar"])
-    (tmp_path / "b").symlink_to(target)
-    assert resolved(f"{tmp_path}/{pattern}", below=tmp_path) == ["a/x.tar"]
-    assert caplog.text.count(f"{tmp_path} holds a link to nothing") == 1
-
-
 @pytest.mark.parametrize("scheme", ["", "local://"])
 def test_a_folder_that_exists_is_no_pattern_within_a_glob(scheme, tmp_path):
     root = f"{scheme}{write(tmp_path, ['set[v2]/a.tar', 'setv/b.tar'])}"
@@ -165,12 +161,6 @@ def test_the_web_has_queries_and_no_listings():
         with pytest.raises(fl.FeedlineError, match=r"no listings.*braces") as raised:
             resolved(f"http://127.0.0.1:9/{name}")
         assert "SECRET" not in str(raised.value)
-
-
-def test_a_glob_reports_a_folder_that_gives_nothing(tmp_path, caplog):
-    write(tmp_path, ["a.tar", "logs/a.txt"])
-    assert resolved(tmp_path / "*", below=tmp_path) == ["a.tar"]
-    assert "logs matches, but has no files" in caplog.text
 
 
 def test_webdatasets_lists_and_variables(tmp_path, monkeypatch):

@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 from feedline.core.errors import UsageError
 from feedline.image.ops import CenterCrop, RandomCrop, RandomFlip, RandomResizedCrop, Resize
-from feedline.presets.origin import TEST, TRAIN, VALIDATION, Download, Origin
+from feedline.presets.origin import Download, Origin
 from feedline.presets.recipe import Preset, Recipe
 from feedline.presets.stages import Exactly
+from feedline.presets.synsets import SYNSETS
+from feedline.storage.splits import TEST, TRAIN, VALIDATION
 
 imagenet = Recipe(
     "imagenet",
@@ -21,6 +23,7 @@ imagenet = Recipe(
     _origin=Origin(
         r"(?:imagenet|ilsvrc)(?:[-_]?(?:1k|2012))?",
         whole_layouts=(),
+        classes=SYNSETS,
         first_classic_label=1,
         test_is_validation=True,
     ),
@@ -59,6 +62,7 @@ mnist = Recipe(
     splits={TRAIN: 60_000, TEST: 10_000},
     _origin=Origin(
         "mnist",
+        classes=tuple("0123456789"),
         mirrors=(
             "https://ossci-datasets.s3.amazonaws.com/mnist/",
             "https://storage.googleapis.com/cvdf-datasets/mnist/",

@@ -1,14 +1,12 @@
 """The label of each class folder, which must mean the same in every split."""
 
-import os
+import contextlib
 from collections.abc import Iterator, Sequence
 
 from feedline.core.errors import FeedlineError
 from feedline.presets import layouts
 from feedline.presets.finding import Wanted
 from feedline.presets.layouts import base_name
-from feedline.presets.origin import split_at_end, split_in
-from feedline.storage import doubts
 from feedline.storage.names import shown
 
 
@@ -23,15 +21,19 @@ def labels(root: str, folders: Sequence[str], wanted: Wanted, num_classes: int) 
     if max(numbers) >= num_classes:
         raise FeedlineError(f"{counts} Pass the right folder, or make a Recipe for this data.")
     ours = set(zip(names, numbers, strict=True))
+    is_sure = not is_guess or len(names) == num_classes
     for other, their_names in _other_splits(root):
         their_numbers, _ = _numbered(their_names, wanted.origin.classes, num_classes)
+        theirs = set(zip(their_names, their_numbers, strict=True))
         is_to_blame = not set(their_names) < set(names)
         if is_to_blame and _are_numbers(names) == _are_numbers(their_names):
-            _refuse_clash(root, ours, other, set(zip(their_names, their_numbers, strict=True)))
-    if is_guess and len(names) < num_classes:
-        doubts.warn_once(
-            f"{counts} Labels run from {numbers[0]} for {names[0]!r}, so they may fit neither a "
-            "model of all classes nor a split with other folders. Add the others, even if empty."
+            _refuse_clash(root, ours, other, theirs)
+        is_sure |= ours <= theirs and len(theirs) == num_classes
+    if not is_sure:
+        raise FeedlineError(
+            f"{counts} Their names do not say which are missing, and so which label {names[0]!r} "
+            "and the others have. Make a Recipe with that many classes, or pass "
+            "fl.image_folder(root, classes=[...]) as the path."
         )
     return numbers
 
@@ -57,19 +59,12 @@ def _numbered(names: list[str], known: Sequence[str], num_classes: int) -> tuple
 
 
 def _other_splits(root: str) -> Iterator[tuple[str, list[str]]]:
-    """Those that lie beside this one, as `val` does beside `train`, with their classes."""
-    if not split_at_end(name := base_name(root)):
-        return
-    try:
-        for other in layouts.children(os.path.dirname(root.rstrip("/")))[1]:
-            other_name = base_name(other)
-            is_split = split_at_end(other_name) and split_in(other_name)[0] == split_in(name)[0]
-            if is_split and other_name != name:
-                folders = layouts.children(other)[1]
-                if layouts.are_classes(folders, is_in_split=True):
-                    yield other, _names(folders)
-    except FeedlineError:  # The user may be allowed to list only the folder that was named.
-        return
+    """Those that lie beside this one, with their classes."""
+    for other in layouts.splits_beside(root):
+        with contextlib.suppress(FeedlineError):  # The user may not be allowed to list it.
+            folders = layouts.children(other)[1]
+            if layouts.are_classes(folders, is_in_split=True):
+                yield other, _names(folders)
 
 
 def _refuse_clash(
@@ -82,5 +77,5 @@ def _refuse_clash(
             raise FeedlineError(
                 f"The splits have different class folders, so {name!r} would be label {label} in "
                 f"{shown(root)}, and {there[0]!r} label {there[1]} in {shown(other)}. Give both "
-                "the same folders, even if empty, or pass fl.image_folder(...) as the path."
+                "the same folders, or pass fl.image_folder(root, classes=[...]) as the path."
             )

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from feedline.core.errors import FeedlineError
 from feedline.presets import layouts
 from feedline.presets.layouts import LAYOUTS, SHARDED, UNLABELLED, Found, base_name
-from feedline.presets.origin import TEST, TRAIN, VALIDATION, Origin, split_at_end, version_in
-from feedline.storage import doubts
+from feedline.presets.origin import Origin, is_plain, split_at_end, version_in
+from feedline.storage import folders, selection
 from feedline.storage.listing import FileNames
-from feedline.storage.names import MissingError, is_remote, is_web, join, shown
+from feedline.storage.names import File, MissingError, is_remote, is_web, join, shown
+from feedline.storage.selection import Selection
+from feedline.storage.splits import TEST, TRAIN, VALIDATION
 
 _KINDS = {
     "idx": "idx files",
@@ -20,6 +22,10 @@ _KINDS = {
     "archive": "CIFAR's archives",
 }
 _NAMES_SHOWN = 6
+_INSIST = (
+    "To read them as they are, name the files one by one, or pass a Dataset such as "
+    "fl.image_folder(root) as the path."
+)
 
 
 class AbsentError(FeedlineError):
@@ -45,8 +51,11 @@ def find(wanted: Wanted) -> Found:
         if is_folder:
             seen = [path for group in layouts.children(wanted.path) for path in group]
             found = list(layouts.in_folder(wanted.path, wanted.origin))
+            files = [folders.unlisted(path) for each in found for path in each.paths]
+            selections = [Selection(files, os.path.join(wanted.path, ""))]
         else:
-            seen = wanted.files.resolve(())
+            selections = wanted.files.select(())  # They may hold all the splits.
+            seen = [path for each in selections for path in each.paths]
             found = list(layouts.among_files(seen, wanted.origin))
     except MissingError as error:
         raise AbsentError(f"{error}{_or_download(wanted)}") from None
@@ -59,10 +68,18 @@ def find(wanted: Wanted) -> Found:
         raise AbsentError(_why_absent(wanted, kept, seen) + hints)
     best = _best(wanted, usable, is_folder)
     if best.split is None:
-        _check_unnamed(wanted)
-    if best.layout in SHARDED and (is_folder or glob.has_magic(wanted.path)):
-        doubts.about_files(wanted.path, best.paths)
+        _check_unnamed(wanted, selections)
+    if best.layout in SHARDED:
+        _check_shards(set(best.paths), selections)
     return best
+
+
+def _check_shards(shards: set[str], selections: Sequence[Selection]) -> None:
+    def is_kept(file: File) -> bool:
+        return file.path in shards or folders.is_lost(file.path)
+
+    narrowed = (each._replace(files=[*filter(is_kept, each.files)]) for each in selections)
+    selection.check([each for each in narrowed if each.files])
 
 
 def _is_folder(path: str) -> bool:
@@ -104,24 +121,31 @@ def _best(wanted: Wanted, found: Sequence[Found], was_searched: bool) -> Found:
     return best
 
 
-def _check_unnamed(wanted: Wanted) -> None:
+def _check_unnamed(wanted: Wanted, selections: Sequence[Selection]) -> None:
+    """No name below the path says which split it is, so its own must, unless that is training."""
     path, named = shown(wanted.path), split_at_end(base_name(wanted.path))
+    is_insisted = not any(each.pattern for each in selections)
+    if not (named or is_insisted):
+        named = _split_above(wanted.path.rstrip("/"))
     if named and named not in ((TRAIN,) if wanted.split == TRAIN else (VALIDATION, TEST)):
         raise FeedlineError(
             f"By its name {path} holds the split {named!r}, but {wanted.split!r} is wanted. Pass "
-            "the folder above it, or that of the other split."
+            f"the folder above it, or that of the other split. {_INSIST}"
         )
-    above = split_at_end(base_name(os.path.dirname(wanted.path.rstrip("/"))))  # As in val/images.
-    if not named and wanted.split == TRAIN and above not in (None, TRAIN):
-        doubts.warn_once(
-            f"All of {path} is read as {TRAIN!r}, though it lies in a folder that is called after "
-            f"the split {above!r}. Make sure that evaluation reads other files."
+    if not (named or is_insisted or wanted.split == TRAIN):
+        raise FeedlineError(
+            f"No name in {path} says that it holds the split {wanted.split!r}, and training would "
+            f"read the same files from it. Put them in a folder that is called so. {_INSIST}"
         )
-    if not named and wanted.split != TRAIN:
-        doubts.warn_once(
-            f"No name in {path} says which split it holds, so all of it is read as "
-            f"{wanted.split!r}. Make sure that training reads other files."
-        )
+
+
+def _split_above(path: str) -> str | None:
+    """As in `val/images`, but not in `~/dev/flowers`, where no other split lies beside `dev`."""
+    above = os.path.dirname(path)
+    if not (split := split_at_end(base_name(above))) or is_plain(base_name(path)):
+        return split
+    others = {split_at_end(base_name(other)) for other in layouts.splits_beside(above)}
+    return split if TRAIN in {split, *others} and others - {split} else None
 
 
 def _why_absent(wanted: Wanted, found: Sequence[Found], seen: Sequence[str]) -> str:

@@ -6,12 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from feedline.core.errors import FeedlineError
 from feedline.formats.tfrecord import TFRecords
 from feedline.formats.webdataset import Shards
-from feedline.presets.origin import SPLITS, TEST, TRAIN, Origin, split_at_end, split_in
+from feedline.presets.origin import Origin, split_at_end, split_in
 from feedline.sources.image_folder import SUFFIXES
-from feedline.storage import folders
+from feedline.storage import folders, selection
 from feedline.storage.names import is_remote, location
+from feedline.storage.splits import SPLITS, TEST, TRAIN
 
 # The quickest to read comes first.
 LAYOUTS = ("idx", "cifar", "npz", "archive", "tfrecord", "webdataset", "folders")
@@ -44,9 +46,25 @@ def children(folder: str) -> tuple[list[str], list[str]]:
     """The files and the folders in a folder."""
     if is_remote(folder):
         files, inner = folders.matches(f"{folder.rstrip('/')}/*", "/")
-        return sorted(files), sorted(inner)
+        return sorted(file.path for file in files), sorted(inner)
     entries = folders.entries(folder)
     return [e.path for e in entries if not e.is_dir()], [e.path for e in entries if e.is_dir()]
+
+
+def splits_beside(folder: str) -> list[str]:
+    """The folders of other splits, as `val` is beside `train`, and `a_val` beside `a_train`."""
+    if not split_at_end(name := base_name(folder)):
+        return []
+    try:
+        others = children(os.path.dirname(folder.rstrip("/")))[1]
+    except FeedlineError:  # The user may be allowed to list only the folder that was named.
+        return []
+    names = {other: base_name(other) for other in others}
+    return [
+        other
+        for other, its in names.items()
+        if its != name and split_at_end(its) and split_in(its)[0] == split_in(name)[0]
+    ]
 
 
 def in_folder(
@@ -56,6 +74,8 @@ def in_folder(
     files, inner = children(folder)
     groups = defaultdict(list)
     for path in files:
+        if folders.is_lost(path) and origin.could_be(base_name(path)):
+            selection.status_of(path)  # Or an older version might be read in its place.
         for layout, own_split, stem in _kinds(base_name(path), origin):
             edition = _edition(base_name(path)) if layout in SHARDED else ()
             groups[layout, own_split or split, stem, edition].append(path)

@@ -4,12 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-TRAIN, VALIDATION, TEST = "train", "validation", "test"
-SPLITS = {
-    **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), VALIDATION),
-    **dict.fromkeys(("test", "testing", "t10k"), TEST),
-}
+from feedline.storage.splits import SPLITS
 
 _WORD = "|".join(SPLITS)
 # Two words together, as in `train_val`, name a mixture, which is no split that can be asked for.
@@ -43,8 +38,13 @@ class Origin:
     def could_be(self, name: str) -> bool:
         """Whether nothing in a name speaks of other data, as `fashion_mnist` or `cifar-100` do."""
         rest = re.sub(rf"(?<![a-z])(?:{self.names})(?![a-z0-9])", " ", name.lower())
-        words = re.findall(r"[a-z0-9]+", _VERSION.sub(" ", rest))
-        return all(word in SPLITS or _PLAIN_WORDS.fullmatch(word) for word in words)
+        return is_plain(rest)
+
+
+def is_plain(name: str) -> bool:
+    """Whether a name says nothing of what the data is, as `images` and `train_shards` do not."""
+    words = re.findall(r"[a-z0-9]+", _VERSION.sub(" ", name.lower()))
+    return all(word in SPLITS or _PLAIN_WORDS.fullmatch(word) for word in words)
 
 
 def split_in(name: str) -> tuple[str, str | None]:

@@ -16,13 +16,14 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.presets.finding import Wanted
 from feedline.presets.frameworks import type_name
 from feedline.presets.normalise import Normalisation
-from feedline.presets.origin import SPLITS, TEST, TRAIN, VALIDATION, Origin
+from feedline.presets.origin import Origin
 from feedline.presets.sizes import Sizes, work_out
 from feedline.presets.source import SplitFiles
 from feedline.presets.stages import Decode, Exactly, Labelled, Normalise, SameRanks
 from feedline.presets.synthetic import Synthetic
 from feedline.storage import listing
 from feedline.storage.listing import FileNames
+from feedline.storage.splits import SPLITS, TEST, TRAIN, VALIDATION
 
 _DTYPES = ("float32", "float16", "bfloat16")
 

@@ -20,7 +20,7 @@ from feedline.presets.download import download
 from feedline.presets.finding import AbsentError, Wanted, find
 from feedline.sources.claims import stat_if_there
 from feedline.sources.contents import open_in_order
-from feedline.sources.image_folder import SUFFIXES, image_folder
+from feedline.sources.image_folder import SUFFIXES, ClassFolders
 from feedline.sources.recent import Recent
 from feedline.sources.tfrecord import tfrecord
 from feedline.sources.webdataset import webdataset
@@ -142,11 +142,9 @@ class SplitFiles(Source):
 
 def _source(layout: str, paths: Sequence[str]) -> Source:
     if layout == "folders":
-        dataset = image_folder(paths[0])
-    else:
-        read = webdataset if layout == "webdataset" else tfrecord
-        dataset = read(FileNames.literal(paths, "/"), _FIELDS[layout])
-    return dataset._pipeline.source_at(())
+        return ClassFolders(paths[0], allows_empty=True)  # `classes.labels` guards the labels.
+    read = webdataset if layout == "webdataset" else tfrecord
+    return read(FileNames.literal(paths, "/"), _FIELDS[layout])._pipeline.source_at(())
 
 
 @functools.cache

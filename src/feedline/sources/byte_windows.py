@@ -22,12 +22,12 @@ from feedline.sources import contents
 from feedline.sources.contents import Contents
 from feedline.sources.names import Files, Names, from_files, streamed
 from feedline.sources.versions import file_edition, note, terms_of, with_known_files
-from feedline.storage import tables
+from feedline.storage import listing, tables
 from feedline.storage.compression import with_compressed
-from feedline.storage.doubts import warn_once
 from feedline.storage.files import File, changed_error, for_files, is_pipe, is_remote, shown, stat
 from feedline.storage.folders import has_suffix
 from feedline.storage.ranges import Ranges
+from feedline.storage.selection import Selection, refusal
 from feedline.storage.tables import Table
 
 _TEXT_SUFFIXES = with_compressed(".txt", ".text")
@@ -97,8 +97,10 @@ class _Windows(Source):
     reads_series = True
 
     def list_parts(self) -> list[Listed]:
-        paths = self.names.resolve(_TEXT_SUFFIXES + _TOKEN_SUFFIXES)
-        _doubt_a_mixture(paths)
+        selections = self.names.select(_TEXT_SUFFIXES + _TOKEN_SUFFIXES)
+        for each in selections:
+            _refuse_a_mixture(each)
+        paths = listing.checked_paths(selections)
         common = note(self._common_type(paths).str.encode())
         return [Listed(path, common) for path in paths]
 
@@ -264,13 +266,17 @@ def _open(path: str) -> BinaryIO:
     return contents.open_in_order(path, sniff, items.TRIAL_BYTES)
 
 
-def _doubt_a_mixture(paths: Sequence[str]) -> None:
+def _refuse_a_mixture(selection: Selection) -> None:
     """Tokenizers leave their output beside their input, and a folder stands for both."""
-    text = next((path for path in paths if has_suffix(path, _TEXT_SUFFIXES)), None)
-    if text and (tokens := next((p for p in paths if has_suffix(p, _TOKEN_SUFFIXES)), None)):
-        warn_once(
-            f"byte_windows reads both text, such as {shown(text)}, and numbers, such as "
-            f"{shown(tokens)}, as one type. Name those that are meant with a glob."
+    text, tokens = (
+        next((path for path in selection.paths if has_suffix(path, suffixes)), None)
+        for suffixes in (_TEXT_SUFFIXES, _TOKEN_SUFFIXES)
+    )
+    if selection.pattern and text and tokens:
+        raise refusal(
+            selection.pattern,
+            f"has both text, such as {shown(text)}, and numbers, such as {shown(tokens)}, which "
+            "would be read as one type. Name those that are meant with a glob",
         )
 
 

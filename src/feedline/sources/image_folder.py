@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.errors import FeedlineError
 from feedline.core.nested import Columns
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
-from feedline.sources import recent
+from feedline.sources import class_folders, recent
 from feedline.sources.names import streamed
-from feedline.storage import doubts, listing, mapped, tables
+from feedline.storage import listing, mapped, selection, tables
 from feedline.storage.files import changed_error, for_files, is_remote, read_files, shown
 from feedline.storage.tables import Table
 
@@ -28,33 +27,38 @@ SUFFIXES = (
 )
 
 
-def image_folder(root: listing.PathLike, *, stream: bool | Streaming = False) -> Dataset:
+def image_folder(
+    root: listing.PathLike,
+    *,
+    classes: Sequence[str] | None = None,
+    stream: bool | Streaming = False,
+) -> Dataset:
     """Samples of `image` (the file's bytes) and `label`, from `root/CLASS/.../NAME.jpg`.
 
-    Labels number the class folders in sorted order; the dataset's `classes` names them.
+    Labels number the class folders in sorted order; the dataset's `classes` names them. Given
+    `classes`, they number those names, whose folders are read as they are and may be absent.
     """
-    return streamed(Dataset(Pipeline(_ClassFolders(listing.absolute(root)))), stream)
+    names = None if classes is None else class_folders.class_names(classes)
+    return streamed(Dataset(Pipeline(ClassFolders(listing.absolute(root), names))), stream)
 
 
 @dataclass(frozen=True, eq=False)
-class _ClassFolders(Source):
+class ClassFolders(Source):
     """Each class is a part, with its names in a shared table: no process holds every path."""
 
     root: str
+    classes: tuple[str, ...] | None = None
+    allows_empty: bool = False
     parts_are_classes = True
 
     def list_parts(self) -> list[Listed]:
-        if folders := listing.subfolders(self.root):
-            doubts.about_classes(self.root, folders)
-            return [Listed(folder) for folder in folders]
-        raise FeedlineError(
-            f"{shown(self.root)} has no class folders. Lay the images out as "
-            "ROOT/CLASS/NAME.jpg, and pass ROOT."
-        )
+        if self.classes:
+            return list(map(Listed, class_folders.named_in(self.root, self.classes, SUFFIXES)))
+        return list(map(Listed, class_folders.found_in(self.root)))
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         folders = [part.path for part in parts]
-        return [*for_files(_scan, folders, folders)]
+        return [*for_files(self._scan, folders, folders)]
 
     def fetch(self, places: Places) -> list[tuple[bytes, int]]:
         parts = [places.parts[number] for number in places.part_of.tolist()]
@@ -73,12 +77,13 @@ class _ClassFolders(Source):
     def describe(self, part: Part, index: int, record: Any) -> str:
         return shown(_locate(part, index)[0])
 
-
-def _scan(folder: str) -> Scanned:
-    # A folder's dates say nothing of the files below it, so it is listed at every start.
-    table, digest = _list_images(folder)
-    tables.load_or_build(_cache_key(digest), lambda: table)
-    return Scanned(len(table["sizes"]), digest)
+    def _scan(self, folder: str) -> Scanned:
+        # A folder's dates say nothing of the files below it, so it is listed at every start.
+        table, digest = _list_images(folder, is_checked=not self.classes)
+        if not (len(table["sizes"]) or self.classes or self.allows_empty):
+            raise class_folders.empty_error(folder)
+        tables.load_or_build(_cache_key(digest), lambda: table)
+        return Scanned(len(table["sizes"]), digest)
 
 
 def _locate(part: Part, index: int) -> tuple[str, int]:
@@ -107,11 +112,17 @@ def _list_again(part: Part) -> Table:
     return table
 
 
-def _list_images(folder: str) -> tuple[Table, bytes]:
+def _list_images(folder: str, is_checked: bool = False) -> tuple[Table, bytes]:
     if is_remote(folder):
-        found = [(file.path, file.size) for file in listing.walk_files(folder, SUFFIXES)]
+        files = list(listing.walk_files(folder, SUFFIXES))
+        found = [(file.path, file.size) for file in files]
+        if is_checked:
+            class_folders.check_in_bucket(folder, files)
     else:  # This spares a part of the work for each of millions of files.
-        found = [(entry.path, entry.stat().st_size) for entry in listing.walk(folder, SUFFIXES)]
+        entries = list(listing.walk(folder, SUFFIXES)) if os.path.lexists(folder) else []
+        found = [(entry.path, selection.status_of(entry).st_size) for entry in entries]
+        if is_checked:
+            class_folders.check_on_disk(folder, entries)
     text, bounds = tables.pack_names([os.fsencode(path[len(folder) + 1 :]) for path, _ in found])
     sizes = np.array([size for _, size in found], "<i8")
     table = {"name_text": text, "name_bounds": bounds, "sizes": sizes}

@@ -15,6 +15,7 @@ from feedline.pipeline.reorder import Repeat, Shuffle
 from feedline.pipeline.source import Source, Streaming
 from feedline.storage import listing
 from feedline.storage.listing import FileNames
+from feedline.storage.selection import Selection
 
 Files = listing.Files | FileNames | Dataset
 
@@ -34,9 +35,12 @@ class _NamesInData:
     working_directory: str
 
     def resolve(self, suffixes: tuple[str, ...]) -> list[str]:
+        return listing.checked_paths(self.select(suffixes))
+
+    def select(self, suffixes: tuple[str, ...]) -> list[Selection]:
         if not (names := [_name(sample) for sample in first_epoch(self.pipeline)]):
             raise FeedlineError("The dataset of files' names is empty. Check what makes it.")
-        return FileNames.literal(names, self.working_directory).resolve(suffixes)
+        return FileNames.literal(names, self.working_directory).select(suffixes)
 
 
 Names = FileNames | _NamesInData

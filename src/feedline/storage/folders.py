@@ -1,19 +1,20 @@
 """What lies in a folder, on a disk or in a bucket. The same tree gives the same order on both."""
 
-import errno
 import fnmatch
 import functools
 import glob
 import heapq
+import itertools
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from feedline.core.errors import FeedlineError
 from feedline.core.limits import NAMES
-from feedline.storage import disk, doubts
+from feedline.storage import disk
 from feedline.storage.names import (
+    UNKNOWN_SIZE,
     File,
     MissingError,
     is_remote,
@@ -23,7 +24,9 @@ from feedline.storage.names import (
     too_many_error,
 )
 from feedline.storage.parallel import in_parallel
+from feedline.storage.selection import NO_TARGET
 
+_FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{0,7}$")
 _LITTER = frozenset(
     {
         *("__macosx", "icon\r", "thumbs.db", "desktop.ini", "$recycle.bin", "lost+found"),
@@ -50,17 +53,31 @@ def entries(folder: str) -> list[os.DirEntry[str]]:
 
 
 def walk(folder: str, suffixes: tuple[str, ...]) -> Iterator[os.DirEntry[str]]:
-    """Files on disk with these suffixes, by their folder's path and then by name."""
-    files = (entry for entry, is_folder in _tree(folder) if not is_folder)
-    return (entry for entry in files if has_suffix(entry.name, suffixes))
+    """Files on disk with these suffixes, by their folder's path and then by name.
+
+    Links to nothing that may stand for folders come too, so that the caller stumbles on them.
+    """
+    for entry, is_folder in _tree(folder):
+        if not is_folder and (
+            has_suffix(entry.name, suffixes) or (entry.is_symlink() and is_lost(entry.path))
+        ):
+            yield entry
 
 
 def walk_files(folder: str, suffixes: tuple[str, ...]) -> Iterator[File]:
-    """As `walk`, for any scheme and with sizes. Each path starts with `folder`."""
+    """As `walk`, for any scheme. Each path starts with `folder`. Only a bucket tells sizes."""
     if is_remote(folder):
-        yield from (file for file in _below(folder) if has_suffix(_base(file.path), suffixes))
+        start = len(folder.rstrip("/")) + 1
+        for file in _below(folder):
+            names = file.path[start:].split("/")
+            if has_suffix(names[-1], suffixes) and not any(map(is_litter, names)):
+                yield file
     else:
-        yield from (disk.stat(entry.path) for entry in walk(on_disk(folder), suffixes))
+        yield from (unlisted(entry.path) for entry in walk(on_disk(folder), suffixes))
+
+
+def unlisted(path: str) -> File:
+    return File(path, UNKNOWN_SIZE, "")
 
 
 def subfolders(folder: str) -> list[str]:
@@ -77,19 +94,26 @@ def subfolders(folder: str) -> list[str]:
     return [entry.path for entry in found if entry.is_dir()]
 
 
-def matches(pattern: str, working_directory: str) -> tuple[list[str], list[str]]:
-    """The files and the folders that a glob matches. No wildcard matches litter."""
+def matches(pattern: str, working_directory: str) -> tuple[list[File], list[str]]:
+    """The files, as `walk_files` gives them, and the folders. No wildcard matches litter."""
     if is_remote(pattern):
         return _remote_matches(pattern)
     # `glob.glob` would pass over a folder that it cannot read, and follow links in circles.
-    files: list[str] = []
+    files: set[str] = set()
+    lost: set[str] = set()
     folders = ["/" if os.path.isabs(pattern) else working_directory]
     for part in pattern.split("/"):
+        lost.update(filter(is_lost, files))
         found = (path for folder in folders for path in _local_matches(folder, part))
         paths = _named(folders, part) or set(limited(found, f"The pattern {shown(pattern)}"))
         folders = list(filter(_is_folder, sorted(paths)))
-        files = list(paths.difference(folders))
-    return files, folders
+        files = paths.difference(folders)
+    return list(map(unlisted, files | lost)), folders
+
+
+def is_lost(path: str) -> bool:
+    """Whether it is a link to nothing that is not named like a file."""
+    return not (_FILE_SUFFIX.search(path) or is_remote(path) or os.path.exists(path))
 
 
 def _named(folders: list[str], part: str) -> set[str]:
@@ -124,9 +148,8 @@ def _is_folder(path: str) -> bool:
         try:
             return stat.S_ISDIR(os.stat(path).st_mode)
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            if error.errno not in NO_TARGET:
                 raise
-    doubts.about_a_dead_link(path)
     return False
 
 
@@ -137,7 +160,7 @@ def _all_entries(folder: str) -> list[os.DirEntry[str]]:
 
 def _tree(folder: str) -> Iterator[tuple[os.DirEntry[str], bool]]:
     """Each entry below a folder on disk and whether it is one, by its folder's path and name."""
-    waiting: list[tuple[str, tuple[str, ...]]] = [(folder, (os.path.realpath(folder),))]
+    waiting: list[tuple[str, tuple[str, ...]]] = [(folder, (f"{os.path.realpath(folder)}/",))]
     room = NAMES.value
     while waiting:
         path, above = heapq.heappop(waiting)
@@ -146,18 +169,19 @@ def _tree(folder: str) -> Iterator[tuple[os.DirEntry[str], bool]]:
             raise too_many_error(f"The folder {shown(folder)}")
         for entry in found:
             if is_folder := _is_folder(entry.path) if entry.is_symlink() else entry.is_dir():
-                if (real := os.path.realpath(entry.path)) in above:  # A link back up the tree.
+                real = os.path.join(os.path.realpath(entry.path), "")
+                if any(each.startswith(real) for each in above):  # A link back up the tree.
                     continue
                 heapq.heappush(waiting, (entry.path, (*above, real)))
             yield entry, is_folder
 
 
-def _remote_matches(pattern: str) -> tuple[list[str], list[str]]:
+def _remote_matches(pattern: str) -> tuple[list[File], list[str]]:
     start, _, rest = pattern.partition("://")
     host, *parts = rest.split("/")
     literal = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
     folders = ["/".join([f"{start}://{host}", *parts[:literal]])]
-    files: list[str] = []
+    files: list[File] = []
     for number, part in enumerate(parts[literal:], literal):
         if part == "**":  # One listing of all below costs less than one for each folder.
             return _deep_matches(folders, parts[number:])
@@ -165,33 +189,35 @@ def _remote_matches(pattern: str) -> tuple[list[str], list[str]]:
             files = []
             continue
         listed = in_parallel(_children, folders)
-        files = _matching([file.path for found, _ in listed for file in found], part)
-        folders = _matching([path for _, found in listed for path in found], part)
+        files = [file for found, _ in listed for file in found]
+        folders = [path for _, found in listed for path in found]
+        part = _literal_if_there(part, map(_base, [*folders, *(file.path for file in files)]))
+        files = [file for file in files if _is_match(_base(file.path), part)]
+        folders = [path for path in folders if _is_match(_base(path), part)]
     return files, folders
 
 
-def _matching(paths: list[str], part: str) -> list[str]:
-    # A name that exists is never a pattern, whatever characters it has.
-    exact = [path for path in paths if _base(path) == part]
-    return exact or [path for path in paths if _is_match(_base(path), part)]
+def _literal_if_there(part: str, names: Iterable[str]) -> str:
+    """A name that exists is never a pattern, whatever characters it has."""
+    return glob.escape(part) if part != "**" and part in names else part
 
 
 def _is_match(name: str, part: str) -> bool:
-    return fnmatch.fnmatchcase(name, part) and (not is_litter(name) or part.startswith("."))
+    is_asked_for = name == part or part.startswith(".")
+    return fnmatch.fnmatchcase(name, part) and (is_asked_for or not is_litter(name))
 
 
-def _deep_matches(roots: list[str], parts: list[str]) -> tuple[list[str], list[str]]:
+def _deep_matches(roots: list[str], parts: list[str]) -> tuple[list[File], list[str]]:
     files = []
     folders: set[str] = set()
     only_folders, parts = not parts[-1], [part for part in parts if part]
     for root, below in zip(roots, in_parallel(_below, roots), strict=True):
-        above: set[tuple[str, ...]] = set()
-        for file in below:
-            names = tuple(file.path[len(root) + 1 :].split("/"))
-            above.update(names[:depth] for depth in range(len(names)))
-            if not only_folders and _fits(names, parts):
-                files.append(file.path)
-        folders.update("/".join([root, *names]) for names in above if _fits(names, parts))
+        routes = {tuple(file.path[len(root) + 1 :].split("/")): file for file in below}
+        above = {names[:depth] for names in routes for depth in range(len(names))}
+        wanted = [_literal_if_there(part, itertools.chain.from_iterable(routes)) for part in parts]
+        if not only_folders:
+            files += [file for names, file in routes.items() if _fits(names, wanted)]
+        folders.update("/".join([root, *names]) for names in above if _fits(names, wanted))
     return files, list(folders)
 
 
@@ -199,8 +225,10 @@ def _fits(names: tuple[str, ...], parts: list[str]) -> bool:
     if not parts:
         return not names
     if parts[0] == "**":
-        return any(_fits(names[skipped:], parts[1:]) for skipped in range(len(names) + 1))
-    return bool(names) and fnmatch.fnmatchcase(names[0], parts[0]) and _fits(names[1:], parts[1:])
+        if _fits(names, parts[1:]):
+            return True
+        return bool(names) and not is_litter(names[0]) and _fits(names[1:], parts)
+    return bool(names) and _is_match(names[0], parts[0]) and _fits(names[1:], parts[1:])
 
 
 def _children(folder: str) -> tuple[list[File], list[str]]:
@@ -230,12 +258,7 @@ def _below(folder: str) -> list[File]:
         while len(path) > len(folder) and path not in markers:
             markers.add(path)
             path = path.rpartition("/")[0]
-    kept = [
-        file
-        for file in files
-        if (file.size or file.path not in markers)
-        and not any(map(is_litter, file.path[len(folder) + 1 :].split("/")))
-    ]
+    kept = [file for file in files if file.size or file.path not in markers]
     return sorted(kept, key=lambda file: file.path.rpartition("/"))
 
 

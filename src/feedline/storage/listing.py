@@ -1,20 +1,28 @@
 """From the ways that people name files to a list of paths."""
 
 import glob
-import itertools
-import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from feedline.core.errors import FeedlineError, UsageError
-from feedline.storage import braces, doubts
+from feedline.core.limits import NAMES
+from feedline.storage import braces, selection
 from feedline.storage import files as storage
-from feedline.storage.folders import entries, has_suffix, matches, subfolders, walk, walk_files
+from feedline.storage.folders import (
+    entries,
+    has_suffix,
+    matches,
+    subfolders,
+    unlisted,
+    walk,
+    walk_files,
+)
 from feedline.storage.list_files import read_list
 from feedline.storage.names import (
+    File,
     MissingError,
     is_pipe,
     is_remote,
@@ -23,7 +31,9 @@ from feedline.storage.names import (
     missing_error,
     on_disk,
     shown,
+    too_many_error,
 )
+from feedline.storage.selection import Selection
 
 __all__ = [
     "FileNames",
@@ -40,8 +50,6 @@ PathLike = str | os.PathLike[str]
 
 _SEPARATOR = re.compile(r"::(?![0-9a-fA-F:.]*\])")  # But not within an IPv6 address.
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-
-log = logging.getLogger("feedline")
 
 
 @dataclass(frozen=True)
@@ -86,10 +94,14 @@ class FileNames:
 
     def resolve(self, suffixes: tuple[str, ...]) -> list[str]:
         """Absolute paths and URLs. A folder stands for the files below it with these suffixes."""
+        return checked_paths(self.select(suffixes))
+
+    def select(self, suffixes: tuple[str, ...]) -> list[Selection]:
+        """What each name stands for, whether or not that can have been meant."""
         if self.origin == "list":
             listed = read_list(self._absolute(self.names[0]), self.working_directory)
-            found = (path for name in listed for path in _file_or_folder(name, suffixes))
-            return limited(found, f"With its folders, the list {shown(self.names[0])}")
+            found = (_file_or_folder(name, suffixes) for name in listed)
+            return _limited(found, f"With its folders, the list {shown(self.names[0])}")
         subject = f"The source of {shown(self.names[0])[:300]}" if self.names else ""
         pairs = ((name, each) for name in self.names for each in self._alternatives(name))
         names = limited(pairs, subject)
@@ -98,7 +110,7 @@ class FileNames:
             self._expand(f"{each}/" if each in folders else each, name, suffixes)
             for name, each in names
         )
-        return limited(itertools.chain.from_iterable(groups), subject)
+        return _limited(groups, subject)
 
     def _alternatives(self, name: str) -> Iterable[str]:
         # A name that exists is never a pattern, whatever characters it has.
@@ -109,22 +121,21 @@ class FileNames:
             return [name]
         return braces.expand(name) if is_pipe(name) else map(_not_a_pipe, braces.expand(name))
 
-    def _expand(self, pattern: str, name: str, suffixes: tuple[str, ...]) -> list[str]:
+    def _expand(self, pattern: str, name: str, suffixes: tuple[str, ...]) -> Selection:
         if is_pipe(pattern):
-            return [pattern]
+            return _one(pattern)
         path = self._absolute(pattern)
         if is_remote(path):
             if not _is_remote_glob(path) or (self.origin == "data" and "*" not in path):
                 return _file_or_folder(path, suffixes)
         elif os.path.exists(path):
-            return _inside(path, suffixes) if os.path.isdir(path) else [path]
+            return _inside(path, suffixes) if os.path.isdir(path) else _one(path)
         elif not glob.has_magic(pattern):
             raise missing_error(
                 path, "" if pattern == name else f", from the pattern {shown(name)},"
             )
-        if paths := _with_folders(*matches(pattern, self.working_directory), suffixes):
-            doubts.about_files(path, paths)
-            return paths
+        if found := _with_folders(*matches(pattern, self.working_directory), suffixes):
+            return Selection(found, path)
         raise MissingError(
             f"No file matches {shown(path)}. Check the pattern; with a service, the workers "
             "must see the files at that path."
@@ -142,16 +153,33 @@ def absolute(name: PathLike) -> str:
     return path if is_remote(path) else os.path.join(os.getcwd(), path)
 
 
-def _file_or_folder(path: str, suffixes: tuple[str, ...]) -> list[str]:
+def checked_paths(selections: Sequence[Selection]) -> list[str]:
+    selection.check(selections)
+    return [file.path for each in selections for file in each.files]
+
+
+def _limited(selections: Iterable[Selection], subject: str) -> list[Selection]:
+    kept, room = [], NAMES.value
+    for each in selections:
+        if (room := room - len(each.files)) < 0:
+            raise too_many_error(subject)
+        kept.append(each)
+    return kept
+
+
+def _one(path: str) -> Selection:
+    return Selection([unlisted(path)])
+
+
+def _file_or_folder(path: str, suffixes: tuple[str, ...]) -> Selection:
     is_folder = (path.partition("?")[0] if is_web(path) else path).endswith("/")
-    return _inside(path, suffixes) if is_folder else [path]
+    return _inside(path, suffixes) if is_folder else _one(path)
 
 
-def _inside(folder: str, suffixes: tuple[str, ...]) -> list[str]:
-    if not (found := _walked(folder, suffixes)):
+def _inside(folder: str, suffixes: tuple[str, ...]) -> Selection:
+    if not (found := list(walk_files(folder, suffixes))):
         raise _empty_error(folder, suffixes)
-    doubts.about_files(os.path.join(folder, ""), found)
-    return found
+    return Selection(found, os.path.join(folder, ""))
 
 
 def _empty_error(folder: str, suffixes: tuple[str, ...]) -> FeedlineError:
@@ -162,28 +190,24 @@ def _empty_error(folder: str, suffixes: tuple[str, ...]) -> FeedlineError:
     )
 
 
-def _walked(folder: str, suffixes: tuple[str, ...]) -> list[str]:
-    return [found.path for found in (walk_files if is_remote(folder) else walk)(folder, suffixes)]
-
-
-def _with_folders(files: list[str], folders: list[str], suffixes: tuple[str, ...]) -> list[str]:
+def _with_folders(files: list[File], folders: list[str], suffixes: tuple[str, ...]) -> list[File]:
     """A glob's matches in order, each folder replaced by those of its files that are not there."""
-    matched, all_folders = set(files), set(folders)
+    matched, all_folders = {file.path: file for file in files}, set(folders)
     # `a/**` matches a folder and all that is in it, which must not count twice.
     outermost = {folder for folder in folders if all_folders.isdisjoint(_parents(folder))}
-    covered = {parent for path in files for parent in _parents(path)} if folders else set()
-    paths = []
-    for path in sorted(matched | outermost):
+    endings = tuple({os.path.splitext(path)[1].lower() for path in matched} - {""})
+    kept = []
+    for path in sorted(matched.keys() | outermost):
         if path in matched:
-            paths.append(path)
+            kept.append(matched[path])
         if path in outermost:
-            found = _walked(path, suffixes)
-            if not (found or files):
+            found = list(walk_files(path, suffixes))
+            # A folder of logs may match too. But one of files like the others would be lost.
+            alike = walk_files(path, endings) if endings and not found else ()
+            if not (found or files) or any(each.path not in matched for each in alike):
                 raise _empty_error(path, suffixes)
-            paths += [each for each in found if each not in matched]
-            if not found and path not in covered:
-                log.warning("The folder %s matches, but has no files to read.", shown(path))
-    return paths
+            kept += [each for each in found if each.path not in matched]
+    return kept
 
 
 def _parents(path: str) -> Iterator[str]:

@@ -19,8 +19,8 @@ from feedline.sources.contents import HEAD_BYTES
 from feedline.sources.records import RecordFiles
 from feedline.storage.files import for_files, is_pipe, is_remote, open_file, shown, stat
 from feedline.tools import recognise
+from feedline.tools.choices import Choice, choose
 from feedline.tools.fields import Field, brief, fields_of
-from feedline.tools.recognise import Found
 from feedline.tools.terminal import counted, say, say_columns, shell_word
 
 _SAMPLES = 64
@@ -38,11 +38,11 @@ class _Census(NamedTuple):
 
 
 def run_inspect(names: Sequence[str]) -> None:
-    found = recognise.recognise(list(map(recognise.as_typed, names)))
-    say(found.kind.title, bold=True)
-    census = _census(found)
+    choice = choose(recognise.recognise(list(map(recognise.as_typed, names))))
+    say(choice.found.kind.title, bold=True)
+    census = _census(choice)
     say_columns(census.rows, "  ")
-    samples = _first_samples(found)
+    samples = _first_samples(choice)
     fields = fields_of(samples)
     say("", f"Fields, from the first {counted(len(samples), 'sample')}", bold=True)
     rows = [("name", "type", "first value")]
@@ -50,18 +50,24 @@ def run_inspect(names: Sequence[str]) -> None:
         share = "" if len(field.values) == len(samples) else f", in {len(field.values)} of them"
         rows.append((field.name, field.type + share, brief(field.values[0])))
     say_columns(rows, "  ")
+    if choice.refusal:
+        say("", f"A source would refuse this as it is named: {choice.refusal}")
     say("", "A pipeline to start from", "", bold=True)
-    say(*found.reminder, *_program(found, samples, fields, census.needs_stream))
+    say(*choice.found.reminder, *_program(choice, samples, fields, census.needs_stream))
 
 
-def _dataset(found: Found, **options: Any) -> Dataset:
+def _dataset(choice: Choice, **options: Any) -> Dataset:
+    found = choice.found
+    if choice.classes:
+        options["classes"] = choice.classes
     arguments = (_WINDOW,) if found.kind is recognise.ARRAYS else ()
     dataset: Dataset = getattr(feedline, found.kind.source)(found.files, *arguments, **options)
     return dataset
 
 
-def _census(found: Found) -> _Census:
-    dataset = _dataset(found)
+def _census(choice: Choice) -> _Census:
+    found = choice.found
+    dataset = _dataset(choice._replace(found=found._replace(files=choice.all_files or found.files)))
     if found.kind is recognise.IMAGES:
         classes = dataset.classes
         listed = ", ".join(classes[:_SHOWN_CLASSES]) + ", ..." * (len(classes) > _SHOWN_CLASSES)
@@ -93,12 +99,12 @@ def _census(found: Found) -> _Census:
     return _Census(rows, bool(is_costly) and unread > scan_limit())
 
 
-def _first_samples(found: Found) -> list[dict[str, Any]]:
-    if found.kind is recognise.IMAGES:
-        dataset = _dataset(found)
+def _first_samples(choice: Choice) -> list[dict[str, Any]]:
+    if choice.found.kind is recognise.IMAGES:
+        dataset = _dataset(choice)
     else:
-        stride = {"stride": _WINDOW} if found.kind is recognise.ARRAYS else {}
-        dataset = _dataset(found, stream=Streaming(open_files=4, block_size=8), **stride)
+        stride = {"stride": _WINDOW} if choice.found.kind is recognise.ARRAYS else {}
+        dataset = _dataset(choice, stream=Streaming(open_files=4, block_size=8), **stride)
     samples, size = [], 0
     with Loader(dataset, workers=0, rank=0, world_size=1) as loader:
         for sample in itertools.islice(loader, _SAMPLES):
@@ -111,7 +117,8 @@ def _first_samples(found: Found) -> list[dict[str, Any]]:
     return samples
 
 
-def _program(found: Found, samples: list[Any], fields: list[Field], stream: bool) -> list[str]:
+def _program(choice: Choice, samples: list[Any], fields: list[Field], stream: bool) -> list[str]:
+    found = choice.found
     arguments = [_literal(found.shown_files)] + [str(_WINDOW)] * (found.kind is recognise.ARRAYS)
     if found.kind is recognise.WEBDATASET and (chosen := _with_one_image(samples, fields)):
         arguments.append(f"fields={_literal(chosen)}")
@@ -123,6 +130,7 @@ def _program(found: Found, samples: list[Any], fields: list[Field], stream: bool
             for s in samples
         ]
         fields = fields_of(samples)
+    arguments += [f"classes={_literal(choice.classes)}"] * bool(choice.classes)
     arguments += ["stream=True"] * stream
     stages = [f"fl.{found.kind.source}({', '.join(arguments)})", ".shuffle()"]
     pictures = [field for field in fields if field.pictures and len(field.values) == len(samples)]

@@ -1,5 +1,6 @@
 """Which source reads some files, as their contents show."""
 
+import contextlib
 import glob
 import itertools
 import os
@@ -21,7 +22,7 @@ from feedline.sources.contents import open_in_order
 from feedline.sources.image_folder import SUFFIXES as IMAGE_SUFFIXES
 from feedline.sources.parquet import SUFFIXES as PARQUET_SUFFIXES
 from feedline.storage import listing
-from feedline.storage.files import is_pipe, is_remote, shown
+from feedline.storage.files import is_pipe, is_remote, shown, stat
 from feedline.storage.folders import has_suffix
 from feedline.storage.listing import FileNames
 from feedline.storage.names import is_web
@@ -81,13 +82,21 @@ def recognise(names: Sequence[str]) -> Found:
     if isinstance(files, str) and (found := _in_folder(files)):
         return found
     every_suffix = tuple(suffix for kind in _KINDS for suffix in kind.suffixes)
-    paths = FileNames.of(files).resolve(every_suffix)
+    paths = [path for each in FileNames.of(files).select(every_suffix) for path in each.paths]
+    paths = [*filter(is_there, paths)] or paths
     paths = [path for path, _ in side_files.data_files(paths, TFRecords())]
-    return Found(_by_content(paths), _as_pattern(names, paths) or files)
+    kind = _by_content(paths)
+    is_expanded = len(names) >= 4 and not any(is_remote(name) or is_pipe(name) for name in names)
+    return Found(kind, (is_expanded and as_pattern(names, paths, kind)) or files)
 
 
 def is_picture(data: bytes) -> bool:
     return _PICTURE.match(data) is not None
+
+
+def is_there(path: str) -> bool:
+    """A link to nothing is for the source to refuse."""
+    return is_pipe(path) or is_remote(path) or os.path.exists(path)
 
 
 def _in_folder(name: str) -> Found | None:
@@ -97,7 +106,8 @@ def _in_folder(name: str) -> Found | None:
     if is_remote(name) and glob.has_magic(name):
         return None
     folder = listing.absolute(name).rstrip("/") or "/"
-    files = list(itertools.islice(listing.walk_files(folder, ()), _FILES_TO_WEIGH))
+    there = (file for file in listing.walk_files(folder, ()) if is_there(file.path))
+    files = list(itertools.islice(there, _FILES_TO_WEIGH))
     groups: dict[Kind | str, list[str]] = {}
     weights: Counter[Kind | str] = Counter()
     for file in files:
@@ -105,7 +115,7 @@ def _in_folder(name: str) -> Found | None:
         ending = os.path.splitext(base)[1]
         group = next((kind for kind in _KINDS if has_suffix(base, kind.suffixes)), ending)
         groups.setdefault(group, []).append(file.path)
-        weights[group] += file.size
+        weights[group] += file.size if is_remote(file.path) else stat(file.path).size
     if not weights:
         if is_remote(name) and not name.endswith("/"):
             return None  # It may be an object.
@@ -159,12 +169,18 @@ def _by_head(head: bytes, path: str) -> Kind:
     raise wrong_kind(shown(path), "tar, TFRecord, Parquet, .npy or text", head, fix)
 
 
-def _as_pattern(names: Sequence[str], paths: list[str]) -> str | None:
-    """A glob for the many names that a shell made of one, if it gives just those files."""
-    if len(names) < 4 or any(is_remote(name) or is_pipe(name) for name in names):
-        return None
+def as_pattern(names: Sequence[str], paths: list[str], kind: Kind) -> str | None:
+    """A glob or a range for many names, if a source takes it and finds just those files."""
     start = side_files.common_start(names).rstrip("0123456789")
     end = side_files.common_start([name[len(start) :][::-1] for name in names])[::-1]
-    pattern = f"{glob.escape(start)}*{glob.escape(end)}"
-    matched = [listing.absolute(path) for path in sorted(glob.glob(pattern))]
-    return pattern if matched == paths and not _EXPANDED.search(pattern) else None
+    if _EXPANDED.search(start + end):
+        return None
+    first, last = (name[len(start) :].removesuffix(end) for name in (names[0], names[-1]))
+    patterns = [f"{glob.escape(start)}*{glob.escape(end)}"]
+    if first.isdecimal() and last.isdecimal():
+        patterns.append(f"{start}{{{first}..{last}}}{end}")
+    for pattern in patterns:
+        with contextlib.suppress(FeedlineError):
+            if FileNames.of(pattern).resolve(kind.suffixes) == paths:
+                return pattern
+    return None

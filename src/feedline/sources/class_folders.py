@@ -1,0 +1,114 @@
+"""Which folders are an image folder's classes, or why its labels would mislead."""
+
+import functools
+import itertools
+import os
+from collections.abc import Hashable, Iterable, Sequence
+
+from feedline.core.errors import FeedlineError, UsageError
+from feedline.storage import listing, selection, splits
+from feedline.storage.files import File, is_remote, shown
+from feedline.storage.folders import is_litter
+
+
+def class_names(classes: Iterable[str]) -> tuple[str, ...]:
+    """The argument `classes`, checked. A set's order would differ from one process to the next."""
+    is_ordered = isinstance(classes, Iterable) and not isinstance(classes, str | set | frozenset)
+    names = tuple(classes) if is_ordered else ()
+    are_names = all(isinstance(n, str) and n.strip(".") and "/" not in n for n in names)
+    if not (names and are_names and len(set(names)) == len(names)):
+        raise UsageError(
+            f"classes={classes!r:.200} is not allowed. Pass a list of folders' names, each once, "
+            "in the order of their labels."
+        )
+    return tuple(map(str, names))
+
+
+def found_in(root: str) -> list[str]:
+    if not (folders := listing.subfolders(root)):
+        raise FeedlineError(
+            f"{shown(root)} has no class folders. Lay the images out as "
+            "ROOT/CLASS/NAME.jpg, and pass ROOT."
+        )
+    names = [f"{os.path.basename(folder)}/" for folder in folders]
+    if (found := splits.mixed(names)) or all(splits.is_split(name[:-1]) for name in names):
+        examples = " and ".join(each[0] for each in found.values()) or names[0]
+        raise _refusal(
+            f"{shown(root)} holds {examples}, which would make a class of a split. Pass the folder "
+            "of one split"
+        )
+    if not is_remote(root):
+        real = sorted((os.path.join(os.path.realpath(folder), ""), folder) for folder in folders)
+        for (outer, first), (inner, second) in itertools.pairwise(real):
+            if inner.startswith(outer):
+                raise _repeat_error(first, second)
+    return folders
+
+
+def named_in(root: str, classes: Sequence[str], suffixes: tuple[str, ...]) -> list[str]:
+    """A class needs no folder, since a bucket keeps none that is empty."""
+    wanted = set(classes)
+    for folder in listing.subfolders(root):
+        if os.path.basename(folder) not in wanted and any(listing.walk_files(folder, suffixes)):
+            raise FeedlineError(
+                f"{shown(folder)} holds images, but classes= does not name it. Add it there, or "
+                "move the folder away."
+            )
+    return [os.path.join(root, name) for name in classes]
+
+
+def empty_error(folder: str) -> FeedlineError:
+    return _refusal(
+        f"{shown(folder)} has no images, but would take a label. A copy in a bucket may lack the "
+        "folder, and the labels after it would then differ. Remove it if it is no class"
+    )
+
+
+def check_on_disk(folder: str, entries: Sequence[os.DirEntry[str]]) -> None:
+    """`entries` are a class's images, whose status has been asked for already."""
+    _refuse_splits(folder, (entry.path for entry in entries))
+    real_folder = functools.cache(lambda path: os.path.join(os.path.realpath(path), ""))
+    root, own = real_folder(os.path.dirname(folder)), real_folder(folder)
+    seen: dict[Hashable, str] = {}
+    for entry in entries:
+        path = entry.path
+        if (first := seen.setdefault(selection.identity(path, entry.stat()), path)) != path:
+            raise _repeat_error(first, path)
+        above = path.rpartition("/")[0]
+        if entry.is_symlink():
+            above = os.path.dirname(os.path.join(above, os.readlink(path)))
+        if above != folder and not (place := real_folder(above)).startswith(own):
+            other = place.removeprefix(root).partition("/")[0]
+            if other and not is_litter(other):
+                raise _repeat_error(root + other, path)
+
+
+def check_in_bucket(folder: str, files: Sequence[File]) -> None:
+    _refuse_splits(folder, (file.path for file in files))
+    if twins := selection.repeated_folders(files):
+        raise _repeat_error(*twins[0])
+
+
+def _refuse_splits(folder: str, paths: Iterable[str]) -> None:
+    """Only folders count. An image often keeps its name when it is moved to another split."""
+    inner = sorted({path[len(folder) + 1 : path.rfind("/") + 1] for path in paths})
+    if found := splits.mixed(inner):
+        examples = " and ".join(each[0] for each in found.values())
+        raise _refusal(
+            f"{shown(folder)} holds {examples}, so splits would be mixed. Lay the images out as "
+            "SPLIT/CLASS/NAME.jpg, and pass the folder of one split"
+        )
+
+
+def _repeat_error(first: str, second: str) -> FeedlineError:
+    return _refusal(
+        f"{shown(second)} repeats {shown(first)} or a part of it, so images would come twice. "
+        "Remove the link or the copy"
+    )
+
+
+def _refusal(cause: str) -> FeedlineError:
+    return FeedlineError(
+        f"{cause}. To read the folders as they are, name the classes one by one, as in "
+        "fl.image_folder(root, classes=[...])."
+    )
