@@ -9,7 +9,7 @@ from feedline.core import nested
 from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import BatchError, SampleError
 from feedline.core.nested import Columns
-from feedline.core.values import as_array
+from feedline.core.values import as_array, common_dtype
 
 Axes = int | Mapping[str, int] | None  # Which axis has the length: of every field, or of some.
 
@@ -103,7 +103,8 @@ def _stacked(
                 "extends axes and adds none: give all samples as many.",
                 row,
             )
-    dtype = np.result_type(*{a.dtype for a in telling} or [type(fill)]).newbyteorder("=")
+    typed = [a if a.size or not telling else telling[0] for a in arrays]
+    dtype = common_dtype(typed, path) if telling else np.result_type(type(fill))
     with np.errstate(all="ignore"):
         if dtype.kind in "biu" and (
             abs(float(fill)) > 2**63 or np.array(fill).astype(dtype) != fill

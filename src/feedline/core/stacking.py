@@ -19,7 +19,7 @@ from feedline.core.nested import (
     subject,
     transpose,
 )
-from feedline.core.values import as_array, each_plain, plain_key
+from feedline.core.values import as_array, common_dtype, each_plain, plain_key
 
 _form = operator.attrgetter("shape", "dtype")
 
@@ -101,22 +101,13 @@ def _stack_tensors(tensors: list[Any], allocate: Allocate) -> Array | None:
 
 def _stack_arrays(arrays: list[Array], allocate: Allocate, path: str) -> Array:
     shape = arrays[0].shape
-    dtypes = {array.dtype for array in arrays}
-    dtype = np.result_type(*dtypes).newbyteorder("=")
-    batch = allocate((len(arrays), *shape), dtype)
+    batch = allocate((len(arrays), *shape), common_dtype(arrays, path))
     for row, array in enumerate(arrays):
         if array.shape != shape:
             raise SampleError(
                 f"{subject(path)} has shape {array.shape}, but in the batch's first sample it has "
                 f"{shape}. Make the shapes equal before batch (for images, with Resize and "
                 "CenterCrop), or pass pad= or collate= to batch.",
-                row,
-            )
-        is_rounded = dtype.kind == "f" and array.dtype.kind in "iu"
-        if is_rounded and ((array > 2**53) | (array < -(2**53))).any():
-            raise SampleError(
-                f"{subject(path)} holds a large integer among {sorted(map(str, dtypes))}, and no "
-                "type holds both exactly. Give it one type with map.",
                 row,
             )
         batch[row] = array

@@ -1,6 +1,8 @@
 """Users' values as the few plain types that can travel, and so are the same from anywhere."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,13 @@ from feedline.core.nested import (
 )
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
+
+
+class Rounded(float):
+    """In a record, the nearest float to a number that has more digits."""
+
+    def __init__(self, exact: Decimal) -> None:
+        self.exact = exact
 
 
 def plain(value: Any, allocate: Allocate | None, path: str = "", depth: int = 0) -> Any:
@@ -125,9 +134,35 @@ def _list_as_array(items: list[Any], path: str) -> Array | None:
         array = np.asarray(items)
     except (ValueError, TypeError):  # Ragged inside, or not numbers throughout.
         return None
-    if array.dtype.kind == "f" and (abs(array) >= 2**53).any() and array.tolist() != items:
-        return None  # Large integers, which NumPy has rounded.
+    if array.dtype.kind == "f" and (abs(array) >= 2**53).any():
+        # NumPy makes floats of integers that no signed type holds, as hashes are.
+        if array.min() >= 0 and all(isinstance(n, Integral) for n in np.array(items, object).flat):
+            return np.array(items, np.uint64)
+        if array.tolist() != items:
+            return None
     return array if array.dtype.kind in NUMERIC_KINDS else None
+
+
+def common_dtype(arrays: Sequence[Array], path: str) -> np.dtype[Any]:
+    """One that holds the numbers of all these rows as they are."""
+    dtypes = {array.dtype for array in arrays}
+    dtype: np.dtype[Any] = np.result_type(*dtypes).newbyteorder("=")
+    if len(dtypes) == 1 or dtype.kind not in "fc":
+        return dtype
+    whole = [(row, a) for row, a in enumerate(arrays) if a.dtype.kind in "iu" and a.size]
+    if all(each.kind in "biu" for each in dtypes):  # uint64 beside a signed type.
+        if all(array.min() >= 0 for _, array in whole):
+            return np.dtype(np.uint64)
+        if all(int(array.max()) < 2**63 for _, array in whole):
+            return np.dtype(np.int64)
+    for row, array in whole:
+        if max(int(array.max()), -int(array.min())) > 2**53:
+            raise SampleError(
+                f"{subject(path)} holds a large integer among {sorted(map(str, dtypes))}, and no "
+                "type holds both exactly. Give it one type with map.",
+                row,
+            )
+    return dtype
 
 
 def plain_key(name: Any, path: str) -> str | int:

@@ -12,6 +12,7 @@ from typing import Any, Literal, NoReturn, Self
 from feedline.core.errors import UsageError, one_of, whole_number
 from feedline.core.settings import scan_limit
 from feedline.loader import frameworks, state
+from feedline.loader.field_types import FieldTypes
 from feedline.loader.ranks import Ranks, detect_ranks, given_ranks, refuse_torch_workers
 from feedline.loader.runner import Runner
 from feedline.loader.state import MAX_EPOCH, MAX_PASSES
@@ -99,6 +100,7 @@ class Loader:
         self._target, self._prefetches = frameworks.target(to, device), device is not None
         self._ranks: Ranks | None = self._given_ranks
         self._plan: Plan | None = None
+        self._types = FieldTypes()
         self._position = self._epoch_start = Position(0, 0)
         self._restored: Position | None = None  # What was loaded, until a loop goes on from it.
         self._loop_start, self._taken = self._position, 0  # Of the latest loop.
@@ -241,7 +243,8 @@ class Loader:
 
     def _new_feed(self, plan: Plan, workers: Workers) -> Iterator[Delivery]:
         # The feed must not refer to the loader, or one that is dropped would keep its workers.
-        feed = map(self._sender(), plan.feed(workers, self._position))
+        feed = plan.feed(workers, self._position)
+        feed = map(self._sender(), map(self._types.checked, feed) if self._pipeline.batch else feed)
         return frameworks.one_ahead(feed, self._runner.stop) if self._prefetches else feed
 
     def _sender(self) -> Callable[[Delivery], Delivery]:
