@@ -39,7 +39,7 @@ FILES = {
     "dali.tfrecord": (fl.tfrecord, "offsets {side} for {file}", IDS),
     "a.txt": (fl.text_lines, "text index of {file}", [{"text": t} for t in ("café", "", "last")]),
     "a.jsonl": (fl.jsonl, "jsonl index of {file}", IDS),
-    "a.parquet": (fl.parquet, "parquet index for None of {file}", IDS),
+    "a.parquet": (fl.parquet, "parquet index 2 for None of {file}", IDS),
     "a.npy.gz": (
         lambda path: fl.byte_windows(path, 2, stride=2).map(lambda s: s["tokens"].tolist()),
         "outline of {file}",

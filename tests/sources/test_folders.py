@@ -25,15 +25,6 @@ def test_a_folder_with_no_such_files_gives_a_short_message(tmp_path):
         len(fl.tfrecord(tree(tmp_path, "a.txt")))
 
 
-def test_values_in_folders_names_are_not_dropped_in_silence(tmp_path, caplog):
-    table = pa.table({"id": [1, 2], "label": ["a", "b"]})
-    pq.write_to_dataset(table, root := tmp_path / "lr=0.1", partition_cols=["label"])
-    assert len(fl.parquet(root, ["id"])) == 2 * len(fl.parquet(root / "label=a"))
-    assert not caplog.messages
-    len(fl.parquet(root))
-    assert "values of 'label'" in caplog.text
-
-
 @pytest.mark.parametrize(
     "log", [f"_delta_log/{1:020}.json", "metadata/v2.metadata.json", "m/00001-ab.metadata.json"]
 )

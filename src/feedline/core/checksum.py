@@ -7,9 +7,16 @@ from typing import Any
 import msgspec
 
 from feedline.core.errors import SampleError
-from feedline.core.values import as_array
+from feedline.core.values import Rounded, as_array
 
-_encoder = msgspec.msgpack.Encoder(order="deterministic")
+
+def _as_float(value: Any) -> float:
+    if type(value) is not Rounded:
+        raise TypeError
+    return float(value)
+
+
+_encoder = msgspec.msgpack.Encoder(order="deterministic", enc_hook=_as_float)
 
 
 def checksum(value: Any, running: int = 0) -> int:

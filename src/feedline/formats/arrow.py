@@ -5,21 +5,40 @@ So an array is turned once into a function of the row's number, over views of it
 """
 
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from feedline.core.buffers import Array
+from feedline.core.values import Rounded
 
 Getter = Callable[[int], Any]
 
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _DAY_MILLISECONDS = 86_400_000
+_LISTS = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
+_BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
+_STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 
 
 class UnreadableTypeError(Exception):
-    pass
+    """Its arguments are what the column has, and perhaps another way on than to leave it out."""
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, _LISTS) and not pa.types.is_map(kind)
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    return kind in _BYTES or pa.types.is_fixed_size_binary(kind)
 
 
 def getter(array: pa.Array) -> Getter:
@@ -47,10 +66,10 @@ def _value(array: pa.Array) -> Getter:
         # As pairs, since the keys of a mapping must be the same in all of a batch's samples.
         span, key, item = _span(array), getter(array.values.field(0)), getter(array.values.field(1))
         return lambda row: [(key(n), item(n)) for n in range(*span(row))]
-    if _is_list(kind):
+    if is_list(kind):
         return _list(array)
     if pa.types.is_decimal(kind):
-        convert = float if kind.scale > 0 else int
+        convert = _float if kind.scale > 0 else int
         return lambda row: convert(array[row].as_py())
     if pa.types.is_date(kind) or getattr(kind, "unit", None) in _NANOSECONDS:
         ticks = _view(array, f"i{kind.byte_width}").item
@@ -60,9 +79,14 @@ def _value(array: pa.Array) -> Getter:
         # One unit for all, since the files of a set often differ in theirs.
         tick = _NANOSECONDS[kind.unit]
         return lambda row: ticks(row) * tick
-    if "string" in str(kind).partition("<")[0] or "binary" in str(kind).partition("<")[0]:
+    if kind in _STRINGS or is_bytes(kind):
         return lambda row: array[row].as_py()
-    raise UnreadableTypeError(str(kind))
+    raise UnreadableTypeError(f"the type {kind}")
+
+
+def _float(exact: Decimal) -> float:
+    number = float(exact)
+    return number if Decimal(repr(number)) == exact else Rounded(exact)
 
 
 def _list(array: pa.Array) -> Getter:
@@ -103,7 +127,7 @@ def _span(array: pa.Array) -> Callable[[int], tuple[int, int]]:
         first, size = array.offset, array.type.list_size
         return lambda row: ((first + row) * size, (first + row + 1) * size)
     start = _value(array.offsets)
-    if hasattr(array, "sizes"):
+    if isinstance(array, pa.ListViewArray | pa.LargeListViewArray):
         count = _value(array.sizes)
         return lambda row: (int(start(row)), int(start(row) + count(row)))
     return lambda row: (int(start(row)), int(start(row + 1)))
@@ -112,14 +136,10 @@ def _span(array: pa.Array) -> Callable[[int], tuple[int, int]]:
 def _empty(kind: pa.DataType) -> Array | None:
     """What an empty list of this type is, if its innermost items are numbers."""
     shape = []
-    while _is_list(kind):
+    while is_list(kind):
         shape.append(getattr(kind, "list_size", 0))
         kind = kind.value_type
     return None if (dtype := _dtype(kind)) is None else np.empty((0, *shape[1:]), dtype)
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return "list" in str(kind).partition("<")[0] and not isinstance(kind, pa.BaseExtensionType)
 
 
 def _dtype(kind: pa.DataType) -> str | None:

@@ -64,13 +64,24 @@ def decode_column(field: str, values: list[bytes]) -> list[Any]:
         return values.copy()
     deepest = NESTING.value if extension in _NESTED else None
     decode = _DECODERS.get(extension, bytes)
-    return each_row(functools.partial(_decoded, field, packings, decode, deepest), values)
+    named = f"the field {field!r}", "its extension"
+    return each_row(functools.partial(_decoded, named, packings, decode, deepest), values)
+
+
+def decode_json(text: str | bytes) -> Any:
+    """A value that its type says is JSON."""
+    data = text.encode() if isinstance(text, str) else text
+    return _decoded(("the JSON", "its type"), 0, json.loads, NESTING.value, data)
 
 
 def _decoded(
-    field: str, packings: int, decode: Callable[[bytes], Any], deepest: int | None, stored: bytes
+    named: tuple[str, str],
+    packings: int,
+    decode: Callable[[bytes], Any],
+    deepest: int | None,
+    stored: bytes,
 ) -> Any:
-    data = stored
+    data, (subject, authority) = stored, named
     try:
         for _ in range(packings):
             data = _gunzipped(data)
@@ -79,13 +90,13 @@ def _decoded(
             refuse_deep([value], deepest, len(data))
         return value
     except RecursionError:
-        raise SampleError(f"the field {field!r} {too_deep()}") from None
+        raise SampleError(f"{subject} {too_deep()}") from None
     except PastLimitError as error:
-        raise SampleError(f"the field {field!r} {error}") from None
+        raise SampleError(f"{subject} {error}") from None
     except Exception as error:  # Each decoder has errors of its own.
         if is_the_machines(error):
             raise
         raise SampleError(
-            f"the field {field!r}, which starts with {stored[:20]!r}, is not what its extension "
-            f"says ({error!s:.200}). Mend it, or leave it out with fields=."
+            f"{subject}, which starts with {stored[:20]!r}, is not what {authority} says "
+            f"({error!s:.200}). Mend it, or leave it out with fields=."
         ) from None

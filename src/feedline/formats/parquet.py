@@ -7,15 +7,17 @@ import contextlib
 import hashlib
 import io
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from feedline.core.errors import FeedlineError
 from feedline.core.limits import RECORD, UNPACKED
+from feedline.formats import annotations, thrift
 from feedline.formats.arrow import UnreadableTypeError, getter
 from feedline.formats.base import index_table
 from feedline.formats.refusals import cut_short, too_large, wrong_kind
@@ -29,25 +31,49 @@ _SECTION_BYTES = 1 << 23
 _BATCH_BYTES = 1 << 22  # Far below the 2 GiB at which Arrow fails to read nested columns.
 _BATCH_ROWS = 1 << 14
 _BUFFER_BYTES = 1 << 21
+# The numbers of fields in the footer: its own, a row group's, a column chunk's, and its details'.
+_SCHEMA, _ROW_GROUPS = 2, 4
+_CHUNKS, _ROW_COUNT = 1, 3
+_DETAILS, _CRYPTO = 3, 8
+_VALUE_COUNT, _UNPACKED_SIZE = 5, 6
 
 Names = tuple[str, ...] | None  # The wanted columns, or None for all.
 Row = dict[str, Any] | str  # Or why it cannot be read.
 
 
+class Schema(msgspec.Struct):
+    """What a file's columns mean. It is kept in the file's table."""
+
+    columns: list[str]
+    annotated: dict[str, list[annotations.Annotated]]  # Of those that are wanted.
+    class_names: dict[str, int]
+
+    @classmethod
+    def of(cls, table: Table) -> "Schema":
+        return msgspec.msgpack.decode(table["schema"].tobytes(), type=cls)
+
+
 def index(file: File, names: Names, path: str) -> Table:
-    """What the footer says. Each section has its first row, first row group and decoded size."""
+    """What the footer says. Each section has its first row, first row group and decoded size.
+
+    `names` that the file lacks are passed over.
+    """
     footer = _footer(file, path)
     with _explained(path):
         metadata = pq.read_metadata(pa.BufferReader(_MAGIC + footer))
-        _check_columns(metadata.schema.to_arrow_schema(), names, path)
-        found = list(_row_groups(metadata, range(metadata.num_row_groups), names, path))
+        try:
+            stated = thrift.decode(footer)
+            schema = _schema(metadata.schema.to_arrow_schema(), stated[_SCHEMA], names, path)
+            found = list(_row_groups(metadata.schema, stated[_ROW_GROUPS], names, path))
+        except (LookupError, TypeError, AttributeError, RuntimeError):
+            raise _damaged(path, "its footer is not as Parquet's standard says") from None
     if (total := sum(size for _, size in found)) > UNPACKED.value:
         raise FeedlineError(f"{path} unpacks to {UNPACKED.refusal(total)}")
     rows, groups, sizes = [0], [0], []
     count = size = 0
     for number, (group_rows, group_size) in enumerate(found):
         count, size = count + group_rows, size + group_size
-        if size >= _SECTION_BYTES or number == metadata.num_row_groups - 1:
+        if size >= _SECTION_BYTES or number == len(found) - 1:
             rows.append(count)
             groups.append(number + 1)
             sizes.append(size)
@@ -56,6 +82,9 @@ def index(file: File, names: Names, path: str) -> Table:
         count,
         hashlib.sha256(footer).digest(),
         footer=np.frombuffer(footer, np.uint8),
+        schema=np.frombuffer(msgspec.msgpack.encode(schema), np.uint8),
+        # No row's own size is stated, but the largest of a group has at least this.
+        averages=np.array([size // rows if rows else 0 for rows, size in found], "<i8"),
         rows=np.array(rows, "<i8"),
         groups=np.array(groups, "<i8"),
         sizes=np.array(sizes, "<i8"),
@@ -79,10 +108,8 @@ def batches(
             left = int(table["rows"][section + 1] - table["rows"][section])
             size = _BATCH_BYTES * left // max(1, int(table["sizes"][section]))
             groups = range(*table["groups"][section : section + 2])
-            for count, whole in _row_groups(reader.metadata, groups, names, path):
-                # No row's own size is stated, but the largest has at least this.
-                if count and (average := whole // count) > RECORD.value:
-                    raise too_large(path, "a row group's average row", average)
+            if (average := table["averages"][groups].max().item()) > RECORD.value:
+                raise too_large(path, "a row group's average row", average)
             for batch in reader.iter_batches(
                 min(max(1, size), _BATCH_ROWS), groups, names, use_threads=False
             ):
@@ -111,19 +138,24 @@ def row_getter(batch: pa.RecordBatch, names: Names) -> Callable[[int], Row]:
 
 
 def _row_groups(
-    metadata: pq.FileMetaData, numbers: Iterable[int], names: Names, path: str
+    schema: pq.ParquetSchema, groups: Sequence[thrift.Struct], names: Names, path: str
 ) -> Iterator[tuple[int, int]]:
     """Each one's rows, and about how many bytes its wanted columns are when decoded."""
-    paths = [metadata.schema.column(n).path for n in range(metadata.num_columns)]
-    prefixes = tuple(f"{name}." for name in names) if names else ("",)
+    paths = [schema.column(n).path for n in range(len(schema))]
+    prefixes = ("",) if names is None else tuple(f"{name}." for name in names)
     leaves = [n for n, leaf in enumerate(paths) if f"{leaf}.".startswith(prefixes)]
-    for group in map(metadata.row_group, numbers):
-        if group.num_rows < 0 or group.num_columns != len(paths):
+    for group in groups:
+        if group[_ROW_COUNT] < 0 or len(chunks := group[_CHUNKS]) != len(paths):
             raise _damaged(path, "a row group does not fit its schema")
+        if secret := next((paths[n] for n in leaves if _CRYPTO in chunks[n]), None):
+            raise FeedlineError(
+                f"In {path}, the column {secret!r} is encrypted. Leave it out with fields=, or "
+                "write the file again without encryption."
+            )
         # Numbers that are packed into a few bits grow when they are decoded.
-        chunks = map(group.column, leaves)
-        size = sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
-        yield group.num_rows, max(size, group.num_rows)
+        details = (chunks[n][_DETAILS] for n in leaves)
+        size = sum(max(each[_UNPACKED_SIZE], 4 * each[_VALUE_COUNT]) for each in details)
+        yield group[_ROW_COUNT], max(size, group[_ROW_COUNT])
 
 
 def _footer(file: File, path: str) -> bytes:
@@ -148,23 +180,27 @@ def _footer(file: File, path: str) -> bytes:
     return tail[-size:] if size <= len(tail) else read(file.size - size, size)
 
 
-def _check_columns(schema: pa.Schema, names: Names, path: str) -> None:
-    found = Counter(schema.names)
-    for name in names or found:
-        if name not in found:
-            raise FeedlineError(
-                f"{path} has no column {name!r}: it has {schema.names}. Name those in fields=. "
-                "A column that is written only in folders' names, as `name=value`, is not read."
-            )
+def _schema(
+    schema: pa.Schema, elements: Sequence[thrift.Struct], names: Names, path: str
+) -> Schema:
+    annotated = {}
+    counts, columns = Counter(schema.names), annotations.by_column(elements)
+    for number, field in enumerate(schema):
+        if names is not None and field.name not in names:
+            continue
         try:
-            if found[name] > 1:
+            if counts[field.name] > 1:
                 raise UnreadableTypeError("another column's name")
-            getter(pa.nulls(0, schema.field(name).type))
+            annotated[field.name] = annotations.annotated(field, columns[number], names is not None)
+            getter(pa.nulls(0, field.type))
         except UnreadableTypeError as error:
+            what, *also = error.args
             raise FeedlineError(
-                f"In {path}, the column {name!r} has {error}, which cannot go into a batch. Leave "
-                "it out with fields=."
+                f"In {path}, the column {field.name!r} has {what}, which cannot go into a batch. "
+                f"Leave it out with fields={''.join(also)}."
             ) from None
+    classes = {n: each for n, each in annotations.class_names(schema).items() if n in annotated}
+    return Schema(schema.names, {name: each for name, each in annotated.items() if each}, classes)
 
 
 @contextlib.contextmanager

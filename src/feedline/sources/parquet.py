@@ -1,30 +1,30 @@
 """Parquet files. A row has no bytes of its own, so they are no `Format` of records."""
 
 import contextlib
+import functools
 import importlib
-import re
 import zlib
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.nested import Columns, detached, each_row
 from feedline.formats.cursor import temporary_copy
+from feedline.formats.partitions import partition_values
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources.contents import identity
 from feedline.sources.fields import Fields, stored_names
 from feedline.sources.names import Files, Names, from_files
-from feedline.sources.versions import file_edition, note, with_known_files
+from feedline.sources.versions import file_edition, note, terms_of, with_known_files
 from feedline.storage import tables
-from feedline.storage.doubts import warn_once
-from feedline.storage.files import File, changed_error, for_files, open_file, shown, stat
+from feedline.storage.files import File, changed_error, for_files, is_pipe, open_file, shown, stat
 from feedline.storage.folders import has_suffix
-from feedline.storage.names import location
 from feedline.storage.tables import Table
 
 SUFFIXES = (".parquet", ".parq", ".pqt", ".pq")
@@ -32,16 +32,45 @@ _TABLE_LOGS = (  # Delta Lake's, and Iceberg's.
     f"*{'[0-9]' * 20}.json",
     *("v[0-9]*.metadata.json", f"{'[0-9]' * 5}-*.metadata.json"),
 )
-_PARTITION = re.compile(r"(?<=/)([^/=]+)=([^/]*)/")
 
 
 def parquet(files: Files, fields: Fields = None, *, stream: bool | Streaming = False) -> Dataset:
     """The columns of each row, with their stored types. Workers need pyarrow.
 
     `fields` picks columns, or renames them as in `{"text": "content"}`. The rest are not read.
+    Folders named like `label=cat` give columns too.
     """
     selection = stored_names(fields, "columns", {"text": "content"})
     return from_files(files, stream, lambda names, streaming: _Rows(names, selection, streaming))
+
+
+class _Terms(msgspec.Struct, array_like=True):
+    """What is known of a file from the listing."""
+
+    columns: int  # A checksum of those that are wanted.
+    partition: dict[str, Any]
+    class_names: dict[str, int]  # The first file's, as in `Schema`.
+
+
+class _Reading(NamedTuple):
+    """How one file's rows become samples."""
+
+    stored: tuple[str, ...] | None  # The wanted columns that are in the file itself.
+    annotated: dict[str, Any]  # As in `Schema`.
+    partition: dict[str, Any]
+
+    def of(self, row: dict[str, Any] | str) -> dict[str, Any] | str:
+        if isinstance(row, str) or not (self.annotated or self.partition):
+            return row
+        row = _Row(row)
+        row.reading = self
+        return row
+
+
+class _Row(dict[str, Any]):
+    """A stream's checksum covers the stored values alone, so the rest lies beside them."""
+
+    reading: _Reading
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,13 +82,16 @@ class _Rows(Source):
     def list_parts(self) -> list[Listed]:
         paths = self.names.resolve(SUFFIXES + _TABLE_LOGS)
         _refuse_a_table(paths)
-        if not self.selection:  # Otherwise a column that is wanted and absent is an error.
-            _doubt_partitions(paths)
-        return [Listed(path) for path in paths]
+        found_by = paths
+        partitions = partition_values(list(zip(paths, found_by, strict=True)), self._columns)
+        columns, classes = zlib.crc32(repr(self._columns).encode()), self._class_names(paths)
+        return [
+            Listed(path, note(msgspec.msgpack.encode(_Terms(columns, partition, classes))))
+            for path, partition in zip(paths, partitions, strict=True)
+        ]
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
-        paths = [part.path for part in parts]
-        return for_files(self._scan, paths, paths)
+        return for_files(self._scan, parts, [part.path for part in parts])
 
     def fetch(self, places: Places) -> list[Any]:
         _require_pyarrow()
@@ -69,27 +101,29 @@ class _Rows(Source):
         groups = np.split(places.in_stored_order(), np.cumsum(counts[:-1]))
         records: list[Any] = [None] * len(places)
 
-        def read(known: list[tuple[File, Table]]) -> list[Any]:
+        def read(known: list[tuple[File, Table, _Reading]]) -> list[Any]:
             def read_part(number: int) -> None:
                 rows, numbers = groups[number].tolist(), places.indexes[groups[number]].tolist()
-                found = read_rows(*known[number], self._columns, numbers)
-                for row, record in zip(rows, found, strict=True):
+                file, table, reading = known[number]
+                found = read_rows(file, table, reading.stored, numbers)
+                for row, record in zip(rows, map(reading.of, found), strict=True):
                     records[row] = record
 
-            for_files(read_part, range(len(groups)), [file.path for file, _ in known])
+            for_files(read_part, range(len(groups)), [file.path for file, *_ in known])
             return records
 
         return with_known_files(parts, self._learn, read)
 
     def records(self, part: Part, key: int) -> Generator[Any, None, None]:
         _require_pyarrow()
-        from feedline.formats.parquet import batches, index, row_getter
+        from feedline.formats.parquet import batches, row_getter
 
-        path, columns = shown(part.path), self._columns
         with _with_ranges(part.path) as file:
-            table = index(file, columns, path)
-            for batch in batches(file, table, columns, range(len(table["sizes"])), path):
-                yield from map(row_getter(batch, columns), range(batch.num_rows))
+            table = self._index(file, part.path)
+            reading, sections = self._reading(part, table), range(len(table["sizes"]))
+            for batch in batches(file, table, reading.stored, sections, shown(part.path)):
+                rows = map(row_getter(batch, reading.stored), range(batch.num_rows))
+                yield from map(reading.of, rows)
 
     def parse(self, records: Any) -> Columns:
         return each_row(self._sample, records)
@@ -98,7 +132,8 @@ class _Rows(Source):
         return f"row {index} of {shown(part.path)}"
 
     def edition(self, part: Part) -> bytes:
-        return file_edition(self, part.path) if self.streaming else part.digest
+        contents = file_edition(self, part.path) if self.streaming else part.digest
+        return contents + repr(_terms(part).partition).encode()
 
     @property
     def _columns(self) -> tuple[str, ...] | None:
@@ -107,28 +142,83 @@ class _Rows(Source):
     def _sample(self, record: dict[str, Any] | str) -> dict[str, Any]:
         if isinstance(record, str):
             raise SampleError(record)
+        if isinstance(record, _Row):
+            record = _completed(record)
         names = self.selection.items() if self.selection else zip(record, record, strict=True)
         return {name: detached(record[column]) for name, column in names}
 
-    def _scan(self, path: str) -> Scanned | int:
-        table = self._index(file := stat(path))
-        noted = note(b"%d" % zlib.crc32(repr(self._columns).encode()), file)
+    def _scan(self, part: Part) -> Scanned | int:
+        table = self._index(file := stat(part.path), part.path)
+        self._reading(part, table)
+        noted = note(terms_of(part), file)
         return Scanned(
             table["count"].item(), table["digest"].tobytes(), noted, int(table["sizes"].sum())
         )
 
-    def _learn(self, part: Part, file: File) -> tuple[File, Table]:
-        table = self._index(file)
+    def _learn(self, part: Part, file: File) -> tuple[File, Table, _Reading]:
+        table = self._index(file, part.path)
         if table["digest"].tobytes() != part.digest:
             raise changed_error(part.path)
-        return file, table
+        return file, table, self._reading(part, table)
 
-    def _index(self, file: File) -> Table:
+    def _index(self, file: File, path: str) -> Table:
         _require_pyarrow()
         from feedline.formats.parquet import index
 
-        key = f"parquet index for {self._columns} of {identity(file)}"
-        return tables.load_or_build(key, lambda: index(file, self._columns, shown(file.path)))
+        build = functools.partial(index, file, self._columns, shown(path))
+        if self.streaming:
+            return build()
+        return tables.load_or_build(
+            f"parquet index 2 for {self._columns} of {identity(file)}", build
+        )
+
+    def _class_names(self, paths: Sequence[str]) -> dict[str, int]:
+        if len(paths) == 1 or is_pipe(paths[0]):  # A command is run only to be read.
+            return {}
+        first = _with_ranges(paths[0]) if self.streaming else contextlib.nullcontext(stat(paths[0]))
+        with first as file:
+            table = self._index(file, paths[0])
+        from feedline.formats.parquet import Schema
+
+        return Schema.of(table).class_names
+
+    def _reading(self, part: Part, table: Table) -> _Reading:
+        from feedline.formats.parquet import Schema
+
+        schema, terms, wanted = Schema.of(table), _terms(part), self._columns
+        partition = {n: value for n, value in terms.partition.items() if n not in schema.columns}
+        if absent := set(wanted or ()) - {*schema.columns, *partition}:
+            raise FeedlineError(
+                f"{shown(part.path)} has no column {min(absent)!r}: it has "
+                f"{[*schema.columns, *partition]}. Name those in fields=."
+            )
+        for column, names in schema.class_names.items():
+            if terms.class_names.get(column, names) != names:
+                raise FeedlineError(
+                    f"In {shown(part.path)}, the ClassLabel of the column {column!r} has other "
+                    "names than in the first file, so one number would stand for two classes. "
+                    "Read each set on its own, renumber it with map, and join them with concat."
+                )
+        stored = wanted and tuple(name for name in wanted if name not in partition)
+        return _Reading(stored, schema.annotated, partition)
+
+
+def _terms(part: Part) -> _Terms:
+    return msgspec.msgpack.decode(terms_of(part), type=_Terms)
+
+
+def _completed(row: _Row) -> dict[str, Any]:
+    from feedline.formats.annotations import converted
+
+    values = {**row, **row.reading.partition}
+    for column, annotated in row.reading.annotated.items():
+        values[column] = detached(values[column])
+        try:
+            for steps, name in annotated:
+                values[column] = converted(values[column], steps, name)
+        except SampleError as error:
+            raise SampleError(f"in the column {column!r}, {error}") from None
+    return values
 
 
 def _refuse_a_table(paths: Sequence[str]) -> None:
@@ -139,19 +229,6 @@ def _refuse_a_table(paths: Sequence[str]) -> None:
                 "rows that were deleted or replaced. Pass the list of its present files, as from "
                 "DeltaTable.file_uris(); or, to read them all, a glob of the Parquet files."
             )
-
-
-def _doubt_partitions(paths: Sequence[str]) -> None:
-    first: dict[str, str] = {}
-    for path in paths:
-        for name, value in _PARTITION.findall(location(path)):
-            if first.setdefault(name, value) != value:
-                return warn_once(
-                    f"The values of {name!r} in folders' names, as in {shown(path)}, do not "
-                    "become a column. If the files lack it, read each folder on its own, add the "
-                    "value with map, and join them with concat. fields= ends this warning."
-                )
-    return None
 
 
 @contextlib.contextmanager
