@@ -5,10 +5,13 @@ and tuples whose leaves are arrays or lists, with one row for each sample. A pla
 is thus columns too, so a stage works on whichever form is cheap for it.
 """
 
+import array
 import copy
+import dataclasses
 import sys
-from collections import UserDict
-from collections.abc import Callable, Iterable, Mapping
+from collections import UserDict, deque
+from collections.abc import Callable, Container, Iterable, Mapping
+from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -97,34 +100,56 @@ def each_row(function: Callable[..., T], *columns: Iterable[Any]) -> list[T]:
     return results
 
 
-def detached(sample: Any, lends: bool = False, depth: int = 0) -> Any:
+def detached(
+    sample: Any, lends: bool = False, own: Container[int] | None = None, depth: int = 0
+) -> Any:
     """Copy a sample's containers, arrays, tensors and pictures, keeping their types.
 
     A function that changes its sample in place would otherwise change the data that the sample
     came from, and later epochs would depend on which worker had read what. If it `lends`, arrays
-    and tensors are left as they are. Pictures never are, since the copy is what reads their file.
+    and tensors are left as they are. Pictures are not, since the copy is what reads their file.
+    With `own`, the values with those ids need no copy, nor does a picture that was just opened.
     """
     if type(sample) in SIMPLE:
         return sample
-    if isinstance(sample, tuple):
-        depth = deeper(depth)
-        return like_tuple(sample, [detached(item, lends, depth) for item in sample])
-    if is_instance(sample, "torch", "Tensor"):
-        return sample if lends else sample.clone()
-    if isinstance(sample, np.ndarray):
-        return sample if lends else sample.copy()
-    if isinstance(sample, bytearray) or is_instance(sample, "PIL.Image", "Image"):
-        return sample.copy()
     if isinstance(sample, dict | UserDict):
         result, depth = copy.copy(sample), deeper(depth)
         for name, value in sample.items():
-            result[name] = detached(value, lends, depth)
+            if type(value) not in SIMPLE:
+                result[name] = detached(value, lends, own, depth)
         return result
+    if isinstance(sample, tuple):
+        depth = deeper(depth)
+        return like_tuple(sample, [detached(item, lends, own, depth) for item in sample])
     if type(sample) is list:
         depth = deeper(depth)
         is_flat = set(map(type, sample)) <= {str, bytes, int, float}
-        return sample.copy() if is_flat else [detached(item, lends, depth) for item in sample]
-    return sample
+        return sample.copy() if is_flat else [detached(item, lends, own, depth) for item in sample]
+    if isinstance(sample, SimpleNamespace) or dataclasses.is_dataclass(type(sample)):
+        result, names = copy.copy(sample), getattr(sample, "__slots__", None) or vars(sample)
+        for name in names:
+            value = detached(getattr(sample, name), lends, own, deeper(depth))
+            object.__setattr__(result, name, value)
+        return result
+    return sample if own and id(sample) in own else _detached_value(sample, lends, own is not None)
+
+
+def _detached_value(value: Any, lends: bool, is_result: bool) -> Any:
+    if isinstance(value, np.ndarray):
+        return value if lends else value.copy("K" if is_result else "C")
+    if is_instance(value, "torch", "Tensor"):
+        return value if lends else value.clone()
+    if isinstance(value, bytearray | array.array | deque):
+        return copy.copy(value)
+    if isinstance(value, memoryview):
+        return memoryview(np.array(value).data)
+    if not is_instance(value, "PIL.Image", "Image"):
+        return value
+    if is_result and getattr(value, "tile", None) and not getattr(value, "is_animated", False):
+        return value
+    picture = value.copy()
+    picture.format = value.format
+    return picture
 
 
 def deeper(depth: int, path: str = "") -> int:

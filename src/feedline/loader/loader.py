@@ -17,6 +17,7 @@ from feedline.loader.ranks import Ranks, detect_ranks, given_ranks, refuse_torch
 from feedline.loader.runner import Runner
 from feedline.loader.state import MAX_EPOCH, MAX_PASSES
 from feedline.loader.statistics import Statistics
+from feedline.pipeline import generators
 from feedline.pipeline.dataset import Dataset, known_length, refuse_unknown_length
 from feedline.pipeline.manifest import scan
 from feedline.pipeline.plan import NO_STEP, Delivery, Plan, Position
@@ -144,6 +145,7 @@ class Loader:
             if self._taken and self._position.samples and not self._pipeline.endless:
                 self._leave_early_stop()
             self._loop_start, self._taken = self._position, 0
+        generators.search_again()
         return _Pass(self)
 
     def __len__(self) -> int:

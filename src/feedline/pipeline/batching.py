@@ -1,6 +1,7 @@
 """From a step's samples to its batch: on a worker, or for a stream in the trainer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -17,7 +18,7 @@ from feedline.order.keys import Words, derive, root_key
 from feedline.pipeline.lengths import Buckets
 from feedline.pipeline.packing import as_filler
 from feedline.pipeline.request import Step
-from feedline.pipeline.transform import Batch, Transform
+from feedline.pipeline.transform import Batch, Map, Transform
 
 VALID = "__valid__"
 
@@ -53,16 +54,48 @@ def gather(
 def transform_batch(stages: Sequence[Keyed], batch: Any, step: Step, allocate: Allocate) -> Any:
     if not stages:
         return batch
-    block: Any = [batch]
     try:
-        for stage, key in stages:
+        for number, (stage, key) in enumerate(stages, 1):
+            if isinstance(stage, Map) and number == len(stages):
+                stage = replace(stage, lends=True)
             keys = derive(key, step.pass_number, step.number, step.rank).tolist()
             start = perf_counter()
-            block = stage.apply(block, keys, allocate)
+            (result,) = refuse_none(nested.rows(stage.apply([batch], keys, allocate), 1))
             timing.record(*stage.purpose(), start)
-        return plain(refuse_none(nested.rows(block, 1))[0], allocate)
+            is_marked = isinstance(batch, Mapping) and VALID in batch  # Unless it was popped.
+            batch = _still_marked(result, batch[VALID], stage) if is_marked else result
+        return plain(batch, allocate)
     except SampleError as error:
         raise BatchError(str(error)) from error.__cause__
+
+
+def _still_marked(result: Any, valid: Any, stage: Transform) -> Any:
+    """Padding and stand-ins would otherwise pass for samples."""
+    if isinstance(result, Mapping) and VALID in result:
+        return result
+    valid, leaves = np.asarray(valid), list(_leaves(result))
+    if isinstance(result, Mapping):
+        sizes = {len(leaf) for leaf in leaves}
+        is_sifted = len(valid) not in sizes and valid.sum() in sizes
+        return {**result, VALID: valid[valid] if is_sifted else valid}
+    if any(getattr(leaf, "ndim", 0) == 1 and leaf.tolist() == valid.tolist() for leaf in leaves):
+        return result
+    raise BatchError(
+        f"{stage.purpose()[1]} returned {nested.describe(result)}, which leaves no place for "
+        f"{VALID}, so padding would pass for samples. Return a dict, or take the field out with "
+        f"batch.pop({VALID!r}) and use it."
+    )
+
+
+def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    """The values in a batch that have rows."""
+    if isinstance(value, Mapping | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(part, nested.deeper(depth))
+    elif isinstance(value, list):
+        yield from (value, *(part for part in value if getattr(part, "ndim", None)))
+    elif getattr(value, "ndim", None):
+        yield value
 
 
 def with_valid(value: Any, valid: Any) -> dict[Any, Any]:

@@ -6,6 +6,7 @@ import traceback
 
 from feedline.core.errors import WorkersError
 from feedline.storage.names import without_secrets
+from feedline.storage.replies import is_passing
 
 _MEMORY = "memory. Use fewer workers or smaller batches, or give them more memory"
 _FILES = "file descriptors. Close the files that your code opens, or raise `ulimit -n`"
@@ -21,6 +22,13 @@ _SHORTAGES = {
 }
 # Torch and Python tell these only in the text of a plain RuntimeError.
 _IN_WORDS = {"DefaultCPUAllocator: ": _MEMORY, "can't start new thread": _TASKS}
+# Packages whose errors, of whatever class, tell of a server or of the way to it.
+_CLIENTS = {
+    *("aiohttp", "azure", "botocore", "google", "grpc", "http", "httpcore", "httpx", "obstore"),
+    *("psycopg", "psycopg2", "pymongo", "redis", "requests", "socket", "ssl", "urllib", "urllib3"),
+}
+_DECODERS = {"PIL", "bz2", "gzip", "imageio", "numpy", "tifffile"}  # Bad data is their OSError.
+_MISSING = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 _URL_SIGN = re.compile(r"://|\?[^\s?=]+=")  # A scheme or a query, and not a mere question.
 
 
@@ -50,6 +58,41 @@ def shortage(error: Exception) -> str | None:
     else:
         lacking = next((what for words, what in _IN_WORDS.items() if words in str(error)), None)
     return lacking and f"The process has run out of {lacking}."
+
+
+def io_fault(error: BaseException | None) -> BaseException | None:
+    """The fault of a disk or a server behind an error. A ValueError is a verdict on the sample."""
+    seen = set()
+    while error is not None and id(error) not in seen and not isinstance(error, ValueError):
+        seen.add(id(error))
+        if _is_from_client(error) or (isinstance(error, OSError) and not _is_from_decoder(error)):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def may_pass(fault: BaseException) -> bool:
+    response = getattr(fault, "response", None)
+    status = getattr(fault, "status", None) or getattr(response, "status_code", None)
+    if isinstance(status, int):
+        return is_passing(status)
+    is_told = getattr(fault, "errno", None) or isinstance(fault, ConnectionError | TimeoutError)
+    return _is_from_client(fault) or bool(is_told and not isinstance(fault, _MISSING))
+
+
+def _is_from_client(error: BaseException) -> bool:
+    packages = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
+    return bool(packages & _CLIENTS) and "protobuf" not in type(error).__module__
+
+
+def _is_from_decoder(error: OSError) -> bool:
+    """Damage can also send a decoder to an offset that no file has."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    package = frames[-1].f_globals.get("__name__", "").partition(".")[0] if frames else ""
+    is_about_data = error.errno in (None, errno.EINVAL) and not isinstance(
+        error, (*_MISSING, ConnectionError, TimeoutError)
+    )
+    return is_about_data and package in _DECODERS
 
 
 def without_signatures(text: str) -> str:

@@ -1,17 +1,28 @@
 """Calls to users' functions: seeded from a key, with the caller's own generators left alone."""
 
 import contextlib
+import contextvars
 import random
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 
+from feedline.core import nested
 from feedline.core.errors import BatchError, SampleError
-from feedline.pipeline.causes import redacted, shortage, summary
+from feedline.core.settings import io_retries
+from feedline.pipeline.causes import io_fault, may_pass, redacted, shortage, summary
+from feedline.storage.replies import pause_after
 
 T = TypeVar("T")
+
+_may_retry = contextvars.ContextVar("may_retry", default=False)
+
+
+class PassingError(BatchError):
+    """A function has met a fault of a disk or a server, which may pass."""
 
 
 def call(label: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -21,10 +32,40 @@ def call(label: str, function: Callable[..., Any], *arguments: Any) -> Any:
         raised = f"{label} raised {summary(error)}\n"
         if lacking := shortage(error):
             raise BatchError(raised + lacking) from redacted(error)
+        if fault := io_fault(error):
+            raise (PassingError if may_pass(fault) else BatchError)(
+                f"{raised}Check the file or the server. No sample is replaced for such a fault, "
+                "since it may pass; if the sample is bad, catch the error and raise a ValueError."
+            ) from redacted(error)
         raise SampleError(
             f"{raised}Mend the function or the sample. With workers=0 it runs in this process, "
             "where a debugger can follow it."
         ) from redacted(error)
+
+
+def with_retries(work: Callable[[], T]) -> T:
+    """A call can be tried again only on a copy of its sample, which none pays for until a fault."""
+    with contextlib.suppress(PassingError):
+        return work()
+    token = _may_retry.set(True)
+    try:
+        return work()
+    finally:
+        _may_retry.reset(token)
+
+
+def retried(attempt: Callable[[Any, int], T], sample: Any, key: int) -> T:
+    for faults in range(1, io_retries() + 1) if _may_retry.get() else ():
+        spare = nested.detached(sample, own=())
+        with contextlib.suppress(PassingError):
+            return attempt(sample, key)
+        if isinstance(sample, dict):  # Its caller may look at what the function does to it.
+            sample.clear()
+            sample.update(spare)
+        else:
+            sample = spare
+        time.sleep(pause_after(faults))
+    return attempt(sample, key)
 
 
 def seed_globals(key: int) -> None:

@@ -2,8 +2,10 @@
 
 import abc
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, ClassVar
 
@@ -15,6 +17,7 @@ from feedline.core.nested import Columns
 from feedline.core.padding import Axes
 from feedline.core.timing import Kind
 from feedline.pipeline import seeding
+from feedline.pipeline.generators import OwnGenerators
 
 
 class Transform(abc.ABC):
@@ -36,31 +39,46 @@ class Map(Transform):
     label: str
     seed_globals: bool = True
     rng: bool = False
+    lends: bool = False  # Its result is not copied, since it is used up before the next call.
+    generators: OwnGenerators = field(default_factory=OwnGenerators, compare=False)
 
     def purpose(self) -> tuple[Kind, str]:
         return "function", self.label
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> list[Any]:
-        with seeding.globals_restored() if self.seed_globals else contextlib.nullcontext():
-            return nested.each_row(
-                watchdog.timed(self._call), nested.rows(columns, len(keys)), keys
-            )
+        call = functools.partial(seeding.retried, watchdog.timed(self._call))
+        calls = [call] * len(keys)
+        if keys and not self.generators.are_known:
+            self.generators.find(self.function)
+            calls[0] = functools.partial(self._first_call, call)
+        shared = seeding.globals_restored() if self.seed_globals else contextlib.nullcontext()
+        with shared, self.generators.restored():
+            return nested.each_row(operator.call, calls, nested.rows(columns, len(keys)), keys)
+
+    def _first_call(self, call: Callable[..., Any], sample: Any, key: int) -> Any:
+        """A generator that this call makes is used before it can be seeded."""
+        spare = nested.detached(sample, own=())
+        result = call(sample, key)
+        return call(spare, key) if self.generators.find(self.function, is_final=True) else result
 
     def _call(self, sample: Any, key: int) -> Any:
         if self.seed_globals:
             seeding.seed_globals(key)
+        self.generators.seed(key)
         extra = [np.random.default_rng(key)] if self.rng else []
         return seeding.call(self.label, self._result, sample, *extra)
 
     def _result(self, sample: Any, *extra: Any) -> Any:
-        return self.function(sample, *extra)
+        """The function may return a buffer that it fills again, so what is new in it is copied."""
+        if self.lends:
+            return self.function(sample, *extra)
+        given = sample.values() if type(sample) is dict else sample if type(sample) is tuple else ()
+        own = {id(value): value for value in (sample, *given)}
+        return nested.detached(self.function(sample, *extra), own=own)
 
 
-@dataclass(frozen=True)
 class Lookup(Map):
     """Takes a sample from the user's object, and copies it so that later stages may change it."""
-
-    lends: bool = False  # Its arrays are not copied, since nothing else runs before they are sent.
 
     def _result(self, sample: Any, *extra: Any) -> Any:
         return nested.detached(self.function(sample), self.lends)

@@ -17,7 +17,6 @@ import os
 import pickle
 import socket
 import sys
-import sysconfig
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path, PosixPath
@@ -25,6 +24,7 @@ from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 from feedline.core.errors import WorkersError
+from feedline.core.installed import is_own_place
 from feedline.service import editions, late_imports
 from feedline.service.editions import Edition
 from feedline.service.spawn import search_path
@@ -64,7 +64,7 @@ def collect() -> Modules:
     _add_late_imports(found)
     found.view, found.search_path = _view(), search_path()
     found.own_names = {name.partition(".")[0] for name in found}
-    for folder in filter(_is_own_place, found.search_path):
+    for folder in filter(is_own_place, found.search_path):
         with contextlib.suppress(OSError):
             names = (entry.removesuffix(".py") for entry in os.listdir(folder))
             found.own_names.update(filter(str.isidentifier, names))
@@ -103,7 +103,7 @@ def _add_late_imports(found: Modules) -> None:
             return None
         with contextlib.suppress(OSError, TypeError):
             folders = folders and [*folders]
-            if path is None and folders and any(map(_is_own_place, folders)):
+            if path is None and folders and any(map(is_own_place, folders)):
                 found[name] = Module(None, Edition(), folders, {})
             elif path and _is_own(name, path) and name not in sys.modules:
                 found[name] = Module(path, Edition(Path(path).read_bytes()), folders, {})
@@ -139,18 +139,8 @@ def _is_own(name: str, path: object) -> bool:
         isinstance(path, str)
         and path.endswith(".py")
         and name.partition(".")[0] not in ("__main__", "feedline")
-        and _is_own_place(path)
+        and is_own_place(path)
     )
-
-
-def _is_own_place(path: str) -> bool:
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
-    return not is_installed and not f"{path}{os.sep}".startswith(_standard_folder())
-
-
-@functools.cache
-def _standard_folder() -> str:
-    return os.path.join(sysconfig.get_path("stdlib"), "")
 
 
 def _view() -> str:

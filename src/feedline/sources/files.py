@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,6 +14,7 @@ from feedline.core.timing import Kind
 from feedline.order.keys import derive
 from feedline.pipeline import causes, seeding
 from feedline.pipeline.dataset import Dataset
+from feedline.pipeline.generators import OwnGenerators
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Source, Streaming
 from feedline.sources.names import Files, Names, from_files
@@ -40,18 +41,22 @@ class _Files(Source):
     names: Names
     reader: Reader
     streaming: Streaming | None
+    generators: OwnGenerators = field(default_factory=OwnGenerators)
 
     def list_parts(self) -> list[Listed]:
         return [Listed(path) for path in self.names.resolve(())]
 
     def records(self, part: Part, key: int) -> Generator[Any, None, None]:
         assert self.streaming is not None
-        size = self.streaming.block_size
+        size, own = self.streaming.block_size, self.generators
+        if not own.are_known:
+            own.find(self.reader, is_final=True)
         with open_file(part.path) as file, contextlib.closing(self._samples(file, part)) as samples:
             for number in itertools.count():
                 # A block at a time, so that the reader's draws are not disturbed by other files'.
-                with seeding.globals_restored():
-                    seeding.seed_globals(derive(np.array([key], np.uint64), number).item())
+                with seeding.globals_restored(), own.restored():
+                    seeding.seed_globals(seed := derive(np.array([key], np.uint64), number).item())
+                    own.seed(seed)
                     block = list(itertools.islice(samples, size))
                 yield from block
                 if len(block) < size:

@@ -60,13 +60,16 @@ class Retries:
                 "server and the file. FEEDLINE_IO_RETRIES and FEEDLINE_IO_TIMEOUT set how long "
                 "to try."
             ) from None
-        pause = min(FIRST_PAUSE * 2 ** min(self.count - 1, 20), _LONGEST_PAUSE)
-        self._pause = max(pause * _jitter.uniform(0.5, 1.5), min(fault.pause, _LONGEST_ASKED_PAUSE))
+        self._pause = max(pause_after(self.count), min(fault.pause, _LONGEST_ASKED_PAUSE))
 
     def wait(self) -> None:
         if self._pause:
             time.sleep(self._pause)
             self._pause = 0.0
+
+
+def pause_after(faults: int) -> float:
+    return min(FIRST_PAUSE * 2.0 ** min(faults - 1, 20), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1.5)
 
 
 def retried(url: str, attempt: Callable[[], T]) -> T:

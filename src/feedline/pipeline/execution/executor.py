@@ -70,7 +70,8 @@ class Executor:
         def finish(allocate: Allocate) -> Any:
             answer = functools.partial(self._answer, request, records, allocate, {})
             with explained(lambda: describe(request)):
-                return seeding.as_on_a_worker(lambda: surviving(answer))
+                work = functools.partial(seeding.with_retries, lambda: surviving(answer))
+                return seeding.as_on_a_worker(work)
 
         return finish
 

@@ -1,0 +1,216 @@
+"""Random generators that a function holds for itself, found by following what it refers to.
+
+Each worker has a copy of them, so left alone they would all draw the same numbers.
+"""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import logging
+import random
+import sys
+from collections import deque
+from collections.abc import Iterator
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
+
+import numpy as np
+
+from feedline.core.installed import is_own_place
+from feedline.core.nested import SIMPLE
+
+_LONG = 256  # A longer container is searched only if its first item holds a generator.
+
+_round = 0
+
+
+def search_again() -> None:
+    """For functions that run in the trainer, which may have given them other generators."""
+    global _round
+    _round += 1
+
+
+class OwnGenerators:
+    """Those of one function. What has been found stays in its process."""
+
+    def __init__(self) -> None:
+        self._found: dict[int, Any] = {}  # By a hash of the way to each, which salts its seed.
+        self._round: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OwnGenerators, ()
+
+    @property
+    def are_known(self) -> bool:
+        return self._round == _round
+
+    def find(self, function: object, *, is_final: bool = False) -> bool:
+        """Whether there are new ones."""
+        known, shared = set(map(id, self._found.values())), _global_generators()
+        found = _search(function, {id(generator): generator for generator in shared})
+        self._found = {_salt(way): generator for way, generator in found}
+        self._round = _round if is_final else None
+        return not known.issuperset(map(id, self._found.values()))
+
+    def seed(self, key: int) -> None:
+        for salt, generator in self._found.items():
+            _seed(generator, key ^ salt)
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """The trainer may draw from them too."""
+        states = [(generator, _state(generator)) for generator in self._found.values()]
+        try:
+            yield
+        finally:
+            for generator, state in states:
+                _set_state(generator, state)
+
+
+def _salt(way: str) -> int:
+    return int.from_bytes(hashlib.blake2b(ascii(way).encode(), digest_size=8).digest())
+
+
+def _global_generators() -> list[Any]:
+    torch = getattr(sys.modules.get("torch"), "default_generator", None)
+    return [random.random.__self__, np.random.rand.__self__, torch]  # type: ignore[attr-defined]
+
+
+def _is_generator(kind: type) -> bool:
+    torch = getattr(sys.modules.get("torch"), "Generator", ())
+    kinds: Any = (random.Random, np.random.RandomState, np.random.BitGenerator, torch)
+    return issubclass(kind, kinds) and not issubclass(kind, random.SystemRandom)
+
+
+def _seed(generator: Any, key: int) -> None:
+    if isinstance(generator, random.Random):
+        generator.seed(key)
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = type(generator)(key).state
+    elif not isinstance(generator, np.random.RandomState):
+        generator.manual_seed(key)
+    elif isinstance(bits := generator._bit_generator, np.random.MT19937):
+        generator.seed(key >> 32)
+    else:
+        generator.set_state(np.random.RandomState(type(bits)(key)).get_state(legacy=False))
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return (
+        generator.state if isinstance(generator, np.random.BitGenerator) else generator.get_state()
+    )
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def _search(start: object, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
+    """Breadth first and by name, so that the way to a generator is the same in every process."""
+    waiting: deque[tuple[str, Any]] = deque([("", start)])
+    while waiting:
+        way, value = waiting.popleft()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if _is_generator(type(value)):
+            yield way, value
+            continue
+        parts = itertools.chain(_items(value, seen), _attributes(value))
+        waiting += ((f"{way}/{name}", part) for name, part in parts if type(part) not in SIMPLE)
+
+
+def _items(value: Any, seen: dict[int, Any]) -> list[tuple[Any, Any]]:
+    # By `type`, and by the base's own methods, since a proxy's would run code of its own.
+    base: Any = next((b for b in (dict, list, tuple, deque) if issubclass(type(value), b)), None)
+    if base is None:
+        return []
+    items = iter(dict.values(value)) if base is dict else base.__iter__(value)
+    first = list(itertools.islice(items, 1))
+    if base.__len__(value) > _LONG and not any(_search(first[0], dict(seen))):
+        return []
+    return list(enumerate([*first, *items]))
+
+
+def _attributes(value: Any) -> list[tuple[Any, Any]]:
+    kind = type(value)
+    if kind is FunctionType:
+        return _referred_to(value)
+    if kind in (MethodType, BuiltinMethodType, staticmethod, classmethod, property):
+        return [(name, getattr(value, name, None)) for name in ("__self__", "__func__", "fget")]
+    if kind is functools.partial:
+        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
+    if issubclass(kind, np.random.Generator):
+        return [("bits", value.bit_generator)]
+    if issubclass(kind, ModuleType | logging.Logger):
+        return []
+    if issubclass(kind, type):
+        return [*_by_name(vars(value)), *enumerate(value.__bases__)]
+    return [*_by_name(_variables(value)), ("__class__", kind)]
+
+
+def _variables(value: Any) -> dict[Any, Any]:
+    found: dict[Any, Any] = {}
+    with contextlib.suppress(AttributeError):
+        found |= object.__getattribute__(value, "__dict__")
+    for base in type(value).__mro__:
+        slots = vars(base).items() if "__slots__" in vars(base) else ()
+        for name, slot in (pair for pair in slots if type(pair[1]) is MemberDescriptorType):
+            with contextlib.suppress(AttributeError):
+                found[name] = slot.__get__(value)
+    return found
+
+
+def _referred_to(function: FunctionType) -> list[tuple[Any, Any]]:
+    """Of an installed function, not its globals, or the search would cover whole libraries."""
+    code, found = function.__code__, dict(vars(function))
+    found |= {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It is not filled yet.
+            found[name] = cell.cell_contents
+    if is_own_place(code.co_filename) and not str(function.__module__).startswith("feedline."):
+        names = set(_names(code))
+        # A name may be a global, a module that the function imports, or a variable of either.
+        waiting = deque([("", function.__globals__), ("import ", sys.modules)])
+        visited = {id(function.__globals__)}
+        while waiting:
+            way, scope = waiting.popleft()
+            for name in sorted(names & scope.keys()):
+                found[way + name] = value = scope[name]
+                if _is_own_module(value) and id(vars(value)) not in visited:
+                    visited.add(id(vars(value)))
+                    waiting.append((f"{name}.", vars(value)))
+    return _by_name(found)
+
+
+def _is_own_module(value: Any) -> bool:
+    path = vars(value).get("__file__") if type(value) is ModuleType else None
+    return isinstance(path, str) and is_own_place(path)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def _by_name(variables: Any) -> list[tuple[Any, Any]]:
+    return sorted(variables.items(), key=lambda pair: str(pair[0]))
