@@ -15,7 +15,7 @@ import pytest
 
 import feedline as fl
 import servers
-from feedline.storage import aws_profiles, connections, parallel, replies
+from feedline.storage import connections, parallel, replies
 from feedline.storage.files import MissingError, open_file, read_files, read_ranges, stat
 from servers import Cut, Stall
 from support import wait_until
@@ -197,6 +197,43 @@ def test_a_server_without_ranges_serves_streams_alone(proxied, path):
         assert not opened.seekable()
     with pytest.raises(fl.FeedlineError, match=r"range requests\. Pass stream=True"):
         read_ranges([(file, 5, 5)])
+
+
+@both
+def test_one_whole_reply_to_a_range_request_is_a_passing_fault(proxied, path, scheme):
+    url, proxy = proxied(scheme, path)
+    file = stat(url)
+    page = answer(b"<html>", "Content-Length: 6")
+    for reply in (answer(DATA, f"Content-Length: {len(DATA)}"), page):
+        for start in (5, 0):
+            proxy.inject(reply)
+            assert read_ranges([(file, start, 5)]) == [DATA[start : start + 5]]
+        proxy.inject(Cut(300_000), reply)
+        assert streamed(url) == DATA
+    if scheme == "http":
+        proxy.inject(page)
+        assert stat(url) == file
+    proxy.reset()
+    proxy.rule = lambda request: answer(
+        DATA, f"Content-Length: {len(DATA)}", f"ETag: {file.version}"
+    )
+    with pytest.raises(fl.FeedlineError, match=r"range requests\. Pass stream=True"):
+        read_ranges([(file, 5, 5)])
+    assert len(proxy.requests) == 4
+
+
+def test_an_end_that_only_a_closed_connection_marks_must_come_twice(proxied, path, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_IO_RETRIES", "0")
+    url, proxy = proxied("http", path)
+    stat(url)  # So that the first read is in a burst.
+    proxy.rule = lambda request: answer(DATA)
+    for read in (lambda: read_files([url])[0], lambda: streamed(url)):
+        proxy.inject(answer(DATA[:1000]), answer(DATA[:90_000]))
+        assert read() == DATA
+    monkeypatch.setenv("FEEDLINE_IO_RETRIES", "1")
+    extent = f"Content-Range: bytes 0-{len(DATA) - 1}/*"
+    proxy.inject(answer(DATA[:1000], extent, status="206 Partial"))
+    assert streamed(url) == DATA
 
 
 @pytest.mark.parametrize("reply", [chunked(DATA), answer(DATA)], ids=["chunks", "until closed"])
@@ -411,24 +448,6 @@ def test_wrong_keys_are_named_but_not_shown(s3, monkeypatch):
     with pytest.raises(fl.FeedlineError, match=r"403.*AWS_SECRET_ACCESS_KEY") as raised:
         open_file("s3://bucket/ready")
     assert "hidden" not in str(raised.value)
-
-
-def test_aws_profiles_give_what_the_environment_lacks(s3, tmp_path, monkeypatch):
-    keys = {"access_key_id": servers.S3_KEY, "secret_access_key": servers.S3_SECRET}
-    lines = "".join(f"aws_{name} = {value}\n" for name, value in keys.items())
-    (tmp_path / "credentials").write_text(f"[lab]\n{lines}")
-    (tmp_path / "config").write_text("[profile lab]\nregion = us-east-1\n[profile sso]\nsso = x\n")
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    monkeypatch.setenv("AWS_PROFILE", "lab")
-    assert aws_profiles.settings() == {}
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_REGION"):
-        monkeypatch.delenv(name)
-    assert aws_profiles.settings() == {"region": "us-east-1", **keys}
-    assert read_files(["s3://bucket/ready"]) == [b"ready"]
-    monkeypatch.setenv("AWS_PROFILE", "sso")
-    with pytest.raises(fl.FeedlineError, match="export-credentials"):
-        aws_profiles.settings()
 
 
 @pytest.mark.parametrize("scheme", ["gs", "az"])

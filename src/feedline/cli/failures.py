@@ -3,7 +3,6 @@
 import re
 import sys
 import traceback
-from typing import Any
 
 import typer
 
@@ -12,15 +11,13 @@ from feedline.core.text import printable
 from feedline.pipeline.causes import without_signatures
 from feedline.storage.names import shown
 
-# Click's UsageError. Newer versions of Typer have a Click of their own, under a private name.
-_ParserError: Any = typer.BadParameter.__base__
-
 
 def report(error: Exception) -> int:
     """Returns the exit code."""
-    if isinstance(error, _ParserError):
-        hint = f"\nSee `{error.ctx.command_path} --help`." if error.ctx else ""
-        message, code = without_signatures(error.format_message()) + hint, 2
+    if isinstance(error, typer.TyperException):
+        context = getattr(error, "ctx", None)  # Only a misuse has one.
+        hint = f"\nSee `{context.command_path} --help`." if context else ""
+        message, code = without_signatures(error.format_message()) + hint, error.exit_code
     elif isinstance(error, FeedlineError):
         message, code = str(error), 2 if isinstance(error, UsageError) else 1
     else:

@@ -15,7 +15,7 @@ from obstore import exceptions
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.limits import NAMES, RECORD
 from feedline.core.settings import io_retries, io_timeout
-from feedline.storage import aws_profiles, disk
+from feedline.storage import aws, disk
 from feedline.storage.names import (
     CLOUDS,
     File,
@@ -26,7 +26,7 @@ from feedline.storage.names import (
     too_many_error,
     without_login,
 )
-from feedline.storage.replies import Fault, Reply, is_passing, short_error, version_of
+from feedline.storage.replies import Fault, Reply, WholeReply, is_passing, short_error, version_of
 
 _CHUNK_BYTES = 64 * 1024
 _STATUS = re.compile(r"status code: (\d{3})")
@@ -39,13 +39,12 @@ _FOR_EVER = datetime.timedelta(days=3650)  # A stream's one request lasts as lon
 _PREFIXES = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}
 # A client is kept while these stay the same.
 _SETTINGS = {
-    "s3": ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_PROFILE"),
     "gs": ("GOOGLE_BASE_URL", "GOOGLE_SERVICE_ACCOUNT_KEY", "GOOGLE_APPLICATION_CREDENTIALS"),
     "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT_KEY"),
 }
 _CREDENTIALS = {
-    "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and AWS_REGION; for a public bucket, set "
-    "AWS_SKIP_SIGNATURE=true",
+    "s3": "AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and AWS_REGION; for a "
+    "public bucket, set AWS_SKIP_SIGNATURE=true",
     "gs": "GOOGLE_APPLICATION_CREDENTIALS; for a public bucket, set GOOGLE_SKIP_SIGNATURE=true",
     "az": "AZURE_STORAGE_ACCOUNT_NAME, and AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN",
 }
@@ -106,8 +105,11 @@ def put(url: str, source: BinaryIO) -> None:
     chunks = iter(lambda: source.read(8 << 20), b"")
     first, second = next(chunks, b""), next(chunks, b"")
     body: Any = itertools.chain([first, second], chunks) if second else first
-    with _translated(url, retried=True):
-        obstore.put(*_locate(url, retried=True), body, use_multipart=bool(second))
+    try:
+        with _translated(url, retried=True):
+            obstore.put(*_locate(url, retried=True), body, use_multipart=bool(second))
+    except Fault as fault:  # The source has been read, so the write cannot start again.
+        raise FeedlineError(f"Cannot write to {shown(url)}: {fault}.") from None
 
 
 def _described(url: str, meta: Any) -> File:
@@ -128,7 +130,7 @@ def _locate(url: str, *, retried: bool = False) -> tuple[Any, str]:
             f"Cannot use {shown(url)} in a process that was forked after its parent used a bucket: "
             "obstore's threads are not there. Start the process with multiprocessing's 'spawn'."
         )
-    settings = tuple(map(os.environ.get, _SETTINGS[cloud]))
+    settings = aws.version() if cloud == "s3" else tuple(map(os.environ.get, _SETTINGS[cloud]))
     return _client(cloud, bucket, io_retries() if retried else 0, io_timeout(), settings), key
 
 
@@ -150,7 +152,7 @@ def _client(cloud: str, bucket: str, retries: int, timeout: float, settings: obj
         client["root_certificate"] = disk.read_file(authorities, RECORD.value)
     options: dict[str, Any] = {"client_options": client, "retry_config": {"max_retries": retries}}
     if cloud == "s3":
-        return obstore.store.S3Store(bucket, **options, **aws_profiles.settings())
+        return obstore.store.S3Store(bucket, **options, **aws.store_options(settings))
     if cloud == "gs":
         return obstore.store.GCSStore(bucket, **options)
     if "@" in bucket:
@@ -191,6 +193,10 @@ def _failure(url: str, error: Exception, retried: bool) -> Exception:
             f"{shown(url)} does not exist{f' ({code[1]})' if code else ''}. Check the bucket and "
             "the key; end a folder's name with a slash."
         )
+    if isinstance(error, aws.CredentialsError) or "AWS credential provider" in text:
+        return Fault(f"{cause} (set {credentials})")
+    if "non-partial response" in text:
+        return WholeReply()
     if status and status[1] == "416":
         return short_error(url)
     lost = isinstance(error, exceptions.GenericError) and "HTTP error" in text

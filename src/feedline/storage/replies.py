@@ -27,6 +27,13 @@ class Fault(Exception):
         self.pause = pause  # What the server asked for.
 
 
+class WholeReply(Fault):
+    """A range was asked for in vain. A cache that lacks the file does that once."""
+
+    def __init__(self) -> None:
+        super().__init__("its server does not answer range requests")
+
+
 class Reply(abc.ABC):
     """The answer to one request for bytes."""
 
@@ -34,6 +41,7 @@ class Reply(abc.ABC):
     size: int | None = None  # Of the whole file.
     version = ""
     has_ranges = True
+    has_marked_end = True  # If not, a connection that is cut looks like the end.
     encoding = ""  # How the server has compressed it.
 
     @abc.abstractmethod
