@@ -51,3 +51,11 @@ def test_a_failed_command_is_named_without_its_password(words):
     with open_file(f"pipe:false {words}") as file, pytest.raises(fl.FeedlineError) as raised:
         file.read()
     assert "status 1" in str(raised.value) and "hush" not in str(raised.value)
+
+
+def test_a_failure_within_a_pipeline_shows_without_bash(monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: None)
+    with open_file("pipe:printf a") as file:
+        assert file.read() == b"a"
+    with open_file("pipe:false | cat") as file, pytest.raises(fl.FeedlineError, match="status"):
+        file.read()

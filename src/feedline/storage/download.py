@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline.core.errors import FeedlineError
+from feedline.core.settings import io_retries
 from feedline.storage.names import File, changed_error, no_ranges_error, shown, too_large_error
-from feedline.storage.replies import Fault, Reply, Retries, is_encoded
+from feedline.storage.replies import Fault, Reply, Retries, WholeReply, is_encoded
 
 Get = Callable[[str, int, int | None], Reply]
 
@@ -17,6 +18,7 @@ _PIECE_BYTES = 1 << 20
 _SKIP_BYTES = 1 << 20  # Reading this much takes about as long as another request.
 _FIRST_WINDOW = 128 * 1024
 _LAST_WINDOW = 32 << 20
+_WHOLE_REPLIES = 4  # In a row. They show that a server has no ranges.
 
 
 class Download:
@@ -46,6 +48,8 @@ class Download:
         # Without ranges a fault means starting again, and these show that the bytes are the same.
         self._checksum = self._checksum_so_far = 0
         self._pieces: list[bytes] = []
+        self._whole_replies = 0
+        self._unmarked_end: int | None = None  # Where a reply ended that may have been cut.
 
     @property
     def is_done(self) -> bool:
@@ -55,6 +59,11 @@ class Download:
     @property
     def is_open(self) -> bool:
         return self._reply is not None
+
+    @property
+    def _may_pass(self) -> bool:
+        """Whether one more whole file, in place of a range, is taken for a passing fault."""
+        return self._whole_replies < min(_WHOLE_REPLIES - 1, io_retries())
 
     def open(self) -> None:
         while self._reply is None:
@@ -71,9 +80,14 @@ class Download:
         self.close()
         self._reply, self._at, self._asked, self._checksum = reply, reply.start, self.position, 0
         resized = None not in (self.size, reply.size) and self.size != reply.size
+        is_other = resized or self._version not in (None, reply.version)
+        if self.has_ranges and not reply.has_ranges:
+            is_useless = self.stop is not None and (self.position or reply.encoding)
+            if (is_other or is_useless) and self._may_pass:
+                raise WholeReply
         if self.stop is not None and is_encoded(self.url, reply.encoding):
             raise no_ranges_error(self.url, f"its server sends it encoded as {reply.encoding!r}")
-        if resized or self._version not in (None, reply.version):
+        if is_other:
             raise changed_error(self.url)
         if self.stop is not None and not reply.has_ranges and self.position:
             raise no_ranges_error(self.url, "its server does not answer range requests")
@@ -84,10 +98,14 @@ class Download:
         if self._version is None:
             self.has_ranges, self.encoding = reply.has_ranges or reply.size == 0, reply.encoding
         self.size = reply.size if self.size is None else self.size
-        self._version = reply.version
+        self._version, self._whole_replies = reply.version, 0
 
     def fail(self, fault: Fault) -> None:
         self.close()
+        if isinstance(fault, WholeReply):
+            if not self._may_pass:
+                raise no_ranges_error(self.url, str(fault)) from None
+            self._whole_replies += 1
         self.retries.note(Fault(f"{fault}, at byte {self.position:,}", fault.pause))
 
     def read(self, limit: int) -> bytes:
@@ -147,10 +165,12 @@ class Download:
 
     def _at_end_of_reply(self) -> None:
         assert self._reply is not None
-        was_range = self._reply.has_ranges
+        was_range, is_marked = self._reply.has_ranges, self._reply.has_marked_end
         self.close()
         if self.size is None and self._at >= self.position:
-            self.size = self._at
+            if is_marked or self._unmarked_end == self._at:  # Or else it is fetched again.
+                self.size = self._at
+            self._unmarked_end = self._at
         elif not was_range or self._at <= self._asked:
             raise Fault("the file ends early")
         elif self._window:

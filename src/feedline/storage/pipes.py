@@ -27,8 +27,9 @@ class Pipe(io.RawIOBase):
         self.name = shown(path)  # Other libraries put it in their messages.
         self._path, self._owner = path, os.getpid()
         # Without pipefail, `curl URL | tr ...` would end cleanly when curl fails.
+        # An sh that lacks the option refuses the command.
         bash = shutil.which("bash")
-        shell = [bash, "-o", "pipefail"] if bash else ["/bin/sh"]
+        shell = [bash or "/bin/sh", *["-o", "pipefail"] * bool(bash or "|" in path)]
         with explained(shown(path), "run"):
             self._process = subprocess.Popen(
                 [*shell, "-c", path.removeprefix("pipe:")],

@@ -24,7 +24,7 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_REDIRECTS = 10
 _LISTS = ("connection", "content-encoding", "content-length", "transfer-encoding")  # May repeat.
 _MAX_REMEMBERED = 16384
-_CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-\d+/(\d+|\*)")
+_CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
 _STRAY_PERCENT = re.compile(r"%(?![0-9a-fA-F]{2})")
 
 # Where a URL last led. Hubs send every request on to a signed URL, which would double them.
@@ -142,9 +142,11 @@ class Exchange(Reply):
         self.encoding = ", ".join(name for name in encodings if name not in ignored)
         self.has_ranges = self.status == 206
         if not self.has_ranges:
-            self.size = self._left
+            self.size, self.has_marked_end = self._left, self._chunked or self._left is not None
         elif match := _CONTENT_RANGE.fullmatch(header("content-range", "")):
-            self.start, self.size = int(match[1]), None if match[2] == "*" else int(match[2])
+            self.start, self.size = int(match[1]), None if match[3] == "*" else int(match[3])
+            if self._left is None and not self._chunked:
+                self._left = max(0, int(match[2]) + 1 - self.start)
         else:
             raise ValueError
 
@@ -225,6 +227,9 @@ def _moment(date: str) -> float | None:
 def stat(url: str) -> File:
     # A signed URL is good for GET alone, so HEAD would be refused.
     exchange = _follow(url, url, 0, 1)
+    if not exchange.has_ranges and exchange.size != 0:  # It may be a gateway's page, this once.
+        exchange.close()
+        exchange = _follow(url, url, 0, 1)
     exchange.drain() if exchange.has_ranges else exchange.close()
     if exchange.size is None or is_encoded(url, exchange.encoding):
         return File(url, UNKNOWN_SIZE, exchange.version)
