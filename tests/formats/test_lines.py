@@ -252,7 +252,7 @@ def test_an_index_knows_its_file():
 
 
 def test_a_folder_stands_for_its_data_and_not_its_descriptions(tmp_path):
-    data = ["a.JSONL", "b.ndjson", "c4-train.00000-of-01024.json.gz", "part-00000-c000.json"]
+    data = ["a.JSONL", "b.ndjson", "c4-train.00000-of-00001.json.gz", "part-00000-c000.json"]
     for name in [*data, "dataset_info.json", "README.md", "_SUCCESS", "d.txt", "e.txt.zst"]:
         (tmp_path / name).write_text(json.dumps({"name": name}))
     assert [sample["name"] for sample in run(fl.jsonl(tmp_path))] == data

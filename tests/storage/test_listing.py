@@ -267,6 +267,7 @@ def test_a_listed_folder_counts_once(command, tmp_path):
         (b"\n \n", "is empty"),
         (b"# only this\n", "is empty"),
         (b"a.jpg" + bytes(507), "not a list of files"),
+        ("z.txt\n\ud800".encode("utf-16", "surrogatepass") + b"\xff\xff", "not a list of files"),
     ],
 )
 def test_a_wrong_list_is_refused_by_its_line(contents, message, tmp_path):

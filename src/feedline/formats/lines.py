@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+import json
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO, ClassVar
 
@@ -25,12 +26,6 @@ BOM = codecs.BOM_UTF8
 _HEAD = 1 << 16
 _SCAN_BLOCK = 1 << 20
 _SPACE = b" \t\r\n"
-_WIDE_MARKS = {  # The longer first, since UTF-32's starts like UTF-16's.
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-}
 
 Record = tuple[int, bytes]  # Its line's number, from 1, and the line without its LF.
 
@@ -105,10 +100,11 @@ class TextLines(Format):
 
     def check_head(self, head: bytes, path: str) -> None:
         """Refuse a file as a whole, where every line would be wrong or none would be found."""
-        if encoding := _wide_encoding(head):
+        encoding = json.detect_encoding(head).upper().replace("16-", "16").replace("32-", "32")
+        if not (encoding.startswith("UTF-8") or recognise(head)):
             raise FeedlineError(
-                f"{path} is in {encoding}, and only UTF-8 is read. Convert it with "
-                f"`iconv -f {encoding} -t UTF-8`."
+                f"{path} is binary or in {encoding}, and only UTF-8 is read. If it is text, "
+                f"convert it with `iconv -f {encoding} -t UTF-8`."
             )
         if recognise(head) or head[:512].count(0) > 1:
             raise wrong_kind(path, "text", head, "It is binary, so name only the text files.")
@@ -200,16 +196,3 @@ def _line_numbers(picks: Picks, after: Array) -> Array:
 
 def _narrow(numbers: Array, limit: int) -> Array:
     return numbers.astype("<u4" if limit < 1 << 32 else "<i8")
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    for mark, encoding in _WIDE_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # With no mark, they show as zeros in the same places in each Latin letter.
-    start = head[:16]
-    for encoding in ("UTF-16LE", "UTF-16BE", "UTF-32LE", "UTF-32BE"):
-        text = start.decode(encoding, "replace")
-        if len(text) > 1 and text.isascii() and "".join(text.split()).isprintable():
-            return encoding
-    return None

@@ -1,12 +1,11 @@
 """Text files that name other files, one a line, each perhaps after its size in bytes."""
 
-import codecs
 import functools
 import io
+import json
 import os
 import re
 import stat
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -25,12 +24,6 @@ from feedline.storage.names import (
 )
 
 _SIZED = re.compile(r"\s*([0-9]{1,19})[ \t]+(\S.*)", re.DOTALL)
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _LINES_ALONE = 3  # They settle where the files lie, before threads ask for the rest.
 _LONGEST_LINE = 64 * 1024  # No path is longer, and no server takes such a URL.
 _FOLDER = -2  # In place of a size.
@@ -45,7 +38,13 @@ class _Reading(NamedTuple):
 
 def read_list(path: str, working_directory: str) -> list[str]:
     """The whole paths and URLs that a list names, in its order. A folder's ends in a slash."""
-    lines = [(n, line) for n, line in enumerate(_lines(path), 1) if line.strip()]
+    try:
+        lines = [(n, line) for n, line in enumerate(_lines(path), 1) if line.strip()]
+    except UnicodeError:
+        raise FeedlineError(
+            f"{shown(path)} is not a list of files: it is not text, or is cut within a character. "
+            "Write it again as UTF-8. Pass a data file to the source itself, without file_list."
+        ) from None
     finder = _Finder(path, working_directory)
     found = [finder.find(*line) for line in lines[:_LINES_ALONE]]
     if any(is_remote(name or "") for name in found):
@@ -178,10 +177,5 @@ def _lines(path: str) -> Iterator[str]:
 def _decoded(file: Any, path: str) -> io.TextIOWrapper:
     if kind := compression.detect(file.peek(512)[:512], ("gzip", "zstd")):
         file = compression.unpacked(file, kind, path)
-    head = file.peek(4)
-    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), None)
-    if encoding is None and b"\0" in head[:2] and b"\0\0" not in head[:4]:
-        encoding = "utf-16-le" if head[0] else "utf-16-be"
-    if encoding:
-        return io.TextIOWrapper(file, encoding, "replace")
-    return io.TextIOWrapper(file, sys.getfilesystemencoding(), "surrogateescape")
+    # It goes by the byte-order mark or the first NULs, and nothing in it is particular to JSON.
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogateescape")

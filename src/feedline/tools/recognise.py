@@ -161,8 +161,11 @@ def _by_head(head: bytes, path: str) -> Kind:
         fix = "It is an index, for index=. Name the files that it describes."
     elif is_picture(head):
         fix = "It is an image. Name the folder that holds the class folders."
-    elif head[:512].count(0) > 1 and not head.startswith((b"\xff\xfe", b"\xfe\xff")):
-        fix = "If it is raw tokens, read it with fl.byte_windows(files, length, dtype)."
+    elif head[:512].count(0) > 1:
+        fix = (
+            "If it is raw tokens, read it with fl.byte_windows(files, length, dtype). If it is "
+            "text in UTF-16, convert it to UTF-8."
+        )
     else:
         TextLines().check_head(head, shown(path))
         return JSONL if _OBJECT.match(head) else TEXT
