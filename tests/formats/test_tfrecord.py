@@ -245,7 +245,7 @@ def test_an_index_knows_its_file():
 def test_a_folder_stands_for_its_shards_and_not_their_side_files(tmp_path):
     shards = ["a.TFRecord", "b.tfrecords.gz", "c.tfrec", "coco.record-00000-of-00001"]
     shards += ["data_tfrecord-00000-of-00001.gz", "mnist-test.tfrecord-00000-of-00001"]
-    shards += ["part-r-00000", "train-00000-of-00001", "s-0-of-1"]
+    shards += ["part-r-00000", "train-00000-of-00001", "w-0-of-1"]
     for name in shards:
         (tmp_path / name).write_bytes(framed(name.encode()))
     sides = [f"{name}{end}" for name in shards for end in (".idx", ".index", ".json", ".sha256")]

@@ -111,6 +111,37 @@ def test_urls_in_the_wrong_place(tmp_path):
     assert "hush" not in repr(fl.file_list(url))
 
 
+@pytest.mark.parametrize("password", [SECRET, "hush/hush", "hush@hush", "hush*?", "hush{hush"])
+def test_a_url_without_a_scheme(password, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = f"me:{password}@127.0.0.1/a.tar"
+    (tmp_path / "list").write_text(f"{name}\n")
+    for data in (
+        *(fl.webdataset(files) for files in (name, f"//{name}", "list", fl.source([name]))),
+        *(fl.jsonl(fl.file_list(path), stream=True) for path in (name, "list")),
+        fl.webdataset("list", index=name),
+        fl.image_folder(name),
+        fl.presets.mnist(name).data,
+        fl.source([{"file": name}]).read("file"),
+        fl.source([name]).map(open),
+    ):
+        failure(run, data)
+    failure(lambda: run(fl.source([0]), service=f"me:{password}@127.0.0.1:9"))
+    failure(fl.broadcast.Receiver, f"me:{password}@127.0.0.1:9")
+
+
+def test_a_url_without_a_scheme_beside_a_remote_list(publish, tmp_path):
+    (tmp_path / "list").write_text("list\n" * 3 + f"me:{SECRET}@127.0.0.1/a.txt")
+    for scheme in ("http", "s3"):
+        files = fl.file_list(f"{publish(scheme, tmp_path)}/list")
+        assert "127.0.0.1/a.txt" in failure(run, fl.text_lines(files))
+
+
+def test_a_real_name_with_a_colon_and_an_at_sign_is_shown(tmp_path):
+    (tmp_path / "12:30").mkdir()
+    assert "12:30/a@2x.png" in failure(read_files, [f"{tmp_path}/12:30/a@2x.png"])
+
+
 def test_a_file_system_may_repeat_the_password():
     import fsspec
 

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from braceexpand import braceexpand
 
 from feedline.core.errors import UsageError
+from feedline.storage.names import shown
 
 Addresses = str | Iterable[str]
 Role = Literal["sender", "receiver"]
@@ -61,7 +62,9 @@ def _expanded(pattern: str) -> list[str]:
     try:
         return list(braceexpand(pattern))
     except ValueError:
-        raise UsageError(f"The braces in {pattern!r} do not match. Write 788{{0..3}}.") from None
+        raise UsageError(
+            f"The braces in {shown(pattern)!r} do not match. Write 788{{0..3}}."
+        ) from None
 
 
 def _parse_one(url: str, role: Role) -> Address:
@@ -70,9 +73,11 @@ def _parse_one(url: str, role: Role) -> Address:
     if not match or match[1].lower() not in SCHEMES:
         *names, last = (name for name, scheme in SCHEMES.items() if scheme.role == role)
         raise UsageError(
-            f"{url!r} is no broadcast address. A {role}'s begins with {', '.join(names)} or "
+            f"{shown(url)!r} is no broadcast address. A {role}'s begins with {', '.join(names)} or "
             f"{last}, as in {_example(role)}."
         )
+    if "@" in match[3] and (match[2] or "").lower() != "ipc":
+        raise UsageError(f"{shown(url)} has a user or a password. Write {match[1]}://HOST:PORT.")
     scheme, transport, place = SCHEMES[match[1].lower()], (match[2] or "tcp").lower(), match[3]
     if scheme.role != role:
         partner = Address(url, scheme, place, None).partner

@@ -20,7 +20,9 @@ _SIGNATURES = {
     rb"\0\x05\x16\x07": "one of the `._` files that macOS adds. Leave it out",
 }
 _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html|\?xml)", re.IGNORECASE)
-_URL_LIST = re.compile(rb"""[\s\d'"]*[a-z][a-z0-9]{1,30}://""", re.IGNORECASE)
+_URL_LIST = re.compile(
+    rb"""[\s\d'"]*([a-z][a-z0-9]{1,30}://|[\w.-]+:[!-~]+@[\w[])""", re.IGNORECASE
+)
 
 
 class PastLimitError(ValueError):

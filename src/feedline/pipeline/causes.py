@@ -5,7 +5,7 @@ import re
 import traceback
 
 from feedline.core.errors import WorkersError
-from feedline.storage.names import without_secrets
+from feedline.storage.names import without_bare_logins, without_secrets
 from feedline.storage.replies import is_passing
 
 _MEMORY = "memory. Use fewer workers or smaller batches, or give them more memory"
@@ -98,4 +98,5 @@ def _is_from_decoder(error: OSError) -> bool:
 def without_signatures(text: str) -> str:
     # Only in lines that may hold a URL, or the `key=` in a line of code would go too.
     lines = text.split("\n")
-    return "\n".join(without_secrets(x) if _URL_SIGN.search(x) else x for x in lines)
+    text = "\n".join(without_secrets(x) if _URL_SIGN.search(x) else x for x in lines)
+    return without_bare_logins(text)

@@ -16,6 +16,7 @@ from feedline.service.admission import Admission, Refusals
 from feedline.service.channel import BadFrameError, Channel, Seals, hang_up
 from feedline.service.shortage import is_shortage, reason, start_thread, with_fix
 from feedline.service.trust import HANDSHAKE_SECONDS, RefusedError, Role, is_loopback, shake_hands
+from feedline.storage.names import shown
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 50050
@@ -41,9 +42,11 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: object) -> Self:
         host, _, port = text.strip().rpartition(":") if isinstance(text, str) else ("", "", "")
-        if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
+        is_host = host and "/" not in host and "@" not in host
+        if not (is_host and port.isdecimal() and 0 < int(port) < 65536):
+            safe = shown(text) if isinstance(text, str) else text
             raise UsageError(
-                f"{text!r} is not an address. Give the dispatcher's HOST:PORT, such as "
+                f"{safe!r} is not an address. Give the dispatcher's HOST:PORT, such as "
                 f"'localhost:{DEFAULT_PORT}'."
             )
         return cls(host.strip("[]"), int(port))

@@ -41,6 +41,10 @@ _LOGIN_IN_TEXT = re.compile(r"""(?<=[\s'"])[\w.-]+:[^\s'"/@]+@""")  # Before a h
 _LOGIN = re.compile(r"^(?:[^/?]*|[^/?:\[]*:(?!\d*/)[^@]*(?:@[^/?]*)?)@")
 # A URL that is written wrongly is taken for a path.
 _STRAY_LOGIN = re.compile(r"(://?)[^/:]*:[^/]*@")
+_NAME_WITH_COLON = re.compile(r"(?<![^/])[^/:]*:[^/]*")
+# Such a URL, after a remote folder's name has been put before it.
+_JOINED_LOGIN = re.compile(r"(?<=[^/]/)[\w.-]*(?::|%3A)[^/]*(?:@|%40)(?=[^/]+/)")
+_BARE_LOGIN_IN_TEXT = re.compile(r"""(?<![\w.-])[\w.-]+:(?!//)[^\s'"]{1,256}@(?=[\w[])""")
 _STRAY_QUERY = re.compile(r"\?[\w-]+=.*", re.DOTALL)
 _SECRET_VARIABLE = re.compile("TOKEN|KEY|SECRET|PASSW", re.IGNORECASE)
 _SHORTEST_SECRET = 8  # Shorter values are words such as "true", which must stay readable.
@@ -132,9 +136,25 @@ def public_name(path: str) -> str:
 
 def shown(path: str) -> str:
     """A name that is fit for messages and logs."""
-    if is_pipe(path) or is_remote(path):
+    if is_pipe(path):
         return public_name(path)
-    return _STRAY_QUERY.sub("?...", _STRAY_LOGIN.sub(r"\1", path))
+    if is_remote(path):
+        return _JOINED_LOGIN.sub("...@", public_name(path))
+    return _STRAY_QUERY.sub("?...", _without_bare_login(_STRAY_LOGIN.sub(r"\1", path)))
+
+
+def _without_bare_login(path: str) -> str:
+    """`me:password@host/a` is taken for a path, unless a file or a folder has that name."""
+    end = path.rfind("@")
+    for name in _NAME_WITH_COLON.finditer(path) if end >= 0 else ():
+        if path.index(":", name.start()) < end and not os.path.lexists(path[: name.end()]):
+            return f"{path[: name.start()]}...{path[end:]}"
+    return path
+
+
+def without_bare_logins(text: str) -> str:
+    """A message, less the passwords of URLs in it that have no scheme."""
+    return _BARE_LOGIN_IN_TEXT.sub("...@", text)
 
 
 def quoted(message: str, path: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from feedline.core.errors import FeedlineError
 from feedline.core.text import printable as escaped
-from feedline.storage.names import is_remote, shown
+from feedline.storage.names import is_remote, shown, without_bare_logins
 
 _BOLD, _PLAIN = "\x1b[1m", "\x1b[0m"
 
@@ -33,9 +33,12 @@ def unsigned(value: Any) -> Any:
     if not isinstance(value, str | bytes):
         return value
     text = value if isinstance(value, str) else value.decode("latin-1")
-    if not is_remote(text) or re.search(r"\s", text) or shown(text) == text:
+    if re.search(r"\s", text):
         return value
-    text = f"{shown(text).removesuffix('?...')}?..."
+    if not is_remote(text):
+        text = without_bare_logins(text) if text.isprintable() else text
+    elif shown(text) != text:
+        text = f"{shown(text).removesuffix('?...')}?..."
     return text if isinstance(value, str) else text.encode("latin-1")
 
 
