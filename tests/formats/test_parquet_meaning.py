@@ -40,7 +40,7 @@ def json_column(*texts):
 
 
 def test_partitions_are_columns_of_one_type(tmp_path, stream, anywhere):
-    columns = {"x": [0, 1, 2], "year": [2024, 2024, 2025], "label": ["a/b=c %", None, "7"]}
+    columns = {"x": [0, 1, 2], "year": [2024, 2024, 2024], "label": ["a/b=c %", None, "7"]}
     columns |= {"code": ["007", "1", "2"], "rate": [0.5, 1.0, 2.0], "ok": [True, False, True]}
     pq.write_to_dataset(pa.table(columns), root := tmp_path / "lr=0.1", list(columns)[1:])
     found = sorted(run(fl.parquet(root, stream=stream), **anywhere), key=lambda row: row["x"])

@@ -22,7 +22,7 @@ from feedline.sources.contents import identity
 from feedline.sources.fields import Fields, stored_names
 from feedline.sources.names import Files, Names, from_files
 from feedline.sources.versions import file_edition, note, terms_of, with_known_files
-from feedline.storage import tables
+from feedline.storage import listing, tables
 from feedline.storage.files import File, changed_error, for_files, is_pipe, open_file, shown, stat
 from feedline.storage.folders import has_suffix
 from feedline.storage.tables import Table
@@ -80,9 +80,10 @@ class _Rows(Source):
     streaming: Streaming | None = None
 
     def list_parts(self) -> list[Listed]:
-        paths = self.names.resolve(SUFFIXES + _TABLE_LOGS)
-        _refuse_a_table(paths)
-        found_by = paths
+        selections = self.names.select(SUFFIXES + _TABLE_LOGS)
+        _refuse_a_table([path for each in selections for path in each.paths])
+        paths = listing.checked_paths(selections)
+        found_by = [each.pattern or path for each in selections for path in each.paths]
         partitions = partition_values(list(zip(paths, found_by, strict=True)), self._columns)
         columns, classes = zlib.crc32(repr(self._columns).encode()), self._class_names(paths)
         return [
