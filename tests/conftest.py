@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 import feedline as fl
+import launchers
 import servers
 import warm
 from support import python, wait_until, worker_processes
@@ -48,15 +49,13 @@ def cloud_ports():
 def private_settings(tmp_path_factory, cloud_ports):
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith((*servers.CLOUD_PREFIXES, "FEEDLINE_")):
+            if name.startswith((*servers.CLOUD_PREFIXES, *launchers.PREFIXES, "FEEDLINE_")):
                 patch.delenv(name)
         ports = [holder.getsockname()[1] for holder in cloud_ports]
         for name, value in servers.cloud_settings(*ports).items():
             patch.setenv(name, value)
         patch.setenv("FEEDLINE_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("FEEDLINE_TOKEN", "the tests' own token")
-        for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
-            patch.delenv(name, raising=False)
         yield
 
 

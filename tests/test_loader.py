@@ -321,9 +321,7 @@ def test_ranks_that_would_take_unequal_steps_are_refused(data, message):
         run(data, rank=0, world_size=3)
 
 
-def test_ranks_come_from_the_environment_at_first_use_but_never_from_slurm(monkeypatch):
-    monkeypatch.setenv("SLURM_PROCID", "1")
-    monkeypatch.setenv("SLURM_NTASKS", "2")
+def test_ranks_come_from_the_environment_at_first_use(monkeypatch):
     early, late = local(numbers(4)), local(numbers(4))
     assert ids(early) == [0, 1, 2, 3]
     monkeypatch.setenv("WORLD_SIZE", "2")

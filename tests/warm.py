@@ -17,9 +17,12 @@ import sys
 
 IMPORTS = {
     "numpy": [],
-    "jax": ["jax.numpy"],
+    "jax": ["jax.numpy", "keras"],
     "tensorflow": ["tensorflow", "keras"],
-    "torch": ["torchvision", "torch.distributed.run", "lightning", "transformers.trainer"],
+    "torch": [
+        *("torchvision", "torch.distributed.run", "keras", "lightning", "transformers.trainer"),
+        "transformers.models.bert.modeling_bert",
+    ],
 }
 # Some are read on import, so all programs have the same.
 SETTINGS = {
@@ -38,6 +41,7 @@ SETTINGS = {
 class Server:
     def __init__(self, framework, home):
         self._settings = {**SETTINGS, "HF_HOME": str(home), "KERAS_HOME": str(home)}
+        self._settings["KERAS_BACKEND"] = framework
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             command = [sys.executable, __file__, str(theirs.fileno()), *IMPORTS[framework]]

@@ -24,7 +24,11 @@ def test_tensorflow(passes):
 
 @pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
 def test_keras(passes, backend):
-    passes(backend, "keras_fit", KERAS_BACKEND=backend)
+    passes(backend, "keras_fit")
+
+
+def test_keras_on_two_torch_ranks(passes):
+    passes("torch", "keras_ranks", ranks=2)
 
 
 def test_inside_torchs_own_loader(passes):
@@ -37,6 +41,10 @@ def test_lightning(passes):
 
 def test_lightning_and_distributed_checkpoints_on_two_ranks(passes):
     passes("torch", "torch_ranks", ranks=2)
+
+
+def test_accelerate_on_two_ranks(passes):
+    passes("torch", "accelerate_ranks", ranks=2)
 
 
 def test_transformers_on_two_ranks(passes):

@@ -1,10 +1,14 @@
 """This rank's share of the machine."""
 
 import contextlib
+import functools
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
+
+from feedline.core.launchers import SLURM_TASKS, local_ranks
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -12,26 +16,54 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 def usable_cores() -> int:
     """Cores that this process may use, given its affinity and its container's quota."""
-    return math.ceil(min([_allowed_cores(), *_core_quotas()]))
+    return math.ceil(min([_allowed_cores(), *(quota for quota, _ in _core_quotas())]))
 
 
 def rank_cores() -> int:
     """Usable cores, divided among the ranks on this host."""
+    ranks, variable = local_ranks()
     # A launcher may have pinned each rank to a share already, so it is its cores that are divided.
-    host = min([max(_allowed_cores(), _allowed_cores(os.getppid())), *_core_quotas()])
-    return max(1, min(usable_cores(), math.ceil(host) // _local_ranks()))
+    host = max(_allowed_cores(), _allowed_cores(_launcher(variable)))
+    allocated = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    if variable == SLURM_TASKS and allocated.isdecimal():  # Slurm's daemon may have the whole node.
+        host = min(host, int(allocated))
+    quotas = (math.ceil(quota) // _sharers(group, ranks) for quota, group in _core_quotas())
+    return max(1, min(_allowed_cores(), host // ranks, *quotas))
 
 
 def rank_memory() -> int:
     """Bytes of memory, within the container's limit, divided among the ranks on this host."""
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    physical, (ranks, _) = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), local_ranks()
     limits = [*_cgroup_values("memory.max"), *_cgroup_values("memory.limit_in_bytes", "memory")]
-    return min([physical, *(limit[0] for limit in limits)]) // _local_ranks()
+    return min([physical // ranks, *(size // _sharers(group, ranks) for (size,), group in limits)])
 
 
-def _local_ranks() -> int:
-    count = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, int(count)) if count.isdigit() else 1
+def _launcher(variable: str) -> int:
+    """The nearest ancestor that is not just a script around this rank, pinned along with it."""
+    pid = os.getppid()
+    with contextlib.suppress(OSError):  # Another user's, as Slurm's daemon is.
+        while variable and f"\0{variable}=".encode() in b"\0" + _about(pid, "environ"):
+            pid = int(_about(pid, "stat").rpartition(b")")[2].split()[1])
+    return pid
+
+
+def _about(pid: int, name: str) -> bytes:
+    return Path(f"/proc/{pid}/{name}").read_bytes()
+
+
+def _sharers(group: Path, ranks: int) -> int:
+    """How many of the host's ranks a control group may hold. A rank can have one to itself."""
+    if ranks == 1 or re.fullmatch(r"task_\d+", group.name):  # Slurm's name for that.
+        return 1
+    return min(ranks, _processes_in(group) or ranks)
+
+
+@functools.cache  # So that a second loader does not count the first one's workers.
+def _processes_in(group: Path) -> int:
+    try:
+        return sum(len(path.read_text().split()) for path in group.rglob("cgroup.procs"))
+    except OSError:
+        return 0
 
 
 def _allowed_cores(pid: int = 0) -> int:
@@ -41,20 +73,20 @@ def _allowed_cores(pid: int = 0) -> int:
         return os.cpu_count() or 1
 
 
-def _core_quotas() -> Iterator[float]:
-    for quota, period in _cgroup_values("cpu.max"):
-        yield quota / period
-    for (quota,), (period,) in zip(
+def _core_quotas() -> Iterator[tuple[float, Path]]:
+    for (quota, period), group in _cgroup_values("cpu.max"):
+        yield quota / period, group
+    for ((quota,), group), ((period,), _) in zip(
         _cgroup_values("cpu.cfs_quota_us", "cpu"),
         _cgroup_values("cpu.cfs_period_us", "cpu"),
         strict=False,
     ):
         if quota > 0:
-            yield quota / period
+            yield quota / period, group
 
 
-def _cgroup_values(name: str, controller: str = "") -> Iterator[list[int]]:
-    """The numbers in a control file, for this process's group and each group above it.
+def _cgroup_values(name: str, controller: str = "") -> Iterator[tuple[list[int], Path]]:
+    """The numbers in a control file, and its folder, for this process's group and each above it.
 
     Version 1 of cgroups has a tree for each controller; version 2 has one, with no name.
     """
@@ -64,8 +96,7 @@ def _cgroup_values(name: str, controller: str = "") -> Iterator[list[int]]:
         return
     for _, controllers, path in memberships:
         if controller in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            for level in (group, *group.parents):
+            own = Path(path.lstrip("/"))
+            for group in (_CGROUPS / controller / level for level in (own, *own.parents)):
                 with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
-                    text = (_CGROUPS / controller / level / name).read_text()
-                    yield [int(word) for word in text.split()]
+                    yield [int(word) for word in (group / name).read_text().split()], group

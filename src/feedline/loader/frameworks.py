@@ -30,10 +30,10 @@ def target(to: Framework, device: Any) -> Target:
     return Target()
 
 
-def sent(target: Target, world_size: int, delivery: Delivery) -> Delivery:
+def sent(target: Target, delivery: Delivery) -> Delivery:
     """With an `Arrival` in place of the batch. A batch that cannot be sent fails on arrival."""
     try:
-        return Delivery(target.send(delivery.value, world_size), *delivery[1:])
+        return Delivery(target.send(delivery.value, delivery.after), *delivery[1:])
     except Exception as error:
         return delivery._replace(value=functools.partial(_raise, error))
 

@@ -11,9 +11,10 @@ from typing import Any, Literal, NoReturn, Self
 
 from feedline.core.errors import UsageError, one_of, whole_number
 from feedline.core.settings import scan_limit
-from feedline.loader import frameworks, state
+from feedline.loader import for_lightning, frameworks, state
 from feedline.loader.field_types import FieldTypes
-from feedline.loader.ranks import Ranks, detect_ranks, given_ranks, refuse_torch_workers
+from feedline.loader.for_accelerate import Accelerate
+from feedline.loader.ranks import RankFinder, Ranks, refuse_torch_workers
 from feedline.loader.runner import Runner
 from feedline.loader.state import MAX_EPOCH, MAX_PASSES
 from feedline.loader.statistics import Statistics
@@ -85,7 +86,7 @@ class Loader:
         self._policy, self._uneven = Policy(on_error, max_errors, ordered, bool(share)), uneven
         self._pipeline = data._pipeline.for_one_run()
         self._seed = whole_number("seed", seed, -(2**63), 2**64 - 1)
-        self._given_ranks = given_ranks(rank, world_size)
+        self._ranks, self._accelerate = RankFinder(rank, world_size), Accelerate()
         timeouts = (service_timeout, sample_timeout)
         self._runner = Runner(
             self._pipeline, workers, service, *timeouts, share, self._seed, ordered
@@ -99,7 +100,6 @@ class Loader:
             None if passes is None else whole_number("passes", passes, 1, MAX_PASSES)
         )
         self._target, self._prefetches = frameworks.target(to, device), device is not None
-        self._ranks: Ranks | None = self._given_ranks
         self._plan: Plan | None = None
         self._types = FieldTypes()
         self._position = self._epoch_start = Position(0, 0)
@@ -124,7 +124,7 @@ class Loader:
     @property
     def sampler(self) -> SimpleNamespace:
         """For loops written for torch, which call `loader.sampler.set_epoch`."""
-        return SimpleNamespace(set_epoch=self.set_epoch)
+        return SimpleNamespace(set_epoch=functools.partial(for_lightning.set_epoch, self))
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. A position just restored in that epoch is kept."""
@@ -140,17 +140,18 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         self._refuse_if_closed()
         refuse_torch_workers()
-        self._check_ranks()
+        self._ranks.check()
         with self._turn:
             if self._taken and self._position.samples and not self._pipeline.endless:
                 self._leave_early_stop()
             self._loop_start, self._taken = self._position, 0
         generators.search_again()
-        return _Pass(self)
+        return self._accelerate.loop(self, _Pass(self))
 
     def __len__(self) -> int:
         """Steps in an epoch, the same on every rank."""
         refuse_unknown_length(self._pipeline)
+        self._accelerate.note_length()
         return known_length(self._planned().steps)
 
     def __bool__(self) -> bool:
@@ -172,15 +173,17 @@ class Loader:
 
     def batch_at(self, step: int, epoch: int = 0) -> Any:
         """Compute any of this rank's batches again. The loader's position does not move."""
+        self._ranks.check()
         plan, epoch = self._planned(), whole_number("epoch", epoch, 0, MAX_EPOCH)
         step = whole_number("step", step, 0, plan.last_step())
         with self._turn, self._running() as workers:
-            return self._handed_over(self._sender()(plan.step_at(workers, step, epoch)))
+            delivery = plan.step_at(workers, step, epoch)
+            unique = delivery._replace(after=Position(epoch, -1 - step))  # Ranks compare by this.
+            return self._handed_over(self._sender(plan)(unique))
 
     def state_dict(self) -> dict[str, Any]:
         """What the trainer has taken so far, as small JSON. Only a stream's differs by rank."""
-        self._refuse_if_unordered()
-        return state.save(self._planned(), self._position, self._passes)
+        return self._state_at(self._position)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on from a saved state, or a list of all ranks' states, on any number of ranks."""
@@ -211,6 +214,10 @@ class Loader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _state_at(self, position: Position) -> dict[str, Any]:
+        self._refuse_if_unordered()
+        return state.save(self._planned(), position, self._passes)
+
     def _next(self) -> Any:
         asked_at = time.perf_counter()
         self._refuse_if_closed()
@@ -220,6 +227,8 @@ class Loader:
                 "With ordered=False, a loader that was interrupted cannot tell which samples are "
                 "still to come. Call set_epoch, and start a new loop."
             )
+        if self._taken == 1:  # A loop that began as a look may have outlived the ranks' start.
+            self._ranks.check()
         if self._restored:
             _refuse_going_back(self._restored, self.epoch)
         # The feed is put back last, so that no interruption can leave it ahead of the position.
@@ -246,11 +255,14 @@ class Loader:
     def _new_feed(self, plan: Plan, workers: Workers) -> Iterator[Delivery]:
         # The feed must not refer to the loader, or one that is dropped would keep its workers.
         feed = plan.feed(workers, self._position)
-        feed = map(self._sender(), map(self._types.checked, feed) if self._pipeline.batch else feed)
+        feed = map(
+            self._sender(plan), map(self._types.checked, feed) if self._pipeline.batch else feed
+        )
         return frameworks.one_ahead(feed, self._runner.stop) if self._prefetches else feed
 
-    def _sender(self) -> Callable[[Delivery], Delivery]:
-        return functools.partial(frameworks.sent, self._target, self._resolved_ranks().world_size)
+    def _sender(self, plan: Plan) -> Callable[[Delivery], Delivery]:
+        self._target.begin(plan)
+        return functools.partial(frameworks.sent, self._target)
 
     def _handed_over(self, sent: Delivery) -> Any:
         self._policy.report(sent.faults)
@@ -310,21 +322,7 @@ class Loader:
             raise
 
     def _resolved_ranks(self) -> Ranks:
-        if self._ranks is None:
-            self._ranks, origin = detect_ranks()
-            log.info("This loader is rank %d of %d, from %s.", *self._ranks, origin)
-        return self._ranks
-
-    def _check_ranks(self) -> None:
-        if self._given_ranks is None and self._ranks is not None:
-            now, origin = detect_ranks()
-            if now != self._ranks and now.world_size > 1:
-                raise UsageError(
-                    f"This loader was first used as rank {self._ranks.rank} of "
-                    f"{self._ranks.world_size}, but {origin} now says {now.rank} of "
-                    f"{now.world_size}. Initialise the ranks before using the loader, or pass "
-                    "rank= and world_size=."
-                )
+        return self._ranks.ranks()
 
     def _refuse_leaving_endless(self, epoch: int) -> None:
         pipeline, has_begun = self._pipeline, self._taken > 1 or self._restored

@@ -76,7 +76,8 @@ def _restored(plan: Plan, given: Any) -> tuple[Plan, Position]:
         plan = _with_their_lanes(plan, states)
         position = _joined(states, plan.own_lanes)
         plan.check_new_ranks(position, states[0].layout)
-        if plan.steps is None and position.epoch and not position.samples:
+        is_uneven = plan.world_size > 1 and not plan.pipeline.endless
+        if plan.steps is None and (is_uneven if position.samples else position.epoch):
             _refuse_other_ranks(several[0]["version"], states, plan)
         if several[0]["version"] == 1 and has_other_samples(plan, position):
             position = position._replace(place=states[0].layout)
@@ -152,16 +153,16 @@ def _compare(theirs: Mapping[Any, Any], ours: dict[str, Any]) -> None:
 
 
 def _refuse_other_ranks(version: int, states: list[_State], plan: StreamPlan) -> None:
-    """Of a stream that ends, one rank's finished epoch does not mean that the others' is.
+    """Of a stream that ends, one rank's place does not tell the others'.
 
     Version 1 took it so, and its states go on as they did.
     """
     known = {lane for state in states for lane in state.own_lanes}
     if version > 1 and len(known) < states[0].lanes and not known >= set(plan.own_lanes):
         raise FeedlineError(
-            "This is another rank's state, saved when it had finished an epoch, and it does not "
-            "say what this rank had left of that. Pass a list of all ranks' states. If all had "
-            f"finished, call set_epoch({states[0].position.epoch}) in place of load_state_dict."
+            "This is another rank's state, and with uneven=True it does not say how far this rank "
+            "had got. Pass a list of all ranks' states. If all stood at the start of an epoch, "
+            f"call set_epoch({states[0].position.epoch}) in place of load_state_dict."
         )
 
 

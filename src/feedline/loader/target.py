@@ -10,6 +10,7 @@ import numpy as np
 from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError
 from feedline.core.nested import inside, like_tuple
+from feedline.pipeline.plan import Plan, Position
 
 Arrival = Callable[[], Any]  # Gives the batch, or raises, in the thread that will use it.
 
@@ -21,8 +22,11 @@ class Target:
     its memory, or is still copying from it, must hold a reference to the array.
     """
 
-    def send(self, batch: Any, world_size: int) -> Arrival:
-        """Start a batch on its way, without waiting for a device."""
+    def begin(self, plan: Plan) -> None:
+        """Learn whose batches will come."""
+
+    def send(self, batch: Any, step: Position) -> Arrival:
+        """Start a batch on its way, without waiting for a device. All ranks have one `step`."""
         return lambda: batch
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from feedline.core.buffers import Array
 from feedline.core.errors import UsageError
 from feedline.loader.target import Arrival, Target, copier, each_array, imported, no_such_type
+from feedline.pipeline.plan import Position
 
 # TensorFlow accepts memory that is aligned less, and then aborts the process in the first kernel.
 _ALIGNMENT = 64
@@ -16,7 +17,7 @@ class TensorFlowTarget(Target):
         self._tf = imported("tensorflow", "to='tensorflow'")
         self._device, self._copier = device, copier()
 
-    def send(self, batch: Any, world_size: int) -> Arrival:
+    def send(self, batch: Any, step: Position) -> Arrival:
         tensors = functools.partial(each_array, batch, self._on_host)
         if self._device is None:
             return tensors

@@ -7,6 +7,7 @@ import numpy as np
 from feedline.core.buffers import Array
 from feedline.core.errors import UsageError
 from feedline.loader.target import Arrival, Target, copier, each_array, imported, no_such_type
+from feedline.pipeline.plan import Position
 
 
 def torch_target(device: Any) -> Target:
@@ -34,7 +35,7 @@ class _Plain(Target):
     def __init__(self, torch: Any, device: Any) -> None:
         self._torch, self._device = torch, device
 
-    def send(self, batch: Any, world_size: int) -> Arrival:
+    def send(self, batch: Any, step: Position) -> Arrival:
         # The copy blocks, since not every backend keeps the source of one that does not.
         tensors = each_array(batch, lambda *field: _view(self._torch, *field).to(self._device))
         return lambda: tensors
@@ -47,7 +48,7 @@ class _Cuda(Target):
         self._torch, self._device, self._copier = torch, device, copier()
         self._stream: Any = None
 
-    def send(self, batch: Any, world_size: int) -> Arrival:
+    def send(self, batch: Any, step: Position) -> Arrival:
         # A bare "cuda" is this thread's current device, which is often set after a loader is made.
         if self._stream is None:
             self._stream = self._torch.cuda.Stream(self._device)

@@ -41,7 +41,7 @@ def check_no_value_changes_in_silence():
     with warnings.catch_warnings(action="error"):
         assert one([-(2**31), 2**31 - 1]).tolist() == [-(2**31), 2**31 - 1]
         assert one([0.5, np.nan, np.inf]).dtype == np.float32
-    for values in ([1, 2**31], [-(2**31) - 1], np.array([2**32], np.uint64), [1e39]):
+    for values in ([1, 2**31], [-(2**31) - 1], np.array([2**32], np.uint64), [1e39], [1.7e9 + 5]):
         with refused("field 'x', the value .* does not fit in .*32.*jax_enable_x64"):
             one(values)
     with pytest.warns(UserWarning, match="rounds field 'x' from float64") as caught:

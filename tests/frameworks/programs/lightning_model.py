@@ -9,11 +9,15 @@ class Noting(lightning.LightningModule):
         self.layer, self.trained, self.validated = torch.nn.Linear(1, 1), [], []
 
     def training_step(self, batch, number):
+        batch = batch[-1] if isinstance(batch, list) else batch
         self.trained.append(batch["id"].tolist())
         return self.layer(batch["id"].float()[:, None]).mean()
 
     def validation_step(self, batch, number):
         self.validated.append(batch["id"].tolist())
+
+    def configure_model(self):
+        """ModelParallelStrategy insists on it."""
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.01)

@@ -1,14 +1,19 @@
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from checks import join_ranks, local, run_checks, take
+from checks import join_ranks, local, refused, run_checks, take
+from lightning import Callback
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning_model import fit, saving
+from torch.distributed.device_mesh import init_device_mesh
 
+from feedline.core import machine
 from support import ids, number_files, number_stream, numbers, run
 
 RANK = join_ranks()
@@ -16,7 +21,7 @@ RANK = join_ranks()
 INDEXED = numbers(16).shuffle().batch(global_size=4)
 STREAM = number_stream(number_files(folder, [9, 11, 7, 8])).shuffle().repeat()
 STREAM = STREAM.batch(global_size=4).take(4)
-warnings.filterwarnings("error", message=".*(starts again|discards|read again)")
+warnings.filterwarnings("error", message=".*read again")
 
 
 def saved(data, key, name):
@@ -69,6 +74,53 @@ def check_lightning():
         is_lost = data is STREAM and RANK
         with pytest.warns(UserWarning, match="read again") if is_lost else nullcontext():
             assert fit_on_ranks(data, resume=f"{name}/step=5.ckpt") == whole[5:]
+
+
+def check_lightnings_ranks_divide_the_host():
+    class Counting(Callback):
+        def on_train_start(self, *_):
+            memories.append(machine.rank_memory())
+
+    memories, ranks = [], {"strategy": "ddp", "devices": 2, "plugins": [TorchElasticEnvironment()]}
+    with mock.patch("feedline.core.launchers._group", return_value=(2, "another-host")):
+        with mock.patch.object(machine, "local_ranks", return_value=(1, "")):
+            whole = machine.rank_memory()
+        fit(local(INDEXED, to="torch"), callbacks=[Counting()], max_steps=1, **ranks)
+    assert memories == [whole // 2]
+
+
+def check_an_uneven_stream_refuses_the_state_of_another_rank():
+    data = number_stream(number_files(folder, [3, 11])).batch(2)
+    loader, resumed = local(data, uneven=True), local(data, uneven=True)
+    take(loader, 1 + 3 * RANK)
+    states = [None, None]
+    dist.all_gather_object(states, loader.state_dict())
+    with refused("another rank's state.*all ranks' states"):
+        resumed.load_state_dict(states[1 - RANK])
+
+
+# These come last, since their meshes stay.
+
+
+def check_a_mesh_of_unknown_use_is_refused():
+    by_rows = init_device_mesh("cpu", (2, 1), mesh_dim_names=("dp", "tp"))
+    assert by_rows and len(run(INDEXED)[0]["id"]) == 2
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    with refused("one of 2 in a mesh axis or group named 'tp'.*rank= and world_size="):
+        run(INDEXED)
+    assert mesh and len(run(INDEXED, rank=0, world_size=1)[0]["id"]) == 4
+
+
+def check_the_parts_of_a_lightning_model_get_the_same_rows():
+    def fit_in_parts(parts, **ranks):
+        strategy = ModelParallelStrategy(2 // parts, parts)
+        cluster = {"devices": 2, "plugins": [TorchElasticEnvironment()]}
+        return fit(local(INDEXED, to="torch", **ranks), strategy=strategy, **cluster).trained
+
+    assert fit_in_parts(2) == ids(run(INDEXED, epochs=3, rank=0, world_size=1))
+    assert fit_in_parts(1) == ids(run(INDEXED, epochs=3, rank=RANK, world_size=2))
+    with refused("ModelParallelStrategy several processes.*rank=0 and world_size=1"):
+        fit_in_parts(2, rank=RANK, world_size=2)
 
 
 run_checks(globals())

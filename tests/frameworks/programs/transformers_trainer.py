@@ -10,10 +10,11 @@ import transformers
 from checks import join_ranks, local, refused, run_checks
 
 import feedline as fl
-from support import number_files, number_stream
+from support import number_files, number_stream, run
 
 RANK = join_ranks()
-warnings.filterwarnings("error", message=".*(starts again|discards|read again)")
+transformers.logging.disable_progress_bar()
+warnings.filterwarnings("error", message=".*read again")
 
 WORDS = ["[PAD]", *map(str, range(40))]
 words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}))
@@ -24,6 +25,9 @@ collate = transformers.DataCollatorWithPadding(tokenizer)
 texts = {"text": [f"{n} " * (1 + n % 5) for n in range(40)], "label": [n % 2 for n in range(40)]}
 dataset = datasets.Dataset.from_dict(texts)
 dataset = dataset.map(lambda row: tokenizer(row["text"]), remove_columns="text")
+(FILES := Path(f"files{RANK}")).mkdir()
+STREAM = number_stream(number_files(FILES, [10] * 4)).shuffle().repeat()
+STREAM = STREAM.map(lambda sample: dataset[sample["id"]]).batch(4, collate=collate)
 
 
 class Trainer(fl.TrainerMixin, transformers.Trainer):
@@ -32,15 +36,15 @@ class Trainer(fl.TrainerMixin, transformers.Trainer):
         return super().training_step(model, inputs, *more)
 
 
-def train(loader, folder, resume=None, kind=Trainer, **options):
+def train(loader, folder, resume=None, kind=Trainer, callbacks=None, **options):
     transformers.set_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     config = transformers.BertConfig(vocab_size=len(WORDS), num_hidden_layers=1, **sizes)
-    arguments = transformers.TrainingArguments(
-        folder, num_train_epochs=2, save_steps=1, use_cpu=True, ddp_backend="gloo", **options
-    )
+    options = {"num_train_epochs": 2, "save_steps": 1, "disable_tqdm": True, **options}
+    arguments = transformers.TrainingArguments(folder, use_cpu=True, ddp_backend="gloo", **options)
     model = transformers.BertForSequenceClassification(config)
     trainer = kind(model, arguments, train_dataset=loader)
+    trainer.callback_handler.callbacks[:0] = [callback(trainer) for callback in callbacks or ()]
     trainer.seen = []
     with loader:
         trainer.train(resume and f"{folder}/checkpoint-{resume}")
@@ -66,14 +70,78 @@ def check_each_sample_comes_once_and_a_resume_reads_only_the_rest():
         assert rest == seen[done:]
         assert len(reads) == 4 * len(rest)
         assert torch.equal(weights, resumed)
-    rest, _ = train(local(batched, to="torch"), "indexed", 1, ignore_data_skip=True, **options)
-    assert rest == seen[2:]
+    # Its epoch begins anew, and from then on its steps no longer tell its place.
+    again, _ = train(local(batched, to="torch"), "indexed", 1, ignore_data_skip=True, **options)
+    assert again == seen[:9]
+    assert train(local(batched, to="torch"), "indexed", 3, **options)[0] == again[4:]
+
+
+def preempting(hook, step):
+    """As if SIGTERM's timer had fired just before that hook."""
+
+    def new_callback(trainer):
+        def request(self, arguments, state, control, **_):
+            if state.global_step == step:
+                (jit,) = (
+                    c for c in trainer.callback_handler.callbacks if hasattr(c, "jit_manager")
+                )
+                jit.jit_manager.is_checkpoint_requested = True
+
+        return type("Preempting", (transformers.TrainerCallback,), {hook: request})()
+
+    return [new_callback]
+
+
+def check_a_checkpoint_made_just_in_time_loses_no_batch():
+    options = {"gradient_accumulation_steps": 2, "max_steps": 4, "save_strategy": "no"}
+    for data in (fl.source(dataset).shuffle().batch(4, collate=collate), STREAM):
+        seen, _ = train(local(data, to="torch"), "unbroken", **options)
+        for hook in ("on_step_begin", "on_pre_optimizer_step", "on_step_end"):
+            jit = {"callbacks": preempting(hook, 2), "enable_jit_checkpoint": True}
+            train(local(data, to="torch"), hook, **jit, **options)
+            assert train(local(data, to="torch"), hook, 2, **options)[0] == seen[4:], hook
+
+
+class InPieces:
+    """In place of DeepSpeed's adapter, which needs GPUs. Like that, it is its own iterator, has no
+    `set_epoch`, begins a loop at once, and gives each rank's batch in turn.
+    """
+
+    def __init__(self, loader):
+        self._loader, self._batches, self._waiting = loader, iter(loader), []
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if not self._waiting:
+            if (batch := next(self._batches, None)) is None:
+                self._batches = iter(self._loader)
+                raise StopIteration
+            self._waiting = [None, None]
+            dist.all_gather_object(self._waiting, batch)
+        return self._waiting.pop(0)
+
+
+def check_sequence_parallelism_resumes_within_a_batch():
+    class Ulysses(Trainer):
+        def get_sp_size(self):
+            return 2
+
+        def _prepare_for_training(self, *arguments):
+            model, loader = super()._prepare_for_training(*arguments)
+            return model, InPieces(loader)
+
+    data = fl.source(dataset).take(16).shuffle().batch(4, collate=collate)
+    whole = fl.source(range(16)).take(16).shuffle().batch(4)
+    seen, _ = train(local(data, to="torch"), "pieces", kind=Ulysses)
+    assert seen == [batch.tolist() for batch in run(whole, epochs=2, rank=0, world_size=1)]
+    for step in (2, 3, 4, 5):
+        assert train(local(data, to="torch"), "pieces", step, kind=Ulysses)[0] == seen[step:]
 
 
 def check_a_stream_keeps_the_states_of_all_ranks():
-    (folder := Path(f"files{RANK}")).mkdir()
-    data = number_stream(number_files(folder, [10] * 4)).shuffle().repeat()
-    data = data.map(lambda sample: dataset[sample["id"]]).batch(4, collate=collate)
+    data = STREAM
     seen, _ = train(local(data, to="torch"), "stream", max_steps=4)
     assert train(local(data, to="torch"), "stream", 2, max_steps=4)[0] == seen[2:]
 
@@ -85,6 +153,8 @@ def check_a_stream_keeps_the_states_of_all_ranks():
     dist.barrier()
     with refused("step 1 has no loader's state"):
         train(local(data, to="torch"), "stream", 1, max_steps=4)
+    anew, _ = train(local(data, to="torch"), "stream", 1, max_steps=4, ignore_data_skip=True)
+    assert anew == seen[:3]
 
 
 def check_a_trainer_without_the_mixin_is_told_of_it():
