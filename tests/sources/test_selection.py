@@ -201,6 +201,13 @@ def test_named_classes_need_no_folder_and_leave_out_no_images(scheme, publish, t
             fl.image_folder(root, classes=wrong)
 
 
+def test_fsspec_loses_no_linked_folder(tmp_path):
+    tree(tmp_path, "elsewhere/0.jpg d/a>../elsewhere d/b/0.jpg")
+    assert labels(f"local://{tmp_path}/d") == labels(tmp_path / "d")
+    with pytest.raises(fl.FeedlineError, match="holds a, a link to a folder"):
+        run(fl.files(f"local://{tmp_path}/d/", list))
+
+
 def test_a_dead_link_among_images_is_named(tmp_path):
     with pytest.raises(fl.FeedlineError, match="more is a link to nothing"):
         labels(tree(tmp_path, "cat/a.jpg cat/more>unmounted"))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from feedline.core.errors import FeedlineError
+from feedline.storage.folders import is_litter
 from feedline.storage.names import UNKNOWN_SIZE, File, missing_error, quoted, scheme, shown
 from feedline.storage.replies import Fault, Reply
 
@@ -59,7 +60,13 @@ def list_folder(url: str, *, deep: bool) -> tuple[list[File], list[str]]:
     files, folders = [], []
     for details in listed:
         if name := details["name"].strip("/").removeprefix(path.strip("/")).lstrip("/"):
-            if details["type"] == "directory":
+            is_linked = _is_linked_folder(url, system, details)
+            if is_linked and deep and not any(map(is_litter, name.split("/"))):
+                raise FeedlineError(
+                    f"{shown(url)} holds {name}, a link to a folder, whose files fsspec does not "
+                    "list. Name the folders one by one, or use a glob without **."
+                )
+            if is_linked or details["type"] == "directory":
                 folders.append(f"{url}/{name}")
             else:
                 files.append(_described(f"{url}/{name}", details))
@@ -71,6 +78,12 @@ def put(url: str, source: BinaryIO) -> None:
         system, path = _locate(url)
         with system.open(path, "wb") as file:
             shutil.copyfileobj(source, file, 1 << 20)
+
+
+def _is_linked_folder(url: str, system: Any, details: dict[str, Any]) -> bool:
+    with _translated(url):
+        is_link = details["type"] == "link" or details.get("islink")
+        return bool(is_link and system.isdir(details["name"]))
 
 
 def _read_ahead_to(stop: int, file: Any) -> None:

@@ -171,7 +171,8 @@ def _lines(path: str) -> Iterator[str]:
             if (room := room - len(line)) < 0:
                 raise too_large_error(path)
             # Lists that were joined end to end have a byte-order mark at each seam.
-            yield line.removeprefix("\ufeff").removesuffix("\n")
+            name = line.removeprefix("\ufeff").removesuffix("\n")
+            yield os.fsdecode(name.encode(errors="surrogateescape"))  # As this locale spells it.
 
 
 def _decoded(file: Any, path: str) -> io.TextIOWrapper:

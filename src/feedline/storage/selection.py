@@ -107,7 +107,8 @@ def _refuse_mixed_splits(pattern: str, paths: Sequence[str]) -> None:
     start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - URLs are not paths.
     if found := splits.mixed([path[start:] for path in paths]):
         kept = splits.TRAIN if splits.TRAIN in found else splits.VALIDATION
-        ours, others = found.pop(kept), [name for names in found.values() for name in names]
+        ours = found.pop(kept)
+        others = [name for names in found.values() for name in names]
         raise refusal(
             pattern,
             f"mixes splits, such as {shown(ours[0])} and {shown(others[0])}. Name one split, with "
@@ -154,13 +155,12 @@ def _refuse_incomplete_shards(files: Sequence[tuple[str, str | None]]) -> None:
     for path, pattern in files:
         if "of" not in path or not (match := _SHARD.fullmatch(path)):
             continue
-        stem, suffix = os.path.splitext(path)
-        if suffix and stem in paths:  # An index, which need not lie beside every shard.
+        if path.rpartition(".")[0] in paths:  # An index, which need not lie beside every shard.
             continue
         shard = _Shard(match[1], match[2], match[3], int(match[4]), pattern)
         if int(shard.number) > shard.total:
             continue
-        ending = os.path.splitext(_unpacked_name(shard.end))[1]
+        ending = _unpacked_name(shard.end).partition(".")[2].rpartition(".")[2]
         key = _base(shard.start), shard.total, ending
         sets.setdefault(key, {}).setdefault(_folder(path), []).append(shard)
         other = totals.setdefault(f"{pattern} {shard.start} {ending}", shard)
@@ -224,8 +224,9 @@ def _total(path: str) -> int | None:
 
 
 def _unpacked_name(path: str) -> str:
-    stem, suffix = os.path.splitext(path)
-    return stem + _COMPRESSED.get(suffix.lower(), suffix)
+    stem, _, suffix = path.rpartition(".")
+    plain = _COMPRESSED.get(f".{suffix.lower()}")
+    return path if plain is None else stem + plain
 
 
 def _folder(path: str) -> str:
