@@ -360,8 +360,8 @@ def test_a_file_that_reads_differently_the_second_time_is_an_error(tmp_path, ste
     data = number_stream(path).batch(2)
     with fl.Loader(data, workers=0) as loader, fl.Loader(data, workers=0) as resumed:
         first(loader, steps)
-        resumed.load_state_dict(loader.state_dict())
         path.write_text("99\n" + path.read_text())
+        resumed.load_state_dict(loader.state_dict())
         with pytest.raises(fl.FeedlineError, match=r"000\.txt gave other records"):
             first(resumed, 1)
 

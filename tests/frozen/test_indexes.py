@@ -15,6 +15,7 @@ import feedline as fl
 from feedline.formats.lines import TextLines
 from feedline.formats.tfrecord import TFRecords
 from feedline.formats.webdataset import Shards
+from feedline.pipeline.planning import planned_here
 from feedline.storage import tables
 from feedline.storage.space import Space
 from support import run
@@ -44,11 +45,6 @@ FILES = {
         lambda path: fl.byte_windows(path, 2, stride=2).map(lambda s: s["tokens"].tolist()),
         "outline of {file}",
         [[0, 1000], [2000, 3000]],
-    ),
-    "pictures": (
-        fl.image_folder,
-        "image_folder 4e902b1962ca271dd4d7f955caa5fb48",
-        [{"image": b"one", "label": 0}, {"image": b"three", "label": 0}],
     ),
 }
 SHARED = {
@@ -95,6 +91,12 @@ def test_an_index_in_the_cache(folder, monkeypatch, name):
     monkeypatch.setattr(tables, "store", forbidden)
     assert run(source(folder / name)) == samples
     assert state_of(source(folder / name)) == scanned
+
+
+def test_an_image_folder_keeps_its_digest():
+    """Its table holds the images' dates, so none can be frozen. Saved states hold the digest."""
+    with planned_here(fl.image_folder(HERE / "pictures")._pipeline) as (plan, _):
+        assert plan.survey.manifest.parts[0].digest.hex() == "4e902b1962ca271dd4d7f955caa5fb48"
 
 
 @pytest.mark.parametrize("kind", SHARED)

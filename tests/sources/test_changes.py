@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
-from feedline.sources import versions
+from feedline.sources import stamps
 from sources.corpora import read, wids, write_tfrecord
 from support import run, write_tar
 
@@ -74,7 +74,7 @@ def test_an_edit_during_a_run_is_refused(tmp_path, monkeypatch, command, new_hos
     with fl.Loader(source(path, command), workers=0) as loader:
         len(loader)
         if worker == "on another machine":  # Its copy has dates of its own.
-            monkeypatch.setattr(versions, "_machine", lambda: 1)
+            monkeypatch.setattr(stamps, "_machine", lambda: 1)
             os.utime(path, (2, 2))
             new_host()
         loader.batch_at(0)

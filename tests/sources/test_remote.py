@@ -195,6 +195,8 @@ def test_cut_bodies_and_503s_change_no_byte(tmp_path, proxied, scheme, way):
     url, proxy = proxied(scheme, path)
     faults = itertools.cycle([Cut(70_000), None, 503, None, None, Cut(100), None, None])
     proxy.rule = lambda request: next(faults) if request.method == "GET" else None
+    if (way, scheme) == ("stream", "http"):
+        faults = itertools.chain([None], faults)  # Its version is asked first.
 
     def batches(files):
         data = fl.text_lines(files, stream=way == "stream")

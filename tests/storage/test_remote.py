@@ -69,7 +69,8 @@ def test_faults_are_retried_and_continue_by_range(proxied, path, scheme, read):
     proxy.inject(Cut(300_000), 503, Cut(), 429, *[Cut(200_000), 500] * 6)
     assert read(file) == DATA
     assert proxy.bytes < 1.5 * len(DATA)
-    assert int(proxy.requests[-1].headers["range"][6:].split("-")[0]) > len(DATA) // 2
+    starts = [int(r.headers.get("range", "bytes=0")[6:].split("-")[0]) for r in proxy.requests]
+    assert max(starts) > len(DATA) // 2
 
 
 @both

@@ -10,6 +10,7 @@ import dataclasses
 import dis
 import hashlib
 import itertools
+import mmap
 import os
 import sys
 from collections.abc import Collection, Iterator
@@ -38,6 +39,14 @@ def likeness(value: Any, user_modules: Collection[str]) -> str:
 def outline(value: Any) -> str:
     """Likewise, but of settings alone: code counts by its name, and an array by its shape."""
     return _Outline(set()).digest(value).hex()[:32]
+
+
+def mapped_path(array: Any) -> str | None:
+    """The file that a `np.memmap`, or any view of one, lies in."""
+    while isinstance(array, np.ndarray) and not isinstance(array.base, mmap.mmap):
+        array = array.base
+    path = getattr(array, "filename", None) if isinstance(array, np.memmap) else None
+    return None if path is None else os.fspath(path)
 
 
 class _Walk:

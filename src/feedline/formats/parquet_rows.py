@@ -23,7 +23,8 @@ from feedline.formats import parquet
 from feedline.formats.parquet import Names, Row
 from feedline.storage import mapped
 from feedline.storage.copies import local_copy
-from feedline.storage.files import File, changed_error, is_remote, shown, stat
+from feedline.storage.files import File, is_remote, refuse_a_change, shown
+from feedline.storage.identity import identity
 from feedline.storage.tables import Table
 
 _MEMORY_BYTES = 1 << 30
@@ -42,8 +43,8 @@ def read_rows(file: File, table: Table, names: Names, numbers: Sequence[int]) ->
             rows[n] = section.row(numbers[n] - first)
         mapped.confirm(section.memory)
     # No byte of the file may have been read. Asking a server would cost a request, though.
-    if not is_remote(file.path) and stat(file.path) != file:
-        raise changed_error(file.path)
+    if not is_remote(file.path):
+        refuse_a_change(file)
     return rows
 
 
@@ -101,7 +102,7 @@ _recent = _Recent()
 
 
 def _section(file: File, table: Table, names: Names, place: int) -> _Section:
-    key = f"parquet rows {table['rows'][place : place + 2].tolist()} {names} {tuple(file)}"
+    key = f"parquet rows {table['rows'][place : place + 2].tolist()} {names} {identity(file)}"
     if section := _recent.get(kept_as := f"{key} {mapped.losses()}"):
         return section
     decode = functools.partial(parquet.batches, file, table, names, [place], shown(file.path))

@@ -7,7 +7,7 @@ stored. `parse` decodes those, and is the only one that may blame a sample.
 import abc
 import functools
 import itertools
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -139,6 +139,9 @@ class Source(abc.ABC):
         """Name a sample so that a person can find it."""
         return f"sample {index}"
 
-    def edition(self, part: Part) -> bytes:
-        """What changes when a part's contents do. A stream's digest covers only its name."""
+    def edition(self, part: Part) -> bytes | None:
+        """What any edit of this worker's copy of a part changes, or None if nothing would show."""
         return part.digest
+
+    def confirm(self, parts: Iterable[Part]) -> None:  # noqa: B027
+        """Refuse a block that has been read, if its files have been written to during the run."""

@@ -104,6 +104,12 @@ class SplitFiles(Source):
             return f"image {index} of the split that starts in {shown(part.path)}"
         return _reader(layout).describe(_inner(part), index, record[1])
 
+    def edition(self, part: Part) -> bytes | None:
+        if (note := _decode(part.note)).layout in whole.READERS:
+            return part.digest
+        edition = _reader(note.layout).edition(_inner(part))
+        return edition and b"%d %b" % (note.label, edition)
+
     def _listed(self) -> list[Listed]:
         layout, _, paths, _ = find(self.wanted)
         if layout in whole.READERS:

@@ -11,9 +11,10 @@ from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError
 from feedline.formats import cifar, idx, npy
 from feedline.presets.layouts import base_name
-from feedline.sources.contents import identity, open_in_order
+from feedline.sources.contents import open_in_order
 from feedline.storage import compression, tables
 from feedline.storage.files import read_files, shown, stat
+from feedline.storage.identity import identity
 from feedline.storage.tables import Table
 
 Pieces = list[tuple[Array, Array]]  # Of images and their labels.

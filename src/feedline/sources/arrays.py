@@ -1,27 +1,34 @@
 """Arrays in memory or mapped from disk, a row of each to a sample."""
 
+import contextlib
 import hashlib
 import mmap
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from feedline.core import nested
 from feedline.core.buffers import Array
 from feedline.core.errors import UsageError
+from feedline.core.likeness import mapped_path
 from feedline.core.nested import Columns
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Scanned, Source
-from feedline.storage.files import changed_error
+from feedline.sources.versions import note, refuse_if_written
+from feedline.storage.files import File, MissingError, changed_error, stat
 
 # A digest covers evenly spaced rows, since all of them could be terabytes.
 _DIGEST_BYTES = 16 << 20
 _DIGEST_LIST_ROWS = 4096
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(list[tuple[bytes, bytes]]).decode
 
 
 def arrays(dict_or_tuple: Any) -> Dataset:
@@ -38,7 +45,8 @@ def arrays(dict_or_tuple: Any) -> Dataset:
             f"arrays needs at least one array, and the same length in all, but got {lengths}. "
             "The first axis counts samples."
         )
-    return Dataset(Pipeline(_Arrays(columns)))
+    has_files = any(column.path for _, column in _leaves(columns, ""))
+    return Dataset(Pipeline(_Arrays(columns, has_files)))
 
 
 class _Column:
@@ -47,6 +55,7 @@ class _Column:
     def __init__(self, values: Array | list[Any]) -> None:
         self._values = values
         self.length = len(values)
+        self.path = mapped_path(values)
 
     def take(self, indexes: Array) -> Array | list[Any]:
         values = self._values
@@ -96,17 +105,39 @@ def _mapped_column(path: str, layout: tuple[Any, ...], digest: bytes) -> _Column
 @dataclass(frozen=True, eq=False)
 class _Arrays(Source):
     columns: Any
+    has_files: bool
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         columns = [column for _, column in _leaves(self.columns, "")]
         digest = hashlib.sha256(b"".join(sorted(column.digest() for column in columns)))
-        return [Scanned(columns[0].length, digest.digest()[:16])]
+        files = [_flushed(path) for path in self._paths() if os.path.isfile(path)]
+        notes = [(os.fsencode(file.path), note(b"", file)) for file in files]
+        return [Scanned(columns[0].length, digest.digest()[:16], _encode(notes))]
 
     def fetch(self, places: Places) -> Array:
+        # Before as well as after, since to touch a mapping of a file that has shrunk is fatal.
+        if self.has_files:
+            self.confirm([places[0][0]])
         return places.indexes
 
     def parse(self, records: Array) -> Columns:
         return _take(self.columns, records)
+
+    def confirm(self, parts: Iterable[Part]) -> None:
+        for part in parts if self.has_files else ():
+            for path, noted in _decode(part.note):
+                with contextlib.suppress(MissingError):  # Its mapping is as it was.
+                    refuse_if_written(Part(path, 0, note=noted))
+
+    def _paths(self) -> list[str]:
+        return sorted({column.path for _, column in _leaves(self.columns, "") if column.path})
+
+
+def _flushed(path: str) -> File:
+    """A write through a mapping gives the file a new date only if the page is clean."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        os.fsync(file.fileno())
+    return stat(path)
 
 
 def _take(columns: Any, indexes: Array) -> Columns:

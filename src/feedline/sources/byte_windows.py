@@ -21,11 +21,12 @@ from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources import contents
 from feedline.sources.contents import Contents
 from feedline.sources.names import Files, Names, from_files, streamed
-from feedline.sources.versions import file_edition, note, terms_of, with_known_files
+from feedline.sources.versions import FileSource, note, terms_of, with_known_files
 from feedline.storage import listing, tables
 from feedline.storage.compression import with_compressed
 from feedline.storage.files import File, changed_error, for_files, is_pipe, is_remote, shown, stat
 from feedline.storage.folders import has_suffix
+from feedline.storage.identity import identity
 from feedline.storage.ranges import Ranges
 from feedline.storage.selection import Selection, refusal
 from feedline.storage.tables import Table
@@ -85,7 +86,7 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class _Windows(Source):
+class _Windows(FileSource):
     """Without a stride a record is an item, so drawing records weights the files by size."""
 
     names: Names
@@ -101,8 +102,7 @@ class _Windows(Source):
         for each in selections:
             _refuse_a_mixture(each)
         paths = listing.checked_paths(selections)
-        common = note(self._common_type(paths).str.encode())
-        return [Listed(path, common) for path in paths]
+        return self.listed(paths, [self._common_type(paths).str.encode()] * len(paths))
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         def scan_one(part: Part) -> Scanned | int:
@@ -147,7 +147,7 @@ class _Windows(Source):
     def records(self, part: Part, key: int) -> Generator[tuple[str, bytes], None, None]:
         assert self.stride
         name = shown(part.path)
-        with _open(part.path) as file:
+        with _open(part) as file:
             held = file.read(npy.MAX_HEADER_BYTES)
             found = self._items(part, held)
             width, step = (n * found.stored.itemsize for n in (self.length, self.stride))
@@ -172,9 +172,6 @@ class _Windows(Source):
     def describe(self, part: Part, index: int, record: Any) -> str:
         where = f"the window at item {index * self.stride:,}" if self.stride else "a window"
         return f"{where} of {shown(part.path)}"
-
-    def edition(self, part: Part) -> bytes:
-        return file_edition(self, part.path) if self.streaming else part.digest
 
     def _common_type(self, paths: Sequence[str]) -> DType:
         """That of the first file with anything in it, since a batch has one type."""
@@ -237,7 +234,7 @@ def _outline(file: File, costly: bool) -> Table | None:
     """A file's probe, compression, unpacked size and head; None if that needs unpacking it."""
 
     def key() -> str:
-        return f"outline of {contents.identity(file)}"
+        return f"outline of {identity(file)}"
 
     if is_remote(file.path) and (table := tables.load(key())) is not None:
         return table
@@ -261,9 +258,10 @@ def _outline(file: File, costly: bool) -> Table | None:
     return tables.store(key(), table) if is_remote(file.path) else table
 
 
-def _open(path: str) -> BinaryIO:
+def _open(source: str | Part) -> BinaryIO:
+    path = source if isinstance(source, str) else source.path
     sniff = functools.partial(items.compression, name=shown(path))
-    return contents.open_in_order(path, sniff, items.TRIAL_BYTES)
+    return contents.open_in_order(source, sniff, items.TRIAL_BYTES)
 
 
 def _refuse_a_mixture(selection: Selection) -> None:

@@ -16,10 +16,11 @@ from feedline.core.errors import FeedlineError
 from feedline.formats import dali, index_file
 from feedline.formats.base import Format, index_table
 from feedline.pipeline.request import Part
-from feedline.sources.contents import identity, probe
+from feedline.sources.contents import probe
 from feedline.sources.scans import Index, described, glance, scan
 from feedline.storage import tables
 from feedline.storage.files import File, changed_error, read_files, read_ranges, shown, stat
+from feedline.storage.identity import identity
 from feedline.storage.tables import Table
 
 log = logging.getLogger("feedline")

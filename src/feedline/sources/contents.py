@@ -15,8 +15,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 from feedline.core.errors import FeedlineError
 from feedline.core.settings import size_text
+from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Source
 from feedline.sources.recent import Recent
+from feedline.sources.versions import open_part
 from feedline.storage import disk
 from feedline.storage.compression import unpacked
 from feedline.storage.copies import local_copy
@@ -27,8 +29,9 @@ from feedline.storage.files import (
     is_remote,
     open_file,
     read_ranges,
-    stat,
+    refuse_a_change,
 )
+from feedline.storage.identity import identity
 from feedline.storage.mapped import LostError
 from feedline.storage.ranges import Pairs, Ranges
 from feedline.storage.space import Space
@@ -60,21 +63,6 @@ class Probe(NamedTuple):
     head: bytes
 
 
-def identity(file: File) -> str:
-    """One version of one file, by whatever link it is reached."""
-    location = file.path if is_remote(file.path) else _real_path(file.path)
-    return f"{file.size} {file.version} {location}"
-
-
-def _real_path(path: str) -> str:
-    folder, _, name = path.rpartition("/")
-    return os.path.realpath(path) if os.path.islink(path) else f"{_real_folder(folder)}/{name}"
-
-
-# A link that is later pointed elsewhere leads to files of other versions, so no name is confused.
-_real_folder = functools.lru_cache(maxsize=1024)(os.path.realpath)
-
-
 def read_head(file: File, size: int = HEAD_BYTES) -> bytes:
     return read_ranges([(file, 0, min(size, file.size))])[0]
 
@@ -88,10 +76,11 @@ def probe(file: File) -> Probe:
 
 
 def open_in_order(
-    path: str, compression: Callable[[bytes], str | None], head_size: int = HEAD_BYTES
+    source: str | Part, compression: Callable[[bytes], str | None], head_size: int = HEAD_BYTES
 ) -> BinaryIO:
-    """Any file or pipe, unpacked as `compression` says of its first bytes."""
-    file = open_file(path)
+    """Any file or pipe, or a stream's part, unpacked as `compression` says of its first bytes."""
+    path = source if isinstance(source, str) else source.path
+    file = open_file(source) if isinstance(source, str) else open_part(source)
     try:
         head = file.read(head_size)
         if file.seekable():
@@ -186,7 +175,7 @@ def _from_anywhere(wanted: list[tuple[Contents, Pairs]], copy_remote: bool) -> l
 def _from_copy(contents: Contents, ranges: Pairs, block: int, make: bool) -> list[bytes] | None:
     file, compression, size = contents
     if compression and not is_remote(file.path):
-        _refuse_a_change(file)
+        refuse_a_change(file)
     key = _copy_key(file, compression)
     history = (Space.current().folder, key)
     last_block, evictions = _uses.get(history) or (0, -1)
@@ -228,7 +217,7 @@ def _in_one_pass(contents: Contents, ranges: Pairs) -> list[bytes]:
             if len(held) < size:
                 raise changed_error(contents.file.path)
             chunks[row] = held[:size]
-        _refuse_a_change(contents.file)
+        refuse_a_change(contents.file)
     except BaseException:
         reader.close()
         raise
@@ -247,15 +236,9 @@ def _unchanged(file: File, compression: str | None) -> Iterator[BinaryIO]:
     """The version is checked last, so that it vouches for every byte that was read."""
     with _open(file, compression) as stream:
         yield stream
-    _refuse_a_change(file)
+    refuse_a_change(file)
 
 
-def _refuse_a_change(file: File) -> None:
-    if stat(file.path) != file:
-        raise changed_error(file.path)
-
-
-@functools.lru_cache(maxsize=1024)
 def _copy_key(file: File, compression: str | None) -> str:
     return f"{compression or 'plain'} contents of {identity(file)}"
 

@@ -16,10 +16,10 @@ from feedline.pipeline import causes, seeding
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.generators import OwnGenerators
 from feedline.pipeline.request import Part
-from feedline.pipeline.source import Listed, Source, Streaming
+from feedline.pipeline.source import Listed, Streaming
 from feedline.sources.names import Files, Names, from_files
-from feedline.sources.versions import file_edition
-from feedline.storage.files import is_pipe, open_file, shown
+from feedline.sources.versions import FileSource, open_part
+from feedline.storage.files import is_pipe, shown
 
 Reader = Callable[[BinaryIO], Iterable[Any]]
 
@@ -37,21 +37,21 @@ def files(files: Files, reader: Reader, *, stream: bool | Streaming = True) -> D
 
 
 @dataclass(eq=False)
-class _Files(Source):
+class _Files(FileSource):
     names: Names
     reader: Reader
     streaming: Streaming | None
     generators: OwnGenerators = field(default_factory=OwnGenerators)
 
     def list_parts(self) -> list[Listed]:
-        return [Listed(path) for path in self.names.resolve(())]
+        return self.listed(self.names.resolve(()))
 
     def records(self, part: Part, key: int) -> Generator[Any, None, None]:
         assert self.streaming is not None
         size, own = self.streaming.block_size, self.generators
         if not own.are_known:
             own.find(self.reader, is_final=True)
-        with open_file(part.path) as file, contextlib.closing(self._samples(file, part)) as samples:
+        with open_part(part) as file, contextlib.closing(self._samples(file, part)) as samples:
             for number in itertools.count():
                 # A block at a time, so that the reader's draws are not disturbed by other files'.
                 with seeding.globals_restored(), own.restored():
@@ -70,9 +70,6 @@ class _Files(Source):
 
     def describe(self, part: Part, index: int, record: Any) -> str:
         return f"sample {index} of {shown(part.path)}"
-
-    def edition(self, part: Part) -> bytes:
-        return part.digest + file_edition(self, part.path)
 
     def _samples(self, file: BinaryIO, part: Part) -> Generator[Any, None, None]:
         count = 0

@@ -2,22 +2,27 @@
 
 import functools
 import hashlib
+import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
+import xxhash
 
 from feedline.core.nested import Columns
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
-from feedline.sources import class_folders, recent
+from feedline.sources import class_folders, recent, stamps
 from feedline.sources.names import streamed
 from feedline.storage import listing, mapped, selection, tables
-from feedline.storage.files import changed_error, for_files, is_remote, read_files, shown
+from feedline.storage.files import File, changed_error, for_files, is_remote, read_versions, shown
+from feedline.storage.identity import identity, this_run
+from feedline.storage.names import CLOUDS, scheme
 from feedline.storage.tables import Table
 
 SUFFIXES = (
@@ -25,6 +30,9 @@ SUFFIXES = (
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
     *(".avif", ".heic", ".jp2", ".jxl", ".qoi", ".tga"),
 )
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(tuple[bytes, stamps.Viewpoint]).decode
 
 
 def image_folder(
@@ -61,74 +69,98 @@ class ClassFolders(Source):
         return [*for_files(self._scan, folders, folders)]
 
     def fetch(self, places: Places) -> list[tuple[bytes, int]]:
-        parts = [places.parts[number] for number in places.part_of.tolist()]
-        unknown = [p for p in set(parts) if recent.indexes.get(_key(p)) is None]
-        for_files(_index, unknown, [part.path for part in unknown])
-        located = list(map(_locate, parts, places.indexes.tolist()))
-        images = read_files([path for path, _ in located])
-        for image, (path, size) in zip(images, located, strict=True):
-            if len(image) != size:
-                raise changed_error(path)
-        return [(image, part.number) for image, part in zip(images, parts, strict=True)]
+        parts, _ = places.by_part()
+        known = recent.indexes.get_each(list(map(_key, parts)))
+        unknown = [part for part, table in zip(parts, known, strict=True) if table is None]
+        made = iter(for_files(_index, unknown, [part.path for part in unknown]))
+        found = {part.number: t or next(made) for part, t in zip(parts, known, strict=True)}
+        rows = [places[row] for row in range(len(places))]
+        images = read_versions([_path(part, found[part.number], index) for part, index in rows])
+        for (_, file), (part, index) in zip(images, rows, strict=True):
+            listed = tuple(found[part.number]["stamps"][4 * index : 4 * index + 4].tolist())
+            if stamps.of_version(file)[:3] != listed[:3]:
+                _refuse_if_written(file, listed)
+        return [(image, part.number) for (image, _), (part, _) in zip(images, rows, strict=True)]
 
     def parse(self, records: list[tuple[bytes, int]]) -> Columns:
         return {"image": [image for image, _ in records], "label": [label for _, label in records]}
 
     def describe(self, part: Part, index: int, record: Any) -> str:
-        return shown(_locate(part, index)[0])
+        return shown(_path(part, _index(part), index))
+
+    def edition(self, part: Part) -> bytes | None:
+        folder = File(part.path, part.count, _index(part)["edition"].tobytes().hex())
+        return part.digest + os.fsencode(identity(folder))
 
     def _scan(self, folder: str) -> Scanned:
         # A folder's dates say nothing of the files below it, so it is listed at every start.
         table, digest = _list_images(folder, is_checked=not self.classes)
-        if not (len(table["sizes"]) or self.classes or self.allows_empty):
+        count, edition = len(table["stamps"]) // 4, table["edition"].tobytes()
+        if not (count or self.classes or self.allows_empty):
             raise class_folders.empty_error(folder)
-        tables.load_or_build(_cache_key(digest), lambda: table)
-        return Scanned(len(table["sizes"]), digest)
+        tables.load_or_build(_cache_key(digest, edition.hex()), lambda: table)
+        return Scanned(count, digest, _encode((edition, stamps.viewpoint(folder))))
 
 
-def _locate(part: Part, index: int) -> tuple[str, int]:
-    table = _index(part)
+def _path(part: Part, table: Table, index: int) -> str:
     name = tables.unpack_name(table["name_text"], table["name_bounds"], index)
-    return f"{part.path}/{os.fsdecode(name)}", table["sizes"].item(index)
+    return f"{part.path}/{os.fsdecode(name)}"
+
+
+def _refuse_if_written(file: File, listed: stamps.Stamp) -> None:
+    # Through fsspec, a listing may word a version otherwise than the file itself does.
+    is_comparable = not is_remote(file.path) or scheme(file.path) in CLOUDS
+    if file.size != listed[0] or stamps.was_written(file, listed if is_comparable else None):
+        raise stamps.written_error(file.path)
 
 
 def _index(part: Part) -> Table:
     table: Table | None = recent.indexes.get(key := _key(part))
     if table is None:
-        table = tables.load_or_build(_cache_key(part.digest), functools.partial(_list_again, part))
+        edition, viewpoint = _decode(part.note)
+        if stamps.sees_the_same(part.path, viewpoint):
+            name, build = edition.hex(), functools.partial(_list_again, part, edition)
+        else:  # This host's copy has dates of its own, which are good for this run.
+            name, build = f"{this_run()} {part.path}", functools.partial(_list_again, part, None)
+        table = tables.load_or_build(_cache_key(part.digest, name), build)
         recent.indexes.put(key, table)
     return table
 
 
 def _key(part: Part) -> tuple[object, ...]:
-    return mapped.losses(), part.path, part.digest
+    return mapped.losses(), this_run(), part.encoded_path, part.digest, part.note
 
 
-def _list_again(part: Part) -> Table:
+def _list_again(part: Part, edition: bytes | None) -> Table:
     """Another host scanned the folder, or the cache is gone."""
     table, digest = _list_images(part.path)
     if digest != part.digest:
         raise changed_error(part.path)
+    if edition not in (None, table["edition"].tobytes()):
+        raise stamps.written_error(part.path)
     return table
 
 
 def _list_images(folder: str, is_checked: bool = False) -> tuple[Table, bytes]:
+    """The digest is the same for every copy of the folder, and the table's edition is not."""
     if is_remote(folder):
         files = list(listing.walk_files(folder, SUFFIXES))
-        found = [(file.path, file.size) for file in files]
+        found = [(file.path, stamps.of_version(file)) for file in files]
         if is_checked:
             class_folders.check_in_bucket(folder, files)
     else:  # This spares a part of the work for each of millions of files.
         entries = list(listing.walk(folder, SUFFIXES)) if os.path.lexists(folder) else []
-        found = [(entry.path, selection.status_of(entry).st_size) for entry in entries]
+        found = [(entry.path, stamps.of_status(selection.status_of(entry))) for entry in entries]
         if is_checked:
             class_folders.check_on_disk(folder, entries)
     text, bounds = tables.pack_names([os.fsencode(path[len(folder) + 1 :]) for path, _ in found])
-    sizes = np.array([size for _, size in found], "<i8")
-    table = {"name_text": text, "name_bounds": bounds, "sizes": sizes}
-    contents = [os.fsencode(os.path.basename(folder)), *(a.tobytes() for a in table.values())]
-    return table, hashlib.sha256(b"\0".join(contents)).digest()[:16]
+    numbers = itertools.chain.from_iterable(stamp for _, stamp in found)
+    every = np.fromiter(numbers, "<i8", 4 * len(found))
+    contents = [os.fsencode(os.path.basename(folder)), *(a.tobytes() for a in (text, bounds))]
+    digest = hashlib.sha256(b"\0".join([*contents, every[::4].tobytes()])).digest()[:16]
+    edition = np.frombuffer(xxhash.xxh3_128_digest(every.data), np.uint8)
+    return {"name_text": text, "name_bounds": bounds, "stamps": every, "edition": edition}, digest
 
 
-def _cache_key(digest: bytes) -> str:
-    return f"image_folder {digest.hex()}"
+def _cache_key(digest: bytes, edition: str) -> str:
+    return f"image_folder {digest.hex()} {edition}"

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import os
 import zlib
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,14 +18,21 @@ from feedline.formats.cursor import temporary_copy
 from feedline.formats.partitions import partition_values
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.request import Part
-from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
-from feedline.sources.contents import identity
+from feedline.pipeline.source import Listed, Places, Scanned, Streaming
 from feedline.sources.fields import Fields, stored_names
 from feedline.sources.names import Files, Names, from_files
-from feedline.sources.versions import file_edition, note, terms_of, with_known_files
+from feedline.sources.versions import (
+    FileSource,
+    note,
+    open_part,
+    refuse_if_written,
+    terms_of,
+    with_known_files,
+)
 from feedline.storage import listing, tables
-from feedline.storage.files import File, changed_error, for_files, is_pipe, open_file, shown, stat
+from feedline.storage.files import File, changed_error, for_files, is_pipe, shown, stat
 from feedline.storage.folders import has_suffix
+from feedline.storage.identity import identity
 from feedline.storage.tables import Table
 
 SUFFIXES = (".parquet", ".parq", ".pqt", ".pq")
@@ -74,7 +82,7 @@ class _Row(dict[str, Any]):
 
 
 @dataclass(frozen=True, eq=False)
-class _Rows(Source):
+class _Rows(FileSource):
     names: Names
     selection: dict[str, str] | None
     streaming: Streaming | None = None
@@ -86,10 +94,8 @@ class _Rows(Source):
         found_by = [each.pattern or path for each in selections for path in each.paths]
         partitions = partition_values(list(zip(paths, found_by, strict=True)), self._columns)
         columns, classes = zlib.crc32(repr(self._columns).encode()), self._class_names(paths)
-        return [
-            Listed(path, note(msgspec.msgpack.encode(_Terms(columns, partition, classes))))
-            for path, partition in zip(paths, partitions, strict=True)
-        ]
+        terms = [msgspec.msgpack.encode(_Terms(columns, each, classes)) for each in partitions]
+        return self.listed(paths, terms)
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         return for_files(self._scan, parts, [part.path for part in parts])
@@ -119,7 +125,7 @@ class _Rows(Source):
         _require_pyarrow()
         from feedline.formats.parquet import batches, row_getter
 
-        with _with_ranges(part.path) as file:
+        with _with_ranges(part) as file:
             table = self._index(file, part.path)
             reading, sections = self._reading(part, table), range(len(table["sizes"]))
             for batch in batches(file, table, reading.stored, sections, shown(part.path)):
@@ -131,10 +137,6 @@ class _Rows(Source):
 
     def describe(self, part: Part, index: int, record: Any) -> str:
         return f"row {index} of {shown(part.path)}"
-
-    def edition(self, part: Part) -> bytes:
-        contents = file_edition(self, part.path) if self.streaming else part.digest
-        return contents + repr(_terms(part).partition).encode()
 
     @property
     def _columns(self) -> tuple[str, ...] | None:
@@ -176,8 +178,9 @@ class _Rows(Source):
     def _class_names(self, paths: Sequence[str]) -> dict[str, int]:
         if len(paths) == 1 or is_pipe(paths[0]):  # A command is run only to be read.
             return {}
-        first = _with_ranges(paths[0]) if self.streaming else contextlib.nullcontext(stat(paths[0]))
-        with first as file:
+        first = Part(os.fsencode(paths[0]), 0, note=note(b""))
+        opened = _with_ranges(first) if self.streaming else contextlib.nullcontext(stat(paths[0]))
+        with opened as file:
             table = self._index(file, paths[0])
         from feedline.formats.parquet import Schema
 
@@ -233,14 +236,16 @@ def _refuse_a_table(paths: Sequence[str]) -> None:
 
 
 @contextlib.contextmanager
-def _with_ranges(path: str) -> Iterator[File]:
+def _with_ranges(part: Part) -> Iterator[File]:
     """The footer comes last and is needed first, so what cannot seek is copied to the disk."""
     with contextlib.ExitStack() as stack:
-        with open_file(path) as source:
-            if not source.seekable():
-                copy = stack.enter_context(temporary_copy(source, shown(path)))
-                path = f"/dev/fd/{copy.fileno()}"
-        yield stat(path)
+        with open_part(part) as source:
+            if source.seekable():
+                refuse_if_written(part, file := stat(part.path))
+            else:
+                copy = stack.enter_context(temporary_copy(source, shown(part.path)))
+                file = stat(f"/dev/fd/{copy.fileno()}")
+        yield file
 
 
 def _require_pyarrow() -> None:

@@ -21,7 +21,7 @@ from feedline.sources import claims, scans, side_files
 from feedline.sources.contents import BlockReader, open_in_order
 from feedline.sources.names import Files, Names, from_files
 from feedline.sources.scans import Index
-from feedline.sources.versions import file_edition, note, remember, terms_of, with_known_files
+from feedline.sources.versions import FileSource, note, remember, terms_of, with_known_files
 from feedline.storage import listing
 from feedline.storage.files import File, changed_error, for_files, shown, stat
 
@@ -51,7 +51,7 @@ _decode = msgspec.msgpack.Decoder(tuple[str, claims.Claim | None]).decode
 
 
 @dataclass(frozen=True, eq=False)
-class RecordFiles(Source):
+class RecordFiles(FileSource):
     names: Names
     format: Format
     streaming: Streaming | None = None
@@ -65,7 +65,7 @@ class RecordFiles(Source):
         paths = [path for path, _ in found if path != self.index or len(found) == 1]
         said: Sequence[claims.Claim | None]
         if self.streaming:
-            return [Listed(path) for path in paths]
+            return self.listed(paths)
         if self.index:
             said = side_files.in_index(paths, self.format, self.index)
         elif isinstance(self.format, TFRecords):
@@ -93,7 +93,7 @@ class RecordFiles(Source):
         return with_known_files(parts, learn, read, self._is_same)
 
     def records(self, part: Part, key: int) -> Generator[Any, None, None]:
-        open_file = functools.partial(open_in_order, part.path, self.format.compression)
+        open_file = functools.partial(open_in_order, part, self.format.compression)
         yield from self.format.stream(open_file, shown(part.path))
 
     def parse(self, records: Any) -> Columns:
@@ -108,8 +108,9 @@ class RecordFiles(Source):
     def describe(self, part: Part, index: int, record: Any) -> str:
         return f"{self.format.describe(index, record)} of {shown(part.path)}"
 
-    def edition(self, part: Part) -> bytes:
-        return file_edition(self, part.path) if self.streaming else part.digest
+    def edition(self, part: Part) -> bytes | None:
+        is_known_whole = not self.streaming and self.format.digests_everything and not _claim(part)
+        return part.digest if is_known_whole else super().edition(part)
 
     def index_of(self, part: Part, file: File, copy_remote: bool = False) -> Index:
         """The index of this worker's file, if that is the file that was scanned."""

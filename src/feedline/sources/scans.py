@@ -10,7 +10,6 @@ from feedline.formats.base import Format
 from feedline.sources.contents import (
     HEAD_BYTES,
     Contents,
-    identity,
     open_to_scan,
     probe,
     read_head,
@@ -18,6 +17,7 @@ from feedline.sources.contents import (
 )
 from feedline.storage import tables
 from feedline.storage.files import File, is_remote, shown
+from feedline.storage.identity import identity
 from feedline.storage.tables import Table
 
 _LARGE_INDEX = 100_000  # Records.

@@ -2,55 +2,92 @@
 
 A part's digest must be the same for every copy of its file, and seldom covers every byte. So an
 edit that it misses is found by the file's version, which can be compared only with one of the same
-copy: the scan's, for a URL or on the scan's machine, and elsewhere the first that a worker met.
+copy: the one in the part's note, or on a host with its own copy the first that a worker met.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
 import operator
 import os
-import socket
-import weakref
-import zlib
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import BinaryIO, TypeVar
 
 import msgspec
 
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.request import Part
-from feedline.sources import recent
-from feedline.sources.recent import Recent
-from feedline.storage.disk import date_written
-from feedline.storage.files import File, for_files, is_pipe, is_remote, shown, stat
+from feedline.pipeline.source import Listed, Source
+from feedline.sources import recent, stamps
+from feedline.storage.confirmed import confirmed
+from feedline.storage.files import (
+    File,
+    MissingError,
+    for_files,
+    is_pipe,
+    is_remote,
+    open_file,
+    stat,
+)
+from feedline.storage.identity import identity, this_run
 from feedline.storage.mapped import losses
+from feedline.storage.names import CLOUDS, scheme
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+# A stream is for sets too large to be asked about file by file, on every rank.
+_WORTH_LISTING = 64  # Files in one folder of a bucket.
+_MAX_ASKED = 1024
 
 
 class _Note(msgspec.Struct, frozen=True, array_like=True):
     terms: bytes  # The source's own. They keep apart what is known of one file read in two ways.
     size: int = 0  # With `version`, it spares other workers a request.
     version: str = ""
-    machine: int = 0
+    attributes: int = 0
+    viewpoint: stamps.Viewpoint | None = None  # None until the file has been looked at.
 
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(_Note).decode
 _key = operator.attrgetter("encoded_path", "digest", "note")
 
-_first_met: Recent[int] = Recent(1 << 17)  # Hashes, of a part and of its file's `_writing`.
-_editions: Recent[bytes] = Recent(8192)
+
+class FileSource(Source):
+    """Each part is a file, whose version is noted when it is scanned, or for a stream listed."""
+
+    def listed(self, paths: Sequence[str], terms: Sequence[bytes] = ()) -> list[Listed]:
+        found = _versions(paths) if self.streaming else {}
+        pairs = zip(paths, terms or [b""] * len(paths), strict=True)
+        return [Listed(path, note(each, found.get(path))) for path, each in pairs]
+
+    def edition(self, part: Part) -> bytes | None:
+        if is_pipe(part.path):
+            return None
+        if not is_remote(part.path):
+            file = stat(part.path)
+        elif _decode(part.note).viewpoint:
+            file = scanned_as(part)
+        else:
+            file = _first_asked(part, this_run())
+        return part.digest + terms_of(part) + os.fsencode(identity(file)) if file.version else None
+
+    def confirm(self, parts: Iterable[Part]) -> None:
+        # Ranges are checked as they are read, and so is a remote stream.
+        for part in parts if self.streaming else ():
+            if not (is_pipe(part.path) or is_remote(part.path)):
+                refuse_if_written(part)
 
 
 def note(terms: bytes, scanned: File | None = None) -> bytes:
     """A part's note: as it is listed, or once its file is scanned."""
     if scanned is None:
         return _encode(_Note(terms))
-    return _encode(_Note(terms, scanned.size, scanned.version, _machine()))
+    path, size, version = scanned
+    viewpoint = stamps.viewpoint(os.path.dirname(path))
+    return _encode(_Note(terms, size, version, stamps.attributes(path), viewpoint))
 
 
 def terms_of(part: Part) -> bytes:
@@ -62,15 +99,25 @@ def scanned_as(part: Part) -> File:
     return File(part.path, noted.size, noted.version)
 
 
-def file_edition(asker: object, path: str) -> bytes:
-    """A file's version. Each `asker` asks a server once, since every block of a stream needs it."""
-    if is_pipe(path):
-        return b""
-    key = (weakref.ref(asker), path)
-    if not is_remote(path) or (edition := _editions.get(key)) is None:
-        file = stat(path)
-        _editions.put(key, edition := f"{file.size} {file.version}".encode())
-    return edition
+def open_part(part: Part) -> BinaryIO:
+    """A stream's file. One on disk is also to be confirmed after each block."""
+    path, noted = part.path, _decode(part.note)
+    file = open_file(path)
+    if is_pipe(path) or (noted.viewpoint and not noted.version):
+        return file
+    if is_remote(path) and scheme(path) not in CLOUDS:  # A bucket's reply is all of one version.
+        return confirmed(file, functools.partial(refuse_if_written, part))
+    try:
+        refuse_if_written(part)
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def refuse_if_written(part: Part, file: File | None = None) -> None:
+    if (file := file or stat(part.path)).version and _was_written(part, file):
+        raise stamps.written_error(part.path)
 
 
 def remember(part: Part, file: File, learnt: object) -> None:
@@ -99,11 +146,7 @@ def with_known_files(
         part, file = parts[number], files[number]
         learnt = learn(part, file)
         if _was_written(part, file) and not (is_same and is_same(part, file)):
-            raise FeedlineError(
-                f"{shown(file.path)} is not what it was when the loader scanned it: it has a new "
-                "date or ETag, and its contents cannot be shown to be the same. Leave files alone "
-                "during a run. If it was only touched, resume from a saved state in a new loader."
-            )
+            raise stamps.written_error(file.path)
         known[number] = (file, learnt)
         recent.indexes.put(keys[number], known[number])
 
@@ -122,25 +165,38 @@ def with_known_files(
     return attempt()
 
 
+@functools.lru_cache(maxsize=8192)
+def _first_asked(part: Part, run: str) -> File:
+    """A server is asked once, though every block of a cached stream needs the version."""
+    refuse_if_written(part, file := stat(part.path))
+    return file
+
+
 def _was_written(part: Part, file: File) -> bool:
-    if is_remote(file.path) or _decode(part.note).machine == _machine():
-        return _writing(file) != _writing(scanned_as(part))
-    key = hash(_key(part))
-    if (first := _first_met.get(key)) is None:
-        _first_met.put(key, first := _writing(file))
-    return _writing(file) != first
+    noted, scanned = _decode(part.note), None
+    if noted.viewpoint and stamps.sees_the_same(os.path.dirname(file.path), noted.viewpoint):
+        scanned = stamps.of_version(scanned_as(part), noted.attributes)
+    return stamps.was_written(file, scanned)
 
 
-def _writing(file: File) -> int:
-    """What only a write changes. A new owner, mode or hard link changes a version on disk too."""
-    return hash((file.size, file.version if is_remote(file.path) else date_written(file)))
+def _versions(paths: Sequence[str]) -> dict[str, File]:
+    """Of those files that can be asked at little cost. One that is absent fails when it is read."""
+    found: dict[str, File] = {}
+    in_buckets = (path.rpartition("/")[0] for path in paths if scheme(path) in CLOUDS)
+    for folder, count in collections.Counter(in_buckets).items():
+        if count > _WORTH_LISTING:
+            from feedline.storage import remote
 
+            with contextlib.suppress(FeedlineError):  # Reading may be allowed, but not listing.
+                found |= {file.path: file for file in remote.list_folder(folder, deep=False)[0]}
 
-@functools.cache
-def _machine() -> int:
-    """Alike for processes to which a path is one file. Clones and containers share host names."""
-    marks = [socket.gethostname()]
-    with contextlib.suppress(OSError):
-        marks.append(Path("/proc/sys/kernel/random/boot_id").read_text())
-        marks.append(os.readlink("/proc/self/ns/mnt"))
-    return zlib.crc32(ascii(marks).encode())
+    def ask(path: str) -> None:
+        with contextlib.suppress(MissingError):
+            found[path] = stat(path)
+
+    rest = [path for path in dict.fromkeys(paths) if not (path in found or is_pipe(path))]
+    urls = list(filter(is_remote, rest))[:_MAX_ASKED]
+    for_files(ask, urls, urls)
+    for path in itertools.filterfalse(is_remote, rest):
+        ask(path)
+    return found

@@ -52,8 +52,10 @@ def described(path: str, status: os.stat_result) -> File:
     return File(path, status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
 
 
-def date_written(file: File) -> str:
-    return file.version.partition(" ")[0]
+def dates(file: File) -> tuple[int, int]:
+    """Of the last write, and of the last change of any kind."""
+    written, changed = file.version.split()
+    return int(written), int(changed)
 
 
 def stat(path: str) -> File:
@@ -61,6 +63,10 @@ def stat(path: str) -> File:
         status = os.stat(path)
         if modes.S_ISDIR(status.st_mode):
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+    return _regular(path, status)
+
+
+def _regular(path: str, status: os.stat_result) -> File:
     # A named pipe's size reads as 0, and its dates change with every write.
     return (
         described(path, status) if modes.S_ISREG(status.st_mode) else File(path, UNKNOWN_SIZE, "")
@@ -117,17 +123,34 @@ def read_ranges(
 
 
 def read_file(path: str, limit: int) -> bytes:
-    with explained(path), open(path, "rb", buffering=0) as file:
-        if (size := os.fstat(file.fileno()).st_size) > limit:
-            raise too_large_error(path, size)
-        if len(start := file.read(size + 1)) == size:
-            return start
-        data = bytearray(start)  # It is a device or a pipe, or more than one call gives.
-        while len(data) <= limit and (piece := file.read(_PIECE_BYTES)):
-            data += piece
-        if len(data) > limit:
-            raise too_large_error(path)
-        return bytes(data)
+    return read_version(path, limit)[0]
+
+
+def read_version(path: str, limit: int) -> tuple[bytes, File]:
+    """A whole file, and the version that it had from first to last."""
+    with explained(path):
+        descriptor = os.open(path, os.O_RDONLY)  # `open` would make a call more, for each image.
+        try:
+            before = os.fstat(descriptor)
+            if (size := before.st_size) > limit:
+                raise too_large_error(path, size)
+            if len(data := os.read(descriptor, size + 1)) != size:
+                more = bytearray(data)  # It is a device or a pipe, or more than one call gives.
+                while len(more) <= limit and (piece := os.read(descriptor, _PIECE_BYTES)):
+                    more += piece
+                if len(more) > limit:
+                    raise too_large_error(path)
+                data = bytes(more)
+            _refuse_a_write(path, before, after := os.fstat(descriptor))
+        finally:
+            os.close(descriptor)
+    return data, _regular(path, after)
+
+
+def _refuse_a_write(path: str, then: os.stat_result, now: os.stat_result) -> None:
+    is_same = (then.st_size, then.st_mtime_ns) == (now.st_size, now.st_mtime_ns)
+    if not is_same and modes.S_ISREG(now.st_mode):
+        raise changed_error(path)
 
 
 def write_file(path: str, source: BinaryIO) -> None:
@@ -171,7 +194,4 @@ class DiskFile(io.FileIO):
         return data
 
     def _refuse_a_change(self) -> None:
-        then, now = self._opened, os.fstat(self.fileno())
-        same = (then.st_size, then.st_mtime_ns) == (now.st_size, now.st_mtime_ns)
-        if modes.S_ISREG(now.st_mode) and not same:
-            raise changed_error(self.name)
+        _refuse_a_write(self.name, self._opened, os.fstat(self.fileno()))

@@ -9,7 +9,14 @@ from typing import Any
 
 from feedline.core.errors import FeedlineError
 from feedline.core.settings import io_retries
-from feedline.storage.names import File, changed_error, no_ranges_error, shown, too_large_error
+from feedline.storage.names import (
+    UNKNOWN_SIZE,
+    File,
+    changed_error,
+    no_ranges_error,
+    shown,
+    too_large_error,
+)
 from feedline.storage.replies import Fault, Reply, Retries, WholeReply, is_encoded
 
 Get = Callable[[str, int, int | None], Reply]
@@ -55,6 +62,11 @@ class Download:
     def is_done(self) -> bool:
         end = self.size if self.stop is None else self.stop
         return end is not None and self.position >= end
+
+    @property
+    def file(self) -> File:
+        """The version that has come."""
+        return File(self.url, UNKNOWN_SIZE if self.size is None else self.size, self._version or "")
 
     @property
     def is_open(self) -> bool:

@@ -15,6 +15,7 @@ from feedline.storage.names import (
     changed_error,
     is_pipe,
     is_remote,
+    is_web,
     join,
     no_ranges_error,
     on_disk,
@@ -35,6 +36,8 @@ __all__ = [
     "open_file",
     "read_files",
     "read_ranges",
+    "read_versions",
+    "refuse_a_change",
     "shown",
     "stat",
     "write_file",
@@ -44,6 +47,7 @@ _BUFFER_BYTES = 64 * 1024
 # Ranges are merged across a gap that costs less to read than another request does.
 _REMOTE_GAP = 64 * 1024
 _MAX_MERGED = 8 * 1024 * 1024
+_LONG_REPLY = 1024 * 1024
 
 
 def stat(path: str) -> File:
@@ -54,6 +58,11 @@ def stat(path: str) -> File:
 
         return remote.stat(path)
     return disk.stat(on_disk(path))._replace(path=path)
+
+
+def refuse_a_change(file: File) -> None:
+    if stat(file.path) != file:
+        raise changed_error(file.path)
 
 
 def read_ranges(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
@@ -85,11 +94,20 @@ def read_ranges(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
         chunks = remote.read_spans([(file, span.start, span.stop) for file, span in distant])
         for (_, span), chunk in zip(distant, chunks, strict=True):
             span.deal(chunk, results)
+        # A web server states a version before it reads its disk, which for these takes a while.
+        slow = {
+            f for f, span in distant if span.stop - span.start >= _LONG_REPLY and is_web(f.path)
+        }
+        in_parallel(refuse_a_change, slow)
     return results
 
 
 def read_files(paths: Sequence[str]) -> list[bytes]:
-    """Whole files. Their names may come from data, so no `pipe:` is run."""
+    return [data for data, _ in read_versions(paths)]
+
+
+def read_versions(paths: Sequence[str]) -> list[tuple[bytes, File]]:
+    """Whole files, each with its version. Names may come from data, so no `pipe:` is run."""
     found, limit = {}, RECORD.value
     for path in paths:
         if is_pipe(path):
@@ -98,11 +116,11 @@ def read_files(paths: Sequence[str]) -> list[bytes]:
                 "a source. Name a file or a URL."
             )
         if not is_remote(path) and path not in found:
-            found[path] = disk.read_file(on_disk(path), limit)
+            found[path] = disk.read_version(on_disk(path), limit)
     if urls := [path for path in dict.fromkeys(paths) if path not in found]:
         from feedline.storage import remote
 
-        found.update(zip(urls, remote.read_files(urls, limit), strict=True))
+        found.update(zip(urls, remote.read_versions(urls, limit), strict=True))
     return [found[path] for path in paths]
 
 

@@ -52,11 +52,11 @@ def read_spans(spans: Sequence[tuple[File, int, int]]) -> list[bytes]:
     )
 
 
-def read_files(urls: Sequence[str], limit: int) -> list[bytes]:
+def read_versions(urls: Sequence[str], limit: int) -> list[tuple[bytes, File]]:
     downloads = [Download(_client(url).get, url, limit=limit) for url in urls]
     return [
-        _decoded(io.BytesIO(data), download).read() if download.encoding else data
-        for download, data in zip(downloads, _complete(downloads), strict=True)
+        (_decoded(io.BytesIO(data), each).read() if each.encoding else data, each.file)
+        for each, data in zip(downloads, _complete(downloads), strict=True)
     ]
 
 

@@ -17,7 +17,7 @@ from feedline.order.keys import Words, derive, root_key
 from feedline.order.slices import split_bounds
 from feedline.pipeline.batching import Keyed
 from feedline.pipeline.decoding import DecodeImage
-from feedline.pipeline.execution.memory import Label, Memory, recall, remember
+from feedline.pipeline.execution.memory import Label, Memory, hashed, recall, remember
 from feedline.pipeline.packing import Piece, packable, packed_row
 from feedline.pipeline.pipeline import Packed, Pipeline
 from feedline.pipeline.reading import ReadFile
@@ -167,11 +167,13 @@ class Evaluation:
         return Samples([listed[place] for place in order.tolist()], rows[order])
 
     def _parsed(self, route: Route, rows: Array) -> Samples:
-        parse, start = self.pipeline.source_at(route).parse, perf_counter()
+        source, start = self.pipeline.source_at(route), perf_counter()
         records = self.fetch(route, rows)
         timing.record("storage", "reading files", start)
         start = perf_counter()
-        samples = self._guarded(Samples(records, rows), lambda block, _: parse(block))
+        samples = self._guarded(Samples(records, rows), lambda block, _: source.parse(block))
+        if not source.streaming:
+            source.confirm(part for part in self.places.parts if part.source == route)
         timing.record("decoding", "parsing records", start)
         return samples
 
@@ -286,7 +288,8 @@ class Evaluation:
     def _editions(self) -> list[bytes]:
         sources = self.pipeline.sources()
         parts = self.places.parts
-        return [sources[p.source].edition(p) if p.source in sources else p.digest for p in parts]
+        found = (sources[p.source].edition(p) if p.source in sources else p.digest for p in parts)
+        return list(map(hashed, found))
 
     def _sieved(self, stage: Sieve, samples: Samples) -> Samples:
         if self.faults:  # The other pieces' bad samples are not this one's concern.

@@ -45,6 +45,7 @@ from feedline.pipeline.request import (
     Trial,
 )
 from feedline.pipeline.transform import Cache, Lookup
+from feedline.storage.identity import begin_run
 from feedline.storage.mapped import surviving
 
 Records = IndexedRecords | PulledRecords
@@ -62,6 +63,7 @@ class Executor:
 
     def begin(self, request: Request, *, early: bool = False) -> Callable[[Allocate], Any]:
         """A call that answers a request. If `early`, its remote reads start now, in a thread."""
+        begin_run(self._pipeline.run_name)
         records = None
         if early and isinstance(request, Read | Measure) and not self._pipeline.has_cache:
             records = IndexedRecords(self._pipeline, _read_of(request))

@@ -14,12 +14,17 @@ from feedline.storage.files import shown
 
 @dataclass
 class _Reader:
+    source: Source
     records: Generator[Any, None, None]
     blocks: int = 0
     checksum: int = 0
 
     def next_block(self, pull: Pull, size: int) -> list[Any]:
-        block = list(itertools.islice(self.records, pull.phase, size * pull.stride, pull.stride))
+        try:
+            stop = size * pull.stride
+            block = list(itertools.islice(self.records, pull.phase, stop, pull.stride))
+        finally:  # A change is also the true cause of what looks like damage.
+            self.source.confirm([pull.part])
         self.blocks += 1
         self.checksum = checksum(block, self.checksum)
         return block
@@ -38,7 +43,7 @@ class Readers:
         if reader and reader.blocks > pull.blocks:
             reader.records.close()
             reader = None
-        reader = reader or _Reader(source.records(pull.part, key))
+        reader = reader or _Reader(source, source.records(pull.part, key))
         try:
             while reader.blocks < pull.blocks:
                 if len(reader.next_block(pull, size)) < size:
