@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
 from feedline.core.errors import SampleError
-from feedline.image import jpeg, pillow
+from feedline.image import jpeg, levels, pillow
 from feedline.image.geometry import Box, Pixels, Size, upright
 
 
@@ -38,7 +38,7 @@ def open_source(value: object, exif: bool, seek_table: jpeg.SeekTable | None) ->
     if isinstance(value, np.ndarray):
         return Decoded(_checked_array(value)), 1
     if isinstance(value, Image.Image):
-        return Decoded(pillow.load(value, _pixels)), pillow.orientation(value) if exif else 1
+        return Decoded(pillow.load(value, levels.picture)), pillow.orientation(value) if exif else 1
     fix = (
         "If it is a path, read the file's bytes first."
         if isinstance(value, str) or hasattr(value, "__fspath__")
@@ -66,7 +66,7 @@ def _open_bytes(data: bytes, exif: bool, seek_table: jpeg.SeekTable | None) -> t
     if data.startswith(jpeg.SIGNATURE) and (source := jpeg.open_jpeg(data, seek_table)):
         pillow.check_size(source.size)
         return source, pillow.jpeg_orientation(source.metadata()) if exif else 1
-    pixels, orientation = pillow.decode(data, _pixels, exif=exif)
+    pixels, orientation = pillow.decode(data, levels.picture, exif=exif)
     return Decoded(pixels), orientation
 
 
@@ -81,26 +81,3 @@ def _checked_array(array: np.ndarray[Any, Any]) -> Pixels:
             "Make it (height, width) or (height, width, channels), with 1, 3 or 4 channels."
         )
     return np.atleast_3d(np.asarray(array))
-
-
-def _pixels(image: Image.Image) -> Pixels:
-    if image.mode.startswith(("I", "F")):  # Deep grey, which Pillow's own conversion would clip.
-        white = _white(image)
-        levels = np.asarray(image).astype(np.int32).clip(0, white)
-        return np.atleast_3d(((levels * 255 + white // 2) // white).astype(np.uint8))
-    return np.atleast_3d(np.asarray(image if image.mode in ("L", "RGB") else image.convert("RGB")))
-
-
-def _white(image: Image.Image) -> int:
-    """The level of white in a deep grey image. A guess would give a black or burnt picture."""
-    if image.mode.startswith("I;16"):
-        # Pillow stretches other depths to 16 bits, but not a TIFF's 12.
-        bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample)
-        return 4095 if bits == (12,) else 65535
-    if image.mode == "I" and image.format in ("PNG", "PPM"):  # These hold at most 16 bits.
-        return 65535
-    kind = "floats" if image.mode == "F" else "signed or 32-bit integers"
-    raise SampleError(
-        f"The image holds {kind} (Pillow's mode {image.mode}), so its level of white is unknown. "
-        "Scale it to uint8, from 0 to 255, before decode_image."
-    )

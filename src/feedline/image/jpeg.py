@@ -69,7 +69,7 @@ class Jpeg:
         """That part of the image, after it has shrunk by the factor `pitch`."""
         pixels = self._part(box, pitch) if self.one_scan else None
         pixels = box.of(self._whole(pitch)) if pixels is None else pixels
-        if len(self.sampling) == 4:  # Stored inverted, as Pillow also assumes.
+        if len(self.sampling) == 4:  # Stored inverted, as Adobe's marker says.
             inks = Image.frombytes("CMYK", (box.width, box.height), (~pixels).tobytes())
             return np.asarray(inks.convert("RGB"))
         return pixels
@@ -165,6 +165,8 @@ def _common_jpeg(
     kind, bits, height, width, channels = struct.unpack_from(">xB2xBHHB", data, frame)
     if bits != 8 or channels not in _COLOURS:
         return None
+    if channels == 4 and not any(map(_is_adobes, _header(data))):
+        raise unknown_polarity()
     if max(height, width) > _LONGEST_SIDE:
         raise SampleError(
             f"The JPEG is {height:,} high and {width:,} wide, and libjpeg reads no side longer "
@@ -229,6 +231,17 @@ def _find_scan(data: bytes) -> tuple[int | None, int, int, int]:
     raise _truncated(data)
 
 
+def _is_adobes(segment: bytes) -> bool:
+    return segment[1] == 0xEE and segment[4:9] == b"Adobe"
+
+
+def unknown_polarity() -> SampleError:
+    return SampleError(
+        "The JPEG is CMYK without Adobe's marker, so nothing says whether 0 is no ink or full ink. "
+        "If Pillow shows it rightly, open it with Pillow in a map before decode_image."
+    )
+
+
 def _truncated(data: bytes) -> SampleError:
     return SampleError(
         f"The JPEG is truncated: its {len(data):,} bytes stop before the end of the image. "
@@ -281,7 +294,7 @@ def _mended(data: bytes) -> bytes:
             segment = segment[:-3] + _EVERY_COEFFICIENT
         elif segment[1] == 0xE0 and segment[4:9] == b"JFIF\0" and len(segment) > 9:
             segment = segment[:9] + b"\x01" + segment[10:]  # The major version.
-        elif segment[1] == 0xEE and segment[4:9] == b"Adobe" and any(segment[15:16]):
+        elif _is_adobes(segment) and any(segment[15:16]):
             segment = segment[:15] + (b"\x02" if channels == 4 else b"\x01") + segment[16:]
         elif segment[1] == 0xE2:  # A colour profile, which is not used.
             segment = b""

@@ -1,15 +1,14 @@
 """Masks follow their image by nearest neighbour, so that no label is ever blended or changed."""
 
-import re
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import Image
 
 from feedline.core.buffers import Array
 from feedline.core.errors import SampleError
-from feedline.image import jpeg, pillow
+from feedline.image import jpeg, levels, pillow
 from feedline.image.arrays import as_numbers
 from feedline.image.geometry import Box, Mirrored, Scaled, Size, View, Whole, Window, upright
 
@@ -74,7 +73,7 @@ def _open(value: Any, size: Size) -> tuple[Array, bool]:
     if isinstance(value, _ENCODED):
         labels, may_be_stack = _decode(bytes(value)), False
     elif isinstance(value, Image.Image):
-        labels, may_be_stack = pillow.load(value, _levels), False
+        labels, may_be_stack = pillow.load(value, levels.as_given), False
     else:
         labels, may_be_stack = as_numbers(value, "biuf", "a mask", _KINDS), True
     if labels.ndim not in (2, 3):
@@ -111,35 +110,4 @@ def _decode(data: bytes) -> Array:
         pillow.check_size(source.size)
         pixels = source.read(Box(0, 0, *source.size))
         return pixels[:, :, 0] if pixels.shape[2] == 1 else pixels
-    return pillow.decode(data, _stored_levels, exif=False)[0]
-
-
-def _levels(image: Image.Image) -> Array:
-    levels = np.asarray(image)
-    # Pillow's True is the byte 255. As 0 and 1, it stacks with the masks of other files.
-    return np.minimum(levels.view(np.uint8), 1) if image.mode == "1" else levels
-
-
-def _stored_levels(image: Image.Image) -> Array:
-    """Undo what Pillow does to make a picture of a file's integers."""
-    tiles = getattr(image, "tile", None)
-    arguments = tiles[0][3] if tiles else None
-    layout, *others = arguments if isinstance(arguments, tuple) else (arguments,)
-    top = None  # The largest integer that the file can hold, if Pillow may stretch it.
-    if image.format == "PPM" and others and image.mode in ("L", "I", "RGB"):
-        top = others[0] or None
-    elif depth := re.match(r"(?:L|LA|RGB.?|CMYK);(2|4|16[BLN])", str(layout)):
-        top = 2 ** int(depth[1].rstrip("BLN")) - 1
-    white = 65535 if image.mode.startswith("I") else 255
-    if top and top > white:
-        raise SampleError(
-            "The mask has several channels of 16 bits, of which Pillow would keep only 8. "
-            "Store it with one channel, or decode it to an array with map first."
-        )
-    levels = _levels(image)
-    if top and top < white:
-        levels = np.rint(levels * (top / white)).astype(levels.dtype)
-    if image.format == "TIFF" and image.mode in ("L", "I"):
-        signed = getattr(image, "tag_v2", {}).get(ExifTags.Base.SampleFormat) == (2,)
-        return levels.view(f"{'i' if signed else 'u'}{levels.itemsize}")
-    return levels
+    return pillow.decode(data, levels.as_stored, exif=False)[0]

@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from PIL import ExifTags, Image, UnidentifiedImageError, _imaging
+from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError, _imaging
 
 from feedline.core import limits
 from feedline.core.buffers import Array
 from feedline.core.errors import SampleError
-from feedline.image import png
+from feedline.image import jpeg, png
 from feedline.image.geometry import Size, upright
 
 # A list of those allowed, since EPS runs Ghostscript, and other formats may wrap an EPS.
@@ -22,7 +22,16 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG200
 _EXIF = b"Exif\0\0"
 _XMP = b"http://ns.adobe.com/xap/1.0/\0"
 
-_pillows_limit = threading.Lock()
+# libtiff gives numbers in the machine's byte order, and Pillow would swap these.
+_NATIVE = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
+# Pillow opens few deep TIFFs in which zero is white. They are read as others, then inverted.
+_TIFF_LAYOUTS = TiffImagePlugin.OPEN_INFO | {
+    (key[0], 0, *key[2:]): modes
+    for key, modes in TiffImagePlugin.OPEN_INFO.items()
+    if modes[0].startswith("I")
+}
+
+_settings = threading.RLock()
 
 # Pillow logs some errors before it raises them. With no handler at all, Python would print those.
 logging.getLogger("PIL").addHandler(logging.NullHandler())
@@ -32,7 +41,7 @@ def decode(data: bytes, read: Callable[[Image.Image], Array], *, exif: bool) -> 
     """What `read` makes of a file's image, never turned, and with `exif` its orientation."""
     if not data:
         raise SampleError("The image is empty: it has 0 bytes. Replace the file, or leave it out.")
-    with guard():
+    with guard(), _set(ImageFile, "LOAD_TRUNCATED_IMAGES", False):
         with suppress(Image.DecompressionBombError):
             return _decode(data, read, exif)
         with _at_our_limit():
@@ -45,9 +54,19 @@ def _decode(data: bytes, read: Callable[[Image.Image], Array], exif: bool) -> tu
     check_size((image.height, image.width))
     if is_png:
         return read(image), _png_orientation(data) if exif else 1
-    if image.format != "TIFF":
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        if data.startswith(jpeg.SIGNATURE) and image.mode == "CMYK" and "adobe" not in image.info:
+            raise jpeg.unknown_polarity()
         return read(image), orientation(image) if exif else 1
     _silence_libtiff()
+    if image.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2:
+        # Pillow's own reader takes every plane for plain bytes, whatever its depth and polarity.
+        with _set(TiffImagePlugin, "READ_LIBTIFF", True):
+            image = _open(data)
+    for number, tile in enumerate(image.tile):
+        if tile.codec_name == "libtiff" and isinstance(tile.args, tuple):
+            layout, *others = tile.args
+            image.tile[number] = tile._replace(args=(_NATIVE.get(layout, layout), *others))
     # Pillow turns this one format upright as it loads, so turn it back.
     turned = orientation(image)
     return upright(read(image), {6: 8, 8: 6}.get(turned, turned)), turned if exif else 1
@@ -56,15 +75,23 @@ def _decode(data: bytes, read: Callable[[Image.Image], Array], exif: bool) -> tu
 @contextmanager
 def _at_our_limit() -> Iterator[None]:
     """Pillow's own limit is a global of the user's, so it is changed only for an image past it."""
-    with _pillows_limit:
-        theirs = Image.MAX_IMAGE_PIXELS
-        Image.MAX_IMAGE_PIXELS = -(-limits.PIXELS.value // 2)  # It refuses more than twice this.
+    try:
+        with _set(Image, "MAX_IMAGE_PIXELS", -(-limits.PIXELS.value // 2)):  # It allows twice this.
+            yield
+    except Image.DecompressionBombError:
+        raise SampleError(f"The image has {limits.PIXELS.refusal()}") from None
+
+
+@contextmanager
+def _set(module: object, name: str, value: object) -> Iterator[None]:
+    """One of Pillow's globals, for a while."""
+    with _settings:
+        theirs = getattr(module, name)
+        setattr(module, name, value)
         try:
             yield
-        except Image.DecompressionBombError:
-            raise SampleError(f"The image has {limits.PIXELS.refusal()}") from None
         finally:
-            Image.MAX_IMAGE_PIXELS = theirs
+            setattr(module, name, theirs)
 
 
 def load(image: Image.Image, read: Callable[[Image.Image], Array]) -> Array:
@@ -116,10 +143,11 @@ def guard() -> Iterator[None]:
         ) from error
 
 
-def _open(data: bytes) -> Image.Image:
+def _open(data: bytes) -> ImageFile.ImageFile:
     Image.init()
     try:
-        return Image.open(io.BytesIO(data), formats=[n for n in _FORMATS if n in Image.OPEN])
+        with _set(TiffImagePlugin, "OPEN_INFO", _TIFF_LAYOUTS):
+            return Image.open(io.BytesIO(data), formats=[n for n in _FORMATS if n in Image.OPEN])
     except UnidentifiedImageError as error:
         raise SampleError(
             f"The bytes, which start with {data[:16]!r}, are not a readable image in any of the "
