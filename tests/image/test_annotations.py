@@ -11,12 +11,15 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 from torchvision import tv_tensors
+from torchvision.ops import box_convert
 from torchvision.transforms import v2
 
+import feedline as fl
 from feedline.core.errors import SampleError
 from feedline.image import CenterCrop, Pad, RandomCrop, RandomFlip, RandomResizedCrop, Resize
 from feedline.image.render import Options, render_annotated
 from image.pictures import draw, encode, noise
+from support import run
 
 PICTURE = noise(12, 20, 3)
 LABELS = noise(12, 20, seed=1)
@@ -163,6 +166,8 @@ def grey_png(bits, rows):
 DEEP, WIDE, FEW = LABELS.astype(np.uint16) * 251, LABELS.astype(np.int32) * 70_001 - 9, LABELS % 16
 UPSIDE_DOWN = Image.Exif()
 UPSIDE_DOWN[ExifTags.Base.Orientation] = 3
+SIDEWAYS = Image.Exif()
+SIDEWAYS[ExifTags.Base.Orientation] = 6
 GREY_JPEG = encode(LABELS, "JPEG")
 MASKS = {
     "grey PNG": (encode(LABELS, "PNG"), LABELS),
@@ -250,7 +255,55 @@ def test_no_boxes(boxes):
     assert (moved.shape, moved.dtype) == ((0, 4), np.float32)
 
 
-XYWH = tv_tensors.BoundingBoxes([[1, 1, 5, 5]], format="XYWH", canvas_size=(12, 20))
+def bounding(numbers, format, size=(12, 20)):
+    return tv_tensors.BoundingBoxes(numbers, format=format, canvas_size=size)
+
+
+def loaded_boxes(boxes, **options):
+    data = fl.source([{"image": encode(PICTURE, "JPEG", exif=SIDEWAYS), "boxes": boxes}])
+    return run(data.decode_image("image", *OPS, boxes="boxes", exif=True, **options))[0]["boxes"]
+
+
+@pytest.mark.parametrize("format", ["xyxy", "xywh", "cxcywh"])
+def test_boxes_come_and_go_in_any_format(format):
+    corners = torch.tensor([[2.0, 1, 17, 10], [8, 4, 12, 9]])
+    given = box_convert(corners, "xyxy", format)
+    expected = box_convert(torch.from_numpy(loaded_boxes(corners)), "xyxy", format).numpy()
+    assert loaded_boxes(given.tolist(), box_format=format) == pytest.approx(expected, abs=1e-4)
+    assert loaded_boxes(bounding(given, format)) == pytest.approx(expected, abs=1e-4)
+    fractions = loaded_boxes(given / torch.tensor([20, 12] * 2), box_format=f"{format}_fraction")
+    assert fractions * ([11, 15] * 2) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("boxes", "format", "message"),
+    [
+        ([[0.1, 0.2, 0.4, 1.02], [0, 0, 1, 1]], None, "box_format='xyxy_fraction'"),
+        ([0.5, 0.5, 0.2, 0.1], "cxcywh", "box_format='cxcywh_fraction'"),
+        ([2, 2, 5, 5], "xywh_fraction", "box_format='xywh'"),
+        ([2, 2, -1, 5], "xywh", "ends before it starts"),
+        (bounding([2, 2, 5, 5], "XYWH"), "xyxy", "XYWH, not in box_format='xyxy'"),
+        ([2, 2, 5, 5], "coco", "'xywh' or 'cxcywh'"),
+    ],
+)
+def test_boxes_that_cannot_be_in_their_format_are_refused(boxes, format, message):
+    with pytest.raises(fl.FeedlineError, match=message):
+        loaded_boxes(boxes, box_format=format)
+
+
+@pytest.mark.parametrize(
+    "boxes",
+    [
+        [[0, 0, 1, 1]],
+        [[0.2, 0.2, 0.9, 0.9], [3, 3, 9, 9]],
+        [[0, 0, 0, 0]],
+        [[30, 0, 40, 5], [1, 1, 5, 5]],
+    ],
+)
+def test_small_boxes_and_strays_are_still_pixels(boxes):
+    assert follow(PICTURE, [], boxes=boxes)[2] == pytest.approx(np.clip(boxes, 0, [20, 12] * 2))
+
+
 BAD = {
     "another size": ("mask", noise(6, 10), "6 high and 10 wide.*12 high and 20 wide"),
     "a file of another size": ("mask", encode(noise(6, 12, 3), "PNG"), "6 high and 12 wide.*12"),
@@ -273,7 +326,9 @@ BAD = {
     "bytes": ("boxes", bytearray(4), "bytearray"),
     "NaN": ("boxes", [0, 0, np.nan, 1], "not finite"),
     "width and height": ("boxes", [8, 8, 2, 2], "width, height"),
-    "said to be width and height": ("boxes", XYWH, "XYWH"),
+    "in thousandths": ("boxes", [[100, 200, 400, 600], [0, 0, 0, 0]], "beyond the image"),
+    "rotated": ("boxes", bounding([[1.0, 1, 5, 5, 9]], "XYWHR"), "XYWHR"),
+    "on another canvas": ("boxes", bounding([1, 1, 5, 5], "XYXY", (24, 40)), r"\(24, 40\)"),
 }
 
 

@@ -7,19 +7,34 @@ from numpy.typing import NDArray
 
 from feedline.core.errors import SampleError
 from feedline.image.arrays import as_numbers
-from feedline.image.geometry import Mirrored, Scaled, Size, View, Whole, Window, directions
+from feedline.image.geometry import (
+    BoxFormat,
+    Mirrored,
+    Scaled,
+    Size,
+    View,
+    Whole,
+    Window,
+    directions,
+)
 
 Corners = NDArray[np.float64]  # (boxes, first and last corner, x and y)
 
-_FORM = "Give x1, y1, x2, y2 in pixels, in an array or a list of shape (N, 4) or (4,)."
+_FORM = "Give four numbers for each box, in an array or a list of shape (N, 4) or (4,)."
+_LARGEST_FRACTION = 1.5  # A box may overhang its image.
 
 
-def follow_boxes(value: Any, size: Size, orientation: int, view: View) -> Any:
+def follow_boxes(
+    value: Any, size: Size, orientation: int, view: View, format: BoxFormat | None = None
+) -> Any:
     """Boxes that lie on a stored image of `size`, as they lie on a view of the upright image."""
     if value is None:
         return None
-    boxes = _checked(value)
-    corners = boxes.reshape(-1, 2, 2)
+    layout, _, are_fractions = _format_of(value, size, format).partition("_")
+    boxes = _numbers(value)
+    _check_unit(boxes, size, layout, bool(are_fractions))
+    corners = _corners(boxes.reshape(-1, 2, 2), layout) * (size[::-1] if are_fractions else 1)
+    _check_corners(corners, boxes.reshape(-1, 4), size, layout)
     swapped, down, right = directions(orientation)
     if swapped:
         corners, size = corners[:, :, ::-1], (size[1], size[0])
@@ -27,7 +42,22 @@ def follow_boxes(value: Any, size: Size, orientation: int, view: View) -> Any:
         corners = _mirrored(corners, 1, size[0])
     if right < 0:
         corners = _mirrored(corners, 0, size[1])
-    return _on(view, corners).reshape(boxes.shape).astype(np.float32)
+    corners = _on(view, corners) / (view.size[::-1] if are_fractions else 1)
+    return _pairs(corners, layout).reshape(boxes.shape).astype(np.float32)
+
+
+def _corners(pairs: NDArray[np.float64], layout: str) -> Corners:
+    if layout == "xyxy":
+        return pairs
+    first = pairs[:, 0] - (pairs[:, 1] / 2 if layout == "cxcywh" else 0)
+    return np.stack([first, first + pairs[:, 1]], 1)
+
+
+def _pairs(corners: Corners, layout: str) -> NDArray[np.float64]:
+    if layout == "xyxy":
+        return corners
+    place = corners.mean(1) if layout == "cxcywh" else corners[:, 0]
+    return np.stack([place, corners[:, 1] - corners[:, 0]], 1)
 
 
 def _on(view: View, corners: Corners) -> Corners:
@@ -50,10 +80,26 @@ def _mirrored(corners: Corners, axis: int, length: int) -> Corners:
     return result
 
 
-def _checked(value: Any) -> NDArray[np.float64]:
-    # torchvision's BoundingBoxes say what their numbers mean.
-    if (form := getattr(getattr(value, "format", None), "name", "XYXY")) != "XYXY":
-        raise SampleError(f"The boxes are in the format {form}. Convert them to XYXY with map.")
+def _format_of(value: Any, size: Size, given: BoxFormat | None) -> str:
+    """torchvision's BoundingBoxes say what their numbers mean."""
+    if not hasattr(value, "canvas_size"):
+        return given or "xyxy"
+    own: str = value.format.name.lower()
+    if own not in ("xyxy", "xywh", "cxcywh") or given not in (None, own):
+        wanted = "an upright format" if given is None else f"box_format={given!r}"
+        raise SampleError(
+            f"The BoundingBoxes are in the format {own.upper()}, not in {wanted}. Leave "
+            "box_format out, or convert them with map."
+        )
+    if tuple(value.canvas_size) != size:
+        raise SampleError(
+            f"The BoundingBoxes have canvas_size={tuple(value.canvas_size)}, but the image as "
+            f"stored has the size {size}. Resize them to the image with map first."
+        )
+    return own
+
+
+def _numbers(value: Any) -> NDArray[np.float64]:
     boxes = as_numbers(value, "iuf", "boxes", _FORM).astype(np.float64)
     if boxes.shape == (0,):
         return boxes.reshape(0, 4)
@@ -62,9 +108,36 @@ def _checked(value: Any) -> NDArray[np.float64]:
     rows = boxes.reshape(-1, 4)
     if (bad := ~np.isfinite(rows).all(1)).any():
         raise SampleError(f"The box {rows[bad][0].tolist()} is not finite. {_FORM}")
-    if (bad := (rows[:, 2:] < rows[:, :2]).any(1)).any():
-        raise SampleError(
-            f"The box {rows[bad][0].tolist()} ends before it starts. If it is x, y, width, height, "
-            "convert it to x1, y1, x2, y2 with map."
-        )
     return boxes
+
+
+def _check_unit(boxes: NDArray[np.float64], size: Size, layout: str, are_fractions: bool) -> None:
+    rows = boxes.reshape(-1, 4)
+    if (large := (rows > _LARGEST_FRACTION).any(1)).any():
+        if are_fractions:
+            raise SampleError(
+                f"The box {rows[large][0].tolist()} cannot be fractions of the image's sides. If "
+                f"it is in pixels, pass box_format={layout!r}."
+            )
+    elif not are_fractions and max(size) > 2 and (uneven := (rows % 1 > 0).any(1)).any():
+        raise SampleError(
+            f"The box {rows[uneven][0].tolist()} cannot be pixels, since none of the image's boxes "
+            f"gets past its first two. For fractions of its sides, pass box_format='{layout}_"
+            "fraction'; YOLO's labels are 'cxcywh_fraction'."
+        )
+
+
+def _check_corners(corners: Corners, rows: NDArray[np.float64], size: Size, layout: str) -> None:
+    if (bad := (corners[:, 1] < corners[:, 0]).any(1)).any():
+        fix = "If it is x, y, width, height, pass box_format='xywh'"
+        raise SampleError(
+            f"The box {rows[bad][0].tolist()} ends before it starts. "
+            f"{fix if layout == 'xyxy' else 'Give it a width and a height of at least 0'}."
+        )
+    has_area = (corners[:, 1] > corners[:, 0]).all(1)
+    if has_area.any() and (corners[has_area, 0] >= size[::-1]).any(1).all():
+        raise SampleError(
+            f"The box {rows[has_area][0].tolist()} lies beyond the image, which is {size[0]:,} "
+            f"high and {size[1]:,} wide, and no other lies on it. Check box_format=, and scale "
+            "boxes that were drawn at another size with map."
+        )

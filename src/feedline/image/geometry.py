@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 Size: TypeAlias = tuple[int, int]  # (height, width)
 Colour: TypeAlias = tuple[int, int, int]
 Interpolation: TypeAlias = Literal["bilinear", "bicubic"]
+BoxFormat: TypeAlias = Literal[
+    "xyxy", "xywh", "cxcywh", "xyxy_fraction", "xywh_fraction", "cxcywh_fraction"
+]
 Pixels: TypeAlias = "NDArray[np.uint8]"  # (height, width, channels)
 
 

@@ -18,7 +18,17 @@ from feedline.core.errors import SampleError
 from feedline.image import _kernel
 from feedline.image.boxes import follow_boxes
 from feedline.image.decode import Source, open_source, to_mode, turned
-from feedline.image.geometry import Box, Mirrored, Pixels, Scaled, Size, View, Whole, Window
+from feedline.image.geometry import (
+    Box,
+    BoxFormat,
+    Mirrored,
+    Pixels,
+    Scaled,
+    Size,
+    View,
+    Whole,
+    Window,
+)
 from feedline.image.jpeg import Jpeg, SeekTable
 from feedline.image.masks import follow_mask
 from feedline.image.ops import Op, plan
@@ -29,6 +39,7 @@ class Options(NamedTuple):
     exif: bool = False
     draft: bool = False
     seek_table: SeekTable | None = None  # Without it, a JPEG is scanned each time.
+    box_format: BoxFormat | None = None
 
 
 def render(
@@ -62,10 +73,13 @@ def render_annotated(
         raise ValueError(f"out has shape {out.shape}, but the ops give {shape}")
     painter.paint(view, box, False, out)
     moved = {}
-    for kind, fields, follow in (("mask", masks, follow_mask), ("boxes", boxes, follow_boxes)):
+    for kind, fields, follow, more in (
+        ("mask", masks, follow_mask, ()),
+        ("boxes", boxes, follow_boxes, (options.box_format,)),
+    ):
         for field, annotation in fields.items():
             try:
-                moved[field] = follow(annotation, stored.size, orientation, view)
+                moved[field] = follow(annotation, stored.size, orientation, view, *more)
             except SampleError as error:
                 raise SampleError(f"its {kind} in field {field!r}: {error}") from error.__cause__
     return out, moved

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from numbers import Real
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, get_args
 
 import numpy as np
 
 from feedline.core.errors import NoClassesError, NoLengthError, UsageError, one_of, whole_number
 from feedline.core.padding import Axes, given_axis
+from feedline.image import torch_transforms
+from feedline.image.geometry import BoxFormat
 from feedline.image.ops import Op
 from feedline.pipeline import building
 from feedline.pipeline.decoding import DecodeImage
@@ -174,11 +176,14 @@ class Dataset:
         draft: bool = False,
         masks: Field | Iterable[Field] = (),
         boxes: Field | Iterable[Field] = (),
+        box_format: BoxFormat | None = None,
     ) -> "Dataset":
         """Turn a field into uint8 (height, width, channels), through ops of `feedline.image`.
 
-        The fields named in `masks` and `boxes` go through the same geometry. With `draft`, a JPEG
-        that is to shrink by half or more is decoded at a smaller scale: faster, but not exact.
+        The fields named in `masks` and `boxes` go through the same geometry. Boxes come and go in
+        `box_format`: by default "xyxy" in pixels, or the one that BoundingBoxes state. With
+        `draft`, a JPEG that is to shrink by half or more is decoded at a smaller scale: faster,
+        but not exact.
         """
         self._refuse_after_batch("decode_image", "would get a batch, not an image")
         _check_field("decode_image", field)
@@ -189,11 +194,15 @@ class Dataset:
             if not isinstance(op, Op):
                 raise UsageError(
                     f"{op!r} is not an image op. Pass ops such as fl.image.Resize(256), one by "
-                    "one, and put other transforms in a map after decode_image."
+                    f"one. {torch_transforms.ADVICE}"
                 )
         one_of("mode", mode, ("rgb", "gray"))
-        gray = mode == "gray"
-        return self._transformed(DecodeImage(field, ops, gray, exif, masks, boxes, bool(draft)))
+        if box_format is not None:
+            one_of("box_format", box_format, get_args(BoxFormat))
+            if not boxes:
+                raise UsageError(f"box_format={box_format!r} has no effect. Name fields in boxes=.")
+        stage = DecodeImage(field, ops, mode == "gray", exif, masks, boxes, bool(draft), box_format)
+        return self._transformed(stage)
 
     def pack(self, field: str, length: int) -> "Dataset":
         """Lay the documents' `field` end to end, and cut rows of `length`. No token is dropped.

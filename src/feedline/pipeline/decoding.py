@@ -1,5 +1,7 @@
 """The stage that turns an encoded image into pixels, through its ops."""
 
+import contextlib
+import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +12,12 @@ from feedline.core.buffers import Allocate
 from feedline.core.errors import SampleError
 from feedline.core.nested import Columns
 from feedline.core.timing import Kind
+from feedline.image.geometry import BoxFormat
 from feedline.image.ops import Op, output_size
+from feedline.pipeline.reading import is_bytes_and_path
 from feedline.pipeline.transform import Transform
+from feedline.storage import files
+from feedline.storage.names import MissingError, shown
 
 if TYPE_CHECKING:
     from feedline.image.seek_tables import SeekTables
@@ -28,6 +34,7 @@ class DecodeImage(Transform):
     masks: tuple[str | int, ...] = ()
     boxes: tuple[str | int, ...] = ()
     draft: bool = False
+    box_format: BoxFormat | None = None
     seek_tables: "SeekTables | None" = None  # The executor's, while it runs this stage.
 
     def purpose(self) -> tuple[Kind, str]:
@@ -55,13 +62,17 @@ class DecodeImage(Transform):
         from feedline.image import render  # The trainer has no need of the decoders.
 
         tables = self.seek_tables
-        options = render.Options(self.gray, self.exif, self.draft, tables.of if tables else None)
+        seek_table = tables.of if tables else None
+        options = render.Options(self.gray, self.exif, self.draft, seek_table, self.box_format)
 
         @watchdog.timed
         def one(value: Any, mark: dict[Any, Any], key: int, out: Any = None) -> Any:
+            if type(value) is dict:
+                value = _unwrapped(value)
             if not mark:
                 return render.render(value, self.ops, key, options, out)
-            masks, boxes = ({n: mark[n] for n in names} for names in (self.masks, self.boxes))
+            masks = {name: _unwrapped(mark[name]) for name in self.masks}
+            boxes = {name: mark[name] for name in self.boxes}
             image, moved = render.render_annotated(
                 value, self.ops, key, options, out, masks=masks, boxes=boxes
             )
@@ -80,3 +91,22 @@ class DecodeImage(Transform):
             if tables:
                 tables.save()
         return images
+
+
+def _unwrapped(value: Any) -> Any:
+    """The bytes in place of Hugging Face's dict, also in a list of masks."""
+    if isinstance(value, list) and any(map(is_bytes_and_path, value)):
+        return list(map(_unwrapped, value))
+    if not is_bytes_and_path(value):
+        return value
+    if value["bytes"] is not None:
+        return value["bytes"]
+    if not isinstance(path := value["path"], str) or "\0" in path:
+        raise SampleError("The image has neither bytes nor a path. Leave it out with filter.")
+    if "://" not in path:  # Only `read` may send requests to wherever the data says.
+        with contextlib.suppress(MissingError):
+            return files.read_files([os.path.abspath(path)])[0]
+    raise MissingError(
+        f"An image has no bytes, and its path {shown(path)} names no file on this disk. Put "
+        ".read(field, root=FOLDER) before decode_image, which also takes URLs."
+    )

@@ -13,6 +13,11 @@ from feedline.pipeline.transform import Transform
 from feedline.storage import files
 
 
+def is_bytes_and_path(value: Any) -> bool:
+    """How Hugging Face's datasets hold a file: its bytes, or if those are None its path."""
+    return isinstance(value, dict) and "bytes" in value and "path" in value
+
+
 @dataclass(frozen=True)
 class ReadFile(Transform):
     field: str | int
@@ -22,10 +27,18 @@ class ReadFile(Transform):
         return "storage", f"read({self.field!r})"
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
-        def contents(names: Columns) -> list[bytes]:
-            return files.read_files(nested.each_row(self._path, nested.rows(names, len(keys))))
+        def contents(column: Columns) -> list[bytes]:
+            values = nested.rows(column, len(keys))
+            found = nested.each_row(self._bytes_or_path, values)
+            read = iter(files.read_files([each for each in found if isinstance(each, str)]))
+            return [next(read) if isinstance(each, str) else each for each in found]
 
         return nested.map_field(columns, self.field, contents)
+
+    def _bytes_or_path(self, value: Any) -> bytes | str:
+        if not is_bytes_and_path(value):
+            return self._path(value)
+        return self._path(value["path"]) if value["bytes"] is None else bytes(value["bytes"])
 
     def _path(self, name: Any) -> str:
         path = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""

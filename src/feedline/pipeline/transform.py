@@ -16,6 +16,7 @@ from feedline.core.buffers import Allocate
 from feedline.core.nested import Columns
 from feedline.core.padding import Axes
 from feedline.core.timing import Kind
+from feedline.image import torch_transforms
 from feedline.pipeline import seeding
 from feedline.pipeline.generators import OwnGenerators
 
@@ -52,7 +53,7 @@ class Map(Transform):
             self.generators.find(self.function)
             calls[0] = functools.partial(self._first_call, call)
         shared = seeding.globals_restored() if self.seed_globals else contextlib.nullcontext()
-        with shared, self.generators.restored():
+        with shared, self.generators.restored(), torch_transforms.refusing_arrays():
             return nested.each_row(operator.call, calls, nested.rows(columns, len(keys)), keys)
 
     def _first_call(self, call: Callable[..., Any], sample: Any, key: int) -> Any:
