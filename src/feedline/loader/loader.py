@@ -20,7 +20,7 @@ from feedline.loader.state import MAX_EPOCH, MAX_PASSES
 from feedline.loader.statistics import Statistics
 from feedline.pipeline import generators
 from feedline.pipeline.dataset import Dataset, known_length, refuse_unknown_length
-from feedline.pipeline.manifest import scan
+from feedline.pipeline.manifest import refuse_other_lengths, scan
 from feedline.pipeline.plan import NO_STEP, Delivery, Plan, Position
 from feedline.pipeline.planning import make_plan
 from feedline.pipeline.policy import OnError, Policy
@@ -145,7 +145,7 @@ class Loader:
             if self._taken and self._position.samples and not self._pipeline.endless:
                 self._leave_early_stop()
             self._loop_start, self._taken = self._position, 0
-        generators.search_again()
+            self._notice_changes()
         return self._accelerate.loop(self, _Pass(self))
 
     def __len__(self) -> int:
@@ -267,6 +267,14 @@ class Loader:
     def _handed_over(self, sent: Delivery) -> Any:
         self._policy.report(sent.faults)
         return sent.value()
+
+    def _notice_changes(self) -> None:
+        """Between loops, the trainer may have changed its dataset or what its functions use."""
+        generators.search_again()
+        if self._plan:
+            refuse_other_lengths(self._pipeline, self._plan.survey.manifest)
+        if self._runner.drop_if_stale():
+            self._feed = None
 
     def _leave_early_stop(self) -> None:
         """One batch was only a look, unless the loop before it was one too."""

@@ -73,6 +73,15 @@ class Runner:
                 embedded.start_workers(pool, self._count)
         return self._started
 
+    def drop_if_stale(self) -> bool:
+        """End workers whose copy of the pipeline is no longer the trainer's."""
+        if not (self._job and self._job[0].is_stale()):
+            return False
+        log.info("The dataset or a function has changed, so the workers start again.")
+        self.stop()
+        self._job = None
+        return True
+
     def stop(self) -> None:
         if started := self._started:
             self._started = None

@@ -92,6 +92,17 @@ def scan(pipeline: Pipeline, workers: Workers, limit: int | None) -> Manifest:
     return Manifest(parts, packed)
 
 
+def refuse_other_lengths(pipeline: Pipeline, manifest: Manifest) -> None:
+    for route, source in pipeline.sources().items():
+        if (count := source.live_count()) is not None:
+            (old,) = (manifest.parts[n].count for n in manifest.numbers_under(route))
+            if count != old:
+                raise FeedlineError(
+                    f"The dataset given to source had {old} samples, and now has {count}. The "
+                    "order rests on that number: make a new loader, and call its set_epoch."
+                )
+
+
 def _scan_parts(workers: Workers, parts: list[Part], *, costly: bool) -> dict[Part, Any]:
     size = max(1, min(len(parts) // _SCAN_REQUESTS, _MAX_PARTS_IN_A_SCAN))
     if not costly and all(is_remote(part.path) for part in parts):

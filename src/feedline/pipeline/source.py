@@ -115,6 +115,10 @@ class Source(abc.ABC):
         """What each part holds; or unless `costly`, the bytes to download or unpack to learn it."""
         raise NotImplementedError
 
+    def live_count(self) -> int | None:
+        """The records of an object in memory, which the trainer can change. It runs there."""
+        return None
+
     def fetch(self, places: Places) -> Any:
         """The record at each place, as a list or a block that is sliced and iterated like one.
 

@@ -16,6 +16,7 @@ import numpy as np
 from feedline.core import limits
 from feedline.core.buffers import Bytes, anonymous_file, map_file
 from feedline.core.errors import FeedlineError, WorkersError
+from feedline.core.live import live_checksum
 from feedline.core.settings import VERSION
 from feedline.pipeline.causes import redacted, summary
 from feedline.pipeline.pipeline import Pipeline
@@ -48,7 +49,9 @@ class Job:
                 f"The pipeline cannot be sent to workers: {error}. Open files, locks and "
                 "connections inside the function that uses them, or pass workers=0."
             ) from error
-        modules = memoryview(pickle.dumps(user_code.collect()))
+        self._pipeline, self._modules = pipeline, user_code.collect()
+        self._checksum = self._current_checksum()
+        modules = memoryview(pickle.dumps(self._modules))
         contents = [modules, file.getbuffer(), *(array.raw() for array in arrays)]
         self._sections, size = [], 0
         for content in contents:
@@ -64,6 +67,13 @@ class Job:
             ) from None
         for (start, stop), content in zip(self._sections, contents, strict=True):
             self._memory[start:stop] = np.frombuffer(content, np.uint8)
+
+    def is_stale(self) -> bool:
+        """Whether the trainer has since changed anything that was sent, as `set_epoch` does."""
+        return self._current_checksum() != self._checksum
+
+    def _current_checksum(self) -> bytes:
+        return live_checksum((self._pipeline, user_code.current_settings(self._modules)))
 
     def send(self, channel: Channel) -> None:
         message = Load(versions(), self._limits, self._sections)

@@ -5,40 +5,36 @@ worker's environment. A worker imports a module afresh, so what the trainer has 
 such as its parsed arguments, is sent too.
 """
 
-import argparse
 import contextlib
 import functools
 import importlib.abc
 import importlib.util
-import io
 import linecache
 import marshal
 import os
-import pickle
 import socket
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from pathlib import Path, PosixPath
-from types import CodeType, ModuleType, SimpleNamespace
+from pathlib import Path
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from feedline.core.errors import WorkersError
 from feedline.core.installed import is_own_place
 from feedline.service import editions, late_imports
 from feedline.service.editions import Edition
+from feedline.service.module_settings import Settings, apply_settings, settings_of
 from feedline.service.spawn import search_path
 
 T = TypeVar("T")
-
-_SETTING_TYPES = (PosixPath, argparse.Namespace, SimpleNamespace)
 
 
 class Module(NamedTuple):
     path: str | None  # None for a folder with no __init__.py.
     edition: Edition
     package_path: list[str] | None
-    settings: dict[str, bytes]  # Its public variables that hold plain data, pickled.
+    settings: Settings
 
 
 class Modules(dict[str, Module]):
@@ -60,7 +56,7 @@ def collect() -> Modules:
             and variables.get("__name__") == name
             and (edition := editions.imported(path, variables))
         ):
-            found[name] = Module(path, edition, folders and [*folders], _settings(variables))
+            found[name] = Module(path, edition, folders and [*folders], settings_of(variables))
     _add_late_imports(found)
     found.view, found.search_path = _view(), search_path()
     found.own_names = {name.partition(".")[0] for name in found}
@@ -77,7 +73,7 @@ def load(modules: Modules, unpickle: Callable[[], T]) -> T:
     result = unpickle()
     # Only now, or modules that register themselves with another would be registered twice.
     for name in modules.keys() & sys.modules.keys():
-        _apply_settings(sys.modules[name], modules[name].settings)
+        apply_settings(sys.modules[name], modules[name].settings)
     finder.is_loaded = True
     return result
 
@@ -151,29 +147,8 @@ def _view() -> str:
         return socket.gethostname()
 
 
-class _PlainPickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:  # Not asked about Python's basic types.
-        if type(value) in _SETTING_TYPES or any(value is kind for kind in _SETTING_TYPES):
-            return NotImplemented
-        raise pickle.PicklingError
-
-
-def _settings(variables: dict[str, Any]) -> dict[str, bytes]:
-    settings = {}
-    for name, value in variables.copy().items():
-        # Private names hold a module's own bookkeeping, which a fresh import must start anew.
-        if not name.startswith("_"):
-            with contextlib.suppress(pickle.PicklingError, RecursionError):
-                _PlainPickler(file := io.BytesIO()).dump(value)
-                settings[name] = file.getvalue()
-    return settings
-
-
-def _apply_settings(module: ModuleType, settings: dict[str, bytes]) -> None:
-    fresh = _settings({name: value for name, value in vars(module).items() if name in settings})
-    for name, pickled in settings.items():
-        if fresh.get(name) != pickled:
-            setattr(module, name, pickle.loads(pickled))
+def current_settings(modules: Modules) -> dict[str, Settings]:
+    return {name: settings_of(_variables(sys.modules.get(name))) for name in modules}
 
 
 def _variables(module: object) -> dict[str, Any]:
@@ -243,7 +218,7 @@ class _Unchecked(importlib.abc.Loader):
 
 
 class _Loader(SourceFileLoader):
-    def __init__(self, name: str, path: str, edition: Edition, settings: dict[str, bytes]) -> None:
+    def __init__(self, name: str, path: str, edition: Edition, settings: Settings) -> None:
         super().__init__(name, path)
         self._edition, self._settings = edition, settings
 
@@ -252,7 +227,7 @@ class _Loader(SourceFileLoader):
         lines = (self.get_source(None) or "").splitlines(keepends=True)
         linecache.cache[self.path] = (0, None, lines, self.path)
         super().exec_module(module)
-        _apply_settings(module, self._settings)
+        apply_settings(module, self._settings)
 
     def get_code(self, fullname: str | None) -> CodeType:
         source, bytecode = self._edition

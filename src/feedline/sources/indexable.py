@@ -49,8 +49,11 @@ class _Indexes(Source):
     obj: Any
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
+        return [Scanned(self.live_count(), b"")]
+
+    def live_count(self) -> int:
         try:
-            return [Scanned(len(self.obj), b"")]
+            return len(self.obj)
         except Exception as error:
             raise FeedlineError(
                 f"len() of the {type(self.obj).__name__} given to source raised "

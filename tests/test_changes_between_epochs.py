@@ -1,0 +1,89 @@
+"""A trainer changes its dataset, or what its functions use, between two loops."""
+
+import importlib
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from support import numbers
+
+
+class Curriculum:
+    epoch, size = 0, 4
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return self.epoch
+
+
+def epoch_of(loader):
+    (value,) = np.unique(list(loader)).tolist()
+    return value
+
+
+def test_set_epoch_reaches_the_workers(anywhere):
+    dataset = Curriculum()
+    with fl.Loader(fl.source(dataset).shuffle().batch(2), **anywhere) as loader:
+        assert len(loader) == 2  # The workers have their copy already.
+        for epoch in (5, 6):
+            dataset.set_epoch(epoch)
+            assert epoch_of(loader) == epoch
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    (tmp_path / "recipe_settings.py").write_text(
+        "import dataclasses\n"
+        "@dataclasses.dataclass\n"
+        "class Config:\n"
+        "    step: int = 0\n"
+        "class Schedule:\n"
+        "    step = 0\n"
+        "config, step = Config(), 0\n"
+        "def total():\n"
+        "    return config.step + Schedule.step + step\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("recipe_settings")
+    del sys.modules["recipe_settings"]
+
+
+def test_no_other_change_is_ignored(module):
+    array, captured, total = np.zeros(4, int), {"step": 0}, module.total
+    data = fl.arrays(array).map(lambda n: n + captured["step"] + total()).batch(2)
+    changes = [
+        lambda: setattr(module.config, "step", 1),
+        lambda: setattr(module.Schedule, "step", 1),
+        lambda: setattr(module, "step", 1),
+        lambda: captured.update(step=1),
+        lambda: array.fill(1),
+    ]
+    with fl.Loader(data, workers=1) as loader:
+        for count, change in enumerate(changes, 1):
+            change()
+            assert epoch_of(loader) == count
+
+
+def test_workers_stay_while_nothing_changes():
+    rng, table = np.random.default_rng(), {"x": np.ones((3, 3)).T, "names": {"a", "b"}}
+    data = numbers(4).map(lambda _: os.getpid() if rng.random() < len(table) else 0).batch(2)
+    with fl.Loader(data, workers=1) as loader:
+        assert epoch_of(loader) == epoch_of(loader) == epoch_of(loader)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_another_length_is_refused(workers):
+    dataset = Curriculum()
+    with fl.Loader(fl.source(dataset).batch(2), workers=workers) as loader:
+        list(loader)
+        dataset.size = 6
+        with pytest.raises(fl.FeedlineError, match=r"had 4 samples, and now has 6.*new loader"):
+            list(loader)
