@@ -24,8 +24,8 @@ def refusing_arrays() -> AbstractContextManager[Any]:
     """For the time in which a user's function runs, which may call a transform from anywhere."""
     if "torchvision.transforms" not in sys.modules:
         return contextlib.nullcontext()
-    hook: AbstractContextManager[Any]
-    hook = sys.modules["torch"].nn.modules.module.register_module_forward_pre_hook(_check)
+    modules = sys.modules["torch"].nn.modules.module
+    hook: AbstractContextManager[Any] = modules.register_module_forward_pre_hook(_check)
     return hook
 
 
