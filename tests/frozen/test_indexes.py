@@ -1,7 +1,7 @@
 """Indexes as the first release wrote them. Later ones must use them, and scan nothing.
 
 `indexes/` holds generated files; in `cached.v2/`, the table that the cache keeps for each; and in
-`shared.v1/`, what `feedline index --output` wrote. Never write them again: add a new version's.
+`shared.v*/`, what `feedline index --output` wrote. Never write them again: add a new version's.
 """
 
 import functools
@@ -100,14 +100,17 @@ def test_an_image_folder_keeps_its_digest():
 
 
 @pytest.mark.parametrize("kind", SHARED)
-def test_a_shared_index(folder, monkeypatch, kind):
+@pytest.mark.parametrize("shared", ["shared.v1", "shared.v2"])
+def test_a_shared_index(folder, monkeypatch, kind, shared):
     names = SHARED[kind]
     source = FILES[names[0]][0]
     scanned = state_of(source(HERE / names[0]))
+    if shared == "shared.v1" and kind == "webdataset":
+        len(source(folder / "b.tar.gz"))  # It is checked for links as it is unpacked.
     for format in (Shards, TFRecords, TextLines):
         monkeypatch.setattr(format, "index", forbidden)
     (folder / "dali.idx").unlink()
-    index = HERE / "shared.v1" / f"{kind}.index"
+    index = HERE / shared / f"{kind}.index"
     samples = [sample for name in names for sample in FILES[name][2]]
     assert run(source([folder / name for name in names], index=index)) == samples
     assert state_of(source(folder / names[0], index=index)) == scanned

@@ -107,9 +107,9 @@ def test_the_layout_is_the_documented_one(tmp_path, indexed):
     whole = indexed(path).read_bytes()
     magic, version, checksum, length = struct.unpack_from("<8sIIQ", whole)
     directory, tables = whole[24 : 24 + length], whole[24 + length :]
-    assert (magic, version, checksum) == (b"FEEDLIDX", 1, zlib.crc32(directory))
+    assert (magic, version, checksum) == (b"FEEDLIDX", 2, zlib.crc32(directory))
     probe, digest = (hashlib.sha256(b + path.read_bytes()).digest()[:16] for b in (b"9 ", b""))
-    entry = [b"000.txt", 9, probe, False, 3, digest, 0, len(tables), zlib.crc32(tables)]
+    entry = [b"000.txt", 9, probe, False, 3, digest, 0, len(tables), zlib.crc32(tables), b""]
     assert msgspec.msgpack.decode(directory) == ["text", [entry]]
 
 

@@ -16,7 +16,7 @@ from feedline.formats.base import Count, Size
 from feedline.formats.refusals import too_large
 
 MAGIC = b"FEEDLIDX"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PREFIX = struct.Struct("<8sIIQ")
 
 
@@ -30,6 +30,7 @@ class Entry(msgspec.Struct, frozen=True, array_like=True):
     table_offset: Size  # From the directory's end.
     table_size: Size
     table_checksum: int
+    former: bytes | None = None  # As in `Scanned`. None in version 1.
 
 
 class Directory(msgspec.Struct, frozen=True, array_like=True):
@@ -48,9 +49,9 @@ def read_directory(read: Callable[[int], bytes], size: int, name: str) -> tuple[
     if size < _PREFIX.size:
         raise damaged_error(name)
     _, version, checksum, length = _PREFIX.unpack(read(_PREFIX.size))
-    if version != FORMAT_VERSION:
+    if not 1 <= version <= FORMAT_VERSION:
         raise FeedlineError(
-            f"The index {name} has format version {version}, and this Feedline reads version "
+            f"The index {name} has format version {version}, and this Feedline reads up to "
             f"{FORMAT_VERSION}. Write it again with `feedline index`, or upgrade Feedline."
         )
     end = _PREFIX.size + length

@@ -4,6 +4,7 @@ import array
 import hashlib
 import itertools
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 from typing import BinaryIO
@@ -18,6 +19,7 @@ from feedline.storage.tables import Table, pack_names
 
 Split = Callable[[bytes], tuple[bytes, str] | None]  # From a name to its key and field.
 _Row = tuple[bytes, str, int, int, int]  # A file's key, field, offset, size and check.
+_GAP_BYTES = 1 << 16
 
 
 def index(file: BinaryIO, path: str, split: Split) -> Table:
@@ -53,6 +55,33 @@ def index(file: BinaryIO, path: str, split: Split) -> Table:
     former = b"%d:%b" % (len(rows.keys), table["digest"].tobytes())
     digest.update(b"".join(b"%b\0%a%d %d %d" % row for row in joined))
     return {**joined.table(digest.digest()), "former": np.frombuffer(former, np.uint8)}
+
+
+def has_halves(table: Table, path: str) -> bool:
+    """Whether a table has samples that belong together."""
+    text, bounds = table["key_text"].tobytes(), table["key_bounds"].tolist()
+    keys = [text[start:stop] for start, stop in itertools.pairwise(bounds)]
+    if len(set(keys)) == len(keys):
+        return False
+    owners = np.arange(len(keys)).repeat(np.diff(table["member_bounds"])).tolist()
+    rows = (
+        (keys[n], str(field), 0, 0, 0) for n, field in zip(owners, table["fields"], strict=True)
+    )
+    return len(_samples(rows, path)) < len(keys)
+
+
+def gaps(table: Table, size: int) -> list[tuple[int, int]]:
+    """The ranges between a table's files in which a link's header may lie."""
+    offsets, firsts = np.unique(table["offsets"], return_index=True)
+    starts = np.append(0, offsets + -(-table["sizes"][firsts] // tar.BLOCK) * tar.BLOCK)
+    sizes = np.append(offsets, size) - starts
+    # One gap of the usual size, which is often a PAX header's, stands for all.
+    usual = Counter(sizes[1:-1].tolist()).most_common(1)
+    is_needed = sizes != (usual[0][0] if usual else 0)
+    is_needed[np.flatnonzero(~is_needed)[-1:]] = True
+    is_needed &= sizes > tar.BLOCK
+    sizes = sizes[is_needed].clip(0, _GAP_BYTES)
+    return list(zip(starts[is_needed].tolist(), sizes.tolist(), strict=True))
 
 
 def _samples(rows: Iterable[_Row], path: str) -> list[list[_Row]]:

@@ -47,8 +47,9 @@ def is_header(block: bytes) -> bool:
     return True
 
 
-def is_symbolic_link(block: bytes) -> bool:
-    return block[156:157] == _SYMBOLIC_LINK and is_header(block)
+def has_symbolic_link(blocks: bytes) -> bool:
+    each = (blocks[start : start + BLOCK] for start in range(0, len(blocks), BLOCK))
+    return any(block[156:157] == _SYMBOLIC_LINK and is_header(block) for block in each)
 
 
 def files(file: BinaryIO, path: str, wanted: Callable[[bytes], float]) -> Iterator[Member]:

@@ -1,17 +1,28 @@
 """States of version 1 whose samples have since been corrected. They open at their epoch and step.
 
 In version 1, each pass of a mix began its parts anew, and so never saw the rest of the large ones.
+A tar's files were not joined by key, its symbolic links were lost, and llm.c's header was tokens.
 """
 
+import hashlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from feedline.pipeline.manifest import Manifest
 from feedline.pipeline.plan import Plan, Position
 from feedline.pipeline.stream.planner import Layout, StreamPlan
+
+# What an order's text says of the data: how long each part is, and what a filter kept.
+_MEASURES = re.compile(r"\d+:|(?<=filter)\(\d+ kept, \w+\)")
 
 
 def migrated(old: Mapping[Any, Any], ours: Mapping[str, Any], plan: Plan) -> dict[Any, Any]:
     """The fingerprint, with this loader's entries for those that only a correction has changed."""
+    if (old.get("length"), old.get("data")) == _former(plan.survey.manifest):
+        old = {**old, "length": ours["length"], "data": ours["data"]}
+        if _MEASURES.sub("", str(old.get("order"))) == _MEASURES.sub("", ours["order"]):
+            return {**old, "order": ours["order"]}
     if _is_same_mix(str(old.get("order")), ours["order"], plan):
         return {**old, "order": ours["order"], "steps": old.get("steps") or ours["steps"]}
     return dict(old)
@@ -21,6 +32,16 @@ def has_other_samples(plan: StreamPlan, position: Position) -> bool:
     """Whether its cursors lie in a later pass of an indexed mix, and so no longer fit."""
     has_cursors = position.place and not isinstance(position.place, Layout)
     return bool(has_cursors and plan.survey.mixes and plan.last_pass(position))
+
+
+def _former(manifest: Manifest) -> tuple[int, str] | None:
+    """The length and the digest that it had in version 1, if those were others."""
+    if not any(manifest.former):
+        return None
+    pairs = zip(manifest.former, manifest.parts, strict=True)
+    each = [former or b"%d:%b" % (part.count, part.digest) for former, part in pairs]
+    length = sum(int(text.partition(b":")[0]) for text in each)
+    return length, hashlib.sha256(b"".join(each)).hexdigest()[:32]
 
 
 def _is_same_mix(theirs: str, ours: str, plan: Plan) -> bool:

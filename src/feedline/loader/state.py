@@ -82,6 +82,7 @@ def _restored(plan: Plan, given: Any) -> tuple[Plan, Position]:
         if several[0]["version"] == 1 and has_other_samples(plan, position):
             position = position._replace(place=states[0].layout)
         plan.reached = position
+        plan.first_layout = states[0].layout if several[0]["version"] == 1 else None
     else:
         position = _agreed([state.position for state in states])
     plan.check_resumable(position)
@@ -113,6 +114,9 @@ def _parse(state: Any, plan: Plan) -> _State:
             theirs = migrated(old, ours, plan) if version == 1 else old
             _compare(theirs, ours)
             is_within = 0 <= epoch <= MAX_EPOCH and 0 <= samples < 2**63
+            is_over = plan.steps is not None and samples >= plan.steps * plan.global_size
+            if is_over and theirs["length"] != old["length"]:  # The epoch has become shorter.
+                epoch, samples = epoch + 1, 0
             if is_within and theirs != old and isinstance(plan, StreamPlan):
                 # Any cursors are those of another order, so the stream is read up to that step.
                 layout = Layout(plan.world_size, plan.global_size)

@@ -31,9 +31,10 @@ log = logging.getLogger("feedline")
 
 
 class Manifest:
-    def __init__(self, parts: Sequence[Part], packed: Sequence[int]) -> None:
+    def __init__(self, parts: Sequence[Part], scanned: Sequence[Scanned]) -> None:
         self.parts = parts
-        self.packed = packed  # For each part, as in `Scanned`.
+        self.packed = [each.packed for each in scanned]
+        self.former = [each.former for each in scanned]
         self.length = sum(part.count for part in parts)
         contents = b"".join(b"%d:%b" % (part.count, part.digest) for part in parts)
         self.digest = hashlib.sha256(contents).hexdigest()[:32]
@@ -74,7 +75,7 @@ def scan(pipeline: Pipeline, workers: Workers, limit: int | None) -> Manifest:
         assert limit is not None
         _refuse_past_limit(costs, limit)
         found |= _scan_parts(workers, list(costs), costly=True)
-    parts, packed, first_record = [], [], 0
+    parts, scanned, first_record = [], [], 0
     namesakes: Counter[tuple[Route, str]] = Counter()
     for part in listed:
         result = Scanned(*found[part]) if part in found else _unscanned(part, namesakes)
@@ -84,12 +85,12 @@ def scan(pipeline: Pipeline, workers: Workers, limit: int | None) -> Manifest:
                 part, first_record=first_record, count=count, digest=digest, note=note
             )
         )
-        packed.append(result.packed)
+        scanned.append(result)
         first_record += count
     for route, group in itertools.groupby(parts, lambda part: part.source):
         if not is_stream[route]:
             _report_empty(list(group))
-    return Manifest(parts, packed)
+    return Manifest(parts, scanned)
 
 
 def refuse_other_lengths(pipeline: Pipeline, manifest: Manifest) -> None:

@@ -52,6 +52,7 @@ class Scanned(NamedTuple):
     digest: bytes  # Of the contents, never of their location or dates.
     note: bytes = b""  # Replaces `Part.note`. It travels with every request, so it is short.
     packed: int = 0  # The part's size, if it must be unpacked to be read out of order.
+    former: bytes = b""  # `RECORDS:DIGEST` in states of version 1, if they had other records.
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ class Source(abc.ABC):
 
     streaming: Streaming | None = None
     parts_are_classes = False
+    has_former = False  # Whether its scan, even of a stream's part, may give `Scanned.former`.
     reads_series = False  # Whether a large block costs less for each record, and heeds `max_bytes`.
 
     def list_parts(self) -> list[Listed]:

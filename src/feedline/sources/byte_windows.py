@@ -95,7 +95,7 @@ class _Windows(FileSource):
     dtype: DType | None
     streaming: Streaming | None
 
-    reads_series = True
+    reads_series = has_former = True
 
     def list_parts(self) -> list[Listed]:
         selections = self.names.select(_TEXT_SUFFIXES + _TOKEN_SUFFIXES)
@@ -111,7 +111,8 @@ class _Windows(FileSource):
                 return file.size
             run, digest = self._run(part, file, outline)
             packed = file.size if run.contents.compression else 0
-            return Scanned(self._count(run.items), digest, note(terms_of(part), file), packed)
+            noted = note(terms_of(part), file)
+            return Scanned(self._count(run.items), digest, noted, packed, self._former(outline))
 
         return for_files(scan_one, parts, [part.path for part in parts])
 
@@ -208,6 +209,14 @@ class _Windows(FileSource):
         )
         mark = " llm.c" if items.is_llmc(outline["head"].tobytes()) else ""
         return run, self._digest(outline, found.stored.str + mark)
+
+    def _former(self, outline: Table) -> bytes:
+        """States of version 1 took llm.c's header for tokens."""
+        if not items.is_llmc(outline["head"].tobytes()):
+            return b""
+        stored = np.dtype(np.uint8) if self.dtype is None else self.dtype
+        count = self._count(outline["size"].item() // stored.itemsize)
+        return b"%d:%b" % (count, self._digest(outline, stored.str))
 
     def _digest(self, outline: Table, stored: str) -> bytes:
         terms = f"{outline['size'].item()} {stored} {self.length} {self.stride}".encode()

@@ -10,11 +10,13 @@ import logging
 import zlib
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from feedline.core.errors import FeedlineError
-from feedline.formats import dali, index_file
+from feedline.formats import dali, index_file, shard_index, tar
 from feedline.formats.base import Format, index_table
+from feedline.formats.webdataset import Shards
 from feedline.pipeline.request import Part
 from feedline.sources.contents import probe
 from feedline.sources.scans import Index, described, glance, scan
@@ -22,6 +24,8 @@ from feedline.storage import tables
 from feedline.storage.files import File, changed_error, read_files, read_ranges, shown, stat
 from feedline.storage.identity import identity
 from feedline.storage.tables import Table
+
+_PAX_HEADERS = 3 * tar.BLOCK
 
 log = logging.getLogger("feedline")
 
@@ -62,6 +66,8 @@ def survey(
         if claim.entry.size != file.size:
             cause = f"it has {file.size:,} bytes, not {claim.entry.size:,}"
             raise _not_indexed(file, index, cause)
+        if _is_doubted(claim, format) and _has_other_samples(claim, format, file, index):
+            return None
         return claim, claim.entry.count, claim.entry.digest, claim.entry.packed
     if isinstance(claim, Counted):
         if claim.size not in (None, file.size):
@@ -83,10 +89,11 @@ def honour(
 ) -> Index:
     """The index of a file that was not scanned at the start, if the claim about it holds."""
     if isinstance(claim, Shared):
-        assert index is not None
-        key = f"{format.name} table {claim.entry.table_checksum} for {identity(file)}"
-        fetch = functools.partial(_shared_table, claim.entry, file, index)
-        return Index.of(file, tables.load_or_build(f"{key} {claim.entry.probe.hex()}", fetch))
+        # A compressed shard is unpacked now in any case, which shows any link that was missed.
+        is_scanned = claim.entry.packed and _is_doubted(claim, format)
+        if is_scanned and scan(format, file).digest != claim.entry.digest:
+            raise _not_indexed(file, index, "the index lacks its links, or its contents differ")
+        return Index.of(file, _table(claim, format, file, index))
     if _digest(part.count, glance(format, file)[0]) != part.digest:
         raise changed_error(file.path)
     found = _from_offsets(claim, file) if isinstance(claim, Offsets) else None
@@ -133,6 +140,36 @@ def _from_offsets(claim: Offsets, file: File) -> Index | None:
     except _UnfitError:
         return None
     return Index.of(file, table) if "bounds" in table else None
+
+
+def _is_doubted(claim: Shared, format: Format) -> bool:
+    """Version 1 did not join a shard's files by key, and passed over its symbolic links."""
+    return claim.entry.former is None and isinstance(format, Shards)
+
+
+def _has_other_samples(claim: Shared, format: Format, file: File, index: str | None) -> bool:
+    def build() -> Table:
+        table = _table(claim, format, file, index)
+        gaps = shard_index.gaps(table, size := table["unpacked_size"].item())
+        if claim.entry.packed:  # It is unpacked now only if a gap is unlike a file's own headers.
+            is_odd = any(n != _PAX_HEADERS and 0 < start < size - n for start, n in gaps)
+            found = is_odd and scan(format, file).digest != claim.entry.digest
+        else:
+            found = any(map(tar.has_symbolic_link, read_ranges([(file, *gap) for gap in gaps])))
+        return {"found": np.array([found or shard_index.has_halves(table, shown(file.path))])}
+
+    return bool(tables.load_or_build(f"flaws of {_key(claim, format, file)}", build)["found"][0])
+
+
+def _key(claim: Shared, format: Format, file: File) -> str:
+    entry = claim.entry
+    return f"{format.name} table {entry.table_checksum} for {identity(file)} {entry.probe.hex()}"
+
+
+def _table(claim: Shared, format: Format, file: File, index: str | None) -> Table:
+    assert index is not None
+    fetch = functools.partial(_shared_table, claim.entry, file, index)
+    return tables.load_or_build(_key(claim, format, file), fetch)
 
 
 def _shared_table(entry: index_file.Entry, file: File, index: str) -> Table:

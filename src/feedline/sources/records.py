@@ -58,7 +58,7 @@ class RecordFiles(FileSource):
     index: str | None = None
     thorough: bool = False  # Check every claim at the start, and so have every file's index.
 
-    reads_series = True
+    reads_series = has_former = True
 
     def list_parts(self) -> list[Listed]:
         found = side_files.data_files(self.names.resolve(self.format.suffixes), self.format)
@@ -141,7 +141,9 @@ class RecordFiles(FileSource):
             remember(part, file, index)
         elif self.thorough:
             self.index_of(part, file)
-        return Scanned(count, digest, part.note, file.size if is_packed else 0)
+        shared = (claim.entry.former or b"") if isinstance(claim, claims.Shared) else b""
+        former = index.former if index else shared
+        return Scanned(count, digest, part.note, file.size if is_packed else 0, former)
 
     def _note(self, claim: claims.Claim | None, scanned: File | None = None) -> bytes:
         return note(_encode((self.format.name, claim)), scanned)
@@ -154,5 +156,5 @@ class RecordFiles(FileSource):
 
 
 def _claim(part: Part) -> claims.Claim | None:
-    claim: claims.Claim | None = _decode(terms_of(part))[1]
+    claim: claims.Claim | None = _decode(terms)[1] if (terms := terms_of(part)) else None
     return claim

@@ -41,6 +41,10 @@ class Index(NamedTuple):
     def digest(self) -> bytes:
         return self.table["digest"].tobytes()
 
+    @property
+    def former(self) -> bytes:
+        return self.table["former"].tobytes() if "former" in self.table else b""
+
 
 def described(table: Table, compression: str | None, size: int) -> Table:
     name = np.frombuffer((compression or "").encode(), np.uint8)

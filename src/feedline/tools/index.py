@@ -163,6 +163,7 @@ def _write_tables(
         data = tables.serialise(index.table)
         place = (out.tell(), len(data), zlib.crc32(data))
         size = index.contents.file.size
-        entries.append(index_file.Entry(name, size, *glanced, part.count, part.digest, *place))
+        counted_as = part.count, part.digest
+        entries.append(index_file.Entry(name, size, *glanced, *counted_as, *place, index.former))
         out.write(data)
     return entries

@@ -11,6 +11,8 @@ from feedline.pipeline.request import Pull
 from feedline.pipeline.source import Source
 from feedline.storage.files import shown
 
+REPLAY_FAULT = "gave other records when it was read again"
+
 
 @dataclass
 class _Reader:
@@ -66,7 +68,7 @@ class Readers:
 
 def replay_error(name: str) -> FeedlineError:
     return FeedlineError(
-        f"{name} gave other records when it was read again, so the stream cannot go on from "
-        "where it was. Keep the files unchanged and alike on all workers, and make commands and "
-        "readers give the same output each time."
+        f"{name} {REPLAY_FAULT}, so the stream cannot go on from where it was. Keep the files "
+        "unchanged and alike on all workers, and make commands and readers give the same output "
+        "each time."
     )

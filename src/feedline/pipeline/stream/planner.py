@@ -19,12 +19,14 @@ from feedline.order.mixing import mixing
 from feedline.pipeline.batching import with_valid
 from feedline.pipeline.execution.evaluation import keyed_transforms
 from feedline.pipeline.execution.here import Here
+from feedline.pipeline.execution.readers import REPLAY_FAULT
 from feedline.pipeline.gathering import batch_here
 from feedline.pipeline.lengths import Buckets
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline, Unrolled
 from feedline.pipeline.plan import NO_STEP, Delivery, Plan, Position
 from feedline.pipeline.reorder import Repeat, Shuffle, Skip, Take
-from feedline.pipeline.request import Route, fault_error
+from feedline.pipeline.request import Route, Scan, fault_error
+from feedline.pipeline.source import Scanned
 from feedline.pipeline.stream.deck import Deck
 from feedline.pipeline.stream.flows import Chained, Flow, Lap, Open, staged
 from feedline.pipeline.stream.grouping import Bucketed, Mixed, PackedRows
@@ -34,6 +36,7 @@ from feedline.pipeline.stream.steps import Drawn, Steps, joined_place
 from feedline.pipeline.survey import Survey
 from feedline.pipeline.transform import Sieve, Spread
 from feedline.pipeline.workers import Workers
+from feedline.storage.files import is_pipe, shown
 
 log = logging.getLogger("feedline")
 
@@ -80,14 +83,34 @@ class StreamPlan(Plan):
         self._goes_on = _goes_on(pipeline) and not pipeline.endless
         self._is_one_pass = _is_one_pass(pipeline)
         self.reached = Position(0, 0)  # The latest known, from which later epochs can be found.
+        self.first_layout: Layout | None = None  # That of a restored state of version 1.
 
     def with_lanes(self, lanes: int) -> "StreamPlan":
         return StreamPlan(self.survey, self.rank, self.world_size, self._uneven, lanes)
 
     def feed(self, workers: Workers, start: Position) -> Iterator[Delivery]:
-        for delivery in self._feed(workers, start):
-            self.reached = delivery.after
-            yield delivery
+        try:
+            for delivery in self._feed(workers, start):
+                self.reached = start = delivery.after
+                yield delivery
+        except FeedlineError as error:
+            layout, self.first_layout = self.first_layout, None
+            if not (layout and self._blames_corrected_file(workers, error)):
+                raise
+            self.reached = Position(0, 0)
+            yield from self.feed(workers, start._replace(place=layout))
+
+    def _blames_corrected_file(self, workers: Workers, error: FeedlineError) -> bool:
+        """Whether cursors of version 1 fail only because their file had other records then."""
+        sources, message = self.pipeline.sources(), str(error)
+        scans = [
+            Scan((part,), costly=True)
+            for part in self.survey.manifest.parts
+            if sources[part.source].has_former and not is_pipe(part.path)
+            if REPLAY_FAULT in message and shown(part.path) in message
+        ]
+        workers.clear()
+        return any(Scanned(*result).former for (result,) in workers.run(scans))
 
     def _feed(self, workers: Workers, start: Position) -> Iterator[Delivery]:
         epoch, samples, _ = start
