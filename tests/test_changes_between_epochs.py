@@ -41,15 +41,32 @@ def test_set_epoch_reaches_the_workers(anywhere):
 @pytest.fixture
 def module(tmp_path, monkeypatch):
     (tmp_path / "recipe_settings.py").write_text(
-        "import dataclasses\n"
+        "import dataclasses, threading\n"
+        "library = threading.local()\n"
         "@dataclasses.dataclass\n"
         "class Config:\n"
         "    step: int = 0\n"
         "class Schedule:\n"
         "    step = 0\n"
         "config, step = Config(), 0\n"
+        "_step, _table = 0, {'step': 0}\n"
+        "def configure(step):\n"
+        "    global _step\n"
+        "    _step = _table['step'] = step\n"
+        "_is_ready, _done, _state = False, set(), {'ready': False}\n"
+        "def set_up():\n"
+        "    global _is_ready\n"
+        "    _is_ready, library.a = True, 0\n"
+        "def lazily():\n"
+        "    if not _is_ready:\n"
+        "        set_up()\n"
+        "    if 'b' not in _done:\n"
+        "        library.b = _done.add('b') or 0\n"
+        "    if not _state['ready']:\n"
+        "        _state['ready'], library.c = True, 0\n"
+        "    return library.a + library.b + library.c\n"
         "def total():\n"
-        "    return config.step + Schedule.step + step\n"
+        "    return config.step + Schedule.step + step + _step * _table['step'] + lazily()\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     yield importlib.import_module("recipe_settings")
@@ -59,10 +76,12 @@ def module(tmp_path, monkeypatch):
 def test_no_other_change_is_ignored(module):
     array, captured, total = np.zeros(4, int), {"step": 0}, module.total
     data = fl.arrays(array).map(lambda n: n + captured["step"] + total()).batch(2)
+    module.lazily()  # What has been set up here must be set up again in a worker.
     changes = [
         lambda: setattr(module.config, "step", 1),
         lambda: setattr(module.Schedule, "step", 1),
         lambda: setattr(module, "step", 1),
+        lambda: module.configure(1),
         lambda: captured.update(step=1),
         lambda: array.fill(1),
     ]

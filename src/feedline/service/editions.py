@@ -68,7 +68,7 @@ def _deduce(path: str, source: bytes | None, variables: dict[str, Any]) -> Editi
         status = os.stat(path)
     if status and status.st_ctime < _started:
         return Edition(source)
-    running = {_bare(code) for code in _functions(variables) if code.co_filename == path}
+    running = {_bare(code) for code in functions_in(variables) if code.co_filename == path}
     with contextlib.suppress(OSError, EOFError, ValueError):
         if (bytecode := _outdated_bytecode(path, status)) and running <= _all(
             marshal.loads(bytecode)
@@ -92,7 +92,7 @@ def _outdated_bytecode(path: str, status: os.stat_result | None) -> bytes | None
     return data[16:] if is_dated and not is_current else None
 
 
-def _functions(variables: dict[str, Any]) -> Iterator[CodeType]:
+def functions_in(variables: dict[str, Any]) -> Iterator[CodeType]:
     """Those in a module and its classes, through the usual wrappers. It wakes no lazy object."""
     waiting, seen = list(variables.values()), {}
     while waiting:

@@ -7,13 +7,14 @@ import enum
 import io
 import pickle
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from feedline.core.installed import is_own_place
+from feedline.service.bookkeeping import bookkeeping
 
 Settings = dict[str, bytes]  # Pickled, by the name of a variable or of a class's attribute.
 
@@ -42,8 +43,15 @@ def _is_setting(kind: type) -> bool:
 
 
 def settings_of(variables: dict[str, Any]) -> Settings:
+    settings = _pickled(_values(variables))
+    lasts = {name: name.rpartition(".")[2] for name in settings}
+    kept = bookkeeping(variables, {last for last in lasts.values() if last.startswith("_")})
+    return {name: value for name, value in settings.items() if lasts[name] not in kept}
+
+
+def _pickled(values: Iterable[tuple[str, Any]]) -> Settings:
     settings = {}
-    for name, value in _public(variables):
+    for name, value in values:
         with contextlib.suppress(Exception):  # An object's own pickling may raise anything.
             _Pickler(file := io.BytesIO()).dump(value)
             settings[name] = file.getvalue()
@@ -52,7 +60,7 @@ def settings_of(variables: dict[str, Any]) -> Settings:
 
 def apply_settings(module: ModuleType, settings: Settings) -> None:
     wanted = {"__name__", *(name.partition(".")[0] for name in settings)}
-    fresh = settings_of({name: value for name, value in vars(module).items() if name in wanted})
+    fresh = _pickled(_values({n: value for n, value in vars(module).items() if n in wanted}))
     for name, pickled in settings.items():
         if fresh.get(name) != pickled:
             kind, _, last = name.rpartition(".")
@@ -60,12 +68,11 @@ def apply_settings(module: ModuleType, settings: Settings) -> None:
                 setattr(owner, last, pickle.loads(pickled))
 
 
-def _public(variables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Private names hold a module's own bookkeeping, which a fresh import must start anew."""
+def _values(variables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in variables.copy().items():
-        if name.startswith("_") or issubclass(type(value), ModuleType | FunctionType):
+        if name.startswith("__") or issubclass(type(value), ModuleType | FunctionType):
             continue
         if not issubclass(type(value), type):
             yield name, value
         elif value.__module__ == variables.get("__name__") and not issubclass(value, enum.Enum):
-            yield from ((f"{name}.{own}", part) for own, part in _public(dict(vars(value))))
+            yield from ((f"{name}.{own}", part) for own, part in _values(dict(vars(value))))
