@@ -111,14 +111,16 @@ for _ in range(10):
 
 
 @pytest.mark.parametrize("early_ms", [0, 3])
-def test_what_closing_drops_is_reported(place, caplog, monkeypatch, early_ms):
+def test_what_closing_drops_is_an_error(place, monkeypatch, early_ms):
     destroy = zmq.Context.destroy  # Its real wait ends a little early only now and then.
     monkeypatch.setattr(
         zmq.Context, "destroy", lambda self, linger=0: destroy(self, max(0, linger - early_ms))
     )
-    with Sender(f"zpush{place}", linger=0.2) as sender:
-        sender.send(numbered(0))
-    assert "were dropped" in caplog.text
+    sender = Sender(f"zpush{place}", linger=0.2)
+    sender.send(numbered(0))
+    with pytest.raises(fl.FeedlineError, match=r"were dropped.*linger="):
+        sender.close()
+    sender.close()
 
 
 def test_several_addresses_divide_pushes_and_one_that_nobody_has_gets_none(new_place):

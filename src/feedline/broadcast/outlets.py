@@ -10,6 +10,7 @@ from feedline.broadcast.addresses import Address
 from feedline.broadcast.messages import Frames
 from feedline.broadcast.outlet import Outlet
 from feedline.broadcast.sockets import new_context, zmq
+from feedline.core.errors import FeedlineError
 from feedline.core.machine import usable_cores
 
 log = logging.getLogger("feedline")
@@ -63,11 +64,13 @@ class Outlets:
             # ZeroMQ's milliseconds are a C int.
             self._context.destroy(linger=-1 if left > 1e6 else math.ceil(left * 1000))
         if linger and linger > _GLANCE_SECONDS and time.monotonic() >= deadline:
-            log.warning(
-                "Batches that no receiver took within %g s of closing were dropped. Pass a longer "
-                "linger=, or None to wait for them.",
-                linger,
+            loss = (
+                f"Batches that no receiver took within {linger:g} s of closing were dropped. Pass "
+                "a longer linger=, None to wait for them, or 0 if they are not needed."
             )
+            if self._turns:
+                raise FeedlineError(loss)
+            log.warning("%s", loss)  # A publisher promises no subscriber all of them.
 
     def _deal(self, frames: Frames, timeout: float | None) -> bool:
         deadline, wait = _deadline(timeout), 0.0
