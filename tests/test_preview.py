@@ -58,6 +58,23 @@ def test_masks_and_boxes_are_drawn(preview):
     assert preview(f"fl.arrays({{{fields}}}).batch(3)")[1] >= {(97, 57, 173), (0, 255, 80)}
 
 
+def test_boxes_are_drawn_in_one_place_whatever_their_format(preview, tmp_path):
+    sheets = set()
+    for format, box in [("xyxy", [2, 4, 10, 6]), ("cxcywh_fraction", [0.375, 0.625, 0.5, 0.25])]:
+        source = f"fl.source([{{'boxes': [{box}], 'x': images[0, :8]}}])"
+        _, colours = preview(f"{source}.decode_image('x', boxes='boxes', box_format={format!r})")
+        assert (0, 255, 80) in colours
+        sheets.add((tmp_path / "out.png").read_bytes())
+    assert len(sheets) == 1
+
+
+@pytest.mark.parametrize("axis", [-1, {"wave": 1}])
+def test_rows_lose_their_padding_on_the_axis_of_their_length(preview, axis):
+    waves = "fl.source([{'wave': np.full((2, n), n)} for n in (1, 3)])"
+    output, _ = preview(f"{waves}.batch(2, pad={{'wave': 0}}, length_axis={axis})")
+    assert "[1 1]" in output and "[3 3 3 3 3 3]" in output
+
+
 def test_images_that_are_still_encoded_are_drawn(preview, shared_data):
     output, colours = preview(f"fl.image_folder('{shared_data}/imagenet/images')", count=3)
     assert "bytes: JPEG" in output and len(colours) > 1000

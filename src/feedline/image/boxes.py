@@ -30,10 +30,11 @@ def follow_boxes(
     """Boxes that lie on a stored image of `size`, as they lie on a view of the upright image."""
     if value is None:
         return None
-    layout, _, are_fractions = _format_of(value, size, format).partition("_")
+    name = _format_of(value, size, format)
+    layout, _, are_fractions = name.partition("_")
     boxes = _numbers(value)
     _check_unit(boxes, size, layout, bool(are_fractions))
-    corners = _corners(boxes.reshape(-1, 2, 2), layout) * (size[::-1] if are_fractions else 1)
+    corners = in_pixels(boxes, size, name).reshape(-1, 2, 2)
     _check_corners(corners, boxes.reshape(-1, 4), size, layout)
     swapped, down, right = directions(orientation)
     if swapped:
@@ -44,6 +45,13 @@ def follow_boxes(
         corners = _mirrored(corners, 0, size[1])
     corners = _on(view, corners) / (view.size[::-1] if are_fractions else 1)
     return _pairs(corners, layout).reshape(boxes.shape).astype(np.float32)
+
+
+def in_pixels(boxes: NDArray[Any], size: Size, format: str) -> NDArray[np.float64]:
+    """Rows of x1, y1, x2, y2, for boxes on an image of `size`."""
+    layout, _, are_fractions = format.partition("_")
+    corners = _corners(boxes.reshape(-1, 2, 2), layout) * (size[::-1] if are_fractions else 1)
+    return corners.reshape(-1, 4)
 
 
 def _corners(pairs: NDArray[np.float64], layout: str) -> Corners:

@@ -10,8 +10,11 @@ from PIL import Image
 
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.nested import inside
+from feedline.core.padding import Axes, given_axis
+from feedline.image.boxes import in_pixels
 from feedline.loader.loader import Loader
 from feedline.pipeline.dataset import Dataset
+from feedline.pipeline.decoding import DecodeImage
 from feedline.tools import sheet
 from feedline.tools.fields import Field, brief, fields_of
 from feedline.tools.pipelines import load_pipeline
@@ -35,13 +38,13 @@ def run_preview(
     if Image.registered_extensions().get(os.path.splitext(output)[1].lower()) not in Image.SAVE:
         raise UsageError(f"--output {output} names no kind of picture. End it in .png or .jpg.")
     data = load_pipeline(pipeline)
-    is_batched = data._pipeline.batch is not None
+    batch = data._pipeline.batch
     # One batch is made sooner here than workers could start.
     place: dict[str, Any] = {"service": service} if service else {"workers": 0}
     with Loader(data, seed=seed, rank=0, world_size=1, **place) as loader:
         if (steps := loader._planned().steps) is not None and step >= steps:
             raise _nothing(pipeline, step, f"An epoch has {counted(steps, 'step')}. ")
-        if is_batched:
+        if batch:
             fields, samples = _in_batch(loader.batch_at(step, epoch))
         else:
             loader.set_epoch(epoch)
@@ -50,15 +53,16 @@ def run_preview(
             )
     if not samples:
         raise _nothing(pipeline, step)
-    what = "a batch of" if is_batched else "not batched; the next"
+    what = "a batch of" if batch else "not batched; the next"
     say(f"Step {step} of epoch {epoch}, seed {seed}: {what} {counted(len(samples), 'sample')}")
     say_columns([(field.name, field.type, _range(field.values)) for field in fields], indent="  ")
     say()
-    if cells := _cells(samples[: count or _PICTURES], [] if service else _classes(data)):
+    classes = [] if service else _classes(data)
+    if cells := _cells(samples[: count or _PICTURES], classes, _box_formats(data)):
         _save(sheet.draw(cells), output)
         say(f"Drew {len(cells)} of them in {output}")
     else:
-        _say_rows(samples, count or _ROWS)
+        _say_rows(samples, count or _ROWS, batch.length_axis if batch else None)
 
 
 def _nothing(pipeline: str, step: int, cause: str = "") -> FeedlineError:
@@ -119,9 +123,17 @@ def _classes(data: Dataset) -> list[str]:
     return getattr(data, "classes", [])
 
 
-def _cells(samples: Sequence[Sample], classes: Sequence[str]) -> list[sheet.Cell]:
+def _box_formats(data: Dataset) -> dict[str, str]:
+    stages = (stage for _, inner in data._pipeline.walk() for stage in inner.sample_transforms)
+    decoders = (stage for stage in stages if isinstance(stage, DecodeImage))
+    return {str(name): each.box_format or "xyxy" for each in decoders for name in each.boxes}
+
+
+def _cells(
+    samples: Sequence[Sample], classes: Sequence[str], box_formats: Mapping[str, str]
+) -> list[sheet.Cell]:
     """Empty, unless some field is a picture in every sample."""
-    cells = [sheet.Cell([], [], []) for _ in samples]
+    cells, boxes = [sheet.Cell([], [], []) for _ in samples], []
     for name in dict.fromkeys(name for sample in samples for name in sample):
         values = [sample.get(name) for sample in samples]
         pixels = [found for value in values if (found := sheet.as_pixels(value)) is not None]
@@ -133,12 +145,16 @@ def _cells(samples: Sequence[Sample], classes: Sequence[str]) -> list[sheet.Cell
             continue
         for cell, value in zip(cells, values, strict=True):
             if "box" in name and isinstance(value, np.ndarray) and value.shape[-1:] == (4,):
-                cell.boxes.append(value.reshape(-1, 4))
+                boxes.append((cell, value, box_formats.get(name, "xyxy")))
             elif name == "__valid__":
                 cell.captions[:0] = [] if value else ["(padding)"]
             elif len(cell.captions) < _CAPTIONS:
                 cell.captions.append(_caption(name, value, classes))
-    return cells if cells[0].pictures else []
+    if not cells[0].pictures:
+        return []
+    for cell, value, format in boxes:
+        cell.boxes.append(in_pixels(value, cell.pictures[0].size[::-1], format))
+    return cells
 
 
 def _is_mask(pixels: np.ndarray) -> bool:
@@ -160,9 +176,9 @@ def _save(picture: Image.Image, output: str) -> None:
         raise FeedlineError(f"Cannot write {output}: {cause}. Choose another --output.") from None
 
 
-def _say_rows(samples: Sequence[Sample], count: int) -> None:
+def _say_rows(samples: Sequence[Sample], count: int, axes: Axes) -> None:
     rows = [
-        (str(number) if place == 0 else "", name, _readable(_unpadded(sample, name)))
+        (str(number) if place == 0 else "", name, _readable(_unpadded(sample, name, axes)))
         for number, sample in enumerate(samples[:count])
         for place, name in enumerate(sample)
     ]
@@ -171,10 +187,12 @@ def _say_rows(samples: Sequence[Sample], count: int) -> None:
         say(f"and {len(samples) - count:,} more, which a larger --count shows")
 
 
-def _unpadded(sample: Sample, name: str) -> Any:
+def _unpadded(sample: Sample, name: str, axes: Axes) -> Any:
     value, length = sample[name], sample.get(f"{name}_length")
-    is_padded = isinstance(length, np.integer) and isinstance(value, np.ndarray) and value.ndim
-    return value[:length] if is_padded else value
+    if not (isinstance(length, np.integer) and isinstance(value, np.ndarray) and value.ndim):
+        return value
+    axis = (given_axis(axes, name) or 0) % value.ndim
+    return value[(slice(None),) * axis + (slice(length),)]
 
 
 def _readable(value: Any) -> str:
