@@ -418,6 +418,23 @@ def test_pipes_are_streams_and_a_failed_command_is_an_error(anywhere):
         run(number_stream("pipe:seq 0 1; exit 3"), **anywhere)
 
 
+@pytest.mark.parametrize(
+    "varying",
+    [
+        "seq 0 999 | shuf",
+        "seq 0 999; echo $$",  # Long after the first block.
+        "seq 0 9; mkdir {folder}/once 2>/dev/null && echo 10; true",
+    ],
+)
+def test_ranks_divide_one_command_only_if_its_output_repeats(tmp_path, varying):
+    def rank(command, number):
+        return ids(run(number_stream(f"pipe:{command}"), rank=number, world_size=2, uneven=True))
+
+    assert sorted(rank("seq 0 999", 0) + rank("seq 0 999", 1)) == list(range(1000))
+    with pytest.raises(fl.FeedlineError, match="a command of its own"):
+        rank(varying.format(folder=tmp_path), 0)
+
+
 def test_open_files_are_bounded_and_closed(tmp_path):
     data = number_stream(number_files(tmp_path, [9] * 100), open_files=3).shuffle()
     before = len(os.listdir("/proc/self/fd"))

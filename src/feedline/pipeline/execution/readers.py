@@ -1,5 +1,6 @@
 """A worker's open files of a stream. They are only a cache: any block can be had by rereading."""
 
+import contextlib
 import itertools
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from feedline.core.checksum import checksum
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.request import Pull
 from feedline.pipeline.source import Source
-from feedline.storage.files import shown
+from feedline.storage.files import is_pipe, shown
 
 REPLAY_FAULT = "gave other records when it was read again"
 
@@ -45,7 +46,7 @@ class Readers:
         if reader and reader.blocks > pull.blocks:
             reader.records.close()
             reader = None
-        reader = reader or _Reader(source, source.records(pull.part, key))
+        reader = reader or _Reader(source, _records(source, pull, key))
         try:
             while reader.blocks < pull.blocks:
                 if len(reader.next_block(pull, size)) < size:
@@ -64,6 +65,36 @@ class Readers:
     def close(self, keep: int = 0) -> None:
         while len(self._open) > keep:
             self._open.pop(next(iter(self._open))).records.close()
+
+
+def _records(source: Source, pull: Pull, key: int) -> Generator[Any, None, None]:
+    if pull.stride > 1 and is_pipe(pull.part.path):
+        return _run_twice(source, pull, key)
+    return source.records(pull.part, key)
+
+
+def _run_twice(source: Source, pull: Pull, key: int) -> Generator[Any, None, None]:
+    """Lanes that divide a command's output each run it, and cannot compare what they got."""
+    with (
+        contextlib.closing(source.records(pull.part, key)) as first,
+        contextlib.closing(source.records(pull.part, key)) as second,
+    ):
+        sums = map(checksum, second)
+        for record in first:
+            if checksum(record) != next(sums, None):
+                raise _varying_error(pull)
+            yield record
+        if next(sums, None) is not None:
+            raise _varying_error(pull)
+
+
+def _varying_error(pull: Pull) -> FeedlineError:
+    return FeedlineError(
+        f"{shown(pull.part.path)} gives other records each time that it runs. With fewer files "
+        f"than lanes, each of the {pull.stride} lanes runs it and keeps a share, so samples would "
+        "be lost or come twice. Give each lane a command of its own, or make the output the same "
+        "each time and leave shuffling to shuffle()."
+    )
 
 
 def replay_error(name: str) -> FeedlineError:

@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import logging
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -15,12 +14,10 @@ from feedline.pipeline.request import Pull, Request, Route
 from feedline.pipeline.source import Streaming
 from feedline.pipeline.stream.flows import Lap
 from feedline.pipeline.survey import Survey
-from feedline.storage.files import is_pipe, shown
+from feedline.storage.files import shown
 
 _DEALT_AT_ONCE = 1024
 _ENDLESS = 2**62
-
-log = logging.getLogger("feedline")
 
 
 class Deck:
@@ -42,12 +39,6 @@ class Deck:
         self._starts = [0, *itertools.accumulate(len(files) for _, files in self._suits)]
         # With fewer files than lanes, each lane reads them all and keeps its share of the records.
         self._stride = lanes if self._starts[-1] < lanes else 1
-        if self._stride > 1 and any(is_pipe(part.path) for part in survey.manifest.parts):
-            log.warning(
-                "With fewer pipe: commands than lanes, each of the %d lanes runs them all. Samples "
-                "are lost or repeated unless a command gives the same output every time.",
-                lanes,
-            )
 
     def deal(self, lane: int, lap: Lap, dealt: int) -> Iterator[int]:
         """The numbers of a lane's files after the first `dealt`, in the order of their opening."""
