@@ -50,6 +50,24 @@ def test_an_empty_shard_among_others_is_reported(tmp_path, caplog):
     assert f"no samples in {shards[0]} and 2 more" in caplog.text
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("b.txt.gz", fl.text_lines),
+        ("b.jsonl.zst", fl.jsonl),
+        ("b.npy", lambda files, stream: fl.byte_windows(files, 1, stride=1, stream=stream)),
+    ],
+)
+def test_a_file_that_lacks_even_its_header_is_refused(tmp_path, name, source, stream):
+    (whole := tmp_path / "a").write_text("{}\n")
+    (empty := tmp_path / "empty").touch()
+    (tmp_path / name).touch()
+    assert run(source([whole, empty], stream=stream))
+    with pytest.raises(fl.FeedlineError, match=f"{name} is cut short"):
+        run(source([whole, tmp_path / name], stream=stream))
+
+
 def test_a_second_start_scans_nothing_and_a_damaged_index_is_rebuilt(tmp_path, monkeypatch):
     monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / "cache"))
     shard = labelled(tmp_path / "s.tar", range(5))

@@ -107,6 +107,7 @@ class _Windows(FileSource):
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         def scan_one(part: Part) -> Scanned | int:
             file = stat(part.path)
+            contents.refuse_unwritten(file.path, file.size)
             if (outline := _outline(file, costly)) is None:
                 return file.size
             run, digest = self._run(part, file, outline)

@@ -15,21 +15,24 @@ from typing import Any, BinaryIO, NamedTuple
 
 from feedline.core.errors import FeedlineError
 from feedline.core.settings import size_text
+from feedline.formats.refusals import cut_short
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Source
 from feedline.sources.recent import Recent
 from feedline.sources.versions import open_part
 from feedline.storage import disk
-from feedline.storage.compression import unpacked
+from feedline.storage.compression import SUFFIXES, unpacked
 from feedline.storage.copies import local_copy
 from feedline.storage.files import (
     File,
     changed_error,
     in_parallel,
+    is_pipe,
     is_remote,
     open_file,
     read_ranges,
     refuse_a_change,
+    shown,
 )
 from feedline.storage.identity import identity
 from feedline.storage.mapped import LostError
@@ -75,6 +78,12 @@ def probe(file: File) -> Probe:
     return Probe(hashlib.sha256(b"%d %b%b" % (file.size, head, tail)).digest()[:16], head)
 
 
+def refuse_unwritten(path: str, size: int) -> None:
+    """Plain records may be none at all, but these kinds of file have a header even then."""
+    if not (size or is_pipe(path)) and shown(path).lower().endswith((*SUFFIXES, ".zlib", ".npy")):
+        raise cut_short(shown(path), 0, "with no header")
+
+
 def open_in_order(
     source: str | Part, compression: Callable[[bytes], str | None], head_size: int = HEAD_BYTES
 ) -> BinaryIO:
@@ -83,6 +92,7 @@ def open_in_order(
     file = open_file(source) if isinstance(source, str) else open_part(source)
     try:
         head = file.read(head_size)
+        refuse_unwritten(path, len(head))
         if file.seekable():
             file.seek(0)
         else:

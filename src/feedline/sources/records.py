@@ -18,7 +18,7 @@ from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources import claims, scans, side_files
-from feedline.sources.contents import BlockReader, open_in_order
+from feedline.sources.contents import BlockReader, open_in_order, refuse_unwritten
 from feedline.sources.names import Files, Names, from_files
 from feedline.sources.scans import Index
 from feedline.sources.versions import FileSource, note, remember, terms_of, with_known_files
@@ -128,6 +128,7 @@ class RecordFiles(FileSource):
 
     def _scan(self, part: Part, costly: bool) -> Scanned | int:
         file, claim = stat(part.path), _claim(part)
+        refuse_unwritten(file.path, file.size)
         index = None
         if claim and (surveyed := claims.survey(claim, self.format, file, self.index)):
             claim, count, digest, is_packed = surveyed
