@@ -18,7 +18,7 @@ from feedline.storage.names import CLOUDS, File, is_pipe, is_remote, location, s
 
 NO_TARGET = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
-_SHARD = re.compile(r"(.*[^0-9])([0-9]{1,9})([-_]of[-_]0*([1-9][0-9]{0,5})(?![0-9])[^/]*)")
+_SHARD = re.compile(r"(.*[^0-9])([0-9]{1,9})([-_]?of[-_]?0*([1-9][0-9]{0,5})(?![0-9])[^/]*)")
 _SNAPSHOT = re.compile(r"(.*/snapshots/)([0-9a-f]{40})/")  # In Hugging Face's cache.
 _COMPRESSED = dict.fromkeys((*compression.SUFFIXES, ".zlib"), "")
 _COMPRESSED |= dict.fromkeys((".tgz", ".tbz", ".tbz2", ".txz", ".tzst"), ".tar")

@@ -11,7 +11,10 @@ SPLITS = {
 }
 
 # The group `rest` is what the name says after the word, up to its numbers or its suffix.
-_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLITS)})(?![a-z])(?=(?P<rest>[^/.0-9]*))")
+_WORD = re.compile(
+    rf"(?<![a-z])({'|'.join(SPLITS)})(?=(?:set|data)?(?![a-z]))(?=(?P<rest>[^/.0-9]*))"
+)
+_CAPITAL = re.compile(r"(?<=[a-z])(?=[A-Z])")  # Which starts a word, as in `trainA`.
 _ONLY_A_SPLIT = re.compile(r"[-_ ]*(?:(?:data|set|split|images|shards)[-_ ]*)?")
 
 
@@ -23,20 +26,29 @@ def mixed(names: Sequence[str]) -> dict[str, list[str]]:
     """
     alike: dict[tuple[str, str], dict[str, list[str]]] = {}
     named: dict[str, list[str]] = {}
+    leading: dict[str, list[str]] = {}
     for name in names:
-        text, split = name.lower(), None
+        text, split = _words(name), None
         for word in _WORD.finditer(text):
             around = text[: word.start()], word["rest"].strip("-_ ")
             alike.setdefault(around, {}).setdefault(SPLITS[word[1]], []).append(name)
+            if not word.start():
+                leading.setdefault(SPLITS[word[1]], []).append(name)
             # A folder such as `test-corpus` is called after its data.
             if _ONLY_A_SPLIT.fullmatch(word["rest"]) or "/" not in text[word.end() :]:
                 split = SPLITS[word[1]]
         if split:
             named.setdefault(split, []).append(name)
+    if len(leading) > 1 and sum(map(len, leading.values())) == len(names):
+        return leading  # As with `train-clean-100/` beside `test-other/`.
     is_most = 2 * sum(map(len, named.values())) > len(names)
     return next((each for each in [*alike.values(), *[named] * is_most] if len(each) > 1), {})
 
 
 def is_split(folder_name: str) -> bool:
-    word = _WORD.match(folder_name.lower())
-    return bool(word and _ONLY_A_SPLIT.fullmatch(folder_name.lower()[word.end() :]))
+    word = _WORD.match(text := _words(folder_name))
+    return bool(word and _ONLY_A_SPLIT.fullmatch(text[word.end() :]))
+
+
+def _words(name: str) -> str:
+    return _CAPITAL.sub("_", name).lower()
