@@ -1,5 +1,7 @@
 """A file's sign, depth and polarity are honoured in images, and undone in masks."""
 
+import errno
+import io
 import struct
 import zlib
 
@@ -7,10 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
+import feedline as fl
 from feedline.core.errors import SampleError
 from feedline.image.geometry import Whole
 from feedline.image.masks import follow_mask
 from image.pictures import draw, encode, noise
+from support import run
 
 PHOTOMETRIC, SAMPLES, PLANES, EXTRA, FORMAT = 262, 277, 284, 338, 339
 
@@ -119,3 +123,53 @@ def test_a_cut_file_is_refused_whatever_the_program_tells_pillow(format, monkeyp
     with pytest.raises(SampleError, match="cannot be decoded"):
         draw(encode(noise(40, 40, 3), format)[:-500])
     assert ImageFile.LOAD_TRUNCATED_IMAGES
+
+
+def opened(data):
+    (image := Image.open(io.BytesIO(data))).load()
+    return {"image": image}
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda data: fl.source([data]).map(opened),
+        lambda data: fl.source([data]).flat_map(lambda data: [opened(data)]),
+        lambda data: fl.source([data]).map(opened).cache(),
+        lambda data: fl.source([opened(data)]),
+    ],
+)
+def test_a_copy_of_a_pillow_image_keeps_what_its_file_said(given):
+    def levels(data):
+        return run(given(data).decode_image("image"))[0]["image"][0, :, 0].tolist()
+
+    assert levels(tiff([b"\0\0\xff\xff"], 2, 16, {PHOTOMETRIC: 0})) == [255, 0]
+    assert levels(tiff([bits_of([0, 4095], 12)], 2, 12, {})) == [0, 255]
+    assert levels(b"P5 2 1 65535\n\0\0\xff\xff") == [0, 255]
+    with pytest.raises(fl.FeedlineError, match="signed"):
+        levels(tiff([b"\0\xff"], 2, 8, {FORMAT: 2}))
+
+
+def test_a_pillow_image_reaches_a_worker_with_its_polarity():
+    sample = opened(tiff([b"\0\0\xff\xff"], 2, 16, {PHOTOMETRIC: 0}))
+    (sample,) = run(fl.source([sample]).decode_image("image"), workers=1)
+    assert sample["image"][0, :, 0].tolist() == [255, 0]
+
+
+@pytest.mark.parametrize("then", [lambda d: d.batch(2), lambda d: d.decode_image("image")])
+def test_a_disks_fault_under_a_lazy_image_makes_no_sample_bad(then):
+    class Failing(io.BytesIO):
+        fails = False
+
+        def read(self, *size):
+            if self.fails:
+                raise OSError(errno.EIO, "Input/output error")
+            return super().read(*size)
+
+    def lazily(number):
+        image = Image.open(file := Failing(b"P5 2 1 255\n\0\xff"))
+        file.fails = number == 1
+        return {"image": image}
+
+    with pytest.raises(fl.FeedlineError, match=r"Cannot read .*Input/output error"):
+        run(then(fl.source(range(4)).map(lazily)), on_error="mask")

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from feedline.core import pictures
 from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import SampleError
 from feedline.core.limits import NESTING
@@ -147,9 +148,7 @@ def _detached_value(value: Any, lends: bool, is_result: bool) -> Any:
         return value
     if is_result and getattr(value, "tile", None) and not getattr(value, "is_animated", False):
         return value
-    picture = value.copy()
-    picture.format = value.format
-    return picture
+    return pictures.copied(value)
 
 
 def deeper(depth: int, path: str = "") -> int:

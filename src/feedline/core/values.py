@@ -22,6 +22,7 @@ from feedline.core.nested import (
     subject,
     transpose,
 )
+from feedline.core.pictures import is_the_machines
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
@@ -110,9 +111,9 @@ def as_array(value: Any, path: str) -> Array | None:
         raise _refusal("a masked array", path)
     try:
         array = np.asarray(value)
-    except MemoryError:
-        raise
-    except Exception as error:  # Pillow reads a file only when it is asked for the pixels.
+    except Exception as error:
+        if is_the_machines(error):
+            raise
         raise SampleError(
             f"{subject(path)} holds a picture that cannot be read ({error!r}). Check its file, "
             "and call load() before closing it."

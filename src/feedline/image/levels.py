@@ -8,6 +8,7 @@ from PIL.ExifTags import Base as Tag
 
 from feedline.core.buffers import Array
 from feedline.core.errors import SampleError
+from feedline.core.pictures import tags_of
 from feedline.image.geometry import Pixels
 
 _CODESTREAM = re.compile(rb"\xff\x4f\xff\x51.{38}(.)", re.DOTALL)  # To JPEG 2000's first depth.
@@ -90,7 +91,7 @@ def _is_white_zero(image: Image.Image) -> bool:
 
 
 def _tag(image: Image.Image, number: int) -> tuple[int, ...]:
-    value = getattr(image, "tag_v2", {}).get(number, ())
+    value = tags_of(image).get(number, ())
     return value if isinstance(value, tuple) else (value,)
 
 

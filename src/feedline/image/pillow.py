@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError, _imaging
 
-from feedline.core import limits
+from feedline.core import limits, pictures
 from feedline.core.buffers import Array
 from feedline.core.errors import SampleError
 from feedline.image import jpeg, png
@@ -130,13 +130,13 @@ def check_size(size: Size) -> None:
 
 @contextmanager
 def guard() -> Iterator[None]:
-    """Silence Pillow's warnings, and blame the sample for whatever kind of error it raises."""
+    """Silence Pillow's warnings, and blame the sample for any error but the machine's."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except (SampleError, MemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, SampleError) or pictures.is_the_machines(error):
+            raise
         raise SampleError(
             f"The image cannot be decoded ({str(error).rstrip('.')}). "
             "Replace the file, or leave it out."

@@ -10,10 +10,9 @@ import weakref
 from types import CodeType
 from typing import Any, NamedTuple, Self
 
-import cloudpickle
 import numpy as np
 
-from feedline.core import limits
+from feedline.core import limits, pictures
 from feedline.core.buffers import Bytes, anonymous_file, map_file
 from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.live import live_checksum
@@ -28,7 +27,7 @@ from feedline.service.shortage import with_fix
 _ALIGNMENT = 64
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(pictures.Pickler):
     def reducer_override(self, value: object) -> Any:
         # Cloudpickle would drop the file's name, and a worker's traceback would point nowhere.
         if isinstance(value, CodeType):

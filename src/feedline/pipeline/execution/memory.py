@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import io
 import logging
 import pickle
 import struct
@@ -9,9 +10,9 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import cloudpickle
 import msgspec
 
+from feedline.core import pictures
 from feedline.core.errors import FeedlineError
 from feedline.order.keys import Words
 from feedline.pipeline.transform import Cache
@@ -122,7 +123,8 @@ def _dumped(value: Any, labelled: Labelled) -> bytes:
             large.append(buffer.raw())
         return not is_large
 
-    pickled: bytes = cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL, stays_inside)
+    pictures.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL, stays_inside).dump(value)
+    pickled = file.getvalue()
     # It may hold a class's bytecode, which would crash another Python.
     python = _PYTHON if b"cloudpickle.cloudpickle" in pickled else 0
     if not large:
