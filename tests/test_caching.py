@@ -1,7 +1,6 @@
 """The stage `cache`."""
 
 import random
-import sys
 import types
 
 import numpy as np
@@ -10,8 +9,7 @@ from PIL import Image
 
 import feedline as fl
 from feedline.image import render
-from feedline.pipeline.execution import memory
-from support import counter, frozen, ids, number_files, number_stream, numbers, read_numbers, run
+from support import counter, frozen, number_files, numbers, read_numbers, run
 
 
 def drawing(name):
@@ -40,58 +38,6 @@ def test_it_keeps_types_and_is_safe_from_changes_in_place():
     data = fl.source([{"array": np.zeros(2), "picture": Image.new("L", (2, 2))}]).cache()
     expected = {"array": np.ones(2), "mode": "L"}
     assert frozen(run(data.map(change).repeat(3))) == frozen([expected] * 3)
-
-
-def test_it_outlives_a_loader_only_under_a_name_and_for_the_same_data(tmp_path, monkeypatch):
-    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / "cache"))
-
-    def values(data, version, name, **options):
-        return [
-            s["value"]
-            for s in run(data.map(lambda _: {"value": version}).cache(name=name), **options)
-        ]
-
-    assert values(numbers(2), 1, None, workers=1) + values(numbers(2), 2, None) == [1, 1, 2, 2]
-    assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 1000
-    assert values(numbers(2), 1, "n", workers=1) + values(numbers(2), 2, "n") == [1, 1, 1, 1]
-    assert values(numbers(2), 3, "other") == [3, 3]
-    assert values(fl.arrays({"id": np.ones(2)}), 4, "n") == [4, 4]
-
-
-def test_a_name_covers_only_the_users_code_and_not_other_settings(tmp_path):
-    train, held = number_stream(number_files(tmp_path, [50])).split([0.8, 0.2])
-    assert [run(part.cache(name="one")) for part in (train, held)] == [run(train), run(held)]
-    images = fl.arrays({"image": np.zeros((2, 9, 9, 3), np.uint8)})
-    for size in (4, 2):
-        data = images.decode_image("image", fl.image.CenterCrop(size)).cache(name="one")
-        assert run(data)[0]["image"].shape == (size, size, 3)
-    for value in (1, 2):
-        assert run(fl.source([value]).cache(name="one")) == [value]
-    for remainder in ("drop", "pad"):
-        data = numbers(5).batch(2, remainder=remainder)
-        assert frozen(run(data.cache(name="one"))) == frozen(run(data))
-
-
-@pytest.mark.parametrize("change", ["a class has moved", "another Python"])
-def test_what_can_no_longer_be_read_is_computed_again(change, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "earlier", module := types.ModuleType("earlier"))
-    module.Box = type("Box", (), {"__module__": "earlier" if "moved" in change else "__main__"})
-
-    def values(kind, number):
-        def boxed(_):
-            (box := kind()).number = number
-            return box
-
-        return run(numbers(2).map(boxed).cache(name=change).map(lambda box: box.number))
-
-    assert values(module.Box, 1) + values(module.Box, 2) == [1] * 4
-    memory._warn_once.cache_clear()
-    if "moved" in change:
-        del module.Box
-    else:
-        monkeypatch.setattr(memory, "_PYTHON", 400)
-    assert values(types.SimpleNamespace, 3) == [3, 3]
-    assert caplog.text.count("another name") == 1
 
 
 def test_the_same_bytes_with_the_cache_off(monkeypatch):
@@ -127,13 +73,6 @@ def test_a_cached_stream_is_not_read_again(tmp_path):
     assert len(opened) == 3
     assert len({sample.pop("after") for sample in samples}) == len(samples)
     assert sorted(tuple(sample.values()) for sample in samples) == sorted(expected * 3)
-
-
-def test_a_named_cache_of_a_stream_notices_a_changed_file(tmp_path):
-    (path,) = number_files(tmp_path, [3])
-    assert ids(run(number_stream(path).cache(name="changing"))) == [0, 1, 2]
-    path.write_text("7\n8\n9\n")
-    assert ids(run(number_stream(path).cache(name="changing"))) == [7, 8, 9]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A trainer changes its dataset, or what its functions use, between two loops."""
 
 import importlib
+import itertools
 import os
 import sys
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from support import numbers
+from support import counter, ids, numbers
 
 
 class Curriculum:
@@ -106,3 +107,37 @@ def test_another_length_is_refused(workers):
         dataset.size = 6
         with pytest.raises(fl.FeedlineError, match=r"had 4 samples, and now has 6.*new loader"):
             list(loader)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_cache_is_filled_again_only_if_what_lies_before_it_has_changed(workers, tmp_path):
+    noting, noted = counter(tmp_path / "notes")
+    before, after = [1], [0]
+    data = numbers(2).map(noting).map(lambda s: s["id"] + before[0]).cache()
+    with fl.Loader(data.map(lambda n: n + after[0]), workers=workers) as loader:
+        assert list(loader) == [1, 2]
+        after[0] = 10
+        assert list(loader) == [11, 12] and noted() == [0, 1]
+        before[0] = 5
+        assert list(loader) == [15, 16]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_filter_that_has_changed_measures_again(workers):
+    limit = [2]
+    with fl.Loader(numbers(9).filter(lambda s: s["id"] < limit[0]), workers=workers) as loader:
+        assert ids(loader) == [0, 1]
+        limit[0] = 4
+        assert ids(loader) == [0, 1, 2, 3] and len(loader) == 4
+
+
+def test_a_filter_cannot_change_within_an_epoch():
+    limit = [2]
+    with fl.Loader(numbers(9).filter(lambda s: s["id"] < limit[0]).repeat(), workers=0) as loader:
+        assert ids(itertools.islice(loader, 3)) == [0, 1, 0]
+        limit[0] = 4
+        for _ in range(2):
+            with pytest.raises(fl.FeedlineError, match="undo the change"):
+                iter(loader)
+        limit[0] = 2
+        assert ids(itertools.islice(loader, 2)) == [1, 0]

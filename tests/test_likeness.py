@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from feedline.core.likeness import likeness
+from feedline.code.likeness import likeness
 
 SETTINGS = """
 import argparse
@@ -29,12 +29,12 @@ step.data = {scale}
 def digest(source, monkeypatch, **values):
     modules = {name: types.ModuleType(name) for name in ("project", "project.cfg", "project.job")}
     for name, module in modules.items():
-        module.__package__ = "project"
+        module.__package__, module.__file__ = "project", f"/{name}.py"
         monkeypatch.setitem(sys.modules, name, module)
     modules["project"].cfg = modules["project.cfg"]
     exec(SETTINGS.format(**values), vars(modules["project.cfg"]))
     exec(source.format(**values), vars(modules["project.job"]))
-    return likeness(modules["project.job"].step, modules)
+    return likeness(modules["project.job"].step, "run")
 
 
 @pytest.mark.parametrize(
@@ -62,4 +62,4 @@ def test_what_the_code_can_reach_counts(source, sees_the_rate, monkeypatch):
 
 def test_what_cannot_be_looked_into_never_counts_as_the_same():
     generator = (n for n in range(3))
-    assert likeness(generator, ()) != likeness(generator, ())
+    assert likeness(generator, "one run") != likeness(generator, "another")

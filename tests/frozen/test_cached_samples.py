@@ -1,7 +1,9 @@
-"""What `cache(name=)` and `filter(name=)` kept in format 3. A later release must find and use it.
+"""What `cache(name=)` and `filter(name=)` kept in format 4.
 
-A failure means that users would compute it all again. If that is meant, raise `_FORMAT` in
-memory.py, and freeze anew with `PYTHONPATH=tests python tests/frozen/test_cached_samples.py`.
+Its digest names the release that made it, and so is held fixed here.
+
+A failure means that the stored bytes have another meaning. If that is meant, raise the version in
+stored.py, and freeze anew with `PYTHONPATH=tests python tests/frozen/test_cached_samples.py`.
 """
 
 import decimal
@@ -16,6 +18,7 @@ import pytest
 from PIL import Image
 
 import feedline as fl
+from feedline.pipeline import naming
 from feedline.pipeline.execution import memory
 from feedline.storage.records import RecordStore
 from support import frozen, run
@@ -25,13 +28,6 @@ ARCHIVE = Path(__file__).with_name("cached_samples.zip")
 calls = []
 
 
-def the_users(function):
-    """A cache's name depends on a function's module, which here varies with how this is run."""
-    function.__module__ = "train"
-    return function
-
-
-@the_users
 def everything(n):
     calls.append(n)
     pixels = (np.arange(110 * 100 * 3) // 300 + n).astype(np.uint8).reshape(110, 100, 3)
@@ -47,19 +43,16 @@ def everything(n):
     }
 
 
-@the_users
 def twins(n):
     calls.append(n)
     return [{"id": n, "child": child} for child in range(n % 3)]
 
 
-@the_users
 def is_odd(n):
     calls.append(n)
     return n % 2
 
 
-@the_users
 def noted(n):
     calls.append(n)
     return {"id": n, "text": str(n)}
@@ -78,6 +71,11 @@ CASES = {
     "steps": lambda kept: kept(FIVE.map(noted).batch(2, remainder="pad")),
     "verdicts": lambda kept: FIVE.filter(is_odd, **({} if kept(FIVE) is FIVE else NAME)),
 }
+
+
+@mock.patch.object(naming, "likeness", lambda *_, **__: "frozen")
+def run_cached(case):
+    return run(CASES[case](cached))
 
 
 def cached(data):
@@ -99,16 +97,17 @@ def test_a_frozen_cache_is_found_and_nothing_is_computed(case, tmp_path, monkeyp
                 (path := folder / Path(name).name).write_bytes(archive.read(name))
                 path.chmod(0o600)
     calls.clear()
-    assert frozen(run(CASES[case](cached))) == frozen(expected)
+    assert frozen(run_cached(case)) == frozen(expected)
     assert not calls
 
 
 def freeze(case, archive):
     spy = mock.patch.object(memory, "RecordStore", wraps=RecordStore)
     with tempfile.TemporaryDirectory() as os.environ["FEEDLINE_CACHE"], spy as opened:
-        run(CASES[case](cached))
-        archive.writestr(f"{case}/key", opened.call_args.args[0])
-        for path in Path(os.environ["FEEDLINE_CACHE"]).glob("records/*/*"):
+        run_cached(case)
+        (key,) = (c.args[0] for c in opened.call_args_list if c.args[0].startswith("name"))
+        archive.writestr(f"{case}/key", key)
+        for path in Path(RecordStore(key)._folder).iterdir():
             archive.writestr(f"{case}/store/{path.name}", path.read_bytes())
 
 

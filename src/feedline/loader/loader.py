@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Literal, NoReturn, Self
 
-from feedline.core.errors import UsageError, one_of, whole_number
+from feedline.code import generators
+from feedline.core.errors import FeedlineError, UsageError, one_of, whole_number
 from feedline.core.settings import scan_limit
 from feedline.loader import for_lightning, frameworks, state
 from feedline.loader.field_types import FieldTypes
@@ -18,7 +19,6 @@ from feedline.loader.ranks import RankFinder, Ranks, refuse_torch_workers
 from feedline.loader.runner import Runner
 from feedline.loader.state import MAX_EPOCH, MAX_PASSES
 from feedline.loader.statistics import Statistics
-from feedline.pipeline import generators
 from feedline.pipeline.dataset import Dataset, known_length, refuse_unknown_length
 from feedline.pipeline.manifest import refuse_other_lengths, scan
 from feedline.pipeline.plan import NO_STEP, Delivery, Plan, Position
@@ -106,7 +106,7 @@ class Loader:
         self._restored: Position | None = None  # What was loaded, until a loop goes on from it.
         self._loop_start, self._taken = self._position, 0  # Of the latest loop.
         self._feed: Iterator[Delivery] | None = None  # If not None, it stands at the position.
-        self._has_looked = self._closed = False
+        self._has_looked = self._closed = self._is_measure_stale = False
         self._turn = threading.RLock()  # Threads take turns, since they share one run of workers.
 
     @property
@@ -247,6 +247,8 @@ class Loader:
         self._feed, self._taken = feed, self._taken + 1
         if self._taken == 2:
             self._restored, self._has_looked = None, False
+        if not delivery.after.samples:
+            self._runner.settle()
         if batch is NO_STEP:
             raise StopIteration
         self._statistics.took(asked_at)
@@ -273,8 +275,24 @@ class Loader:
         generators.search_again()
         if self._plan:
             refuse_other_lengths(self._pipeline, self._plan.survey.manifest)
-        if self._runner.drop_if_stale():
+        changes = self._runner.notice_changes()
+        if changes.samples:
             self._feed = None
+        if self._plan and (changes.measures or self._is_measure_stale):
+            self._measure_again(self._plan)
+
+    def _measure_again(self, old: Plan) -> None:
+        self._is_measure_stale = True  # Until it has succeeded, so that a new loop tries again.
+        new, _ = self._make_plan(self._passes)
+        if self._position.samples or self._position.place:
+            if new.describe_order() != old.describe_order():
+                raise FeedlineError(
+                    "The dataset or a function has changed what filter keeps, or the lengths for "
+                    f"pack or bucket, while the loader stands within epoch {self.epoch}. Its order "
+                    "rests on those: undo the change, or make a new loader."
+                )
+            new = old
+        self._plan, self._is_measure_stale = new, False
 
     def _leave_early_stop(self) -> None:
         """One batch was only a look, unless the loop before it was one too."""
@@ -314,6 +332,7 @@ class Loader:
                 pipeline = Dataset(pipeline).repeat(passes)._pipeline
             survey = Survey(pipeline, manifest, workers, self._seed, self._policy)
             plan = make_plan(survey, *ranks, self._uneven)
+        self._runner.settle()
         _report_dropped(plan)
         return plan, passes
 

@@ -1,27 +1,35 @@
 """Where a loader's requests run: in the calling thread, on its own workers, or on a service."""
 
 import logging
-import sys
 import weakref
 from dataclasses import replace
+from typing import NamedTuple
 
+from feedline.code import modules
+from feedline.code.likeness import likeness
+from feedline.code.versions import versions
 from feedline.core import limits
 from feedline.core.errors import UsageError, seconds, whole_number
-from feedline.core.likeness import likeness
 from feedline.loader.ranks import Ranks
 from feedline.pipeline.execution.here import Here
+from feedline.pipeline.naming import Digests
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.tally import Tally
 from feedline.pipeline.transform import Cache
 from feedline.pipeline.workers import Workers
-from feedline.service import embedded, user_code
-from feedline.service.job import Job, versions
+from feedline.service import embedded
+from feedline.service.job import Job
 from feedline.service.network import Address
 from feedline.service.pool import Pool
 from feedline.service.remote import Recruiter, Share
 from feedline.storage import cache
 
 log = logging.getLogger("feedline")
+
+
+class Changes(NamedTuple):
+    samples: bool
+    measures: bool  # What a filter keeps, or the lengths that `pack` and `bucket` go by.
 
 
 class Runner:
@@ -54,12 +62,13 @@ class Runner:
         if self._count == 0 and sample_timeout:
             log.warning("With workers=0 there is no process to end, so sample_timeout is not used.")
         self._job: tuple[Job, Share | None] | None = None
+        self._digests: Digests | None = None
         self.tally = Tally()
         self._started: Workers | None = None
 
     def workers(self, ranks: Ranks) -> Workers:
         if self._started is None and self._count == 0:
-            self._started = Here(self._pipeline, self.tally)
+            self._started = Here(self._with_digests(), self.tally)
             self._when_dropped = weakref.finalize(self, self._started.close)
         elif self._started is None:
             job, share = self._job = self._job or self._packed()
@@ -73,14 +82,21 @@ class Runner:
                 embedded.start_workers(pool, self._count)
         return self._started
 
-    def drop_if_stale(self) -> bool:
-        """End workers whose copy of the pipeline is no longer the trainer's."""
-        if not (self._job and self._job[0].is_stale()):
-            return False
-        log.info("The dataset or a function has changed, so the workers start again.")
-        self.stop()
-        self._job = None
-        return True
+    def notice_changes(self) -> Changes:
+        """End workers whose copy of the pipeline, or whose cache, is no longer the trainer's."""
+        is_stale = bool(self._job and self._job[0].is_stale())
+        is_due = is_stale or self._count == 0
+        changed = self._digests.renew() if self._digests and is_due else []
+        if is_stale or changed:
+            log.info("The dataset or a function has changed, so its work starts again.")
+            self.stop()
+            self._job = None
+        return Changes(is_stale or bool(changed), any(place.is_measure for place in changed))
+
+    def settle(self) -> None:
+        """With no workers, functions change the trainer's own objects. That is not its doing."""
+        if self._digests and self._count == 0:
+            self._digests.settle()
 
     def stop(self) -> None:
         if started := self._started:
@@ -94,20 +110,23 @@ class Runner:
         if self._pipeline.has_cache:
             cache.sweep()
 
+    def _with_digests(self) -> Pipeline:
+        self._digests = self._digests or Digests(self._pipeline)
+        return self._digests.applied()
+
     def _packed(self) -> tuple[Job, Share | None]:
         if self._share_name is None:
-            return Job(self._pipeline), None
-        old = self._pipeline
-        common = Pipeline(old.source, old.sample_order, old.sample_transforms)
-        modules = user_code.collect()
-        # Of a module that only a function will import, there is nothing to see but its text.
-        unseen = {
-            name: modules[name].edition for name in sorted(modules.keys() - sys.modules.keys())
-        }
+            return Job(self._with_digests()), None
         # A time-out or a limit decides which samples are bad, so it is no one job's own affair.
         settings = (self._share_name, self._seed, self._sample_timeout, versions())
-        digest = likeness((common, settings, limits.current(), unseen), modules)
-        return Job(replace(common, run_name=digest)), Share(self._share_name, digest)
+        alike = (_before_batch(self._pipeline), settings, limits.current())
+        digest = likeness((alike, modules.not_yet_imported()), self._pipeline.run_name)
+        common = replace(_before_batch(self._with_digests()), run_name=digest)
+        return Job(common), Share(self._share_name, digest)
+
+
+def _before_batch(pipeline: Pipeline) -> Pipeline:
+    return Pipeline(pipeline.source, pipeline.sample_order, pipeline.sample_transforms)
 
 
 def _check_share(name: object, pipeline: Pipeline, service: str | None) -> None:

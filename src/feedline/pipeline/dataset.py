@@ -22,7 +22,7 @@ from feedline.pipeline.decoding import DecodeImage
 from feedline.pipeline.execution.here import Here
 from feedline.pipeline.lengths import Buckets, Length
 from feedline.pipeline.manifest import Manifest, list_parts
-from feedline.pipeline.naming import lasting_name
+from feedline.pipeline.naming import checked_name
 from feedline.pipeline.pipeline import Packed, Pipeline
 from feedline.pipeline.planning import planned_here
 from feedline.pipeline.reading import ReadFile
@@ -124,11 +124,7 @@ class Dataset:
         self._refuse_after_batch("filter", "would drop whole batches, and on some ranks only")
         building.check_stream_order(self._pipeline, "filter")
         predicate = Filter(fn, _label("filter", fn), seed_globals)
-        return Dataset(
-            building.filtered(
-                self._pipeline, predicate, lasting_name(name, self._pipeline, predicate)
-            )
-        )
+        return Dataset(building.filtered(self._pipeline, predicate, checked_name(name)))
 
     def flat_map(
         self,
@@ -160,12 +156,13 @@ class Dataset:
     def cache(self, *, name: str | None = None) -> "Dataset":
         """Compute each sample, or after `batch` each step, once, and keep it on the workers' disk.
 
-        It lasts as long as the loader; or with a `name`, into later runs, whatever their code.
+        It lasts as long as the loader; or with a `name` into later runs, for as long as the code,
+        the values and the files that made it stay the same.
         """
         self._refuse_after_shuffle("cache", "would repeat the first epoch's order or choice")
         if self._pipeline.streaming:
             self._refuse_after_batch("cache", "cannot keep a stream's steps, which no worker sees")
-        return self._transformed(Cache(lasting_name(name, self._pipeline)))
+        return self._transformed(Cache(checked_name(name)))
 
     def decode_image(
         self,

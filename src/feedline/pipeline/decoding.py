@@ -14,9 +14,9 @@ from feedline.core.nested import Columns
 from feedline.core.timing import Kind
 from feedline.image.geometry import BoxFormat
 from feedline.image.ops import Op, output_size
+from feedline.pipeline import inputs
 from feedline.pipeline.reading import is_bytes_and_path
 from feedline.pipeline.transform import Transform
-from feedline.storage import files
 from feedline.storage.names import MissingError, shown
 
 if TYPE_CHECKING:
@@ -68,10 +68,10 @@ class DecodeImage(Transform):
         @watchdog.timed
         def one(value: Any, mark: dict[Any, Any], key: int, out: Any = None) -> Any:
             if type(value) is dict:
-                value = _unwrapped(value)
+                value = _unwrapped(value, key)
             if not mark:
                 return render.render(value, self.ops, key, options, out)
-            masks = {name: _unwrapped(mark[name]) for name in self.masks}
+            masks = {name: _unwrapped(mark[name], key) for name in self.masks}
             boxes = {name: mark[name] for name in self.boxes}
             image, moved = render.render_annotated(
                 value, self.ops, key, options, out, masks=masks, boxes=boxes
@@ -93,10 +93,10 @@ class DecodeImage(Transform):
         return images
 
 
-def _unwrapped(value: Any) -> Any:
+def _unwrapped(value: Any, key: int) -> Any:
     """The bytes in place of Hugging Face's dict, also in a list of masks."""
     if isinstance(value, list) and any(map(is_bytes_and_path, value)):
-        return list(map(_unwrapped, value))
+        return [_unwrapped(each, key) for each in value]
     if not is_bytes_and_path(value):
         return value
     if value["bytes"] is not None:
@@ -105,7 +105,7 @@ def _unwrapped(value: Any) -> Any:
         raise SampleError("The image has neither bytes nor a path. Leave it out with filter.")
     if "://" not in path:  # Only `read` may send requests to wherever the data says.
         with contextlib.suppress(MissingError):
-            return files.read_files([os.path.abspath(path)])[0]
+            return inputs.read_files([os.path.abspath(path)], [key])[0]
     raise MissingError(
         f"An image has no bytes, and its path {shown(path)} names no file on this disk. Put "
         ".read(field, root=FOLDER) before decode_image, which also takes URLs."

@@ -10,6 +10,7 @@ from feedline.pipeline.indexed.buckets import BucketPlan
 from feedline.pipeline.indexed.planner import IndexedPlan
 from feedline.pipeline.lengths import Buckets
 from feedline.pipeline.manifest import Manifest, scan
+from feedline.pipeline.naming import Digests
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.plan import NO_STEP, Plan, Position
 from feedline.pipeline.policy import Policy
@@ -31,7 +32,7 @@ def planned_here(
 ) -> Iterator[tuple[Plan, Workers]]:
     """For questions that are asked outside a loader."""
     pipeline = pipeline.for_one_run()
-    with contextlib.closing(Here(pipeline)) as workers:
+    with contextlib.closing(Here(Digests(pipeline).applied())) as workers:
         manifest = known or scan(pipeline, workers, scan_limit())
         yield make_plan(Survey(pipeline, manifest, workers, 0, Policy())), workers
 

@@ -9,6 +9,7 @@ from feedline.core.buffers import Allocate
 from feedline.core.errors import SampleError
 from feedline.core.nested import Columns
 from feedline.core.timing import Kind
+from feedline.pipeline import inputs
 from feedline.pipeline.transform import Transform
 from feedline.storage import files
 
@@ -29,8 +30,9 @@ class ReadFile(Transform):
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
         def contents(column: Columns) -> list[bytes]:
             values = nested.rows(column, len(keys))
-            found = nested.each_row(self._bytes_or_path, values)
-            read = iter(files.read_files([each for each in found if isinstance(each, str)]))
+            found: list[Any] = nested.each_row(self._bytes_or_path, values)
+            rows = [row for row, each in enumerate(found) if isinstance(each, str)]
+            read = iter(inputs.read_files([found[r] for r in rows], [keys[r] for r in rows]))
             return [next(read) if isinstance(each, str) else each for each in found]
 
         return nested.map_field(columns, self.field, contents)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from feedline.code.generators import OwnGenerators
 from feedline.core import nested, watchdog
 from feedline.core.buffers import Allocate
 from feedline.core.nested import Columns
@@ -18,7 +19,7 @@ from feedline.core.padding import Axes
 from feedline.core.timing import Kind
 from feedline.image import torch_transforms
 from feedline.pipeline import seeding
-from feedline.pipeline.generators import OwnGenerators
+from feedline.pipeline.inputs import watched
 
 
 class Transform(abc.ABC):
@@ -53,7 +54,7 @@ class Map(Transform):
             self.generators.find(self.function)
             calls[0] = functools.partial(self._first_call, call)
         shared = seeding.globals_restored() if self.seed_globals else contextlib.nullcontext()
-        with shared, self.generators.restored(), torch_transforms.refusing_arrays():
+        with shared, self.generators.restored(), torch_transforms.refusing_arrays(), watched():
             return nested.each_row(operator.call, calls, nested.rows(columns, len(keys)), keys)
 
     def _first_call(self, call: Callable[..., Any], sample: Any, key: int) -> Any:
@@ -125,6 +126,7 @@ class Cache(Marker):
     key_name = "Cache"
 
     name: str | None
+    digest: str = ""  # See `naming`.
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,23 @@
 """A pipeline packed for workers: the user's modules, the pickle, and the pickle's large arrays."""
 
-import functools
 import io
 import marshal
 import os
 import pickle
-import sys
 import weakref
 from types import CodeType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from feedline.code import modules as user_code
+from feedline.code.live import live_checksum
+from feedline.code.versions import versions
 from feedline.core import limits, pictures
 from feedline.core.buffers import Bytes, anonymous_file, map_file
 from feedline.core.errors import FeedlineError, WorkersError
-from feedline.core.live import live_checksum
-from feedline.core.settings import VERSION
 from feedline.pipeline.causes import redacted, summary
 from feedline.pipeline.pipeline import Pipeline
-from feedline.service import user_code
 from feedline.service.channel import Channel, Frame, close_all
 from feedline.service.messages import Load
 from feedline.service.shortage import with_fix
@@ -123,18 +121,3 @@ class Packed(NamedTuple):
                 "that the pipeline uses."
             ) from redacted(error)
         return pipeline
-
-
-@functools.cache
-def versions() -> dict[str, str]:
-    """What could change a batch's bytes. NumPy's random streams change only in minor releases."""
-    import PIL
-    import simplejpeg
-
-    return {
-        "Python": "{}.{}".format(*sys.version_info),
-        "Feedline": VERSION,
-        "NumPy": ".".join(np.__version__.split(".")[:2]),
-        "Pillow": PIL.__version__,
-        "simplejpeg": simplejpeg.__version__,
-    }

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from feedline.code.installed import search_path, working_folder
 from feedline.core.errors import WorkersError
 from feedline.service.channel import Channel
 from feedline.service.shortage import with_fix
@@ -72,7 +73,7 @@ class Spawner:
     """Keeps the surroundings of this moment, so that a replacement is like the original."""
 
     def __init__(self) -> None:
-        self._folder, self._search_path = _working_folder(), search_path()
+        self._folder, self._search_path = working_folder(), search_path()
         self._environment = {
             **os.environ,
             # There is a process for each core, so more threads would only fight over them.
@@ -110,24 +111,6 @@ class Spawner:
             # shares the cores equally among sessions, whatever their processes' `nice`.
             process_group=0,
         )
-
-
-def search_path() -> list[str]:
-    """`sys.path`, with its folders made absolute."""
-    folder, entries = _working_folder(), []
-    for entry in map(os.fsdecode, sys.path):
-        if entry.endswith(".__path_hook__"):  # No folder, but the name of an editable install.
-            entries.append(entry)
-        elif os.path.isabs(path := os.path.join(folder, entry)):
-            entries.append(os.path.normpath(path))
-    return entries
-
-
-def _working_folder() -> str:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:  # It has been deleted.
-        return ""
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:

@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from feedline.code.likeness import mapped_path
 from feedline.core import nested
 from feedline.core.buffers import Array
 from feedline.core.errors import UsageError
-from feedline.core.likeness import mapped_path
 from feedline.core.nested import Columns
 from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
@@ -22,6 +22,7 @@ from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Scanned, Source
 from feedline.sources.versions import note, refuse_if_written
 from feedline.storage.files import File, MissingError, changed_error, stat
+from feedline.storage.identity import identity
 
 # A digest covers evenly spaced rows, since all of them could be terabytes.
 _DIGEST_BYTES = 16 << 20
@@ -128,6 +129,12 @@ class _Arrays(Source):
             for path, noted in _decode(part.note):
                 with contextlib.suppress(MissingError):  # Its mapping is as it was.
                     refuse_if_written(Part(path, 0, note=noted))
+
+    def edition(self, part: Part) -> bytes | None:
+        """The digest covers only some rows. Arrays in memory count as part of the code."""
+        return part.digest + b"".join(
+            os.fsencode(identity(stat(path))) for path in self._paths() if os.path.isfile(path)
+        )
 
     def _paths(self) -> list[str]:
         return sorted({column.path for _, column in _leaves(self.columns, "") if column.path})

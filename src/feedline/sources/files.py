@@ -8,13 +8,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from feedline.code.generators import OwnGenerators
 from feedline.core import nested
 from feedline.core.errors import FeedlineError, SampleError, UsageError
 from feedline.core.timing import Kind
 from feedline.order.keys import derive
-from feedline.pipeline import causes, seeding
+from feedline.pipeline import causes, inputs, seeding
 from feedline.pipeline.dataset import Dataset
-from feedline.pipeline.generators import OwnGenerators
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Streaming
 from feedline.sources.names import Files, Names, from_files
@@ -54,7 +54,7 @@ class _Files(FileSource):
         with open_part(part) as file, contextlib.closing(self._samples(file, part)) as samples:
             for number in itertools.count():
                 # A block at a time, so that the reader's draws are not disturbed by other files'.
-                with seeding.globals_restored(), own.restored():
+                with seeding.globals_restored(), own.restored(), inputs.watched(only_files=True):
                     seeding.seed_globals(seed := derive(np.array([key], np.uint64), number).item())
                     own.seed(seed)
                     block = list(itertools.islice(samples, size))

@@ -74,8 +74,8 @@ class RecordStore:
                 values[row] = self._value(key)
         return values
 
-    def put(self, items: Sequence[tuple[bytes, bytes]]) -> None:
-        """Keep these values. A key that has one already keeps that."""
+    def put(self, items: Sequence[tuple[bytes, bytes]], *, replace: bool = False) -> None:
+        """Keep these values. Unless they `replace` it, a key that has one already keeps that."""
         with self._guard, self._faults():
             if not (items and self._writable):
                 return
@@ -91,7 +91,8 @@ class RecordStore:
             with database:
                 if self._reserve(size):
                     for (key, value), checksum in zip(items, checksums, strict=True):
-                        self._insert(key, value, checksum)
+                        if replace or self._value(key) is None:  # Absent or damaged.
+                            self._insert(key, value, checksum)
 
     def close(self) -> None:
         with self._guard, self._faults():
@@ -113,11 +114,9 @@ class RecordStore:
         return None
 
     def _insert(self, key: bytes, value: bytes, checksum: bytes) -> None:
-        if self._value(key) is None:  # Absent or damaged.
-            is_mapped = self._has_heap and len(value) >= LARGE_BYTES
-            stored = self._heap.append(value) if is_mapped else value
-            row = key, checksum, stored, len(value)
-            self._connection().execute("REPLACE INTO records VALUES (?, ?, ?, ?)", row)
+        is_mapped = self._has_heap and len(value) >= LARGE_BYTES
+        row = key, checksum, self._heap.append(value) if is_mapped else value, len(value)
+        self._connection().execute("REPLACE INTO records VALUES (?, ?, ?, ?)", row)
 
     def _make_way(self, size: int, count: int) -> bool:
         return True

@@ -15,9 +15,11 @@ from feedline.core.errors import FeedlineError, SampleError, trace_of
 from feedline.core.nested import Columns
 from feedline.order.keys import Words, derive, root_key
 from feedline.order.slices import split_bounds
+from feedline.pipeline import inputs
 from feedline.pipeline.batching import Keyed
 from feedline.pipeline.decoding import DecodeImage
-from feedline.pipeline.execution.memory import Label, Memory, hashed, recall, remember
+from feedline.pipeline.execution.memory import Key, Memory, hashed
+from feedline.pipeline.execution.stored import Label
 from feedline.pipeline.packing import Piece, packable, packed_row
 from feedline.pipeline.pipeline import Packed, Pipeline
 from feedline.pipeline.reading import ReadFile
@@ -174,15 +176,17 @@ class Evaluation:
         samples = self._guarded(Samples(records, rows), lambda block, _: source.parse(block))
         if not source.streaming:
             source.confirm(part for part in self.places.parts if part.source == route)
+        if inputs.is_recording() and not all(self._editions[n] for n in self.places.part_of[rows]):
+            inputs.note_unknown(inputs.UNDATED)
         timing.record("decoding", "parsing records", start)
         return samples
 
     def _packed(self, route: Route, pack: Packed, spans: list[RowSpan]) -> list[Any]:
-        places, fetch, names, lengths, *_ = spans[0]
+        names, lengths = spans[0].fields, spans[0].lengths
         wanted = sorted(
             {n for span in spans for n in range(span.first, span.first + span.documents)}
         )
-        inner = Evaluation(self.pipeline, places, fetch, self.memory, np.empty)
+        inner = self._inner(spans[0])
         try:
             made = inner.output((*route, 0), np.array(wanted))
             try:
@@ -217,6 +221,8 @@ class Evaluation:
             # It changes nothing in place, so may be tried twice; and its reads should overlap.
             try_whole=isinstance(stage, ReadFile),
         )
+        if inputs.is_recording():
+            inputs.assign(keys, places.records[rows].tolist())
         return (
             _spread(samples, isinstance(stage, FlatMap)) if isinstance(stage, Spread) else samples
         )
@@ -250,16 +256,17 @@ class Evaluation:
         """What is kept for a record is all the samples that it has become, with their lineage."""
         stage, key = stages[-1]
         assert isinstance(stage, Cache)
-        store = self.memory.store(stage, key)
-        keys = {row: self._cache_key(row) for row in rows.tolist()}
+        cache = self.memory.cache(stage, key)
+        keys = {row: self.cache_key(row) for row in rows.tolist()}
         start = perf_counter()
         # Images that are about to be replaced need not be copied first.
         only_read = then.field if isinstance(then, DecodeImage) else None
-        families = recall(store, list(keys.values()), only_read)
+        families = cache.recall(list(keys.values()), only_read)
         found = dict(zip(keys, families, strict=True))
         timing.record("storage", "cache()", start)
         if missing := [row for row, family in found.items() if family is None]:
-            made = self.in_first_pass().through(route, stages[:-1], np.array(missing))
+            with cache.making():
+                made = self.in_first_pass().through(route, stages[:-1], np.array(missing))
             found |= {row: [] for row in missing}
             made = self._guarded(
                 replace(made, columns=made.listed()),
@@ -270,7 +277,7 @@ class Evaluation:
                 found[row].append((lineage, sample))
             sound = sorted(set(missing) - {bad.identity[0] for bad in self.faults or ()})
             families = [found[row] for row in sound]
-            stored = remember(store, [keys[row] for row in sound], families, _fields)
+            stored = cache.remember([keys[row] for row in sound], families, _fields)
             found |= zip(sound, stored, strict=True)
         members = [member for family in found.values() for member in family]
         return Samples(
@@ -279,17 +286,35 @@ class Evaluation:
             tuple(np.array([lineage for lineage, _ in members], np.uint64).T),
         )
 
-    def _cache_key(self, row: int) -> bytes:
-        part, index = self.places[row]
+    def cache_key(self, row: int) -> Key:
+        """It changes with any edit of the files that the record comes from."""
+        (part, index), record = self.places[row], int(self.places.records[row])
         edition = self._editions[self.places.part_of[row]]
-        return b"%d %d %d %b" % (self.places.records[row], part.number, index, edition)
+        if isinstance(self.pipeline.at(part.source).source, Packed):
+            (span,) = self.fetch(part.source, np.array([row]))
+            inner = self._inner(span)
+            documents = range(span.first, span.first + span.documents)
+            edition = hashed(edition, span.offset, [inner.cache_key(n).name for n in documents])
+        return Key(b"%d %d %d %b" % (record, part.number, index, edition), record)
+
+    def _inner(self, span: RowSpan) -> "Evaluation":
+        """That of a pack's documents."""
+        if id(span.places) not in self._inners:
+            inner = Evaluation(self.pipeline, span.places, span.fetch, self.memory, np.empty)
+            self._inners[id(span.places)] = inner
+        return self._inners[id(span.places)]
+
+    @functools.cached_property
+    def _inners(self) -> dict[int, "Evaluation"]:
+        return {}
 
     @functools.cached_property
     def _editions(self) -> list[bytes]:
+        """For each part; empty if no edit would show."""
         sources = self.pipeline.sources()
         parts = self.places.parts
         found = (sources[p.source].edition(p) if p.source in sources else p.digest for p in parts)
-        return list(map(hashed, found))
+        return [b"" if edition is None else hashed(edition) for edition in found]
 
     def _sieved(self, stage: Sieve, samples: Samples) -> Samples:
         if self.faults:  # The other pieces' bad samples are not this one's concern.

@@ -25,7 +25,7 @@ from feedline.pipeline.execution.evaluation import (
 )
 from feedline.pipeline.execution.explaining import describe, explained
 from feedline.pipeline.execution.fetches import IndexedRecords, PulledRecords
-from feedline.pipeline.execution.memory import Memory, hashed, recall, remember
+from feedline.pipeline.execution.memory import Key, Memory, hashed
 from feedline.pipeline.execution.readers import Readers
 from feedline.pipeline.packing import Census
 from feedline.pipeline.pipeline import Pipeline
@@ -135,7 +135,7 @@ class Executor:
         for number, (test, after) in enumerate(keep.tests):
             stages += [*transforms[done:after], (test, derive(key, number))]
             done = after
-        return route, [*stages, (Cache(keep.name), key)] if keep.name else stages
+        return route, [*stages, (Cache(keep.name, keep.digest), key)] if keep.name else stages
 
     def _trial(self, trial: Trial, allocate: Allocate) -> Any:
         request = trial.request
@@ -165,7 +165,7 @@ class Executor:
         transforms, cut = self._pipeline.step_transforms, self._cached_steps()
         stages = list(zip(transforms, stage_keys(transforms, read.seed, "step"), strict=True))
         if cut:
-            block = self._cached_batch(read, step, evaluation, evaluate, stages[:cut])
+            block = self._cached_batch(step, evaluation, evaluate, stages[:cut])
         else:
             block = _gathered(step, evaluation, evaluate)
         if block.faults:
@@ -187,7 +187,6 @@ class Executor:
 
     def _cached_batch(
         self,
-        read: Read,
         step: Step,
         evaluation: Evaluation,
         evaluate: Evaluate,
@@ -195,14 +194,17 @@ class Executor:
     ) -> Block:
         stage, key = stages[-1]
         assert isinstance(stage, Cache)
-        store, step = self._memory.store(stage, key), msgspec.structs.replace(step, pass_number=0)
-        name = hashed([part.digest for part in read.parts], read.records, step)
-        (block,) = recall(store, [name])
+        cache, step = self._memory.cache(stage, key), msgspec.structs.replace(step, pass_number=0)
+        records = [evaluation.cache_key(row).name for row in range(len(evaluation.places))]
+        keys = [Key(hashed(records, step))]
+        (block,) = cache.recall(keys)
         if block is None:
-            block = _gathered(step, evaluation.in_first_pass(), evaluate)
-            if not block.faults:
+            with cache.making():
+                block = _gathered(step, evaluation.in_first_pass(), evaluate)
+                if block.faults:
+                    return block
                 batch = transform_batch(stages[:-1], block.columns, step, np.empty)
-                (block,) = remember(store, [name], [(batch, *block[1:])])
+            (block,) = cache.remember(keys, [(batch, *block[1:])])
         return Block(*block)
 
 

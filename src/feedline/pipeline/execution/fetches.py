@@ -1,5 +1,6 @@
 """Where a request's records come from: places in indexed parts, or the next block of a file."""
 
+import contextlib
 import functools
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -11,8 +12,9 @@ import numpy as np
 from feedline.core import timing
 from feedline.core.buffers import Array
 from feedline.order.keys import derive, root_key
+from feedline.pipeline import inputs
 from feedline.pipeline.execution.evaluation import RowSpan, keyed_transforms
-from feedline.pipeline.execution.memory import Memory, hashed, recall, remember
+from feedline.pipeline.execution.memory import Key, Memory, hashed
 from feedline.pipeline.execution.readers import Readers, replay_error
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Pull, Read, Route
@@ -83,25 +85,32 @@ class PulledRecords:
             for depth in range(len(part.source) + 1)
             for keyed in keyed_transforms(pipeline, part.source[:depth], pull.seed)
         ]
-        store = next((memory.store(s, key) for s, key in stages if isinstance(s, Cache)), None)
+        caches = [memory.cache(s, key) for s, key in stages if isinstance(s, Cache)]
         file = root_key(part.number, f"file {part.source}")
         if any(isinstance(stage, Sieve) for stage, _ in stages):
             # A split goes by place, so a reader that shuffles must do so alike in every run.
             key = root_key(0, part.digest.hex()).item()
         else:
             key = derive(
-                root_key(pull.seed, "reader"), 0 if store else pull.pass_number, file
+                root_key(pull.seed, "reader"), 0 if caches else pull.pass_number, file
             ).item()
         self._part, self._read = part, functools.partial(readers.read, source, pull, key)
         self._records: list[Any] | None = None
+        self.checksum: int
         self._purpose = source.purpose()
-        if store is None:
-            size, self.checksum = self._outline()
-        else:
-            cursor = (pull.stride, pull.phase, block_size, pull.blocks, pull.checksum)
-            names = [hashed(part.source, part.number, source.edition(part), cursor)]
-            (known,) = recall(store, names)
-            size, self.checksum = known or remember(store, names, [self._outline()])[0]
+        cursor = (pull.stride, pull.phase, block_size, pull.blocks, pull.checksum)
+        edition = source.edition(part) if caches else None
+        keys = [Key(hashed(part.source, part.number, edition, cursor))]
+        if not (known := caches and caches[0].recall(keys)[0]):
+            with contextlib.ExitStack() as stack:  # The reader comes before all of them.
+                for cache in caches:
+                    stack.enter_context(cache.making())
+                if edition is None:
+                    inputs.note_unknown(inputs.UNDATED)
+                known = self._outline()
+            if caches:
+                caches[0].remember(keys, [known])
+        size, self.checksum = known
         self.is_last = size < block_size
         indexes = (pull.blocks * block_size + np.arange(size)) * pull.stride + pull.phase
         self.places = Places(

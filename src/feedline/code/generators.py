@@ -24,7 +24,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.installed import is_own_place
+from feedline.code.installed import is_own_place
 from feedline.core.nested import SIMPLE
 
 _LONG = 256  # A longer container is searched only if its first item holds a generator.
@@ -84,7 +84,7 @@ def _global_generators() -> list[Any]:
     return [random.random.__self__, np.random.rand.__self__, torch]  # type: ignore[attr-defined]
 
 
-def _is_generator(kind: type) -> bool:
+def is_generator(kind: type) -> bool:
     torch = getattr(sys.modules.get("torch"), "Generator", ())
     kinds: Any = (random.Random, np.random.RandomState, np.random.BitGenerator, torch)
     return issubclass(kind, kinds) and not issubclass(kind, random.SystemRandom)
@@ -130,7 +130,7 @@ def _search(start: object, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
         if id(value) in seen:
             continue
         seen[id(value)] = value
-        if _is_generator(type(value)):
+        if is_generator(type(value)):
             yield way, value
             continue
         parts = itertools.chain(_items(value, seen), _attributes(value))

@@ -20,12 +20,11 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
+from feedline.code import editions, late_imports
+from feedline.code.editions import Edition
+from feedline.code.installed import is_own_place, search_path
+from feedline.code.module_settings import Settings, apply_settings, settings_of
 from feedline.core.errors import WorkersError
-from feedline.core.installed import is_own_place
-from feedline.service import editions, late_imports
-from feedline.service.editions import Edition
-from feedline.service.module_settings import Settings, apply_settings, settings_of
-from feedline.service.spawn import search_path
 
 T = TypeVar("T")
 
@@ -65,6 +64,18 @@ def collect() -> Modules:
             names = (entry.removesuffix(".py") for entry in os.listdir(folder))
             found.own_names.update(filter(str.isidentifier, names))
     return found
+
+
+def is_own(name: object) -> bool:
+    """Whether this names the script, or one of the user's modules that has been imported."""
+    path = _variables(sys.modules.get(str(name))).get("__file__")
+    return name == "__main__" or _is_own(str(name), path)
+
+
+def not_yet_imported() -> dict[str, Edition]:
+    """Of a module that only a function will import, there is nothing to see but its text."""
+    found = collect()
+    return {name: found[name].edition for name in sorted(found.keys() - sys.modules.keys())}
 
 
 def load(modules: Modules, unpickle: Callable[[], T]) -> T:

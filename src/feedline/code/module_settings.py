@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.installed import is_own_place
-from feedline.service.bookkeeping import bookkeeping
+from feedline.code.bookkeeping import bookkeeping
+from feedline.code.installed import is_own_place
 
 Settings = dict[str, bytes]  # Pickled, by the name of a variable or of a class's attribute.
 

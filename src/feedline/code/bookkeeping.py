@@ -8,7 +8,7 @@ import functools
 from types import CodeType
 from typing import Any
 
-from feedline.service.editions import functions_in
+from feedline.code.editions import functions_in
 
 _COLLECTING = ("add", "append", "setdefault")
 

@@ -1,0 +1,178 @@
+"""What the stages before a named cache read besides their records, so that an edit of it shows.
+
+Feedline's own reads are known for each sample. A function's are seen through Python's audit events.
+It may remember what it has read, so all that it makes later in that process depends on that too.
+"""
+
+import contextlib
+import functools
+import os
+import stat
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from feedline.code.installed import is_own_place
+from feedline.core.errors import FeedlineError
+from feedline.storage import disk, files
+from feedline.storage.names import File, is_remote, on_disk
+
+UNDATED = "it reads a command's output, or a file with no date or ETag"
+
+_LISTINGS = {"os.listdir", "os.scandir"}
+_CONTACTS = {"socket.connect", "socket.sendto", "http.client.send", "subprocess.Popen", "os.system"}
+_EVENTS = {"open", *_LISTINGS, *_CONTACTS}
+_NOT_DATA = ("/proc/", "/sys/", "/dev/null", "/dev/urandom")
+_REREADS = 4  # How often a parser may pass over a file that it has opened.
+
+
+@dataclass(eq=False)
+class Inputs:
+    """Those of one cache in one process, since they were last taken away."""
+
+    opened: dict[str, File] = field(default_factory=dict)  # By functions.
+    by_record: dict[int, list[File]] = field(default_factory=lambda: defaultdict(list))
+    trails: set[bytes] = field(default_factory=set)  # Stand for what was opened earlier.
+    unknown: str = ""  # Why they cannot all be known, which stays so.
+
+
+@dataclass(eq=False)
+class _Watch:
+    only_files: bool
+    explained: int = 0  # How many bytes of reading the files that were opened can account for.
+
+
+_recording: list[Inputs] = []
+_watches: list[_Watch] = []
+_read_for_key: dict[int, list[File]] = {}
+
+
+@contextlib.contextmanager
+def recording(inputs: Inputs) -> Iterator[None]:
+    _recording.append(inputs)
+    try:
+        yield
+    finally:
+        _recording.remove(inputs)
+        if not _recording:
+            _read_for_key.clear()
+
+
+def is_recording() -> bool:
+    return bool(_recording)
+
+
+def note_unknown(reason: str) -> None:
+    for inputs in _recording:
+        inputs.unknown = inputs.unknown or reason
+
+
+def note(record: int, read: Sequence[File], trail: bytes = b"") -> None:
+    for inputs in _recording:
+        inputs.by_record[record] += read
+        inputs.trails.update([trail] if trail else [])
+
+
+def read_files(paths: Sequence[str], keys: Sequence[int]) -> list[bytes]:
+    """For a stage, which knows its samples by their keys. `assign` then says whose those are."""
+    found = files.read_versions(paths)
+    for (_, file), path, key in zip(found, paths, keys, strict=True) if _recording else ():
+        _read_for_key.setdefault(key, []).append(file._replace(path=path))
+        if not file.version:
+            note_unknown(UNDATED)
+    return [data for data, _ in found]
+
+
+def assign(keys: Sequence[int], records: Sequence[int]) -> None:
+    for key, record in zip(keys, records, strict=True) if _read_for_key else ():
+        note(record, _read_for_key.pop(key, ()))
+
+
+def are_unchanged(read: Sequence[File]) -> list[bool]:
+    paths = [file.path for file in read]
+    now = files.for_files(_as_it_is, paths, paths)
+    return [then == file for then, file in zip(read, now, strict=True)]
+
+
+def watched(*, only_files: bool = False) -> contextlib.AbstractContextManager[None]:
+    """Around the user's code. A reader's is watched for `only_files`, as it has its own to read."""
+    return _watched(_Watch(only_files)) if _recording else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _watched(watch: _Watch) -> Iterator[None]:
+    _listen()
+    before = _bytes_read()
+    _watches.append(watch)
+    try:
+        yield
+    finally:
+        _watches.remove(watch)
+        # Compiled code, such as OpenCV's, opens files with no event. But the system counts bytes.
+        after = _bytes_read()
+        is_explained = before and after and after[0] - sum(before) <= watch.explained
+        if not (watch.only_files or is_explained):
+            note_unknown("a function reads files that Python does not open for it in that call")
+
+
+def _bytes_read() -> tuple[int, int] | None:
+    """By this process so far, and by this call."""
+    try:
+        with open("/proc/self/io", "rb") as file:
+            text = file.read()
+    except OSError:
+        return None
+    return int(text.split()[1]), len(text)
+
+
+@functools.cache
+def _listen() -> None:
+    sys.addaudithook(_on_event)  # It cannot be taken off again, so it is added only when needed.
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if not (_watches and event in _EVENTS):
+        return
+    is_import = _is_importing(sys._getframe())
+    if event in _CONTACTS:
+        if not (is_import or all(watch.only_files for watch in _watches)):
+            note_unknown("a function uses the network or runs a program")
+        return
+    if isinstance(name := arguments[0] or ".", int):
+        return
+    if event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+        return
+    file = _as_it_is(path := os.path.abspath(os.fsdecode(name)))
+    is_data = not (is_import or path.startswith(_NOT_DATA))
+    for watch in _watches:
+        watch.explained += file.size * _REREADS if is_data else max(file.size, 4096)
+    for inputs in _recording if is_data else ():
+        inputs.opened.setdefault(path, file)
+    if is_data and not file.version:
+        note_unknown("a function reads a pipe or a device")
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    """Code has its own digest. But what one of the user's modules reads as it loads is data."""
+    while frame:
+        code, frame = frame.f_code, frame.f_back
+        if code.co_filename.startswith("<frozen importlib"):
+            return True
+        if code.co_name == "<module>" and is_own_place(code.co_filename):
+            break
+    return False
+
+
+def _as_it_is(path: str) -> File:
+    """Also of a folder, whose dates change with its names, and of what is absent."""
+    try:
+        if is_remote(path):
+            return files.stat(path)._replace(path=path)
+        status = os.stat(on_disk(path))
+    except (OSError, ValueError, FeedlineError):
+        return File(path, 0, "absent")
+    is_dated = stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
+    return disk.described(path, status) if is_dated else File(path, 0, "")
