@@ -133,6 +133,19 @@ def test_an_unknown_extension_type_is_refused(tmp_path, stream):
     assert run(fl.parquet(path, ["id"], stream=stream)) == [{"id": 1}]
 
 
+def test_rays_tensors_get_their_shape(tmp_path, stream):
+    said = {
+        "ARROW:extension:name": "ray.data.arrow_tensor_v2",
+        "ARROW:extension:metadata": "[2, 2]",
+    }
+    field = pa.field("t", pa.large_list(pa.uint8()), metadata=said)
+    pq.write_table(pa.table([[[1, 2, 3, 4], [5]]], pa.schema([field])), tmp_path / "a.parquet")
+    data = fl.parquet(tmp_path / "a.parquet", stream=stream)
+    assert run(data.take(1))[0]["t"].tolist() == [[1, 2], [3, 4]]
+    with pytest.raises(fl.FeedlineError, match=r"row 1 of .*shape, \[2, 2\]"):
+        run(data)
+
+
 def test_a_decimal_never_loses_digits_unasked(tmp_path, stream):
     long = Decimal("12345678901234567.89")
     data = fl.parquet(write(tmp_path / "a.parquet", {"d": [Decimal("1.10"), long]}), stream=stream)

@@ -103,7 +103,7 @@ def test_wrong_names_and_settings_for_buckets(url, settings, words, monkeypatch)
 def test_urls_in_the_wrong_place(tmp_path):
     url = signed("http://127.0.0.1:9/a.tar")
     (listed := tmp_path / "urls.txt").write_text(f"{url}\n" * 20)
-    for source in (fl.webdataset, fl.tfrecord, fl.parquet):
+    for source in (fl.webdataset, fl.tfrecord, fl.parquet, fl.jsonl):
         assert "fl.file_list" in failure(run, source(listed))
     assert "not a str" in failure(fl.source, url)
     names = fl.source([{"url": url, "label": 0}])
@@ -120,6 +120,7 @@ def test_a_url_without_a_scheme(password, tmp_path, monkeypatch):
         *(fl.webdataset(files) for files in (name, f"//{name}", "list", fl.source([name]))),
         *(fl.jsonl(fl.file_list(path), stream=True) for path in (name, "list")),
         fl.webdataset("list", index=name),
+        fl.jsonl("list"),
         fl.image_folder(name),
         fl.presets.mnist(name).data,
         fl.source([{"file": name}]).read("file"),

@@ -6,11 +6,13 @@ Each annotation is honoured or refused. Importing this loads pyarrow.
 import contextlib
 import itertools
 import json
+import re
 import struct
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from feedline.core.errors import SampleError
@@ -29,8 +31,11 @@ _LOGICAL = {4: "ENUM", 12: "JSON", 13: "BSON", 16: "VARIANT", 17: "GEOMETRY", 18
 _LEFT_TO_ARROW = (1, 2, 3, 5, 6, 7, 8, 10, 11, 14, 15)
 _PLAIN_EXTENSIONS = (
     *("arrow.uuid", "arrow.fixed_shape_tensor", "arrow.json"),
+    "ray.data.arrow_variable_shaped_tensor",  # A dict of `data` and `shape`.
     *(f"datasets.features.features.Array{axes}DExtensionType" for axes in range(2, 6)),
 )
+_FLAT_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
+_SHAPE = re.compile(r"\[([0-9]{1,18}(, ?[0-9]{1,18})*)?\]")  # Which stands for their name.
 
 
 def by_column(elements: Sequence[Struct]) -> list[list[Struct]]:
@@ -54,7 +59,7 @@ def annotated(field: pa.Field, elements: Sequence[Struct], is_named: bool) -> li
     leaves = (_annotation(element) for element in elements if not element.get(_CHILDREN))
     found = []
     for steps, name, kind in _walk(field, [], leaves):
-        if name in _CONVERSIONS:
+        if name in _CONVERSIONS or _SHAPE.fullmatch(name):
             found.append((steps, name))
         elif not (is_bytes(kind) and is_named):
             also = ", or name it there to get its encoded bytes" if is_bytes(kind) else ""
@@ -67,7 +72,7 @@ def converted(value: Any, steps: Sequence[str | int | None], name: str) -> Any:
     if value is None:
         return None
     if not steps:
-        return _CONVERSIONS[name](value)
+        return _CONVERSIONS[name](value) if name in _CONVERSIONS else _shaped(value, name)
     step, *rest = steps
     if step is None:
         return [converted(item, rest, name) for item in value]
@@ -104,9 +109,15 @@ def _walk(
     field: pa.Field, steps: list[str | int | None], leaves: Iterator[str | None]
 ) -> Iterator[tuple[list[str | int | None], str, pa.DataType]]:
     # Only an extension that some module has registered is a type of its own.
-    kind, extension = field.type, (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
+    kind, metadata = field.type, field.metadata or {}
+    extension = metadata.get(b"ARROW:extension:name", b"").decode()
+    details = metadata.get(b"ARROW:extension:metadata", b"")
     if isinstance(kind, pa.BaseExtensionType):
-        kind, extension = kind.storage_type, kind.extension_name
+        extension = kind.extension_name
+        details = kind.__arrow_ext_serialize__() if extension in _FLAT_TENSORS else b""
+        kind = kind.storage_type
+    if extension in _FLAT_TENSORS and _SHAPE.fullmatch(shape := details.decode("latin-1")):
+        extension = shape
     if extension and extension not in _PLAIN_EXTENSIONS:
         yield steps, extension, kind
     if pa.types.is_struct(kind):
@@ -129,6 +140,15 @@ def _text(value: str | bytes) -> str:
         raise SampleError(
             f"the value {value[:20]!r} of an ENUM is not UTF-8. Write it as binary, or leave the "
             "column out with fields=."
+        ) from None
+
+
+def _shaped(value: Any, shape: str) -> Any:
+    try:
+        return np.reshape(value, json.loads(shape))
+    except ValueError:
+        raise SampleError(
+            f"a tensor does not have its type's shape, {shape}. Write the file again."
         ) from None
 
 

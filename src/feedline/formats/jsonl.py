@@ -14,7 +14,7 @@ from feedline.core.limits import NESTING
 from feedline.core.nested import Columns, each_row
 from feedline.formats.lines import Record, TextLines, decode_line
 from feedline.formats.nesting import refuse_deep, too_deep
-from feedline.formats.refusals import PastLimitError, wrong_kind
+from feedline.formats.refusals import URL_LIST, PastLimitError, wrong_kind
 from feedline.formats.slices import Slices
 from feedline.storage.compression import SUFFIXES, with_compressed
 
@@ -46,7 +46,7 @@ class JsonLines(TextLines):
         super().check_head(head, path)
         first, _, rest = head.strip().partition(b"\n")
         first = first.rstrip()
-        if first.startswith(b"<"):
+        if first.startswith(b"<") or URL_LIST.match(first):
             raise wrong_kind(path, "JSON lines", head, "Name only the files of data.")
         if _ARRAY.match(first) and not (rest and first.endswith(b"]")):
             raise FeedlineError(

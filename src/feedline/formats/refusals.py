@@ -20,9 +20,7 @@ _SIGNATURES = {
     rb"\0\x05\x16\x07": "one of the `._` files that macOS adds. Leave it out",
 }
 _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html|\?xml)", re.IGNORECASE)
-_URL_LIST = re.compile(
-    rb"""[\s\d'"]*([a-z][a-z0-9]{1,30}://|[\w.-]+:[!-~]+@[\w[])""", re.IGNORECASE
-)
+URL_LIST = re.compile(rb"""[\s\d'"]*([a-z][a-z0-9]{1,30}://|[\w.-]+:[!-~]+@[\w[])""", re.IGNORECASE)
 
 
 class PastLimitError(ValueError):
@@ -40,7 +38,7 @@ def recognise(head: bytes) -> str | None:
 
 
 def wrong_kind(path: str, kind: str, head: bytes, fix: str) -> FeedlineError:
-    if _URL_LIST.match(head):  # Which is not quoted, since it may hold a password.
+    if URL_LIST.match(head):  # Which is not quoted, since it may hold a password.
         return FeedlineError(f"{path} is not {kind}: it lists URLs. Pass it in fl.file_list().")
     if what := recognise(head):
         fix = f"It is {what}."
