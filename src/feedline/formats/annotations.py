@@ -4,7 +4,6 @@ Each annotation is honoured or refused. Importing this loads pyarrow.
 """
 
 import contextlib
-import itertools
 import json
 import re
 import struct
@@ -130,7 +129,8 @@ def _walk(
         inner = []
         if name := next(leaves) or ("DECIMAL" if pa.types.is_decimal(kind) else None):
             yield steps, name, kind
-    yield from itertools.chain(*(_walk(each, steps + more, leaves) for each, more in inner))
+    for each, more in inner:
+        yield from _walk(each, steps + more, leaves)
 
 
 def _text(value: str | bytes) -> str:

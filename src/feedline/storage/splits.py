@@ -41,8 +41,8 @@ def mixed(names: Sequence[str]) -> dict[str, list[str]]:
             named.setdefault(split, []).append(name)
     if len(leading) > 1 and sum(map(len, leading.values())) == len(names):
         return leading  # As with `train-clean-100/` beside `test-other/`.
-    is_most = 2 * sum(map(len, named.values())) > len(names)
-    return next((each for each in [*alike.values(), *[named] * is_most] if len(each) > 1), {})
+    is_most = len(named) > 1 and 2 * sum(map(len, named.values())) > len(names)
+    return next((each for each in alike.values() if len(each) > 1), named if is_most else {})
 
 
 def is_split(folder_name: str) -> bool:
