@@ -103,8 +103,8 @@ def check_a_checkpoint_made_just_in_time_loses_no_batch():
 
 
 class InPieces:
-    """In place of DeepSpeed's adapter, which needs GPUs. Like that, it is its own iterator, has no
-    `set_epoch`, begins a loop at once, and gives each rank's batch in turn.
+    """In place of DeepSpeed's adapter. Like that, it is its own iterator, has no `set_epoch`,
+    begins a loop at once, and gives each rank's batch in turn.
     """
 
     def __init__(self, loader):
@@ -144,6 +144,20 @@ def check_a_stream_keeps_the_states_of_all_ranks():
     data = STREAM
     seen, _ = train(local(data, to="torch"), "stream", max_steps=4)
     assert train(local(data, to="torch"), "stream", 2, max_steps=4)[0] == seen[2:]
+
+    if RANK == 0:  # As checkpoints were once written, with all states in one list.
+        path, other = (
+            Path("stream/checkpoint-3/trainer_state.json"),
+            Path("stream/checkpoint-3/loader_state_1.json"),
+        )
+        state = json.loads(path.read_text())
+        saved = state["stateful_callbacks"]
+        saved["feedline.Loader"].append(json.loads(other.read_text()))
+        del saved["feedline.pieces"], saved["feedline.ranks"]
+        path.write_text(json.dumps(state))
+        other.unlink()
+    dist.barrier()
+    assert train(local(data, to="torch"), "stream", 3, max_steps=4)[0] == seen[3:]
 
     path = Path("stream/checkpoint-1/trainer_state.json")
     if RANK == 0:
