@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from feedline.core.callers import lightning_strategy
 
@@ -88,7 +88,7 @@ def _other_launches() -> Iterator[Launch | None]:
         found = None if is_srun and rank == "PMI_RANK" else _pair(rank, size)
         yield found if found and found.ranks != (0, 1) else None
     if cluster := _tensorflow_cluster():
-        yield Launch(_shown("TF_CONFIG"), cluster.ranks)
+        yield Launch(_shown("TF_CONFIG") or "tf.distribute's cluster", cluster.ranks)
     if _slurm_task() and not _is_slurm_shell():
         yield Launch(_shown("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), None)
     for name, pattern in _SIGNS.items():
@@ -137,7 +137,7 @@ def _slurm_local_tasks() -> int:
 def _tensorflow_cluster() -> _Cluster | None:
     """None for a task that reads alone, as an evaluator does."""
     try:
-        config = json.loads(_text("TF_CONFIG") or "{}")
+        config = _running_tf_config() or json.loads(_text("TF_CONFIG") or "{}")
         cluster, task = config.get("cluster", {}), config.get("task", {})
         hosts = {
             (job, int(index)): _host(address)
@@ -153,6 +153,17 @@ def _tensorflow_cluster() -> _Cluster | None:
         return _Cluster(ranks, list(hosts.values()).count(hosts[own]))
     except (ValueError, LookupError, TypeError, AttributeError):
         return _Cluster(None, 1)
+
+
+def _running_tf_config() -> dict[str, Any] | None:
+    """A strategy may have its cluster from a resolver, such as Slurm's, and not from TF_CONFIG."""
+    module = sys.modules.get("tensorflow.python.eager.context")
+    if not (
+        server := getattr(module and module.context_safe(), "_collective_ops_server_def", None)
+    ):
+        return None
+    cluster = {job.name: dict(job.tasks) for job in server.cluster.job}
+    return {"cluster": cluster, "task": {"type": server.job_name, "index": server.task_index}}
 
 
 def _framework_local_ranks() -> int:

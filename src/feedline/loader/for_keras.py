@@ -104,7 +104,7 @@ class _Epochs:
         options.experimental_optimization.inject_prefetch = False
         dataset = tf.data.Dataset.from_generator(self.generator, output_signature=signature)
         strategy = sys._getframe(1).f_locals.get("distribute_strategy")
-        return _distributed(dataset.with_options(options), strategy, self._loader)
+        return _distributed(dataset.with_options(options), strategy)
 
     @functools.cached_property
     def _examples(self) -> list[Any]:
@@ -194,7 +194,7 @@ def _joins_ranks() -> bool:
     return isinstance(distribution, keras.distribution.ModelParallel)
 
 
-def _distributed(dataset: Any, strategy: Any, loader: Loader) -> Any:
+def _distributed(dataset: Any, strategy: Any) -> Any:
     """Each batch, cut among this process's replicas.
 
     Left to the strategy, it would be read ahead, and cut as if it were all the workers' batch.
@@ -204,13 +204,7 @@ def _distributed(dataset: Any, strategy: Any, loader: Loader) -> Any:
         return dataset
 
     def pieces(context: Any) -> Any:
-        workers, ranks = context.num_input_pipelines, loader._resolved_ranks()
-        if workers > ranks.world_size and not loader._ranks.given:
-            raise UsageError(
-                f"{type(strategy).__name__} has {workers} workers, but this loader is rank "
-                f"{ranks.rank} of {ranks.world_size}. Pass it rank= and world_size=."
-            )
-        count = context.num_replicas_in_sync // workers
+        count = context.num_replicas_in_sync // context.num_input_pipelines
 
         def cut(*batch: Any) -> Any:
             size = -(-tf.shape(tf.nest.flatten(batch)[0], tf.int64)[0] // count)

@@ -1,9 +1,10 @@
 """Processes that each hold a part of one model must get the same rows, and so count as one rank."""
 
 import gc
+import inspect
 import re
 import sys
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ class Replica(NamedTuple):
 
 def framework_replica() -> Replica | None:
     """What a framework in this process says, if one has laid the model out."""
-    return _of_lightning() or _of_keras() or _of_accelerate()
+    return _of_deepspeed() or _of_lightning() or _of_keras() or _of_accelerate()
 
 
 def replica_holding(rows: Iterable[tuple[int, Hashable]], own: int, origin: str) -> Replica | None:
@@ -48,15 +49,31 @@ def refuse_unknown_layout(torch: Any) -> None:
     """A mesh shows that processes share a model, but not that this loader feeds that model."""
     groups = torch.distributed_c10d._world.pg_map
     axes = [(group.group_desc, group.size()) for group in groups]  # Megatron names its groups.
-    for mesh in instances(torch.device_mesh.DeviceMesh):
+    for mesh in (meshes := instances(torch.device_mesh.DeviceMesh)):
         axes += zip(mesh.mesh_dim_names or (), mesh.shape, strict=False)
     for name, size in axes:
         if size > 1 and _SHARED_AXIS.fullmatch(name):
-            raise UsageError(
-                f"This process is one of {size} in a mesh axis or group named {name!r}, so they "
-                "may share a model and need the same rows. Pass the loader its data-parallel "
-                "rank= and world_size=."
-            )
+            raise _unknown_layout(size, f"a mesh axis or group named {name!r}")
+    if meshes and (size := max(_tensor_parallel_sizes(), default=1)) > 1:
+        raise _unknown_layout(size, "a mesh that was given to parallelize_module")
+
+
+def _unknown_layout(size: int, place: str) -> UsageError:
+    return UsageError(
+        f"This process is one of {size} in {place}, so they may share a model and need the same "
+        "rows. Pass the loader its data-parallel rank= and world_size=."
+    )
+
+
+def _tensor_parallel_sizes() -> Iterator[int]:
+    """A mesh needs no names, and then only the hooks on a model's layers show what it is for."""
+    if not (style := sys.modules.get("torch.distributed.tensor.parallel.style")):
+        return
+    codes = filter(inspect.iscode, style.distribute_module.__code__.co_consts)
+    for hook in filter(inspect.isfunction, gc.get_referrers(*codes)):
+        held = inspect.getclosurevars(hook).nonlocals
+        if inspect.getmodule(getattr(held.get("input_fn"), "func", None)) is style:
+            yield held["device_mesh"].size()
 
 
 def instances(kind: type) -> list[Any]:
@@ -74,6 +91,17 @@ def keras_distribution() -> Any:
     module = sys.modules.get("keras.distribution")
     distribution = module and module.distribution()
     return distribution if distribution and distribution.num_processes > 1 else None
+
+
+def _of_deepspeed() -> Replica | None:
+    """For Ulysses, which is a layout too, each rank reads its own batches."""
+    layout: Any = getattr(sys.modules.get("deepspeed.utils.groups"), "mpu", None)
+    if layout is None or hasattr(layout, "initialize_sequence_parallel"):
+        return None
+    if not sys.modules["torch.distributed"].is_initialized():  # The layout outlives the group.
+        return None
+    ranks = layout.get_data_parallel_rank(), layout.get_data_parallel_world_size()
+    return Replica(*ranks, "DeepSpeed's engine")
 
 
 def _of_lightning() -> Replica | None:
@@ -101,7 +129,8 @@ def _of_keras() -> Replica | None:
 def _of_accelerate() -> Replica | None:
     """Its meshes end with these two axes. For sequence parallelism, each rank reads its own."""
     state = accelerate_state()
-    if not (config := state.get("parallelism_config")):
+    # On CPUs it can take itself for one process, while DeepSpeed runs on several.
+    if not (config := state.get("parallelism_config")) or state["num_processes"] == 1:
         return None
     sharing = config.tp_size * config.cp_size
     ranks = state["process_index"] // sharing, max(1, state["num_processes"] // sharing)

@@ -5,6 +5,7 @@ import sys
 from typing import NamedTuple
 
 from feedline.core import launchers
+from feedline.core.callers import lightning_strategy
 from feedline.core.errors import UsageError, whole_number
 from feedline.loader import model_parallel
 
@@ -105,6 +106,12 @@ def _from_frameworks() -> Found | None:
         return found
     if (group := _from_group()) and group.origin == "torch.distributed":
         model_parallel.refuse_unknown_layout(sys.modules["torch.distributed"])
+        if group.ranks.world_size > 1 and lightning_strategy():  # One with no layout.
+            raise UsageError(
+                "Lightning's trainer has one device, but torch.distributed has "
+                f"{group.ranks.world_size} ranks, so this loader would give it only a share. For "
+                "all the data, make a loader with rank=0 and world_size=1."
+            )
     return group
 
 

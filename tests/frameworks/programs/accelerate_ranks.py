@@ -66,5 +66,11 @@ def check_the_parts_of_a_model_get_the_same_rows():
         iter(local(DATA))
 
 
+def check_an_accelerator_that_misses_the_other_ranks_hides_none():
+    state = accelerator_with().state
+    state.parallelism_config, state.num_processes = ParallelismConfig(), 1
+    assert len(local(DATA)) == 5
+
+
 run_checks(globals())
 dist.destroy_process_group()

@@ -1,7 +1,10 @@
+from unittest import mock
+
 import numpy as np
 import psutil
 import tensorflow as tf
 from checks import large, local, refused, run_checks, take
+from tensorflow.python.eager import context
 
 import feedline as fl
 from support import ids, numbers, run
@@ -46,6 +49,14 @@ def check_a_device():
     for wrong in ("GPU:0", "CPU:2", "cuda:0", "", 0):
         with refused(f"no device={wrong!r}.*/device:CPU:0, /device:CPU:1"):
             run(data, to="tensorflow", device=wrong)
+
+
+def check_a_cluster_from_a_resolver_gives_the_ranks():
+    """As MultiWorkerMirroredStrategy leaves it. The strategy would listen on every interface."""
+    cluster = tf.train.ClusterSpec({"worker": ["b:1", "c:1"], "chief": ["a:1"]}).as_cluster_def()
+    server = tf.train.ServerDef(cluster=cluster, job_name="worker", task_index=0)
+    with mock.patch.object(context.context(), "_collective_ops_server_def", server):
+        assert ids(run(numbers(6))) == [1, 4]
 
 
 run_checks(globals())

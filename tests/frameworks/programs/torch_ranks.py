@@ -1,9 +1,12 @@
+import sys
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from checks import join_ranks, local, refused, run_checks, take
@@ -12,6 +15,8 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning_model import fit, saving
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from feedline.core import machine
 from support import ids, number_files, number_stream, numbers, run
@@ -89,6 +94,27 @@ def check_lightnings_ranks_divide_the_host():
     assert memories == [whole // 2]
 
 
+def check_a_trainer_of_one_device_is_not_given_a_share():
+    with refused("one device.*2 ranks.*rank=0 and world_size=1"):
+        fit(local(INDEXED, to="torch"), devices=1)
+    whole = fit(local(INDEXED, to="torch", rank=0, world_size=1), devices=1, max_steps=1)
+    assert len(whole.trained[0]) == 4
+
+
+def check_the_stages_of_deepspeeds_pipeline_get_the_same_rows():
+    """Against a stand-in. The first stage takes a batch's inputs, and the last its labels."""
+    layout = SimpleNamespace(get_data_parallel_rank=int, get_data_parallel_world_size=lambda: 1)
+    len(early := local(INDEXED))
+    with mock.patch.dict(sys.modules, {"deepspeed.utils.groups": SimpleNamespace(mpu=layout)}):
+        assert ids(run(INDEXED)) == ids(run(INDEXED, rank=0, world_size=1))
+        with refused("DeepSpeed's engine now says 0 of 1"):
+            iter(early)
+        with refused("DeepSpeed's engine several processes.*rank=0 and world_size=1"):
+            run(INDEXED, rank=RANK, world_size=2)
+        layout.initialize_sequence_parallel = None
+        assert ids(run(INDEXED)) == ids(early)
+
+
 def check_an_uneven_stream_refuses_the_state_of_another_rank():
     data = number_stream(number_files(folder, [3, 11])).batch(2)
     loader, resumed = local(data, uneven=True), local(data, uneven=True)
@@ -100,6 +126,16 @@ def check_an_uneven_stream_refuses_the_state_of_another_rank():
 
 
 # These come last, since their meshes stay.
+
+
+def check_tensor_parallelism_on_a_mesh_without_names_is_refused():
+    mesh = init_device_mesh("cpu", (2,))
+    sharded = fully_shard(torch.nn.Linear(2, 2), mesh=mesh)
+    assert sharded and len(run(INDEXED)[0]["id"]) == 2
+    layer = parallelize_module(torch.nn.Linear(2, 2), mesh, ColwiseParallel())
+    with refused("one of 2 in a mesh that was given to parallelize_module"):
+        run(INDEXED)
+    layer._forward_pre_hooks.clear()
 
 
 def check_a_mesh_of_unknown_use_is_refused():
