@@ -90,6 +90,16 @@ class Slotted:
         self.rng = random.Random()
 
 
+@functools.cache
+def made_once():
+    return np.random.default_rng(0)
+
+
+@functools.lru_cache(2)
+def made_for(seed):
+    return random.Random(seed)
+
+
 class Holder:
     """Every kind of generator, in every kind of place."""
 
@@ -104,6 +114,9 @@ class Holder:
             np.random.RandomState(np.random.PCG64(0)).rand,
             functools.partial(random.Random(0).uniform, 0, 1),
             lambda rng=np.random.default_rng(0): rng.random(),  # noqa: B008
+            lambda rng=np.random.default_rng(0): rng.spawn(1)[0].random(),  # noqa: B008
+            lambda: made_once().random(),
+            lambda: made_for(0).random(),
         ]
 
     def __call__(self, *_):
@@ -125,7 +138,7 @@ def test_generators_that_code_holds_are_seeded_for_each_sample(anywhere):
     size = {"size": 16}
     expected = draws()
     size = {"size": 2}
-    assert len(np.unique(expected)) == expected.size == 64 * 10
+    assert len(np.unique(expected)) == expected.size == 64 * 13
     assert (draws(**anywhere) == expected).all()
     assert not np.isin(draws(seed=1), expected).any()
 

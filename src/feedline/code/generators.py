@@ -5,6 +5,7 @@ Each worker has a copy of them, so left alone they would all draw the same numbe
 
 import contextlib
 import functools
+import gc
 import hashlib
 import itertools
 import logging
@@ -94,7 +95,7 @@ def _seed(generator: Any, key: int) -> None:
     if isinstance(generator, random.Random):
         generator.seed(key)
     elif isinstance(generator, np.random.BitGenerator):
-        generator.state = type(generator)(key).state
+        _set_state(generator, _state(type(generator)(key)))
     elif not isinstance(generator, np.random.RandomState):
         generator.manual_seed(key)
     elif isinstance(bits := generator._bit_generator, np.random.MT19937):
@@ -108,16 +109,16 @@ def _state(generator: Any) -> Any:
         return generator.getstate()
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
-    return (
-        generator.state if isinstance(generator, np.random.BitGenerator) else generator.get_state()
-    )
+    if isinstance(generator, np.random.BitGenerator):
+        return generator.__getstate__()  # Unlike `state`, it has the seed that `spawn` draws from.
+    return generator.get_state()
 
 
 def _set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.BitGenerator):
-        generator.state = state
+        generator.__setstate__(state)  # type: ignore[attr-defined]
     else:
         generator.set_state(state)
 
@@ -157,6 +158,8 @@ def _attributes(value: Any) -> list[tuple[Any, Any]]:
         return [(name, getattr(value, name, None)) for name in ("__self__", "__func__", "fget")]
     if kind is functools.partial:
         return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
+    if kind is functools._lru_cache_wrapper:  # Only the collector can see what it has kept.
+        return [*_by_name(vars(value)), *enumerate(gc.get_referents(value)[: 4 * _LONG])]
     if issubclass(kind, np.random.Generator):
         return [("bits", value.bit_generator)]
     if issubclass(kind, ModuleType | logging.Logger):
