@@ -324,3 +324,19 @@ for number, data in enumerate({sources}):
     output = trainer.communicate()[0].splitlines()
     expected = zip((8, None, 10), eval(sources, {"fl": fl}), strict=True)
     assert output == [f"{length} {frozen(run(data))}" for length, data in expected]
+
+
+def test_a_package_may_import_another_module_of_its_own_name(tmp_path):
+    """OpenCV does, and on PYTHONPATH it counts as the user's own code."""
+    swap = """
+        import importlib, sys
+        assert __path__[0] not in sys.path
+        sys.path.insert(0, __path__[0])
+        package = sys.modules.pop(__name__)
+        VALUE = importlib.import_module(__name__).VALUE
+        sys.modules[__name__] = package
+        del sys.path[0]
+    """
+    write(tmp_path, {"twice/__init__.py": swap, "twice/twice.py": "VALUE = 7"})
+    script = PRELUDE + "import twice; print(remote(lambda _: twice.VALUE, workers=1))"
+    assert python("-c", script, cwd=tmp_path).communicate()[0].strip() == "7"

@@ -28,6 +28,8 @@ from feedline.core.errors import WorkersError
 
 T = TypeVar("T")
 
+_importing: set[str] = set()
+
 
 class Module(NamedTuple):
     path: str | None  # None for a folder with no __init__.py.
@@ -177,6 +179,8 @@ class _Finder(importlib.abc.MetaPathFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if name in _importing:  # It wants another module of its own name, as OpenCV does.
+            return None
         if (module := self._modules.get(name)) is None:
             is_own = name.partition(".")[0] in self._modules.own_names
             return self._unforeseen(name, path) if is_own else None
@@ -237,7 +241,11 @@ class _Loader(SourceFileLoader):
         # A traceback must not quote another copy of the file.
         lines = (self.get_source(None) or "").splitlines(keepends=True)
         linecache.cache[self.path] = (0, None, lines, self.path)
-        super().exec_module(module)
+        _importing.add(self.name)
+        try:
+            super().exec_module(module)
+        finally:
+            _importing.discard(self.name)
         apply_settings(module, self._settings)
 
     def get_code(self, fullname: str | None) -> CodeType:
