@@ -362,6 +362,8 @@ def test_pack_pads_labels_with_what_losses_ignore(kind, dtype):
         ("weights", lambda n: {"weights": [1.0] * n} if n != 5 else {}),
         ("weights", lambda n: {"weights": [1.0] * n if n == 9 else None}),
         ("labels", lambda n: {"labels": [1]}),
+        ("codes", lambda n: {"codes": np.ones((2, n))}),
+        ("codes", lambda n: {"codes": [[1] * n] * 2}),
         ("tags", lambda n: {"tags": ["x"] * n}),
         ("more.mask", lambda n: {"more": {"mask": np.ones(n)}}),
     ],
@@ -416,3 +418,7 @@ def test_frames_of_features_and_pictures_need_no_axis():
     samples = [{"x": np.ones(x), "image": np.ones(image)} for x, image in shapes]
     (batch,) = run(fl.source(samples).batch(2, pad={"x": 0, "image": 0}))
     assert batch["x_length"].tolist() == [3, 5] and batch["image_length"].tolist() == [8, 8]
+    batches = run(fl.source(samples).bucket("x", max_total=5, max_size=2, pad={"x": 0}))
+    assert [batch["x_length"].tolist() for batch in batches] == [[5], [3]]
+    with pytest.raises(fl.FeedlineError, match="length_axis=-1"):
+        run(fl.source([{"x": np.ones((1, 16_000))}]).batch(1, pad={"x": 0}))

@@ -14,6 +14,7 @@ from feedline.core.values import as_array, common_dtype
 Axes = int | Mapping[str, int] | None  # Which axis has the length: of every field, or of some.
 
 _MAX_CHANNELS, _MIN_SOUND = 8, 1000
+_WIDTHS = range(1024, 8192, 128)
 
 
 def padded(
@@ -71,7 +72,8 @@ def _ends_in_time(arrays: list[Any]) -> bool:
     shapes = {tuple(array.shape) for array in arrays}
     heads, lasts = {shape[:-1] for shape in shapes}, {shape[-1] for shape in shapes}
     if all(len(s) == 2 and s[0] <= _MAX_CHANNELS and s[1] >= _MIN_SOUND for s in shapes):
-        return len(lasts) > 1 or len(heads) == 1
+        # A few tokens' embeddings have that shape too, but only some widths.
+        return len(lasts) > 1 or (len(heads) == 1 and min(lasts) not in _WIDTHS)
     # Waves and spectrograms, but not a picture's colours or a mask.
     is_signal = any(kind in str(arrays[0].dtype) for kind in ("float", "complex", "int16"))
     head = min(heads)

@@ -43,8 +43,9 @@ class Census(dict[Any, FieldCount]):
     def of(cls, document: Any, field: str) -> "Census":
         alike = packable(document, field)
         census, size = cls(), len(alike[field])
-        lengths = {**dict(_sequences(document)), field: size} if size else {}
-        for name, n in lengths.items():
+        shapes = {**dict(_sequences(document)), field: (size,)} if size else {}
+        for name, shape in shapes.items():
+            n = min(shape, key=lambda axis: abs(axis - size))  # Time may be last, as in (K, T).
             census[name] = FieldCount(1, abs(n - size) <= _NEAR, name in alike, n, n)
         return census
 
@@ -64,8 +65,8 @@ class Census(dict[Any, FieldCount]):
                 raise FeedlineError(
                     f"Field {name!r} runs beside {field!r}, but pack would leave it out: of "
                     f"{self[field].present} documents so far, it has one number for each token in "
-                    f"{count.alike}. Give it that in every document, outside any nested dict, or "
-                    "drop it with map."
+                    f"{count.alike}. Give it that in every document, on its first axis and "
+                    "outside any nested dict, or drop it with map."
                 )
 
 
@@ -75,7 +76,15 @@ def _sequences(fields: Mapping[Any, Any], path: str = "", depth: int = 0) -> Ite
         if isinstance(value, Mapping):
             yield from _sequences(value, str(name), nested.deeper(depth, path))
         elif (isinstance(value, list | tuple) or getattr(value, "ndim", None)) and len(value):
-            yield name, len(value)
+            yield name, _ends(value)
+
+
+def _ends(value: Any) -> tuple[int, int]:
+    """The lengths of its first axis and of its last."""
+    if not isinstance(value, list | tuple):
+        return len(value), value.shape[-1]
+    is_nested = isinstance(value[0], list | tuple) or getattr(value[0], "ndim", None)
+    return len(value), len(value[0] if is_nested else value)
 
 
 def packable(document: Any, field: str, names: Sequence[Any] | None = None) -> dict[Any, Array]:
