@@ -9,11 +9,17 @@ from typing import Any, Self
 from feedline.core.callers import frames_of
 from feedline.core.errors import UsageError
 from feedline.loader.model_parallel import accelerate_state, instances
+from feedline.pipeline.dataset import was_measured
 from feedline.pipeline.indexed.planner import IndexedPlan
+
+_WRAPPERS = "accelerate.data_loader"  # What `prepare` puts around torch's DataLoader.
 
 
 class Accelerate:
     """What one loader must tell accelerate, or refuse. It does nothing without an `Accelerator`."""
+
+    # From a length that no loop has followed yet, since a loader may be made just to be measured.
+    _unclaimed: "weakref.WeakSet[Any] | None" = None
 
     def __init__(self) -> None:
         self._older_schedulers: weakref.WeakSet[Any] | None = None
@@ -21,11 +27,21 @@ class Accelerate:
     def note_length(self) -> None:
         """A schedule that is prepared from now on may have been measured by that length."""
         if self._older_schedulers is None:
-            self._older_schedulers = weakref.WeakSet(_hurried_schedulers())
+            if Accelerate._unclaimed is None:
+                Accelerate._unclaimed = weakref.WeakSet(_hurried_schedulers())
+            self._older_schedulers = Accelerate._unclaimed
 
     def loop(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+        unclaimed, Accelerate._unclaimed = Accelerate._unclaimed, None
+        if self._older_schedulers is None:
+            self._older_schedulers = unclaimed
+        if not (state := accelerate_state()):
+            return batches
+        if any(frame.f_globals["__name__"] == _WRAPPERS for frame in frames_of("accelerate")):
+            _refuse_second_sharding(loader, state["num_processes"])
+            return batches
         # Trainer steps its schedule, accumulates and splits sequences by itself.
-        if not (state := accelerate_state()) or any(frames_of("transformers", "deepspeed")):
+        if any(frames_of("transformers", "deepspeed")):
             return batches
         config = state.get("parallelism_config")
         if config and config.sp_enabled and not loader._ranks.given:
@@ -34,6 +50,9 @@ class Accelerate:
                 "of torch's DataLoader only. Loop over accelerator.deepspeed_ulysses_dl_adapter("
                 "loader, model). To split them yourself, pass the loader rank= and world_size=."
             )
+        batch = loader._pipeline.batch
+        if batch and batch.global_size and was_measured(loader._pipeline):
+            self._older_schedulers = weakref.WeakSet()  # The dataset's length is the loader's.
         if self._has_newer_scheduler() and loader._resolved_ranks().world_size > 1:
             gc.collect()  # It may be left from an earlier run.
             if self._has_newer_scheduler():
@@ -43,6 +62,15 @@ class Accelerate:
     def _has_newer_scheduler(self) -> bool:
         older = self._older_schedulers
         return older is not None and any(each not in older for each in _hurried_schedulers())
+
+
+def _refuse_second_sharding(loader: Any, processes: int) -> None:
+    if processes > 1 and (ranks := loader._resolved_ranks()).world_size > 1:
+        raise UsageError(
+            f"This loader is rank {ranks.rank} of {ranks.world_size}, inside a DataLoader that "
+            "accelerate divides among the ranks again, so most samples would never come. Use the "
+            "loader directly (Trainer needs fl.TrainerMixin), or pass it rank=0 and world_size=1."
+        )
 
 
 def _hurried_schedulers() -> list[Any]:

@@ -367,6 +367,11 @@ def refuse_unknown_length(pipeline: Pipeline) -> None:
         known_length(None)
 
 
+def was_measured(pipeline: Pipeline) -> bool:
+    """Whether `len` has been called on a dataset of its source."""
+    return pipeline.source in _manifests
+
+
 def known_length(steps: int | None) -> int:
     if steps is None:
         raise NoLengthError(
