@@ -213,6 +213,32 @@ def _(stage):
     assert next(iter(fresh))["id"].tolist() == [2, 3]
 
 
+@scene("frameworks.md#accelerate")
+def _(stage):
+    import accelerate
+    import torch
+    from transformers import get_linear_schedule_with_warmup
+
+    model = torch.nn.Linear(1, 1)
+    stage.names |= {
+        "Accelerator": accelerate.Accelerator,
+        "DataLoaderConfiguration": accelerate.DataLoaderConfiguration,
+        "get_linear_schedule_with_warmup": get_linear_schedule_with_warmup,
+        "data": numbers(8).batch(2),
+        "model": model,
+        "optimizer": torch.optim.SGD(model.parameters(), 1),
+        "epochs": 1,
+    }
+    stage.stand_ins["accelerator.device"] = "accelerator.device, workers=0"
+    yield
+    accelerator, batches = stage.names["accelerator"], iter(stage.names["loader"])
+    next(batches)
+    accelerator.save_state("accelerate")
+    assert len(list(batches)) == 3
+    accelerator.load_state("accelerate")
+    assert next(iter(stage.names["loader"]))["id"].tolist() == [2, 3]
+
+
 @scene("frameworks.md#hugging-faces-trainer")
 def _(stage):
     import tokenizers
