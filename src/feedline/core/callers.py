@@ -15,9 +15,13 @@ def frames_of(*packages: str) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def lightning_strategy() -> Any:
-    """That of the Lightning trainer which is calling, or None."""
+def lightning_trainer() -> Any:
+    """The one that is calling, or None."""
     for frame in frames_of("lightning", "pytorch_lightning"):
         if frame.f_code.co_qualname == "Trainer._run":
-            return frame.f_locals["self"].strategy
+            return frame.f_locals["self"]
     return None
+
+
+def lightning_strategy() -> Any:
+    return getattr(lightning_trainer(), "strategy", None)

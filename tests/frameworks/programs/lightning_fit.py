@@ -2,9 +2,10 @@ import logging.handlers
 import warnings
 from pathlib import Path
 
-from checks import local, refused, run_checks
+from checks import local, refused, run_checks, take
 from lightning_model import fit, saving
 
+import feedline as fl
 from support import ids, number_files, number_stream, numbers, run
 
 warnings.filterwarnings("error", message=".*(not resumable|read again)")
@@ -76,8 +77,15 @@ def check_endless_validation_starts_anew_each_time():
 
 
 def check_a_loader_that_lightning_would_read_ahead_is_refused():
-    with refused(r"Lightning.*take\(steps\)"):
-        fit(local(STREAM, to="torch"), max_steps=5)
+    with refused(r"Lightning does this.*take\(steps\)"):
+        fit(local(TRAINING.repeat(), to="torch"), max_steps=5)
+
+
+def check_an_endless_stream_or_mix_is_not_begun_anew_in_each_epoch():
+    for data in (STREAM, fl.mix([numbers(40), numbers(2)], [3, 1]).repeat().batch(2)):
+        with refused(r"anew in each epoch.*take\(steps\)"):
+            fit(local(data, to="torch"), limit_train_batches=2)
+        assert fit(local(data.take(2), to="torch")).trained == ids(take(local(data), 6))
 
 
 run_checks(globals())
