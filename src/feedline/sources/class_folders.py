@@ -31,8 +31,8 @@ def found_in(root: str) -> list[str]:
             "ROOT/CLASS/NAME.jpg, and pass ROOT."
         )
     names = [f"{os.path.basename(folder)}/" for folder in folders]
-    if (found := splits.mixed(names)) or all(splits.is_split(name[:-1]) for name in names):
-        examples = " and ".join(each[0] for each in found.values()) or names[0]
+    if (found := splits.mixed(names)) or splits.are_splits([name[:-1] for name in names]):
+        examples = " and ".join(each[0] for each in found.values()) or " and ".join(names[:2])
         raise _refusal(
             f"{shown(root)} holds {examples}, which would make a class of a split. Pass the folder "
             "of one split"

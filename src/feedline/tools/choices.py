@@ -57,8 +57,8 @@ def _of_images(found: Found) -> Choice:
     if not (names := list(map(os.path.basename, with_images))):
         raise FeedlineError(refusal)
     by_split = splits.mixed([f"{name}/" for name in names])
-    if by_split or all(map(splits.is_split, names)):
-        name = by_split.get(splits.TRAIN, names)[0].rstrip("/")
+    if by_split or splits.are_splits(names):
+        name = by_split.get(splits.TRAIN, [*filter(splits.is_split, names), *names])[0].rstrip("/")
         if listing.subfolders(with_images[names.index(name)]):
             inner = found._replace(files=os.path.join(found.files, name))
             return _of_images(inner)._replace(refusal=refusal)
