@@ -133,6 +133,15 @@ def test_an_unknown_extension_type_is_refused(tmp_path, stream):
     assert run(fl.parquet(path, ["id"], stream=stream)) == [{"id": 1}]
 
 
+def test_a_period_gives_its_ordinal_if_it_is_named(tmp_path, stream):
+    said = {"ARROW:extension:name": "pandas.period", "ARROW:extension:metadata": '{"freq": "M"}'}
+    schema = pa.schema([pa.field("month", pa.int64(), metadata=said)])
+    pq.write_table(pa.table([[648]], schema), path := tmp_path / "a.parquet")
+    with pytest.raises(fl.FeedlineError, match="name it there to get its ordinals"):
+        run(fl.parquet(path, stream=stream))
+    assert run(fl.parquet(path, ["month"], stream=stream)) == [{"month": 648}]
+
+
 def test_rays_tensors_get_their_shape(tmp_path, stream):
     said = {
         "ARROW:extension:name": "ray.data.arrow_tensor_v2",

@@ -153,6 +153,19 @@ def test_a_link_joins_its_sample_wherever_it_lies():
     assert [sample.get("cls") for sample in parsed(Shards(), found)] == [1, 1, None]
 
 
+@pytest.mark.parametrize("form", ["indexed", "stream", "pipe"])
+def test_a_link_to_nothing_matters_only_if_its_field_is_wanted(shard, form):
+    def data(fields, *entries):
+        path = shard(*entries, "0.wav->/gone")
+        name = f"pipe:cat {path}" if form == "pipe" else path
+        return fl.webdataset(name, fields, stream=form != "indexed")
+
+    assert rows(data(["txt"], "1.txt=b", "0.txt=a", "0.id=>gone")) == [("b",), ("a",)]
+    for entries in ["0.txt=a"], []:
+        with pytest.raises(fl.FeedlineError, match=r"'0\.wav' is a symbolic link"):
+            run(data(["wav"], *entries))
+
+
 def test_a_pipe_follows_links_to_small_files_that_have_gone_by(shard):
     data = fl.webdataset(f"pipe:cat {shard('d/0.txt=a', '1.txt->d/0.txt', '2.txt->1.txt')}")
     assert [sample["txt"] for sample in run(data)] == ["a"] * 3

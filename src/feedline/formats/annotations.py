@@ -33,6 +33,7 @@ _PLAIN_EXTENSIONS = (
     "ray.data.arrow_variable_shaped_tensor",  # A dict of `data` and `shape`.
     *(f"datasets.features.features.Array{axes}DExtensionType" for axes in range(2, 6)),
 )
+_STORED_AS = {"pandas.period": "ordinals", "pandas.interval": "left and right ends"}
 _FLAT_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
 _SHAPE = re.compile(r"\[([0-9]{1,18}(, ?[0-9]{1,18})*)?\]")  # Which stands for their name.
 
@@ -51,7 +52,7 @@ def by_column(elements: Sequence[Struct]) -> list[list[Struct]]:
 
 
 def annotated(field: pa.Field, elements: Sequence[Struct], is_named: bool) -> list[Annotated]:
-    """What is to be converted in a column. One that `is_named` may give encoded bytes."""
+    """What is to be converted in a column. One that `is_named` may give what is stored."""
     for group in (element for element in elements if element.get(_CHILDREN)):
         if name := _annotation(group):
             raise UnreadableTypeError(f"the type {name}")
@@ -60,8 +61,10 @@ def annotated(field: pa.Field, elements: Sequence[Struct], is_named: bool) -> li
     for steps, name, kind in _walk(field, [], leaves):
         if name in _CONVERSIONS or _SHAPE.fullmatch(name):
             found.append((steps, name))
-        elif not (is_bytes(kind) and is_named):
-            also = ", or name it there to get its encoded bytes" if is_bytes(kind) else ""
+            continue
+        stored = "encoded bytes" if is_bytes(kind) else _STORED_AS.get(name)
+        if not (stored and is_named):
+            also = f", or name it there to get its {stored}" if stored else ""
             raise UnreadableTypeError(f"the type {name}", also)
     return found
 

@@ -3,6 +3,7 @@
 import array
 import hashlib
 import itertools
+import json
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +15,7 @@ import numpy as np
 from feedline.core.errors import FeedlineError
 from feedline.formats import tar
 from feedline.formats.base import index_table
-from feedline.formats.tar_links import Links
+from feedline.formats.tar_links import AbsentError, Links
 from feedline.storage.tables import Table, pack_names
 
 Split = Callable[[bytes], tuple[bytes, str] | None]  # From a name to its key and field.
@@ -40,21 +41,36 @@ def index(file: BinaryIO, path: str, split: Split) -> Table:
     table = rows.table(digest.digest())
     if not postponed and len(set(rows.keys)) == len(rows.keys):  # As in nearly all shards.
         return table
-    linked = [
-        (place, (*parts, found.offset, found.size, zlib.crc32(links.data(found, tar.BLOCK))))
-        for place, parts, member in postponed
-        if (found := links.target(member))
-    ]
+    linked: list[tuple[int, _Row]] = []
+    dangling: dict[str, str] = {}
+    for place, parts, member in postponed:
+        try:
+            found = links.target(member)
+        except AbsentError as error:  # It matters only if its field is wanted.
+            dangling.setdefault(parts[1], str(error).removeprefix(f"In {path}, "))
+            continue
+        if found:
+            check = zlib.crc32(links.data(found, tar.BLOCK))
+            linked.append((place, (*parts, found.offset, found.size, check)))
+    noted = {"dangling": np.frombuffer(json.dumps(dangling).encode(), np.uint8)} if dangling else {}
+    if dangling and not (linked or rows):  # It would never be read, and so never be refused.
+        refuse_dangling(noted, path, lambda field: True)
     in_order = map(itemgetter(1), sorted([*linked, *enumerate(rows)], key=itemgetter(0)))
     joined = _Rows()
     for sample in _samples(in_order, path):
         for place, row in enumerate(sample):
             joined.add(*row, is_first=not place)
     if not linked and len(joined.keys) == len(rows.keys):
-        return table
+        return table | noted
     former = b"%d:%b" % (len(rows.keys), table["digest"].tobytes())
     digest.update(b"".join(b"%b\0%a%d %d %d" % row for row in joined))
-    return {**joined.table(digest.digest()), "former": np.frombuffer(former, np.uint8)}
+    return {**joined.table(digest.digest()), "former": np.frombuffer(former, np.uint8), **noted}
+
+
+def refuse_dangling(table: Table, path: str, is_wanted: Callable[[str], bool]) -> None:
+    dangling = json.loads(table["dangling"].tobytes()) if "dangling" in table else {}
+    for field in filter(is_wanted, dangling):
+        raise FeedlineError(f"In {path}, {dangling[field]} Or leave {field!r} out with fields=.")
 
 
 def has_halves(table: Table, path: str) -> bool:

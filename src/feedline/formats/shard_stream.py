@@ -102,7 +102,9 @@ def _files(
                     followed.append(link)
                 return data
         if whole:
-            return whole.data(link, wanted(link.name))
+            with contextlib.suppress(*([] if wanted(link.name) else [AbsentError])):
+                return whole.data(link, wanted(link.name))
+            return None
         if wanted(link.name):
             raise out_of_reach(path, link)
         return b""

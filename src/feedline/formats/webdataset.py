@@ -21,7 +21,7 @@ from feedline.formats.base import Format, Reader
 from feedline.formats.decoders import decode_column
 from feedline.formats.picks import Picks
 from feedline.storage.compression import detect, with_compressed
-from feedline.storage.names import public_name
+from feedline.storage.names import public_name, shown
 from feedline.storage.ranges import Ranges
 from feedline.storage.tables import Table
 
@@ -85,6 +85,9 @@ class Shards(Format):
         return shard_index.index(file, path, self.split)
 
     def read(self, picks: Picks, reader: Reader, rows: Array) -> "list[Record] | _Alike":
+        for table, path in zip(picks.tables, picks.paths, strict=True):
+            if "dangling" in table:
+                shard_index.refuse_dangling(table, shown(path), self._is_wanted)
         firsts, counts = picks.spans("member_bounds")
         # Samples have few different layouts, so what each needs is worked out once.
         layouts, layout_of = _layouts(picks, firsts, counts)
@@ -152,7 +155,10 @@ class Shards(Format):
 
     def _wanted(self, name: bytes) -> float:
         parts = self.split(name)
-        return math.inf if parts and (not self._selection or parts[1] in self._choices) else 0
+        return math.inf if parts and self._is_wanted(parts[1]) else 0
+
+    def _is_wanted(self, field: str) -> bool:
+        return not self._selection or field in self._choices
 
     def _places(self, layout: Layout) -> dict[str, int]:
         """Where those of a sample's fields lie that are in use."""

@@ -90,10 +90,11 @@ def honour(
     """The index of a file that was not scanned at the start, if the claim about it holds."""
     if isinstance(claim, Shared):
         # A compressed shard is unpacked now in any case, which shows any link that was missed.
-        is_scanned = claim.entry.packed and _is_doubted(claim, format)
-        if is_scanned and scan(format, file).digest != claim.entry.digest:
+        if not (claim.entry.packed and _is_doubted(claim, format)):
+            return Index.of(file, _table(claim, format, file, index))
+        if (scanned := scan(format, file)).digest != claim.entry.digest:
             raise _not_indexed(file, index, "the index lacks its links, or its contents differ")
-        return Index.of(file, _table(claim, format, file, index))
+        return scanned
     if _digest(part.count, glance(format, file)[0]) != part.digest:
         raise changed_error(file.path)
     found = _from_offsets(claim, file) if isinstance(claim, Offsets) else None
