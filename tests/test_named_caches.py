@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -250,6 +251,26 @@ def test_a_file_that_was_read_once_counts_for_all_later_samples(tmp_path):
         data = numbers(6).map(Vocabulary(path)).cache(name="n").shuffle().batch(2)
         assert values(data) == [[word] * 2] * 3
         edit(path, b"b")
+
+
+def test_a_relative_name_is_another_file_in_another_working_folder(tmp_path, monkeypatch):
+    data = fl.source(["a.txt"]).map(lambda name: Path(name).read_text()).cache(name="n")
+    for text in "one", "two":
+        (tmp_path / text).mkdir()
+        (tmp_path / text / "a.txt").write_text(text)
+        monkeypatch.chdir(tmp_path / text)
+        assert run(data) == [text]
+
+
+def test_a_tokenizers_threads_are_not_taken_for_unseen_reads(tmp_path):
+    program = """
+import feedline as fl, tokenizers
+words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 7}, "a"))
+data = fl.source(["a"]).map(lambda text: words.encode_batch([text, text])[0].ids[0])
+print(list(fl.Loader(data.cache(name="n"), workers=0)))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, cwd=tmp_path)
+    assert (done.stdout, done.stderr) == (b"[7]\n", b"")
 
 
 def test_a_new_file_in_a_folder_that_was_listed_is_noticed(tmp_path):

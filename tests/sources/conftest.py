@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from feedline.sources import recent
+from feedline.storage import recent
 
 
 @pytest.fixture(autouse=True)

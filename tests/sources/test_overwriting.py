@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
-from feedline.sources import stamps, versions
+from feedline.sources import versions
+from feedline.storage import stamps
 from formats.wire import example, framed, ints
 from support import run, write_tar
 
@@ -186,11 +187,77 @@ def test_a_mapped_array(how, tmp_path):
     assert refused(fl.arrays({"id": array[5:] if how == "a view" else array}), change) == {1}
 
 
-@pytest.mark.parametrize("kind", ["stream", "tar", "images"])
+class Holder:
+    def __init__(self, array, marks=None):
+        self.arrays, self.marks = {"id": array[5:]}, marks
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        if self.marks is not None:
+            self.marks[index] = 1
+        return {"id": self.arrays["id"][index]}
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+@pytest.mark.parametrize("cut", [False, True])
+@pytest.mark.parametrize(
+    "data",
+    [
+        lambda array: fl.source(array).map(lambda value: {"id": value}),
+        lambda array: fl.source(Holder(array)),
+        lambda array: fl.source(range(100)).map(lambda n: {"id": array[n]}),
+    ],
+)
+def test_a_mapped_array_in_the_users_own_code(data, cut, mode, tmp_path):
+    np.save(path := tmp_path / "a.npy", np.full(200, 1))
+
+    def change():
+        os.truncate(path, 0) if cut else edit(path, np.save, np.full(200, 2))
+
+    assert refused(data(np.load(path, mode)), change) == {1}
+
+
+def test_what_a_program_may_do_to_its_mapped_arrays(tmp_path):
+    array, marks = (np.memmap(tmp_path / name, int, "w+", shape=200) for name in "ab")
+    with fl.Loader(fl.source(Holder(array, marks)), workers=0) as loader:
+        for level in 1, 2:
+            time.sleep(0.01)  # The system's clock moves in steps.
+            array[:] = level
+            assert {sample["id"] for sample in loader} == {level}
+    with fl.Loader(fl.source(array), workers=0) as loader:
+        first = list(loader)
+        os.replace(tmp_path / "b", tmp_path / "a")
+        assert list(loader) == first
+
+
+@pytest.mark.parametrize("scheme", ["disk", "http"])
+def test_a_file_that_read_opens(scheme, tmp_path, publish):
+    (path := tmp_path / "a").write_bytes(b"old")
+    data = fl.source([{"id": str(publish(scheme, path))}] * 16).read("id")
+    assert refused(data, lambda: edit(path, type(path).write_bytes, b"new")) == {b"old"}
+    assert run(data)[0] == {"id": b"new"}
+
+
+def test_a_file_that_another_worker_has_read(tmp_path):
+    (path := tmp_path / "a").write_bytes(b"old")
+    settings = {"epoch": 0}
+    data = fl.source([{"id": str(path)}]).read("id").map(lambda sample: sample | settings)
+    with fl.Loader(data, workers=1) as loader:
+        list(loader)
+        edit(path, type(path).write_bytes, b"new")
+        settings["epoch"] = 1  # So a new process reads it.
+        with pytest.raises(fl.FeedlineError, match="is not what it was"):
+            list(loader)
+
+
+@pytest.mark.parametrize("kind", ["stream", "tar", "images", "read"])
 def test_new_attributes_stop_nothing_and_hide_no_later_edit(kind, tmp_path):
     (tmp_path / "cat").mkdir()
     shard(path := tmp_path / "cat" / "a.jpg", 1)
     data = fl.webdataset(path, stream=kind == "stream")
+    data = fl.source([{"a": str(path)}]).read("a") if kind == "read" else data
     with fl.Loader(fl.image_folder(tmp_path) if kind == "images" else data, workers=0) as loader:
         first = list(loader)
         for change in (lambda: path.chmod(0o400), lambda: os.link(path, tmp_path / "b")):

@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 import feedline as fl
-from feedline.sources import contents, recent
+from feedline.sources import contents
+from feedline.storage import recent
 from sources.corpora import cache_bytes, read, state_of, tar_files, text_files
 from support import run
 

@@ -12,7 +12,7 @@ import logging
 import random
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -27,6 +27,8 @@ import numpy as np
 
 from feedline.code.installed import is_own_place
 from feedline.core.nested import SIMPLE
+
+Wanted = Callable[[Any], bool]
 
 _LONG = 256  # A longer container is searched only if its first item holds a generator.
 
@@ -56,7 +58,7 @@ class OwnGenerators:
     def find(self, function: object, *, is_final: bool = False) -> bool:
         """Whether there are new ones."""
         known, shared = set(map(id, self._found.values())), _global_generators()
-        found = _search(function, {id(generator): generator for generator in shared})
+        found = _search(function, {id(each): each for each in shared}, _is_a_generator)
         self._found = {_salt(way): generator for way, generator in found}
         self._round = _round if is_final else None
         return not known.issuperset(map(id, self._found.values()))
@@ -123,7 +125,16 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _search(start: object, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
+def held_by(function: object, is_wanted: Wanted) -> list[Any]:
+    """The same search, for objects of another kind."""
+    return [value for _, value in _search(function, {}, is_wanted)]
+
+
+def _is_a_generator(value: Any) -> bool:
+    return is_generator(type(value))
+
+
+def _search(start: object, seen: dict[int, Any], is_wanted: Wanted) -> Iterator[tuple[str, Any]]:
     """Breadth first and by name, so that the way to a generator is the same in every process."""
     waiting: deque[tuple[str, Any]] = deque([("", start)])
     while waiting:
@@ -131,21 +142,21 @@ def _search(start: object, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
         if id(value) in seen:
             continue
         seen[id(value)] = value
-        if is_generator(type(value)):
+        if is_wanted(value):
             yield way, value
             continue
-        parts = itertools.chain(_items(value, seen), _attributes(value))
+        parts = itertools.chain(_items(value, seen, is_wanted), _attributes(value))
         waiting += ((f"{way}/{name}", part) for name, part in parts if type(part) not in SIMPLE)
 
 
-def _items(value: Any, seen: dict[int, Any]) -> list[tuple[Any, Any]]:
+def _items(value: Any, seen: dict[int, Any], is_wanted: Wanted) -> list[tuple[Any, Any]]:
     # By `type`, and by the base's own methods, since a proxy's would run code of its own.
     base: Any = next((b for b in (dict, list, tuple, deque) if issubclass(type(value), b)), None)
     if base is None:
         return []
     items = iter(dict.values(value)) if base is dict else base.__iter__(value)
     first = list(itertools.islice(items, 1))
-    if base.__len__(value) > _LONG and not any(_search(first[0], dict(seen))):
+    if base.__len__(value) > _LONG and not any(_search(first[0], dict(seen), is_wanted)):
         return []
     return list(enumerate([*first, *items]))
 

@@ -53,7 +53,7 @@ def likeness(value: Any, run: str, *, by_date: bool = False) -> str:
 
 def mapped_path(array: Any) -> str | None:
     """The file that a `np.memmap`, or any view of one, lies in."""
-    return None if (whole := _mapping(array)) is None else os.fspath(whole.filename)
+    return None if (whole := mapping(array)) is None else os.fspath(whole.filename)
 
 
 class _Walk:
@@ -82,7 +82,7 @@ class _Walk:
         return type(value).__name__.encode() + b"".join(map(self.digest, self._parts(value)))
 
     def _array(self, value: Any) -> bytes:
-        if self._by_date and (whole := _mapping(value)) is not None and whole.mode == "r":
+        if self._by_date and (whole := mapping(value)) is not None and whole.mode == "r":
             with contextlib.suppress(OSError):
                 file, start = os.stat(whole.filename), value.ctypes.data - whole.ctypes.data
                 place = (os.fspath(whole.filename), whole.offset + start, value.strides)
@@ -170,7 +170,7 @@ class _Pickler(pickle.Pickler):
         return None if type(value) in _PLAIN else self.digest(value)
 
 
-def _mapping(array: Any) -> Any:
+def mapping(array: Any) -> Any:
     """The `np.memmap` of a file that an array is, or is a view of."""
     while isinstance(array, np.ndarray) and not isinstance(array.base, mmap.mmap):
         array = array.base

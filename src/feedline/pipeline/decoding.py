@@ -105,7 +105,7 @@ def _unwrapped(value: Any, key: int) -> Any:
         raise SampleError("The image has neither bytes nor a path. Leave it out with filter.")
     if "://" not in path:  # Only `read` may send requests to wherever the data says.
         with contextlib.suppress(MissingError):
-            return inputs.read_files([os.path.abspath(path)], [key])[0]
+            return inputs.read_files([os.path.join(".", path)], [key])[0]
     raise MissingError(
         f"An image has no bytes, and its path {shown(path)} names no file on this disk. Put "
         ".read(field, root=FOLDER) before decode_image, which also takes URLs."

@@ -17,7 +17,7 @@ from typing import Any
 
 from feedline.code.installed import is_own_place
 from feedline.core.errors import FeedlineError
-from feedline.storage import disk, files
+from feedline.storage import disk, files, first_read
 from feedline.storage.names import File, is_remote, on_disk
 
 UNDATED = "it reads a command's output, or a file with no date or ETag"
@@ -79,11 +79,14 @@ def note(record: int, read: Sequence[File], trail: bytes = b"") -> None:
 def read_files(paths: Sequence[str], keys: Sequence[int]) -> list[bytes]:
     """For a stage, which knows its samples by their keys. `assign` then says whose those are."""
     found = files.read_versions(paths)
-    for (_, file), path, key in zip(found, paths, keys, strict=True) if _recording else ():
+    for (data, file, status), path in zip(found, paths, strict=True):
+        if file.version:
+            first_read.confirm(path, data, status)
+    for (_, file, _), path, key in zip(found, paths, keys, strict=True) if _recording else ():
         _read_for_key.setdefault(key, []).append(file._replace(path=path))
         if not file.version:
             note_unknown(UNDATED)
-    return [data for data, _ in found]
+    return [data for data, _, _ in found]
 
 
 def assign(keys: Sequence[int], records: Sequence[int]) -> None:
@@ -105,6 +108,8 @@ def watched(*, only_files: bool = False) -> contextlib.AbstractContextManager[No
 @contextlib.contextmanager
 def _watched(watch: _Watch) -> Iterator[None]:
     _listen()
+    if tokenizers := sys.modules.get("tokenizers"):
+        _start_threads(tokenizers)
     before = _bytes_read()
     _watches.append(watch)
     try:
@@ -129,6 +134,13 @@ def _bytes_read() -> tuple[int, int] | None:
 
 
 @functools.cache
+def _start_threads(tokenizers: Any) -> None:
+    """Its first batch reads the system's limits on cores, which would look like unseen data."""
+    with contextlib.suppress(Exception):
+        tokenizers.Tokenizer(tokenizers.models.BPE()).encode_batch(["", ""])
+
+
+@functools.cache
 def _listen() -> None:
     sys.addaudithook(_on_event)  # It cannot be taken off again, so it is added only when needed.
 
@@ -150,7 +162,8 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     for watch in _watches:
         watch.explained += file.size * _REREADS if is_data else max(file.size, 4096)
     for inputs in _recording if is_data else ():
-        inputs.opened.setdefault(path, file)
+        # A relative name is looked up again from the working folder of the later run.
+        inputs.opened.setdefault(path, file._replace(path=os.path.join(".", os.fsdecode(name))))
     if is_data and not file.version:
         note_unknown("a function reads a pipe or a device")
 

@@ -20,6 +20,7 @@ from feedline.core.timing import Kind
 from feedline.image import torch_transforms
 from feedline.pipeline import seeding
 from feedline.pipeline.inputs import watched
+from feedline.pipeline.mappings import OwnMappings
 
 
 class Transform(abc.ABC):
@@ -43,6 +44,7 @@ class Map(Transform):
     rng: bool = False
     lends: bool = False  # Its result is not copied, since it is used up before the next call.
     generators: OwnGenerators = field(default_factory=OwnGenerators, compare=False)
+    mappings: OwnMappings = field(default_factory=OwnMappings, compare=False)
 
     def purpose(self) -> tuple[Kind, str]:
         return "function", self.label
@@ -50,12 +52,18 @@ class Map(Transform):
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> list[Any]:
         call = functools.partial(seeding.retried, watchdog.timed(self._call))
         calls = [call] * len(keys)
-        if keys and not self.generators.are_known:
+        if is_first := keys and not self.generators.are_known:
+            self.mappings.find(self.function)
             self.generators.find(self.function)
             calls[0] = functools.partial(self._first_call, call)
+        self.mappings.confirm()  # Also before, since to touch a file that has shrunk is fatal.
         shared = seeding.globals_restored() if self.seed_globals else contextlib.nullcontext()
         with shared, self.generators.restored(), torch_transforms.refusing_arrays(), watched():
-            return nested.each_row(operator.call, calls, nested.rows(columns, len(keys)), keys)
+            made = nested.each_row(operator.call, calls, nested.rows(columns, len(keys)), keys)
+        if is_first:
+            self.mappings.find(self.function, has_run=True)
+        self.mappings.confirm()
+        return made
 
     def _first_call(self, call: Callable[..., Any], sample: Any, key: int) -> Any:
         """A generator that this call makes is used before it can be seeded."""

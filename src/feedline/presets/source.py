@@ -21,12 +21,12 @@ from feedline.presets.finding import AbsentError, Wanted, find
 from feedline.sources.claims import stat_if_there
 from feedline.sources.contents import open_in_order
 from feedline.sources.image_folder import SUFFIXES, ClassFolders
-from feedline.sources.recent import Recent
 from feedline.sources.tfrecord import tfrecord
 from feedline.sources.webdataset import webdataset
 from feedline.storage import mapped
 from feedline.storage.files import changed_error, shown
 from feedline.storage.listing import FileNames
+from feedline.storage.recent import Recent
 from feedline.storage.tables import Table
 
 _FIELDS = {

@@ -43,6 +43,7 @@ from feedline.service.sharing import Answers
 from feedline.service.shortage import start_thread
 from feedline.service.spawn import OUT_OF_MEMORY, Seat, Start
 from feedline.service.transport import Made
+from feedline.storage import first_read
 
 Finish = Callable[[Allocate], Any]
 
@@ -63,6 +64,8 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     start = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Start)
+    if start.first_read is not None:
+        first_read.adopt(start.first_read)
     process, channel = _Process(start.seat), Channel(_adopt(start.descriptor), None)
 
     def listen() -> None:

@@ -16,6 +16,7 @@ from feedline.code.installed import search_path, working_folder
 from feedline.core.errors import WorkersError
 from feedline.service.channel import Channel
 from feedline.service.shortage import with_fix
+from feedline.storage import first_read
 
 OUT_OF_MEMORY = os.EX_OSERR  # The status with which a process exits after a MemoryError.
 
@@ -42,6 +43,7 @@ class Start(msgspec.Struct, frozen=True):
     descriptor: int
     is_hosted: bool  # Whether that leads to a service's worker, and not to a trainer.
     seat: Seat | None
+    first_read: int | None  # A descriptor of the trainer's table. A service has many trainers.
 
 
 class Child(NamedTuple):
@@ -90,7 +92,8 @@ class Spawner:
                 ours, theirs = socket.socketpair()
                 stack.enter_context(ours).settimeout(None)  # Whatever default the trainer has set.
                 with theirs:  # Once this is closed, the process's death closes the connection.
-                    start = Start(theirs.fileno(), is_hosted, seat)
+                    table = None if is_hosted else first_read.descriptor()
+                    start = Start(theirs.fileno(), is_hosted, seat, table)
                     stack.callback(_kill, process := self._run(start))
             except OSError as error:
                 raise WorkersError(f"Cannot start a worker process: {with_fix(error)}") from None
@@ -101,10 +104,11 @@ class Spawner:
             yield Child(process, Channel(ours, None))
 
     def _run(self, start: Start) -> subprocess.Popen[bytes]:
+        passed = start.descriptor, start.first_read, start.seat.descriptor if start.seat else None
         return subprocess.Popen(
             [sys.executable, "-u", "-X", "faulthandler", "-c", _ENTRY],
             stdin=subprocess.PIPE,
-            pass_fds=[start.descriptor, *([start.seat.descriptor] if start.seat else [])],
+            pass_fds=[descriptor for descriptor in passed if descriptor is not None],
             cwd=self._folder if os.path.isdir(self._folder) else None,
             env=self._environment,
             # Ctrl-C is for the parent, which decides what follows. Not a new session: Linux

@@ -21,6 +21,7 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Scanned, Source
 from feedline.sources.versions import note, refuse_if_written
+from feedline.storage import stamps
 from feedline.storage.files import File, MissingError, changed_error, stat
 from feedline.storage.identity import identity
 
@@ -141,9 +142,7 @@ class _Arrays(Source):
 
 
 def _flushed(path: str) -> File:
-    """A write through a mapping gives the file a new date only if the page is clean."""
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        os.fsync(file.fileno())
+    stamps.flush(path)
     return stat(path)
 
 

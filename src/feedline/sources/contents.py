@@ -18,7 +18,6 @@ from feedline.core.settings import size_text
 from feedline.formats.refusals import cut_short
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Source
-from feedline.sources.recent import Recent
 from feedline.sources.versions import open_part
 from feedline.storage import disk
 from feedline.storage.compression import SUFFIXES, unpacked
@@ -37,6 +36,7 @@ from feedline.storage.files import (
 from feedline.storage.identity import identity
 from feedline.storage.mapped import LostError
 from feedline.storage.ranges import Pairs, Ranges
+from feedline.storage.recent import Recent
 from feedline.storage.space import Space
 
 HEAD_BYTES = 512

@@ -17,9 +17,9 @@ from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
-from feedline.sources import class_folders, recent, stamps
+from feedline.sources import class_folders
 from feedline.sources.names import streamed
-from feedline.storage import listing, mapped, selection, tables
+from feedline.storage import listing, mapped, recent, selection, stamps, tables
 from feedline.storage.files import File, changed_error, for_files, is_remote, read_versions, shown
 from feedline.storage.identity import identity, this_run
 from feedline.storage.names import CLOUDS, scheme
@@ -76,11 +76,11 @@ class ClassFolders(Source):
         found = {part.number: t or next(made) for part, t in zip(parts, known, strict=True)}
         rows = [places[row] for row in range(len(places))]
         images = read_versions([_path(part, found[part.number], index) for part, index in rows])
-        for (_, file), (part, index) in zip(images, rows, strict=True):
+        for (_, file, _), (part, index) in zip(images, rows, strict=True):
             listed = tuple(found[part.number]["stamps"][4 * index : 4 * index + 4].tolist())
             if stamps.of_version(file)[:3] != listed[:3]:
                 _refuse_if_written(file, listed)
-        return [(image, part.number) for (image, _), (part, _) in zip(images, rows, strict=True)]
+        return [(image, part.number) for (image, *_), (part, _) in zip(images, rows, strict=True)]
 
     def parse(self, records: list[tuple[bytes, int]]) -> Columns:
         return {"image": [image for image, _ in records], "label": [label for _, label in records]}

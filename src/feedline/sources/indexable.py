@@ -5,10 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.nested import Columns
 from feedline.pipeline.causes import redacted, summary
 from feedline.pipeline.dataset import Dataset
+from feedline.pipeline.mappings import OwnMappings
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Scanned, Source
@@ -38,7 +41,8 @@ def source(obj: Any) -> Dataset:
             f"{next(iter(obj))!r}. Pass one of its splits, or pass columns to fl.arrays."
         )
     indexes = _Indexes(obj)
-    lookup = Lookup(indexes.get, f"{kind}.__getitem__")
+    mappings = OwnMappings(is_strict=isinstance(obj, np.ndarray))  # As for `arrays`.
+    lookup = Lookup(indexes.get, f"{kind}.__getitem__", mappings=mappings)
     return Dataset(Pipeline(indexes, sample_transforms=(lookup,)))
 
 

@@ -19,7 +19,7 @@ import msgspec
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Source
-from feedline.sources import recent, stamps
+from feedline.storage import recent, stamps
 from feedline.storage.confirmed import confirmed
 from feedline.storage.files import (
     File,

@@ -126,7 +126,7 @@ def read_file(path: str, limit: int) -> bytes:
     return read_version(path, limit)[0]
 
 
-def read_version(path: str, limit: int) -> tuple[bytes, File]:
+def read_version(path: str, limit: int) -> tuple[bytes, File, os.stat_result]:
     """A whole file, and the version that it had from first to last."""
     with explained(path):
         descriptor = os.open(path, os.O_RDONLY)  # `open` would make a call more, for each image.
@@ -144,7 +144,7 @@ def read_version(path: str, limit: int) -> tuple[bytes, File]:
             _refuse_a_write(path, before, after := os.fstat(descriptor))
         finally:
             os.close(descriptor)
-    return data, _regular(path, after)
+    return data, _regular(path, after), after
 
 
 def _refuse_a_write(path: str, then: os.stat_result, now: os.stat_result) -> None:

@@ -1,6 +1,7 @@
 """Reading and writing bytes, wherever they lie. Every function may be called from any thread."""
 
 import io
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import BinaryIO
@@ -42,6 +43,8 @@ __all__ = [
     "stat",
     "write_file",
 ]
+
+Whole = tuple[bytes, File, os.stat_result | None]  # Only a file on a disk has a status.
 
 _BUFFER_BYTES = 64 * 1024
 # Ranges are merged across a gap that costs less to read than another request does.
@@ -103,12 +106,13 @@ def read_ranges(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
 
 
 def read_files(paths: Sequence[str]) -> list[bytes]:
-    return [data for data, _ in read_versions(paths)]
+    return [data for data, *_ in read_versions(paths)]
 
 
-def read_versions(paths: Sequence[str]) -> list[tuple[bytes, File]]:
+def read_versions(paths: Sequence[str]) -> list[Whole]:
     """Whole files, each with its version. Names may come from data, so no `pipe:` is run."""
-    found, limit = {}, RECORD.value
+    found: dict[str, Whole] = {}
+    limit = RECORD.value
     for path in paths:
         if is_pipe(path):
             raise FeedlineError(
@@ -120,7 +124,8 @@ def read_versions(paths: Sequence[str]) -> list[tuple[bytes, File]]:
     if urls := [path for path in dict.fromkeys(paths) if path not in found]:
         from feedline.storage import remote
 
-        found.update(zip(urls, remote.read_versions(urls, limit), strict=True))
+        for url, (data, file) in zip(urls, remote.read_versions(urls, limit), strict=True):
+            found[url] = data, file, None
     return [found[path] for path in paths]
 
 

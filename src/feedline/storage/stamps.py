@@ -10,10 +10,10 @@ from pathlib import Path
 import xxhash
 
 from feedline.core.errors import FeedlineError
-from feedline.sources.recent import Recent
 from feedline.storage import disk
 from feedline.storage.identity import this_run
 from feedline.storage.names import File, is_remote, on_disk, shown
+from feedline.storage.recent import Recent
 
 # The size, and numbers for the date of writing or the ETag, for the date of any change, and for the
 # attributes. Plain, since `image_folder` makes millions.
@@ -48,20 +48,30 @@ def attributes(path: str) -> int:
 
 
 def was_written(file: File, scanned: Stamp | None) -> bool:
-    """Since it was `scanned`; or if that was another copy, since this process first met it.
-
-    The date of writing can be put back, but not that of the last change. So a new one counts as a
-    write, unless new attributes explain it.
-    """
+    """Since it was `scanned`; or if that was another copy, since this process first met it."""
     key = hash((this_run(), file.path, scanned))
     then, now = _last_met.get(key) or scanned, of_version(file)
     if then and then[:3] == now[:3]:
         return False
     now = of_version(file, attributes(file.path))
-    if then and (then[:2] != now[:2] or then[3] == now[3]):
+    if then and differ(then, now):
         return True
     _last_met.put(key, now)
     return False
+
+
+def differ(then: Stamp, now: Stamp) -> bool:
+    """The date of writing can be put back, but not that of the last change.
+
+    So a new one counts as a write, unless new attributes explain it.
+    """
+    return then[:2] != now[:2] or (then[2] != now[2] and then[3] == now[3])
+
+
+def flush(path: str) -> None:
+    """A write through a mapping gives the file a new date only if the page is clean."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        os.fsync(file.fileno())
 
 
 def written_error(path: str) -> FeedlineError:
