@@ -39,7 +39,7 @@ class ShapeCheck:
         self._behind: set[int] = set()
         self._posted: collections.deque[str] = collections.deque()
         # The same loader in each process: the nth that has this data, in this order.
-        order = (plan.survey.seed, plan.survey.manifest.digest, plan.describe_order())
+        order = (plan.survey.manifest.digest, plan.describe_order())
         name = xxhash.xxh64_hexdigest(repr(order).encode())
         _made[name] += 1
         self._name = f"feedline/{name}/{_made[name]}"

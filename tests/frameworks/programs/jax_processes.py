@@ -55,7 +55,7 @@ def check_processes_that_hold_the_same_rows_are_one_rank():
 
 
 def check_unequal_shapes_are_refused_at_their_step():
-    batches = iter(loader := local(RAGGED, to="jax", device=SPLIT))
+    batches = iter(loader := local(RAGGED, to="jax", device=SPLIT, seed=RANK))
     assert next(batches)[0].shape == (4, 3, 1)
     unequal = rf"Process {RANK} has field '0' as \(2, {3 + RANK}, 1\).*fixed length"
     with refused(unequal):
