@@ -40,7 +40,8 @@ def train(loader, folder, resume=None, kind=Trainer, callbacks=None, **options):
     transformers.set_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     config = transformers.BertConfig(vocab_size=len(WORDS), num_hidden_layers=1, **sizes)
-    options = {"num_train_epochs": 2, "save_steps": 1, "disable_tqdm": True, **options}
+    saves = {"save_steps": 1, "save_strategy": "no" if resume else "steps"}
+    options = {"num_train_epochs": 2, "disable_tqdm": True, **saves, **options}
     arguments = transformers.TrainingArguments(folder, use_cpu=True, ddp_backend="gloo", **options)
     model = transformers.BertForSequenceClassification(config)
     trainer = kind(model, arguments, train_dataset=loader)
@@ -58,7 +59,8 @@ def check_each_sample_comes_once_and_a_resume_reads_only_the_rest():
     batched = data.batch(4, remainder="drop", collate=collate)
     counted = data.map(lambda row: reads.append(0) or row).batch(4, collate=collate)
     options = {"gradient_accumulation_steps": 2}  # So an epoch's 5 batches are 3 steps.
-    seen, weights = train(fl.Loader(batched, workers=1, to="torch"), "indexed", **options)
+    # A worker is slow to import transformers, so only one rank has one.
+    seen, weights = train(fl.Loader(batched, workers=RANK, to="torch"), "indexed", **options)
     everyones = [None, None]
     dist.all_gather_object(everyones, seen)
     for epoch in torch.tensor(everyones).split(5, dim=1):
@@ -71,7 +73,8 @@ def check_each_sample_comes_once_and_a_resume_reads_only_the_rest():
         assert len(reads) == 4 * len(rest)
         assert torch.equal(weights, resumed)
     # Its epoch begins anew, and from then on its steps no longer tell its place.
-    again, _ = train(local(batched, to="torch"), "indexed", 1, ignore_data_skip=True, **options)
+    anew = {"ignore_data_skip": True, "save_strategy": "steps"}
+    again, _ = train(local(batched, to="torch"), "indexed", 1, **anew, **options)
     assert again == seen[:9]
     assert train(local(batched, to="torch"), "indexed", 3, **options)[0] == again[4:]
 
