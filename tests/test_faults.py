@@ -110,7 +110,7 @@ def test_failed_restarts_do_not_end_a_run(tmp_path, monkeypatch):
         def __reduce__(self):
             return load, ()
 
-    with fl.Loader(fl.source(Fragile()).batch(1), workers=1) as loader:
+    with fl.Loader(fl.source(Fragile(range(50))).batch(1), workers=1) as loader:
         len(loader)
         for number in range(4):
             (tmp_path / str(number)).touch()

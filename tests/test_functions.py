@@ -6,6 +6,8 @@ import functools
 import http.server
 import io
 import random
+import subprocess
+import sys
 import threading
 import urllib.request
 
@@ -263,3 +265,14 @@ def test_only_its_own_contents_make_a_sample_bad(fail, is_bad, monkeypatch):
         else:
             with pytest.raises(fl.FeedlineError, match="No sample is replaced"):
                 run(pipeline, on_error="replace")
+
+
+def test_a_scripts_cached_function_reaches_the_workers():
+    program = """
+import functools, feedline as fl
+@functools.cache
+def total(n):
+    return n and n + total(n - 1)
+print(list(fl.Loader(fl.source([3, 4]).map(total), workers=1)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[6, 10]\n"

@@ -13,6 +13,7 @@ import feedline as fl
 
 to, data = sys.argv[1], Path(sys.argv[2])
 library = importlib.import_module({"jax": "jax.numpy"}.get(to, to))
+imported_before = set(sys.modules)
 HALF_A_STEP = {"float32": 2**-24, "float16": 2**-11, "bfloat16": 2**-8}
 
 
@@ -95,5 +96,5 @@ compiled = {
 }[to](lambda images: preset.on_device(images))
 expected = as_float64(preset.on_device(images))
 np.testing.assert_allclose(as_float64(compiled(images)), expected, atol=2e-6)
-assert {"torch", "jax", "tensorflow"} & set(sys.modules) <= {to} or to == "tensorflow"
+assert {"torch", "jax", "tensorflow"}.isdisjoint(sys.modules.keys() - imported_before)
 print("All agree.")

@@ -31,6 +31,7 @@ from feedline.core.nested import SIMPLE
 Wanted = Callable[[Any], bool]
 
 _LONG = 256  # A longer container is searched only if its first item holds a generator.
+_DEEP = 500  # What lies deeper could not be pickled either.
 
 _round = 0
 
@@ -145,8 +146,9 @@ def _search(start: object, seen: dict[int, Any], is_wanted: Wanted) -> Iterator[
         if is_wanted(value):
             yield way, value
             continue
-        parts = itertools.chain(_items(value, seen, is_wanted), _attributes(value))
-        waiting += ((f"{way}/{name}", part) for name, part in parts if type(part) not in SIMPLE)
+        if way.count("/") < _DEEP:
+            parts = itertools.chain(_items(value, seen, is_wanted), _attributes(value))
+            waiting += ((f"{way}/{name}", part) for name, part in parts if type(part) not in SIMPLE)
 
 
 def _items(value: Any, seen: dict[int, Any], is_wanted: Wanted) -> list[tuple[Any, Any]]:

@@ -14,6 +14,7 @@ import numpy as np
 from feedline.code.generators import OwnGenerators
 from feedline.core import nested, watchdog
 from feedline.core.buffers import Allocate
+from feedline.core.errors import SampleError
 from feedline.core.nested import Columns
 from feedline.core.padding import Axes
 from feedline.core.timing import Kind
@@ -67,7 +68,9 @@ class Map(Transform):
 
     def _first_call(self, call: Callable[..., Any], sample: Any, key: int) -> Any:
         """A generator that this call makes is used before it can be seeded."""
-        spare = nested.detached(sample, own=())
+        spare = sample
+        with contextlib.suppress(SampleError):  # The function may be what flattens it.
+            spare = nested.detached(sample, own=())
         result = call(sample, key)
         return call(spare, key) if self.generators.find(self.function, is_final=True) else result
 

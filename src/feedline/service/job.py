@@ -1,10 +1,12 @@
 """A pipeline packed for workers: the user's modules, the pickle, and the pickle's large arrays."""
 
+import functools
 import io
 import marshal
 import os
 import pickle
 import weakref
+from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple, Self
 
@@ -30,7 +32,14 @@ class _Pickler(pictures.Pickler):
         # Cloudpickle would drop the file's name, and a worker's traceback would point nowhere.
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
+        # It pickles by its name, which a worker lacks if it is the script's.
+        if isinstance(value, functools._lru_cache_wrapper) and value.__module__ == "__main__":
+            return _cached_anew, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
+
+
+def _cached_anew(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 class Job:
