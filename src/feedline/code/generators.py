@@ -171,7 +171,7 @@ def _attributes(value: Any) -> list[tuple[Any, Any]]:
         return [(name, getattr(value, name, None)) for name in ("__self__", "__func__", "fget")]
     if kind is functools.partial:
         return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
-    if kind is functools._lru_cache_wrapper:  # Only the collector can see what it has kept.
+    if _is_own_cache(value):  # Only the collector can see what it has kept.
         return [*_by_name(vars(value)), *enumerate(gc.get_referents(value)[: 4 * _LONG])]
     if issubclass(kind, np.random.Generator):
         return [("bits", value.bit_generator)]
@@ -180,6 +180,13 @@ def _attributes(value: Any) -> list[tuple[Any, Any]]:
     if issubclass(kind, type):
         return [*_by_name(vars(value)), *enumerate(value.__bases__)]
     return [*_by_name(_variables(value)), ("__class__", kind)]
+
+
+def _is_own_cache(value: Any) -> bool:
+    """Those of libraries, such as typing's, lead to every class that the process has used."""
+    is_cache = type(value) is functools._lru_cache_wrapper
+    code = is_cache and getattr(vars(value).get("__wrapped__"), "__code__", None)
+    return isinstance(code, CodeType) and is_own_place(code.co_filename)
 
 
 def _variables(value: Any) -> dict[Any, Any]:
