@@ -17,6 +17,7 @@ from feedline.loader.field_types import FieldTypes
 from feedline.loader.for_accelerate import Accelerate
 from feedline.loader.ranks import RankFinder, Ranks, refuse_torch_workers
 from feedline.loader.runner import Runner
+from feedline.loader.seeds import refuse_other_seeds
 from feedline.loader.state import MAX_EPOCH, MAX_PASSES
 from feedline.loader.statistics import Statistics
 from feedline.pipeline.dataset import Dataset, known_length, refuse_unknown_length
@@ -333,6 +334,8 @@ class Loader:
             survey = Survey(pipeline, manifest, workers, self._seed, self._policy)
             plan = make_plan(survey, *ranks, self._uneven)
         self._runner.settle()
+        if self._plan is None:
+            refuse_other_seeds(plan)
         _report_dropped(plan)
         return plan, passes
 

@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
+import feedline as fl
 from feedline.core import machine
 from support import ids, number_files, number_stream, numbers, run
 
@@ -43,6 +44,18 @@ def check_one_key_serves_indexed_data_on_any_number_of_ranks():
         dcp.load({"loader": loader}, checkpoint_id="indexed")
     assert ids(first + list(same)) == ids(run(INDEXED))
     assert ids(alone) == ids(run(INDEXED, rank=0, world_size=1))[2:]
+
+
+def check_a_seed_for_each_rank_is_refused():
+    data = numbers(22).shuffle().batch(1)
+    assert len(local(data, seed=1)) == len(local(data, seed=2)) == 11
+    assert len(local(numbers(22).batch(1), seed=RANK)) == 11
+    if RANK == 0:
+        len(local(data, seed=5))
+    dist.barrier()
+    if RANK == 1:
+        with pytest.raises(fl.FeedlineError, match="seed=6 on rank 1, and seed=5"):
+            len(local(data, seed=6))
 
 
 def check_a_stream_under_one_key_replays_and_says_so():
