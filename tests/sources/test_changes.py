@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
-from feedline.sources import stamps
+from feedline.storage import stamps
 from sources.corpora import read, wids, write_tfrecord
 from support import run, write_tar
 
