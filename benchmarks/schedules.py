@@ -1,7 +1,7 @@
 """The scheduler under random faults, and what it costs a rank as a service grows.
 
 faults: tests/simulation.py plays seeds 0 to N - 1. Each is 48 batches of an indexed, shared,
-streamed or shared and streamed job, or 240 quick ones in bundles, with 1 to 16 faults. The exit
+streamed or shared and streamed job, or 240 quick ones in chunks, with 1 to 16 faults. The exit
 status is 1 if one fails.
 
 cost: CPU time for one batch in the real planner and scheduler, with workers that answer at once,
@@ -32,7 +32,7 @@ from feedline.pipeline.planning import make_plan, planned_here
 from feedline.pipeline.policy import Policy
 from feedline.pipeline.request import Answer, Block
 from feedline.pipeline.survey import Survey
-from feedline.pipeline.workers import Task, Workers
+from feedline.pipeline.workers import Workers
 from feedline.service import remote
 from feedline.service.network import Address
 from feedline.service.reports import Directory, Offer
@@ -68,7 +68,8 @@ class Instant(Workers):
 
     def __init__(self, count: int, is_shared: bool) -> None:
         self._scheduler, self._orders, self._is_shared = Scheduler(2**40), deque(), is_shared
-        self._answer = Answer(Block([0] * BLOCK_SIZE, BLOCK_SIZE, []), 0.1, 10**6)
+        size = BLOCK_SIZE if is_shared else 1
+        self._answer = Answer(Block([0] * size, size, []), 0.1, 10**6)
         for worker in range(count):
             self._scheduler.joined(worker, number_of(worker))
 
@@ -78,9 +79,9 @@ class Instant(Workers):
     def window(self):
         return self._scheduler.window()
 
-    def submit(self, request, affinity=None):
-        key = routing_key(request) if self._is_shared else None
-        self._scheduler.submit(task := Task(request, affinity), key)
+    def submit(self, task):
+        key = routing_key(task.request) if self._is_shared else None
+        self._scheduler.submit(task, key)
         self._orders += self._scheduler.assign(0)
         return task
 
@@ -88,7 +89,7 @@ class Instant(Workers):
         while (result := poll()) is None:
             worker, ticket, *_ = self._orders.popleft()
             self._scheduler.set_silent(worker, False)
-            self._scheduler.answered(worker, Reply(ticket, [self._answer]))
+            self._scheduler.answered(worker, Reply(ticket, self._answer))
             self._scheduler.has_finished(worker)
             self._orders += self._scheduler.assign(0)
         return result

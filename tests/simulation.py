@@ -3,9 +3,11 @@
 `Simulation` stands in for `Pool`, and tells the scheduler what that would: it learns of a worker
 only by its messages, which come late but in order, and by the end of its connection. A reply is
 lost as it can be on TCP: with its connection, which may first be silent for a minute, or because
-the call never returns. Benchmarks use this too.
+the call never returns. Jobs of the kind "chunks" have the real planner too.
+Benchmarks also use this.
 """
 
+import functools
 import heapq
 import itertools
 import math
@@ -13,18 +15,21 @@ import random
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from feedline.pipeline.request import Answer
+import feedline as fl
+from feedline.pipeline.plan import Position
+from feedline.pipeline.planning import planned_here
+from feedline.pipeline.request import CHUNK_SECONDS, Answer, Block
 from feedline.pipeline.workers import Affinity, Task, Workers
-from feedline.service.pace import MAX_BUNDLE, WINDOW_PER_WORKER, is_overrun
+from feedline.service.pace import WINDOW_PER_WORKER
 from feedline.service.peer import HEARTBEAT_SECONDS
 from feedline.service.scheduler import DEPTH, Reply, Scheduler
 
-KINDS = ("indexed", "shared", "stream", "shared stream", "bundled")
+KINDS = ("indexed", "shared", "stream", "shared stream", "chunks")
 FAULTS = ("kill", "lose_host", "cut_off", "freeze", "slow_down", "delay", "hang", "join", "drain")
-MISHAPS = ("bundle lost", "bundle handed back", "bundle asked twice", "early reply", "clear")
+MISHAPS = ("chunk lost", "chunk cut short", "chunk asked twice", "stall", "clear")
 BATCHES, FILES, MAX_FAULTS = 48, 4, 16
-QUICK_BATCHES = 5 * BATCHES  # Bundles take a while to grow.
-REQUESTS = [(step % FILES, step) for step in range(QUICK_BATCHES)]
+QUICK_BATCHES = 5 * BATCHES  # Chunks take a while to grow.
+REQUESTS = [(step % FILES, step) for step in range(BATCHES)]
 TICK_SECONDS = 0.25
 MAX_STALL_SECONDS = 150  # With no fault and no batch. Every passing fault is over in 60.
 
@@ -35,9 +40,10 @@ class Process:
     number: int
     pace: float = 1.0
     queue: deque = field(default_factory=deque)  # Its first is running.
-    place: int = 0  # In that order, of the request that is running.
+    made: list = field(default_factory=list)  # That order's batches so far, if it is a chunk.
     spent: float = 0.0  # Seconds, on that order.
-    held: list = field(default_factory=list)  # Its answers that are not sent yet.
+    has_answered: bool = False  # It has stalled, and sent the batches that it had.
+    made_at: float = 0.0
     frozen_until: float = 0.0
     delayed_until: float = 0.0  # No message of its own arrives before this.
     is_hung: bool = False
@@ -61,15 +67,15 @@ class Simulation(Workers):
         self.rng = rng = random.Random(seed)
         self.kind, self.now, self.faults = KINDS[seed % len(KINDS)], 0.0, Counter()
         self.seconds = rng.choice([0.05, 0.3, 1.0])  # For a usual request.
-        self.requests, self._bundles = REQUESTS[:BATCHES], self.kind == "bundled"
-        if self._bundles:
-            self.requests, self.seconds = REQUESTS, rng.choice([0.0002, 0.001, 0.003])
+        self.requests, self._chunks = REQUESTS, self.kind == "chunks"
+        if self._chunks:
+            self.requests, self.seconds = range(QUICK_BATCHES), rng.choice([0.0002, 0.001, 0.003])
         self._fit = rng.choice([1, 4, 10**6, 10**6])  # Answers in the window's bytes.
         self._scheduler = scheduler(window_bytes=self._fit * 1000)
         self._events, self._counter = [], itertools.count()
         self._connected, self._starting = [], 0
         self._tasks, self._first_answers = [], {}
-        self._wanted = {}  # Tasks by their requests, since the last `clear`.
+        self._wanted = {}  # Tasks by their requests' ids, since the last `clear`.
         self._open, self._ended = {}, set()  # Tickets: those that are open, with their tasks.
         self._calm_since, self._has_hung = 0.0, False
         self.join()
@@ -77,7 +83,7 @@ class Simulation(Workers):
             self.join()
         self._fatal_steps = set()
         for _ in range(rng.randint(1, MAX_FAULTS)):
-            if self._bundles:  # Such a job is over so soon that a time would mostly miss it.
+            if self._chunks:  # Such a job is over so soon that a time would mostly miss it.
                 self._fatal_steps.add(rng.choice(self.requests))
             else:
                 self._at(rng.uniform(0, 2 + self.seconds * BATCHES / 2), self._strike)
@@ -89,30 +95,27 @@ class Simulation(Workers):
 
     def window(self):
         window = self._scheduler.window()
-        most = WINDOW_PER_WORKER * len(self._connected) * (MAX_BUNDLE if self._bundles else 1)
-        is_measured = any(task.outcome for task in itertools.islice(self._wanted.values(), 1))
+        most = WINDOW_PER_WORKER * len(self._connected)
+        is_measured = any(
+            isinstance(task.outcome, Answer) for task in itertools.islice(self._wanted.values(), 1)
+        )
         assert 1 <= window <= max(1, min(most, self._fit) if is_measured else most), "window"
         return window
 
-    def submit(self, request, affinity=None):
+    def submit(self, task):
         key = None
         if "shared" in self.kind:  # All the blocks of a file have one key.
-            key = hash(request[:1] if affinity else request) % 2**64
-        self._tasks.append(task := Task(request, affinity))
-        self._wanted[request] = task
-        if not self._bundles:
-            self._scheduler.submit(task, key)
-            self._assign()
-        elif self._scheduler.submit_batch(task):
-            self._assign()
+            key = hash(task.request[:1] if task.affinity else task.request) % 2**64
+        self._tasks.append(task)
+        self._wanted[id(task.request)] = task
+        self._scheduler.submit(task, key)
+        self._assign()
         return task
 
     def wait(self, poll):
         self._calm_since, next_tick = self.now, self.now + TICK_SECONDS
         while (result := poll()) is None:
             assert self.now - self._calm_since < MAX_STALL_SECONDS, "no end in sight"
-            self._scheduler.hurry()
-            self._assign()
             if not self._run_until(next_tick, or_answer=True):
                 next_tick += TICK_SECONDS
                 self._tick()
@@ -125,7 +128,8 @@ class Simulation(Workers):
 
     def close(self):
         for task in self._tasks:
-            assert task.outcome is self._first_answers.get(task), "not the first answer"
+            is_lost = task.can_split and isinstance(task.outcome, fl.FeedlineError)
+            assert is_lost or task.outcome is self._first_answers.get(task), "not the first answer"
 
     def train(self, seconds):
         """Answers arrive meanwhile, but no one looks for silent workers."""
@@ -199,38 +203,45 @@ class Simulation(Workers):
 
     def _beat(self, process):
         if not process.is_dead and self._is_awake(process, self._beat):
-            if process.held:
-                self.faults["early reply"] += 1
-                self._reply(process, is_last=False)
+            if process.made and not process.has_answered and self.now - process.made_at > 1:
+                self.faults["stall"] += 1
+                self._reply(process)
             self._say(process, "leaving" if process.is_draining else "alive")
             self._at(self.now + HEARTBEAT_SECONDS, self._beat, process)
 
     def _begin(self, process):
         seconds = self.seconds * process.pace * self.rng.uniform(0.5, 1.5)
-        if self._bundles and self.rng.random() < 0.005:
-            seconds = 0.4
-        if (request := process.queue[0][1][process.place]) in self._fatal_steps:
-            self._fatal_steps.remove(request)
+        if self._chunks and self.rng.random() < 0.005:
+            seconds = self.rng.choice([0.4, 2])
+        if (step := self._steps(process)[len(process.made)]) in self._fatal_steps:
+            self._fatal_steps.remove(step)
             self._at(self.now, self._strike)
         self._at(self.now + seconds, self._finish, process, seconds)
+
+    def _steps(self, process):
+        request = process.queue[0][1]
+        return [step.number for step in request.steps] if self._chunks else [request]
 
     def _finish(self, process, seconds):
         if process.is_dead or process.is_hung or not self._is_awake(process, self._finish, seconds):
             return
-        requests = process.queue[0][1]
-        process.held.append(Answer(("answer", requests[process.place]), seconds, 1000))
-        process.place, process.spent = process.place + 1, process.spent + seconds
-        if process.place == len(requests) or is_overrun(process.spent, 0):
-            self.faults["bundle handed back"] += process.place < len(requests)
-            self._reply(process, is_last=True)
+        steps = self._steps(process)
+        process.made.append(("answer", steps[len(process.made)]))
+        process.spent, process.made_at = process.spent + seconds, self.now
+        if len(process.made) == len(steps) or process.spent > 4 * CHUNK_SECONDS:
+            self.faults["chunk cut short"] += len(process.made) < len(steps)
+            self._reply(process)
             process.queue.popleft()
-            process.place, process.spent = 0, 0.0
+            process.made, process.spent, process.has_answered = [], 0.0, False
         if process.queue:
             self._begin(process)
 
-    def _reply(self, process, is_last):
-        held, process.held = process.held, []
-        self._say(process, Reply(process.queue[0][0], held, process.place - len(held), is_last))
+    def _reply(self, process):
+        made = process.made
+        value = Block(made.copy(), len(made), []) if self._chunks else made[0]
+        if not process.has_answered:
+            self._say(process, Reply(process.queue[0][0], Answer(value, process.spent, 1000)))
+        process.has_answered = True
 
     def _is_awake(self, process, action, *arguments):
         """If it is not, `action` is put off until it is."""
@@ -257,9 +268,10 @@ class Simulation(Workers):
             process.is_dead = True
             self._connected.remove(process)
             for ticket in process.tickets:
-                if len(self._open.get(ticket, ())) > 1:
-                    self.faults["bundle lost"] += 1
+                if ticket in self._open and self._open[ticket].can_split:
+                    self.faults["chunk lost"] += 1
                     self._end_order(ticket)
+                break
             assert self._scheduler.lost(process) is None, "a request is blamed"
             self._assign()
 
@@ -281,17 +293,14 @@ class Simulation(Workers):
         self._assign()
         return isinstance(message, tuple)
 
-    def _expect(self, process, ticket, answers, first, is_last):
+    def _expect(self, process, ticket, answer):
         """Note what a reply should lead to."""
-        process.is_overtaken = False
-        for task, answer in zip(self._open.get(ticket, [])[first:], answers, strict=False):
-            self._first_answers.setdefault(task, answer)
-        if is_last:
-            turn = process.tickets.pop(ticket)
-            if self._is_wanted(ticket):
-                self._end_order(ticket)
-                for other in self._connected:
-                    other.is_overtaken |= other.tickets.get(ticket, turn) < turn
+        process.is_overtaken, turn = False, process.tickets.pop(ticket)
+        if self._is_wanted(ticket):
+            self._first_answers[self._open[ticket]] = answer
+            self._end_order(ticket)
+            for other in self._connected:
+                other.is_overtaken |= other.tickets.get(ticket, turn) < turn
 
     def _end_order(self, ticket):
         del self._open[ticket]
@@ -306,22 +315,22 @@ class Simulation(Workers):
         self._assign()
 
     def _assign(self):
-        for process, ticket, requests, _ in self._scheduler.assign(self.now):
+        for process, ticket, request, _ in self._scheduler.assign(self.now):
             assert process in self._connected, "work for a lost worker"
             assert not process.seems_silent, "work for a silent worker"
             assert not process.said_leaving, "work for a leaving worker"
             assert not process.is_overtaken, "work for a worker that is stuck"
             assert ticket not in self._ended and ticket not in process.tickets, "needless work"
-            tasks = [self._wanted.get(request) for request in requests]
-            assert all(tasks) and tasks[-1] not in self._first_answers, "needless work"
-            self.faults["bundle asked twice"] += len(tasks) > 1 and ticket in self._open
-            self._open[ticket] = tasks
+            task = self._wanted.get(id(request))
+            assert task and task not in self._first_answers, "needless work"
+            self.faults["chunk asked twice"] += task.can_split and ticket in self._open
+            self._open[ticket] = task
             process.tickets[ticket] = next(self._counter)
             live = sum(ticket in p.tickets and not p.seems_silent for p in self._connected)
             assert live <= 2, "three live attempts"
-            is_placed = self.kind not in ("indexed", "bundled")
+            is_placed = self.kind not in ("indexed", "chunks")
             assert is_placed or len(process.tickets) <= DEPTH, "a long queue"
-            process.queue.append((ticket, requests))
+            process.queue.append((ticket, request))
             if len(process.queue) == 1:
                 self._begin(process)
 
@@ -352,12 +361,24 @@ def read_stream(workers, start):
         for ahead in range(step, min(step + 2 * FILES, BATCHES)):
             before = tasks.get(ahead - FILES)
             if ahead not in tasks and (ahead < step + FILES or (before and before.outcome)):
-                tasks[ahead] = workers.submit(REQUESTS[ahead], affinities[ahead % FILES])
+                tasks[ahead] = workers.submit(Task(REQUESTS[ahead], affinities[ahead % FILES]))
         return tasks[step].outcome
 
     for step in range(start, BATCHES):
         yield workers.wait(lambda step=step: arrived(step)).value
         del tasks[step]
+
+
+@functools.cache
+def plan():
+    data = fl.source(range(QUICK_BATCHES)).batch(1)
+    with planned_here(data._pipeline) as (planned, _):
+        return planned
+
+
+def read_chunks(workers, start):
+    deliveries = plan().feed(workers, Position(0, start))
+    return (delivery.value for delivery in itertools.islice(deliveries, QUICK_BATCHES - start))
 
 
 def play(seed, scheduler=Scheduler):
@@ -367,7 +388,10 @@ def play(seed, scheduler=Scheduler):
     while len(taken) < len(requests):
         simulation.clear()
         start = len(taken)
-        feed = read_stream(simulation, start) if is_stream else simulation.run(requests[start:])
+        if simulation.kind == "chunks":
+            feed = read_chunks(simulation, start)
+        else:
+            feed = read_stream(simulation, start) if is_stream else simulation.run(requests[start:])
         for batch in feed:
             taken.append(batch)
             luck = rng.random() * len(requests) / BATCHES

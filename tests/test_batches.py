@@ -253,7 +253,7 @@ def test_slots_that_a_burst_needed_are_given_back():
         del kept
         for step, batch in enumerate(loader):
             assert (batch["x"] == step).all()
-        assert slots_with_pages() <= 32  # Three bundles, and some to spare.
+        assert slots_with_pages() <= 32  # Three chunks, and some to spare.
 
 
 def test_pictures_and_mixed_lists_in_a_source_are_not_changed_either():

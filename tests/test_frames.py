@@ -14,7 +14,7 @@ from feedline.service import channel, codec
 from feedline.service.channel import Channel, Seal, Seals
 from feedline.service.messages import Alive, Attach, Note
 from feedline.service.peer import Peer
-from feedline.service.transport import Inbox, Made, Outbox
+from feedline.service.transport import Outbox
 from support import capped, frozen, ids, numbers, run
 
 FRAME = "FEEDLINE_MAX_FRAME_SIZE"
@@ -69,19 +69,10 @@ def test_a_batch_past_the_limit_is_an_error_and_no_crash(place, service, monkeyp
     assert ids(run(data, **where)) == [[0], [1], [2], [3]]
 
 
-def test_answers_that_fit_only_one_by_one_travel_so(monkeypatch):
+def test_batches_that_fit_only_one_by_one_travel_so(monkeypatch):
     monkeypatch.setenv(FRAME, "2MB")
-    values = [np.full(size, size % 251, np.uint8) for size in (1_500_000, 3_000_000, 1_200_000)]
-    with tcp_pair() as (sender, receiver):
-        in_background(
-            Outbox(sender).send, 7, 4, True, [Made(0, [], codec.encode(v)) for v in values]
-        )
-        inbox = Inbox(receiver)
-        replies = [inbox.receive() for _ in values]
-    assert [(r.first, r.is_last) for r in replies] == [(4, False), (5, False), (6, True)]
-    (first,), (second,), (third,) = (reply.outcomes for reply in replies)
-    assert frozen([first.value, third.value]) == frozen(values[::2])
-    assert FRAME in str(second)
+    data = numbers(40).batch(1).map(lambda b: np.full(800_000, b["id"][0], np.uint8))
+    assert [batch[-1] for batch in run(data, workers=1)] == list(range(40))
 
 
 def test_a_pipeline_past_the_trainers_limit_or_the_workers_is_refused(monkeypatch):

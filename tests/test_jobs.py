@@ -13,7 +13,7 @@ import pytest
 
 import feedline as fl
 from feedline.core import limits
-from feedline.pipeline.request import Read
+from feedline.pipeline.request import Chunk
 from feedline.service import sharing
 from feedline.service.codec import encode
 from feedline.service.dispatcher import Dispatcher
@@ -170,7 +170,7 @@ def test_a_sharing_job_tries_a_failed_sample_again(service, tmp_path):
 
 def test_kept_answers_are_bounded_and_the_oldest_go_first(monkeypatch):
     monkeypatch.setattr(sharing, "_MAX_KEPT_BYTES", 350_000)
-    answers, reads = sharing.Answers(), [Read((), seed, b"", b"", False) for seed in range(5)]
+    answers, reads = sharing.Answers(), [Chunk((), seed, b"", b"", False) for seed in range(5)]
     for read in reads:
         answers.keep(read, encode(np.zeros(100_000, np.uint8)))
     assert [answers.find(read) is not None for read in reads] == [False] * 2 + [True] * 3

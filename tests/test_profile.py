@@ -84,7 +84,7 @@ def test_stats_name_slow_storage(tmp_path, proxied):
 
 
 def test_stats_name_work_in_the_trainers_thread():
-    data = numbers(900).flat_map(lambda sample: [sample]).batch(2).map(dawdle)
+    data = numbers(900).flat_map(lambda s: [{"t": [1, 2]}]).pack("t", 2).map(dawdle).batch(2)
     with fl.Loader(data.take(20), workers=1) as loader:
         assert loader.stats()["enough_workers"] is None
         list(loader)

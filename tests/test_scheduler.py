@@ -1,14 +1,13 @@
 """The scheduler, against workers that exist only as queues."""
 
 import inspect
-import random
-from collections import Counter, deque
+from collections import Counter
 
 import pytest
 
 from feedline.pipeline.request import Answer
 from feedline.pipeline.workers import Affinity, Task
-from feedline.service.pace import MAX_BUNDLE, WINDOW_PER_WORKER, is_overrun
+from feedline.service.pace import WINDOW_PER_WORKER
 from feedline.service.scheduler import MAX_CRASHES, Reply, Scheduler
 from simulation import FAULTS, MISHAPS, play
 
@@ -50,13 +49,15 @@ def test_a_seed_decides_its_schedule():
         ("(self.is_silent or self.is_leaving", "(self.is_silent", "a leaving worker"),
         ("or self.is_overtaken)", ")", "a worker that is stuck"),
         ("state.is_leaving and not any(", "state.is_leaving and bool(", "before an answer"),
-        ("task.outcome = outcome", "task.outcome = vars(self).setdefault('a', outcome)", "once"),
+        ("outcome = reply.outcome", "outcome = vars(self).setdefault('a', reply.outcome)", "once"),
         ("        self._pending.clear()\n", "", "needless|first answer"),
         ("filter(None, self._by_load[:DEPTH])", "filter(None, self._by_load)", "a long queue"),
         ("self._pace.window(len(self._workers))", "self._pace.fit or 1", "window"),
-        ("pending.tasks[reply.first :]", "pending.tasks", "needless|once"),
-        ("if self._filling and (", "if False and (", "no end in sight"),
-        ("sorted([*self._loose, *rest])", "sorted(rest)", "no end in sight"),
+        (
+            "            self._unplaced.append(ticket)\n            if was",
+            "            if was",
+            "no end",
+        ),
     ],
 )
 def test_the_simulation_notices_a_broken_scheduler(right, wrong, complaint):
@@ -73,8 +74,8 @@ def test_the_least_busy_worker_is_preferred():
     for request in range(5):
         submit(scheduler, request)
     assert [worker for worker, *_ in scheduler.assign(0)] == ["a", "b", "a", "b"]
-    scheduler.answered("b", Reply(1, [answer("one")]))
-    assert scheduler.assign(0) == [("b", 4, [4], False)]
+    scheduler.answered("b", Reply(1, answer("one")))
+    assert scheduler.assign(0) == [("b", 4, 4, False)]
 
 
 @pytest.mark.parametrize(("size", "window"), [(1, 4 * WINDOW_PER_WORKER), (250, 4), (5000, 1)])
@@ -82,19 +83,19 @@ def test_the_window_is_bounded_in_bytes(size, window):
     scheduler = with_workers(*"abcd", window_bytes=1000)
     submit(scheduler, 0)
     scheduler.assign(0)
-    scheduler.answered("a", Reply(0, [answer("zero", size)]))
+    scheduler.answered("a", Reply(0, answer("zero", size)))
     assert scheduler.window() == window
 
 
 def test_a_late_request_gets_one_more_attempt_and_the_first_answer_wins():
     scheduler = with_workers("a", "b", "c")
     task = submit(scheduler, "request")
-    assert scheduler.assign(0) == [("a", 0, ["request"], False)]
+    assert scheduler.assign(0) == [("a", 0, "request", False)]
     assert scheduler.assign(1) == []
-    assert scheduler.assign(100) == [("b", 0, ["request"], False)]
+    assert scheduler.assign(100) == [("b", 0, "request", False)]
     assert scheduler.assign(1000) == []
-    scheduler.answered("b", Reply(0, [answer("first")]))
-    scheduler.answered("a", Reply(0, [answer("second")]))
+    scheduler.answered("b", Reply(0, answer("first")))
+    scheduler.answered("a", Reply(0, answer("second")))
     assert task.outcome.value == "first"
 
 
@@ -108,9 +109,9 @@ def test_a_worker_that_hangs_gives_up_its_keys_until_it_answers():
 
     hung = worker_for_the_key(0)
     ((other, *_),) = scheduler.assign(100)
-    scheduler.answered(other, Reply(0, [answer("first")]))
+    scheduler.answered(other, Reply(0, answer("first")))
     assert worker_for_the_key(100) == other
-    scheduler.answered(hung, Reply(0, [answer("second")]))
+    scheduler.answered(hung, Reply(0, answer("second")))
     assert worker_for_the_key(100) == hung
 
 
@@ -120,9 +121,9 @@ def test_answers_from_before_a_clear_are_dropped():
     scheduler.assign(0)
     scheduler.clear()
     new = submit(scheduler, "new")
-    scheduler.answered("a", Reply(0, [answer("old answer")]))
+    scheduler.answered("a", Reply(0, answer("old answer")))
     assert old.outcome is new.outcome is None
-    assert scheduler.assign(0) == [("a", 1, ["new"], False)]
+    assert scheduler.assign(0) == [("a", 1, "new", False)]
 
 
 def test_a_lost_host_blames_no_request_but_fresh_crashes_do():
@@ -147,7 +148,7 @@ def test_silent_workers_get_no_work_and_their_attempts_do_not_count():
         scheduler.set_silent(worker, True)
     assert scheduler.assign(101) == []
     scheduler.set_silent("d", False)
-    assert scheduler.assign(101) == [("d", 0, ["request"], False)]
+    assert scheduler.assign(101) == [("d", 0, "request", False)]
 
 
 def test_a_file_stays_with_its_worker_until_that_is_lost_or_another_joins():
@@ -158,9 +159,9 @@ def test_a_file_stays_with_its_worker_until_that_is_lost_or_another_joins():
             submit(scheduler, number, file)
         homes = {}
         while orders := scheduler.assign(0):
-            for worker, ticket, (number,), _ in orders:
+            for worker, ticket, number, _ in orders:
                 homes[number] = worker
-                scheduler.answered(worker, Reply(ticket, [answer("block")]))
+                scheduler.answered(worker, Reply(ticket, answer("block")))
         return homes
 
     first = read_a_block_of_each()
@@ -174,73 +175,3 @@ def test_a_file_stays_with_its_worker_until_that_is_lost_or_another_joins():
     third = read_a_block_of_each()
     assert Counter(third.values()) == {"b": 3, "c": 3}
     assert all(third[n] == home for n, home in second.items() if home != "a")
-
-
-def bundled_run(seed, size_of, steps=1500, window_bytes=10**8, faults=0.0, fatal=None, bad=None):
-    """Quick batches, in order. Gives each order's length, and the most bytes that were waiting.
-
-    The `fatal` step ends a worker once, and the `bad` one is asked for again, as for a stand-in.
-    """
-    rng, scheduler = random.Random(seed), with_workers(0, 1, window_bytes=window_bytes)
-    queues, tasks, lengths = {0: deque(), 1: deque()}, deque(), []
-    taken, most, was_bad = 0, 0, bad
-
-    def assign():
-        for worker, ticket, requests, _ in scheduler.assign(0):
-            queues[worker].append((ticket, requests))
-            lengths.append(len(requests))
-
-    while taken < steps:
-        while len(tasks) < scheduler.window():
-            tasks.append(Task(taken + len(tasks)))
-            if scheduler.submit_batch(tasks[-1]):
-                assign()
-        if tasks[0].outcome and taken == bad:
-            tasks[0], bad = Task(taken), None
-            scheduler.submit_batch(tasks[0])
-        if tasks[0].outcome:
-            assert tasks.popleft().outcome.value == taken
-            taken += 1
-            continue
-        assert scheduler.oldest == taken or was_bad == taken
-        scheduler.hurry()
-        assign()
-        worker = rng.choice([worker for worker, queue in queues.items() if queue])
-        (ticket, requests), answers = queues[worker].popleft(), []
-        for request in requests:
-            answers.append(Answer(request, 1e-4, size_of(request)))
-            if is_overrun(0, sum(answer.size for answer in answers)) or rng.random() < faults / 9:
-                break
-        early = rng.randrange(len(answers))
-        if is_fatal := fatal in requests:
-            early, fatal = 0, None
-        scheduler.answered(worker, Reply(ticket, answers[:early], is_last=False))
-        if is_fatal or rng.random() < faults:
-            scheduler.lost(worker)
-            del queues[worker]
-            scheduler.joined(fresh := object())
-            queues[fresh] = deque()
-        else:
-            scheduler.answered(worker, Reply(ticket, answers[early:], early))
-        assign()
-        most = max(most, sum(task.outcome.size for task in tasks if task.outcome))
-    return lengths, most
-
-
-def test_small_batches_travel_in_full_bundles_and_large_ones_alone():
-    lengths, _ = bundled_run(0, lambda step: 1000)
-    assert lengths[-10:] == [MAX_BUNDLE] * 10
-    assert set(bundled_run(0, lambda step: 10**7)[0]) == {1}
-
-
-def test_bundles_that_are_lost_or_cut_short_give_each_batch_in_order():
-    for seed in range(20):
-        lengths, _ = bundled_run(seed, lambda step: 1000, steps=500, faults=0.05)
-        assert max(lengths) > 1
-
-
-@pytest.mark.parametrize("mishap", [{}, {"fatal": 700}, {"bad": 700}], ids=str)
-def test_the_window_stays_bounded_when_batches_suddenly_grow(mishap):
-    for seed in range(5):
-        _, most = bundled_run(seed, lambda step: 1000 if step < 700 else 10**7, **mishap)
-        assert most <= 10**8 + 2 * WINDOW_PER_WORKER * 10**7

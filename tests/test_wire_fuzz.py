@@ -21,7 +21,7 @@ from msgspec.msgpack import decode, encode
 
 import feedline as fl
 from feedline.core import limits
-from feedline.pipeline.request import Listing, Part, Read, Scan, Series, Step, Trial
+from feedline.pipeline.request import Chunk, Listing, Part, Scan, Step, Trial
 from feedline.service import codec, trust
 from feedline.service.channel import Channel, _Tags
 from feedline.service.job import Job, versions
@@ -54,9 +54,10 @@ VALUE = {
     7: namedtuple("Point", "x y")(1.5, True),
 }
 PARTS = (Part(b"", 0, 0, 8),)
-STEP = Step(0, 0, 0, 2)
-READ = Read(PARTS, 0, np.arange(2, dtype=np.uint64).tobytes(), bytes(16), False, step=STEP)
-REQUESTS = [READ, Listing(()), Scan(PARTS, False), Series(READ, (STEP,), (2,), 999), Trial(READ, 0)]
+STEP = Step(0, 0, 0, 2, 2)
+READ = Chunk(PARTS, 0, np.arange(2, dtype=np.uint64).tobytes(), bytes(16), False, steps=(STEP,))
+TWO_STEPS = msgspec.structs.replace(READ, steps=(Step(0, 0, 0, 1, 1), Step(1, 0, 0, 1, 1)))
+REQUESTS = [READ, Listing(()), Scan(PARTS, False), TWO_STEPS, Trial(READ, 0)]
 PROGRESS = Progress("a", "a.py", "shared", 0, 1, 2, 3, 4, 0, 5.0, 1.0, 2.0)
 OFFER = Offer("b", "", 9, 2)
 
@@ -110,10 +111,10 @@ def garbage_answer(rng, ticket=0):
     tree, (large,) = codec.encode(VALUE)
     layer = rng.randrange(4)
     tree = mutant(tree, rng) if layer == 0 else tree
-    results = encode([Result(0.1, [("function", "f", 0.0, 0.1)], msgspec.Raw(tree), 1), "bad"])
+    results = encode(Result(0.1, [("function", "f", 0.0, 0.1)], msgspec.Raw(tree)))
     results = mutant(results, rng) if layer == 1 else results
     slots = rng.choice([[None]] * 6 + [[], [None, None], [Slot(0, 1, rng.random() < 0.5)]])
-    body = encode(Done(ticket, 0, True, results, slots) if rng.random() < 0.9 else Note(ESCAPE))
+    body = encode(Done(ticket, msgspec.Raw(results), slots) if rng.random() < 0.9 else Note(ESCAPE))
     frame = framed(mutant(body, rng) if layer == 2 else body, [large.tobytes()])
     return damaged(frame[:24], rng) + frame[24:] if layer == 3 else frame
 
@@ -145,7 +146,7 @@ def test_a_trainers_link(caplog):
     for rng in seeded(400):
         ours, theirs = socket.socketpair()
         with ours, theirs, Link(Channel(ours, None), None, 0) as link:
-            link._asked[0] = 2
+            link._asked.append(0)
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**17)
             theirs.sendall(garbage_answer(rng))
             theirs.close()
@@ -155,7 +156,7 @@ def test_a_trainers_link(caplog):
                 assert str(error).isprintable() and len(str(error)) < 1000
                 reply = error
         if isinstance(reply, Reply):
-            assert reply.ticket == 0 and 0 <= reply.first < reply.first + len(reply.outcomes) <= 2
+            assert reply.ticket == 0
         endings[type(reply).__name__] += 1
     assert {"Reply", "Alive", "BadFrameError", "ConnectionError"} <= set(endings)
     assert "owned" in caplog.text and not re.search("[\x07\x1b]", "".join(caplog.messages))
@@ -194,7 +195,7 @@ def test_a_trainer_gives_a_senseless_workers_work_to_another(caplog):
         channel.receive()
         channel.send(Ready(ESCAPE))
         work = channel.expect(Work)
-        done = Done(work.ticket, 0, True, encode([Result(0, [], msgspec.Raw(b"\x91\x00"), 0)]), [])
+        done = Done(work.ticket, Result(0, [], msgspec.Raw(b"\x91\x00")), [])
         with contextlib.suppress(OSError):
             send_raw(channel, rng.choice([rng.randbytes(20), encode(done), encode(work)]))
         read_to_the_end(channel.socket)
@@ -298,11 +299,11 @@ def fuzz_worker(address, token):
     def outcome(channel):
         while not isinstance(reply := Inbox(channel).receive(), Reply):
             pass
-        return reply.outcomes[0]
+        return reply.outcome
 
     with loaded() as bystander:
         for rng in seeded(150):
-            body = encode(Work(0, [rng.choice(REQUESTS)], []))
+            body = encode(Work(0, rng.choice(REQUESTS), []))
             with loaded() as channel, contextlib.suppress(ConnectionError):
                 if rng.random() < 0.1:
                     channel.socket.sendall(
@@ -321,5 +322,5 @@ def fuzz_worker(address, token):
             channel.send(Load(versions(), {}, []), [np.zeros(8, np.uint8)])
             while not isinstance(channel.receive().message, Failed):
                 pass
-        bystander.send(Work(0, [READ], []))
-        assert ids([outcome(bystander).value.columns]) == [[0, 1]]
+        bystander.send(Work(0, READ, []))
+        assert ids(outcome(bystander).value.columns) == [[0, 1]]

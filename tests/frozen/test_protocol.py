@@ -24,18 +24,18 @@ from feedline.service.trust import Role
 FOLDER = Path(__file__).parent / "protocol"
 
 PART = r.Part(b"a/\xff.tar", 1, 2, 3, b"digest", b"note", (4,))
-STEP = r.Step(1, 2, 3, 4, (5,))
-DOCUMENTS = r.Read((PART,), 1, b"records", b"passes", False)
+STEP = r.Step(1, 2, 3, 4, 4, (5,))
+DOCUMENTS = r.Chunk((PART,), 1, b"records", b"passes", False)
 PACKING = r.Packing((1,), ("text", 2), DOCUMENTS, b"lengths", b"spans")
-READ = r.Read((PART,), 2, b"records", b"passes", True, ((3,),), STEP, (PACKING,))
+CHUNK = r.Chunk((PART,), 2, b"records", b"passes", True, ((3,),), (STEP,), (PACKING,))
 REQUESTS = [
     r.Listing((1,)),
     r.Scan((PART,), True),
-    READ,
-    r.Series(READ, (STEP,), (1,), 2),
-    r.Measure(READ, (1,), 2),
+    CHUNK,
+    r.Collate(b"samples", 1, STEP),
+    r.Measure(CHUNK, (1,), 2),
     r.Pull(PART, 1, 2, 3, 4, 5, 6, 7),
-    r.Trial(READ, 1, {2: "crashes"}),
+    r.Trial(CHUNK, 1, {2: "crashes"}),
 ]
 OFFER = reports.Offer("identity", "host", 1, 2)
 REPORT = reports.Report(OFFER, 3, True)
@@ -47,8 +47,8 @@ MESSAGES = [
     messages.Leaving(),
     messages.Attach(b"seals", True, "note"),
     messages.Alive(),
-    messages.Work(1, REQUESTS, [(2, True)], 3.0, True),
-    messages.Done(1, 2, True, b"results", [messages.Slot(3, 4, True), None]),
+    *(messages.Work(1, request, [(2, True)], 3.0, True) for request in REQUESTS),
+    messages.Done(1, "an error", [messages.Slot(3, 4, True), None]),
     messages.Note("text"),
     messages.Failed("message"),
     REPORT,
@@ -89,7 +89,7 @@ def as_worker(connection):
     channel = Channel(connection, trust.shake_hands(connection, b"token", Role.WORKER, Role.CLIENT))
     heard = [channel.receive().message for _ in MESSAGES]
     made = Made(1.0, [("function", "name", 2.0, 3.0)], codec.encode(VALUE))
-    Outbox(channel).send(1, 2, True, [made, "an error"])
+    Outbox(channel).send(1, made)
     return heard
 
 
@@ -129,8 +129,8 @@ def test_a_worker_understands_the_frozen_client_and_answers_as_it_did():
 def test_a_client_understands_the_frozen_worker_and_asks_as_it_did():
     from support import frozen
 
-    (ticket, (answer, error), first, is_last), said = replay(as_client, sample("worker"))
-    assert (ticket, first, is_last, str(error)) == (1, 2, True, "an error")
+    (ticket, answer), said = replay(as_client, sample("worker"))
+    assert ticket == 1
     assert (answer.seconds, answer.spans) == (1.0, [("function", "name", 2.0, 3.0)])
     assert frozen(answer.value) == frozen(VALUE)
     assert said == gzip.decompress(sample("client").read_bytes())

@@ -20,7 +20,7 @@ Allocate = Callable[[tuple[int, ...], DTypeLike], Array]
 
 # Smaller arrays get memory of their own, so that a trainer that keeps its labels pins no slot.
 POOLED_BYTES = 64 * 1024
-MAX_SLOTS = 128  # A few bundles of arrays that are only just large.
+MAX_SLOTS = 128  # A few chunks of arrays that are only just large.
 _IDLE_BORROWS = 2 * MAX_SLOTS
 
 _libc = ctypes.CDLL(None, use_errno=True)

@@ -89,9 +89,7 @@ class Loader:
         self._seed = whole_number("seed", seed, -(2**63), 2**64 - 1)
         self._ranks, self._accelerate = RankFinder(rank, world_size), Accelerate()
         timeouts = (service_timeout, sample_timeout)
-        self._runner = Runner(
-            self._pipeline, workers, service, *timeouts, share, self._seed, ordered
-        )
+        self._runner = Runner(self._pipeline, workers, service, *timeouts, share, self._seed)
         self._statistics = Statistics(self._runner.tally)
         one_of("mode", mode, ("distributed_epoch", "parallel_epochs"))
         self._is_parallel = mode == "parallel_epochs"

@@ -44,7 +44,6 @@ class Runner:
         sample_timeout: float | None = None,
         share: str | None = None,
         seed: int = 0,
-        ordered: bool = True,
     ) -> None:
         if workers is not None and service is not None:
             raise UsageError(
@@ -54,7 +53,6 @@ class Runner:
         if share is not None:
             _check_share(share, pipeline, service)
         self._pipeline, self._share_name, self._seed = pipeline, share, seed
-        self._ordered = ordered
         self._count = None if workers is None else whole_number("workers", workers, 0)
         self._service = None if service is None else Address.parse(service)
         self._service_timeout = seconds("service_timeout", service_timeout)
@@ -72,9 +70,7 @@ class Runner:
             self._when_dropped = weakref.finalize(self, self._started.close)
         elif self._started is None:
             job, share = self._job = self._job or self._packed()
-            self._started = pool = Pool(
-                job, self.tally, self._sample_timeout, bool(share), self._ordered
-            )
+            self._started = pool = Pool(job, self.tally, self._sample_timeout, bool(share))
             self._when_dropped = weakref.finalize(self, pool.stop)
             if self._service:
                 Recruiter(pool, self._service, *ranks, self._service_timeout, share).start()

@@ -105,8 +105,9 @@ def _verdict(totals: Totals, workers: int, step_seconds: float) -> str:
         return f"The trainer is the limit: it {waits}, and {would_do}."
     if totals.blocked < totals.waited / 2:
         return (
-            f"The trainer {waits}, mostly for work in its own thread (conversion, or in a stream "
-            "or shared job all from batch on), which more workers would not help."
+            f"The trainer {waits}, mostly for work in its own thread (conversion, a stream's "
+            "stacking and packing, or in a shared job all from batch on), which more workers "
+            "would not help."
         )
     if workers >= _enough(totals) or totals.computed < _IDLE * workers * totals.blocked:
         return (

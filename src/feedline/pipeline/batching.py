@@ -1,6 +1,6 @@
-"""From a step's samples to its batch: on a worker, or for a stream in the trainer."""
+"""From a step's samples to its batch."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -17,6 +17,8 @@ from feedline.core.values import plain
 from feedline.order.keys import Words, derive, root_key
 from feedline.pipeline.lengths import Buckets
 from feedline.pipeline.packing import as_filler
+from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.reorder import stage_keys
 from feedline.pipeline.request import Step
 from feedline.pipeline.transform import Batch, Map, Transform
 
@@ -25,11 +27,31 @@ VALID = "__valid__"
 Keyed = tuple[Transform, Words]  # A stage, with its random key.
 
 
-def gather(
-    batch: Batch, columns: Columns, count: int, seed: int, step: Step, allocate: Allocate
+def assemble(
+    pipeline: Pipeline,
+    samples: Columns,
+    seed: int,
+    step: Step,
+    allocate: Allocate,
+    blame: Callable[[SampleError], Exception] = lambda e: BatchError(f"row {e.row}: {e}"),
+    until: int | None = None,
 ) -> Any:
-    """Stack or collate. A `SampleError` blames a row that does not fit with the others."""
-    valid = None
+    """Stack or collate, and run the stages after `batch`, or those `until` a cache."""
+    assert pipeline.batch is not None
+    try:
+        batch = _gather(pipeline.batch, samples, seed, step, allocate)
+    except SampleError as error:  # A row does not fit with the others.
+        raise blame(error) from error.__cause__
+    return transform_batch(step_stages(pipeline, seed)[:until], batch, step, allocate)
+
+
+def step_stages(pipeline: Pipeline, seed: int) -> list[Keyed]:
+    stages = pipeline.step_transforms
+    return list(zip(stages, stage_keys(stages, seed, "step"), strict=True)) if stages else []
+
+
+def _gather(batch: Batch, columns: Columns, seed: int, step: Step, allocate: Allocate) -> Any:
+    count, valid = step.size, None
     if batch.remainder == "pad" or step.masked is not None:
         valid = np.arange(count) < step.valid
         valid[list(step.masked or ())] = False

@@ -1,11 +1,11 @@
 """The frozen description of a pipeline: all that planners and the executor know of it."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from feedline.pipeline.reorder import Cut, Draw, Reorder, Repeat, Shuffle, Take
-from feedline.pipeline.request import Route
+from feedline.pipeline.request import Part, Route
 from feedline.pipeline.source import Source, Streaming
 from feedline.pipeline.transform import Batch, Cache, Transform
 
@@ -82,14 +82,17 @@ class Pipeline:
         stages = (s for _, p in self.walk() for s in p.sample_transforms + p.step_transforms)
         return any(isinstance(stage, Cache) for stage in stages)
 
-    @property
-    def reads_series(self) -> bool:
-        """Whether several batches may be made at once: it only reads records and stacks them."""
+    def reads_together(self, parts: Iterable[Part]) -> bool:
+        """Whether several batches may be read and parsed at once, since they are only stacked.
+
+        Remote reads are better begun a batch ahead, to overlap the work.
+        """
         changes = self.step_transforms or any(p.sample_transforms for _, p in self.walk())
         packs = any(isinstance(p.source, Packed) for _, p in self.walk())
-        stacks = self.batch is not None and self.batch.collate is None
-        sources = self.sources().values()
-        return stacks and not (changes or packs) and all(source.reads_series for source in sources)
+        if changes or packs or self.batch is None or self.batch.collate:
+            return False
+        is_cheaper = all(source.reads_together for source in self.sources().values())
+        return is_cheaper and not any(part.is_remote for part in parts)
 
     @property
     def streaming(self) -> Streaming | None:

@@ -12,9 +12,14 @@ import msgspec
 
 from feedline.core.errors import FeedlineError
 from feedline.core.timing import Span
+from feedline.storage.names import is_remote
 
 # The way from the whole pipeline down to one that is nested in it, as by `concat`.
 Route = tuple[int, ...]
+
+# What a chunk is meant to take: enough to be worth a round trip, yet neither slow nor large.
+CHUNK_SECONDS = 0.02
+CHUNK_BYTES = 2 << 20
 
 
 class Part(msgspec.Struct, frozen=True, array_like=True):
@@ -32,6 +37,10 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
     def path(self) -> str:
         return os.fsdecode(self.encoded_path)
 
+    @property
+    def is_remote(self) -> bool:
+        return self.encoded_path[:1] != b"/" and is_remote(self.path)
+
 
 class Step(msgspec.Struct, frozen=True, array_like=True):
     """Which batch some samples make."""
@@ -39,7 +48,8 @@ class Step(msgspec.Struct, frozen=True, array_like=True):
     number: int
     pass_number: int
     rank: int
-    valid: int  # Rows after these are padding.
+    size: int  # How many samples it has.
+    valid: int  # Those after these are padding.
     masked: tuple[int, ...] | None = None  # Rows that stand in for bad samples, if they are marked.
 
 
@@ -60,8 +70,11 @@ class Scan(_Request, frozen=True):
     costly: bool
 
 
-class Read(_Request, frozen=True):
-    """Answered by a `Block`: of samples, or if there is a step of one batch."""
+class Chunk(_Request, frozen=True):
+    """Some records, to be made into a batch for each of `steps`, or with no steps into samples.
+
+    It is answered by a `Block`, which may hold only the first of the steps.
+    """
 
     parts: tuple[Part, ...]
     seed: int
@@ -69,37 +82,32 @@ class Read(_Request, frozen=True):
     passes: bytes  # As uint64: for each record, which pass over the data this is.
     tolerant: bool  # Whether bad samples are reported as faults, or fail the request.
     windowed: tuple[Route, ...] = ()  # Pipelines that are shuffled in windows of files.
-    step: Step | None = None
+    steps: tuple[Step, ...] = ()
     packings: tuple["Packing", ...] = ()
 
 
 class Packing(msgspec.Struct, frozen=True, array_like=True):
-    """What makes the packed rows that a `Read` wants of one pipeline."""
+    """What makes the packed rows that a `Chunk` wants of one pipeline."""
 
     pipeline: Route
     fields: tuple[str | int, ...]
-    documents: Read
+    documents: Chunk
     lengths: bytes  # As int64: each document's, as it was measured.
     spans: bytes  # As int64, for each row: its first document, how many, and where it starts.
 
 
-class Series(_Request, frozen=True):
-    """Answered by a `Block` with a list of batches, whose records are read and parsed together.
+class Collate(_Request, frozen=True):
+    """Answered by a `Block` with one batch, made from samples that a stream has put in order."""
 
-    Any bad sample fails it, as do records that turn out to be large. Its steps are then asked for
-    one by one.
-    """
-
-    read: Read
-    steps: tuple[Step, ...]
-    sizes: tuple[int, ...]
-    max_bytes: int
+    samples: bytes  # A pickled list.
+    seed: int
+    step: Step
 
 
 class Measure(_Request, frozen=True):
     """Answered by a `Block` with the rows that filters keep, and the length of each."""
 
-    read: Read
+    chunk: Chunk
     pipeline: Route
     stage: int  # The `Keep`'s place in that pipeline's order.
 
@@ -132,7 +140,7 @@ class Trial(_Request, frozen=True):
     doomed: dict[int, str] = msgspec.field(default_factory=dict)  # What to say of each such row.
 
 
-Request = Listing | Scan | Read | Series | Measure | Pull | Trial
+Request = Listing | Scan | Chunk | Collate | Measure | Pull | Trial
 
 
 class Fault(NamedTuple):
@@ -150,6 +158,8 @@ def fault_error(fault: Fault) -> FeedlineError:
 
 
 class Block(NamedTuple):
+    """Samples as columns, or a list of batches with None for each that has a bad sample."""
+
     columns: Any
     size: int
     faults: list[Fault]

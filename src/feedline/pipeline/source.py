@@ -107,7 +107,7 @@ class Source(abc.ABC):
     streaming: Streaming | None = None
     parts_are_classes = False
     has_former = False  # Whether its scan, even of a stream's part, may give `Scanned.former`.
-    reads_series = False  # Whether a large block costs less for each record, and heeds `max_bytes`.
+    reads_together = False  # Whether many records cost less each, and it heeds `max_bytes`.
 
     def list_parts(self) -> list[Listed]:
         """The parts, in order. A source in memory has one, with no path."""

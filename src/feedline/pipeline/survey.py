@@ -1,7 +1,7 @@
 """All that must be learnt before steps can be planned: the files, filters and lengths."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,9 +18,8 @@ from feedline.pipeline.packing import Census
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline
 from feedline.pipeline.policy import Policy
 from feedline.pipeline.reorder import Draw, Keep, Shuffle, WindowedShuffle, stage_keys
-from feedline.pipeline.request import Measure, Packing, Part, Read, Route, Step
+from feedline.pipeline.request import Chunk, Measure, Packing, Part, Route, Step
 from feedline.pipeline.workers import Workers
-from feedline.storage.files import is_remote
 
 # These are part of the order, so they cannot follow a host's cache. See docs/indexes.md.
 _LARGE_PACKED_SET = 4 << 30
@@ -40,10 +39,7 @@ class Survey:
         self, pipeline: Pipeline, manifest: Manifest, workers: Workers, seed: int, policy: Policy
     ) -> None:
         self.pipeline, self.manifest, self.seed, self.policy = pipeline, manifest, seed, policy
-        # A remote read starts ahead of its request, whose time then says little of its cost.
-        self.reads_series = pipeline.reads_series and not (
-            policy.is_shared or any(is_remote(part.path) for part in manifest.parts)
-        )
+        self.reads_together = not policy.is_shared and pipeline.reads_together(manifest.parts)
         self._windowed: list[Route] = []
         self._packs: dict[Route, Rows] = {}
         self._measured: dict[
@@ -56,9 +52,9 @@ class Survey:
             if not inner.streaming:
                 self.orders[route] = self._order(route, inner, workers)
 
-    def read(
-        self, records: Words, passes: Words, step: Step | None = None, *, tolerant: bool = False
-    ) -> Read:
+    def chunk(
+        self, records: Words, passes: Words, steps: Sequence[Step] = (), *, tolerant: bool = False
+    ) -> Chunk:
         parts, packings = self.manifest.parts_holding(records[records < _FIRST_ROW]), []
         for route, rows in self._packs.items():
             if (wanted := (records >= rows.first) & (records < rows.first + _ROWS_APART)).any():
@@ -66,23 +62,23 @@ class Survey:
                 parts += (Part(b"", 0, rows.first, rows.length or 0, digest, source=route),)
                 documents, *sizes = rows.contents(records[wanted] - rows.first, passes[wanted])
                 # In the first pass, since in any other they could have other lengths.
-                read = self.read(documents, np.zeros_like(documents))
+                chunk = self.chunk(documents, np.zeros_like(documents))
                 packings.append(
                     Packing(
                         route,
                         self._packed_fields[*route, 0],
-                        read,
+                        chunk,
                         *(array.tobytes() for array in sizes),
                     )
                 )
-        return Read(
+        return Chunk(
             parts=parts,
             seed=self.seed,
             records=records.tobytes(),
             passes=passes.tobytes(),
             tolerant=tolerant or self.policy.tolerant,
             windowed=tuple(self._windowed),
-            step=step,
+            steps=tuple(steps),
             packings=tuple(packings),
         )
 
@@ -136,7 +132,7 @@ class Survey:
                 positions = np.arange(start, min(start + size, length), dtype=np.uint64)
                 first_pass = np.zeros_like(positions)
                 records = before.locate(positions, first_pass)[0]
-                yield Measure(self.read(records, first_pass), route, stage)
+                yield Measure(self.chunk(records, first_pass), route, stage)
 
         kept, lengths = [np.empty(0, np.uint64)], [np.empty(0)]
         census = Census()

@@ -3,11 +3,10 @@
 import time
 import weakref
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from feedline.core.timing import Kind
-from feedline.pipeline.request import Answer
+from feedline.pipeline.request import Answer, Chunk, Request
 from feedline.pipeline.workers import Task
 
 
@@ -50,26 +49,23 @@ class Tally:
         self._tasks.add(weakref.ref(task, self._tasks.discard))
         return task
 
-    def count(self, answers: Sequence[Answer], worker: str) -> None:
-        """Answers that one worker made in a row, and that have just come."""
-        self._answers += len(answers)
-        for answer in answers:
-            self._size += answer.size
-            self._computed += answer.seconds
-            for kind, name, _, seconds in answer.spans:
-                self._stages[kind, name] = self._stages.get((kind, name), 0.0) + seconds
+    def count(self, request: Request | None, answer: Answer, worker: str) -> None:
+        """An answer that has just come. One with several batches counts as so many."""
+        self._answers += answer.value.size if isinstance(request, Chunk) and request.steps else 1
+        self._size += answer.size
+        self._computed += answer.seconds
+        for kind, name, _, seconds in answer.spans:
+            self._stages[kind, name] = self._stages.get((kind, name), 0.0) + seconds
         if self.trace is None:
             return
         # Hosts' clocks differ, so requests are drawn as ending when their answers came, but not
         # over those before, whose answers may have been slower to travel.
-        began = time.perf_counter() - sum(answer.seconds for answer in answers)
-        began = max(began, self._traced_until.get(worker, 0.0))
-        for answer in answers:
-            self.trace += (
-                Traced(worker, name, began + start, began + start + seconds)
-                for _, name, start, seconds in answer.spans
-            )
-            self._traced_until[worker] = began = began + answer.seconds
+        began = max(time.perf_counter() - answer.seconds, self._traced_until.get(worker, 0.0))
+        self.trace += (
+            Traced(worker, name, began + start, began + start + seconds)
+            for _, name, start, seconds in answer.spans
+        )
+        self._traced_until[worker] = began + answer.seconds
 
     def used(self) -> tuple[float, int, Counter[tuple[Kind, str]]]:
         """Seconds, bytes and stages, less what is ready: that is the work of steps to come."""
@@ -82,9 +78,12 @@ class Tally:
         return computed, size, stages
 
     def queues(self) -> dict[str, int]:
-        """Planners let go of a task when they have used it, so those that are left are queued."""
-        ready = [task.outcome is not None for task in self._live_tasks()]
-        return {"requested": ready.count(False), "ready": ready.count(True)}
+        """In batches or blocks. Planners let go of a task when they have used it."""
+        counts = {"requested": 0, "ready": 0}
+        for task in self._live_tasks():
+            steps = task.request.steps if isinstance(task.request, Chunk) else ()
+            counts["requested" if task.outcome is None else "ready"] += len(steps) or 1
+        return counts
 
     def totals(self) -> dict[str, Any]:
         return {

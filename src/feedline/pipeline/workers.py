@@ -20,6 +20,7 @@ class Affinity:
 class Task:
     request: Request
     affinity: Affinity | None = None
+    can_split: bool = False  # If so, it fails when its worker is lost, and is asked for in pieces.
     outcome: Answer | FeedlineError | None = None  # Another thread may set it at any moment.
 
     def answer(self) -> Answer:
@@ -30,6 +31,8 @@ class Task:
 
 
 class Workers(abc.ABC):
+    are_elsewhere = True  # Whether a request costs a round trip.
+
     @abc.abstractmethod
     def count(self) -> int:
         """How many there are, or are starting. It is known once one has answered."""
@@ -39,8 +42,8 @@ class Workers(abc.ABC):
         """How many requests, answered or not, are worth having out."""
 
     @abc.abstractmethod
-    def submit(self, request: Request, affinity: Affinity | None = None) -> Task:
-        """Never blocks."""
+    def submit(self, task: Task) -> Task:
+        """Returns the task, and never blocks."""
 
     @abc.abstractmethod
     def wait(self, poll: Callable[[], T | None]) -> T:
@@ -60,7 +63,7 @@ class Workers(abc.ABC):
 
         def can_go_on() -> bool | None:
             while len(tasks) < self.window() and (request := next(upcoming, None)):
-                tasks.append(self.submit(request))
+                tasks.append(self.submit(Task(request)))
             return not tasks or tasks[0].outcome is not None or None
 
         while self.wait(can_go_on) and tasks:

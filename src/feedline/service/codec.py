@@ -49,7 +49,7 @@ def encode(value: Any) -> Encoded:
         ) from None
 
 
-def decode(data: msgspec.Raw | bytes, large: Sequence[Bytes]) -> Any:
+def decode(data: msgspec.Raw | bytes | memoryview, large: Sequence[Bytes]) -> Any:
     """Anything that `encode` cannot have made is a `ValueError`."""
     try:
         return _rebuild(msgspec.msgpack.decode(data), large, 0)

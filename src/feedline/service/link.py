@@ -32,7 +32,7 @@ class Link:
         self._channel, self._inbox, self._sample_timeout = channel, Inbox(channel), sample_timeout
         self.heard_at = time.monotonic()
         self._outgoing: queue.SimpleQueue[Order[Link] | None] = queue.SimpleQueue()
-        self._asked: dict[int, int] = {}  # How many requests each unanswered order has.
+        self._asked: list[int] = []  # The tickets of unanswered orders.
         self._failure: Exception | None = None  # Of the sending thread, and not the worker's fault.
         self._sender: threading.Thread | None = None
 
@@ -66,11 +66,9 @@ class Link:
 
     def receive(self) -> Reply | Alive | Leaving:
         if isinstance(reply := self._hear(self._inbox.receive), Reply):
-            asked = self._asked.get(reply.ticket, 0)
-            if not reply.first < reply.first + len(reply.outcomes) <= asked:
+            if reply.ticket not in self._asked:
                 raise BadFrameError("it answered what it was not asked")
-            if reply.is_last:
-                del self._asked[reply.ticket]
+            self._asked.remove(reply.ticket)
         return reply
 
     def _hear(self, receive: Callable[[], T]) -> T:
@@ -86,10 +84,10 @@ class Link:
     def _send_all(self, job: Job) -> None:
         try:
             job.send(self._channel)
-            for _, ticket, requests, is_suspect in iter(self._outgoing.get, None):
+            for _, ticket, request, is_suspect in iter(self._outgoing.get, None):
                 returns, timeout = self._inbox.returns(), self._sample_timeout
-                self._asked[ticket] = len(requests)
-                self._channel.send(Work(ticket, requests, returns, timeout, is_suspect))
+                self._asked.append(ticket)
+                self._channel.send(Work(ticket, request, returns, timeout, is_suspect))
         except OSError:
             pass
         except Exception as error:

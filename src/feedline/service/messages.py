@@ -50,7 +50,7 @@ class Alive(Tagged, frozen=True):
 
 class Work(Tagged, frozen=True):
     ticket: int
-    requests: Annotated[list[Request], msgspec.Meta(min_length=1)]
+    request: Request
     returns: list[tuple[int, bool]]  # Slots that the trainer is done with, and if each is reusable.
     timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None  # For each call on a sample.
     is_suspect: bool = False  # It has crashed workers, so it is to be run in spare processes.
@@ -65,18 +65,12 @@ class Slot(msgspec.Struct, frozen=True, array_like=True):
 class Result(msgspec.Struct, frozen=True, array_like=True):
     seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)]
     spans: list[Span]
-    value: msgspec.Raw
-    arrays: Count  # How many of the reply's large arrays are this one's.
+    value: msgspec.Raw  # If it is large, this is nil, and it comes as one more large array.
 
 
 class Done(Tagged, frozen=True):
-    """See `scheduler.Reply`."""
-
     ticket: int
-    first: Count
-    is_last: bool
-    # For each request, a `Result` or an error's text. Many come as one more large array instead.
-    results: bytes | None
+    result: Result | str  # Or an error's text.
     slots: list[Slot | None]  # For each large array. None means the frame's next buffer.
 
 

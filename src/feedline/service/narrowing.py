@@ -37,7 +37,7 @@ class _EndedError(Exception):
 
 
 def answer_safely(job: Packed, request: Request, timeout: float | None) -> Any:
-    tolerant = getattr(request.read if isinstance(request, Measure) else request, "tolerant", True)
+    tolerant = getattr(request.chunk if isinstance(request, Measure) else request, "tolerant", True)
     doomed: dict[int, str] = {}
     with contextlib.closing(_Spare(job, request, timeout)) as spare:
         for row in range(spare.insist(Trial(request, -1))):
@@ -119,12 +119,12 @@ class _Spare:
 
     def _exchange(self, request: Request) -> Any:
         try:
-            self._child.channel.send(Work(0, [request], [], self._timeout))
+            self._child.channel.send(Work(0, request, [], self._timeout))
             while not isinstance(reply := self._inbox.receive(), Reply):
                 pass
         except OSError:
             raise self._ended() from None
-        if isinstance(outcome := reply.outcomes[0], FeedlineError):
+        if isinstance(outcome := reply.outcome, FeedlineError):
             raise outcome
         return outcome.value
 

@@ -2,12 +2,13 @@
 
 import concurrent.futures
 import contextlib
-import functools
 import threading
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from feedline.core.errors import FeedlineError, trace_of
+from feedline.pipeline.request import Block
 from feedline.service import codec
 from feedline.service.channel import Channel, hang_up
 from feedline.service.messages import Alive, Failed, Leaving, Note
@@ -15,8 +16,15 @@ from feedline.service.transport import Made, Outbox
 
 HEARTBEAT_SECONDS = 0.3
 
-_SEND_PATIENCE_SECONDS = 1.0
+_SEND_PATIENCE_SECONDS = _STALL_SECONDS = 1.0
 _MAX_TEXT = 100_000  # So that it fits in a small frame.
+
+
+class _SoFar(NamedTuple):
+    ticket: int
+    block: Block
+    began: float
+    ended: float
 
 
 class Peer:
@@ -25,23 +33,25 @@ class Peer:
         self.channel, self.outbox, self.is_gone = channel, Outbox(channel), False
         self._sender = concurrent.futures.ThreadPoolExecutor(1, "feedline-send")
         self._is_behind: Callable[[], bool] = lambda: False
-        self._holding = threading.Lock()
-        self._held: list[Made | str] = []  # Outcomes of the order at hand, not yet sent.
-        self._ticket = self._first = 0
+        self._answering = threading.Lock()
+        self._so_far: _SoFar | None = None
+        self._has_answered_early = False
         threading.Thread(target=self._beat, args=(is_draining,), daemon=True).start()
 
-    def answer(self, ticket: int, place: int, outcome: Made | FeedlineError, is_last: bool) -> None:
-        """A bundle's outcomes leave together: with its last, or else with the next heartbeat."""
-        with self._holding:
-            if not self._held:
-                self._ticket, self._first = ticket, place
-            self._held.append(_explain(outcome) if isinstance(outcome, FeedlineError) else outcome)
-            if is_last:
-                self._send_held(is_last=True)
+    def answer(self, ticket: int, outcome: Made | FeedlineError) -> None:
+        made = _explain(outcome) if isinstance(outcome, FeedlineError) else outcome
+        with self._answering:
+            if not self._has_answered_early:
+                self._deliver(lambda: self.outbox.send(ticket, made))
+            self._so_far, self._has_answered_early = None, False
 
     def answer_at_once(self, ticket: int, known: codec.Encoded) -> None:
-        """For an order of one request, and from any thread."""
-        self._deliver(lambda: self.outbox.send(ticket, 0, True, [Made(0.0, [], known)]))
+        """From any thread."""
+        self._deliver(lambda: self.outbox.send(ticket, Made(0.0, [], known)))
+
+    def hold(self, ticket: int, began: float, block: Block) -> None:
+        """A chunk's batches so far, which are its answer if the next one stalls."""
+        self._so_far = _SoFar(ticket, block, began, time.perf_counter())
 
     def note(self, text: str) -> None:
         self._deliver(lambda: self.channel.send(Note(_sendable(text))))
@@ -86,18 +96,23 @@ class Peer:
         except RuntimeError:  # It has been closed, or its thread cannot start.
             hang_up(self.channel.socket)
 
-    def _send_held(self, is_last: bool) -> None:
-        held, self._held = self._held, []
-        self._deliver(functools.partial(self.outbox.send, self._ticket, self._first, is_last, held))
-
     def _beat(self, is_draining: threading.Event) -> None:
         with contextlib.suppress(OSError):
             while not self.is_gone:
                 self.channel.send(Leaving() if is_draining.is_set() else Alive())
                 time.sleep(HEARTBEAT_SECONDS)
-                with self._holding:  # A call that hangs must not keep back the batches before it.
-                    if self._held:
-                        self._send_held(is_last=False)
+                # An answer that cannot be encoded says so when its chunk ends.
+                with self._answering, contextlib.suppress(FeedlineError):
+                    self._answer_if_stalled()
+
+    def _answer_if_stalled(self) -> None:
+        """A call that hangs must not keep back the batches before it."""
+        if self._so_far and not self._has_answered_early:
+            ticket, block, began, ended = self._so_far
+            if time.perf_counter() - ended > _STALL_SECONDS:
+                made = Made(ended - began, [], codec.encode(block))
+                self._has_answered_early = True
+                self._deliver(lambda: self.outbox.send(ticket, made))
 
 
 def _explain(error: FeedlineError) -> str:

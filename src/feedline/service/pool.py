@@ -20,9 +20,9 @@ from typing import TypeVar
 from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.machine import rank_memory
 from feedline.pipeline.execution.explaining import describe
-from feedline.pipeline.request import Answer, Read, Request
+from feedline.pipeline.request import Answer, Request
 from feedline.pipeline.tally import Tally
-from feedline.pipeline.workers import Affinity, Task, Workers
+from feedline.pipeline.workers import Task, Workers
 from feedline.service.channel import Channel, hang_up
 from feedline.service.job import Job
 from feedline.service.link import FailedStartError, Link
@@ -46,15 +46,13 @@ log = logging.getLogger("feedline")
 
 class Pool(Workers):
     def __init__(
-        self, job: Job, tally: Tally, sample_timeout: float | None, is_shared: bool, ordered: bool
+        self, job: Job, tally: Tally, sample_timeout: float | None, is_shared: bool
     ) -> None:
         self.expected = 0  # Processes that whoever makes the connections means to have.
         self.closing = threading.Event()
         self.vacancy = Vacancy("The workers are starting.", math.inf)
         self.tally = tally
         self._job, self._sample_timeout, self._is_shared = job, sample_timeout, is_shared
-        # In a bundle, a slow batch would hold up others that an unordered trainer could take.
-        self._bundles = ordered and not is_shared
         self._gathering_until = math.inf if is_shared else 0.0
         self._next_tick, self._notes = 0.0, {""}
         self._scheduler = Scheduler[Link](window_bytes=rank_memory() // 4)
@@ -81,15 +79,11 @@ class Pool(Workers):
     def window(self) -> int:
         return self._scheduler.window()
 
-    def submit(self, request: Request, affinity: Affinity | None = None) -> Task:
+    def submit(self, task: Task) -> Task:
         self._refuse_other_process()
-        task = Task(request, affinity)
         with self._lock:
-            if affinity or not (self._bundles and isinstance(request, Read) and request.step):
-                self._scheduler.submit(task, routing_key(request) if self._is_shared else None)
-                self._assign()
-            elif self._scheduler.submit_batch(task):
-                self._assign()
+            self._scheduler.submit(task, routing_key(task.request) if self._is_shared else None)
+            self._assign()
         return self.tally.follow(task)
 
     def wait(self, poll: Callable[[], T | None]) -> T:
@@ -104,9 +98,6 @@ class Pool(Workers):
             if self._failure:
                 raise self._failure
             watch = watch or Watch()
-            with self._lock:
-                self._scheduler.hurry()
-                self._assign()
             with self.tally.waiting, contextlib.suppress(queue.Empty):
                 self._bell.get(timeout=_TICK_SECONDS)
             if (now := time.monotonic()) < self._next_tick:
@@ -273,8 +264,8 @@ class Pool(Workers):
 
     def _count(self, reply: Reply, track: str) -> None:
         self.tally.workers = self.workers
-        answers = [outcome for outcome in reply.outcomes if isinstance(outcome, Answer)]
-        self.tally.count(answers, track)
+        if isinstance(reply.outcome, Answer):
+            self.tally.count(self._scheduler.request(reply.ticket), reply.outcome, track)
 
     @contextlib.contextmanager
     def _event(self) -> Iterator[None]:

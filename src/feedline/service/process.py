@@ -22,30 +22,25 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
 
 from feedline.core import timing, watchdog
-from feedline.core.buffers import Allocate
 from feedline.core.errors import FeedlineError
-from feedline.pipeline.execution.executor import Executor
-from feedline.pipeline.request import Request, Trial
+from feedline.pipeline.execution.executor import Executor, Finish
+from feedline.pipeline.request import Trial
 from feedline.service import codec
 from feedline.service.channel import Channel, Seals
 from feedline.service.job import Packed
 from feedline.service.messages import Attach, Ready, Work
 from feedline.service.narrowing import answer_safely
-from feedline.service.pace import is_overrun
 from feedline.service.peer import Peer
 from feedline.service.sharing import Answers
 from feedline.service.shortage import start_thread
 from feedline.service.spawn import OUT_OF_MEMORY, Seat, Start
 from feedline.service.transport import Made
 from feedline.storage import first_read
-
-Finish = Callable[[Allocate], Any]
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -164,42 +159,35 @@ class _Process:
     def _accept(self, peer: Peer, work: Work) -> None:
         job, executor = self._loaded.result()
         self._relay.peer = self._relay.peer or peer
-        first, *rest = work.requests
-        if self._answers and not rest and (known := self._answers.find(first)):
+        if self._answers and (known := self._answers.find(work.request)):
             peer.answer_at_once(work.ticket, known)
             return
         # Remote reads start now, and so overlap the work on the request before.
         finish: Finish = (
-            (lambda _: answer_safely(job, first, work.timeout))
+            (lambda *_, **__: answer_safely(job, work.request, work.timeout))
             if work.is_suspect
-            else executor.begin(first, early=True)
+            else executor.begin(work.request, early=True)
         )
-        finishes = _one_ahead(executor, finish, rest)
-        self.chores.put(lambda: peer.heed(lambda: self._answer(peer, work, finishes)))
+        self.chores.put(lambda: peer.heed(lambda: self._answer(peer, work, finish)))
 
-    def _answer(self, peer: Peer, work: Work, finishes: Iterator[Finish]) -> None:
+    def _answer(self, peer: Peer, work: Work, finish: Finish) -> None:
         if peer.is_gone:
             return
         peer.outbox.take_back(work.returns)
         self._relay.peer = peer
         watchdog.set_limit(work.timeout)
         with _seated(self._seat) if self._seat else contextlib.nullcontext():
-            began, size, last = time.perf_counter(), 0, len(work.requests) - 1
-            for place, finish in enumerate(finishes):
-                outcome = self._compute(peer, work.requests[place], finish)
-                size += outcome.value.size if isinstance(outcome, Made) else 0
-                if place == last or is_overrun(time.perf_counter() - began, size):
-                    break
-                peer.answer(work.ticket, place, outcome, is_last=False)
-        peer.answer(work.ticket, place, outcome, is_last=True)
+            outcome = self._compute(peer, work, finish)
+        peer.answer(work.ticket, outcome)
 
-    def _compute(self, peer: Peer, request: Request, finish: Finish) -> Made | FeedlineError:
-        if self._answers and (known := self._answers.find(request)):
+    def _compute(self, peer: Peer, work: Work, finish: Finish) -> Made | FeedlineError:
+        if self._answers and (known := self._answers.find(work.request)):
             return Made(0.0, [], known)
-        began = time.perf_counter()
+        request, began = work.request, time.perf_counter()
+        so_far = functools.partial(peer.hold, work.ticket, began)
         try:
             with timing.Recording() as spans:
-                value = finish(np.empty if self._answers else peer.outbox.allocate)
+                value = finish(np.empty if self._answers else peer.outbox.allocate, so_far)
             answer = codec.encode(value)
         except FeedlineError as error:
             if _is_out_of_memory(error) and not isinstance(request, Trial):
@@ -208,15 +196,6 @@ class _Process:
         if self._answers and not getattr(value, "faults", None):  # Their cause may pass.
             self._answers.keep(request, answer)
         return Made(time.perf_counter() - began, spans, answer)
-
-
-def _one_ahead(executor: Executor, finish: Finish, rest: list[Request]) -> Iterator[Finish]:
-    """A bundle's reads start no sooner than they help, since its rest may yet be handed back."""
-    for request in rest:
-        following = executor.begin(request, early=True)
-        yield finish
-        finish = following
-    yield finish
 
 
 def _reset_signals() -> None:

@@ -3,15 +3,11 @@
 It does no I/O and reads no clock, so any schedule of faults can be played in memory. Tasks get
 rising tickets. Since an answer depends on its request alone, one that is lost or late is simply
 asked of another worker, and the first answer is kept.
-
-A bundle of batches (see `pace`) has one ticket, and is treated as one task while all goes well. If
-its worker is lost or hands back the rest, it is taken apart, so that blame falls on one request.
 """
 
 import heapq
-import itertools
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -31,24 +27,19 @@ MAX_CRASHES = 10
 class Order(NamedTuple, Generic[W]):
     worker: W
     ticket: int
-    requests: list[Request]
+    request: Request
     is_suspect: bool
 
 
 class Reply(NamedTuple):
-    """The outcomes of an order's requests, from its `first` on. The last reply may stop short."""
-
     ticket: int
-    outcomes: Sequence[Answer | FeedlineError]
-    first: int = 0
-    is_last: bool = True
+    outcome: Answer | FeedlineError
 
 
 @dataclass
 class _Pending(Generic[W]):
-    tasks: list[Task]  # Several only in a bundle, which has no key and no affinity.
+    task: Task
     key: int | None = None
-    are_batches: bool = False
     attempts: list[W] = field(default_factory=list)
     sent_at: float = 0.0
     losses: int = 0  # Of workers that were running it.
@@ -79,9 +70,6 @@ class Scheduler(Generic[W]):
         self._pending: OrderedDict[int, _Pending[W]] = OrderedDict()  # Not yet answered.
         self._unplaced: list[int] = []  # Tickets that may have a worker of their own.
         self._unassigned: list[int] = []  # Those that have none. A heap: the oldest is due first.
-        self._loose: list[int] = []  # A heap too, of those from bundles that were taken apart.
-        self._awaited = 0  # The oldest ticket, when the trainer last had to wait.
-        self._filling: list[Task] = []  # The next bundle.
         self._homes, self._rendezvous = Homes[W](), Rendezvous[W]()
         self._tickets = self._joins = 0
 
@@ -92,9 +80,11 @@ class Scheduler(Generic[W]):
     @property
     def oldest(self) -> Request | None:
         """The request that has waited longest for its answer."""
-        ordered = (task for pending in self._pending.values() for task in pending.tasks)
-        tasks = itertools.chain(ordered, self._filling)
-        return next((task.request for task in tasks if task.outcome is None), None)
+        return next((pending.task.request for pending in self._pending.values()), None)
+
+    def request(self, ticket: int) -> Request | None:
+        """None if it is no longer wanted."""
+        return pending.task.request if (pending := self._pending.get(ticket)) else None
 
     def window(self) -> int:
         return self._pace.window(len(self._workers))
@@ -111,25 +101,14 @@ class Scheduler(Generic[W]):
 
     def submit(self, task: Task, key: int | None = None) -> None:
         """A task with a `key` goes where every job's task with that key goes."""
-        self._add(_Pending([task], key))
-
-    def submit_batch(self, task: Task) -> bool:
-        """Put a task in the next bundle, and say whether there is now more to assign."""
-        self._filling.append(task)
-        if is_full := len(self._filling) >= self._pace.bundle:
-            self._close_bundle()
-        return is_full
-
-    def hurry(self) -> None:
-        """The trainer is about to wait, perhaps for a task that has been held back."""
-        if self._filling and (self._by_load[0] or self._loose):
-            self._close_bundle()
-        self._awaited = next(iter(self._pending), self._tickets)
+        self._pending[self._tickets] = _Pending(task, key)
+        self._unplaced.append(self._tickets)
+        self._tickets += 1
 
     def clear(self) -> None:
         """Forget all tasks. Workers stay busy until they answer; those answers are dropped."""
         self._pending.clear()
-        self._unassigned, self._unplaced, self._loose, self._filling = [], [], [], []
+        self._unassigned, self._unplaced = [], []
         self._pace = Pace(self._window_bytes)
 
     def joined(self, worker: W, number: int = 0) -> None:
@@ -152,45 +131,39 @@ class Scheduler(Generic[W]):
                     self._unplaced.append(ticket)
 
     def answered(self, worker: W, reply: Reply) -> None:
-        state, pending = self._workers[worker], self._pending.get(reply.ticket)
+        state = self._workers[worker]
         state.is_silent = state.is_overtaken = False
-        if reply.is_last:
-            state.tickets.remove(reply.ticket)
+        state.tickets.remove(reply.ticket)
         self._file(worker)
-        if pending is None:
+        if (pending := self._pending.pop(reply.ticket, None)) is None:
             return
-        if answers := [outcome for outcome in reply.outcomes if isinstance(outcome, Answer)]:
-            self._pace.note(answers, pending.are_batches, self.workers)
-        for task, outcome in zip(pending.tasks[reply.first :], reply.outcomes, strict=False):
-            if task.outcome is None:
-                task.outcome = outcome
-        if not reply.is_last:
-            return
-        if (affinity := pending.tasks[0].affinity) and len(pending.attempts) > 1:
+        if isinstance(reply.outcome, Answer):
+            self._pace.note(reply.outcome)
+        pending.task.outcome = reply.outcome
+        if (affinity := pending.task.affinity) and len(pending.attempts) > 1:
             self._homes.move(affinity, worker)
         # A call that hangs leaves the heartbeats going, and each task with its key would be late.
         for slower in pending.attempts[: pending.attempts.index(worker)]:
             self._workers[slower].is_overtaken = True
             self._file(slower)
-        self._take_apart(reply.ticket)
 
     def lost(self, worker: W) -> tuple[int, Request] | None:
         """Reissue a worker's tasks. Returns one that keeps crashing workers, to be `settle`d."""
         self.leaving(worker)
         self._homes.remove(worker)
         state, culprit = self._workers.pop(worker), None
-        for ticket in state.tickets:
-            if (pending := self._pending.get(ticket)) and len(pending.tasks) > 1:
-                self._take_apart(ticket)
-            elif pending:
-                pending.attempts.remove(worker)
-                self._unplaced.append(ticket)
-                if ticket == state.tickets[0] and self._blame(pending, state) >= MAX_CRASHES:
-                    culprit = (ticket, pending.tasks[0].request)
+        for ticket in filter(self._pending.__contains__, state.tickets):
+            pending, was_running = self._pending[ticket], ticket == state.tickets[0]
+            pending.attempts.remove(worker)
+            self._unplaced.append(ticket)
+            if was_running and pending.task.can_split:  # So that any blame falls on one step.
+                self.settle(ticket, FeedlineError("Its worker was lost."))
+            elif was_running and self._blame(pending, state) >= MAX_CRASHES:
+                culprit = (ticket, pending.task.request)
         return culprit
 
     def settle(self, ticket: int, error: FeedlineError) -> None:
-        self._pending.pop(ticket).tasks[0].outcome = error
+        self._pending.pop(ticket).task.outcome = error
 
     def assign(self, now: float) -> list[Order[W]]:
         """What to send to whom. Call it after every event, and now and then besides."""
@@ -203,43 +176,18 @@ class Scheduler(Generic[W]):
                     orders.append(self._start(ticket, worker, now))
         if any(self._by_load):
             self._unplaced.clear()
-        while due := self._unassigned or (self._loose and self._loose_that_fit()):
+        while self._unassigned:
             if not (least_busy := next(filter(None, self._by_load[:DEPTH]), None)):
                 break
-            if pending := self._wanting(ticket := heapq.heappop(due)):
+            if pending := self._wanting(ticket := heapq.heappop(self._unassigned)):
                 worker = next(iter(least_busy))
-                if affinity := pending.tasks[0].affinity:
+                if affinity := pending.task.affinity:
                     with_room = (w for workers in self._by_load[:DEPTH] for w in workers)
                     self._homes.move(affinity, worker := min(with_room, key=self._homes.count))
                 orders.append(self._start(ticket, worker, now))
         if self._by_load[0] and (late := self._late_ticket(now)) is not None:
             orders.append(self._start(late, next(iter(self._by_load[0])), now))
         return orders
-
-    def _add(self, pending: _Pending[W]) -> None:
-        self._pending[self._tickets] = pending
-        self._unplaced.append(self._tickets)
-        self._tickets += 1
-
-    def _close_bundle(self) -> None:
-        tasks, self._filling = self._filling, []
-        self._add(_Pending(tasks, are_batches=True))
-        self._tickets += len(tasks) if len(tasks) > 1 else 0  # For them, should it be taken apart.
-
-    def _take_apart(self, ticket: int) -> None:
-        """End an order. Its unanswered tasks keep their turn, each under a ticket of its own."""
-        tasks = enumerate(self._pending.pop(ticket).tasks, ticket + 1)
-        rest = {n: _Pending[W]([task], None, True) for n, task in tasks if task.outcome is None}
-        if rest:
-            self._pending = OrderedDict(sorted((self._pending | rest).items()))
-            self._loose = sorted([*self._loose, *rest])
-
-    def _loose_that_fit(self) -> list[int]:
-        """They were submitted when batches were smaller, so all at once might not fit in memory.
-
-        They also go last, or a trainer that waited for a later ticket would draw them all in.
-        """
-        return self._loose if self._loose[0] < self._awaited + self._pace.fit else []
 
     def _wanting(self, ticket: int) -> _Pending[W] | None:
         """The task, if it is unanswered and no live worker has it."""
@@ -252,7 +200,7 @@ class Scheduler(Generic[W]):
     def _own_worker(self, pending: _Pending[W]) -> W | None:
         if pending.key is not None:
             return self._rendezvous.choose(pending.key)
-        home = self._homes.of(pending.tasks[0].affinity)
+        home = self._homes.of(pending.task.affinity)
         return home if home is not None and self._workers[home].takes_work else None
 
     def _start(self, ticket: int, worker: W, now: float) -> Order[W]:
@@ -261,8 +209,7 @@ class Scheduler(Generic[W]):
         self._file(worker)
         pending.attempts.append(worker)
         pending.sent_at = now
-        requests = [task.request for task in pending.tasks]
-        return Order(worker, ticket, requests, pending.losses >= SUSPICIOUS_LOSSES)
+        return Order(worker, ticket, pending.task.request, pending.losses >= SUSPICIOUS_LOSSES)
 
     def _file(self, worker: W) -> None:
         """Put a worker last among those that are as busy."""

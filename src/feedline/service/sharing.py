@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from feedline.core.machine import rank_memory, usable_cores
-from feedline.pipeline.request import Measure, Pull, Read, Request
+from feedline.pipeline.request import Chunk, Measure, Pull, Request
 from feedline.service import codec
 
 _MAX_KEPT_BYTES = 1 << 30
@@ -51,7 +51,7 @@ class Answers:
 
     def keep(self, request: Request, answer: codec.Encoded) -> None:
         # Not listings and scans, for a later job must see the files as they are then.
-        if not isinstance(request, Read | Measure | Pull):
+        if not isinstance(request, Chunk | Measure | Pull):
             return
         with self._lock:
             self._kept[_name(request)] = answer

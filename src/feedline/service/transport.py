@@ -6,11 +6,9 @@ slots are out, or over TCP, arrays go through the socket into the trainer's own 
 that keeps every batch is slower, but is never blocked and never sees one change.
 """
 
-import itertools
 import logging
 import os
 import threading
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -46,10 +44,10 @@ from feedline.service.scheduler import Reply
 
 log = logging.getLogger("feedline")
 
-_FRAMING_BYTES = 64  # At the most, for a reply and for each of its large arrays.
+_FRAMING_BYTES = 64  # At the most, for a reply, and for each large array and span.
+_NIL = msgspec.msgpack.encode(None)
 
 _forks = 0
-_results = msgspec.msgpack.Decoder(list[Result | str])
 
 
 class Made(NamedTuple):
@@ -103,34 +101,24 @@ class Outbox:
                     self._pool.retire(slot)
                 del self._with_trainer[slot]
 
-    def send(self, ticket: int, first: int, is_last: bool, outcomes: Sequence[Made | str]) -> None:
-        """An outcome that is a string is an error's text."""
-        results: list[Result | str] = []
-        large: list[Array] = []
-        for made in outcomes:
-            if isinstance(made, str):
-                results.append(made)
-                continue
-            tree, arrays = made.value
-            results.append(Result(made.seconds, made.spans, msgspec.Raw(tree), len(arrays)))
-            large += arrays
-        packed = msgspec.msgpack.encode(results)
-        size = len(packed) + sum([array.nbytes for array in large])
-        if is_too_large(size := size + _FRAMING_BYTES * (2 + len(large))):
-            if len(outcomes) == 1:
-                self.send(ticket, first, is_last, [f"A batch has {FRAME.refusal(size)}"])
-                return
-            for place, made in enumerate(outcomes, 1):
-                self.send(ticket, first + place - 1, is_last and place == len(outcomes), [made])
+    def send(self, ticket: int, made: Made | str) -> None:
+        """A string is an error's text."""
+        if isinstance(made, str):
+            self._channel.send(Done(ticket, made, []))
             return
-        if is_large := len(packed) >= POOLED_BYTES:  # A socket would hold this worker up.
-            large.append(np.frombuffer(packed, np.uint8))
+        tree, large = made.value
+        size = made.value.size + _FRAMING_BYTES * (2 + len(large) + len(made.spans))
+        if is_too_large(size):
+            self.send(ticket, f"A batch has {FRAME.refusal(size)}")
+            return
+        if len(tree) >= POOLED_BYTES:  # A socket would hold this worker up.
+            tree, large = _NIL, [*large, np.frombuffer(tree, np.uint8)]
         flat = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in large]
         with self._lock:
             slots = [self._share(data) if self._channel.is_local else None for data in flat]
             new = [self._unsent_descriptors.pop(s.number) for s in slots if s and s.is_new]
         try:
-            done = Done(ticket, first, is_last, None if is_large else packed, slots)
+            done = Done(ticket, Result(made.seconds, made.spans, msgspec.Raw(tree)), slots)
             buffers = [data for data, slot in zip(flat, slots, strict=True) if not slot]
             self._channel.send(done, buffers, new)
         finally:
@@ -222,13 +210,15 @@ class Inbox:
     def _reply(self, message: Done, buffers: list[Bytes]) -> Reply:
         buffers.reverse()
         large = [self._borrow(slot) if slot else buffers.pop() for slot in message.slots]
-        results = _results.decode(large.pop().data if message.results is None else message.results)
-        arrays = iter(large)
-        outcomes = [
-            FeedlineError(result) if isinstance(result, str) else _answer(result, arrays)
-            for result in results
-        ]
-        return Reply(message.ticket, outcomes, message.first, message.is_last)
+        if isinstance(result := message.result, str):
+            return Reply(message.ticket, FeedlineError(result))
+        tree = large.pop().data if result.value == msgspec.Raw(_NIL) else None
+        size = len(tree or result.value) + sum(array.size for array in large)
+        try:
+            value = codec.decode(tree or result.value, large)
+        except FeedlineError as error:
+            return Reply(message.ticket, error)
+        return Reply(message.ticket, Answer(value, result.seconds, size, result.spans))
 
     def _map(self, slots: list[Slot], descriptors: list[int]) -> None:
         if len(slots) != len(descriptors):
@@ -251,12 +241,3 @@ class Inbox:
         except MemoryError:  # A slot has room to grow, for which there may be no addresses.
             borrowed = None
         return borrowed[1] if borrowed else np.empty(size, np.uint8)
-
-
-def _answer(result: Result, arrays: Iterator[Bytes]) -> Answer | FeedlineError:
-    large = list(itertools.islice(arrays, result.arrays))
-    size = len(result.value) + sum([array.size for array in large])
-    try:
-        return Answer(codec.decode(result.value, large), result.seconds, size, result.spans)
-    except FeedlineError as error:
-        return error

@@ -27,7 +27,7 @@ from feedline.core.settings import token_file
 from feedline.service import tls
 from feedline.service.channel import Seal, Seals
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 HANDSHAKE_SECONDS = 5.0
 
 _MAGIC = b"FEEDLINE"

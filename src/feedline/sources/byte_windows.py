@@ -95,7 +95,7 @@ class _Windows(FileSource):
     dtype: DType | None
     streaming: Streaming | None
 
-    reads_series = has_former = True
+    reads_together = has_former = True
 
     def list_parts(self) -> list[Listed]:
         selections = self.names.select(_TEXT_SUFFIXES + _TOKEN_SUFFIXES)

@@ -58,7 +58,7 @@ class RecordFiles(FileSource):
     index: str | None = None
     thorough: bool = False  # Check every claim at the start, and so have every file's index.
 
-    reads_series = has_former = True
+    reads_together = has_former = True
 
     def list_parts(self) -> list[Listed]:
         found = side_files.data_files(self.names.resolve(self.format.suffixes), self.format)

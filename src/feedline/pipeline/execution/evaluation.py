@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from feedline.pipeline.pipeline import Packed, Pipeline
 from feedline.pipeline.reading import ReadFile
 from feedline.pipeline.reorder import stage_keys
 from feedline.pipeline.request import Fault, Route
-from feedline.pipeline.source import Places
+from feedline.pipeline.source import Places, Source
 from feedline.pipeline.transform import (
     Cache,
     Filter,
@@ -69,6 +69,11 @@ class RowSpan(NamedTuple):
     offset: int
 
 
+def documents_of(spans: Sequence[RowSpan]) -> Array:
+    wanted = {n for span in spans for n in range(span.first, span.first + span.documents)}
+    return np.array(sorted(wanted), np.int64)
+
+
 @dataclass
 class _Bad:
     identity: tuple[int, ...]
@@ -92,17 +97,22 @@ class Evaluation:
     fetch: Fetch
     memory: Memory
     allocate: Allocate
+    tolerant: bool = False  # Whether bad samples are reported, or raised.
+    doomed: Mapping[int, str] = field(
+        default_factory=dict
+    )  # Rows that are known to crash, and how.
     faults: list[_Bad] | None = None
+    # What has been worked out for one of a chunk's steps, and serves the others too.
+    _stages: dict[Route, list[Keyed]] = field(default_factory=dict)
+    _editions: dict[int, bytes] = field(default_factory=dict)
+    _inners: dict[int, "Evaluation"] = field(default_factory=dict)
 
     def run(
-        self, route: Route, stages: Sequence[Keyed], tolerant: bool, doomed: Mapping[int, str]
+        self, route: Route, stages: Sequence[Keyed], rows: Array
     ) -> tuple[Samples, list[Fault]]:
-        """All rows as one block, which is fastest, and a sample at a time only if one is bad.
-
-        The `doomed` rows are known to be bad, and are not touched.
-        """
-        rows = np.arange(len(self.places))
-        rows = np.delete(rows, list(doomed)) if doomed else rows
+        """All rows as one block, which is fastest, and a sample at a time only if one is bad."""
+        doomed, tolerant = self.doomed, self.tolerant
+        rows = np.setdiff1d(rows, list(doomed)) if doomed else rows
         faults = [_Bad((row,), self._name((row,)), message) for row, message in doomed.items()]
         if faults and not tolerant:
             raise BadSampleError(f"In {faults[0].name}: {faults[0].message}")
@@ -121,7 +131,12 @@ class Evaluation:
         ]
 
     def output(self, route: Route, rows: Array) -> Samples:
-        return self.through(route, keyed_transforms(self.pipeline, route, self.places.seed), rows)
+        return self.through(route, self.stages(route), rows)
+
+    def stages(self, route: Route) -> list[Keyed]:
+        if route not in self._stages:
+            self._stages[route] = keyed_transforms(self.pipeline, route, self.places.seed)
+        return self._stages[route]
 
     def through(
         self, route: Route, stages: Sequence[Keyed], rows: Array, then: Transform | None = None
@@ -176,16 +191,16 @@ class Evaluation:
         samples = self._guarded(Samples(records, rows), lambda block, _: source.parse(block))
         if not source.streaming:
             source.confirm(part for part in self.places.parts if part.source == route)
-        if inputs.is_recording() and not all(self._editions[n] for n in self.places.part_of[rows]):
+        if inputs.is_recording() and not all(
+            map(self._edition, self.places.part_of[rows].tolist())
+        ):
             inputs.note_unknown(inputs.UNDATED)
         timing.record("decoding", "parsing records", start)
         return samples
 
     def _packed(self, route: Route, pack: Packed, spans: list[RowSpan]) -> list[Any]:
         names, lengths = spans[0].fields, spans[0].lengths
-        wanted = sorted(
-            {n for span in spans for n in range(span.first, span.first + span.documents)}
-        )
+        wanted = documents_of(spans).tolist()
         inner = self._inner(spans[0])
         try:
             made = inner.output((*route, 0), np.array(wanted))
@@ -289,7 +304,7 @@ class Evaluation:
     def cache_key(self, row: int) -> Key:
         """It changes with any edit of the files that the record comes from."""
         (part, index), record = self.places[row], int(self.places.records[row])
-        edition = self._editions[self.places.part_of[row]]
+        edition = self._edition(int(self.places.part_of[row]))
         if isinstance(self.pipeline.at(part.source).source, Packed):
             (span,) = self.fetch(part.source, np.array([row]))
             inner = self._inner(span)
@@ -304,17 +319,14 @@ class Evaluation:
             self._inners[id(span.places)] = inner
         return self._inners[id(span.places)]
 
-    @functools.cached_property
-    def _inners(self) -> dict[int, "Evaluation"]:
-        return {}
-
-    @functools.cached_property
-    def _editions(self) -> list[bytes]:
-        """For each part; empty if no edit would show."""
-        sources = self.pipeline.sources()
-        parts = self.places.parts
-        found = (sources[p.source].edition(p) if p.source in sources else p.digest for p in parts)
-        return [b"" if edition is None else hashed(edition) for edition in found]
+    def _edition(self, number: int) -> bytes:
+        """Of one of the parts; empty if no edit would show."""
+        if number not in self._editions:
+            part = self.places.parts[number]
+            source = self.pipeline.at(part.source).source
+            edition = source.edition(part) if isinstance(source, Source) else part.digest
+            self._editions[number] = b"" if edition is None else hashed(edition)
+        return self._editions[number]
 
     def _sieved(self, stage: Sieve, samples: Samples) -> Samples:
         if self.faults:  # The other pieces' bad samples are not this one's concern.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from feedline.core.errors import BatchError, FeedlineError
 from feedline.pipeline.causes import redacted, shortage, summary, without_signatures
-from feedline.pipeline.request import Listing, Measure, Pull, Request, Scan, Series, Trial
+from feedline.pipeline.request import Collate, Listing, Measure, Pull, Request, Scan, Trial
 from feedline.pipeline.source import place_records
 from feedline.storage.files import shown
 
@@ -41,13 +41,15 @@ def describe(request: Request) -> str:
         return f"the index of {shown(request.parts[0].path) or 'the source'}{others}"
     if isinstance(request, Pull):
         return f"block {request.blocks} of {shown(request.part.path)}"
-    if isinstance(request, Series):
-        return f"{len(request.steps)} batches ({describe(request.read)})"
+    if isinstance(request, Collate):
+        return f"batch {request.step.number}"
     if isinstance(request, Measure):
-        return f"the filter's choice of {describe(request.read)}"
+        return f"the filter's choice of {describe(request.chunk)}"
     places = place_records(request.parts, request.records, request.passes, request.seed)
     first = [places[row] for row in range(min(len(places), 4))]
     names = [f"{index} of {shown(part.path)}" if part.path else str(index) for part, index in first]
     more = f" and {len(places) - len(first)} more" if len(places) > len(first) else ""
     samples = f"sample{'s' * (len(places) > 1)} {', '.join(names)}{more}"
-    return f"batch {request.step.number} ({samples})" if request.step else samples
+    if not (steps := request.steps):
+        return samples
+    return f"batch {steps[0].number}{f' and {len(steps) - 1} more' * (len(steps) > 1)} ({samples})"

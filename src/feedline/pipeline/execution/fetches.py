@@ -13,37 +13,53 @@ from feedline.core import timing
 from feedline.core.buffers import Array
 from feedline.order.keys import derive, root_key
 from feedline.pipeline import inputs
-from feedline.pipeline.execution.evaluation import RowSpan, keyed_transforms
+from feedline.pipeline.execution.evaluation import RowSpan, documents_of, keyed_transforms
 from feedline.pipeline.execution.memory import Key, Memory, hashed
 from feedline.pipeline.execution.readers import Readers, replay_error
 from feedline.pipeline.pipeline import Pipeline
-from feedline.pipeline.request import Pull, Read, Route
+from feedline.pipeline.request import Chunk, Pull, Route
 from feedline.pipeline.source import Places, place_records
 from feedline.pipeline.transform import Cache, Sieve
-from feedline.storage.files import is_remote, shown
+from feedline.storage.files import shown
 from feedline.storage.mapped import surviving
 
 
 class IndexedRecords:
     """The records of one request, each fetched once though a bad sample makes a second try."""
 
-    def __init__(self, pipeline: Pipeline, request: Read, max_bytes: int | None = None) -> None:
-        self._pipeline, self._windowed, self._max_bytes = pipeline, request.windowed, max_bytes
-        self.places = place_records(request.parts, request.records, request.passes, request.seed)
+    def __init__(self, pipeline: Pipeline, chunk: Chunk, max_bytes: int | None = None) -> None:
+        self._pipeline, self._chunk, self._max_bytes = pipeline, chunk, max_bytes
         self._packings = {
             packing.pipeline: (packing, IndexedRecords(pipeline, packing.documents))
-            for packing in request.packings
+            for packing in chunk.packings
         }
         self._fetched: dict[tuple[Route, bytes], Future[Any]] = {}
+        self._rows_of: dict[Route, Array] = {}
 
-    def start(self, threads: ThreadPoolExecutor) -> None:
-        parts = self.places.parts
-        for _, documents in self._packings.values():
-            documents.start(threads)
-        for route in {part.source for part in parts if is_remote(part.path)}:
-            is_inside = np.array([part.source == route for part in parts])
-            rows = np.flatnonzero(is_inside[self.places.part_of])
-            self._fetched[route, rows.tobytes()] = threads.submit(self._fetch, route, rows)
+    @functools.cached_property
+    def places(self) -> Places:
+        chunk = self._chunk
+        return place_records(chunk.parts, chunk.records, chunk.passes, chunk.seed)
+
+    def start(self, threads: ThreadPoolExecutor, rows: Array) -> None:
+        """Begin the remote reads for some rows."""
+        for route, (_, documents) in self._packings.items():
+            spans = self._spans(route, np.intersect1d(rows, self._rows(route)))
+            documents.start(threads, documents_of(spans))
+        for route in self._remote:
+            if len(own := np.intersect1d(rows, self._rows(route))):
+                self._fetched[route, own.tobytes()] = threads.submit(self._fetch, route, own)
+
+    @functools.cached_property
+    def _remote(self) -> set[Route]:
+        return {part.source for part in self._chunk.parts if part.is_remote}
+
+    def _rows(self, route: Route) -> Array:
+        """Those that come from one source."""
+        if route not in self._rows_of:
+            is_inside = np.array([part.source == route for part in self.places.parts], bool)
+            self._rows_of[route] = np.flatnonzero(is_inside[self.places.part_of])
+        return self._rows_of[route]
 
     def __call__(self, route: Route, rows: Array) -> Any:
         if (future := self._fetched.get((route, rows.tobytes()))) is None:
@@ -55,7 +71,7 @@ class IndexedRecords:
     def _fetch(self, route: Route, rows: Array) -> Any:
         if route in self._packings:
             return self._spans(route, rows)
-        is_windowed = any(route[: len(outer)] == outer for outer in self._windowed)
+        is_windowed = any(route[: len(outer)] == outer for outer in self._chunk.windowed)
         places = replace(
             self.places.select(rows), whole_files=is_windowed, max_bytes=self._max_bytes
         )
@@ -64,8 +80,7 @@ class IndexedRecords:
 
     def _spans(self, route: Route, rows: Array) -> list[RowSpan]:
         packing, documents = self._packings[route]
-        is_inside = np.array([part.source == route for part in self.places.parts])
-        numbers = (np.cumsum(is_inside[self.places.part_of]) - 1)[rows]
+        numbers = np.searchsorted(self._rows(route), rows)
         spans = np.frombuffer(packing.spans, np.int64).reshape(-1, 3)[numbers].tolist()
         lengths = np.frombuffer(packing.lengths, np.int64)
         return [

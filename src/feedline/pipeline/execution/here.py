@@ -12,15 +12,17 @@ from feedline.core import timing
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.execution.executor import Executor
 from feedline.pipeline.pipeline import Pipeline
-from feedline.pipeline.request import Answer, Request
+from feedline.pipeline.request import Answer
 from feedline.pipeline.tally import Tally
-from feedline.pipeline.workers import Affinity, Task, Workers
+from feedline.pipeline.workers import Task, Workers
 
 T = TypeVar("T")
 
 
 class Here(Workers):
     """A task runs only while someone waits, and never once its planner has let go of it."""
+
+    are_elsewhere = False
 
     def __init__(self, pipeline: Pipeline, tally: Tally | None = None) -> None:
         self._tally = tally or Tally()
@@ -33,8 +35,8 @@ class Here(Workers):
     def window(self) -> int:
         return 1
 
-    def submit(self, request: Request, affinity: Affinity | None = None) -> Task:
-        self._waiting.append(weakref.ref(task := Task(request)))
+    def submit(self, task: Task) -> Task:
+        self._waiting.append(weakref.ref(task))
         return self._tally.follow(task)
 
     def wait(self, poll: Callable[[], T | None]) -> T:
@@ -52,7 +54,7 @@ class Here(Workers):
             task.outcome = error
         else:
             task.outcome = Answer(value, time.perf_counter() - began, 0, spans)
-            self._tally.count([task.outcome], "the calling thread")
+            self._tally.count(task.request, task.outcome, "the calling thread")
 
     def clear(self) -> None:
         self._waiting.clear()

@@ -1,17 +1,16 @@
 """Plans a `bucket`: whole batches are dealt to the ranks as lone samples would be."""
 
-from collections.abc import Callable, Iterator
-
 import numpy as np
 
 from feedline.order.keys import Words
 from feedline.pipeline.building import without_last
 from feedline.pipeline.indexed.grouping import ByLength, Sweeps
 from feedline.pipeline.indexed.planner import IndexedPlan
-from feedline.pipeline.indexed.window import Errand
+from feedline.pipeline.indexed.prefetcher import Planned
 from feedline.pipeline.orders import Order, Span
 from feedline.pipeline.reorder import Repeat, Shuffle, stage_keys
-from feedline.pipeline.request import Step
+
+_BATCHES_AT_ONCE = 64
 
 
 class BucketPlan(IndexedPlan):
@@ -32,14 +31,16 @@ class BucketPlan(IndexedPlan):
             order = order.then(stage, key)
         return order
 
-    def _chunk(self, epoch: int, steps: Words, block: Callable[[], int]) -> Iterator[Errand]:
-        steps, step_passes, places, valid = self._positions(epoch, steps)
+    def _steps_at_once(self) -> int:
+        return _BATCHES_AT_ONCE
+
+    def _planned(self, epoch: int, steps: Words) -> Planned:
+        numbers, step_passes, places, valid = self._positions(epoch, steps)
         batches, passes = self._samples.locate(places.ravel(), step_passes)
-        masked = () if self.survey.policy.masks else None
-        for row, batch in enumerate(batches.tolist()):
-            positions = np.arange(*self._bounds[batch : batch + 2], dtype=np.uint64)
-            asked = (positions, np.full_like(positions, passes[row]))
-            spots = np.stack([*asked, positions, *self.survey.orders[()].locate(*asked)])
-            real = len(positions) * int(valid[row])
-            step = Step(int(steps[row]), int(step_passes[row]), self.rank, real, masked)
-            yield Errand(epoch, step, spots)
+        starts, stops = (
+            self._bounds[batches.astype(np.int64) + n].astype(np.int64) for n in (0, 1)
+        )
+        positions = np.concatenate([*map(np.arange, starts, stops)]).astype(np.uint64)
+        sizes = stops - starts
+        listed = (numbers, step_passes, sizes, sizes * valid)
+        return self._located(epoch, positions, passes.repeat(sizes), listed)

@@ -1,7 +1,7 @@
 """Turns one rank's positions into requests, by arithmetic alone: any step costs the same."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -9,8 +9,8 @@ from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError
 from feedline.order.keys import Words
 from feedline.order.slices import rank_positions
-from feedline.pipeline.indexed.shared import SharedWindow
-from feedline.pipeline.indexed.window import Errand, Window
+from feedline.pipeline.indexed.prefetcher import ChunkSize, Planned, Prefetcher
+from feedline.pipeline.indexed.shared import SharedPrefetcher
 from feedline.pipeline.orders import Order, Span
 from feedline.pipeline.plan import NO_STEP, Delivery, Plan, Position
 from feedline.pipeline.reorder import stage_keys
@@ -38,18 +38,18 @@ class IndexedPlan(Plan):
         for stage, key in zip(stages, stage_keys(stages, survey.seed, "order"), strict=True):
             self._steps = self._steps.then(stage, key)
         self.steps = self._steps.length
-        self._window = SharedWindow if survey.policy.is_shared else Window
+        self._prefetcher = SharedPrefetcher if survey.policy.is_shared else Prefetcher
 
     def feed(self, workers: Workers, start: Position) -> Iterator[Delivery]:
         first = self._through(start.samples)
 
-        def errands(block: Callable[[], int]) -> Iterator[Errand]:
-            yield from first._errands(start.epoch, start.samples // self.global_size, block)
+        def upcoming(size: ChunkSize) -> Iterator[Planned]:
+            yield from first._chunks(start.epoch, start.samples // self.global_size, size)
             # Running on into the next epoch keeps the workers busy across the boundary.
             for later in itertools.count(start.epoch + 1) if self.steps else ():
-                yield from self._errands(later, 0, block)
+                yield from self._chunks(later, 0, size)
 
-        window = self._window(self.survey, workers, errands)
+        prefetcher = self._prefetcher(self.survey, workers, upcoming)
         plan, epoch, samples = first, start.epoch, start.samples
         while True:
             left = None if plan.steps is None else plan.steps - samples // self.global_size
@@ -58,13 +58,13 @@ class IndexedPlan(Plan):
             for step in itertools.count() if left is None else range(left):
                 samples += self.global_size
                 after = Position(epoch + 1, 0) if step + 1 == left else Position(epoch, samples)
-                yield window.deliver(epoch, after)
+                yield prefetcher.deliver(epoch, after)
             plan, epoch, samples = self, epoch + 1, 0
 
     def step_at(self, workers: Workers, step: int, epoch: int) -> Delivery:
-        errand = next(self._errands(epoch, step, lambda: 1))
-        window = self._window(self.survey, workers, lambda _: iter([errand]))
-        return window.deliver(epoch, Position(0, 0))
+        planned = self._planned(epoch, np.array([step], np.uint64))
+        prefetcher = self._prefetcher(self.survey, workers, lambda _: iter([planned]))
+        return prefetcher.deliver(epoch, Position(0, 0))
 
     def check_resumable(self, position: Position) -> None:
         end = max(self._samples.length or 0, (self.steps or 0) * self.global_size)
@@ -87,14 +87,16 @@ class IndexedPlan(Plan):
         offset = samples % self.global_size
         return type(self)(self.survey, self.rank, self.world_size, offset) if offset else self
 
-    def _errands(self, epoch: int, first_step: int, block: Callable[[], int]) -> Iterator[Errand]:
-        """The rest of an epoch: an errand for each batch, or for each `block()` lone samples."""
-        chunk = max(1, _POSITIONS_AT_ONCE * self.world_size // self.global_size)
-        for start in itertools.count(first_step, chunk):
-            stop = start + chunk if self.steps is None else min(start + chunk, self.steps)
-            if start >= stop:
-                return
-            yield from self._chunk(epoch, np.arange(start, stop, dtype=np.uint64), block)
+    def _chunks(self, epoch: int, start: int, size: ChunkSize) -> Iterator[Planned]:
+        """The rest of an epoch."""
+        while self.steps is None or start < self.steps:
+            stop = start + size() * max(1, self._steps_at_once() // size())
+            stop = stop if self.steps is None else min(stop, self.steps)
+            yield from self._planned(epoch, np.arange(start, stop, dtype=np.uint64)).split(size)
+            start = stop
+
+    def _steps_at_once(self) -> int:
+        return _POSITIONS_AT_ONCE * self.world_size // self.global_size
 
     def _positions(self, epoch: int, steps: Words) -> tuple[Words, Words, Words, Array]:
         """Each step's number and pass, its positions, and how many of those are not padding."""
@@ -107,21 +109,23 @@ class IndexedPlan(Plan):
             positions %= np.uint64(length)  # Padding is real samples, from the epoch's start.
         return steps, step_passes, positions, valid
 
-    def _chunk(self, epoch: int, steps: Words, block: Callable[[], int]) -> Iterator[Errand]:
-        steps, step_passes, positions, valid = self._positions(epoch, steps)
-        size = positions.shape[1]
-        asked = (positions.ravel(), step_passes.repeat(size))
-        spots = np.stack([*asked, asked[0], *self._samples.locate(*asked)])
+    def _planned(self, epoch: int, steps: Words) -> Planned:
+        numbers, passes, positions, valid = self._positions(epoch, steps)
+        sizes = np.full_like(valid, positions.shape[1]) if self.remainder == "pad" else valid
+        kept = positions[np.arange(positions.shape[1]) < sizes[:, None]]
+        return self._located(epoch, kept, passes.repeat(sizes), (numbers, passes, sizes, valid))
+
+    def _located(
+        self, epoch: int, positions: Words, passes: Words, steps: tuple[Array, Array, Array, Array]
+    ) -> Planned:
+        """`steps` has each step's number, its pass, its size, and how much of it is not padding."""
+        records = self.survey.orders[()].locate(positions, passes)
+        spots = np.stack([positions, passes, positions, *records])
         if self.pipeline.batch is None:
-            done = 0
-            while done < len(steps):
-                rows = slice(done, done := done + block())
-                yield Errand(epoch, None, spots[:, rows])
-            return
+            return Planned(epoch, (), range(len(positions) + 1), spots)
         masked = () if self.survey.policy.masks else None
-        for row, (number, pass_number, real) in enumerate(
-            zip(steps.tolist(), step_passes.tolist(), valid.tolist(), strict=True)
-        ):
-            rows = slice(row * size, row * size + (size if self.remainder == "pad" else real))
-            step = Step(number, pass_number, self.rank, real, masked)
-            yield Errand(epoch, step, spots[:, rows])
+        listed = [
+            Step(number, pass_number, self.rank, size, valid, masked)
+            for number, pass_number, size, valid in zip(*(a.tolist() for a in steps), strict=True)
+        ]
+        return Planned(epoch, listed, [0, *np.cumsum(steps[2]).tolist()], spots)

@@ -96,8 +96,10 @@ class Deck:
         start, stop = runs[number], min(runs[number] + runs.step, runs.stop)
         positions = np.arange(start + phase, stop, self._stride, dtype=np.uint64)
         if not len(positions):
-            return self.survey.read(positions, positions)
+            return self.survey.chunk(positions, positions)
         if self.is_shuffled:  # Indexed data need not settle for shuffling whole runs.
             positions = permute(positions, runs.stop, derive(self.key, lap.pass_number, 1, *route))
         passes = np.full_like(positions, lap.pass_number)
-        return self.survey.read(*self.survey.orders[route].locate(positions, passes), tolerant=True)
+        return self.survey.chunk(
+            *self.survey.orders[route].locate(positions, passes), tolerant=True
+        )

@@ -151,4 +151,4 @@ class Lane(Flow):
 
     def _ask(self, file: _File, blocks: int, checksum: int) -> None:
         request = self._deck.request(file.number, self._lane, self._lap, blocks, checksum)
-        file.tasks.append(self._workers.submit(request, file.affinity))
+        file.tasks.append(self._workers.submit(Task(request, file.affinity)))

@@ -1,4 +1,4 @@
-"""Builds a rank's flow of steps from the pipeline, and makes its batches in the calling thread."""
+"""Builds a rank's flow of steps from the pipeline."""
 
 import contextlib
 import copy
@@ -20,13 +20,13 @@ from feedline.pipeline.batching import with_valid
 from feedline.pipeline.execution.evaluation import keyed_transforms
 from feedline.pipeline.execution.here import Here
 from feedline.pipeline.execution.readers import REPLAY_FAULT
-from feedline.pipeline.gathering import batch_here
 from feedline.pipeline.lengths import Buckets
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline, Unrolled
 from feedline.pipeline.plan import NO_STEP, Delivery, Plan, Position
 from feedline.pipeline.reorder import Repeat, Shuffle, Skip, Take
 from feedline.pipeline.request import Route, Scan, fault_error
 from feedline.pipeline.source import Scanned
+from feedline.pipeline.stream.collating import Unbatched, batched
 from feedline.pipeline.stream.deck import Deck
 from feedline.pipeline.stream.flows import Chained, Flow, Lap, Open, staged
 from feedline.pipeline.stream.grouping import Bucketed, Mixed, PackedRows
@@ -90,7 +90,7 @@ class StreamPlan(Plan):
 
     def feed(self, workers: Workers, start: Position) -> Iterator[Delivery]:
         try:
-            for delivery in self._feed(workers, start):
+            for delivery in batched(self.survey, workers, self._feed(workers, start)):
                 self.reached = start = delivery.after
                 yield delivery
         except FeedlineError as error:
@@ -139,7 +139,9 @@ class StreamPlan(Plan):
     def step_at(self, workers: Workers, step: int, epoch: int) -> Delivery:
         if not (drawn := self._replayed(workers, epoch, step).draw(1)):
             raise UsageError(f"step={step} is past the end of this stream's epoch.")
-        return self._deliver(drawn[0], epoch, Position(0, 0))
+        return next(
+            batched(self.survey, workers, iter([self._deliver(drawn[0], epoch, Position(0, 0))]))
+        )
 
     def check_resumable(self, position: Position) -> None:
         if self.steps is not None and position.samples % self.global_size:
@@ -336,7 +338,7 @@ class StreamPlan(Plan):
         samples, step = drawn
         if isinstance(self.pipeline.batch, Buckets):
             (samples,) = samples
-            step = msgspec.structs.replace(step, valid=len(samples))
+            step = msgspec.structs.replace(step, size=len(samples), valid=len(samples))
         bad = {row: s.fault for row, s in enumerate(samples) if type(s) is StandIn}
         if bad and not self.survey.policy.tolerant:
             raise fault_error(bad[min(bad)])
@@ -346,11 +348,11 @@ class StreamPlan(Plan):
             step = msgspec.structs.replace(step, pass_number=epoch)
         if bad:
             samples = [s.sample if row in bad else s for row, s in enumerate(samples)]
-        faults, masks, seed = list(bad.values()), self.survey.policy.masks, self.survey.seed
+        faults, masks = list(bad.values()), self.survey.policy.masks
         if self.pipeline.batch is None:
             return Delivery(with_valid(samples[0], not bad) if masks else samples[0], after, faults)
         step = msgspec.structs.replace(step, masked=tuple(bad) if masks else None)
-        return Delivery(batch_here(self.pipeline, samples, seed, step), after, faults)
+        return Delivery(Unbatched(samples, step), after, faults)
 
 
 def _goes_on(pipeline: Pipeline) -> bool:

@@ -104,7 +104,7 @@ class Steps(Flow):
         if valid[-1] < size:
             batches = self._last_group(batches, size)
         self._waiting.extend(
-            Drawn(batch, Step(step, self._lap.pass_number, plan.rank, real))
+            Drawn(batch, Step(step, self._lap.pass_number, plan.rank, len(batch), real))
             for step, batch, real in zip(itertools.count(first), batches, valid)
             if step >= number
         )

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from support import frozen, numbers, run
+from support import frozen, number_files, number_stream, numbers, run
 
 STEPS, FAULTY = 400, 300
 
@@ -77,7 +77,7 @@ def test_an_unordered_loader_goes_past_a_call_that_hangs():
     assert len(set(steps) - {FAULTY}) == STEPS - 2
 
 
-def test_the_rest_of_a_bundle_is_not_downloaded_twice(proxied, tmp_path):
+def test_the_rest_of_a_chunk_is_not_downloaded_twice(proxied, tmp_path):
     stalls = range(30, 300, 30)
 
     def stall(batch):
@@ -91,3 +91,33 @@ def test_the_rest_of_a_bundle_is_not_downloaded_twice(proxied, tmp_path):
         assert [b["tokens"].item() for b in itertools.islice(loader, 300)] == list(range(300))
     ranges = [request.headers["range"] for request in proxy.requests if "range" in request.headers]
     assert len(ranges) >= 300 and len(ranges) - len(set(ranges)) <= 4 * len(stalls)
+
+
+def test_the_queue_stays_bounded_when_batches_suddenly_grow():
+    def grown(batch):
+        return np.zeros(10 if batch["id"][0] < FAULTY else 9 << 20, np.uint8)
+
+    most = 0
+    with fl.Loader(numbers(STEPS).batch(1).map(grown, seed_globals=False), workers=1) as loader:
+        for _ in itertools.islice(loader, FAULTY + 20):
+            live = loader._runner.tally._live_tasks
+            most = max(most, sum(getattr(task.outcome, "size", 0) for task in live()))
+    assert 0 < most < 12 * (10 << 20)
+
+
+def test_a_streams_collate_and_later_stages_run_on_workers(tmp_path, anywhere):
+    def where(samples):
+        return {"id": [sample["id"] for sample in samples], "collated": os.getpid()}
+
+    def fail_late(batch):
+        return {**batch, "mapped": os.getpid(), "x": 1 // (batch["id"][0] - 40)}
+
+    data = number_stream(number_files(tmp_path, [60])).batch(4, collate=where).map(fail_late)
+    batches = []
+    with fl.Loader(data, **anywhere) as loader:
+        with pytest.raises(fl.FeedlineError, match=r"batch 10.*ZeroDivisionError"):
+            batches.extend(loader)
+        assert loader.state_dict()["samples"] == 40
+    assert steps_of(batches) == list(range(0, 40, 4))
+    processes = {int(batch[name]) for batch in batches for name in ("collated", "mapped")}
+    assert (os.getpid() in processes) == (anywhere == {"workers": 0})

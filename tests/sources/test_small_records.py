@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import feedline as fl
+from feedline.core.nested import rough_size
+from feedline.pipeline.execution import executor
 from feedline.pipeline.execution.here import Here
-from feedline.pipeline.indexed import window
-from feedline.pipeline.request import Series
+from feedline.pipeline.indexed import prefetcher
 from formats.wire import example, floats, framed, ints, strings
 from support import frozen, write_tar
 
@@ -17,16 +18,16 @@ COUNT = 110  # In each of three files.
 
 
 @pytest.fixture(autouse=True)
-def series(monkeypatch):
-    """The tasks that ask for one with workers=0. Their sizes do not depend on the clock."""
+def chunks(monkeypatch):
+    """The tasks that ask for several batches with workers=0. No clock decides their sizes."""
     tasks, submit = [], Here.submit
 
-    def note(self, request, affinity=None):
-        task = submit(self, request, affinity)
-        tasks.extend([task] * isinstance(request, Series))
-        return task
+    def note(self, task):
+        tasks.extend([task] * task.can_split)
+        return submit(self, task)
 
-    monkeypatch.setattr(window, "_SERIES_SECONDS", 1e9)
+    monkeypatch.setattr(prefetcher, "_TOGETHER_SECONDS", 1e9)
+    monkeypatch.setattr(executor, "CHUNK_SECONDS", 1e9)
     monkeypatch.setattr(Here, "submit", note)
     return tasks
 
@@ -87,22 +88,22 @@ def assert_as_if_alone(data, **options):
 
 @pytest.mark.parametrize("remainder", ["keep", "pad"])
 @pytest.mark.parametrize("kind", SOURCES)
-def test_a_batch_in_a_series_is_the_batch_alone(tmp_path, series, kind, remainder):
+def test_a_batch_in_a_chunk_is_the_batch_alone(tmp_path, chunks, kind, remainder):
     pad = {"some": -1} if kind == "tfrecord" else None
     data = source(kind, tmp_path).shuffle().batch(7, remainder=remainder, pad=pad).repeat(2)
     assert_as_if_alone(data)
-    assert max(len(task.request.steps) for task in series) > 30
-    batches = [batch for task in series if task.outcome for batch in task.answer().value.columns]
+    assert max(len(task.request.steps) for task in chunks) > 30
+    batches = [batch for task in chunks if task.outcome for batch in task.answer().value.columns]
     arrays = [value for batch in batches for value in batch.values() if hasattr(value, "base")]
     assert all(array.base is None and array.flags.writeable for array in arrays)
 
 
-def test_series_travel_from_workers_to_each_rank(tmp_path):
+def test_chunks_travel_from_workers_to_each_rank(tmp_path):
     data = source("tfrecord", tmp_path).shuffle().batch(4, remainder="pad", pad={"some": 0})
     assert_as_if_alone(data, workers=1, rank=1, world_size=2)
 
 
-def test_unordered_series_stay_within_their_epochs(tmp_path):
+def test_unordered_chunks_stay_within_their_epochs(tmp_path):
     data = source("text", tmp_path).shuffle().batch(7)
     with fl.Loader(data, workers=2, ordered=False) as loader:
         for _ in range(4):
@@ -118,12 +119,12 @@ def one_bad_line(tmp_path):
     return fl.text_lines(tmp_path / "a").batch(10)
 
 
-def test_an_error_comes_at_its_step_and_names_its_record(one_bad_line, series):
+def test_an_error_comes_at_its_step_and_names_its_record(one_bad_line, chunks):
     batches = iter(fl.Loader(one_bad_line, workers=0))
     assert [batch["text"][0] for batch in itertools.islice(batches, 25)][-1] == "240"
     with pytest.raises(fl.FeedlineError, match=r"In line 251 of .*a: the line is not UTF-8"):
         next(batches)
-    assert isinstance(series[-1].outcome, fl.FeedlineError)
+    assert chunks[-1].answer().value.size < len(chunks[-1].request.steps)
 
 
 def test_the_first_of_several_bad_records_is_named(tmp_path):
@@ -137,35 +138,37 @@ def test_the_first_of_several_bad_records_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("on_error", ["replace", "mask"])
-def test_a_bad_record_in_a_series_gets_its_stand_in(one_bad_line, series, on_error):
+def test_a_bad_record_in_a_chunk_gets_its_stand_in(one_bad_line, chunks, on_error):
     batches = assert_as_if_alone(one_bad_line, on_error=on_error)
     assert sum(len(batch["text"]) for batch in batches) == 400
-    assert any(isinstance(task.outcome, fl.FeedlineError) for task in series)
+    assert any(task.outcome and task.answer().value.faults for task in chunks)
 
 
 @pytest.mark.parametrize("read", [fl.text_lines, lambda path: fl.byte_windows(path, 100)])
-def test_a_series_keeps_to_its_bytes_with_no_workers(tmp_path, monkeypatch, series, read):
-    monkeypatch.setattr(window, "_SERIES_BYTES", 1000)
+def test_a_chunk_keeps_to_its_bytes_with_no_workers(tmp_path, monkeypatch, chunks, read):
+    monkeypatch.setattr(prefetcher, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(executor, "CHUNK_BYTES", 1000)
     (tmp_path / "a").write_text(f"{'a' * 100}\n" * 200)
     list(fl.Loader(read(tmp_path / "a").batch(2), workers=0))
-    assert max(len(task.request.steps) for task in series) == 5
+    assert max(len(task.request.steps) for task in chunks) == 5
 
 
-def test_records_that_turn_out_large_are_not_read_together(tmp_path, monkeypatch, series):
-    monkeypatch.setattr(window, "_SERIES_BYTES", 1000)
+def test_records_that_turn_out_large_are_not_read_together(tmp_path, monkeypatch, chunks):
+    monkeypatch.setattr(prefetcher, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(executor, "CHUNK_BYTES", 1000)
     (tmp_path / "a").write_text("small\n" * 21 + f"{'large' * 1000}\n" * 50)
     assert len(assert_as_if_alone(fl.text_lines(tmp_path / "a").batch(1))) == 71
-    assert "too large" in str(series[2].outcome)
+    assert max(rough_size(task.answer().value.columns) for task in chunks if task.outcome) < 6000
 
 
 @pytest.mark.parametrize("ordered", [True, False])
-def test_a_series_that_is_taken_apart_keeps_to_the_window(one_bad_line, monkeypatch, ordered):
+def test_a_chunk_that_is_taken_apart_keeps_to_the_window(one_bad_line, monkeypatch, ordered):
     monkeypatch.setattr(Here, "window", lambda self: 3)
     waiting, submit = [], Here.submit
 
-    def note(self, request, affinity=None):
+    def note(self, task):
         waiting.append(len(self._waiting))
-        return submit(self, request, affinity)
+        return submit(self, task)
 
     monkeypatch.setattr(Here, "submit", note)
     with fl.Loader(one_bad_line, workers=0, on_error="replace", ordered=ordered) as loader:
@@ -174,8 +177,8 @@ def test_a_series_that_is_taken_apart_keeps_to_the_window(one_bad_line, monkeypa
     assert max(waiting) < 6
 
 
-def test_a_users_function_is_never_run_for_a_series(tmp_path, series):
+def test_a_users_function_is_never_run_for_a_chunk(tmp_path, chunks):
     data = source("text", tmp_path)
     for made in (data.map(dict).batch(7), data.batch(7).map(dict), data.batch(7, collate=list)):
         list(fl.Loader(made, workers=0))
-    assert not series
+    assert not chunks
