@@ -30,8 +30,8 @@ from compare import SHARED
 from feedline.core import timing
 from feedline.loader.statistics import Statistics
 from feedline.pipeline.request import Answer
-from feedline.pipeline.tally import Tally
-from feedline.pipeline.workers import Task
+from feedline.planning.tally import Tally
+from feedline.planning.workers import Task
 from feedline.tools.pipelines import load_pipeline
 from harness import TESTS, chosen_parts, print_table, scratch_folder
 

@@ -26,18 +26,19 @@ from types import SimpleNamespace
 import msgspec
 
 import feedline as fl
-from feedline.pipeline.indexed.shared import BLOCK_SIZE
-from feedline.pipeline.plan import Position
-from feedline.pipeline.planning import make_plan, planned_here
-from feedline.pipeline.policy import Policy
 from feedline.pipeline.request import Answer, Block
-from feedline.pipeline.survey import Survey
-from feedline.pipeline.workers import Workers
+from feedline.planning.indexed.shared import BLOCK_SIZE
+from feedline.planning.plan import Position
+from feedline.planning.planning import make_plan, planned_here
+from feedline.planning.survey import Survey
+from feedline.planning.workers import Workers
 from feedline.service import remote
-from feedline.service.network import Address
-from feedline.service.reports import Directory, Offer
-from feedline.service.scheduler import Reply, Scheduler
-from feedline.service.sharing import number_of, routing_key
+from feedline.service.net.network import Address
+from feedline.stages.bad_samples import Policy
+from feedline.workers.pool.scheduler import Scheduler
+from feedline.workers.sharing import number_of, routing_key
+from feedline.workers.wire.reports import Directory, Offer
+from feedline.workers.wire.transport import Reply
 from harness import TESTS, alternating, chosen_parts, print_table, ratio, scratch_folder
 
 sys.path.append(str(TESTS))

@@ -27,7 +27,8 @@ from parsers import TARGETS, Target
 from feedline import FeedlineError
 
 SECONDS, BYTES = 5, 500_000_000  # For one input.
-REMOTE = "feedline.storage.remote"  # Kept out: a change might spell a URL, and no host is asked.
+# Kept out: a change might spell a URL, and no host is asked.
+REMOTE = "feedline.storage.remote.remote"
 EDGES = [base + step for base in (0, 2**7, 2**8, 2**16, 2**30, 2**31, 2**32) for step in (-1, 0, 1)]
 EDGES += [2**40, 2**63 - 1, 2**63, 2**64, 10**30]
 WORDS = [

@@ -29,7 +29,7 @@ from feedline.formats.lines import TextLines
 from feedline.formats.tfrecord import TFRecords
 from feedline.formats.webdataset import Shards
 from feedline.image import png
-from feedline.storage.list_files import read_list
+from feedline.storage.listing.list_files import read_list
 from formats import reading, wire
 from image.pictures import draw, encode, noise
 from support import write_tar

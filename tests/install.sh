@@ -30,4 +30,5 @@ install dist/*.whl --requirement oldest.txt fsspec hypothesis psutil pytest pyte
 env/bin/feedline demo
 cd clone/tests
 ../../env/bin/pytest --quiet storage/test_{cache,compression,files,records}.py formats/test_lines.py \
-  image/test_{splice,png,seek_tables}.py test_{caching,streams,watching,interface}.py -k "not tensorflow"
+  image/test_{splice,png,seek_tables}.py execution/test_caching.py planning/test_streams.py \
+  service/test_watching.py project/test_interface.py -k "not tensorflow"

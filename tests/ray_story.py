@@ -15,18 +15,18 @@ import pytest
 
 import feedline as fl
 import manual
-from feedline.service import scaling
-from feedline.service.network import Address
-from feedline.service.trust import load_token
+from feedline.service.net.network import Address
+from feedline.service.ray import scaling
 from feedline.tools.status import fetch_status
+from feedline.workers.wire.trust import load_token
 from support import frozen, is_alive, numbers, python, run, wait_until, worker_processes
 
 SMALL = {"node_ip_address": "127.0.0.1", "object_store_memory": 80 * 2**20}
 NODE = {**SMALL, "num_cpus": 2, "resources": {"spare": 2}}
 
 ANOTHER_DRIVER = """
-import time, feedline as fl, feedline.service.scaling
-feedline.service.scaling.ROUND_SECONDS = 0.5
+import time, feedline as fl, feedline.service.ray.scaling
+feedline.service.ray.scaling.ROUND_SECONDS = 0.5
 service = fl.Service.on_ray(0, 1)
 loader = fl.Loader(fl.source(range(3)), service=service.address)
 print("got", list(loader), flush=True)
@@ -158,9 +158,9 @@ def main(folder):
     import ray
     from ray.cluster_utils import Cluster
 
-    from feedline.service import ray_fleet
+    from feedline.service.ray import fleet
 
-    ray_fleet._PLACEMENT_SECONDS = 120  # Ray is slow to start an actor on busy cores.
+    fleet._PLACEMENT_SECONDS = 120  # Ray is slow to start an actor on busy cores.
     logging.basicConfig(format="%(relativeCreated)6d %(message)s", level=logging.INFO)
     head = {**NODE, "include_dashboard": False, "temp_dir": folder}
     # Ray's defaults take 15 s to believe that a node is gone.

@@ -8,11 +8,11 @@ import subprocess
 
 # A starved process looks frozen or late, and its work is done again. Tests that count raise these.
 PATIENCE = [
-    "feedline.service.pace._FIRST_SILENT_SECONDS",
-    "feedline.service.pace._MIN_SILENT_SECONDS",
-    "feedline.service.pace._MIN_LATE_SECONDS",
-    "feedline.service.pool._FROZEN_SECONDS",
-    "feedline.service.pool._GATHER_SECONDS",
+    "feedline.workers.pool.pace._FIRST_SILENT_SECONDS",
+    "feedline.workers.pool.pace._MIN_SILENT_SECONDS",
+    "feedline.workers.pool.pace._MIN_LATE_SECONDS",
+    "feedline.workers.pool.pool._FROZEN_SECONDS",
+    "feedline.workers.pool.pool._GATHER_SECONDS",
 ]
 
 

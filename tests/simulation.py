@@ -16,13 +16,14 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 import feedline as fl
-from feedline.pipeline.plan import Position
-from feedline.pipeline.planning import planned_here
 from feedline.pipeline.request import CHUNK_SECONDS, Answer, Block
-from feedline.pipeline.workers import Affinity, Task, Workers
-from feedline.service.pace import WINDOW_PER_WORKER
-from feedline.service.peer import HEARTBEAT_SECONDS
-from feedline.service.scheduler import DEPTH, Reply, Scheduler
+from feedline.planning.plan import Position
+from feedline.planning.planning import planned_here
+from feedline.planning.workers import Affinity, Task, Workers
+from feedline.workers.pool.pace import WINDOW_PER_WORKER
+from feedline.workers.pool.scheduler import DEPTH, Scheduler
+from feedline.workers.process.peer import HEARTBEAT_SECONDS
+from feedline.workers.wire.transport import Reply
 
 KINDS = ("indexed", "shared", "stream", "shared stream", "chunks")
 FAULTS = ("kill", "lose_host", "cut_off", "freeze", "slow_down", "delay", "hang", "join", "drain")

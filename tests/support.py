@@ -72,7 +72,7 @@ def worker_processes(pid=None):
     found = []
     for child in psutil.Process(pid).children(recursive=True):
         try:
-            if "feedline.service.process" in " ".join(child.cmdline()):
+            if "feedline.workers.process.process" in " ".join(child.cmdline()):
                 found.append(child)
         except psutil.NoSuchProcess:
             pass

@@ -13,12 +13,12 @@ from feedline.core.text import make_printable
 if TYPE_CHECKING:
     from feedline import broadcast, image, presets
     from feedline.core.errors import FeedlineError
-    from feedline.loader.for_keras import for_keras
-    from feedline.loader.for_transformers import TrainerMixin
+    from feedline.dataset.dataset import Dataset
+    from feedline.loader.frameworks.for_keras import for_keras
+    from feedline.loader.frameworks.for_transformers import TrainerMixin
     from feedline.loader.loader import Loader
-    from feedline.pipeline.dataset import Dataset
     from feedline.pipeline.source import Streaming
-    from feedline.service.local import Service
+    from feedline.service.service import Service
     from feedline.sources.arrays import arrays
     from feedline.sources.byte_windows import byte_windows
     from feedline.sources.files import files
@@ -33,18 +33,18 @@ if TYPE_CHECKING:
 else:
     # Each name is imported when it is first used: a worker or a command needs few of them.
     _HOMES = {
-        "Dataset": "pipeline.dataset",
+        "Dataset": "dataset.dataset",
         "FeedlineError": "core.errors",
         "Loader": "loader.loader",
-        "Service": "service.local",
+        "Service": "service.service",
         "Streaming": "pipeline.source",
-        "TrainerMixin": "loader.for_transformers",
+        "TrainerMixin": "loader.frameworks.for_transformers",
         "arrays": "sources.arrays",
         "byte_windows": "sources.byte_windows",
         "concat": "sources.joining",
         "file_list": "sources.names",
         "files": "sources.files",
-        "for_keras": "loader.for_keras",
+        "for_keras": "loader.frameworks.for_keras",
         "image_folder": "sources.image_folder",
         "jsonl": "sources.text",
         "mix": "sources.joining",

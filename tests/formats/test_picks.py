@@ -5,8 +5,8 @@ import pytest
 
 from feedline.formats import _kernel
 from feedline.formats.picks import Picks
+from feedline.storage.cache.tables import pack_names
 from feedline.storage.ranges import packed
-from feedline.storage.tables import pack_names
 
 
 def picks(tables, counts, numbers):

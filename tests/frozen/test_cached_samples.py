@@ -18,9 +18,9 @@ import pytest
 from PIL import Image
 
 import feedline as fl
-from feedline.pipeline import naming
-from feedline.pipeline.execution import memory
-from feedline.storage.records import RecordStore
+from feedline.execution import caches
+from feedline.pipeline import digests
+from feedline.storage.cache.records import RecordStore
 from support import frozen, run
 
 ARCHIVE = Path(__file__).with_name("cached_samples.zip")
@@ -73,7 +73,7 @@ CASES = {
 }
 
 
-@mock.patch.object(naming, "likeness", lambda *_, **__: "frozen")
+@mock.patch.object(digests, "digest_of", lambda *_, **__: "frozen")
 def run_cached(case):
     return run(CASES[case](cached))
 
@@ -102,7 +102,7 @@ def test_a_frozen_cache_is_found_and_nothing_is_computed(case, tmp_path, monkeyp
 
 
 def freeze(case, archive):
-    spy = mock.patch.object(memory, "RecordStore", wraps=RecordStore)
+    spy = mock.patch.object(caches, "RecordStore", wraps=RecordStore)
     with tempfile.TemporaryDirectory() as os.environ["FEEDLINE_CACHE"], spy as opened:
         run_cached(case)
         (key,) = (c.args[0] for c in opened.call_args_list if c.args[0].startswith("name"))

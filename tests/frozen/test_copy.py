@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from feedline.storage.copies import local_copy
+from feedline.storage.cache.copies import local_copy
 
 SAMPLE = Path(__file__).with_name("copy.v2")
 NAME = "15e15d3754e660364153e1a1a591b69e5aff0512.feedline"

@@ -15,9 +15,9 @@ import feedline as fl
 from feedline.formats.lines import TextLines
 from feedline.formats.tfrecord import TFRecords
 from feedline.formats.webdataset import Shards
-from feedline.pipeline.planning import planned_here
-from feedline.storage import tables
-from feedline.storage.space import Space
+from feedline.planning.planning import planned_here
+from feedline.storage.cache import tables
+from feedline.storage.cache.space import Space
 from support import run
 
 HERE = Path(__file__).with_name("indexes")

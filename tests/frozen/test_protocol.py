@@ -16,10 +16,10 @@ import numpy as np
 import pytest
 
 from feedline.pipeline import request as r
-from feedline.service import codec, messages, reports, trust
-from feedline.service.channel import Channel
-from feedline.service.transport import Inbox, Made, Outbox
-from feedline.service.trust import Role
+from feedline.workers.wire import codec, messages, reports, trust
+from feedline.workers.wire.channel import Channel
+from feedline.workers.wire.transport import Inbox, Made, Outbox
+from feedline.workers.wire.trust import Role
 
 FOLDER = Path(__file__).parent / "protocol"
 

@@ -6,7 +6,7 @@ import socket
 import tarfile
 from pathlib import Path
 
-from feedline.storage import records
+from feedline.storage.cache import records
 
 SAMPLE = Path(__file__).parent / "record_store.v1.tar.gz"
 VALUES = {

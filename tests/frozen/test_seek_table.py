@@ -10,7 +10,7 @@ import simplejpeg
 import feedline as fl
 from feedline.image import _kernel
 from feedline.image.jpeg import Jpeg
-from feedline.storage.records import RollingStore
+from feedline.storage.cache.records import RollingStore
 from support import run
 
 HERE = Path(__file__).parent

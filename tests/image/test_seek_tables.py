@@ -10,7 +10,7 @@ import pytest
 
 import feedline as fl
 from feedline.image import _kernel
-from feedline.storage import cache
+from feedline.storage.cache import cache
 from image.pictures import encode, noise
 
 

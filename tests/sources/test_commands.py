@@ -231,7 +231,7 @@ def test_an_unforeseen_error_is_text_too(command, monkeypatch):
     def fail():
         raise KeyError("http://127.0.0.1/?sig=hush") from OSError("\x1b[2J\nfeedline: done")
 
-    monkeypatch.setattr("feedline.storage.cache.usage", fail)
+    monkeypatch.setattr("feedline.storage.cache.cache.usage", fail)
     said = command("cache", code=1)
     assert "OSError: \\x1b[2J\n  feedline: done" in said and "in fail" in said
     assert "hush" not in said

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import feedline as fl
-from feedline.storage.listing import FileNames
+from feedline.storage.listing.listing import FileNames
 from sources.test_commands import pasted
 from support import run, write_tar
 

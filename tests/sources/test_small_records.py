@@ -8,9 +8,9 @@ import pytest
 
 import feedline as fl
 from feedline.core.nested import rough_size
-from feedline.pipeline.execution import executor
-from feedline.pipeline.execution.here import Here
-from feedline.pipeline.indexed import prefetcher
+from feedline.execution import executor
+from feedline.planning.here import Here
+from feedline.planning.indexed import prefetcher
 from formats.wire import example, floats, framed, ints, strings
 from support import frozen, write_tar
 

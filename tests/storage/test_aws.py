@@ -9,8 +9,8 @@ import pytest
 
 import feedline as fl
 import servers
-from feedline.storage import replies
 from feedline.storage.files import read_files, write_file
+from feedline.storage.remote import replies
 from support import wait_until
 
 URL = "s3://bucket/ready"
@@ -52,7 +52,7 @@ def can_read():
 
 
 def test_a_profile_gives_what_the_environment_lacks(proxy, tmp_path, monkeypatch):
-    from feedline.storage import aws
+    from feedline.storage.remote import aws
 
     save_keys(tmp_path, servers.S3_SECRET)
     assert can_read() and "/us-east-1/" in proxy.requests[-1].headers["authorization"]

@@ -11,7 +11,7 @@ import pytest
 
 import feedline as fl
 from feedline.core import settings
-from feedline.storage import cache, copies, locks, space, tables
+from feedline.storage.cache import cache, copies, locks, space, tables
 from feedline.storage.files import in_parallel, open_file
 from servers import Stall
 from support import frozen, wait_until
@@ -22,7 +22,8 @@ KB = 1024
 TABLE = {"a": np.arange(5), "b": np.arange(3, dtype="u1"), "none": np.zeros(0, "<f4")}
 COPIER = """if True:
     import sys
-    from feedline.storage import copies, files
+    from feedline.storage import files
+    from feedline.storage.cache import copies
     with copies.local_copy("key", lambda: files.open_file(sys.argv[1])) as copy:
         print(len(copy.read()))
 """
@@ -164,7 +165,8 @@ def test_sixteen_cold_processes_build_and_download_once(proxied, start, tmp_path
     proxy.delay = 0.3
     program = """if True:
         import os, sys, numpy as np
-        from feedline.storage import copies, files, tables
+        from feedline.storage import files
+        from feedline.storage.cache import copies, tables
         def build():
             with copies.local_copy("key", lambda: files.open_file(sys.argv[1])) as copy:
                 os.write(1, b"built ")
@@ -182,7 +184,7 @@ def test_a_builder_is_waited_for_only_while_it_works(fate, start, monkeypatch):
     monkeypatch.setattr(locks, "FROZEN_SECONDS", 0.5 if fate == signal.SIGSTOP else 2)
     program = """if True:
         import time, numpy as np
-        from feedline.storage import locks, tables
+        from feedline.storage.cache import locks, tables
         locks.BEAT_SECONDS = 0.05
         build = lambda: (print(flush=True), time.sleep(2.5), {"theirs": np.zeros(1)})[2]
         tables.load_or_build("key", build)

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
-from feedline.storage import cache, copies, mapped
+from feedline.storage.cache import cache, copies, mapped
 from support import frozen, run, write_tar
 
 pytestmark = pytest.mark.usefixtures("folder")

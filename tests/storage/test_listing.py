@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 import feedline as fl
-from feedline.storage import files, listing
+from feedline.storage import files
 from feedline.storage.files import MissingError
-from feedline.storage.listing import FileNames
+from feedline.storage.listing import listing
+from feedline.storage.listing.listing import FileNames
 from servers import Cut
 
 TREE = ["b.tar", "a.TAR", "a-1/z.tar", "a/é +%.tar", "a/deep/x.tar", "a/notes.txt", "a0/[1].tar"]

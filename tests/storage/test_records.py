@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from feedline.storage import cache, tables
-from feedline.storage.records import RecordStore, RollingStore
-from feedline.storage.space import Space
+from feedline.storage.cache import cache, tables
+from feedline.storage.cache.records import RecordStore, RollingStore
+from feedline.storage.cache.space import Space
 
 pytestmark = pytest.mark.usefixtures("folder")
 
 WRITER = """if True:
     import hashlib, itertools, sys
-    from feedline.storage.records import RecordStore, RollingStore
+    from feedline.storage.cache.records import RecordStore, RollingStore
     store = RecordStore("key", temporary=True)
     for number in itertools.count(int(sys.argv[1])):
         key = b"%d" % (number % 900)
@@ -193,7 +193,7 @@ def test_a_store_with_a_share_displaces_only_copies(folder, monkeypatch):
 
 def test_opening_and_reading_never_wait_for_a_writer(folder, monkeypatch, caplog):
     """Seek tables are read while a sample's timeout runs."""
-    monkeypatch.setattr("feedline.storage.records.BUSY_SECONDS", 0.05)
+    monkeypatch.setattr("feedline.storage.cache.records.BUSY_SECONDS", 0.05)
     with opened() as store:
         store.put([(b"a", b"sound"), (b"b", b"damaged")])
     (path,) = folder.glob("records/*/*.sqlite")
@@ -218,7 +218,7 @@ def test_what_another_user_could_have_written_is_not_read(pattern, folder, caplo
 def test_a_forked_child_leaves_its_parents_store_alone(start):
     program = """if True:
         import os, sys
-        from feedline.storage import cache, records
+        from feedline.storage.cache import cache, records
         store = records.RecordStore("key", temporary=True)
         store.put([(b"a", b"1")])
         if os.fork() == 0:

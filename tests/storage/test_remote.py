@@ -15,8 +15,9 @@ import pytest
 
 import feedline as fl
 import servers
-from feedline.storage import connections, parallel, replies
+from feedline.storage import parallel
 from feedline.storage.files import MissingError, open_file, read_files, read_ranges, stat
+from feedline.storage.remote import connections, replies
 from servers import Cut, Stall
 from support import wait_until
 

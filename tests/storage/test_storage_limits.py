@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline.storage import braces
 from feedline.storage.compression import unpacked
 from feedline.storage.files import read_files
-from feedline.storage.listing import FileNames
+from feedline.storage.listing import braces
+from feedline.storage.listing.listing import FileNames
 from support import capped, run
 
 REFUSED = """if True:

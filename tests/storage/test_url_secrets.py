@@ -10,8 +10,8 @@ import pytest
 import feedline as fl
 import servers
 from feedline.cli.main import app
-from feedline.storage import buckets, replies
 from feedline.storage.files import open_file, read_files
+from feedline.storage.remote import buckets, replies
 from support import run, write_tar
 
 SECRET = "hush-hush"

@@ -6,9 +6,9 @@ import traceback
 
 import typer
 
+from feedline.code.causes import without_signatures
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.text import printable
-from feedline.pipeline.causes import without_signatures
 from feedline.storage.names import shown
 
 

@@ -1,1 +1,1 @@
-"""The user's own code: which modules it is, how it reaches workers, and whether it has changed."""
+"""The user's own code: how it reaches workers, how it is called, and whether it has changed."""

@@ -14,8 +14,8 @@ import numpy as np
 from feedline.core.buffers import Array
 from feedline.core.nested import Columns
 from feedline.formats.picks import Picks
+from feedline.storage.cache.tables import Table
 from feedline.storage.ranges import Ranges
-from feedline.storage.tables import Table
 
 # As another file states them. The counts of millions of files still add up within 64 bits.
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)]

@@ -18,9 +18,9 @@ from feedline.formats.cursor import Cursor
 from feedline.formats.picks import Picks
 from feedline.formats.refusals import recognise, too_large, wrong_kind
 from feedline.formats.slices import Slices
+from feedline.storage.cache.tables import Table
 from feedline.storage.compression import detect, with_compressed
 from feedline.storage.ranges import packed
-from feedline.storage.tables import Table
 
 BOM = codecs.BOM_UTF8
 _HEAD = 1 << 16

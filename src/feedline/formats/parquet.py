@@ -21,8 +21,8 @@ from feedline.formats import annotations, thrift
 from feedline.formats.arrow import UnreadableTypeError, getter
 from feedline.formats.base import index_table
 from feedline.formats.refusals import cut_short, too_large, wrong_kind
+from feedline.storage.cache.tables import Table
 from feedline.storage.files import File, read_ranges
-from feedline.storage.tables import Table
 
 _MAGIC, _ENCRYPTED = b"PAR1", b"PARE"
 _TRAILER = 8  # The footer's length, and the magic number.

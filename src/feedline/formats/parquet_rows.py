@@ -21,11 +21,11 @@ import pyarrow as pa
 from feedline.core.settings import cache_limit
 from feedline.formats import parquet
 from feedline.formats.parquet import Names, Row
-from feedline.storage import mapped
-from feedline.storage.copies import local_copy
+from feedline.storage.cache import mapped
+from feedline.storage.cache.copies import local_copy
+from feedline.storage.cache.tables import Table
 from feedline.storage.files import File, is_remote, refuse_a_change, shown
 from feedline.storage.identity import identity
-from feedline.storage.tables import Table
 
 _MEMORY_BYTES = 1 << 30
 _MAX_SECTIONS = 16_384  # Their share of the kernel's limit on mappings.

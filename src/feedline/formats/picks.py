@@ -13,9 +13,9 @@ from feedline.core.buffers import Array
 from feedline.core.limits import RECORD
 from feedline.formats import _kernel
 from feedline.formats.refusals import misfit, too_large
+from feedline.storage.cache.tables import Table
 from feedline.storage.names import shown
 from feedline.storage.ranges import Ranges, owner, packed
-from feedline.storage.tables import Table
 
 
 @dataclass(frozen=True, eq=False)

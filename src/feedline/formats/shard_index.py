@@ -16,7 +16,7 @@ from feedline.core.errors import FeedlineError
 from feedline.formats import tar
 from feedline.formats.base import index_table
 from feedline.formats.tar_links import AbsentError, Links
-from feedline.storage.tables import Table, pack_names
+from feedline.storage.cache.tables import Table, pack_names
 
 Split = Callable[[bytes], tuple[bytes, str] | None]  # From a name to its key and field.
 _Row = tuple[bytes, str, int, int, int]  # A file's key, field, offset, size and check.

@@ -24,8 +24,8 @@ from feedline.formats.example import parse_examples
 from feedline.formats.picks import Picks
 from feedline.formats.refusals import cut_short, recognise, too_large, wrong_kind
 from feedline.formats.slices import Slices, numbers_at
+from feedline.storage.cache.tables import Table
 from feedline.storage.compression import detect
-from feedline.storage.tables import Table
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = 4

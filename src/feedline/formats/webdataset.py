@@ -20,10 +20,10 @@ from feedline.formats import shard_index, shard_stream, tar
 from feedline.formats.base import Format, Reader
 from feedline.formats.decoders import decode_column
 from feedline.formats.picks import Picks
+from feedline.storage.cache.tables import Table
 from feedline.storage.compression import detect, with_compressed
 from feedline.storage.names import public_name, shown
 from feedline.storage.ranges import Ranges
-from feedline.storage.tables import Table
 
 KEY, URL = "__key__", "__url__"
 # What systems and tools leave in a folder that is then packed.

@@ -7,7 +7,7 @@ One that is missing or damaged is made again, which costs only time.
 import xxhash
 
 from feedline.image import _kernel
-from feedline.storage.records import RollingStore
+from feedline.storage.cache.records import RollingStore
 
 _FORMAT = 1  # Of `kernel/seek.c`.
 SHARE_OF_CACHE = 0.25

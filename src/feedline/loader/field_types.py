@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline.core.errors import FeedlineError
 from feedline.core.nested import inside, subject
-from feedline.pipeline.plan import Delivery
+from feedline.planning.plan import Delivery
 
 _MAX_FIELDS = 4096  # A batch's keys may be data, such as ids.
 

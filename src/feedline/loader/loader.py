@@ -12,21 +12,22 @@ from typing import Any, Literal, NoReturn, Self
 from feedline.code import generators
 from feedline.core.errors import FeedlineError, UsageError, one_of, whole_number
 from feedline.core.settings import scan_limit
-from feedline.loader import for_lightning, frameworks, state
+from feedline.dataset.dataset import Dataset, known_length, refuse_unknown_length
+from feedline.loader import state
 from feedline.loader.field_types import FieldTypes
-from feedline.loader.for_accelerate import Accelerate
+from feedline.loader.frameworks import for_lightning, frameworks
+from feedline.loader.frameworks.for_accelerate import Accelerate
 from feedline.loader.ranks import RankFinder, Ranks, refuse_torch_workers
 from feedline.loader.runner import Runner
 from feedline.loader.seeds import refuse_other_seeds
 from feedline.loader.state import MAX_EPOCH, MAX_PASSES
 from feedline.loader.statistics import Statistics
-from feedline.pipeline.dataset import Dataset, known_length, refuse_unknown_length
-from feedline.pipeline.manifest import refuse_other_lengths, scan
-from feedline.pipeline.plan import NO_STEP, Delivery, Plan, Position
-from feedline.pipeline.planning import make_plan
-from feedline.pipeline.policy import OnError, Policy
-from feedline.pipeline.survey import Survey
-from feedline.pipeline.workers import Workers
+from feedline.planning.manifest import refuse_other_lengths, scan
+from feedline.planning.plan import NO_STEP, Delivery, Plan, Position
+from feedline.planning.planning import make_plan
+from feedline.planning.survey import Survey
+from feedline.planning.workers import Workers
+from feedline.stages.bad_samples import OnError, Policy
 
 log = logging.getLogger("feedline")
 

@@ -9,9 +9,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from feedline.pipeline.manifest import Manifest
-from feedline.pipeline.plan import Plan, Position
-from feedline.pipeline.stream.planner import Layout, StreamPlan
+from feedline.planning.manifest import Manifest
+from feedline.planning.plan import Plan, Position
+from feedline.planning.stream.planner import Layout, StreamPlan
 
 # What an order's text says of the data: how long each part is, and what a filter kept.
 _MEASURES = re.compile(r"\d+:|(?<=filter)\(\d+ kept, \w+\)")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from feedline.core import launchers
 from feedline.core.callers import lightning_strategy
 from feedline.core.errors import UsageError, whole_number
-from feedline.loader import model_parallel
+from feedline.loader.frameworks import model_parallel
 
 log = logging.getLogger("feedline")
 

@@ -6,23 +6,23 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from feedline.code import modules
-from feedline.code.likeness import likeness
+from feedline.code.digest import digest_of
 from feedline.code.versions import versions
 from feedline.core import limits
 from feedline.core.errors import UsageError, seconds, whole_number
 from feedline.loader.ranks import Ranks
-from feedline.pipeline.execution.here import Here
-from feedline.pipeline.naming import Digests
+from feedline.pipeline.digests import Digests
 from feedline.pipeline.pipeline import Pipeline
-from feedline.pipeline.tally import Tally
-from feedline.pipeline.transform import Cache
-from feedline.pipeline.workers import Workers
-from feedline.service import embedded
-from feedline.service.job import Job
-from feedline.service.network import Address
-from feedline.service.pool import Pool
+from feedline.planning.here import Here
+from feedline.planning.tally import Tally
+from feedline.planning.workers import Workers
+from feedline.service.net.network import Address
 from feedline.service.remote import Recruiter, Share
-from feedline.storage import cache
+from feedline.stages.cache import Cache
+from feedline.storage.cache import cache
+from feedline.workers.job import Job
+from feedline.workers.pool import embedded
+from feedline.workers.pool.pool import Pool
 
 log = logging.getLogger("feedline")
 
@@ -116,7 +116,7 @@ class Runner:
         # A time-out or a limit decides which samples are bad, so it is no one job's own affair.
         settings = (self._share_name, self._seed, self._sample_timeout, versions())
         alike = (_before_batch(self._pipeline), settings, limits.current())
-        digest = likeness((alike, modules.not_yet_imported()), self._pipeline.run_name)
+        digest = digest_of((alike, modules.not_yet_imported()), self._pipeline.run_name)
         common = replace(_before_batch(self._with_digests()), run_name=digest)
         return Job(common), Share(self._share_name, digest)
 

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 
 from feedline.core.errors import UsageError
-from feedline.pipeline.plan import Plan
+from feedline.planning.plan import Plan
 
 _made: Counter[str] = Counter()  # Loaders of each kind so far, which are as many on every rank.
 

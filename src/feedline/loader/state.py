@@ -9,10 +9,10 @@ import msgspec
 
 from feedline.core.errors import FeedlineError
 from feedline.loader.migration import has_other_samples, migrated
-from feedline.pipeline.plan import Plan, Position
 from feedline.pipeline.source import MAX_LANES
-from feedline.pipeline.stream.planner import Layout, StreamPlan
-from feedline.pipeline.stream.steps import joined_place
+from feedline.planning.plan import Plan, Position
+from feedline.planning.stream.planner import Layout, StreamPlan
+from feedline.planning.stream.steps import joined_place
 
 FORMAT_VERSION = 2
 MAX_EPOCH = MAX_PASSES = 2**32 - 1

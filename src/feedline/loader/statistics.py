@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from feedline.core.timing import Kind
-from feedline.pipeline.tally import Tally
+from feedline.planning.tally import Tally
 
 _FED = 0.05  # A trainer that waits for less of its time has all that it needs.
 _STARVED = 0.2

@@ -1,1 +1,1 @@
-"""`Dataset`, its stages, the planner and the executor."""
+"""The frozen description of a pipeline, what its sources must do, and the requests for it."""

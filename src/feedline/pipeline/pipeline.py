@@ -4,10 +4,15 @@ import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from feedline.pipeline.reorder import Cut, Draw, Reorder, Repeat, Shuffle, Take
-from feedline.pipeline.request import Part, Route
+from feedline.pipeline.request import Part
 from feedline.pipeline.source import Source, Streaming
-from feedline.pipeline.transform import Batch, Cache, Transform
+from feedline.stages.batch import Batch
+from feedline.stages.cache import Cache
+from feedline.stages.reorder import Reorder
+from feedline.stages.repeat import Repeat
+from feedline.stages.shuffle import Draw, Shuffle
+from feedline.stages.stage import Route, Stage
+from feedline.stages.take import Cut, Take
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +32,10 @@ class Packed:
     field: str
     length: int
 
+    @property
+    def endless(self) -> bool:
+        return self.pipeline.endless
+
 
 @dataclass(frozen=True, eq=False)
 class Unrolled:
@@ -42,10 +51,10 @@ class Pipeline:
 
     source: Source | Joined | Packed | Unrolled
     sample_order: tuple[Reorder, ...] = ()
-    sample_transforms: tuple[Transform, ...] = ()
+    sample_transforms: tuple[Stage, ...] = ()
     batch: Batch | None = None
     step_order: tuple[Reorder, ...] = ()
-    step_transforms: tuple[Transform, ...] = ()
+    step_transforms: tuple[Stage, ...] = ()
     run_name: str = ""  # A loader's own name for what its caches hold.
 
     @property
@@ -146,3 +155,11 @@ class Pipeline:
         source = self.at(route).source
         assert isinstance(source, Source)
         return source
+
+
+def without_last(old: Pipeline, *kinds: type[Reorder]) -> tuple[Pipeline, Sequence[Reorder]]:
+    """The pipeline before its last stages of these kinds, and those stages."""
+    cut = len(old.sample_order)
+    while cut and isinstance(old.sample_order[cut - 1], kinds):
+        cut -= 1
+    return replace(old, sample_order=old.sample_order[:cut]), old.sample_order[cut:]

@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from feedline.core.errors import FeedlineError
 from feedline.core.timing import Span
+from feedline.stages.bad_samples import Fault
+from feedline.stages.stage import Route
 from feedline.storage.names import is_remote
-
-# The way from the whole pipeline down to one that is nested in it, as by `concat`.
-Route = tuple[int, ...]
 
 # What a chunk is meant to take: enough to be worth a round trip, yet neither slow nor large.
 CHUNK_SECONDS = 0.02
@@ -141,20 +139,6 @@ class Trial(_Request, frozen=True):
 
 
 Request = Listing | Scan | Chunk | Collate | Measure | Pull | Trial
-
-
-class Fault(NamedTuple):
-    """A bad sample."""
-
-    row: int  # Its record's place in the request.
-    gap: int | None  # How many of the block's samples come before it. None if a filter follows.
-    name: str
-    message: str
-    trace: str = ""  # Of the error in the user's function.
-
-
-def fault_error(fault: Fault) -> FeedlineError:
-    return FeedlineError(f"In {fault.name}: {fault.message}{fault.trace}")
 
 
 class Block(NamedTuple):

@@ -9,7 +9,7 @@ from feedline.presets.origin import Download, Origin
 from feedline.presets.recipe import Preset, Recipe
 from feedline.presets.stages import Exactly
 from feedline.presets.synsets import SYNSETS
-from feedline.storage.splits import TEST, TRAIN, VALIDATION
+from feedline.storage.listing.splits import TEST, TRAIN, VALIDATION
 
 imagenet = Recipe(
     "imagenet",

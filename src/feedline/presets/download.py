@@ -11,7 +11,8 @@ from feedline.core.settings import size_text
 from feedline.presets.finding import Wanted
 from feedline.presets.origin import Download
 from feedline.sources.claims import stat_if_there
-from feedline.storage import disk, locks
+from feedline.storage import disk
+from feedline.storage.cache import locks
 from feedline.storage.files import is_remote, join, open_file, shown, write_file
 
 log = logging.getLogger("feedline")

@@ -9,11 +9,11 @@ from feedline.core.errors import FeedlineError
 from feedline.presets import layouts
 from feedline.presets.layouts import LAYOUTS, SHARDED, UNLABELLED, Found, base_name
 from feedline.presets.origin import Origin, is_plain, split_at_end, version_in
-from feedline.storage import folders, selection
-from feedline.storage.listing import FileNames
+from feedline.storage.listing import folders, selection
+from feedline.storage.listing.listing import FileNames
+from feedline.storage.listing.selection import Selection
+from feedline.storage.listing.splits import TEST, TRAIN, VALIDATION
 from feedline.storage.names import File, MissingError, is_remote, is_web, join, shown
-from feedline.storage.selection import Selection
-from feedline.storage.splits import TEST, TRAIN, VALIDATION
 
 _KINDS = {
     "idx": "idx files",
@@ -85,7 +85,7 @@ def _check_shards(shards: set[str], selections: Sequence[Selection]) -> None:
 def _is_folder(path: str) -> bool:
     if not is_remote(path):
         return os.path.isdir(path)
-    from feedline.storage import remote
+    from feedline.storage.remote import remote
 
     return not (is_web(path) or glob.has_magic(path)) and remote.is_folder(path.rstrip("/"))
 

@@ -11,9 +11,9 @@ from feedline.formats.tfrecord import TFRecords
 from feedline.formats.webdataset import Shards
 from feedline.presets.origin import Origin, split_at_end, split_in
 from feedline.sources.image_folder import SUFFIXES
-from feedline.storage import folders, selection
+from feedline.storage.listing import folders, selection
+from feedline.storage.listing.splits import SPLITS, TEST, TRAIN
 from feedline.storage.names import is_remote, location
-from feedline.storage.splits import SPLITS, TEST, TRAIN
 
 # The quickest to read comes first.
 LAYOUTS = ("idx", "cifar", "npz", "archive", "tfrecord", "webdataset", "folders")

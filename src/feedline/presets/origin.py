@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from feedline.storage.splits import SPLITS
+from feedline.storage.listing.splits import SPLITS
 
 _WORD = "|".join(SPLITS)
 # Two words together, as in `train_val`, name a mixture, which is no split that can be asked for.

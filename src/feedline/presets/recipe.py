@@ -10,8 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from feedline.core.errors import UsageError, one_of, whole_number
+from feedline.dataset.dataset import Dataset
 from feedline.image.ops import Op, output_size
-from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
 from feedline.presets.finding import Wanted
 from feedline.presets.frameworks import type_name
@@ -21,9 +21,9 @@ from feedline.presets.sizes import Sizes, work_out
 from feedline.presets.source import SplitFiles
 from feedline.presets.stages import Decode, Exactly, Labelled, Normalise, SameRanks
 from feedline.presets.synthetic import Synthetic
-from feedline.storage import listing
-from feedline.storage.listing import FileNames
-from feedline.storage.splits import SPLITS, TEST, TRAIN, VALIDATION
+from feedline.storage.listing import listing
+from feedline.storage.listing.listing import FileNames
+from feedline.storage.listing.splits import SPLITS, TEST, TRAIN, VALIDATION
 
 _DTYPES = ("float32", "float16", "bfloat16")
 

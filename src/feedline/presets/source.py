@@ -23,11 +23,11 @@ from feedline.sources.contents import open_in_order
 from feedline.sources.image_folder import SUFFIXES, ClassFolders
 from feedline.sources.tfrecord import tfrecord
 from feedline.sources.webdataset import webdataset
-from feedline.storage import mapped
+from feedline.storage.cache import mapped
+from feedline.storage.cache.tables import Table
 from feedline.storage.files import changed_error, shown
-from feedline.storage.listing import FileNames
+from feedline.storage.listing.listing import FileNames
 from feedline.storage.recent import Recent
-from feedline.storage.tables import Table
 
 _FIELDS = {
     "webdataset": {"image": ";".join(SUFFIXES), "label": "cls;cls2"},

@@ -13,9 +13,9 @@ from feedline.core.errors import SampleError
 from feedline.core.nested import Columns
 from feedline.image.geometry import Size, View
 from feedline.image.ops import Draw, Op
-from feedline.pipeline.decoding import DecodeImage
-from feedline.pipeline.transform import Transform
 from feedline.presets.normalise import Normalisation
+from feedline.stages.decode_image import DecodeImage
+from feedline.stages.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Exactly(Op):
 
 
 @dataclass(frozen=True)
-class Labelled(Transform):
+class Labelled(Stage):
     """Keeps `image` and an int64 `label`. On a GPU, a label out of range would be a bare crash."""
 
     num_classes: int
@@ -82,7 +82,7 @@ class Decode(DecodeImage):
 
 
 @dataclass(frozen=True)
-class Normalise(Transform):
+class Normalise(Stage):
     """After `batch`, so that a cache holds bytes and not floats."""
 
     normalisation: Normalisation
@@ -93,7 +93,7 @@ class Normalise(Transform):
 
 
 @dataclass(frozen=True)
-class SameRanks(Transform):
+class SameRanks(Stage):
     """After `batch`. With other ranks than `accumulate` was worked out for, it would be wrong."""
 
     batch_size: int

@@ -12,10 +12,11 @@ from feedline.core.errors import FeedlineError
 from feedline.formats import cifar, idx, npy
 from feedline.presets.layouts import base_name
 from feedline.sources.contents import open_in_order
-from feedline.storage import compression, tables
+from feedline.storage import compression
+from feedline.storage.cache import tables
+from feedline.storage.cache.tables import Table
 from feedline.storage.files import read_files, shown, stat
 from feedline.storage.identity import identity
-from feedline.storage.tables import Table
 
 Pieces = list[tuple[Array, Array]]  # Of images and their labels.
 

@@ -1,1 +1,1 @@
-"""Workers, here or elsewhere, and everything that talks to them."""
+"""A service: the dispatcher, its workers, and a trainer's way to them."""

@@ -4,12 +4,12 @@ import itertools
 import logging
 import threading
 
-from feedline.service.channel import Channel
-from feedline.service.messages import Ready
-from feedline.service.network import Address, Server
-from feedline.service.register import Register
-from feedline.service.reports import Directory, Inquiry, Lookup, Offer, Overview, Report
-from feedline.service.trust import Role, load_token
+from feedline.service.directory import Registry
+from feedline.service.net.network import Address, Server
+from feedline.workers.wire.channel import Channel
+from feedline.workers.wire.messages import Ready
+from feedline.workers.wire.reports import Directory, Inquiry, Lookup, Offer, Overview, Report
+from feedline.workers.wire.trust import Role, load_token
 
 SILENCE_SECONDS = 10.0
 CHECK_DISPATCHER = (
@@ -24,7 +24,7 @@ class Dispatcher:
     """Keeps nothing on disk. After a restart, all report in again and the directory fills."""
 
     def __init__(self, address: Address) -> None:
-        self._register, self._lock = Register(), threading.Lock()
+        self._register, self._lock = Registry(), threading.Lock()
         self._connections = itertools.count()
         self.address = address  # For a peer that is served before the next line returns.
         self._server = Server(address, Role.DISPATCHER, load_token(), self._serve)

@@ -10,11 +10,11 @@ from concurrent.futures import Future
 import msgspec
 
 from feedline.core.errors import WorkersError
-from feedline.service.channel import Channel
-from feedline.service.messages import Attach, Busy, Leaving
-from feedline.service.sharing import are_rivals
-from feedline.service.shortage import start_thread
-from feedline.service.spawn import Child, Spawner
+from feedline.core.shortage import start_thread
+from feedline.workers.process.spawn import Child, Spawner
+from feedline.workers.sharing import are_rivals
+from feedline.workers.wire.channel import Channel
+from feedline.workers.wire.messages import Attach, Busy, Leaving
 
 _HUNG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)
 

@@ -15,15 +15,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from feedline.core.errors import WorkersError
+from feedline.core.shortage import is_shortage, reason, with_fix
 from feedline.service.dispatcher import CHECK_DISPATCHER, SILENCE_SECONDS
-from feedline.service.link import BusyError, FailedStartError
-from feedline.service.network import Address, connect
-from feedline.service.patience import Vacancy, retry_delay
-from feedline.service.pool import Pool
-from feedline.service.reports import Directory, Lookup, Offer, Progress
-from feedline.service.sharing import number_of, wish_for
-from feedline.service.shortage import is_shortage, reason, with_fix
-from feedline.service.trust import RefusedError, Role, load_token
+from feedline.service.net.network import Address, connect
+from feedline.workers.pool.link import BusyError, FailedStartError
+from feedline.workers.pool.pool import Pool
+from feedline.workers.pool.waiting import Vacancy, retry_delay
+from feedline.workers.sharing import number_of, wish_for
+from feedline.workers.wire.reports import Directory, Lookup, Offer, Progress
+from feedline.workers.wire.trust import RefusedError, Role, load_token
 
 CONTACT_SECONDS = 10.0  # A dispatcher that has never answered is most likely a wrong address.
 VACANCY_SECONDS = 120.0
@@ -37,7 +37,7 @@ log = logging.getLogger("feedline")
 
 class Share(NamedTuple):
     name: str
-    likeness: str  # Of the pipeline before `batch`, and the seed.
+    digest: str  # Of the pipeline before `batch`, and the seed.
 
 
 @dataclass

@@ -12,14 +12,14 @@ import threading
 import time
 
 from feedline.core.errors import WorkersError
-from feedline.service.channel import Channel, hang_up
+from feedline.core.shortage import reason, start_thread, with_fix
 from feedline.service.dispatcher import CHECK_DISPATCHER, SILENCE_SECONDS
 from feedline.service.hosting import Host
-from feedline.service.messages import Ready
-from feedline.service.network import Address, Server, connect
-from feedline.service.reports import Offer, Report
-from feedline.service.shortage import reason, start_thread, with_fix
-from feedline.service.trust import RefusedError, Role, is_loopback, load_token
+from feedline.service.net.network import Address, Server, connect
+from feedline.workers.wire.channel import Channel, hang_up
+from feedline.workers.wire.messages import Ready
+from feedline.workers.wire.reports import Offer, Report
+from feedline.workers.wire.trust import RefusedError, Role, is_loopback, load_token
 
 MAX_JOBS = 16
 

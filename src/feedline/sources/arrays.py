@@ -11,12 +11,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from feedline.code.likeness import mapped_path
+from feedline.code.digest import mapped_path
 from feedline.core import nested
 from feedline.core.buffers import Array
 from feedline.core.errors import UsageError
 from feedline.core.nested import Columns
-from feedline.pipeline.dataset import Dataset
+from feedline.dataset.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Scanned, Source

@@ -12,24 +12,25 @@ from numpy.typing import DTypeLike
 from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError, UsageError, whole_number
 from feedline.core.nested import NUMERIC_KINDS, Columns
+from feedline.dataset.dataset import Dataset
 from feedline.formats import items, npy
 from feedline.formats.items import DType, Items
-from feedline.pipeline.dataset import Dataset
-from feedline.pipeline.reorder import Draw
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources import contents
 from feedline.sources.contents import Contents
 from feedline.sources.names import Files, Names, from_files, streamed
 from feedline.sources.versions import FileSource, note, terms_of, with_known_files
-from feedline.storage import listing, tables
+from feedline.stages.shuffle import Draw
+from feedline.storage.cache import tables
+from feedline.storage.cache.tables import Table
 from feedline.storage.compression import with_compressed
 from feedline.storage.files import File, changed_error, for_files, is_pipe, is_remote, shown, stat
-from feedline.storage.folders import has_suffix
 from feedline.storage.identity import identity
+from feedline.storage.listing import listing
+from feedline.storage.listing.folders import has_suffix
+from feedline.storage.listing.selection import Selection, refusal
 from feedline.storage.ranges import Ranges
-from feedline.storage.selection import Selection, refusal
-from feedline.storage.tables import Table
 
 _TEXT_SUFFIXES = with_compressed(".txt", ".text")
 _TOKEN_SUFFIXES = with_compressed(".bin", ".npy", ".raw", ".tokens")

@@ -20,10 +20,10 @@ from feedline.formats.webdataset import Shards
 from feedline.pipeline.request import Part
 from feedline.sources.contents import probe
 from feedline.sources.scans import Index, described, glance, scan
-from feedline.storage import tables
+from feedline.storage.cache import tables
+from feedline.storage.cache.tables import Table
 from feedline.storage.files import File, changed_error, read_files, read_ranges, shown, stat
 from feedline.storage.identity import identity
-from feedline.storage.tables import Table
 
 _PAX_HEADERS = 3 * tar.BLOCK
 

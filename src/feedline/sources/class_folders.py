@@ -6,9 +6,9 @@ import os
 from collections.abc import Hashable, Iterable, Sequence
 
 from feedline.core.errors import FeedlineError, UsageError
-from feedline.storage import listing, selection, splits
 from feedline.storage.files import File, is_remote, shown
-from feedline.storage.folders import is_litter
+from feedline.storage.listing import listing, selection, splits
+from feedline.storage.listing.folders import is_litter
 
 
 def class_names(classes: Iterable[str]) -> tuple[str, ...]:

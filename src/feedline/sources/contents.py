@@ -20,8 +20,10 @@ from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Source
 from feedline.sources.versions import open_part
 from feedline.storage import disk
+from feedline.storage.cache.copies import local_copy
+from feedline.storage.cache.mapped import LostError
+from feedline.storage.cache.space import Space
 from feedline.storage.compression import SUFFIXES, unpacked
-from feedline.storage.copies import local_copy
 from feedline.storage.files import (
     File,
     changed_error,
@@ -34,10 +36,8 @@ from feedline.storage.files import (
     shown,
 )
 from feedline.storage.identity import identity
-from feedline.storage.mapped import LostError
 from feedline.storage.ranges import Pairs, Ranges
 from feedline.storage.recent import Recent
-from feedline.storage.space import Space
 
 HEAD_BYTES = 512
 _PROBE_BYTES = 16 * 1024  # At each end. That is more than the zeros that end a tar.

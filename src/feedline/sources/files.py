@@ -8,13 +8,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from feedline.code import causes, inputs, seeding
 from feedline.code.generators import OwnGenerators
 from feedline.core import nested
 from feedline.core.errors import FeedlineError, SampleError, UsageError
 from feedline.core.timing import Kind
+from feedline.dataset.dataset import Dataset
 from feedline.order.keys import derive
-from feedline.pipeline import causes, inputs, seeding
-from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Streaming
 from feedline.sources.names import Files, Names, from_files

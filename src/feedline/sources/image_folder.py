@@ -13,17 +13,19 @@ import numpy as np
 import xxhash
 
 from feedline.core.nested import Columns
-from feedline.pipeline.dataset import Dataset
+from feedline.dataset.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources import class_folders
 from feedline.sources.names import streamed
-from feedline.storage import listing, mapped, recent, selection, stamps, tables
+from feedline.storage import recent, stamps
+from feedline.storage.cache import mapped, tables
+from feedline.storage.cache.tables import Table
 from feedline.storage.files import File, changed_error, for_files, is_remote, read_versions, shown
 from feedline.storage.identity import identity, this_run
+from feedline.storage.listing import listing, selection
 from feedline.storage.names import CLOUDS, scheme
-from feedline.storage.tables import Table
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from feedline.code.causes import redacted, summary
+from feedline.code.mappings import OwnMappings
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.nested import Columns
-from feedline.pipeline.causes import redacted, summary
-from feedline.pipeline.dataset import Dataset
-from feedline.pipeline.mappings import OwnMappings
+from feedline.dataset.dataset import Dataset
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Scanned, Source
-from feedline.pipeline.transform import Lookup
+from feedline.stages.map import Lookup
 
 
 def source(obj: Any) -> Dataset:

@@ -6,8 +6,8 @@ from numbers import Real
 from typing import Any
 
 from feedline.core.errors import UsageError
+from feedline.dataset.dataset import Dataset
 from feedline.order.mixing import MAX_PERIOD, whole_counts
-from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.pipeline import Joined, Pipeline
 
 

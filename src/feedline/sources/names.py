@@ -7,15 +7,16 @@ from typing import Any
 
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.nested import describe
-from feedline.pipeline import building
-from feedline.pipeline.dataset import Dataset
-from feedline.pipeline.pipeline import Pipeline
-from feedline.pipeline.planning import first_epoch
-from feedline.pipeline.reorder import Repeat, Shuffle
+from feedline.dataset import building
+from feedline.dataset.dataset import Dataset
+from feedline.pipeline.pipeline import Pipeline, without_last
 from feedline.pipeline.source import Source, Streaming
-from feedline.storage import listing
-from feedline.storage.listing import FileNames
-from feedline.storage.selection import Selection
+from feedline.planning.planning import first_epoch
+from feedline.stages.repeat import Repeat
+from feedline.stages.shuffle import Shuffle
+from feedline.storage.listing import listing
+from feedline.storage.listing.listing import FileNames
+from feedline.storage.listing.selection import Selection
 
 Files = listing.Files | FileNames | Dataset
 
@@ -54,7 +55,7 @@ def from_files(
         names = FileNames.of(files)
         return Dataset(Pipeline(make_source(names, streaming or _streaming(names.has_pipe))))
     # The names are listed once, so shuffling and repeating them is done to their files.
-    fixed, later = building.without_last(files._pipeline, Shuffle, Repeat)
+    fixed, later = without_last(files._pipeline, Shuffle, Repeat)
     if fixed.batch or fixed.endless or fixed.varies:
         raise UsageError(
             "A dataset of files' names is read once, so it must be unbatched, have an end, and "

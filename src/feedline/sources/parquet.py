@@ -14,9 +14,9 @@ import numpy as np
 
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.nested import Columns, detached, each_row
+from feedline.dataset.dataset import Dataset
 from feedline.formats.cursor import temporary_copy
 from feedline.formats.partitions import partition_values
-from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Streaming
 from feedline.sources.fields import Fields, stored_names
@@ -29,11 +29,12 @@ from feedline.sources.versions import (
     terms_of,
     with_known_files,
 )
-from feedline.storage import listing, tables
+from feedline.storage.cache import tables
+from feedline.storage.cache.tables import Table
 from feedline.storage.files import File, changed_error, for_files, is_pipe, shown, stat
-from feedline.storage.folders import has_suffix
 from feedline.storage.identity import identity
-from feedline.storage.tables import Table
+from feedline.storage.listing import listing
+from feedline.storage.listing.folders import has_suffix
 
 SUFFIXES = (".parquet", ".parq", ".pqt", ".pq")
 _TABLE_LOGS = (  # Delta Lake's, and Iceberg's.

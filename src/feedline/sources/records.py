@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from feedline.core.errors import SampleError, UsageError
 from feedline.core.nested import Columns
+from feedline.dataset.dataset import Dataset
 from feedline.formats.base import Format
 from feedline.formats.picks import Picks
 from feedline.formats.tfrecord import TFRecords
-from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources import claims, scans, side_files
@@ -22,8 +22,8 @@ from feedline.sources.contents import BlockReader, open_in_order, refuse_unwritt
 from feedline.sources.names import Files, Names, from_files
 from feedline.sources.scans import Index
 from feedline.sources.versions import FileSource, note, remember, terms_of, with_known_files
-from feedline.storage import listing
 from feedline.storage.files import File, changed_error, for_files, shown, stat
+from feedline.storage.listing import listing
 
 
 def record_files(

@@ -15,10 +15,10 @@ from feedline.sources.contents import (
     read_head,
     size_at_end,
 )
-from feedline.storage import tables
+from feedline.storage.cache import tables
+from feedline.storage.cache.tables import Table
 from feedline.storage.files import File, is_remote, shown
 from feedline.storage.identity import identity
-from feedline.storage.tables import Table
 
 _LARGE_INDEX = 100_000  # Records.
 _SMALL_FILE = 32 * 1024  # To scan so many bytes twice costs less than to take turns.

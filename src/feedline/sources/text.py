@@ -1,12 +1,12 @@
 """Files with a sample on each line. They are UTF-8, and may be compressed."""
 
+from feedline.dataset.dataset import Dataset
 from feedline.formats.jsonl import JsonLines
 from feedline.formats.lines import TextLines
-from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.source import Streaming
 from feedline.sources.names import Files
 from feedline.sources.records import record_files
-from feedline.storage.listing import PathLike
+from feedline.storage.listing.listing import PathLike
 
 
 def text_lines(

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 
 from feedline.core.errors import UsageError, one_of
+from feedline.dataset.dataset import Dataset
 from feedline.formats.tfrecord import TFRecords
-from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.source import Streaming
 from feedline.sources.fields import Fields, stored_names
 from feedline.sources.names import Files
 from feedline.sources.records import record_files
-from feedline.storage.listing import PathLike
+from feedline.storage.listing.listing import PathLike
 
 
 def tfrecord(

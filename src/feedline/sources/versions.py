@@ -20,7 +20,7 @@ from feedline.core.errors import FeedlineError
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Source
 from feedline.storage import recent, stamps
-from feedline.storage.confirmed import confirmed
+from feedline.storage.cache.mapped import losses
 from feedline.storage.files import (
     File,
     MissingError,
@@ -31,8 +31,8 @@ from feedline.storage.files import (
     stat,
 )
 from feedline.storage.identity import identity, this_run
-from feedline.storage.mapped import losses
 from feedline.storage.names import CLOUDS, scheme
+from feedline.storage.remote.confirmed import confirmed
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -185,7 +185,7 @@ def _versions(paths: Sequence[str]) -> dict[str, File]:
     in_buckets = (path.rpartition("/")[0] for path in paths if scheme(path) in CLOUDS)
     for folder, count in collections.Counter(in_buckets).items():
         if count > _WORTH_LISTING:
-            from feedline.storage import remote
+            from feedline.storage.remote import remote
 
             with contextlib.suppress(FeedlineError):  # Reading may be allowed, but not listing.
                 found |= {file.path: file for file in remote.list_folder(folder, deep=False)[0]}

@@ -57,7 +57,7 @@ def stat(path: str) -> File:
     if is_pipe(path):
         raise no_ranges_error(path, "it is a command's output")
     if is_remote(path):
-        from feedline.storage import remote
+        from feedline.storage.remote import remote
 
         return remote.stat(path)
     return disk.stat(on_disk(path))._replace(path=path)
@@ -92,7 +92,7 @@ def read_ranges(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
         for (_, _, row), chunk in zip(wanted, chunks, strict=True):
             results[row] = chunk
     if distant:
-        from feedline.storage import remote
+        from feedline.storage.remote import remote
 
         chunks = remote.read_spans([(file, span.start, span.stop) for file, span in distant])
         for (_, span), chunk in zip(distant, chunks, strict=True):
@@ -122,7 +122,7 @@ def read_versions(paths: Sequence[str]) -> list[Whole]:
         if not is_remote(path) and path not in found:
             found[path] = disk.read_version(on_disk(path), limit)
     if urls := [path for path in dict.fromkeys(paths) if path not in found]:
-        from feedline.storage import remote
+        from feedline.storage.remote import remote
 
         for url, (data, file) in zip(urls, remote.read_versions(urls, limit), strict=True):
             found[url] = data, file, None
@@ -136,7 +136,7 @@ def open_file(path: str) -> BinaryIO:
 
         return io.BufferedReader(Pipe(path), _BUFFER_BYTES)
     if is_remote(path):
-        from feedline.storage import remote
+        from feedline.storage.remote import remote
 
         return remote.open_file(path, _BUFFER_BYTES)
     return io.BufferedReader(disk.DiskFile(on_disk(path)), _BUFFER_BYTES)
@@ -147,7 +147,7 @@ def write_file(path: str, source: BinaryIO) -> None:
     if is_pipe(path):
         raise UsageError(f"Cannot write to {shown(path)}. Name a file on a disk or in a bucket.")
     if is_remote(path):
-        from feedline.storage import remote
+        from feedline.storage.remote import remote
 
         return remote.write_file(path, source)
     return disk.write_file(on_disk(path), source)

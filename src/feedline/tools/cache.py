@@ -3,8 +3,8 @@
 import contextlib
 
 from feedline.core.settings import size_text
-from feedline.storage import cache
-from feedline.storage.space import Space
+from feedline.storage.cache import cache
+from feedline.storage.cache.space import Space
 from feedline.tools.terminal import counted, say, say_columns
 
 _TITLES = {

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from feedline.core.errors import FeedlineError
 from feedline.sources.image_folder import SUFFIXES, image_folder
-from feedline.storage import listing, selection, splits
-from feedline.storage.listing import FileNames
-from feedline.storage.selection import SelectionError
+from feedline.storage.listing import listing, selection, splits
+from feedline.storage.listing.listing import FileNames
+from feedline.storage.listing.selection import SelectionError
 from feedline.tools.recognise import IMAGES, Found, as_pattern, as_typed, is_there
 
 

@@ -13,15 +13,15 @@ from pathlib import Path
 from feedline.core.errors import FeedlineError
 from feedline.core.machine import rank_cores
 from feedline.core.progress import with_progress
+from feedline.dataset.dataset import Dataset
 from feedline.formats.webdataset import Shards
 from feedline.image import RandomFlip, RandomResizedCrop
 from feedline.loader.loader import Loader
-from feedline.pipeline.dataset import Dataset
-from feedline.service.local import Service
+from feedline.service.service import Service
 from feedline.sources.image_folder import image_folder
 from feedline.sources.webdataset import webdataset
 from feedline.storage import disk
-from feedline.storage.listing import walk
+from feedline.storage.listing.listing import walk
 from feedline.storage.names import shown
 from feedline.tools.photographs import write_shards
 from feedline.tools.recognise import as_typed

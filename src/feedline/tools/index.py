@@ -15,18 +15,20 @@ from feedline.formats import index_file
 from feedline.formats.webdataset import DottedShards
 from feedline.loader.ranks import Ranks
 from feedline.loader.runner import Runner
-from feedline.pipeline import manifest
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
+from feedline.planning import manifest
 from feedline.sources.claims import stat_if_there
 from feedline.sources.contents import read_head
 from feedline.sources.records import RecordFiles
 from feedline.sources.scans import Index, glance
 from feedline.sources.side_files import relative_names
 from feedline.sources.versions import scanned_as, with_known_files
-from feedline.storage import disk, listing, tables
+from feedline.storage import disk
+from feedline.storage.cache import tables
 from feedline.storage.files import for_files, shown, write_file
-from feedline.storage.listing import FileNames
+from feedline.storage.listing import listing
+from feedline.storage.listing.listing import FileNames
 from feedline.tools import cache, recognise, seek_tables
 from feedline.tools.recognise import Found
 from feedline.tools.terminal import counted, say

@@ -11,8 +11,8 @@ import feedline
 from feedline.core import stacking
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.settings import scan_limit, size_text
+from feedline.dataset.dataset import Dataset
 from feedline.loader.loader import Loader
-from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Streaming
 from feedline.sources.contents import HEAD_BYTES

@@ -11,9 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from feedline.code.causes import without_signatures
 from feedline.core.errors import FeedlineError, UsageError
-from feedline.pipeline.causes import without_signatures
-from feedline.pipeline.dataset import Dataset
+from feedline.dataset.dataset import Dataset
 
 _SCRIPT = "__pipeline__"  # Not "__main__", so that a script's guard keeps it from training.
 

@@ -11,10 +11,10 @@ from PIL import Image
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.nested import inside
 from feedline.core.padding import Axes, given_axis
+from feedline.dataset.dataset import Dataset
 from feedline.image.boxes import in_pixels
 from feedline.loader.loader import Loader
-from feedline.pipeline.dataset import Dataset
-from feedline.pipeline.decoding import DecodeImage
+from feedline.stages.decode_image import DecodeImage
 from feedline.tools import sheet
 from feedline.tools.fields import Field, brief, fields_of
 from feedline.tools.pipelines import load_pipeline

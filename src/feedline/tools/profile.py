@@ -12,7 +12,7 @@ from feedline.core.machine import rank_cores
 from feedline.core.progress import with_progress
 from feedline.core.settings import size_text
 from feedline.loader.loader import Loader
-from feedline.pipeline.tally import Traced
+from feedline.planning.tally import Traced
 from feedline.tools.pipelines import load_pipeline
 from feedline.tools.terminal import counted, say, say_columns
 

@@ -21,10 +21,10 @@ from feedline.sources import side_files
 from feedline.sources.contents import open_in_order
 from feedline.sources.image_folder import SUFFIXES as IMAGE_SUFFIXES
 from feedline.sources.parquet import SUFFIXES as PARQUET_SUFFIXES
-from feedline.storage import listing
 from feedline.storage.files import is_pipe, is_remote, shown, stat
-from feedline.storage.folders import has_suffix
-from feedline.storage.listing import FileNames
+from feedline.storage.listing import listing
+from feedline.storage.listing.folders import has_suffix
+from feedline.storage.listing.listing import FileNames
 from feedline.storage.names import is_web
 
 _HEAD_BYTES = 1 << 16

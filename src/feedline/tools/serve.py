@@ -14,13 +14,13 @@ from feedline.broadcast.outlets import Outlets
 from feedline.broadcast.sender import QUEUE_BYTES
 from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError, UsageError
+from feedline.dataset.dataset import Dataset
 from feedline.formats.webdataset import Shards
 from feedline.image.ops import Op
 from feedline.loader.loader import Loader
-from feedline.pipeline.dataset import Dataset
 from feedline.pipeline.source import Streaming
 from feedline.sources.webdataset import webdataset
-from feedline.storage.listing import FileNames
+from feedline.storage.listing.listing import FileNames
 from feedline.storage.names import is_remote
 from feedline.tools.rates import Meter, until_stopped
 from feedline.tools.recognise import as_typed

@@ -6,9 +6,9 @@ import sys
 import threading
 
 from feedline.service.dispatcher import Dispatcher
-from feedline.service.metrics import dispatcher_metrics, worker_metrics
-from feedline.service.monitoring import monitoring
-from feedline.service.network import LOOPBACK, Address
+from feedline.service.net.metrics import dispatcher_metrics, worker_metrics
+from feedline.service.net.monitoring import monitoring
+from feedline.service.net.network import LOOPBACK, Address
 from feedline.service.worker import Worker
 from feedline.tools.terminal import say
 

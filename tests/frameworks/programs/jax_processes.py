@@ -67,7 +67,7 @@ def check_unequal_shapes_are_refused_at_their_step():
 def check_one_process_may_look_alone():
     loader = local(DATA, to="jax", device=SPLIT)
     if RANK == 0:
-        with mock.patch("feedline.loader.jax_shapes._WAIT_MS", 1):
+        with mock.patch("feedline.loader.frameworks.jax_shapes._WAIT_MS", 1):
             assert loader.batch_at(2)["id"].shape == take(loader, 1)[0]["id"].shape == (8,)
     assert len(list(loader)) == 3
 

@@ -1,0 +1,127 @@
+"""Calls to users' functions: seeded from a key, with the caller's own generators left alone."""
+
+import contextlib
+import contextvars
+import random
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from feedline.code.causes import io_fault, may_pass, redacted, shortage, summary
+from feedline.core import nested
+from feedline.core.errors import BatchError, SampleError
+from feedline.core.settings import io_retries
+from feedline.storage.remote.replies import pause_after
+
+T = TypeVar("T")
+
+_may_retry = contextvars.ContextVar("may_retry", default=False)
+
+
+class PassingError(BatchError):
+    """A function has met a fault of a disk or a server, which may pass."""
+
+
+def call(label: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        raised = f"{label} raised {summary(error)}\n"
+        if lacking := shortage(error):
+            raise BatchError(raised + lacking) from redacted(error)
+        if fault := io_fault(error):
+            raise (PassingError if may_pass(fault) else BatchError)(
+                f"{raised}Check the file or the server. No sample is replaced for such a fault, "
+                "since it may pass; if the sample is bad, catch the error and raise a ValueError."
+            ) from redacted(error)
+        raise SampleError(
+            f"{raised}Mend the function or the sample. With workers=0 it runs in this process, "
+            "where a debugger can follow it."
+        ) from redacted(error)
+
+
+def with_retries(work: Callable[[], T]) -> T:
+    """A call can be tried again only on a copy of its sample, which none pays for until a fault."""
+    with contextlib.suppress(PassingError):
+        return work()
+    token = _may_retry.set(True)
+    try:
+        return work()
+    finally:
+        _may_retry.reset(token)
+
+
+def retried(attempt: Callable[[Any, int], T], sample: Any, key: int) -> T:
+    for faults in range(1, io_retries() + 1) if _may_retry.get() else ():
+        spare = nested.detached(sample, own=())
+        with contextlib.suppress(PassingError):
+            return attempt(sample, key)
+        if isinstance(sample, dict):  # Its caller may look at what the function does to it.
+            sample.clear()
+            sample.update(spare)
+        else:
+            sample = spare
+        time.sleep(pause_after(faults))
+    return attempt(sample, key)
+
+
+def seed_globals(key: int) -> None:
+    # All three share an algorithm, so equal seeds could give them equal numbers. Torch takes the
+    # key's low half. NumPy gets the high half, since a wider seed would take it six times as long.
+    random.seed(key)
+    np.random.seed(key >> 32)
+    if generator := _torch_generator():
+        generator.manual_seed(key)
+
+
+@contextlib.contextmanager
+def globals_restored() -> Iterator[None]:
+    python_state = random.getstate()
+    numpy_state: Any = np.random.get_state(legacy=False)
+    if numpy_state["bit_generator"] == "MT19937":  # It is read back word by word, fastest thus.
+        numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
+    generator = _torch_generator()
+    torch_state = generator and generator.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        if generator:
+            generator.set_state(torch_state)
+
+
+def as_on_a_worker(work: Callable[[], T]) -> T:
+    while True:
+        had_torch = _torch_is_imported()
+        result = _on_one_torch_thread(work) if had_torch else work()
+        # A function that imports torch as it runs uses it before it can be seeded.
+        if _torch_is_imported() == had_torch:
+            return result
+
+
+def _on_one_torch_thread(work: Callable[[], T]) -> T:
+    """The last bits of a sum depend on how threads divide it."""
+    torch = sys.modules["torch"]
+    if (threads := torch.get_num_threads()) == 1:
+        return work()
+    torch.set_num_threads(1)
+    try:
+        return work()
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _torch_is_imported() -> bool:
+    return _torch_generator() is not None
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _torch_generator() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)

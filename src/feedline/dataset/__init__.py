@@ -1,0 +1,1 @@
+"""`Dataset`: the methods that users chain."""

@@ -1,0 +1,138 @@
+"""From a step's samples to its batch."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from feedline.core import nested, timing
+from feedline.core.buffers import Allocate
+from feedline.core.errors import BatchError, SampleError
+from feedline.core.nested import Columns
+from feedline.core.padding import axis_of, padded
+from feedline.core.stacking import stack
+from feedline.core.values import plain
+from feedline.order.keys import derive, root_key
+from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.request import Step
+from feedline.stages.batch import Batch
+from feedline.stages.bucket import Buckets
+from feedline.stages.map import Map
+from feedline.stages.packed_rows import as_filler
+from feedline.stages.reorder import stage_keys
+from feedline.stages.stage import Keyed, Stage
+
+VALID = "__valid__"
+
+
+def assemble(
+    pipeline: Pipeline,
+    samples: Columns,
+    seed: int,
+    step: Step,
+    allocate: Allocate,
+    blame: Callable[[SampleError], Exception] = lambda e: BatchError(f"row {e.row}: {e}"),
+    until: int | None = None,
+) -> Any:
+    """Stack or collate, and run the stages after `batch`, or those `until` a cache."""
+    assert pipeline.batch is not None
+    try:
+        batch = _gather(pipeline.batch, samples, seed, step, allocate)
+    except SampleError as error:  # A row does not fit with the others.
+        raise blame(error) from error.__cause__
+    return transform_batch(step_stages(pipeline, seed)[:until], batch, step, allocate)
+
+
+def step_stages(pipeline: Pipeline, seed: int) -> list[Keyed]:
+    stages = pipeline.step_transforms
+    return list(zip(stages, stage_keys(stages, seed, "step"), strict=True)) if stages else []
+
+
+def _gather(batch: Batch, columns: Columns, seed: int, step: Step, allocate: Allocate) -> Any:
+    count, valid = step.size, None
+    if batch.remainder == "pad" or step.masked is not None:
+        valid = np.arange(count) < step.valid
+        valid[list(step.masked or ())] = False
+        if batch.is_packed and not valid.all():
+            rows = zip(nested.rows(columns, count), valid, strict=True)
+            columns = [row if is_valid else as_filler(row) for row, is_valid in rows]
+    if batch.collate is None:
+        start = perf_counter()
+        columns = padded(refuse_none(columns), count, batch.pad or {}, batch.length_axis, allocate)
+        result = stack(columns, allocate)
+        timing.record("batching", "stacking", start)
+    else:
+        samples = nested.rows(columns, count)
+        if isinstance(batch, Buckets) and isinstance(field := batch.length.of, str | int):
+            values = [nested.field_of(sample, field) for sample in samples]
+            axis_of(values, str(field), batch.length_axis)  # It may have been measured wrongly.
+        collate = [(batch.collate, root_key(seed, "collate"))]
+        result = transform_batch(collate, samples, step, allocate)
+    return result if valid is None else with_valid(result, valid)
+
+
+def transform_batch(stages: Sequence[Keyed], batch: Any, step: Step, allocate: Allocate) -> Any:
+    if not stages:
+        return batch
+    try:
+        for number, (stage, key) in enumerate(stages, 1):
+            if isinstance(stage, Map) and number == len(stages):
+                stage = replace(stage, lends=True)
+            keys = derive(key, step.pass_number, step.number, step.rank).tolist()
+            start = perf_counter()
+            (result,) = refuse_none(nested.rows(stage.apply([batch], keys, allocate), 1))
+            timing.record(*stage.purpose(), start)
+            is_marked = isinstance(batch, Mapping) and VALID in batch  # Unless it was popped.
+            batch = _still_marked(result, batch[VALID], stage) if is_marked else result
+        return plain(batch, allocate)
+    except SampleError as error:
+        raise BatchError(str(error)) from error.__cause__
+
+
+def _still_marked(result: Any, valid: Any, stage: Stage) -> Any:
+    """Padding and stand-ins would otherwise pass for samples."""
+    if isinstance(result, Mapping) and VALID in result:
+        return result
+    valid, leaves = np.asarray(valid), list(_leaves(result))
+    if isinstance(result, Mapping):
+        sizes = {len(leaf) for leaf in leaves}
+        is_sifted = len(valid) not in sizes and valid.sum() in sizes
+        return {**result, VALID: valid[valid] if is_sifted else valid}
+    if any(getattr(leaf, "ndim", 0) == 1 and leaf.tolist() == valid.tolist() for leaf in leaves):
+        return result
+    raise BatchError(
+        f"{stage.purpose()[1]} returned {nested.describe(result)}, which leaves no place for "
+        f"{VALID}, so padding would pass for samples. Return a dict, or take the field out with "
+        f"batch.pop({VALID!r}) and use it."
+    )
+
+
+def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    """The values in a batch that have rows."""
+    if isinstance(value, Mapping | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(part, nested.deeper(depth))
+    elif isinstance(value, list):
+        yield from (value, *(part for part in value if getattr(part, "ndim", None)))
+    elif getattr(value, "ndim", None):
+        yield value
+
+
+def with_valid(value: Any, valid: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping) or VALID in value:
+        found = "has one already" if isinstance(value, Mapping) else "is not a dict"
+        raise BatchError(
+            f"remainder='pad' and on_error='mask' add the field {VALID}, but this {found}. Map "
+            "the samples to dicts without that field, or use 'drop' or 'replace'."
+        )
+    return {**value, VALID: valid}
+
+
+def refuse_none(columns: Any) -> Any:
+    if isinstance(columns, list):
+        for row, sample in enumerate(columns):
+            if sample is None:
+                raise SampleError("a function returned None. Make it return its result.", row)
+    return columns

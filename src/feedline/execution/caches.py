@@ -1,0 +1,227 @@
+"""What a host's workers remember, on its disk: the values of `cache()`."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from feedline.code import inputs
+from feedline.core.errors import FeedlineError
+from feedline.execution.stored import FORMAT_VERSION, Label, Labelled, dumped, loaded
+from feedline.order.keys import Words
+from feedline.stages.cache import Cache
+from feedline.stages.stage import Resources
+from feedline.storage.cache import mapped
+from feedline.storage.cache.records import RecordStore
+from feedline.storage.names import File
+
+_CHECKED = b"checked "  # Before a key in the run's store: its inputs were found unchanged.
+
+log = logging.getLogger("feedline")
+
+
+class Key(NamedTuple):
+    name: bytes
+    record: int = -1  # The one that its value is made from, if that is one.
+
+
+class RunCache:
+    """The values of one `cache()`, for as long as its loader lasts."""
+
+    def __init__(self, run_store: RecordStore) -> None:
+        self._run_store = run_store
+
+    def making(self) -> contextlib.AbstractContextManager[None]:
+        """Around the work whose results are then remembered."""
+        return contextlib.nullcontext()
+
+    def recall(self, keys: Sequence[Key], only_read: Label | None = None) -> list[Any]:
+        """A new copy of each value, or None. `only_read` is as for `loaded`."""
+        if inputs.is_recording():  # For a named cache further on, which must see what they read.
+            return [None] * len(keys)
+        return _recall(self._run_store, keys, only_read)
+
+    def remember(
+        self, keys: Sequence[Key], values: Sequence[Any], labelled: Labelled = lambda value: ()
+    ) -> list[Any]:
+        """Returns them as `recall` would, so that the first pass is like the rest."""
+        return _remember(self._run_store, keys, values, labelled)
+
+
+class NamedCache(RunCache):
+    """Keeps each value for later runs, with the versions of the files that were read to make it.
+
+    Those that functions have opened are many, and so are stored once, as a *trail*: the files of
+    one block, and the names of earlier trails. A value with unknown inputs lasts only for the run.
+    """
+
+    def __init__(self, run_store: RecordStore, store: RecordStore, trails: RecordStore) -> None:
+        super().__init__(run_store)
+        self._store, self._trails, self._inputs = store, trails, inputs.Inputs()
+        self._is_current = {b"": True}  # Of each trail that has been followed.
+        self._has_warned = False
+
+    @contextlib.contextmanager
+    def making(self) -> Iterator[None]:
+        self._inputs.by_record.clear()
+        with inputs.recording(self._inputs):
+            yield
+
+    def recall(self, keys: Sequence[Key], only_read: Label | None = None) -> list[Any]:
+        values = super().recall(keys, only_read)
+        rows = [row for row, value in enumerate(values) if value is None]
+        found = zip(rows, _recall(self._store, [keys[row] for row in rows], only_read), strict=True)
+        entries = {row: entry for row, entry in found if entry}
+        stale = self._stale({keys[row].name: entry[1:] for row, entry in entries.items()})
+        for row, (value, read, trail) in entries.items():
+            if keys[row].name not in stale:
+                values[row] = value
+                inputs.note(keys[row].record, list(map(File._make, read)), trail)
+        return values
+
+    def remember(
+        self, keys: Sequence[Key], values: Sequence[Any], labelled: Labelled = lambda value: ()
+    ) -> list[Any]:
+        if self._inputs.unknown:
+            self._warn()
+            return super().remember(keys, values, labelled)
+        by_record, trail = self._inputs.by_record, self._seal_trail()
+        own = [by_record.pop(key.record, []) for key in keys]
+        others = [file for read in by_record.values() for file in read]  # Of a batch or a pack.
+        entries = [
+            (value, list(map(tuple, read + others)), trail)
+            for value, read in zip(values, own, strict=True)
+        ]
+        copies = _remember(self._store, keys, entries, lambda entry: labelled(entry[0]), True)
+        pairs = zip(keys, entries, strict=True)
+        self._run_store.put([(_CHECKED + key.name, b"") for key, entry in pairs if any(entry[1:])])
+        return [value for value, *_ in copies]
+
+    def _seal_trail(self) -> bytes:
+        opened, trails = self._inputs.opened, self._inputs.trails
+        if opened or len(trails) > 1:
+            data = pickle.dumps((sorted(trails), list(map(tuple, opened.values()))))
+            self._trails.put([(name := hashed(data), data)])
+            self._inputs.opened, self._inputs.trails = {}, {name}
+        return next(iter(self._inputs.trails), b"")
+
+    def _stale(self, entries: dict[bytes, tuple[list[Any], bytes]]) -> set[bytes]:
+        """Each entry is checked once in a run, since that may ask a server."""
+        names = [name for name, entry in entries.items() if any(entry)]
+        marks = self._run_store.get([_CHECKED + name for name in names])
+        names = [name for name, mark in zip(names, marks, strict=True) if mark is None]
+        read = list({File._make(file) for name in names for file in entries[name][0]})
+        same = {
+            file for file, is_same in zip(read, inputs.are_unchanged(read), strict=True) if is_same
+        }
+        stale = {
+            name
+            for name in names
+            if not (same.issuperset(entries[name][0]) and self._follow(entries[name][1]))
+        }
+        self._run_store.put([(_CHECKED + name, b"") for name in names if name not in stale])
+        return stale
+
+    def _follow(self, trail: bytes) -> bool:
+        """Whether all its files are unchanged. With no recursion, since trails grow long."""
+        known, waiting, earlier = self._is_current, [trail], dict[bytes, list[bytes]]()
+        while waiting:
+            if (name := waiting.pop()) in earlier:
+                known[name] = all(known[other] for other in earlier.pop(name))
+            elif name not in known:
+                (data,) = self._trails.get([name])
+                others, opened = pickle.loads(data) if data else ([], [])
+                if data and all(inputs.are_unchanged(list(map(File._make, opened)))):
+                    earlier[name] = others
+                    waiting += [name, *others]
+                else:
+                    known[name] = False
+        return known[trail]
+
+    def _warn(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "A named cache or filter is kept for this run only, since %s, and a change there "
+                "would not show. Read files with .read(field), or with Python's open.",
+                self._inputs.unknown,
+            )
+
+
+class Memory:
+    """All that one executor keeps between requests."""
+
+    def __init__(self, run_name: str) -> None:
+        self._run_name = run_name
+        self._caches: dict[str, RunCache] = {}
+        self._stores: list[RecordStore] = []
+        self.resources = Resources()
+
+    def cache(self, stage: Cache, key: Words) -> RunCache:
+        if (name := f"{stage.name!a} {stage.digest} {key.item()}") not in self._caches:
+            assert stage.digest
+            run_store = self._store(f"run {self._run_name} {name}", temporary=True)
+            self._caches[name] = (
+                RunCache(run_store)
+                if stage.name is None
+                else NamedCache(run_store, self._store(f"name {name}"), self._trails)
+            )
+        return self._caches[name]
+
+    def close(self) -> None:
+        self.resources.close()
+        while self._stores:
+            self._stores.pop().close()
+
+    @functools.cached_property
+    def _trails(self) -> RecordStore:
+        """All named caches share them, since one may be made from another."""
+        return self._store("trails")
+
+    def _store(self, name: str, *, temporary: bool = False) -> RecordStore:
+        self._stores.append(RecordStore(f"{name} {FORMAT_VERSION}", temporary=temporary))
+        return self._stores[-1]
+
+
+def hashed(*values: Any) -> bytes:
+    return hashlib.sha256(msgspec.msgpack.encode(values)).digest()
+
+
+def _recall(store: RecordStore, keys: Sequence[Key], only_read: Label | None) -> list[Any]:
+    values = []
+    for data in store.get([key.name for key in keys]):
+        try:
+            values.append(None if data is None else loaded(data, only_read))
+        except MemoryError:
+            raise
+        except Exception:  # A class has moved since an earlier run, so the value is made again.
+            values.append(None)
+    return values
+
+
+def _remember(
+    store: RecordStore,
+    keys: Sequence[Key],
+    values: Sequence[Any],
+    labelled: Labelled,
+    replace: bool = False,
+) -> list[Any]:
+    try:
+        stored = [dumped(value, labelled) for value in values]
+        copies = [loaded(data, None) for data in stored]
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise FeedlineError(
+            f"cache() cannot store a sample: {error}. Map it to arrays, numbers or strings first."
+        ) from error
+    if mapped.is_trusted():
+        store.put(
+            [(key.name, data) for key, data in zip(keys, stored, strict=True)], replace=replace
+        )
+    return copies

@@ -1,0 +1,381 @@
+"""Takes one request's records through the stages before `batch`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.code import inputs
+from feedline.core import nested, timing
+from feedline.core.buffers import Allocate, Array
+from feedline.core.errors import FeedlineError, SampleError, trace_of
+from feedline.core.nested import Columns
+from feedline.execution.caches import Key, Memory, hashed
+from feedline.execution.stored import Label
+from feedline.order.keys import Words, derive, root_key
+from feedline.pipeline.pipeline import Packed, Pipeline
+from feedline.pipeline.source import Places, Source
+from feedline.stages.bad_samples import Fault
+from feedline.stages.cache import Cache
+from feedline.stages.map import Filter, FlatMap, Spread
+from feedline.stages.packed_rows import Piece, packable, packed_row
+from feedline.stages.reorder import stage_keys
+from feedline.stages.split import HashSplit
+from feedline.stages.stage import Keyed, Route, Stage
+
+# Gives the records at some rows of a request, all from the source at a route.
+Fetch = Callable[[Route, Array], Any]
+
+
+class BadSampleError(FeedlineError):
+    """Names its sample."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    columns: Columns
+    rows: Array  # For each sample, its record's row in the request. They never decrease.
+    lineage: tuple[Words, ...] = ()  # For each `flat_map` so far, which child each sample is.
+
+    def listed(self) -> list[Any]:
+        return nested.rows(self.columns, len(self.rows))
+
+    def picked(self, columns: Columns, places: Any) -> "Samples":
+        """Other columns, whose samples come from those at `places`."""
+        return Samples(columns, self.rows[places], tuple(line[places] for line in self.lineage))
+
+
+class RowSpan(NamedTuple):
+    """The record of a packed row: some of a request's documents."""
+
+    places: Places
+    fetch: Fetch
+    fields: tuple[str | int, ...]
+    lengths: Array
+    first: int
+    documents: int
+    offset: int
+
+
+def documents_of(spans: Sequence[RowSpan]) -> Array:
+    wanted = {n for span in spans for n in range(span.first, span.first + span.documents)}
+    return np.array(sorted(wanted), np.int64)
+
+
+@dataclass
+class _Bad:
+    identity: tuple[int, ...]
+    name: str
+    message: str
+    trace: str = ""
+    is_unjudged: bool = False  # A filter follows, which might not have kept it.
+
+
+def keyed_transforms(pipeline: Pipeline, route: Route, seed: int) -> list[Keyed]:
+    stages = pipeline.at(route).sample_transforms
+    return list(zip(stages, stage_keys(stages, seed, "sample", route), strict=True))
+
+
+@dataclass
+class Evaluation:
+    """With a list of `faults`, it goes a sample at a time and leaves out the bad ones."""
+
+    pipeline: Pipeline
+    places: Places
+    fetch: Fetch
+    memory: Memory
+    allocate: Allocate
+    tolerant: bool = False  # Whether bad samples are reported, or raised.
+    doomed: Mapping[int, str] = field(
+        default_factory=dict
+    )  # Rows that are known to crash, and how.
+    faults: list[_Bad] | None = None
+    # What has been worked out for one of a chunk's steps, and serves the others too.
+    _stages: dict[Route, list[Keyed]] = field(default_factory=dict)
+    _editions: dict[int, bytes] = field(default_factory=dict)
+    _inners: dict[int, "Evaluation"] = field(default_factory=dict)
+
+    def run(
+        self, route: Route, stages: Sequence[Keyed], rows: Array
+    ) -> tuple[Samples, list[Fault]]:
+        """All rows as one block, which is fastest, and a sample at a time only if one is bad."""
+        doomed, tolerant = self.doomed, self.tolerant
+        rows = np.setdiff1d(rows, list(doomed)) if doomed else rows
+        faults = [_Bad((row,), self._name((row,)), message) for row, message in doomed.items()]
+        if faults and not tolerant:
+            raise BadSampleError(f"In {faults[0].name}: {faults[0].message}")
+        samples = None if len(rows) else Samples([], rows)
+        if not faults:
+            with contextlib.suppress(*([BadSampleError] if tolerant else [])):
+                samples = samples or self.through(route, stages, rows)
+        samples = samples or replace(self, faults=faults).through(route, stages, rows)
+        faults.sort(key=lambda bad: bad.identity)
+        gaps = np.searchsorted(samples.rows, [bad.identity[0] for bad in faults]).tolist()
+        return samples, [
+            Fault(
+                bad.identity[0], None if bad.is_unjudged else gap, bad.name, bad.message, bad.trace
+            )
+            for bad, gap in zip(faults, gaps, strict=True)
+        ]
+
+    def output(self, route: Route, rows: Array) -> Samples:
+        return self.through(route, self.stages(route), rows)
+
+    def stages(self, route: Route) -> list[Keyed]:
+        if route not in self._stages:
+            self._stages[route] = keyed_transforms(self.pipeline, route, self.places.seed)
+        return self._stages[route]
+
+    def through(
+        self, route: Route, stages: Sequence[Keyed], rows: Array, then: Stage | None = None
+    ) -> Samples:
+        if not stages:
+            return self._input(route, rows)
+        stage, key = stages[-1]
+        if isinstance(stage, Cache):
+            return self._cached(route, stages, rows, then)
+        samples = self.through(route, stages[:-1], rows, then=stage)
+        if isinstance(stage, HashSplit):
+            return self._split(stage, samples)
+        if len(samples.rows):
+            start = perf_counter()
+            samples = self._transformed(stage.on_worker(self.memory.resources), key, samples)
+            timing.record(*stage.purpose(), start)
+        for bad in (self.faults or ()) if isinstance(stage, Filter) else ():
+            bad.is_unjudged = True
+        return samples
+
+    def in_first_pass(self) -> "Evaluation":
+        return replace(self, places=replace(self.places, passes=np.zeros_like(self.places.passes)))
+
+    def blame(self, samples: Samples, error: SampleError) -> BadSampleError:
+        name = self._name(_identity(samples, error.row))
+        blamed = BadSampleError(f"In {name}: {error}")
+        blamed.__cause__ = error.__cause__
+        return blamed
+
+    def _input(self, route: Route, rows: Array) -> Samples:
+        if isinstance(pack := self.pipeline.at(route).source, Packed):
+            spans = Samples(self.fetch(route, rows), rows)
+            return self._guarded(spans, lambda block, _: self._packed(route, pack, block))
+        if not self.pipeline.at(route).nested:
+            return self._parsed(route, rows)
+        inner = np.array([self.places[row][0].source[len(route)] for row in rows.tolist()])
+        pieces = [self.output((*route, n), rows[inner == n]) for n in np.unique(inner).tolist()]
+        if len(pieces) == 1:
+            return pieces[0]
+        listed = [sample for piece in pieces for sample in piece.listed()]
+        rows = np.concatenate([piece.rows for piece in pieces])
+        order = np.argsort(rows)
+        return Samples([listed[place] for place in order.tolist()], rows[order])
+
+    def _parsed(self, route: Route, rows: Array) -> Samples:
+        source, start = self.pipeline.source_at(route), perf_counter()
+        records = self.fetch(route, rows)
+        timing.record("storage", "reading files", start)
+        start = perf_counter()
+        samples = self._guarded(Samples(records, rows), lambda block, _: source.parse(block))
+        if not source.streaming:
+            source.confirm(part for part in self.places.parts if part.source == route)
+        if inputs.is_recording() and not all(
+            map(self._edition, self.places.part_of[rows].tolist())
+        ):
+            inputs.note_unknown(inputs.UNDATED)
+        timing.record("decoding", "parsing records", start)
+        return samples
+
+    def _packed(self, route: Route, pack: Packed, spans: list[RowSpan]) -> list[Any]:
+        names, lengths = spans[0].fields, spans[0].lengths
+        wanted = documents_of(spans).tolist()
+        inner = self._inner(spans[0])
+        try:
+            made = inner.output((*route, 0), np.array(wanted))
+            try:
+                fields = nested.each_row(
+                    functools.partial(_as_measured, pack.field, names),
+                    made.listed(),
+                    lengths[wanted],
+                )
+            except SampleError as error:
+                raise inner.blame(made, error) from None
+        except BadSampleError as error:
+            if self.faults is None:
+                raise
+            raise SampleError(str(error)) from error.__cause__
+        documents = dict(zip(wanted, fields, strict=True))
+
+        def row(span: RowSpan) -> Any:
+            pieces, start, room = [], span.offset, pack.length
+            for number in range(span.first, span.first + span.documents):
+                pieces.append(Piece(documents[number], start, min(lengths[number], start + room)))
+                start, room = 0, room - (pieces[-1].stop - start)
+            return packed_row(pieces, pack.length)
+
+        return nested.each_row(row, spans)
+
+    def _transformed(self, stage: Stage, key: Words, samples: Samples) -> Samples:
+        places, rows = self.places, samples.rows
+        keys = derive(key, places.passes[rows], places.records[rows], *samples.lineage).tolist()
+        samples = self._guarded(
+            samples,
+            lambda block, span: stage.apply(block, keys[span], self.allocate),
+            try_whole=stage.overlaps_reads,
+        )
+        if inputs.is_recording():
+            inputs.assign(keys, places.records[rows].tolist())
+        return (
+            _spread(samples, isinstance(stage, FlatMap)) if isinstance(stage, Spread) else samples
+        )
+
+    def _guarded(
+        self, samples: Samples, change: Callable[[Any, slice], Columns], try_whole: bool = False
+    ) -> Samples:
+        if self.faults is None or try_whole:
+            try:
+                return replace(samples, columns=change(samples.columns, slice(None)))
+            except SampleError as error:
+                if self.faults is None:
+                    blamed = self.blame(samples, error)
+                    raise blamed from blamed.__cause__
+        results, kept = [], []
+        for place in range(len(samples.rows)):
+            span = slice(place, place + 1)
+            try:
+                results += nested.rows(change(nested.sliced(samples.columns, span), span), 1)
+                kept.append(place)
+            except SampleError as error:
+                identity = _identity(samples, place)
+                self.faults.append(
+                    _Bad(identity, self._name(identity), str(error), trace_of(error))
+                )
+        return samples.picked(results, kept)
+
+    def _cached(
+        self, route: Route, stages: Sequence[Keyed], rows: Array, then: Stage | None
+    ) -> Samples:
+        """What is kept for a record is all the samples that it has become, with their lineage."""
+        stage, key = stages[-1]
+        assert isinstance(stage, Cache)
+        cache = self.memory.cache(stage, key)
+        keys = {row: self.cache_key(row) for row in rows.tolist()}
+        start = perf_counter()
+        only_read = then.only_reads if then else None
+        families = cache.recall(list(keys.values()), only_read)
+        found = dict(zip(keys, families, strict=True))
+        timing.record("storage", "cache()", start)
+        if missing := [row for row, family in found.items() if family is None]:
+            with cache.making():
+                made = self.in_first_pass().through(route, stages[:-1], np.array(missing))
+            found |= {row: [] for row in missing}
+            made = self._guarded(
+                replace(made, columns=made.listed()),
+                lambda block, _: nested.each_row(nested.detached, block),
+            )
+            for place, sample in enumerate(made.listed()):
+                row, *lineage = _identity(made, place)
+                found[row].append((lineage, sample))
+            sound = sorted(set(missing) - {bad.identity[0] for bad in self.faults or ()})
+            families = [found[row] for row in sound]
+            stored = cache.remember([keys[row] for row in sound], families, _fields)
+            found |= zip(sound, stored, strict=True)
+        members = [member for family in found.values() for member in family]
+        return Samples(
+            [sample for _, sample in members],
+            rows.repeat([len(family) for family in found.values()]),
+            tuple(np.array([lineage for lineage, _ in members], np.uint64).T),
+        )
+
+    def cache_key(self, row: int) -> Key:
+        """It changes with any edit of the files that the record comes from."""
+        (part, index), record = self.places[row], int(self.places.records[row])
+        edition = self._edition(int(self.places.part_of[row]))
+        if isinstance(self.pipeline.at(part.source).source, Packed):
+            (span,) = self.fetch(part.source, np.array([row]))
+            inner = self._inner(span)
+            documents = range(span.first, span.first + span.documents)
+            edition = hashed(edition, span.offset, [inner.cache_key(n).name for n in documents])
+        return Key(b"%d %d %d %b" % (record, part.number, index, edition), record)
+
+    def _inner(self, span: RowSpan) -> "Evaluation":
+        """That of a pack's documents."""
+        if id(span.places) not in self._inners:
+            inner = Evaluation(self.pipeline, span.places, span.fetch, self.memory, np.empty)
+            self._inners[id(span.places)] = inner
+        return self._inners[id(span.places)]
+
+    def _edition(self, number: int) -> bytes:
+        """Of one of the parts; empty if no edit would show."""
+        if number not in self._editions:
+            part = self.places.parts[number]
+            source = self.pipeline.at(part.source).source
+            edition = source.edition(part) if isinstance(source, Source) else part.digest
+            self._editions[number] = b"" if edition is None else hashed(edition)
+        return self._editions[number]
+
+    def _split(self, stage: HashSplit, samples: Samples) -> Samples:
+        if self.faults:  # The other pieces' bad samples are not this one's concern.
+            self.faults[:] = [
+                bad
+                for bad in self.faults
+                if len(bad.identity) <= len(samples.lineage)
+                or self._in_piece(stage, *np.array(bad.identity, np.uint64)[:, None])
+            ]
+        kept = np.flatnonzero(self._in_piece(stage, samples.rows, *samples.lineage))
+        listed = samples.listed()
+        return samples.picked([listed[place] for place in kept.tolist()], kept)
+
+    def _in_piece(self, stage: HashSplit, rows: Array, *lineage: Words) -> Array:
+        # Not by `records`, which change when a file is added or one piece is put into a concat.
+        parts = np.concatenate([root_key(0, part.digest.hex()) for part in self.places.parts])
+        where = parts[self.places.part_of[rows]], self.places.indexes[rows].astype(np.uint64)
+        return stage.holds(*where, *lineage)
+
+    def _name(self, identity: tuple[int, ...]) -> str:
+        row, *lineage = identity
+        part, index = self.places[row]
+        if isinstance(self.pipeline.at(part.source).source, Packed):
+            return f"packed row {index}"
+        (record,) = self.fetch(part.source, np.array([row]))
+        name = self.pipeline.source_at(part.source).describe(part, index, record)
+        if not part.path and len(self.pipeline.sources()) > 1:
+            name += f" of concat's dataset {'.'.join(map(str, part.source))}"
+        return "".join(f"child {child} of " for child in reversed(lineage)) + name
+
+
+def _as_measured(field: str, names: Sequence[Any], document: Any, length: int) -> dict[Any, Array]:
+    fields = packable(document, field, names)
+    if len(fields[field]) != length:
+        raise SampleError(
+            f"field {field!r} has {len(fields[field])} tokens, but had {length} when pack measured "
+            "it. Make the stages before pack depend only on the sample and the seeded generators."
+        )
+    return fields
+
+
+def _fields(family: list[tuple[Any, Any]]) -> Iterator[tuple[Label, Any]]:
+    """The fields that a stage could only read, where `detached` has made each array its own."""
+    for _, sample in family:
+        if type(sample) is dict:
+            yield from (item for item in sample.items() if type(item[0]) in (str, int))
+        elif isinstance(sample, tuple):
+            yield from enumerate(sample)
+
+
+def _identity(samples: Samples, place: int) -> tuple[int, ...]:
+    """A sample's row, and then its lineage."""
+    return tuple(int(numbers[place]) for numbers in (samples.rows, *samples.lineage))
+
+
+def _spread(samples: Samples, is_new_generation: bool) -> Samples:
+    families = samples.listed()
+    sizes = np.array([len(family) for family in families], np.int64)
+    parents = np.arange(len(families)).repeat(sizes)
+    result = samples.picked([child for family in families for child in family], parents)
+    if not is_new_generation:
+        return result
+    numbers = np.arange(len(parents)) - (np.cumsum(sizes) - sizes)[parents]
+    return replace(result, lineage=(*result.lineage, numbers.astype(np.uint64)))

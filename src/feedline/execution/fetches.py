@@ -1,0 +1,152 @@
+"""Where a request's records come from: places in indexed parts, or the next block of a file."""
+
+import contextlib
+import functools
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from feedline.code import inputs
+from feedline.core import timing
+from feedline.core.buffers import Array
+from feedline.execution.caches import Key, Memory, hashed
+from feedline.execution.evaluation import RowSpan, documents_of, keyed_transforms
+from feedline.execution.readers import Readers, replay_error
+from feedline.order.keys import derive, root_key
+from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.request import Chunk, Pull
+from feedline.pipeline.source import Places, place_records
+from feedline.stages.cache import Cache
+from feedline.stages.split import HashSplit
+from feedline.stages.stage import Route
+from feedline.storage.cache.mapped import surviving
+from feedline.storage.files import shown
+
+
+class IndexedRecords:
+    """The records of one request, each fetched once though a bad sample makes a second try."""
+
+    def __init__(self, pipeline: Pipeline, chunk: Chunk, max_bytes: int | None = None) -> None:
+        self._pipeline, self._chunk, self._max_bytes = pipeline, chunk, max_bytes
+        self._packings = {
+            packing.pipeline: (packing, IndexedRecords(pipeline, packing.documents))
+            for packing in chunk.packings
+        }
+        self._fetched: dict[tuple[Route, bytes], Future[Any]] = {}
+        self._rows_of: dict[Route, Array] = {}
+
+    @functools.cached_property
+    def places(self) -> Places:
+        chunk = self._chunk
+        return place_records(chunk.parts, chunk.records, chunk.passes, chunk.seed)
+
+    def start(self, threads: ThreadPoolExecutor, rows: Array) -> None:
+        """Begin the remote reads for some rows."""
+        for route, (_, documents) in self._packings.items():
+            spans = self._spans(route, np.intersect1d(rows, self._rows(route)))
+            documents.start(threads, documents_of(spans))
+        for route in self._remote:
+            if len(own := np.intersect1d(rows, self._rows(route))):
+                self._fetched[route, own.tobytes()] = threads.submit(self._fetch, route, own)
+
+    @functools.cached_property
+    def _remote(self) -> set[Route]:
+        return {part.source for part in self._chunk.parts if part.is_remote}
+
+    def _rows(self, route: Route) -> Array:
+        """Those that come from one source."""
+        if route not in self._rows_of:
+            is_inside = np.array([part.source == route for part in self.places.parts], bool)
+            self._rows_of[route] = np.flatnonzero(is_inside[self.places.part_of])
+        return self._rows_of[route]
+
+    def __call__(self, route: Route, rows: Array) -> Any:
+        if (future := self._fetched.get((route, rows.tobytes()))) is None:
+            future = Future()
+            future.set_result(self._fetch(route, rows))
+            self._fetched[route, rows.tobytes()] = future
+        return future.result()
+
+    def _fetch(self, route: Route, rows: Array) -> Any:
+        if route in self._packings:
+            return self._spans(route, rows)
+        is_windowed = any(route[: len(outer)] == outer for outer in self._chunk.windowed)
+        places = replace(
+            self.places.select(rows), whole_files=is_windowed, max_bytes=self._max_bytes
+        )
+        # Here too, since this may run in a thread of its own and its result is kept.
+        return surviving(functools.partial(self._pipeline.source_at(route).fetch, places))
+
+    def _spans(self, route: Route, rows: Array) -> list[RowSpan]:
+        packing, documents = self._packings[route]
+        numbers = np.searchsorted(self._rows(route), rows)
+        spans = np.frombuffer(packing.spans, np.int64).reshape(-1, 3)[numbers].tolist()
+        lengths = np.frombuffer(packing.lengths, np.int64)
+        return [
+            RowSpan(documents.places, documents, packing.fields, lengths, *span) for span in spans
+        ]
+
+
+class PulledRecords:
+    """A block of a stream. If a cache knows its size and checksum, the file may stay closed."""
+
+    def __init__(self, pipeline: Pipeline, pull: Pull, readers: Readers, memory: Memory) -> None:
+        part, source = pull.part, pipeline.source_at(pull.part.source)
+        assert source.streaming is not None
+        block_size = source.streaming.block_size
+        stages = [
+            keyed
+            for depth in range(len(part.source) + 1)
+            for keyed in keyed_transforms(pipeline, part.source[:depth], pull.seed)
+        ]
+        caches = [memory.cache(s, key) for s, key in stages if isinstance(s, Cache)]
+        file = root_key(part.number, f"file {part.source}")
+        if any(isinstance(stage, HashSplit) for stage, _ in stages):
+            # A split goes by place, so a reader that shuffles must do so alike in every run.
+            key = root_key(0, part.digest.hex()).item()
+        else:
+            key = derive(
+                root_key(pull.seed, "reader"), 0 if caches else pull.pass_number, file
+            ).item()
+        self._part, self._read = part, functools.partial(readers.read, source, pull, key)
+        self._records: list[Any] | None = None
+        self.checksum: int
+        self._purpose = source.purpose()
+        cursor = (pull.stride, pull.phase, block_size, pull.blocks, pull.checksum)
+        edition = source.edition(part) if caches else None
+        keys = [Key(hashed(part.source, part.number, edition, cursor))]
+        if not (known := caches and caches[0].recall(keys)[0]):
+            with contextlib.ExitStack() as stack:  # The reader comes before all of them.
+                for cache in caches:
+                    stack.enter_context(cache.making())
+                if edition is None:
+                    inputs.note_unknown(inputs.UNDATED)
+                known = self._outline()
+            if caches:
+                caches[0].remember(keys, [known])
+        size, self.checksum = known
+        self.is_last = size < block_size
+        indexes = (pull.blocks * block_size + np.arange(size)) * pull.stride + pull.phase
+        self.places = Places(
+            parts=(part,),
+            part_of=np.zeros(size, int),
+            indexes=indexes,
+            records=derive(file, indexes.astype(np.uint64)),
+            passes=np.full(size, pull.pass_number, np.uint64),
+            seed=pull.seed,
+        )
+
+    def __call__(self, route: Route, rows: Array) -> list[Any]:
+        if self._records is None and self._outline()[1] != self.checksum:
+            raise replay_error(shown(self._part.path))
+        assert self._records is not None
+        return [self._records[row] for row in rows.tolist()]
+
+    def _outline(self) -> tuple[int, int]:
+        start = perf_counter()
+        self._records, checksum = self._read()
+        timing.record(*self._purpose, start)
+        return len(self._records), checksum

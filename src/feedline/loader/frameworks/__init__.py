@@ -1,0 +1,1 @@
+"""What torch, JAX, TensorFlow and the trainers built on them need of a loader."""

@@ -1,0 +1,96 @@
+"""What the results that a stage keeps are known by: a digest of all that decides them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from feedline.code import modules
+from feedline.code.digest import digest_of
+from feedline.code.versions import versions
+from feedline.core.errors import UsageError
+from feedline.pipeline.pipeline import Pipeline
+from feedline.stages.cache import Cache
+from feedline.stages.measure import Keep
+from feedline.stages.stage import Route
+
+
+class Place(NamedTuple):
+    """Where a `cache()` or a measuring pass stands."""
+
+    route: Route
+    stages: str  # The field of the pipeline that holds it.
+    number: int
+
+    def stage(self, pipeline: Pipeline) -> Any:
+        return getattr(pipeline.at(self.route), self.stages)[self.number]
+
+    @property
+    def is_measure(self) -> bool:
+        return self.stages == "sample_order"
+
+
+def checked_name(name: object) -> str | None:
+    if name is None or (isinstance(name, str) and name):
+        return name
+    raise UsageError(f"name={name!r} is not allowed. Pass a string that is not empty.")
+
+
+class Digests:
+    """Of the code and the values that lie before each such stage of a pipeline."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._before = pipeline, dict(_what_lies_before(pipeline))
+        is_named = any(place.stage(pipeline).name for place in self._before)
+        self._installed = (versions(), modules.not_yet_imported()) if is_named else None
+        self._in_use = self._seen = self._now()
+
+    def applied(self) -> Pipeline:
+        return _with_digests(self._pipeline, self._in_use) if self._in_use else self._pipeline
+
+    def renew(self) -> list[Place]:
+        """The stages before which something has changed. They get new digests."""
+        before, self._seen = self._seen, self._now()
+        changed = dict(self._seen.items() - before.items())
+        self._in_use = self._in_use | changed
+        return list(changed)
+
+    def settle(self) -> None:
+        """Take the changes so far for the functions' own doing, as when one loads a table."""
+        self._seen = self._now()
+
+    def _now(self) -> dict[Place, str]:
+        return {
+            place: digest_of((before, self._installed), self._pipeline.run_name, by_date=True)
+            for place, before in self._before.items()
+        }
+
+
+def _with_digests(pipeline: Pipeline, found: Mapping[Place, str], route: Route = ()) -> Pipeline:
+    nested = [_with_digests(inner, found, (*route, n)) for n, inner in enumerate(pipeline.nested)]
+    changes: dict[str, Any] = {
+        field: tuple(
+            replace(stage, digest=digest)
+            if (digest := found.get(Place(route, field, n)))
+            else stage
+            for n, stage in enumerate(getattr(pipeline, field))
+        )
+        for field in ("sample_order", "sample_transforms", "step_transforms")
+    }
+    return replace(pipeline.with_nested(nested), **changes)
+
+
+def _what_lies_before(pipeline: Pipeline) -> Iterator[tuple[Place, Any]]:
+    """Results are kept by record, so the order in which those come does not count."""
+    for route, inner in pipeline.walk():
+        source, transforms = inner.source, inner.sample_transforms
+        for n, keep in enumerate(inner.sample_order):
+            if isinstance(keep, Keep):
+                before = transforms[: keep.tests[-1][1]]
+                yield Place(route, "sample_order", n), (source, before, keep.tests)
+        for n, stage in enumerate(transforms):
+            if isinstance(stage, Cache):
+                yield Place(route, "sample_transforms", n), (source, transforms[:n])
+        for n, stage in enumerate(inner.step_transforms):
+            if isinstance(stage, Cache):
+                before = (*transforms, *inner.step_transforms[:n])
+                yield Place(route, "step_transforms", n), (source, before, inner.batch)

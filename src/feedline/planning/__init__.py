@@ -1,0 +1,1 @@
+"""From a rank's position to requests, and from their answers to its steps."""

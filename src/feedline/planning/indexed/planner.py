@@ -1,0 +1,130 @@
+"""Turns one rank's positions into requests, by arithmetic alone: any step costs the same."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from feedline.core.buffers import Array
+from feedline.core.errors import FeedlineError
+from feedline.order.keys import Words
+from feedline.order.slices import rank_positions
+from feedline.pipeline.request import Step
+from feedline.planning.indexed.prefetcher import ChunkSize, Planned, Prefetcher
+from feedline.planning.indexed.shared import SharedPrefetcher
+from feedline.planning.plan import NO_STEP, Delivery, Plan, Position
+from feedline.planning.survey import Survey
+from feedline.planning.workers import Workers
+from feedline.stages.reorder import Order, Span, stage_keys
+
+# NumPy's cost per call outweighs its cost per element until arrays are about this long.
+_POSITIONS_AT_ONCE = 4096
+
+
+class IndexedPlan(Plan):
+    """Steps start `offset` samples into the epoch.
+
+    That is 0, except in an epoch that is resumed with another global batch size, between two of
+    the new steps.
+    """
+
+    def __init__(self, survey: Survey, rank: int, world_size: int, offset: int = 0) -> None:
+        super().__init__(survey, rank, world_size)
+        self._samples, self._offset = self._dealt(), offset
+        length, stages = self._samples.length, self.pipeline.step_order
+        batches = None if length is None else self._count_batches(max(0, length - offset))
+        self._steps: Order = Span(0, batches)
+        for stage, key in zip(stages, stage_keys(stages, survey.seed, "order"), strict=True):
+            self._steps = self._steps.then(stage, key)
+        self.steps = self._steps.length
+        self._prefetcher = SharedPrefetcher if survey.policy.is_shared else Prefetcher
+
+    def feed(self, workers: Workers, start: Position) -> Iterator[Delivery]:
+        first = self._through(start.samples)
+
+        def upcoming(size: ChunkSize) -> Iterator[Planned]:
+            yield from first._chunks(start.epoch, start.samples // self.global_size, size)
+            # Running on into the next epoch keeps the workers busy across the boundary.
+            for later in itertools.count(start.epoch + 1) if self.steps else ():
+                yield from self._chunks(later, 0, size)
+
+        prefetcher = self._prefetcher(self.survey, workers, upcoming)
+        plan, epoch, samples = first, start.epoch, start.samples
+        while True:
+            left = None if plan.steps is None else plan.steps - samples // self.global_size
+            if left is not None and left <= 0:
+                yield Delivery(NO_STEP, Position(epoch + 1, 0))
+            for step in itertools.count() if left is None else range(left):
+                samples += self.global_size
+                after = Position(epoch + 1, 0) if step + 1 == left else Position(epoch, samples)
+                yield prefetcher.deliver(epoch, after)
+            plan, epoch, samples = self, epoch + 1, 0
+
+    def step_at(self, workers: Workers, step: int, epoch: int) -> Delivery:
+        planned = self._planned(epoch, np.array([step], np.uint64))
+        prefetcher = self._prefetcher(self.survey, workers, lambda _: iter([planned]))
+        return prefetcher.deliver(epoch, Position(0, 0))
+
+    def check_resumable(self, position: Position) -> None:
+        end = max(self._samples.length or 0, (self.steps or 0) * self.global_size)
+        if self.steps is not None and position.samples > end:
+            raise FeedlineError(
+                f"This state is {position.samples} samples into an epoch that is shorter. Pass "
+                "what state_dict() returned, unchanged."
+            )
+        self._through(position.samples)  # Refuses if the rest cannot be dealt evenly.
+
+    def describe_order(self) -> tuple[str, str]:
+        # How samples are cut into batches has no effect on their order, unless steps are reordered.
+        return str(self._samples), self._describe_steps() if self.pipeline.step_order else ""
+
+    def _dealt(self) -> Order:
+        return self.survey.orders[()]
+
+    def _through(self, samples: int) -> "IndexedPlan":
+        """The plan in which a step begins after this many samples."""
+        offset = samples % self.global_size
+        return type(self)(self.survey, self.rank, self.world_size, offset) if offset else self
+
+    def _chunks(self, epoch: int, start: int, size: ChunkSize) -> Iterator[Planned]:
+        """The rest of an epoch."""
+        while self.steps is None or start < self.steps:
+            stop = start + size() * max(1, self._steps_at_once() // size())
+            stop = stop if self.steps is None else min(stop, self.steps)
+            yield from self._planned(epoch, np.arange(start, stop, dtype=np.uint64)).split(size)
+            start = stop
+
+    def _steps_at_once(self) -> int:
+        return _POSITIONS_AT_ONCE * self.world_size // self.global_size
+
+    def _positions(self, epoch: int, steps: Words) -> tuple[Words, Words, Words, Array]:
+        """Each step's number and pass, its positions, and how many of those are not padding."""
+        steps, step_passes = self._steps.locate(steps, np.full_like(steps, epoch))
+        positions = rank_positions(steps, self.global_size, self.rank, self.world_size)
+        positions += np.uint64(self._offset)  # (steps, size)
+        valid = np.full(len(steps), positions.shape[1])
+        if (length := self._samples.length) is not None:
+            valid = (positions < length).sum(axis=1)
+            positions %= np.uint64(length)  # Padding is real samples, from the epoch's start.
+        return steps, step_passes, positions, valid
+
+    def _planned(self, epoch: int, steps: Words) -> Planned:
+        numbers, passes, positions, valid = self._positions(epoch, steps)
+        sizes = np.full_like(valid, positions.shape[1]) if self.remainder == "pad" else valid
+        kept = positions[np.arange(positions.shape[1]) < sizes[:, None]]
+        return self._located(epoch, kept, passes.repeat(sizes), (numbers, passes, sizes, valid))
+
+    def _located(
+        self, epoch: int, positions: Words, passes: Words, steps: tuple[Array, Array, Array, Array]
+    ) -> Planned:
+        """`steps` has each step's number, its pass, its size, and how much of it is not padding."""
+        records = self.survey.orders[()].locate(positions, passes)
+        spots = np.stack([positions, passes, positions, *records])
+        if self.pipeline.batch is None:
+            return Planned(epoch, (), range(len(positions) + 1), spots)
+        masked = () if self.survey.policy.masks else None
+        listed = [
+            Step(number, pass_number, self.rank, size, valid, masked)
+            for number, pass_number, size, valid in zip(*(a.tolist() for a in steps), strict=True)
+        ]
+        return Planned(epoch, listed, [0, *np.cumsum(steps[2]).tolist()], spots)

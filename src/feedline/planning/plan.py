@@ -1,0 +1,103 @@
+"""What a loader needs of a planner. There is one for indexed data, and one for streams."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from feedline.core.errors import UsageError
+from feedline.order.slices import step_count
+from feedline.pipeline.pipeline import Pipeline
+from feedline.planning.survey import Survey
+from feedline.planning.workers import Workers
+from feedline.stages.bad_samples import Fault
+
+NO_STEP = object()  # The value with which an epoch is found to have no more steps.
+
+
+class Position(NamedTuple):
+    epoch: int
+    samples: int  # Taken in this epoch by all ranks together.
+    place: Any = None  # A stream's counters and cursors. Without them it replays.
+
+
+class Delivery(NamedTuple):
+    value: Any
+    after: Position
+    faults: Sequence[Fault] = ()
+
+
+class Plan(abc.ABC):
+    """The steps of any epoch, for one rank."""
+
+    steps: int | None = None  # In an epoch, if that is known and finite.
+    dropped = 0
+    unit = "samples"  # What positions count.
+
+    def __init__(self, survey: Survey, rank: int, world_size: int) -> None:
+        self.survey, self.pipeline = survey, survey.pipeline
+        self.rank, self.world_size = rank, world_size
+        self.global_size = _global_size(self.pipeline, world_size)
+        batch = self.pipeline.batch
+        self.remainder = (batch and batch.remainder) or "keep"
+        self.multiple_of = batch.multiple_of if batch else 1
+
+    @abc.abstractmethod
+    def feed(self, workers: Workers, start: Position) -> Iterator[Delivery]:
+        """Every step from a position on, through every later epoch."""
+
+    @abc.abstractmethod
+    def step_at(self, workers: Workers, step: int, epoch: int) -> Delivery: ...
+
+    @abc.abstractmethod
+    def check_resumable(self, position: Position) -> None: ...
+
+    @abc.abstractmethod
+    def describe_order(self) -> tuple[str, str]:
+        """What decides the order of the samples, and of the steps, as a saved state has them."""
+
+    def last_step(self) -> int:
+        return 2**63 // self.global_size if self.steps is None else self.steps - 1
+
+    def _describe_steps(self) -> str:
+        cut = f"global_size={self.global_size}, {self.remainder}, multiple_of={self.multiple_of}"
+        return ".".join([f"batch({cut})", *map(str, self.pipeline.step_order)])
+
+    def _count_batches(self, length: int) -> int:
+        drop = self.remainder == "drop"
+        steps = step_count(length, self.global_size, drop=drop, multiple_of=self.multiple_of)
+        if drop:
+            self.dropped = length - steps * self.global_size
+        elif self.remainder != "pad":
+            self._check_kept_remainder(length, steps)
+        return steps
+
+    def _check_kept_remainder(self, length: int, steps: int) -> None:
+        choose = "Pass remainder='drop' or remainder='pad'"
+        if self.world_size > 1 and length % self.global_size:
+            if self.pipeline.batch is None:
+                even = length - length % self.world_size
+                choose = f"Add take({even}), or batch with remainder='drop' or remainder='pad'"
+            raise UsageError(
+                f"{length} {self.unit} do not divide into steps of {self.global_size}, so the "
+                f"{self.world_size} ranks would not all take the same steps. {choose}."
+            )
+        if steps != (kept := step_count(length, self.global_size, drop=False)):
+            raise UsageError(
+                f"{length} samples make {kept} steps, which multiple_of does not divide. {choose}."
+            )
+
+
+def _global_size(pipeline: Pipeline, world_size: int) -> int:
+    """Samples in one step of all ranks. Unbatched samples are dealt in turn, one to a rank."""
+    batch = pipeline.batch
+    if batch is None:
+        return world_size
+    if batch.size is not None:
+        return batch.size * world_size
+    assert batch.global_size is not None
+    if batch.global_size % world_size:
+        raise UsageError(
+            f"global_size={batch.global_size} cannot be divided among {world_size} ranks. "
+            f"Choose a multiple of {world_size}."
+        )
+    return batch.global_size

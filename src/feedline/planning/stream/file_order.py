@@ -1,0 +1,111 @@
+"""A stream's files: which of them a lane gets in a pass, and the request for each block."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from feedline.order.keys import derive, root_key
+from feedline.order.permutation import permute
+from feedline.pipeline.pipeline import Joined, Pipeline, Unrolled
+from feedline.pipeline.request import Pull, Request
+from feedline.pipeline.source import Streaming
+from feedline.planning.survey import Survey
+from feedline.stages.flow import PassId
+from feedline.stages.shuffle import Shuffle
+from feedline.stages.stage import Route
+from feedline.stages.take import Skip, Take
+from feedline.storage.files import shown
+
+_DEALT_AT_ONCE = 1024
+_ENDLESS = 2**62
+
+
+class FileOrder:
+    """All the files under one pipeline, numbered through its sources."""
+
+    def __init__(self, survey: Survey, route: Route, lanes: int, rank_lanes: int) -> None:
+        pipeline = survey.pipeline.at(route)
+        assert pipeline.streaming is not None
+        self.survey, self.lanes, self.open_files = survey, lanes, pipeline.streaming.open_files
+        self.is_shuffled = Shuffle() in pipeline.sample_order
+        # What `take` and `skip` hold out must not depend on which block was ready first.
+        stages = (stage for _, inner in survey.pipeline.walk() for stage in inner.order)
+        is_counted = not self.is_shuffled and any(isinstance(s, Take | Skip) for s in stages)
+        self.is_ordered = survey.policy.ordered or is_counted
+        self.key = root_key(survey.seed, f"stream {route}")
+        self.last_pass = 0  # The furthest that has been asked for.
+        self._open_limit = 2 * self.open_files * rank_lanes  # The next files are opened early.
+        self._sources = list(self._find_sources(pipeline, route))
+        self._starts = [0, *itertools.accumulate(len(files) for _, files in self._sources)]
+        # With fewer files than lanes, each lane reads them all and keeps its share of the records.
+        self._stride = lanes if self._starts[-1] < lanes else 1
+
+    def deal(self, lane: int, pass_id: PassId, dealt: int) -> Iterator[int]:
+        """The numbers of a lane's files after the first `dealt`, in the order of their opening."""
+        count, key = self._starts[-1], derive(self.key, pass_id.pass_number, 0)
+        first, step = (
+            (0, 1) if self._stride > 1 else ((lane + pass_id.turn) % self.lanes, self.lanes)
+        )
+        for start in range(first + dealt * step, count, _DEALT_AT_ONCE * step):
+            stop = min(start + _DEALT_AT_ONCE * step, count)
+            slots = np.arange(start, stop, step, dtype=np.uint64)
+            yield from (permute(slots, count, key) if self.is_shuffled else slots).tolist()
+
+    def request(self, file: int, lane: int, pass_id: PassId, blocks: int, checksum: int) -> Request:
+        route, files, number = self._find(file)
+        self.last_pass = max(self.last_pass, pass_id.pass_number)
+        phase = (lane + pass_id.turn - file) % self._stride
+        if isinstance(files, range):
+            return self._run(route, files, number, phase, pass_id)
+        return Pull(
+            part=self.survey.manifest.parts[files[number]],
+            seed=self.survey.seed,
+            pass_number=pass_id.pass_number,
+            stride=self._stride,
+            phase=phase,
+            blocks=blocks,
+            checksum=checksum,
+            open_limit=self._open_limit,
+        )
+
+    def name(self, file: int) -> str:
+        _, files, number = self._find(file)
+        if isinstance(files, range):
+            return f"the samples from {files[number]} on"
+        return shown(self.survey.manifest.parts[files[number]].path)
+
+    def _find(self, file: int) -> tuple[Route, Sequence[int], int]:
+        source = bisect.bisect_right(self._starts, file) - 1
+        return *self._sources[source], file - self._starts[source]
+
+    def _find_sources(self, pipeline: Pipeline, route: Route) -> list[tuple[Route, Sequence[int]]]:
+        """Each source's files: a list of its parts, or a range of where its runs start."""
+        if isinstance(pipeline.source, Joined):
+            inner = enumerate(pipeline.nested)
+            return [source for n, part in inner for source in self._find_sources(part, (*route, n))]
+        if isinstance(pipeline.source, Unrolled):
+            length = self.survey.orders[*route, 0].length
+            length = _ENDLESS if length is None else length
+            return [
+                ((*route, 0), range(0, length, self._run_size(length, pipeline.source.streaming)))
+            ]
+        return [(route, self.survey.manifest.numbers_under(route))]
+
+    def _run_size(self, length: int, streaming: Streaming) -> int:
+        return max(1, min(streaming.block_size, length // (self.lanes * self.open_files)))
+
+    def _run(self, route: Route, runs: range, number: int, phase: int, pass_id: PassId) -> Request:
+        start, stop = runs[number], min(runs[number] + runs.step, runs.stop)
+        positions = np.arange(start + phase, stop, self._stride, dtype=np.uint64)
+        if not len(positions):
+            return self.survey.chunk(positions, positions)
+        if self.is_shuffled:  # Indexed data need not settle for shuffling whole runs.
+            positions = permute(
+                positions, runs.stop, derive(self.key, pass_id.pass_number, 1, *route)
+            )
+        passes = np.full_like(positions, pass_id.pass_number)
+        return self.survey.chunk(
+            *self.survey.orders[route].locate(positions, passes), tolerant=True
+        )

@@ -1,0 +1,155 @@
+"""One lane in one pass: a few open files, read in rounds.
+
+A round is the next block of each open file, mixed if the stream is shuffled. A file that has ended
+makes way for the next. So the order depends on the files' contents alone, and the state is a cursor
+in each file at the round's start, with how much of the round has been taken.
+"""
+
+import itertools
+import logging
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from feedline.core import nested
+from feedline.core.checksum import checksum
+from feedline.execution.readers import replay_error
+from feedline.order.keys import Words, derive
+from feedline.order.permutation import random_order
+from feedline.pipeline.request import Answer, Block
+from feedline.planning.stream.file_order import FileOrder
+from feedline.planning.workers import Affinity, Task, Workers
+from feedline.stages.bad_samples import StandIn
+from feedline.stages.flow import Flow, PassId, Saved, unpacked
+
+_SUSPICIOUS_ROUNDS = 1000
+
+log = logging.getLogger("feedline")
+
+
+@dataclass(eq=False)
+class _File:
+    number: int
+    blocks: int = 0
+    checksum: int = 0
+    affinity: Affinity = field(default_factory=Affinity)
+    tasks: deque[Task] = field(default_factory=deque)  # For this round's block, and the next.
+
+
+class Lane(Flow):
+    def __init__(
+        self,
+        file_order: FileOrder,
+        workers: Workers,
+        lane: int,
+        pass_id: PassId,
+        saved: Saved | None,
+    ) -> None:
+        self._file_order, self._workers, self._lane = file_order, workers, lane
+        self._policy = file_order.survey.policy
+        self._start(pass_id, saved)
+
+    def _start(self, pass_id: PassId, saved: Saved | None) -> None:
+        self._pass_id = pass_id
+        (self._dealt, self._round, self._taken, self._proof), rest = unpacked(saved, 4)
+        (cursors,) = [()] if rest is None else rest
+        self._unopened = self._file_order.deal(self._lane, pass_id, self._dealt)
+        checked = (unpacked(cursor, 3)[0] for cursor in cursors)
+        self._open = [self._begin(_File(number, blocks, crc)) for number, blocks, crc in checked]
+        self._opened_early: deque[_File] = deque()
+        self._in_round: list[_File] = []
+        self._samples: list[Any] = []
+        self._empty_rounds = 0
+        self._top_up()
+
+    def draw(self, count: int) -> list[Any]:
+        drawn: list[Any] = []
+        while len(drawn) < count and self._open:
+            if not self._in_round:
+                self._start_round()
+            more = self._samples[self._taken : self._taken + count - len(drawn)]
+            drawn += more
+            self._taken += len(more)
+            if self._taken >= len(self._samples):
+                self._end_round()
+        return drawn
+
+    def save(self) -> Saved:
+        return (self._dealt, self._round, self._taken, self._proof, self._cursors)
+
+    def renew(self, pass_id: PassId) -> None:
+        self._start(pass_id, None)
+
+    def _start_round(self) -> None:
+        files = self._workers.wait(self._arrived)
+        blocks: list[Block] = [file.tasks[0].answer().value for file in files]
+        # A cursor vouches for what lies before the round, and this for the round itself.
+        proof = checksum([(block.checksum, block.size) for block in blocks])
+        if self._taken and proof != self._proof:
+            raise replay_error(" or ".join(self._file_order.name(file.number) for file in files))
+        key = derive(self._file_order.key, self._pass_id.pass_number, 2, self._lane, self._round)
+        samples = self._with_stand_ins(blocks, key)
+        self._empty_rounds = 0 if samples else self._empty_rounds + 1
+        if self._empty_rounds == _SUSPICIOUS_ROUNDS:
+            log.warning("A stream has long given no samples. Check its filter and flat_map.")
+        if self._file_order.is_shuffled:
+            samples = [samples[place] for place in random_order(len(samples), key)]
+        self._in_round, self._samples, self._proof = files, samples, proof
+
+    def _with_stand_ins(self, blocks: list[Block], key: Words) -> list[Any]:
+        own = self._file_order.survey.pipeline.batch is None  # Stacking makes a copy anyway.
+        listed = [nested.rows(block.columns, block.size, own=own) for block in blocks]
+        good = [sample for samples in listed for sample in samples]
+        faults = [(number, fault) for number, block in enumerate(blocks) for fault in block.faults]
+        if self._policy.tolerant:
+            lacking = [fault for _, fault in faults if fault.gap is None or not good]
+            self._policy.report(lacking, "Left out")
+            faults = [(n, fault) for n, fault in faults if fault.gap is not None and good]
+        for count, (number, fault) in reversed(list(enumerate(faults))):
+            other = good[derive(key, count).item() % len(good)] if good else None
+            listed[number].insert(fault.gap or 0, StandIn(nested.detached(other), fault))
+        return [sample for samples in listed for sample in samples] if faults else good
+
+    def _end_round(self) -> None:
+        for file in self._in_round:
+            block = file.tasks.popleft().answer().value
+            file.blocks, file.checksum = file.blocks + 1, block.checksum
+            if block.is_last:
+                self._open.remove(file)
+        self._in_round, self._samples = [], []
+        self._round, self._taken, self._proof = self._round + 1, 0, 0
+        self._top_up()
+
+    def _top_up(self) -> None:
+        self._open_early(room := self._file_order.open_files - len(self._open))
+        for _ in range(min(room, len(self._opened_early))):
+            self._open.append(self._opened_early.popleft())
+            self._dealt += 1
+        self._cursors = tuple((file.number, file.blocks, file.checksum) for file in self._open)
+
+    def _arrived(self) -> list[_File] | None:
+        """The files of the next round, once they have answered. Asks for the round after it."""
+        arrived, ending = [], 0
+        for file in self._open:
+            if (outcome := file.tasks[0].outcome) is None:
+                continue
+            arrived.append(file)
+            if isinstance(outcome, Answer) and outcome.value.is_last:
+                ending += 1
+            elif isinstance(outcome, Answer) and len(file.tasks) == 1:
+                self._ask(file, file.blocks + 1, outcome.value.checksum)
+        self._open_early(ending)
+        is_enough = len(arrived) == len(self._open) or (arrived and not self._file_order.is_ordered)
+        return arrived if is_enough else None
+
+    def _open_early(self, count: int) -> None:
+        for number in itertools.islice(self._unopened, max(0, count - len(self._opened_early))):
+            self._opened_early.append(self._begin(_File(number)))
+
+    def _begin(self, file: _File) -> _File:
+        self._ask(file, file.blocks, file.checksum)
+        return file
+
+    def _ask(self, file: _File, blocks: int, checksum: int) -> None:
+        request = self._file_order.request(file.number, self._lane, self._pass_id, blocks, checksum)
+        file.tasks.append(self._workers.submit(Task(request, file.affinity)))

@@ -1,0 +1,182 @@
+"""All that must be learnt before steps can be planned: the files, filters and lengths."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from feedline.core.buffers import Array
+from feedline.core.progress import with_progress
+from feedline.order.keys import Words, root_key
+from feedline.order.mixing import mixing
+from feedline.pipeline.pipeline import Joined, Packed, Pipeline
+from feedline.pipeline.request import Chunk, Measure, Packing, Part, Step
+from feedline.planning.manifest import Manifest
+from feedline.planning.workers import Workers
+from feedline.stages.bad_samples import Policy
+from feedline.stages.bucket import Buckets, ByLength
+from feedline.stages.concat import Concatenation
+from feedline.stages.measure import Counted, Keep
+from feedline.stages.mix import Mixture
+from feedline.stages.pack import Rows, TokenCount
+from feedline.stages.packed_rows import Census
+from feedline.stages.reorder import Order, Span, stage_keys
+from feedline.stages.shuffle import Draw, Shuffle, WindowedShuffle
+from feedline.stages.stage import Route
+
+# These are part of the order, so they cannot follow a host's cache. See docs/indexes.md.
+_LARGE_PACKED_SET = 4 << 30
+_PACKED_WINDOW = 2 << 30
+
+# Packed rows are numbered as records too, in ranges of their own beyond any real ones.
+_FIRST_ROW, _ROWS_APART = 2**62, 2**48
+
+_MEASURE_REQUESTS = 64
+_MAX_MEASURED_BLOCK = 256
+
+log = logging.getLogger("feedline")
+
+
+class Survey:
+    def __init__(
+        self, pipeline: Pipeline, manifest: Manifest, workers: Workers, seed: int, policy: Policy
+    ) -> None:
+        self.pipeline, self.manifest, self.seed, self.policy = pipeline, manifest, seed, policy
+        self.reads_together = not policy.is_shared and pipeline.reads_together(manifest.parts)
+        self._windowed: list[Route] = []
+        self._packs: dict[Route, Rows] = {}
+        self._measured: dict[
+            Route, tuple[Order, Array]
+        ] = {}  # What each `Keep` has left, and lengths.
+        self._packed_fields: dict[Route, tuple[str | int, ...]] = {}
+        self.mixes: list[Mixture] = []
+        self.orders: dict[Route, Order] = {}  # Of each indexed pipeline.
+        for route, inner in sorted(pipeline.walk(), key=lambda pair: -len(pair[0])):
+            if not inner.streaming:
+                self.orders[route] = self._order(route, inner, workers)
+
+    def chunk(
+        self, records: Words, passes: Words, steps: Sequence[Step] = (), *, tolerant: bool = False
+    ) -> Chunk:
+        parts, packings = self.manifest.parts_holding(records[records < _FIRST_ROW]), []
+        for route, rows in self._packs.items():
+            if (wanted := (records >= rows.first) & (records < rows.first + _ROWS_APART)).any():
+                digest = rows.digest + self.manifest.digest.encode()
+                parts += (Part(b"", 0, rows.first, rows.length or 0, digest, source=route),)
+                documents, *sizes = rows.contents(records[wanted] - rows.first, passes[wanted])
+                # In the first pass, since in any other they could have other lengths.
+                chunk = self.chunk(documents, np.zeros_like(documents))
+                packings.append(
+                    Packing(
+                        route,
+                        self._packed_fields[*route, 0],
+                        chunk,
+                        *(array.tobytes() for array in sizes),
+                    )
+                )
+        return Chunk(
+            parts=parts,
+            seed=self.seed,
+            records=records.tobytes(),
+            passes=passes.tobytes(),
+            tolerant=tolerant or self.policy.tolerant,
+            windowed=tuple(self._windowed),
+            steps=tuple(steps),
+            packings=tuple(packings),
+        )
+
+    def _order(self, route: Route, pipeline: Pipeline, workers: Workers) -> Order:
+        order, stages = self._source_order(route, pipeline), pipeline.sample_order
+        varies = any(inner.varies for inner in pipeline.nested)
+        for number, key in enumerate(stage_keys(stages, self.seed, "order", route)):
+            stage = stages[number]
+            if isinstance(stage, Keep):
+                stage = self._measure(route, number, stage, order, workers)
+            elif isinstance(stage, Shuffle) and not varies:
+                stage = self._in_windows(route, stage, order) or stage
+            varies = varies or isinstance(stage, Shuffle | Draw)
+            order = order.then(stage, key)
+            if isinstance(stage, Keep) and stage.lengths is not None:
+                self._measured[route] = (order, stage.lengths)
+                if isinstance(pipeline.batch, Buckets):  # Its plan shuffles and repeats batches.
+                    mixer = root_key(self.seed, "bands") if Shuffle() in stages else None
+                    return ByLength(order, stage.lengths, pipeline.batch, mixer)
+        return order
+
+    def _source_order(self, route: Route, pipeline: Pipeline) -> Order:
+        source, inner = (
+            pipeline.source,
+            [self.orders[*route, n] for n in range(len(pipeline.nested))],
+        )
+        if isinstance(source, Joined) and source.counts:
+            self.mixes.append(Mixture(inner, mixing(source.counts), source.is_fixed))
+            return self.mixes[-1]
+        if isinstance(source, Joined):
+            return Concatenation(inner)
+        if isinstance(source, Packed):
+            (kept, lengths), first = (
+                self._measured[*route, 0],
+                _FIRST_ROW + _ROWS_APART * len(self._packs),
+            )
+            self._packs[route] = Rows(inner[0], kept.records(), lengths, source.length, first)
+            return self._packs[route]
+        parts = [self.manifest.parts[n] for n in self.manifest.numbers_under(route)]
+        return Span(parts[0].first_record, sum(part.count for part in parts))
+
+    def _measure(
+        self, route: Route, stage: int, keep: Keep, before: Order, workers: Workers
+    ) -> Keep:
+        length = before.length or 0
+        size = max(1, min(length // _MEASURE_REQUESTS, _MAX_MEASURED_BLOCK))
+        starts, last_test = range(0, length, size), keep.tests[-1][0]
+
+        def requests() -> Iterator[Measure]:
+            for start in starts:
+                positions = np.arange(start, min(start + size, length), dtype=np.uint64)
+                first_pass = np.zeros_like(positions)
+                records = before.locate(positions, first_pass)[0]
+                yield Measure(self.chunk(records, first_pass), route, stage)
+
+        kept, lengths = [np.empty(0, np.uint64)], [np.empty(0)]
+        census = Census()
+        blocks = with_progress(workers.run(requests()), len(starts), "Measuring")
+        for block, start in zip(blocks, starts, strict=True):
+            self.policy.report(block.faults, "Left out")
+            rows, values, fields = block.columns
+            census.add(fields)
+            used = values > 0 if isinstance(last_test, TokenCount) else slice(None)
+            kept.append(rows[used].astype(np.uint64) + np.uint64(start))
+            lengths += [] if isinstance(last_test, Counted) else [values[used]]
+        positions = np.concatenate(kept)
+        # By majority, since a short document is as long as some other field now and then.
+        packed = tuple(name for name, count in census.items() if 2 * count.alike > len(positions))
+        self._packed_fields[route] = packed
+        if isinstance(last_test, TokenCount):
+            census.refuse_losses(last_test.field, packed)
+        if length and not len(positions):
+            log.warning("None of %d samples is kept. Check what your filter returns.", length)
+        found = None if isinstance(last_test, Counted) else np.concatenate(lengths)
+        return replace(keep, positions=positions, lengths=found)
+
+    def _in_windows(self, route: Route, stage: Shuffle, before: Order) -> WindowedShuffle | None:
+        numbers = self.manifest.numbers_under(route)
+        packed = sum(self.manifest.packed[n] for n in numbers)
+        window = stage.window_files
+        if window is None and packed > _LARGE_PACKED_SET:
+            window = max(2, _PACKED_WINDOW * len(numbers) // packed)
+            log.info("These files are compressed, so they are shuffled %d at a time.", window)
+        if (
+            window is None
+            or not before.length
+            or any(r[: len(route)] == route for r in self._packs)
+        ):
+            return None
+        by_file = None
+        if isinstance(before, Span):
+            sizes = np.array([self.manifest.parts[n].count for n in numbers])
+        else:  # Other stages have chosen among the records, so their files must be looked up.
+            files = self.manifest.numbers_holding(before.records())
+            by_file, sizes = np.argsort(files, kind="stable").astype(np.uint64), np.bincount(files)
+        self._windowed.append(route)
+        return WindowedShuffle(window, np.cumsum([0, *sizes[sizes > 0]]).astype(np.uint64), by_file)

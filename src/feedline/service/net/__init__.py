@@ -1,0 +1,1 @@
+"""Listening and connecting over TCP, and the port for metrics."""

@@ -1,0 +1,1 @@
+"""A service's workers on a Ray cluster."""

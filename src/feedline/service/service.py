@@ -1,0 +1,118 @@
+"""`Service`: a dispatcher in this process, with workers on this machine or on Ray."""
+
+import atexit
+import contextlib
+import importlib.util
+import ipaddress
+import logging
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from typing import Any, Self
+
+from feedline.core.errors import FeedlineError, UsageError, whole_number
+from feedline.core.machine import usable_cores
+from feedline.core.shortage import start_thread
+from feedline.service.dispatcher import Dispatcher
+from feedline.service.net.network import LOOPBACK, Address
+from feedline.service.remote import CONTACT_SECONDS
+from feedline.service.worker import Worker
+
+log = logging.getLogger("feedline")
+
+
+class Service:
+    """A service on this machine's loopback, for `Loader(data, service=service.address)`.
+
+    Each loader gets `workers` processes, by default one for each core. The service ends with
+    `close`, its `with` block, or this process.
+    """
+
+    def __init__(self, workers: int | None = None, *, port: int = 0) -> None:
+        processes = usable_cores() if workers is None else whole_number("workers", workers, 1)
+        port = whole_number("port", port, 0, 65535)
+        # Neither does any real work, so threads will do, and cannot outlive their owner.
+        with contextlib.ExitStack() as parts:
+            dispatcher = Dispatcher(Address(LOOPBACK, port))
+            parts.callback(dispatcher.close)
+            self._worker, ended = Worker(dispatcher.address, processes), Future[None]()
+            parts.callback(start_thread("worker", _run, self._worker, ended).join)
+            parts.callback(self._worker.stop)
+            while not self._worker.is_registered:
+                if wait([ended], 0.002).done:
+                    ended.result()
+            self.address, self._close = str(dispatcher.address), _closed_at_exit(parts.pop_all())
+
+    @classmethod
+    def on_ray(
+        cls,
+        min_workers: int,
+        max_workers: int,
+        *,
+        processes: int = 1,
+        ray_options: Mapping[str, Any] | None = None,
+        host: str | None = None,
+        port: int = 0,
+    ) -> Self:
+        """A service whose workers are Ray actors, added while trainers wait and released after.
+
+        Each worker offers `processes` and reserves as many of Ray's CPUs; `ray_options` are further
+        options for its actor. The dispatcher runs in this process and listens on `host`, by default
+        the address by which Ray knows this node.
+        """
+        minimum = whole_number("min_workers", min_workers, 0)
+        maximum = whole_number("max_workers", max_workers, max(1, minimum))
+        processes = whole_number("processes", processes, 1)
+        port = whole_number("port", port, 0, 65535)
+        if host is not None and not (isinstance(host, str) and host):
+            raise UsageError(f"host={host!r} is not allowed. Pass an address of this machine.")
+        if importlib.util.find_spec("ray") is None:
+            raise FeedlineError("on_ray needs Ray. Run `pip install 'feedline[ray]'`.")
+        from feedline.service.ray.fleet import Fleet, actor_class, node_address
+        from feedline.service.ray.scaling import Scaler
+
+        actors, node = actor_class(processes, ray_options), node_address()
+        with contextlib.ExitStack() as parts:
+            dispatcher = Dispatcher(Address(host or node, port))
+            parts.callback(dispatcher.close)
+            address = dispatcher.address
+            if ipaddress.ip_address(address.host).is_unspecified:
+                address = Address(node, address.port)
+            scaler = Scaler(minimum, maximum, processes)
+            fleet = Fleet(dispatcher, address, actors, processes, scaler)
+            parts.callback(fleet.close)
+            fleet.start()
+            service = cls.__new__(cls)
+            service.address, service._close = str(address), _closed_at_exit(parts.pop_all())
+        return service
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _run(worker: Worker, ended: Future[None]) -> None:
+    try:
+        worker.run(CONTACT_SECONDS)
+    except Exception as error:
+        log.error("The service's worker has stopped: %s", error)  # Only its start is waited for.
+        ended.set_exception(error)
+
+
+def _closed_at_exit(parts: contextlib.ExitStack) -> Callable[[], None]:
+    """Not tied to the life of a `Service`, since `Service().address` must stay good."""
+    owner = os.getpid()
+
+    def close() -> None:
+        if os.getpid() == owner:  # A forked child must not end its parent's service.
+            atexit.unregister(close)
+            parts.close()
+
+    # Not `weakref.finalize`, whose turn may come only after Ray has shut down.
+    atexit.register(close)
+    return close

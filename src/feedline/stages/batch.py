@@ -1,0 +1,22 @@
+"""`batch`. Its samples are put together in `execution/batching.py`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.core.padding import Axes
+from feedline.stages.map import Map
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The options of `batch`."""
+
+    size: int | None
+    global_size: int | None
+    remainder: str | None
+    collate: Map | None
+    multiple_of: int
+    pad: Mapping[str, Any] | None = None
+    length_axis: Axes = None
+    is_packed: bool = False  # Whether its samples are rows that `pack` made.

@@ -1,0 +1,15 @@
+"""`cache`. What it keeps is in `execution/caches.py`."""
+
+from dataclasses import dataclass
+
+from feedline.stages.stage import Marker
+
+
+@dataclass(frozen=True)
+class Cache(Marker):
+    """Keeps what the stages before it have made."""
+
+    key_name = "Cache"
+
+    name: str | None
+    digest: str = ""  # See `naming`.

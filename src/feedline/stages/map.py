@@ -1,0 +1,118 @@
+"""`map`, `filter` and `flat_map`: the stages that call a function of the user's."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from feedline.code import seeding
+from feedline.code.generators import OwnGenerators
+from feedline.code.inputs import watched
+from feedline.code.mappings import OwnMappings
+from feedline.core import nested, watchdog
+from feedline.core.buffers import Allocate
+from feedline.core.errors import SampleError
+from feedline.core.nested import Columns
+from feedline.core.timing import Kind
+from feedline.image import torch_transforms
+from feedline.stages.stage import Stage
+
+
+@dataclass(frozen=True)
+class Map(Stage):
+    """Calls the user's function for each sample, with its generators seeded."""
+
+    key_name = "Map"
+
+    function: Callable[..., Any]
+    label: str
+    seed_globals: bool = True
+    rng: bool = False
+    lends: bool = False  # Its result is not copied, since it is used up before the next call.
+    generators: OwnGenerators = field(default_factory=OwnGenerators, compare=False)
+    mappings: OwnMappings = field(default_factory=OwnMappings, compare=False)
+
+    def purpose(self) -> tuple[Kind, str]:
+        return "function", self.label
+
+    def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> list[Any]:
+        call = functools.partial(seeding.retried, watchdog.timed(self._call))
+        calls = [call] * len(keys)
+        if is_first := keys and not self.generators.are_known:
+            self.mappings.find(self.function)
+            self.generators.find(self.function)
+            calls[0] = functools.partial(self._first_call, call)
+        self.mappings.confirm()  # Also before, since to touch a file that has shrunk is fatal.
+        shared = seeding.globals_restored() if self.seed_globals else contextlib.nullcontext()
+        with shared, self.generators.restored(), torch_transforms.refusing_arrays(), watched():
+            made = nested.each_row(operator.call, calls, nested.rows(columns, len(keys)), keys)
+        if is_first:
+            self.mappings.find(self.function, has_run=True)
+        self.mappings.confirm()
+        return made
+
+    def _first_call(self, call: Callable[..., Any], sample: Any, key: int) -> Any:
+        """A generator that this call makes is used before it can be seeded."""
+        spare = sample
+        with contextlib.suppress(SampleError):  # The function may be what flattens it.
+            spare = nested.detached(sample, own=())
+        result = call(sample, key)
+        return call(spare, key) if self.generators.find(self.function, is_final=True) else result
+
+    def _call(self, sample: Any, key: int) -> Any:
+        if self.seed_globals:
+            seeding.seed_globals(key)
+        self.generators.seed(key)
+        extra = [np.random.default_rng(key)] if self.rng else []
+        return seeding.call(self.label, self._result, sample, *extra)
+
+    def _result(self, sample: Any, *extra: Any) -> Any:
+        """The function may return a buffer that it fills again, so what is new in it is copied."""
+        if self.lends:
+            return self.function(sample, *extra)
+        given = sample.values() if type(sample) is dict else sample if type(sample) is tuple else ()
+        own = {id(value): value for value in (sample, *given)}
+        return nested.detached(self.function(sample, *extra), own=own)
+
+
+class Lookup(Map):
+    """Takes a sample from the user's object, and copies it so that later stages may change it."""
+
+    def _result(self, sample: Any, *extra: Any) -> Any:
+        return nested.detached(self.function(sample), self.lends)
+
+
+class Spread(Map):
+    """Gives a list for each sample, whose items take its place. Only a stream can have one."""
+
+
+class Filter(Spread):
+    """Keeps the samples that the user's function accepts."""
+
+    key_name = "Filter"
+
+    def _result(self, sample: Any, *extra: Any) -> list[Any]:
+        return [sample] if self.function(sample) else []
+
+    def __str__(self) -> str:
+        return "filter()"
+
+
+class FlatMap(Spread):
+    """Replaces each sample by all that the user's function yields."""
+
+    key_name = "FlatMap"
+
+    def _result(self, sample: Any, *extra: Any) -> list[Any]:
+        children = self.function(sample, *extra)
+        if isinstance(children, Mapping | str | bytes) or not isinstance(children, Iterable):
+            raise TypeError(f"it returned {type(children).__name__}, not a list or a generator")
+        # A generator may yield one object again and again, with changes.
+        return [nested.detached(child) for child in children]
+
+    def __str__(self) -> str:
+        return "flat_map()"

@@ -1,0 +1,51 @@
+"""The pass that `filter`, `pack` and `bucket` make over indexed data before its first step."""
+
+import hashlib
+from dataclasses import dataclass
+
+from feedline.core.buffers import Allocate, Array
+from feedline.core.nested import Columns
+from feedline.order.keys import Words
+from feedline.stages.reorder import Reorder
+from feedline.stages.stage import Stage
+
+
+@dataclass(frozen=True, eq=False)
+class Keep(Reorder):
+    """One measuring pass over indexed data: filters, and then what gives each sample's length.
+
+    Each test comes after so many of the pipeline's transforms. The survey fills in the results.
+    """
+
+    key_name = "Keep"
+
+    tests: tuple[tuple[Stage, int], ...]
+    name: str | None
+    positions: Words | None = None
+    lengths: Array | None = None
+    digest: str = ""  # See `naming`.
+
+    def length(self, before: int | None) -> int | None:
+        assert self.positions is not None
+        return len(self.positions)
+
+    def locate(
+        self, positions: Words, passes: Words, before: int | None, key: Words
+    ) -> tuple[Words, Words]:
+        assert self.positions is not None
+        return self.positions[positions], passes
+
+    def __str__(self) -> str:
+        assert self.positions is not None
+        digest = hashlib.sha256(self.positions.astype("<u8", copy=False).data)
+        if self.lengths is not None:
+            digest.update(self.lengths.astype("<f8", copy=False).data)
+        return f"filter({len(self.positions)} kept, {digest.hexdigest()[:16]})"
+
+
+@dataclass(frozen=True)
+class Counted(Stage):
+    """For a filter, which needs only to know what is left."""
+
+    def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
+        return [1] * len(keys)

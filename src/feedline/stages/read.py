@@ -1,0 +1,58 @@
+"""The stage that replaces a file's name by its bytes."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.code import inputs
+from feedline.core import nested
+from feedline.core.buffers import Allocate
+from feedline.core.errors import SampleError
+from feedline.core.nested import Columns
+from feedline.core.timing import Kind
+from feedline.stages.stage import Stage
+from feedline.storage import files
+
+
+def is_bytes_and_path(value: Any) -> bool:
+    """How Hugging Face's datasets hold a file: its bytes, or if those are None its path."""
+    return isinstance(value, dict) and "bytes" in value and "path" in value
+
+
+@dataclass(frozen=True)
+class ReadFile(Stage):
+    overlaps_reads = True
+
+    field: str | int
+    root: str
+
+    def purpose(self) -> tuple[Kind, str]:
+        return "storage", f"read({self.field!r})"
+
+    def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
+        def contents(column: Columns) -> list[bytes]:
+            values = nested.rows(column, len(keys))
+            found: list[Any] = nested.each_row(self._bytes_or_path, values)
+            rows = [row for row, each in enumerate(found) if isinstance(each, str)]
+            read = iter(inputs.read_files([found[r] for r in rows], [keys[r] for r in rows]))
+            return [next(read) if isinstance(each, str) else each for each in found]
+
+        return nested.map_field(columns, self.field, contents)
+
+    def _bytes_or_path(self, value: Any) -> bytes | str:
+        if not is_bytes_and_path(value):
+            return self._path(value)
+        return self._path(value["path"]) if value["bytes"] is None else bytes(value["bytes"])
+
+    def _path(self, name: Any) -> str:
+        path = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
+        if not path or "\0" in path:
+            raise SampleError(
+                f"field {self.field!r} holds {name!r:.60}, which is no path or URL. Give read a "
+                "field that names a file."
+            )
+        if files.is_pipe(path):
+            raise SampleError(
+                f"field {self.field!r} holds a pipe: command, which data may not run. Name a file."
+            )
+        return path if "://" in path else os.path.join(self.root, path)

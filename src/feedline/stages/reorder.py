@@ -1,0 +1,121 @@
+"""What the engine knows of a stage that chooses records, and the orders that those make."""
+
+import abc
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from feedline.core.buffers import Array
+from feedline.order.keys import Words, root_key
+from feedline.stages.flow import Open
+from feedline.stages.stage import Route, Stage
+
+
+class Reorder(abc.ABC):
+    """A stage that chooses records and touches no data. Its `str` goes into saved states.
+
+    On indexed data it maps positions in its output to those in its input, each with the pass that
+    it belongs to. A length of None means endless. After `batch`, positions count steps.
+    """
+
+    key_name: ClassVar[str] = ""  # See `stage_keys`.
+
+    @abc.abstractmethod
+    def length(self, before: int | None) -> int | None: ...
+
+    @abc.abstractmethod
+    def locate(
+        self, positions: Words, passes: Words, before: int | None, key: Words
+    ) -> tuple[Words, Words]: ...
+
+    def flow(self, inner: Open, lane: int, lanes: int) -> Open:
+        """What it makes of one of a stream's lanes."""
+        return inner
+
+    def in_lane(self, lane: int, lanes: int) -> "Reorder":
+        """One lane's share of it, so that no lane depends on another."""
+        return self
+
+
+class Order(abc.ABC):
+    length: int | None  # None if endless.
+
+    @abc.abstractmethod
+    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
+        """The record at each position, and the pass over the data that it belongs to."""
+
+    def records(self, pass_number: int = 0) -> Words:
+        positions = np.arange(self.length or 0, dtype=np.uint64)
+        return (
+            self.locate(positions, np.full_like(positions, pass_number))[0]
+            if self.length
+            else positions
+        )
+
+    def then(self, stage: Reorder, key: Words) -> "Order":
+        return Staged(self, stage, key)
+
+    def stand_ins(self, position: int) -> range:
+        """The positions whose samples may take this one's place."""
+        return range(self.length or 2**63 - 1)
+
+
+class Span(Order):
+    def __init__(self, first: int, length: int | None) -> None:
+        self.first, self.length = np.uint64(first), length
+
+    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
+        return positions + self.first, passes
+
+    def __str__(self) -> str:
+        return ""
+
+
+class Staged(Order):
+    def __init__(self, before: Order, stage: Reorder, key: Words) -> None:
+        self._before, self._stage, self._key = before, stage, key
+        self.length = stage.length(before.length)
+        self._text = f"{before}.{stage}".removeprefix(".")
+
+    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
+        located = self._stage.locate(positions, passes, self._before.length, self._key)
+        return self._before.locate(*located)
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def from_parts(
+    orders: Sequence[Order], owners: np.ndarray, within: Words, passes: Words
+) -> tuple[Words, Words]:
+    records, inner_passes = np.empty_like(within), np.empty_like(passes)
+    for owner in np.unique(owners).tolist():
+        rows = owners == owner
+        records[rows], inner_passes[rows] = orders[owner].locate(within[rows], passes[rows])
+    return records, inner_passes
+
+
+def each_pass(positions: Words, passes: Words, locate: Callable[[int, Words], Array]) -> Words:
+    """For an order that is worked out a whole pass at a time."""
+    result = np.empty_like(positions)
+    for number in np.unique(passes).tolist():
+        result[passes == number] = locate(number, positions[passes == number])
+    return result
+
+
+def stage_keys(
+    stages: Sequence[Reorder | Stage], seed: int, scope: str, route: Route = ()
+) -> list[Words]:
+    """A key for each stage. Each kind is counted apart, so that other stages can come and go.
+
+    A stage that uses its key has a `key_name`. That decides its draws, so it must never change.
+    """
+    scope = " ".join(map(str, (scope, *route)))
+    seen: Counter[str] = Counter()
+    keys = []
+    for stage in stages:
+        keys.append(root_key(seed, f"{scope} {stage.key_name} {seen[stage.key_name]}"))
+        seen[stage.key_name] += 1
+    return keys

@@ -1,0 +1,56 @@
+"""`split`, on indexed data and on a stream."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from feedline.core.buffers import Array
+from feedline.order.keys import Words, derive, root_key
+from feedline.order.permutation import permute
+from feedline.order.slices import split_bounds
+from feedline.stages.reorder import Reorder
+from feedline.stages.stage import Marker
+
+
+@dataclass(frozen=True)
+class Split(Reorder):
+    """One piece of a fixed permutation, the same whatever the loader's seed and the epoch."""
+
+    shares: tuple[Fraction, ...]
+    piece: int
+    seed: int
+
+    def length(self, before: int | None) -> int | None:
+        assert before is not None
+        bounds = split_bounds(before, self.shares)
+        return bounds[self.piece + 1] - bounds[self.piece]
+
+    def locate(
+        self, positions: Words, passes: Words, before: int | None, key: Words
+    ) -> tuple[Words, Words]:
+        assert before is not None
+        start = np.uint64(split_bounds(before, self.shares)[self.piece])
+        return permute(positions + start, before, root_key(self.seed, "split")), passes
+
+    def __str__(self) -> str:
+        return f"split([{', '.join(map(str, self.shares))}], seed={self.seed})[{self.piece}]"
+
+
+@dataclass(frozen=True)
+class HashSplit(Marker):
+    """A stream's `split`: a fixed hash of where each sample lies decides its piece."""
+
+    shares: tuple[Fraction, ...]
+    piece: int
+    seed: int
+    depth: int  # How many splits come before it, each of which must hash in its own way.
+
+    def holds(self, *place: Words) -> Array:
+        """For each sample: its file's key, its index there, and which child of that it is."""
+        key = derive(root_key(self.seed, "split"), self.depth, *place)
+        low, high = split_bounds(2**63, self.shares)[self.piece : self.piece + 2]
+        return (key >> 1 >= low) & (key >> 1 < high)
+
+    def __str__(self) -> str:
+        return f"split([{', '.join(map(str, self.shares))}], seed={self.seed})[{self.piece}]"

@@ -1,0 +1,1 @@
+"""The disk cache that a host's processes share."""

@@ -1,0 +1,1 @@
+"""From the ways that people name files to a list of paths."""

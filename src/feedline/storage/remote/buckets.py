@@ -1,0 +1,221 @@
+"""S3, Google Cloud Storage and Azure, through obstore."""
+
+import contextlib
+import datetime
+import functools
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import obstore
+from obstore import exceptions
+
+from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.limits import NAMES, RECORD
+from feedline.core.settings import io_retries, io_timeout
+from feedline.storage import disk
+from feedline.storage.names import (
+    CLOUDS,
+    File,
+    MissingError,
+    quoted,
+    scheme,
+    shown,
+    too_many_error,
+    without_login,
+)
+from feedline.storage.remote import aws
+from feedline.storage.remote.replies import (
+    Fault,
+    Reply,
+    WholeReply,
+    is_passing,
+    short_error,
+    version_of,
+)
+
+_CHUNK_BYTES = 64 * 1024
+_STATUS = re.compile(r"status code: (\d{3})")
+_CODE = re.compile(r"<Code>(\w{1,60})</Code>")
+_BUCKET = re.compile(r"[\w.:@-]+", re.ASCII)  # Ceph puts a tenant first, and Azure an account last.
+_PATH_OF_URL = re.compile(r"(://[^/\s]*)/\S*")
+_METADATA_SERVICE = re.compile(r"169\.254\.169\.254|metadata\.google\.internal")
+_TO_CONNECT = datetime.timedelta(seconds=5)
+_FOR_EVER = datetime.timedelta(days=3650)  # A stream's one request lasts as long as its file.
+_PREFIXES = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}
+# A client is kept while these stay the same.
+_SETTINGS = {
+    "gs": ("GOOGLE_BASE_URL", "GOOGLE_SERVICE_ACCOUNT_KEY", "GOOGLE_APPLICATION_CREDENTIALS"),
+    "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT_KEY"),
+}
+_CREDENTIALS = {
+    "s3": "AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and AWS_REGION; for a "
+    "public bucket, set AWS_SKIP_SIGNATURE=true",
+    "gs": "GOOGLE_APPLICATION_CREDENTIALS; for a public bucket, set GOOGLE_SKIP_SIGNATURE=true",
+    "az": "AZURE_STORAGE_ACCOUNT_NAME, and AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN",
+}
+
+
+class _Object(Reply):
+    def __init__(self, url: str, start: int, stop: int | None) -> None:
+        self._url = url
+        options: Any = {"range": (start, stop)} if stop else {"range": {"offset": start}}
+        with _translated(url):
+            store, key = _locate(url)
+            result = obstore.get(store, key, options=options if start or stop else None)
+            _, self.size, self.version = _described(url, result.meta)
+            self.start = result.range[0]
+            encoding = result.attributes.get("Content-Encoding", "").lower()
+            self.encoding = encoding if encoding in ("gzip", "zstd", "br", "deflate") else ""
+            self._chunks: Iterator[Any] = iter(result.stream(_CHUNK_BYTES))
+        self._unread = memoryview(b"")
+
+    def read(self, limit: int) -> bytes:
+        if not self._unread:
+            with _translated(self._url):
+                self._unread = memoryview(next(self._chunks, b""))
+        data, self._unread = self._unread[:limit], self._unread[limit:]
+        return bytes(data)
+
+    def close(self) -> None:
+        self._chunks = iter(())
+
+
+def get(url: str, start: int, stop: int | None) -> Reply:
+    return _Object(url, start, stop)
+
+
+def stat(url: str) -> File:
+    with _translated(url):
+        return _described(url, obstore.head(*_locate(url)))
+
+
+def list_folder(url: str, *, deep: bool) -> tuple[list[File], list[str]]:
+    root = "/".join(url.split("/")[:3])
+    with _translated(url, retried=True):
+        store, key = _locate(url, retried=True)
+        if deep:
+            found, folders = list[Any](), list[str]()
+            for page in obstore.list(store, key or None, chunk_size=1000):
+                found += page
+                if len(found) > NAMES.value:
+                    raise too_many_error(f"The folder {shown(url)}")
+        else:
+            listed = obstore.list_with_delimiter(store, key or None)
+            found, folders = list(listed["objects"]), list(listed["common_prefixes"])
+    files = [_described(f"{root}/{meta['path']}", meta) for meta in found if meta["path"] != key]
+    return files, [f"{root}/{folder}" for folder in folders]
+
+
+def put(url: str, source: BinaryIO) -> None:
+    chunks = iter(lambda: source.read(8 << 20), b"")
+    first, second = next(chunks, b""), next(chunks, b"")
+    body: Any = itertools.chain([first, second], chunks) if second else first
+    try:
+        with _translated(url, retried=True):
+            obstore.put(*_locate(url, retried=True), body, use_multipart=bool(second))
+    except Fault as fault:  # The source has been read, so the write cannot start again.
+        raise FeedlineError(f"Cannot write to {shown(url)}: {fault}.") from None
+
+
+def _described(url: str, meta: Any) -> File:
+    return File(url, meta["size"], version_of(meta["e_tag"], meta["last_modified"]))
+
+
+def _locate(url: str, *, retried: bool = False) -> tuple[Any, str]:
+    """The client and the key. Pages and parts are `retried` by obstore, which knows their place."""
+    cloud = CLOUDS[scheme(url)]
+    bucket, _, key = url.partition("://")[2].partition("/")
+    if not _BUCKET.fullmatch(bucket) or without_login(url) != url:
+        raise UsageError(
+            f"{shown(url)} does not start with a bucket's name alone. Write {scheme(url)}://BUCKET/"
+            f"KEY, and for credentials set the worker's {_CREDENTIALS[cloud]}."
+        )
+    if _first_user() != os.getpid():
+        raise FeedlineError(
+            f"Cannot use {shown(url)} in a process that was forked after its parent used a bucket: "
+            "obstore's threads are not there. Start the process with multiprocessing's 'spawn'."
+        )
+    settings = aws.version() if cloud == "s3" else tuple(map(os.environ.get, _SETTINGS[cloud]))
+    return _client(cloud, bucket, io_retries() if retried else 0, io_timeout(), settings), key
+
+
+@functools.cache
+def _first_user() -> int:
+    return os.getpid()
+
+
+@functools.lru_cache(maxsize=256)
+def _client(cloud: str, bucket: str, retries: int, timeout: float, settings: object) -> Any:
+    seconds = datetime.timedelta(seconds=timeout)
+    client: dict[str, Any] = {"connect_timeout": min(seconds, _TO_CONNECT), "read_timeout": seconds}
+    # Plain HTTP is only ever used if the user's endpoint says so.
+    client |= {"timeout": _FOR_EVER, "allow_http": True}
+    for name in ("allow_invalid_certificates", "proxy_url"):  # Options hide their variables.
+        if value := os.environ.get(f"{_PREFIXES[cloud]}_{name.upper()}"):
+            client[name] = value
+    if cloud == "s3" and (authorities := os.environ.get("AWS_CA_BUNDLE")):
+        client["root_certificate"] = disk.read_file(authorities, RECORD.value)
+    options: dict[str, Any] = {"client_options": client, "retry_config": {"max_retries": retries}}
+    if cloud == "s3":
+        return obstore.store.S3Store(bucket, **options, **aws.store_options(settings))
+    if cloud == "gs":
+        return obstore.store.GCSStore(bucket, **options)
+    if "@" in bucket:
+        return obstore.store.AzureStore.from_url(f"abfs://{bucket}", **options)
+    return obstore.store.AzureStore(bucket, **options)
+
+
+@contextlib.contextmanager
+def _translated(url: str, *, retried: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except FeedlineError:
+        raise
+    except Exception as error:
+        raise _failure(url, error, retried) from None
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # Rust's, which cannot be imported.
+            raise
+        raise FeedlineError(
+            f"Cannot use {shown(url)}: obstore cannot make a request from the worker's settings. "
+            "Check that the endpoint starts with https:// or http://, and that no key or token "
+            "ends in a line break."
+        ) from None
+
+
+def _failure(url: str, error: Exception, retried: bool) -> Exception:
+    text = str(error).partition("\n\nDebug source")[0]
+    status, code = _STATUS.search(text), _CODE.search(text)
+    # A server's XML repeats signatures, JSON may be a key file, and a path hides a query as %3F.
+    cause = _PATH_OF_URL.sub(r"\1", quoted(re.split("[<{]", text)[0], url))[:400]
+    if status:
+        cause = f"the server answered {status[1]}{f' ({code[1]})' if code else ''}"
+    credentials = _CREDENTIALS[CLOUDS[scheme(url)]]
+    if _METADATA_SERVICE.search(text):  # The last place where obstore looks for them.
+        cause = f"no credentials were found (set {credentials})"
+    elif isinstance(error, FileNotFoundError | exceptions.NotFoundError):
+        return MissingError(
+            f"{shown(url)} does not exist{f' ({code[1]})' if code else ''}. Check the bucket and "
+            "the key; end a folder's name with a slash."
+        )
+    if isinstance(error, aws.CredentialsError) or "AWS credential provider" in text:
+        return Fault(f"{cause} (set {credentials})")
+    if "non-partial response" in text:
+        return WholeReply()
+    if status and status[1] == "416":
+        return short_error(url)
+    lost = isinstance(error, exceptions.GenericError) and "HTTP error" in text
+    if lost and "list response body" in text:  # obstore asks for no page again once it has begun.
+        return Fault(cause)
+    if not retried and (is_passing(int(status[1])) if status else lost):
+        return Fault(cause)
+    if "contained empty path segment" in text or "illegal character" in text:
+        return FeedlineError(
+            f"Cannot use {shown(url)}: {cause}. obstore takes no key with //, a part that is . or "
+            ".., or a control character. Rename the object."
+        )
+    advice = "" if credentials in cause else f" Check the name, and the worker's {credentials}."
+    return FeedlineError(f"Cannot use {shown(url)}: {cause}.{advice}")

@@ -1,0 +1,1 @@
+"""Processes that run requests, on this host or another."""

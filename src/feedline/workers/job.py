@@ -1,0 +1,132 @@
+"""A pipeline packed for workers: the user's modules, the pickle, and the pickle's large arrays."""
+
+import functools
+import io
+import marshal
+import os
+import pickle
+import weakref
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from feedline.code import modules as user_code
+from feedline.code.causes import redacted, summary
+from feedline.code.live import live_checksum
+from feedline.code.versions import versions
+from feedline.core import limits, pictures
+from feedline.core.buffers import Bytes, anonymous_file, map_file
+from feedline.core.errors import FeedlineError, WorkersError
+from feedline.core.shortage import with_fix
+from feedline.pipeline.pipeline import Pipeline
+from feedline.workers.wire.channel import Channel, Frame, close_all
+from feedline.workers.wire.messages import Load
+
+_ALIGNMENT = 64
+
+
+class _Pickler(pictures.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        # Cloudpickle would drop the file's name, and a worker's traceback would point nowhere.
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        # It pickles by its name, which a worker lacks if it is the script's.
+        if isinstance(value, functools._lru_cache_wrapper) and value.__module__ == "__main__":
+            return _cached_anew, (value.__wrapped__, value.cache_parameters())
+        return super().reducer_override(value)
+
+
+def _cached_anew(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+class Job:
+    """A snapshot, so a worker started later runs what the first ones do. Local ones share it."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._limits = limits.current()
+        arrays: list[pickle.PickleBuffer] = []
+        try:
+            _Pickler(file := io.BytesIO(), 5, arrays.append).dump(pipeline)
+        except Exception as error:
+            raise WorkersError(
+                f"The pipeline cannot be sent to workers: {error}. Open files, locks and "
+                "connections inside the function that uses them, or pass workers=0."
+            ) from error
+        self._pipeline, self._modules = pipeline, user_code.collect()
+        self._checksum = self._current_checksum()
+        modules = memoryview(pickle.dumps(self._modules))
+        contents = [modules, file.getbuffer(), *(array.raw() for array in arrays)]
+        self._sections, size = [], 0
+        for content in contents:
+            self._sections.append((size, size + len(content)))
+            size += len(content) + -len(content) % _ALIGNMENT
+        try:
+            self._descriptor = anonymous_file(size)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            self._memory = map_file(self._descriptor, shared=True)
+        except OSError as error:
+            raise WorkersError(
+                f"Cannot get {size:,} bytes of shared memory for the pipeline: {with_fix(error)}"
+            ) from None
+        for (start, stop), content in zip(self._sections, contents, strict=True):
+            self._memory[start:stop] = np.frombuffer(content, np.uint8)
+
+    def is_stale(self) -> bool:
+        """Whether the trainer has since changed anything that was sent, as `set_epoch` does."""
+        return self._current_checksum() != self._checksum
+
+    def _current_checksum(self) -> bytes:
+        return live_checksum((self._pipeline, user_code.current_settings(self._modules)))
+
+    def send(self, channel: Channel) -> None:
+        message = Load(versions(), self._limits, self._sections)
+        if channel.is_local:
+            channel.send(message, descriptors=[self._descriptor])
+        else:
+            channel.send(message, [self._memory])
+
+
+class Packed(NamedTuple):
+    """A job as a worker process has it."""
+
+    message: Load
+    memory: Bytes
+
+    @classmethod
+    def received(cls, frame: Frame) -> Self:
+        message, buffers, descriptors = frame
+        if not isinstance(message, Load):
+            raise ConnectionError(f"{type(message).__name__} came in place of a job")
+        for name, ours in versions().items():
+            if (theirs := message.versions.get(name)) != ours:
+                raise FeedlineError(
+                    f"it has {name} {ours} and the trainer has {theirs}, which could change the "
+                    "bytes. Install the same version on both."
+                )
+        try:
+            return cls(message, buffers[0] if buffers else map_file(descriptors[0], shared=False))
+        except OSError as error:
+            raise FeedlineError(f"it cannot map it: {with_fix(error)}") from None
+        finally:
+            close_all(descriptors)
+
+    def send(self, channel: Channel) -> None:
+        channel.send(self.message, [self.memory])
+
+    def unpack(self) -> Pipeline:
+        sections = (self.memory[start:stop].data for start, stop in self.message.sections)
+        try:
+            limits.adopt(self.message.limits)
+            modules, pickled, *arrays = sections
+            pipeline: Pipeline = user_code.load(
+                pickle.loads(modules), lambda: pickle.loads(pickled, buffers=arrays)
+            )
+        except Exception as error:
+            raise FeedlineError(
+                f"loading it raised {summary(error)}. Give the workers the packages and files "
+                "that the pipeline uses."
+            ) from redacted(error)
+        return pipeline

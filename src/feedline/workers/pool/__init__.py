@@ -1,0 +1,1 @@
+"""The trainer's side: its connections, and which worker gets which request."""

@@ -1,0 +1,60 @@
+"""What a trainer says while it waits, and when it gives up."""
+
+import logging
+import math
+import time
+from dataclasses import dataclass
+
+from feedline.core.errors import WorkersError
+from feedline.execution.explaining import describe
+from feedline.pipeline.request import Request
+
+_VACANCY_NOTICE_SECONDS = 3.0
+_SLOW_NOTICE_SECONDS = 60.0
+_LONGEST_STEP_SECONDS = 1.0
+
+log = logging.getLogger("feedline")
+
+
+@dataclass(frozen=True)
+class Vacancy:
+    """Why there may be no workers, and how long a trainer should wait for that to change."""
+
+    explanation: str
+    timeout: float
+
+
+class Watch:
+    """One wait for one answer."""
+
+    def __init__(self) -> None:
+        self._checked_at = time.monotonic()
+        self._waited = self._vacant = 0.0
+        self._told: set[str] = set()
+
+    def check(self, awaited: Request, vacancy: Vacancy | None) -> None:
+        """Call it several times a second."""
+        # A longer gap means that the trainer itself was stopped, as by Ctrl-Z, and heard nothing.
+        step = min((now := time.monotonic()) - self._checked_at, _LONGEST_STEP_SECONDS)
+        self._checked_at, self._waited = now, self._waited + step
+        self._vacant = self._vacant + step if vacancy else 0.0
+        if vacancy is None:
+            if self._waited > _SLOW_NOTICE_SECONDS:
+                self._tell(f"Still waiting for {describe(awaited)} after a minute.")
+        elif self._vacant > vacancy.timeout:
+            raise WorkersError(
+                f"{vacancy.explanation} Gave up after {vacancy.timeout:g} s; the loader's "
+                "service_timeout sets how long to wait."
+            )
+        elif self._vacant > _VACANCY_NOTICE_SECONDS:
+            limit = f" up to {vacancy.timeout:g} s" if vacancy.timeout < math.inf else ""
+            self._tell(f"{vacancy.explanation} Waiting{limit}.")
+
+    def _tell(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            log.warning("%s", message)
+
+
+def retry_delay(failures: int) -> float:
+    return min(0.1 * float(2 ** min(failures, 10)), 5.0)

@@ -1,0 +1,1 @@
+"""The worker's side: a process that answers requests."""

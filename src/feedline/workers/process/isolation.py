@@ -1,0 +1,133 @@
+"""Finds the samples that crash workers, by trying each in a process that can be spared.
+
+It runs on the worker, which sees how each process ends. So a lost host or connection, which a
+trainer cannot tell from a crash, is never laid at a sample's door. Nor is a kill or a want of
+memory, which another run might not meet: if those keep coming, the request fails.
+"""
+
+import contextlib
+from typing import Any
+
+from feedline.core.errors import FeedlineError
+from feedline.execution.explaining import describe
+from feedline.pipeline.request import Measure, Request, Trial
+from feedline.workers.job import Packed
+from feedline.workers.process.spawn import Spawner
+from feedline.workers.wire.messages import Ready, Work
+from feedline.workers.wire.transport import Inbox, Reply
+
+_MAX_CRASHES = 2
+_MAX_KILLS = 4
+_MAX_FAILED_STARTS = 10
+
+_SET_UP = " A function's first call must do its set-up within that time too."
+_MEMORY = (
+    "Give the workers more memory, use fewer of them or smaller batches, or remove what is too "
+    "large. This depends on the machine, so on_error does not apply."
+)
+
+
+class _EndedError(Exception):
+    def __init__(self, ending: str, is_crash: bool) -> None:
+        self.ending, self.is_crash = ending, is_crash
+
+    def advice(self, for_crash: str) -> str:
+        return f"{self.ending}. {for_crash if self.is_crash else _MEMORY}"
+
+
+def answer_safely(job: Packed, request: Request, timeout: float | None) -> Any:
+    tolerant = getattr(request.chunk if isinstance(request, Measure) else request, "tolerant", True)
+    doomed: dict[int, str] = {}
+    with contextlib.closing(_Spare(job, request, timeout)) as spare:
+        for row in range(spare.insist(Trial(request, -1))):
+            with contextlib.suppress(_EndedError):  # This process may have been worn by others.
+                spare.ask(Trial(request, row))
+                continue
+            try:
+                spare.confirm(Trial(request, row))
+            except _EndedError as last:
+                doomed[row] = "each fresh process that was given it alone " + last.advice(
+                    "Mend or remove the sample, or pass on_error='replace'. The workers' output "
+                    "may say more." + _SET_UP * ("sample_timeout" in last.ending)
+                )
+                if not (tolerant and last.is_crash):
+                    return spare.insist(Trial(request, row, {row: doomed[row]}))
+        return spare.insist(Trial(request, None, doomed))
+
+
+class _Spare:
+    """A worker process of this worker's own, started anew after each crash."""
+
+    def __init__(self, job: Packed, request: Request, timeout: float | None) -> None:
+        self._job, self._request, self._timeout, self._spawner = job, request, timeout, Spawner()
+        self._running: contextlib.ExitStack | None = None
+
+    def insist(self, trial: Trial) -> Any:
+        try:
+            return self.confirm(trial)
+        except _EndedError as last:
+            raise FeedlineError(
+                f"Each fresh process that made {describe(self._request)} "
+                + last.advice(
+                    "No one sample is the cause. Look at the workers' output, the reader, collate "
+                    "and the stages after batch, or try smaller batches."
+                )
+            ) from None
+
+    def confirm(self, trial: Trial) -> Any:
+        """A trial's answer. If it keeps ending fresh processes, raises how the last one ended."""
+        crashes = kills = 0
+        while True:
+            try:
+                return self.ask(trial)
+            except _EndedError as last:
+                crashes, kills = crashes + last.is_crash, kills + (not last.is_crash)
+                if crashes == _MAX_CRASHES or kills == _MAX_KILLS:
+                    raise
+
+    def ask(self, trial: Trial) -> Any:
+        if self._running is None:
+            self._start()
+        return self._exchange(trial)
+
+    def close(self) -> None:
+        if running := self._running:
+            self._running = None
+            running.close()
+
+    def _start(self) -> None:
+        for _ in range(_MAX_FAILED_STARTS):
+            self._running = stack = contextlib.ExitStack()
+            self._child = stack.enter_context(self._spawner.child())
+            self._inbox = Inbox(channel := self._child.channel)
+            try:
+                self._job.send(channel)
+                while not isinstance(channel.receive().message, Ready):
+                    pass
+                # A stream's block is read first, so that a sample is not blamed for its reader.
+                self._exchange(Trial(self._request, -1))
+                return
+            except OSError:
+                last = self._ended()
+            except _EndedError as error:
+                last = error
+        raise FeedlineError(
+            f"Each fresh process that read {describe(self._request)} "
+            + last.advice("Look at the workers' output, and at the file and its reader.")
+        )
+
+    def _exchange(self, request: Request) -> Any:
+        try:
+            self._child.channel.send(Work(0, request, [], self._timeout))
+            while not isinstance(reply := self._inbox.receive(), Reply):
+                pass
+        except OSError:
+            raise self._ended() from None
+        if isinstance(outcome := reply.outcome, FeedlineError):
+            raise outcome
+        return outcome.value
+
+    def _ended(self) -> _EndedError:
+        error = _EndedError(self._child.ending(), self._child.has_crashed())
+        self.close()
+        return error

@@ -1,0 +1,249 @@
+"""A worker process: loads one pipeline and answers requests for it, one at a time.
+
+A loader's own process is given its trainer's connection. A service's is given one to its worker,
+which hands it trainers: one, or several if they share. Users' code runs in the main thread alone.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import functools
+import gc
+import logging
+import os
+import queue
+import signal
+import socket
+import sys
+import termios
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from feedline.core import timing, watchdog
+from feedline.core.errors import FeedlineError
+from feedline.core.shortage import start_thread
+from feedline.execution.executor import Executor, Finish
+from feedline.pipeline.request import Trial
+from feedline.storage import first_read
+from feedline.workers.job import Packed
+from feedline.workers.process.isolation import answer_safely
+from feedline.workers.process.peer import Peer
+from feedline.workers.process.spawn import OUT_OF_MEMORY, Seat, Start
+from feedline.workers.sharing import Answers
+from feedline.workers.wire import codec
+from feedline.workers.wire.channel import Channel, Seals
+from feedline.workers.wire.messages import Attach, Ready, Work
+from feedline.workers.wire.transport import Made
+
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 64 << 20
+_SEAT_TIMEOUT_SECONDS = 10.0
+
+
+def main() -> None:
+    # This works even while users' code holds the GIL. An earlier death shows as a closed socket.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _reset_signals()
+    _leave_terminal()
+    _volunteer_for_oom_killer()
+    _keep_freed_memory()
+    gc.freeze()
+    gc.enable()
+    start = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Start)
+    if start.first_read is not None:
+        first_read.adopt(start.first_read)
+    process, channel = _Process(start.seat), Channel(_adopt(start.descriptor), None)
+
+    def listen() -> None:
+        """In a thread, so that a hang-up ends the process even in the middle of a request."""
+        with contextlib.suppress(OSError):
+            process.take_trainers(channel) if start.is_hosted else process.serve(channel)
+        os.killpg(os.getpid(), signal.SIGKILL)  # This process leads a group of its own.
+
+    with _vital():
+        start_thread("listen", _vital()(listen))
+        while True:
+            process.chores.get()()
+
+
+@contextlib.contextmanager
+def _vital() -> Iterator[None]:
+    """An error ends the process at once. With a thread gone, or waited for, it might seem well."""
+    try:
+        yield
+    except BaseException as error:
+        try:
+            traceback.print_exc()
+        finally:
+            if isinstance(error, SystemExit) and isinstance(error.code, int):  # From users' code.
+                os._exit(error.code & 255)
+            os._exit(OUT_OF_MEMORY if _is_out_of_memory(error) else 1)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError)
+
+
+class _Relay(logging.Handler):
+    """Sends Feedline's warnings to the trainer that this process has last worked for."""
+
+    peer: Peer | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.peer:
+            self.peer.note(record.getMessage())
+
+
+class _Process:
+    def __init__(self, seat: Seat | None) -> None:
+        self.chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._seat, self._is_draining = seat, threading.Event()
+        self._loaded: Future[tuple[Packed, Executor]] = Future()
+        self._answers: Answers | None = None  # Kept only if jobs share this process.
+        self._relay = _Relay(logging.WARNING)
+        logging.getLogger("feedline").addHandler(self._relay)
+
+    def take_trainers(self, worker: Channel) -> None:
+        while True:
+            message, _, descriptors = worker.receive()
+            if not isinstance(message, Attach):
+                self._is_draining.set()
+                continue
+            if message.is_shared:
+                self._answers = self._answers or Answers()
+            channel = Channel(
+                _adopt(descriptors[0]), msgspec.msgpack.decode(message.seals, type=Seals)
+            )
+            start_thread("serve", _vital()(self.serve), channel, message.note)
+
+    def serve(self, channel: Channel, note: str = "") -> None:
+        with (
+            contextlib.closing(Peer(channel, self._is_draining, bool(self._answers))) as peer,
+            contextlib.suppress(OSError),
+        ):
+            peer.heed(lambda: self._follow(peer, note))
+
+    def _follow(self, peer: Peer, note: str) -> None:
+        try:
+            self._await_load(Packed.received(peer.channel.receive()))
+        except FeedlineError as error:
+            peer.refuse(error)
+            return
+        peer.channel.send(Ready(note))
+        while True:
+            self._accept(peer, peer.channel.expect(Work))
+
+    def _await_load(self, job: Packed) -> None:
+        if not self._loaded.done():
+            self.chores.put(functools.partial(self._load, job))
+        self._loaded.result()
+
+    def _load(self, job: Packed) -> None:
+        if not self._loaded.done():
+            try:
+                # An answer has left before the next request starts, unless jobs share.
+                executor = Executor(job.unpack(), lends=not self._answers)
+                self._loaded.set_result((job, executor))
+            except FeedlineError as error:
+                self._loaded.set_exception(error)
+
+    def _accept(self, peer: Peer, work: Work) -> None:
+        job, executor = self._loaded.result()
+        self._relay.peer = self._relay.peer or peer
+        if self._answers and (known := self._answers.find(work.request)):
+            peer.answer_at_once(work.ticket, known)
+            return
+        # Remote reads start now, and so overlap the work on the request before.
+        finish: Finish = (
+            (lambda *_, **__: answer_safely(job, work.request, work.timeout))
+            if work.is_suspect
+            else executor.begin(work.request, early=True)
+        )
+        self.chores.put(lambda: peer.heed(lambda: self._answer(peer, work, finish)))
+
+    def _answer(self, peer: Peer, work: Work, finish: Finish) -> None:
+        if peer.is_gone:
+            return
+        peer.outbox.take_back(work.returns)
+        self._relay.peer = peer
+        watchdog.set_limit(work.timeout)
+        with _seated(self._seat) if self._seat else contextlib.nullcontext():
+            outcome = self._compute(peer, work, finish)
+        peer.answer(work.ticket, outcome)
+
+    def _compute(self, peer: Peer, work: Work, finish: Finish) -> Made | FeedlineError:
+        if self._answers and (known := self._answers.find(work.request)):
+            return Made(0.0, [], known)
+        request, began = work.request, time.perf_counter()
+        so_far = functools.partial(peer.hold, work.ticket, began)
+        try:
+            with timing.Recording() as spans:
+                value = finish(np.empty if self._answers else peer.outbox.allocate, so_far)
+            answer = codec.encode(value)
+        except FeedlineError as error:
+            if _is_out_of_memory(error) and not isinstance(request, Trial):
+                raise  # As after the kernel's kill, a fresh process may have room.
+            return error
+        if self._answers and not getattr(value, "faults", None):  # Their cause may pass.
+            self._answers.keep(request, answer)
+        return Made(time.perf_counter() - began, spans, answer)
+
+
+def _reset_signals() -> None:
+    """What a parent ignores or blocks is inherited. A time-out or a child's fate would be lost."""
+    for number in (signal.SIGALRM, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def _volunteer_for_oom_killer() -> None:
+    """Or the kernel takes the largest process: often the trainer, whose work is not made again."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _leave_terminal() -> None:
+    """Or a prompt, or under `stty tostop` any output, would stop this group of processes."""
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        fcntl.ioctl(terminal, termios.TIOCNOTTY)
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc gives a batch's scratch memory back to the system, and the next faults it in."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES // 2)
+        mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+
+
+def _adopt(descriptor: int) -> socket.socket:
+    connection = socket.socket(fileno=descriptor)
+    connection.settimeout(None)
+    # A child of users' code that kept the socket open would hide this process's death.
+    connection.set_inheritable(False)
+    os.register_at_fork(after_in_child=connection.close)
+    return connection
+
+
+@contextlib.contextmanager
+def _seated(seat: Seat) -> Iterator[None]:
+    # The kernel frees a dead holder's lock. A hung holder is waited for only so long.
+    deadline = time.monotonic() + _SEAT_TIMEOUT_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            fcntl.lockf(seat.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, seat.number)
+            break
+        except (BlockingIOError, PermissionError):
+            time.sleep(0.002)
+    try:
+        yield
+    finally:
+        fcntl.lockf(seat.descriptor, fcntl.LOCK_UN, 1, seat.number)

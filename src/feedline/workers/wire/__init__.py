@@ -1,0 +1,1 @@
+"""What the two sides say, and how it travels."""

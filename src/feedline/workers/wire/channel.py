@@ -1,0 +1,265 @@
+"""Messages over a socket, each with raw buffers behind it and, on one host, descriptors.
+
+A frame has three parts, little-endian: a prefix, with the message's length (uint32) and the number
+of buffers (uint32); each buffer's length (uint64) and the message (MessagePack); and the buffers.
+On TCP a tag follows each part, so no length is acted on before it is known to be the peer's. A tag
+is an HMAC-SHA256 of the frame's number and its parts so far, under a key for this connection and
+direction. The third is left out if there are no buffers, or if the seal does not cover them.
+"""
+
+import array
+import contextlib
+import hmac
+import os
+import socket
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+
+from feedline.core.buffers import MAX_SLOTS, POOLED_BYTES, Bytes
+from feedline.core.errors import FeedlineError, WorkersError
+from feedline.core.limits import FRAME
+from feedline.workers.wire import tls
+from feedline.workers.wire.messages import Load, Message
+
+M = TypeVar("M", bound=Message)
+
+SMALL_FRAME_BYTES = 2**20  # These pass whatever the limit, so a refusal can always be sent.
+TLS_START_SECONDS = 60.0  # The other end may be a process that is still starting, on a busy host.
+
+_PREFIX = struct.Struct("<II")
+_TAG_BYTES = 32
+_DESCRIPTOR_SPACE = socket.CMSG_SPACE(4 * MAX_SLOTS)
+_WAKE_BYTES = 2**20
+_MORE = getattr(socket, "MSG_MORE", 0)
+_decoder = msgspec.msgpack.Decoder(Message)
+
+
+class Seal(msgspec.Struct, frozen=True):
+    """How the frames going one way are authenticated."""
+
+    key: bytes
+    covers_buffers: bool
+
+    def __repr__(self) -> str:
+        return f"Seal(..., covers_buffers={self.covers_buffers})"
+
+
+class Seals(msgspec.Struct, frozen=True):
+    outgoing: Seal
+    incoming: Seal
+    wish: bytes = b""  # The client's, from its handshake.
+    encryption: tls.Terms | None = None
+
+
+class Frame(NamedTuple):
+    message: Message
+    buffers: list[Bytes]
+    descriptors: list[int]  # The receiver closes these.
+
+
+class BadFrameError(ConnectionError):
+    """The connection still works, but what came over it cannot be accepted."""
+
+
+class LargeFrameError(BadFrameError, FeedlineError):
+    """A frame is past the limit. It would be again, so the user must hear of it."""
+
+
+def is_too_large(size: int) -> bool:
+    return size > SMALL_FRAME_BYTES and size > FRAME.value
+
+
+def _fresh_bytes(size: int) -> Bytes:
+    return np.empty(size, np.uint8)
+
+
+class Channel:
+    """Any thread may send; one receives. Every fault of the connection is an `OSError`.
+
+    Until its first frame, its socket and seals may be handed to another process. So TLS starts
+    only with that frame, and from then on the socket's readiness says nothing about frames.
+    """
+
+    def __init__(self, connection: socket.socket, seals: Seals | None, small: bool = False) -> None:
+        self.socket = connection
+        self.seals = seals  # None for a socket pair, which no one else can reach.
+        self.is_local = connection.family == socket.AF_UNIX
+        self._small = small  # Whether only small frames are accepted.
+        self._sending, self._starting = threading.Lock(), threading.Lock()
+        self._sent = self._received = 0
+        self._tunnel: tls.Tunnel | None = None
+        self._start_failure = ""
+
+    def send(
+        self, message: Message, buffers: Sequence[Bytes] = (), descriptors: Sequence[int] = ()
+    ) -> None:
+        """A frame that is past the limit is a `WorkersError`, and none of it is sent."""
+        views = [buffer.data for buffer in buffers]
+        sizes = list(map(len, views))
+        body = msgspec.msgpack.encode(message)
+        rest = struct.pack(f"<{len(sizes)}Q", *sizes) + body
+        if is_too_large(size := len(rest) + sum(sizes)):
+            what = "The pipeline, with its arrays," if isinstance(message, Load) else "A message"
+            raise WorkersError(f"{what} has {FRAME.refusal(size)}")
+        prefix, tunnel = _PREFIX.pack(len(body), len(sizes)), self._encrypted()
+        with self._sending:
+            tags = _Tags(self.seals.outgoing if self.seals else None, self._sent)
+            self._sent += 1
+            head = b"".join([prefix, tags.after(prefix), rest, tags.after(rest)])
+            if descriptors:
+                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors)
+                head = head[self.socket.sendmsg([head], [rights], tls.NO_SIGNAL) :]
+            parts: list[bytes | memoryview] = [head, *views, tags.after_buffers(views)]
+            pieces = [part for part in parts if part]
+            for number, piece in enumerate(pieces, 1):
+                if tunnel:
+                    tunnel.sendall(piece)
+                else:
+                    self.socket.sendall(piece, tls.NO_SIGNAL | _MORE * (number < len(pieces)))
+
+    def receive(self, allocate: Callable[[int], Bytes] = _fresh_bytes) -> Frame:
+        self._encrypted()
+        tags = _Tags(self.seals.incoming if self.seals else None, self._received)
+        self._received += 1
+        start = memoryview(bytearray(_PREFIX.size + tags.size))
+        filled, descriptors = self._receive_descriptors(start)
+        try:
+            self._fill(start[filled:])
+            length, count = _PREFIX.unpack(tags.strip(start))
+            # Each buffer costs memory even if it is empty, and only a lone one is ever small.
+            self._check_size(8 * count + length + POOLED_BYTES * max(0, count - 1))
+            rest = tags.strip(self._fill(_fresh_bytes(8 * count + length + tags.size).data))
+            sizes = struct.unpack_from(f"<{count}Q", rest)
+            self._check_size(len(rest) + sum(sizes))
+            buffers = [allocate(size) for size in sizes]
+            views = [self._fill(buffer.data) for buffer in buffers]
+            if expected := tags.after_buffers(views):
+                _check_tag(expected, self._fill(_fresh_bytes(tags.size).data))
+            try:
+                return Frame(_decoder.decode(rest[8 * count :]), buffers, descriptors)
+            except (ValueError, msgspec.DecodeError, RecursionError) as error:
+                raise senseless(error) from None
+        except BaseException:
+            close_all(descriptors)
+            raise
+
+    def expect(self, kind: type[M]) -> M:
+        message = self.receive().message
+        if not isinstance(message, kind):
+            raise ConnectionError(f"{type(message).__name__} came in place of {kind.__name__}")
+        return message
+
+    def _encrypted(self) -> tls.Tunnel | None:
+        """The tunnel, if TLS was agreed. The first thread to ask starts it, and others wait."""
+        if self._tunnel is None and self.seals and self.seals.encryption:
+            with self._starting:
+                if self._start_failure:
+                    raise ConnectionError(self._start_failure)
+                try:
+                    self._tunnel = self._tunnel or _start_tls(self.socket, self.seals.encryption)
+                except (OSError, WorkersError) as error:
+                    self._start_failure = str(error).rstrip(".")
+                    raise ConnectionError(self._start_failure) from None
+        return self._tunnel
+
+    def _check_size(self, size: int) -> None:
+        if self._small and size > SMALL_FRAME_BYTES:
+            raise BadFrameError(
+                f"a frame has {size:,} bytes, and the limit is {SMALL_FRAME_BYTES:,}"
+            )
+        if is_too_large(size):
+            raise LargeFrameError(f"it was sent {FRAME.refusal(size)}")
+
+    def _receive_descriptors(self, start: memoryview) -> tuple[int, list[int]]:
+        """They come with a frame's first bytes. Returns how many of those were read, too."""
+        if not self.is_local or self._tunnel:
+            return 0, []
+        flags = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
+        count, extras, _, _ = self.socket.recvmsg_into([start], _DESCRIPTOR_SPACE, flags)
+        return count, [number for _, _, data in extras for number in array.array("i", data)]
+
+    def _fill(self, view: memoryview) -> memoryview:
+        if self._tunnel:
+            self._tunnel.fill(view)
+        elif len(view) < 2 * _WAKE_BYTES or self.is_local or sys.platform != "linux":
+            self._read(view)
+        else:
+            # To be woken for each packet costs both ends a third of their time. The last piece
+            # would never reach the mark, so it is read without one.
+            self._wake_at(_WAKE_BYTES)
+            self._read(view[:-_WAKE_BYTES])
+            self._wake_at(1)
+            self._read(view[-_WAKE_BYTES:])
+        return view
+
+    def _read(self, view: memoryview) -> None:
+        # One call for all of it, so a busy trainer is asked for the GIL once, not per packet.
+        while view:
+            if not (count := self.socket.recv_into(view, 0, socket.MSG_WAITALL)):
+                raise ConnectionError("the connection was closed")
+            view = view[count:]
+
+    def _wake_at(self, size: int) -> None:
+        with contextlib.suppress(OSError):  # A sandbox may not know the option.
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
+
+
+def senseless(error: Exception) -> BadFrameError:
+    """A decoder's complaint quotes what it was given, at any length."""
+    return BadFrameError(f"a message makes no sense ({ascii(str(error)[:200])[1:-1]})")
+
+
+def hang_up(connection: socket.socket) -> None:
+    """End a connection for every thread and process that holds it. Safe to repeat."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def close_all(descriptors: Sequence[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+def _start_tls(connection: socket.socket, terms: tls.Terms) -> tls.Tunnel:
+    seconds = min(TLS_START_SECONDS, connection.gettimeout() or TLS_START_SECONDS)
+    tunnel = tls.Tunnel(connection, terms.files, terms.is_server)
+    if tunnel.start(time.monotonic() + seconds) != terms.peer:
+        raise ConnectionError("the TLS certificate is not the one that came with the token")
+    return tunnel
+
+
+class _Tags:
+    """Those of one frame, part by part. Without a seal they are empty."""
+
+    def __init__(self, seal: Seal | None, number: int) -> None:
+        self.size = _TAG_BYTES if seal else 0
+        self._covers_buffers = bool(seal and seal.covers_buffers)
+        self._mac = hmac.new(seal.key, number.to_bytes(8, "little"), "sha256") if seal else None
+
+    def after(self, *pieces: bytes | memoryview) -> bytes:
+        if not self._mac:
+            return b""
+        for piece in pieces:
+            self._mac.update(piece)
+        return self._mac.digest()
+
+    def after_buffers(self, buffers: Sequence[memoryview]) -> bytes:
+        return self.after(*buffers) if buffers and self._covers_buffers else b""
+
+    def strip(self, tagged: memoryview) -> memoryview:
+        """The part, once the tag at its end has been checked."""
+        part = tagged[: len(tagged) - self.size]
+        _check_tag(self.after(part), tagged[len(part) :])
+        return part
+
+
+def _check_tag(expected: bytes, found: memoryview) -> None:
+    if not hmac.compare_digest(expected, found):
+        raise BadFrameError("a frame was changed on its way")
