@@ -26,7 +26,7 @@ def chunks(monkeypatch):
         tasks.extend([task] * task.can_split)
         return submit(self, task)
 
-    monkeypatch.setattr(prefetcher, "_TOGETHER_SECONDS", 1e9)
+    monkeypatch.setattr(prefetcher, "_TOGETHER", prefetcher._TOGETHER._replace(seconds=1e9))
     monkeypatch.setattr(executor, "CHUNK_SECONDS", 1e9)
     monkeypatch.setattr(Here, "submit", note)
     return tasks
@@ -146,7 +146,7 @@ def test_a_bad_record_in_a_chunk_gets_its_stand_in(one_bad_line, chunks, on_erro
 
 @pytest.mark.parametrize("read", [fl.text_lines, lambda path: fl.byte_windows(path, 100)])
 def test_a_chunk_keeps_to_its_bytes_with_no_workers(tmp_path, monkeypatch, chunks, read):
-    monkeypatch.setattr(prefetcher, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(prefetcher, "_TOGETHER", prefetcher._TOGETHER._replace(size=1000))
     monkeypatch.setattr(executor, "CHUNK_BYTES", 1000)
     (tmp_path / "a").write_text(f"{'a' * 100}\n" * 200)
     list(fl.Loader(read(tmp_path / "a").batch(2), workers=0))
@@ -154,7 +154,7 @@ def test_a_chunk_keeps_to_its_bytes_with_no_workers(tmp_path, monkeypatch, chunk
 
 
 def test_records_that_turn_out_large_are_not_read_together(tmp_path, monkeypatch, chunks):
-    monkeypatch.setattr(prefetcher, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(prefetcher, "_TOGETHER", prefetcher._TOGETHER._replace(size=1000))
     monkeypatch.setattr(executor, "CHUNK_BYTES", 1000)
     (tmp_path / "a").write_text("small\n" * 21 + f"{'large' * 1000}\n" * 50)
     assert len(assert_as_if_alone(fl.text_lines(tmp_path / "a").batch(1))) == 71

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from feedline.code import seeding
-from feedline.core import nested
+from feedline.core import nested, timing
 from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.values import plain_columns
@@ -80,7 +80,7 @@ class Executor:
         records = None
         if isinstance(request, Chunk | Measure):
             records = IndexedRecords(self._pipeline, chunk := _chunk_of(request))
-            if early and self._reads_ahead:
+            if early and self._reads_ahead and not chunk.together_bytes:
                 rows = _rows_of_steps(chunk) or [np.arange(len(records.places))]
                 records.start(self._threads, rows[0])
 
@@ -138,7 +138,7 @@ class Executor:
         so_far: Callable[[Block], None],
     ) -> Block:
         """As many of a chunk's batches as come before an error or an overrun, and at least one."""
-        if self._pipeline.reads_together(chunk.parts):
+        if chunk.together_bytes:
             with contextlib.suppress(FeedlineError):  # A record is bad, or they are too large.
                 return _guarded(chunk, lambda: self._together(chunk, allocate))
         evaluation, rows = self._evaluation(chunk, records, allocate, {}), _rows_of_steps(chunk)
@@ -162,13 +162,15 @@ class Executor:
 
     def _together(self, chunk: Chunk, allocate: Allocate) -> Block:
         """Small records are read and parsed as one block, which spreads the cost of each file."""
-        records = IndexedRecords(self._pipeline, chunk, _OVERRUN * CHUNK_BYTES)
+        records = IndexedRecords(self._pipeline, chunk, _OVERRUN * chunk.together_bytes)
         evaluation = self._evaluation(chunk, records, allocate, {})
         columns = evaluation.output((), np.arange(len(records.places))).columns
-        batches, start = [], 0
-        for step in chunk.steps:
-            own = nested.copied(columns, slice(start, start := start + step.size), allocate)
-            batches.append(assemble(self._pipeline, own, chunk.seed, step, allocate))
+        batches, start, began = [], 0, time.perf_counter()
+        with timing.Recording():  # One span will do for all of them.
+            for step in chunk.steps:
+                own = nested.copied(columns, slice(start, start := start + step.size), allocate)
+                batches.append(assemble(self._pipeline, own, chunk.seed, step, allocate))
+        timing.record("batching", "stacking", began)
         return Block(batches, len(batches), [])
 
     def _batch(self, evaluation: Evaluation, rows: Array, step: Step) -> Block:

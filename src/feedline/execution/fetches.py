@@ -23,7 +23,7 @@ from feedline.stages.cache import Cache
 from feedline.stages.split import HashSplit
 from feedline.stages.stage import Route
 from feedline.storage.cache.mapped import surviving
-from feedline.storage.files import shown
+from feedline.storage.files import is_remote, shown
 
 
 class IndexedRecords:
@@ -54,7 +54,7 @@ class IndexedRecords:
 
     @functools.cached_property
     def _remote(self) -> set[Route]:
-        return {part.source for part in self._chunk.parts if part.is_remote}
+        return {part.source for part in self._chunk.parts if is_remote(part.path)}
 
     def _rows(self, route: Route) -> Array:
         """Those that come from one source."""

@@ -1,10 +1,9 @@
 """The frozen description of a pipeline: all that planners and the executor know of it."""
 
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from feedline.pipeline.request import Part
 from feedline.pipeline.source import Source, Streaming
 from feedline.stages.batch import Batch
 from feedline.stages.cache import Cache
@@ -91,17 +90,14 @@ class Pipeline:
         stages = (s for _, p in self.walk() for s in p.sample_transforms + p.step_transforms)
         return any(isinstance(stage, Cache) for stage in stages)
 
-    def reads_together(self, parts: Iterable[Part]) -> bool:
-        """Whether several batches may be read and parsed at once, since they are only stacked.
-
-        Remote reads are better begun a batch ahead, to overlap the work.
-        """
+    @property
+    def reads_together(self) -> bool:
+        """Whether several batches may be read and parsed at once, since they are only stacked."""
         changes = self.step_transforms or any(p.sample_transforms for _, p in self.walk())
         packs = any(isinstance(p.source, Packed) for _, p in self.walk())
         if changes or packs or self.batch is None or self.batch.collate:
             return False
-        is_cheaper = all(source.reads_together for source in self.sources().values())
-        return is_cheaper and not any(part.is_remote for part in parts)
+        return all(source.reads_together for source in self.sources().values())
 
     @property
     def streaming(self) -> Streaming | None:

@@ -13,7 +13,6 @@ import msgspec
 from feedline.core.timing import Span
 from feedline.stages.bad_samples import Fault
 from feedline.stages.stage import Route
-from feedline.storage.names import is_remote
 
 # What a chunk is meant to take: enough to be worth a round trip, yet neither slow nor large.
 CHUNK_SECONDS = 0.02
@@ -34,10 +33,6 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
     @property
     def path(self) -> str:
         return os.fsdecode(self.encoded_path)
-
-    @property
-    def is_remote(self) -> bool:
-        return self.encoded_path[:1] != b"/" and is_remote(self.path)
 
 
 class Step(msgspec.Struct, frozen=True, array_like=True):
@@ -82,6 +77,7 @@ class Chunk(_Request, frozen=True):
     windowed: tuple[Route, ...] = ()  # Pipelines that are shuffled in windows of files.
     steps: tuple[Step, ...] = ()
     packings: tuple["Packing", ...] = ()
+    together_bytes: int = 0  # If not 0, its steps are read at once, unless far more than this.
 
 
 class Packing(msgspec.Struct, frozen=True, array_like=True):

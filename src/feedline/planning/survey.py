@@ -24,6 +24,7 @@ from feedline.stages.packed_rows import Census
 from feedline.stages.reorder import Order, Span, stage_keys
 from feedline.stages.shuffle import Draw, Shuffle, WindowedShuffle
 from feedline.stages.stage import Route
+from feedline.storage.names import is_remote
 
 # These are part of the order, so they cannot follow a host's cache. See docs/indexes.md.
 _LARGE_PACKED_SET = 4 << 30
@@ -43,7 +44,10 @@ class Survey:
         self, pipeline: Pipeline, manifest: Manifest, workers: Workers, seed: int, policy: Policy
     ) -> None:
         self.pipeline, self.manifest, self.seed, self.policy = pipeline, manifest, seed, policy
-        self.reads_together = not policy.is_shared and pipeline.reads_together(manifest.parts)
+        # Remote reads are better begun a batch ahead, to overlap the work.
+        self.reads_together = pipeline.reads_together and not (
+            policy.is_shared or any(is_remote(part.path) for part in manifest.parts)
+        )
         self._windowed: list[Route] = []
         self._packs: dict[Route, Rows] = {}
         self._measured: dict[

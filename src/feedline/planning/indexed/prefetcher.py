@@ -10,7 +10,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -26,9 +26,18 @@ from feedline.planning.survey import Survey
 from feedline.planning.workers import Task, Workers
 from feedline.stages.bad_samples import Fault
 
-_MAX_BATCHES, _MAX_SAMPLES = 64, 1024  # In a chunk.
+
+class _Limits(NamedTuple):
+    """What one chunk should hold at the most."""
+
+    steps: int
+    seconds: float = CHUNK_SECONDS
+    size: int = CHUNK_BYTES
+
+
+_BATCHES, _SAMPLES = _Limits(64), _Limits(1024)
+_TOGETHER = _Limits(256, 0.2, 2 * CHUNK_BYTES)  # Each file that such a chunk touches has a cost.
 _GROWTH = 4
-_TOGETHER_SECONDS = 0.2  # Records that are read together are limited by their bytes, as a rule.
 
 # The rows of `Planned.spots`: a position and its pass; the position that is asked for, which is
 # another if a stand-in is needed; and that one's record, with the record's own pass.
@@ -72,23 +81,23 @@ class ChunkSize:
     """How many steps the next chunks are to have, judged from the answers so far."""
 
     def __init__(self, survey: Survey, workers: Workers) -> None:
-        self._steps, self._most, self._seconds = 1, _MAX_BATCHES, CHUNK_SECONDS
-        policy = survey.policy
+        self._steps, self._limits, policy = 1, _BATCHES, survey.policy
         if survey.pipeline.batch is None:
-            self._most = _MAX_SAMPLES
+            self._limits = _SAMPLES
         elif survey.reads_together:
-            self._seconds = _TOGETHER_SECONDS
+            self._limits = _TOGETHER
         elif policy.is_shared or not (policy.ordered and workers.are_elsewhere):
-            self._most = 1  # More would gain nothing, and hold up a batch that is ready.
+            self._limits = _Limits(1)  # More would gain nothing, and hold up a batch that is ready.
 
     def __call__(self) -> int:
         return self._steps
 
     def note(self, steps: int, answer: Answer) -> None:
-        if self._most > 1:
-            size = answer.size or nested.rough_size(answer.value.columns)
-            fullness = max(answer.seconds / self._seconds, size / CHUNK_BYTES, 1e-9)
-            self._steps = max(1, min(int(steps / fullness), _GROWTH * self._steps, self._most))
+        most, seconds, size = self._limits
+        if most > 1:
+            used = answer.size or nested.rough_size(answer.value.columns)
+            fullness = max(answer.seconds / seconds, used / size, 1e-9)
+            self._steps = max(1, min(int(steps / fullness), _GROWTH * self._steps, most))
 
 
 class Prefetcher:
@@ -155,6 +164,8 @@ class Prefetcher:
     def _submit(self, planned: Planned) -> None:
         records, passes = planned.spots[RECORD], planned.spots[RECORD_PASS]
         chunk = self._survey.chunk(records, passes, self._steps(planned))
+        if self._survey.reads_together:
+            chunk = msgspec.structs.replace(chunk, together_bytes=_TOGETHER.size)
         planned.tasks = {0: self._workers.submit(Task(chunk, can_split=len(planned) > 1))}
 
     def _answer(self, planned: Planned) -> Answer | FeedlineError | None:
