@@ -26,6 +26,8 @@ log = logging.getLogger("feedline")
 
 
 class Key(NamedTuple):
+    """What a cached value is found by."""
+
     name: bytes
     record: int = -1  # The one that its value is made from, if that is one.
 

@@ -37,6 +37,8 @@ class BadSampleError(FeedlineError):
 
 @dataclass(frozen=True)
 class Samples:
+    """A block on its way through the stages."""
+
     columns: Columns
     rows: Array  # For each sample, its record's row in the request. They never decrease.
     lineage: tuple[Words, ...] = ()  # For each `flat_map` so far, which child each sample is.
@@ -68,6 +70,8 @@ def documents_of(spans: Sequence[RowSpan]) -> Array:
 
 @dataclass
 class _Bad:
+    """A bad sample, before its place among the good ones is known."""
+
     identity: tuple[int, ...]
     name: str
     message: str
@@ -90,9 +94,7 @@ class Evaluation:
     memory: Memory
     allocate: Allocate
     tolerant: bool = False  # Whether bad samples are reported, or raised.
-    doomed: Mapping[int, str] = field(
-        default_factory=dict
-    )  # Rows that are known to crash, and how.
+    doomed: Mapping[int, str] = field(default_factory=dict)  # Rows that crash, and how.
     faults: list[_Bad] | None = None
     # What has been worked out for one of a chunk's steps, and serves the others too.
     _stages: dict[Route, list[Keyed]] = field(default_factory=dict)

@@ -148,6 +148,8 @@ class Block(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """A request's value, and what it cost."""
+
     value: Any
     seconds: float  # What it took to compute.
     size: int  # In bytes, as it travelled; 0 if it did not.

@@ -43,11 +43,15 @@ class Streaming:
 
 
 class Listed(NamedTuple):
+    """A part, as it is found."""
+
     path: str
     note: bytes = b""  # Comes back as `Part.note`.
 
 
 class Scanned(NamedTuple):
+    """What a part holds."""
+
     records: int
     digest: bytes  # Of the contents, never of their location or dates.
     note: bytes = b""  # Replaces `Part.note`. It travels with every request, so it is short.

@@ -32,6 +32,8 @@ log = logging.getLogger("feedline")
 
 
 class Manifest:
+    """Every source's parts, with their records numbered through the whole pipeline."""
+
     def __init__(self, parts: Sequence[Part], scanned: Sequence[Scanned]) -> None:
         self.parts = parts
         self.packed = [each.packed for each in scanned]

@@ -15,12 +15,16 @@ NO_STEP = object()  # The value with which an epoch is found to have no more ste
 
 
 class Position(NamedTuple):
+    """Where a loader stands."""
+
     epoch: int
     samples: int  # Taken in this epoch by all ranks together.
     place: Any = None  # A stream's counters and cursors. Without them it replays.
 
 
 class Delivery(NamedTuple):
+    """One step's value, the position after it, and the bad samples that it met."""
+
     value: Any
     after: Position
     faults: Sequence[Fault] = ()

@@ -40,6 +40,8 @@ log = logging.getLogger("feedline")
 
 
 class Survey:
+    """Makes the measuring passes, and holds the order of each indexed pipeline."""
+
     def __init__(
         self, pipeline: Pipeline, manifest: Manifest, workers: Workers, seed: int, policy: Policy
     ) -> None:

@@ -11,6 +11,8 @@ from feedline.planning.workers import Task
 
 
 class Traced(NamedTuple):
+    """One span of a worker's time, for a trace."""
+
     track: str
     name: str
     start: float
@@ -35,6 +37,8 @@ class Stopwatch:
 
 
 class Tally:
+    """Counts answers, bytes and time, for a loader's statistics."""
+
     def __init__(self) -> None:
         self.trace: list[Traced] | None = None  # Given a list, it notes every span there.
         self._stages: dict[tuple[Kind, str], float] = {}

@@ -18,6 +18,8 @@ class Affinity:
 
 @dataclass(eq=False)
 class Task:
+    """A request that has been submitted, and in time its outcome."""
+
     request: Request
     affinity: Affinity | None = None
     can_split: bool = False  # If so, it fails when its worker is lost, and is asked for in pieces.
@@ -31,6 +33,8 @@ class Task:
 
 
 class Workers(abc.ABC):
+    """Runs requests: the calling thread, or a pool of processes."""
+
     are_elsewhere = True  # Whether a request costs a round trip.
 
     @abc.abstractmethod

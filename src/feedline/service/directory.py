@@ -27,6 +27,8 @@ _MAX_HISTORY = 100
 
 
 class Registry:
+    """The workers and ranks that have reported in."""
+
     def __init__(self) -> None:
         self._workers: dict[int, Report] = {}
         self._ranks: dict[int, deque[Progress]] = {}

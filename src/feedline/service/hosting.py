@@ -50,6 +50,8 @@ class _Hosted:
 
 
 class Host:
+    """Starts a worker's processes, and hands them their trainers."""
+
     def __init__(self, max_processes: int) -> None:
         self.is_draining = False
         self._max_processes, self._spawner = max_processes, Spawner()

@@ -36,6 +36,8 @@ log = logging.getLogger("feedline")
 
 
 class Share(NamedTuple):
+    """What jobs must have in common to share processes."""
+
     name: str
     digest: str  # Of the pipeline before `batch`, and the seed.
 

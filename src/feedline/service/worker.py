@@ -31,6 +31,8 @@ log = logging.getLogger("feedline")
 
 
 class Worker:
+    """What `feedline worker` runs."""
+
     def __init__(
         self,
         dispatcher: Address,
@@ -55,10 +57,10 @@ class Worker:
     def process_ids(self) -> set[int]:
         return self._hosting.process_ids
 
-    def run(self, patience: float) -> None:
+    def run(self, timeout: float) -> None:
         """Serve until stopped or drained. Only a dispatcher that never answered is given up on."""
         start_thread("drain", self._watch_drain)
-        deadline, complained = time.monotonic() + patience, False
+        deadline, complained = time.monotonic() + timeout, False
         try:
             while not self._closing.is_set():
                 try:
@@ -72,7 +74,7 @@ class Worker:
                     problem = f"Cannot reach the dispatcher at {self._dispatcher}"
                     if self._server is None and time.monotonic() > deadline:
                         why = with_fix(error, CHECK_DISPATCHER)
-                        raise WorkersError(f"{problem} within {patience:g} s: {why}") from None
+                        raise WorkersError(f"{problem} within {timeout:g} s: {why}") from None
                     if not complained and not self._closing.is_set():
                         log.warning("%s: %s. Trying again.", problem, reason(error))
                     complained = True

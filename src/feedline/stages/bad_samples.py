@@ -24,12 +24,16 @@ class Fault(NamedTuple):
 
 
 class StandIn(NamedTuple):
+    """A stream's good sample, in the place of a bad one."""
+
     sample: Any
     fault: Fault
 
 
 @dataclass
 class Policy:
+    """A loader's options for bad samples and for order, and the bad samples that it has met."""
+
     on_error: OnError = "raise"
     max_errors: int | None = None
     ordered: bool = True

@@ -13,6 +13,8 @@ _KEPT = "kept"  # A mark before the counters, which version 1 of the state lacks
 
 
 class Concatenation(Order):
+    """Orders, one after another."""
+
     def __init__(self, orders: Sequence[Order]) -> None:
         self._orders = orders
         bounds = [0, *itertools.accumulate(order.length or 0 for order in orders)]

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class DecodeImage(Stage):
+    """Decodes one field, and moves its masks and boxes along with it."""
+
     key_name = "DecodeImage"
 
     field: str | int

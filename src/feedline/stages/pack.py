@@ -83,6 +83,8 @@ class Rows(Order):
 
 
 class _Pack(Protocol):
+    """The settings of a stream's `pack`."""
+
     @property
     def field(self) -> str: ...
     @property

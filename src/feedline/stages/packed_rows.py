@@ -17,6 +17,8 @@ _NEAR = 2  # A field may lack a token at each end, or be shifted by one.
 
 
 class Piece(NamedTuple):
+    """The stretch of a document that lies in one row."""
+
     fields: dict[Any, Array]  # Those of a document that are packed.
     start: int
     stop: int

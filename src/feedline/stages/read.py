@@ -21,6 +21,8 @@ def is_bytes_and_path(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class ReadFile(Stage):
+    """Replaces a path or a URL by that file's bytes."""
+
     overlaps_reads = True
 
     field: str | int

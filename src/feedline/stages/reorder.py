@@ -40,6 +40,8 @@ class Reorder(abc.ABC):
 
 
 class Order(abc.ABC):
+    """Which record stands at each position of indexed data. Its `str` goes into saved states."""
+
     length: int | None  # None if endless.
 
     @abc.abstractmethod
@@ -63,6 +65,8 @@ class Order(abc.ABC):
 
 
 class Span(Order):
+    """Consecutive records, as they are stored."""
+
     def __init__(self, first: int, length: int | None) -> None:
         self.first, self.length = np.uint64(first), length
 
@@ -74,6 +78,8 @@ class Span(Order):
 
 
 class Staged(Order):
+    """An order with one more stage."""
+
     def __init__(self, before: Order, stage: Reorder, key: Words) -> None:
         self._before, self._stage, self._key = before, stage, key
         self.length = stage.length(before.length)

@@ -50,6 +50,8 @@ class Repeat(Reorder):
 
 
 class _Repeated(InTurn):
+    """A stream's passes, one after another."""
+
     def __init__(
         self, inner: Open, stage: Repeat, max_empty: int, pass_id: PassId, saved: Saved | None
     ) -> None:

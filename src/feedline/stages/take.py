@@ -16,6 +16,8 @@ _SKIPPED_AT_ONCE = 1024
 
 @dataclass(frozen=True)
 class _Count(Reorder):
+    """A stage that counts positions from the start."""
+
     count: int
 
     def in_lane(self, lane: int, lanes: int) -> Self:
@@ -77,6 +79,8 @@ class Skip(_Count):
 
 
 class _Counted(Flow):
+    """A flow that counts what it draws, up to a limit."""
+
     def __init__(self, inner: Open, limit: int, pass_id: PassId, saved: Saved | None) -> None:
         self._limit = limit
         (self._count,), rest = unpacked(saved, 1)
@@ -98,11 +102,15 @@ class _Counted(Flow):
 
 
 class _Taken(_Counted):
+    """A lane's first samples."""
+
     def draw(self, count: int) -> list[Any]:
         return self._draw_counted(count)
 
 
 class _Skipped(_Counted):
+    """All but a lane's first samples."""
+
     def draw(self, count: int) -> list[Any]:
         while self._draw_counted(_SKIPPED_AT_ONCE):
             pass

@@ -28,6 +28,8 @@ _ALIGNMENT = 64
 
 
 class _Pickler(pictures.Pickler):
+    """Also sends what cloudpickle would lose or refuse."""
+
     def reducer_override(self, value: object) -> Any:
         # Cloudpickle would drop the file's name, and a worker's traceback would point nowhere.
         if isinstance(value, CodeType):

@@ -15,6 +15,8 @@ _BATCHES_AT_ONCE = 64
 
 
 class BucketPlan(IndexedPlan):
+    """A plan whose positions count batches of unequal sizes."""
+
     unit = "batches"
 
     def describe_order(self) -> tuple[str, str]:

@@ -22,6 +22,8 @@ _DEPTH = 2  # Blocks fall on workers by chance, so it takes longer queues to kee
 
 
 class SharedPrefetcher(Prefetcher):
+    """Asks for the fixed blocks that hold a chunk's rows, and assembles batches in the trainer."""
+
     def _window(self) -> int:
         blocks = max(1, len(self._queue[-1].tasks)) if self._queue else 1
         return max(2, -(-_DEPTH * self._workers.window() // blocks))

@@ -47,6 +47,8 @@ def monitoring(
 
 # Not `HTTPServer`, which looks up its own name, and stalls where DNS does.
 class _Server(socketserver.ThreadingTCPServer):
+    """Answers a bounded number of scrapes at once."""
+
     allow_reuse_address = daemon_threads = True
     request_queue_size = MAX_CLIENTS
 
@@ -82,6 +84,8 @@ class _Server(socketserver.ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Answers one scrape or health check."""
+
     server: _Server
     timeout = 5.0
 

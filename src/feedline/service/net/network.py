@@ -42,6 +42,8 @@ log = logging.getLogger("feedline")
 
 
 class Address(NamedTuple):
+    """A host and a port."""
+
     host: str
     port: int
 

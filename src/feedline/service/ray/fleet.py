@@ -62,6 +62,8 @@ class FeedlineWorker:
 
 @dataclass(eq=False)
 class _Member:
+    """One actor, and what is known of it."""
+
     actor: Any
     serving: Any  # Done once the worker has drained, or cannot run.
     probe: Any  # The last call of `is_registered`.

@@ -23,6 +23,8 @@ _REGRET_ROUNDS = 60  # Growth within so many rounds of a release shows that it c
 
 
 class Demand(NamedTuple):
+    """What the trainers need of the workers."""
+
     waiting: float  # The largest share of its time that a rank has waited: all wait for that one.
     need: float  # In processes.
 
@@ -41,6 +43,8 @@ def measure(before: Mapping[str, Progress], ranks: Sequence[Progress]) -> Demand
 
 
 class Scaler:
+    """Turns the trainers' reports into a number of workers."""
+
     def __init__(self, minimum: int, maximum: int, processes: int) -> None:
         self.wanted = self._minimum = minimum
         self._maximum, self._processes = maximum, processes

@@ -27,6 +27,8 @@ class BusyError(WorkersError):
 
 
 class Link:
+    """Sends orders from a thread of its own, and checks what comes back."""
+
     def __init__(self, channel: Channel, sample_timeout: float | None, number: int) -> None:
         self.number = number
         self._channel, self._inbox, self._sample_timeout = channel, Inbox(channel), sample_timeout

@@ -13,6 +13,8 @@ _MEMORY = 0.9  # How much of a peak in size or time is remembered after the next
 
 
 class Pace:
+    """The recent peaks in the answers' size and time."""
+
     def __init__(self, window_bytes: int) -> None:
         self._window_bytes = window_bytes
         self._peak_size = self._peak_seconds = 0.0

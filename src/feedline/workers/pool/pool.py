@@ -46,6 +46,8 @@ log = logging.getLogger("feedline")
 
 
 class Pool(Workers):
+    """`Workers` that are other processes."""
+
     def __init__(
         self, job: Job, tally: Tally, sample_timeout: float | None, is_shared: bool
     ) -> None:

@@ -26,6 +26,8 @@ MAX_CRASHES = 10
 
 
 class Order(NamedTuple, Generic[W]):
+    """A request that is to be sent to a worker."""
+
     worker: W
     ticket: int
     request: Request
@@ -34,6 +36,8 @@ class Order(NamedTuple, Generic[W]):
 
 @dataclass
 class _Pending(Generic[W]):
+    """A task that has no answer yet."""
+
     task: Task
     key: int | None = None
     attempts: list[W] = field(default_factory=list)
@@ -45,6 +49,8 @@ class _Pending(Generic[W]):
 
 @dataclass
 class _Worker:
+    """What is known of one worker."""
+
     join_number: int
     number: int
     tickets: list[int] = field(default_factory=list)
@@ -58,6 +64,8 @@ class _Worker:
 
 
 class Scheduler(Generic[W]):
+    """Events go in by its methods, and `assign` gives the orders that follow from them."""
+
     def __init__(self, window_bytes: int) -> None:
         self._window_bytes, self._pace = window_bytes, Pace(window_bytes)
         self._workers: dict[W, _Worker] = {}

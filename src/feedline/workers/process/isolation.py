@@ -28,6 +28,8 @@ _MEMORY = (
 
 
 class _EndedError(Exception):
+    """A spare process has ended before it answered."""
+
     def __init__(self, ending: str, is_crash: bool) -> None:
         self.ending, self.is_crash = ending, is_crash
 

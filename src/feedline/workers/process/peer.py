@@ -28,6 +28,8 @@ class _SoFar(NamedTuple):
 
 
 class Peer:
+    """Sends one trainer its answers, warnings and heartbeats."""
+
     def __init__(self, channel: Channel, is_draining: threading.Event, is_shared: bool) -> None:
         self._is_shared = is_shared
         self.channel, self.outbox, self.is_gone = channel, Outbox(channel), False

@@ -104,6 +104,8 @@ class _Relay(logging.Handler):
 
 
 class _Process:
+    """The loaded pipeline, and the queue of what the main thread is to do with it."""
+
     def __init__(self, seat: Seat | None) -> None:
         self.chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._seat, self._is_draining = seat, threading.Event()

@@ -47,6 +47,8 @@ class Start(msgspec.Struct, frozen=True):
 
 
 class Child(NamedTuple):
+    """A worker process, as its parent holds it."""
+
     process: subprocess.Popen[bytes]
     channel: Channel
 

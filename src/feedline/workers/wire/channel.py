@@ -52,6 +52,8 @@ class Seal(msgspec.Struct, frozen=True):
 
 
 class Seals(msgspec.Struct, frozen=True):
+    """What a handshake has settled for a connection."""
+
     outgoing: Seal
     incoming: Seal
     wish: bytes = b""  # The client's, from its handshake.
@@ -59,6 +61,8 @@ class Seals(msgspec.Struct, frozen=True):
 
 
 class Frame(NamedTuple):
+    """A message, with all that came with it."""
+
     message: Message
     buffers: list[Bytes]
     descriptors: list[int]  # The receiver closes these.

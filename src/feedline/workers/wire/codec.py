@@ -29,6 +29,8 @@ _PAST_PYTHON = (
 
 
 class Encoded(NamedTuple):
+    """A value, ready to be sent."""
+
     tree: bytes
     arrays: list[Array]
 

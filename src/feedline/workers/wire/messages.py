@@ -20,6 +20,8 @@ class Load(Tagged, frozen=True):
 
 
 class Ready(Tagged, frozen=True):
+    """The job is loaded, or a report is noted."""
+
     note: str = ""  # For the trainer's log.
 
 
@@ -49,6 +51,8 @@ class Alive(Tagged, frozen=True):
 
 
 class Work(Tagged, frozen=True):
+    """One request."""
+
     ticket: int
     request: Request
     returns: list[tuple[int, bool]]  # Slots that the trainer is done with, and if each is reusable.
@@ -57,18 +61,24 @@ class Work(Tagged, frozen=True):
 
 
 class Slot(msgspec.Struct, frozen=True, array_like=True):
+    """The shared memory in which a large array lies."""
+
     number: int
     size: Count
     is_new: bool  # If so, its descriptor comes with the message.
 
 
 class Result(msgspec.Struct, frozen=True, array_like=True):
+    """A request's value, and what it cost."""
+
     seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)]
     spans: list[Span]
     value: msgspec.Raw  # If it is large, this is nil, and it comes as one more large array.
 
 
 class Done(Tagged, frozen=True):
+    """The one reply to a `Work`."""
+
     ticket: int
     result: Result | str  # Or an error's text.
     slots: list[Slot | None]  # For each large array. None means the frame's next buffer.

@@ -55,6 +55,8 @@ class Lookup(Tagged, frozen=True):
 
 
 class Directory(Tagged, frozen=True):
+    """The workers that a trainer may use."""
+
     edition: str
     offers: list[Offer] | None  # None if the trainer has this edition.
 
@@ -71,6 +73,8 @@ class Activity(msgspec.Struct, frozen=True):
 
 
 class Overview(Tagged, frozen=True):
+    """All workers and jobs, for `feedline status`."""
+
     workers: list[Report]
     ranks: list[Activity]  # In the order in which they came.
 

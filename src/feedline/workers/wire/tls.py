@@ -31,6 +31,8 @@ _CHUNK_BYTES = 256 * 1024  # Few system calls, and the copies stay in the proces
 
 
 class Files(msgspec.Struct, frozen=True):
+    """Where one end's certificates lie."""
+
     certificate: bytes
     key: bytes
     authority: bytes

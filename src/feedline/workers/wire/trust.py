@@ -38,6 +38,8 @@ _PROOF_BYTES = 32
 
 
 class Role(enum.IntEnum):
+    """What each end of a connection says that it is."""
+
     CLIENT = 0
     DISPATCHER = 1
     WORKER = 2
