@@ -1,7 +1,10 @@
 """A trainer changes its dataset, or what its functions use, between two loops."""
 
+import fractions
+import functools
 import importlib
 import itertools
+import operator
 import os
 import sys
 
@@ -9,7 +12,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from support import counter, ids, numbers
+from support import counter, ids, numbers, run
 
 
 class Curriculum:
@@ -90,6 +93,50 @@ def test_no_other_change_is_ignored(module):
         for count, change in enumerate(changes, 1):
             change()
             assert epoch_of(loader) == count
+
+
+@pytest.fixture
+def recipe(tmp_path, monkeypatch):
+    (tmp_path / "recipe_parts.py").write_text(
+        "import fractions, functools, operator, threading\n"
+        "import numpy as np\n"
+        "lock, table, unused = threading.Lock(), np.zeros(200_000, int), None\n"
+        "scale, transform = fractions.Fraction(1), functools.partial(operator.add, 0)\n"
+        "def offset():\n"
+        "    return 0\n"
+        "class Steps:\n"
+        "    @staticmethod\n"
+        "    def last(n):\n"
+        "        return n\n"
+        "def total(n):\n"
+        "    with lock:\n"
+        "        return Steps.last(int(transform(n) + offset() + table[0] + scale - 1))\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("recipe_parts")
+    del sys.modules["recipe_parts"]
+
+
+def test_a_function_or_a_librarys_object_that_is_replaced_reaches_the_workers(recipe):
+    library = type("Model", (), {"__module__": "json", "__reduce__": lambda _: (os.abort, ())})
+    recipe.unused = library()  # It would end a worker that got it.
+    changes = [
+        (recipe, "transform", functools.partial(operator.add, 1)),
+        (recipe, "offset", lambda: 1),
+        (recipe, "scale", fractions.Fraction(2)),
+        (recipe, "table", np.ones(200_000, int)),
+        (recipe.Steps, "last", staticmethod(lambda n: n + 1)),
+    ]
+    with fl.Loader(fl.arrays(np.zeros(4, int)).map(recipe.total).batch(2), workers=1) as loader:
+        for count, change in enumerate(changes, 1):
+            setattr(*change)
+            assert epoch_of(loader) == count
+
+
+def test_a_replaced_array_that_is_too_large_to_send_is_refused(recipe):
+    recipe.table = np.zeros(70 << 20, np.uint8)
+    with pytest.raises(fl.FeedlineError, match=r"recipe_parts\.table has other arrays"):
+        run(fl.arrays(np.zeros(4, int)).map(recipe.total), workers=1)
 
 
 def test_workers_stay_while_nothing_changes():

@@ -1,4 +1,4 @@
-"""Tells cheaply whether live objects have changed. It means nothing in another process."""
+"""Tells cheaply whether live objects have changed."""
 
 import contextlib
 import pickle
@@ -12,10 +12,16 @@ import xxhash
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Copies no array, and reads no file that is mapped in one of the `modes`."""
+
+    modes: tuple[str, ...] = ("r",)
+    mapped: tuple[np.memmap, ...] = ()
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
             return int, (id(value),)
-        if isinstance(value, np.memmap) and value.filename and value.mode == "r":
+        if isinstance(value, np.memmap) and value.filename and value.mode in self.modes:
+            self.mapped += (value,)
             return tuple, ((value.filename, value.shape, value.ctypes.data),)
         if type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
             with contextlib.suppress(TypeError, RuntimeError):  # Its own pickling makes a copy.
@@ -24,7 +30,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def live_checksum(value: Any) -> bytes:
-    """Of all that a pickle would hold, up to the first thing that it cannot."""
+    """Of all that a pickle would hold, up to the first thing that it cannot. For one process."""
     checksum = xxhash.xxh3_128()
 
     def add(buffer: pickle.PickleBuffer) -> None:
@@ -33,3 +39,16 @@ def live_checksum(value: Any) -> bytes:
     with contextlib.suppress(Exception):
         _Pickler(SimpleNamespace(write=checksum.update), 5, add).dump(value)
     return checksum.digest()
+
+
+def array_checksum(value: Any) -> tuple[int, bytes]:
+    """The bytes in a value's arrays and tensors, and a checksum that holds in any process."""
+    buffers: list[pickle.PickleBuffer] = []
+    pickler = _Pickler(SimpleNamespace(write=id), 5, buffers.append)
+    pickler.modes = ("r", "r+", "w+", "c")
+    pickler.dump(value)
+    checksum = xxhash.xxh3_128(ascii([str(m.filename) for m in pickler.mapped]).encode())
+    for buffer in buffers:
+        checksum.update(buffer.raw())
+    size = sum(m.nbytes for m in pickler.mapped) + sum(b.raw().nbytes for b in buffers)
+    return size, checksum.digest()

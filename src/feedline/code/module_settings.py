@@ -1,4 +1,8 @@
-"""What the trainer has set in its own modules since it imported them, such as its arguments."""
+"""What the trainer has set in its own modules since it imported them, such as its arguments.
+
+Plain settings are always sent. Any other value is sent only if the pipeline's functions use it,
+since a module may also hold a model or a connection that no worker needs.
+"""
 
 import argparse
 import contextlib
@@ -7,14 +11,18 @@ import enum
 import io
 import pickle
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from types import FunctionType, ModuleType, SimpleNamespace
+from collections.abc import Container, Iterator, Mapping
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from feedline.code.bookkeeping import bookkeeping
+from feedline.code.editions import functions_in
 from feedline.code.installed import is_own_place
+from feedline.code.live import array_checksum
+from feedline.core.errors import WorkersError
 
 Settings = dict[str, bytes]  # Pickled, by the name of a variable or of a class's attribute.
 
@@ -22,9 +30,13 @@ _KINDS = (argparse.Namespace, SimpleNamespace, Mapping, enum.Enum)
 # Besides values, these hold the functions by which pickles make them.
 _PACKAGES = {"builtins", "collections", "copyreg", "datetime", "numpy", "omegaconf", "pathlib"}
 _MAX_ARRAY = 1 << 20  # A larger one is data, which the import loads again.
+_MAX_USED = 64 << 20  # Of arrays in a value that is used. For more, only a checksum is sent.
+_CHECKSUM = b"checksum "  # No pickle begins so.
 
 
 class _Pickler(pickle.Pickler):
+    """Refuses all but plain settings."""
+
     def reducer_override(self, value: Any) -> Any:  # Not asked about Python's basic types.
         kind = value if issubclass(type(value), type) else type(value)
         package = str(getattr(value if callable(value) else kind, "__module__", None))
@@ -42,37 +54,55 @@ def _is_setting(kind: type) -> bool:
     return is_own or issubclass(kind, _KINDS) or dataclasses.is_dataclass(kind)
 
 
-def settings_of(variables: dict[str, Any]) -> Settings:
-    settings = _pickled(_values(variables))
+def settings_of(variables: dict[str, Any], used: Container[str]) -> Settings:
+    settings = {}
+    for name, value in values_in(variables):
+        with contextlib.suppress(Exception):  # An object's own pickling may raise anything.
+            if not _is_as_defined(variables, name, value):
+                settings[name] = _pickled(value, name in used)
     lasts = {name: name.rpartition(".")[2] for name in settings}
     kept = bookkeeping(variables, {last for last in lasts.values() if last.startswith("_")})
     return {name: value for name, value in settings.items() if lasts[name] not in kept}
 
 
-def _pickled(values: Iterable[tuple[str, Any]]) -> Settings:
-    settings = {}
-    for name, value in values:
-        with contextlib.suppress(Exception):  # An object's own pickling may raise anything.
-            _Pickler(file := io.BytesIO()).dump(value)
-            settings[name] = file.getvalue()
-    return settings
+def _pickled(value: Any, is_used: bool) -> bytes:
+    with contextlib.suppress(*[Exception] * is_used):
+        _Pickler(file := io.BytesIO()).dump(value)
+        return file.getvalue()
+    size, checksum = array_checksum(value)
+    return _CHECKSUM + checksum if size > _MAX_USED else bytes(cloudpickle.dumps(value))
 
 
 def apply_settings(module: ModuleType, settings: Settings) -> None:
-    wanted = {"__name__", *(name.partition(".")[0] for name in settings)}
-    fresh = _pickled(_values({n: value for n, value in vars(module).items() if n in wanted}))
+    fresh = dict(values_in(vars(module)))
     for name, pickled in settings.items():
-        if fresh.get(name) != pickled:
-            kind, _, last = name.rpartition(".")
-            if (owner := getattr(module, kind, None) if kind else module) is not None:
-                setattr(owner, last, pickle.loads(pickled))
+        with contextlib.suppress(Exception):
+            if _pickled(fresh[name], is_used=True) == pickled:
+                continue
+        if pickled.startswith(_CHECKSUM):
+            raise WorkersError(
+                f"{module.__name__}.{name} has other arrays in the trainer than its import gives "
+                f"it, and with over {_MAX_USED >> 20} MiB they are not sent. Pass the value to "
+                "your dataset or function"
+            )
+        kind, _, last = name.rpartition(".")
+        if (owner := fresh.get(kind) if kind else module) is not None:
+            setattr(owner, last, pickle.loads(pickled))
 
 
-def _values(variables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in variables.copy().items():
-        if name.startswith("__") or issubclass(type(value), ModuleType | FunctionType):
-            continue
-        if not issubclass(type(value), type):
-            yield name, value
-        elif value.__module__ == variables.get("__name__") and not issubclass(value, enum.Enum):
-            yield from ((f"{name}.{own}", part) for own, part in _values(dict(vars(value))))
+def values_in(module: dict[str, Any], kind: type | None = None) -> Iterator[tuple[str, Any]]:
+    """A module's variables, and the attributes of the classes that it defines."""
+    for name, value in dict(vars(kind) if kind else module).items():
+        if not (name.startswith("__") or issubclass(type(value), ModuleType)):
+            yield (name := f"{kind.__qualname__}.{name}" if kind else name), value
+            is_own_class = issubclass(type(value), type) and _is_as_defined(module, name, value)
+            if is_own_class and not issubclass(value, enum.Enum):
+                yield from values_in(module, value)
+
+
+def _is_as_defined(module: dict[str, Any], name: str, value: Any) -> bool:
+    """Whether a function or a class stands where the module's code has put it."""
+    if issubclass(type(value), type):
+        return (value.__module__, value.__qualname__) == (module["__name__"], name)
+    codes = functions_in({"__name__": "", name: value})
+    return any((c.co_filename, c.co_qualname) == (module.get("__file__"), name) for c in codes)

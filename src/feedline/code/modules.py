@@ -22,8 +22,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from feedline.code import editions, late_imports
 from feedline.code.editions import Edition
+from feedline.code.generators import named_values
 from feedline.code.installed import is_own_place, search_path
-from feedline.code.module_settings import Settings, apply_settings, settings_of
+from feedline.code.module_settings import Settings, apply_settings, settings_of, values_in
 from feedline.core.errors import WorkersError
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class Module(NamedTuple):
     edition: Edition
     package_path: list[str] | None
     settings: Settings
+    used: frozenset[str] = frozenset()  # The variables that the pipeline's functions refer to.
 
 
 class Modules(dict[str, Module]):
@@ -46,9 +48,9 @@ class Modules(dict[str, Module]):
     own_names: set[str]  # Those that the trainer's own top-level modules and packages may have.
 
 
-def collect() -> Modules:
+def collect(pipeline: object = None) -> Modules:
     """Each module that is not installed, standard or Feedline's, and is or may be imported."""
-    found = Modules()
+    found, (mentioned, reached) = Modules(), named_values(pipeline)
     for name, module in sys.modules.copy().items():
         variables = _variables(module)
         path, folders = variables.get("__file__", ""), variables.get("__path__")
@@ -57,7 +59,13 @@ def collect() -> Modules:
             and variables.get("__name__") == name
             and (edition := editions.imported(path, variables))
         ):
-            found[name] = Module(path, edition, folders and [*folders], settings_of(variables))
+            used = {
+                own
+                for own, value in values_in(variables)
+                if id(value) in reached and own.rpartition(".")[2] in mentioned
+            }
+            settings = settings_of(variables, used)
+            found[name] = Module(path, edition, folders and [*folders], settings, frozenset(used))
     _add_late_imports(found)
     found.view, found.search_path = _view(), search_path()
     found.own_names = {name.partition(".")[0] for name in found}
@@ -161,7 +169,7 @@ def _view() -> str:
 
 
 def current_settings(modules: Modules) -> dict[str, Settings]:
-    return {name: settings_of(_variables(sys.modules.get(name))) for name in modules}
+    return {n: settings_of(_variables(sys.modules.get(n)), m.used) for n, m in modules.items()}
 
 
 def _variables(module: object) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class Job:
                 f"The pipeline cannot be sent to workers: {error}. Open files, locks and "
                 "connections inside the function that uses them, or pass workers=0."
             ) from error
-        self._pipeline, self._modules = pipeline, user_code.collect()
+        self._pipeline, self._modules = pipeline, user_code.collect(pipeline)
         self._checksum = self._current_checksum()
         modules = memoryview(pickle.dumps(self._modules))
         contents = [modules, file.getbuffer(), *(array.raw() for array in arrays)]
