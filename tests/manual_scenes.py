@@ -360,6 +360,17 @@ def _(stage):
     assert [batch["id"].tolist() for batch in stage.names["loader"]] == [[0, 1, 2, 3]]
 
 
+@scene("formats.md#your-own-format")
+def _(stage):
+    Path("reviews").mkdir()
+    reviews = [bytes([n % 2]) + b"review %d" % n for n in range(64)]
+    Path("reviews/0.rec").write_bytes(b"".join(len(r).to_bytes(4, "little") + r for r in reviews))
+    yield
+    batches = [stage.names["first"], *stage.names["resumed"]]
+    order = [int(text.split()[1]) for batch in batches for text in batch["text"]]
+    assert order != sorted(order) == list(range(64))
+
+
 @scene("streams.md#resuming")
 def _(stage):
     import torch.distributed as dist

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from feedline.sources.indexable import source
     from feedline.sources.joining import concat, mix
     from feedline.sources.names import file_list
+    from feedline.sources.own_format import records
     from feedline.sources.parquet import parquet
     from feedline.sources.text import jsonl, text_lines
     from feedline.sources.tfrecord import tfrecord
@@ -49,6 +50,7 @@ else:
         "jsonl": "sources.text",
         "mix": "sources.joining",
         "parquet": "sources.parquet",
+        "records": "sources.own_format",
         "source": "sources.indexable",
         "text_lines": "sources.text",
         "tfrecord": "sources.tfrecord",
@@ -89,6 +91,7 @@ __all__ = [
     "mix",
     "parquet",
     "presets",
+    "records",
     "source",
     "text_lines",
     "tfrecord",

@@ -5,6 +5,7 @@ It may remember what it has read, so all that it makes later in that process dep
 """
 
 import contextlib
+import contextvars
 import functools
 import os
 import stat
@@ -48,6 +49,7 @@ class _Watch:
 _recording: list[Inputs] = []
 _watches: list[_Watch] = []
 _read_for_key: dict[int, list[File]] = {}
+_opened_here: contextvars.ContextVar[set[File] | None] = contextvars.ContextVar("", default=None)
 
 
 @contextlib.contextmanager
@@ -59,6 +61,18 @@ def recording(inputs: Inputs) -> Iterator[None]:
         _recording.remove(inputs)
         if not _recording:
             _read_for_key.clear()
+
+
+@contextlib.contextmanager
+def opened_here() -> Iterator[set[File]]:
+    """The files and folders that this thread reads meanwhile, whatever others do."""
+    _listen()
+    opened: set[File] = set()
+    token = _opened_here.set(opened)
+    try:
+        yield opened
+    finally:
+        _opened_here.reset(token)
 
 
 def is_recording() -> bool:
@@ -146,7 +160,7 @@ def _listen() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if not (_watches and event in _EVENTS):
+    if event not in _EVENTS or not (_watches or _opened_here.get() is not None):
         return
     is_import = _is_importing(sys._getframe())
     if event in _CONTACTS:
@@ -161,9 +175,12 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     is_data = not (is_import or path.startswith(_NOT_DATA))
     for watch in _watches:
         watch.explained += file.size * _REREADS if is_data else max(file.size, 4096)
+    # A relative name is looked up again from the working folder of the later run.
+    file = file._replace(path=os.path.join(".", os.fsdecode(name)))
     for inputs in _recording if is_data else ():
-        # A relative name is looked up again from the working folder of the later run.
-        inputs.opened.setdefault(path, file._replace(path=os.path.join(".", os.fsdecode(name))))
+        inputs.opened.setdefault(path, file)
+    if is_data and (opened := _opened_here.get()) is not None:
+        opened.add(file)
     if is_data and not file.version:
         note_unknown("a function reads a pipe or a device")
 

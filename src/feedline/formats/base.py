@@ -34,9 +34,17 @@ class Format(abc.ABC):
     """
 
     name: ClassVar[str]  # Indexes are kept under it, so no option may change an index.
-    index_name: ClassVar[str] = "index"  # In the cache. Another when a file's index would change.
     suffixes: ClassVar[tuple[str, ...]]  # Of the files that a folder stands for, as in `walk`.
     digests_everything: ClassVar[bool] = True  # Whether equal digests show equal records.
+
+    @property
+    def index_name(self) -> str:
+        """In the cache. It is another whenever a file's index would be."""
+        return "index"
+
+    def is_current(self, table: Table) -> bool:
+        """Whether a cached index still holds, where that depends on more than its file."""
+        return True
 
     @abc.abstractmethod
     def compression(self, head: bytes) -> str | None:

@@ -65,15 +65,20 @@ class Cursor:
 def temporary_copy(source: BinaryIO, path: str) -> Iterator[BinaryIO]:
     """For a file that cannot seek, and has to."""
     with contextlib.ExitStack() as stack:
-        try:
+        with no_room_to_copy(path):
             copy = stack.enter_context(tempfile.TemporaryFile(buffering=0))
             with open(copy.fileno(), "wb", closefd=False) as writer:
                 shutil.copyfileobj(source, writer)
-        except OSError as error:
-            raise FeedlineError(
-                f"{path} cannot seek, and cannot be copied to a temporary file "
-                f"({error.strerror}). Set TMPDIR to a folder with room, or put the file on a disk "
-                "or in a bucket."
-            ) from None
         copy.seek(0)
         yield copy
+
+
+@contextlib.contextmanager
+def no_room_to_copy(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FeedlineError(
+            f"{path} cannot seek, and cannot be copied to a temporary file ({error.strerror}). "
+            "Set TMPDIR to a folder with room, or put the file on a disk or in a bucket."
+        ) from None

@@ -53,7 +53,7 @@ def described(table: Table, compression: str | None, size: int) -> Table:
 
 def cached(format: Format, file: File) -> Index | None:
     table = tables.load(_key(format, file))
-    return None if table is None else Index.of(file, table)
+    return None if table is None or not format.is_current(table) else Index.of(file, table)
 
 
 def scan_if_cheap(format: Format, file: File) -> Index | None:
@@ -78,7 +78,8 @@ def scan(format: Format, file: File, copy_remote: bool = False) -> Index:
             table = format.index(stream, shown(file.path))
             return described(table, compression, size_at_end(stream) if compression else file.size)
 
-    index = Index.of(file, tables.load_or_build(_key(format, file), build))
+    table = tables.load_or_build(key := _key(format, file), build)
+    index = Index.of(file, table if format.is_current(table) else tables.store(key, build()))
     # The C library would keep the memory that building took, which is more than the index.
     if index.records > _LARGE_INDEX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
