@@ -112,6 +112,15 @@ def bucketed(data):
     return data.map(tokens).shuffle().bucket("tokens", **options)
 
 
+def damaged_pictures():
+    samples = [
+        {"id": n, "size": 1 + n % 7, "image": np.full((2, 2, 3), n, np.uint8) if n % 6 else b"?"}
+        for n in range(66)
+    ]
+    data = fl.source(samples).decode_image("image").shuffle()
+    return data.bucket("size", max_total=12, max_size=4, remainder="drop")
+
+
 def lines(folder, pattern="*.txt"):
     return fl.files(folder / pattern, read_numbers, stream=LANES)
 
@@ -154,6 +163,7 @@ CASES = {
     "cache": lambda at: steps(fl.source(Drawing()).cache().shuffle()),
     "pack": lambda at: steps(numbers().map(tokens).shuffle().pack("tokens", 8)),
     "bucket": lambda at: bucketed(numbers()),
+    "bucket without bad images": lambda at: damaged_pictures(),
     "window shuffle": lambda at: steps(fl.webdataset(at / "*.tar").shuffle(window_files=2)),
     "after batch": lambda at: steps(numbers().shuffle()).map(draws, rng=True).repeat(2).take(20),
     "collate": lambda at: (
@@ -203,6 +213,7 @@ CASES |= {
 OPTIONS = {
     "parallel_epochs": {"mode": "parallel_epochs", "passes": 3},
     "stand-ins": {"on_error": "mask"},
+    "bucket without bad images": {"on_error": "replace"},
     "stream stand-ins": {"on_error": "mask"},
 }
 
@@ -253,6 +264,14 @@ def test_a_state_whose_order_is_corrected_opens_at_its_step(case, folder):
     other = fl.mix([numbers(), numbers(70, 75)], [2, 1]).filter(is_kept).shuffle().repeat()
     with pytest.raises(fl.FeedlineError, match="another loader"):
         ranks(case, folder, 2, lambda _: steps(other))[0].load_state_dict(states)
+
+
+def test_a_bucket_that_left_out_bad_images_goes_on_from_a_later_state_too(folder):
+    case = "bucket without bad images"
+    (first,), (second,) = ranks(case, folder, 1), ranks(case, folder, 1)
+    first.load_state_dict(json.loads(STATES.read_text())[case]["states"])
+    second.load_state_dict(first.state_dict())
+    assert advance([endlessly(first)], 30) == advance([endlessly(second)], 30)
 
 
 def add_new_cases(folder):

@@ -33,7 +33,7 @@ REQUESTS = [
     r.Scan((PART,), True),
     CHUNK,
     r.Collate(b"samples", 1, STEP),
-    r.Measure(CHUNK, (1,), 2),
+    r.Measure(CHUNK, (1,), 2, "a"),
     r.Pull(PART, 1, 2, 3, 4, 5, 6, 7),
     r.Trial(CHUNK, 1, {2: "crashes"}),
 ]

@@ -26,6 +26,7 @@ from typing import Any
 import numpy as np
 
 from feedline.code.installed import is_own_place
+from feedline.code.live import live_checksum
 from feedline.core.nested import SIMPLE
 
 Wanted = Callable[[Any], bool]
@@ -67,6 +68,11 @@ class OwnGenerators:
     def seed(self, key: int) -> None:
         for salt, generator in self._found.items():
             _seed(generator, key ^ salt)
+
+    def fingerprint(self) -> bytes:
+        """It changes with any draw from them, or from the global ones."""
+        every = (*self._found.values(), *filter(None, _global_generators()))
+        return live_checksum([_state(generator) for generator in every])
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:

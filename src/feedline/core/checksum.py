@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from feedline.core.errors import SampleError
 from feedline.core.values import Rounded, as_array
@@ -33,6 +34,14 @@ def checksum(value: Any, running: int = 0) -> int:
             running = checksum(item, running)
         return running
     return zlib.crc32(_contents(value), running)
+
+
+def contents_of(value: Any) -> tuple[Any, ...]:
+    """Equal for equal values. Unlike a copy, it is cheap to keep, and NaN equals itself."""
+    if isinstance(value, Mapping):
+        return tuple((name, contents_of(part)) for name, part in value.items())
+    shape = tuple(getattr(value, "shape", ()))
+    return shape, checksum(value.item() if isinstance(value, np.generic) else value)
 
 
 def _contents(value: Any) -> bytes:

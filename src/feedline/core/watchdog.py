@@ -22,9 +22,10 @@ def set_limit(seconds: float | None) -> None:
     _seconds = seconds and min(seconds, _LONGEST)
 
 
-def timed(function: Callable[..., T]) -> Callable[..., T]:
-    if not (seconds := _seconds):
+def timed(function: Callable[..., T], samples: int = 1) -> Callable[..., T]:
+    if not _seconds:
         return function
+    seconds = min(_seconds * samples, _LONGEST)
 
     def call(*arguments: Any) -> T:
         signal.setitimer(signal.ITIMER_REAL, seconds)

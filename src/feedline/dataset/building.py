@@ -6,6 +6,7 @@ from dataclasses import replace
 from feedline.core.errors import UsageError
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline, Unrolled, without_last
 from feedline.pipeline.source import Source, Streaming
+from feedline.stages.batched_map import BatchedMap
 from feedline.stages.bucket import Buckets
 from feedline.stages.cache import Cache
 from feedline.stages.map import Filter, Map
@@ -30,7 +31,7 @@ def reordered(old: Pipeline, *stages: Reorder) -> Pipeline:
 def transformed(old: Pipeline, stage: Stage) -> Pipeline:
     if old.batch:
         return replace(old, step_transforms=(*old.step_transforms, stage))
-    if type(stage) is not Map and any(inner.packs_here for _, inner in old.walk()):
+    if type(stage) not in (Map, BatchedMap) and any(inner.packs_here for _, inner in old.walk()):
         raise UsageError(
             "A stream is packed in the trainer, where only map can follow. Call the other stages "
             "before pack."
@@ -38,11 +39,11 @@ def transformed(old: Pipeline, stage: Stage) -> Pipeline:
     return replace(old, sample_transforms=(*old.sample_transforms, stage))
 
 
-def as_stream(old: Pipeline, streaming: Streaming | None = None) -> Pipeline:
+def as_stream(old: Pipeline, streaming: Streaming | None = None, cause: str = "") -> Pipeline:
     if old.streaming:
         return old
     inner, repeats = without_last(old, Repeat) if old.endless else (old, ())
-    return reordered(Pipeline(Unrolled(inner, streaming or _UNROLLED)), *repeats)
+    return reordered(Pipeline(Unrolled(inner, streaming or _UNROLLED, cause)), *repeats)
 
 
 def shuffled(old: Pipeline, stage: Shuffle) -> Pipeline:
@@ -125,7 +126,7 @@ def check_holding_out(old: Pipeline, stage: str) -> None:
 def packed(old: Pipeline, field: str, length: int) -> Pipeline:
     finite, repeats = without_last(old, Repeat) if old.endless else (old, ())
     if (inner := _measured(finite, TokenCount(field))) is None:
-        return Pipeline(Packed(as_stream(old), field, length))
+        return Pipeline(Packed(as_stream(old, cause="pack"), field, length))
     return reordered(Pipeline(Packed(inner, field, length)), *repeats)
 
 
@@ -133,7 +134,7 @@ def bucketed(old: Pipeline, buckets: Buckets) -> Pipeline:
     # Sorting all samples by length would undo what windows of files are for.
     is_local = any(isinstance(s, Shuffle) and s.window_files for s in old.sample_order)
     inner = None if is_local else _measured(old, buckets.length)
-    return replace(inner or as_stream(old), batch=buckets)
+    return replace(inner or as_stream(old, cause="bucket"), batch=buckets)
 
 
 def _measured(old: Pipeline, *tests: Stage, name: str | None = None) -> Pipeline | None:
@@ -159,7 +160,7 @@ def filtered(old: Pipeline, test: Filter, name: str | None) -> Pipeline:
             "filter got a name, but here it has no verdicts to keep: it follows a stream, "
             "or a choice of samples that changes. Leave the name out, or filter earlier."
         )
-    return transformed(as_stream(old), test)
+    return transformed(as_stream(old, cause="filter"), test)
 
 
 def check_stream_order(pipeline: Pipeline, stage: str) -> None:

@@ -26,6 +26,7 @@ from feedline.planning.here import Here
 from feedline.planning.manifest import Manifest, list_parts
 from feedline.planning.planning import planned_here
 from feedline.stages.batch import Batch
+from feedline.stages.batched_map import BatchedMap
 from feedline.stages.bucket import Buckets, Length
 from feedline.stages.cache import Cache
 from feedline.stages.decode_image import DecodeImage
@@ -104,14 +105,31 @@ class Dataset:
         return tuple(self._transformed(HashSplit(shares, piece, seed, depth)) for piece in pieces)
 
     def map(
-        self, fn: Callable[..., Any], *, seed_globals: bool = True, rng: bool = False
+        self,
+        fn: Callable[..., Any],
+        *,
+        seed_globals: bool = True,
+        rng: bool = False,
+        batched: bool = False,
+        keeps: Field | Iterable[Field] = (),
     ) -> "Dataset":
         """Replace each sample, or after `batch` each batch, by `fn(sample)`.
 
         `random`, `numpy.random` and torch's CPU generator are seeded before each call, unless
-        `seed_globals` is false. With `rng`, the call is `fn(sample, numpy_generator)`.
+        `seed_globals` is false. With `rng`, the call is `fn(sample, numpy_generator)`. With
+        `batched`, it gets a dict of lists for several samples, and returns one of the same length.
+        `keeps` names fields that it leaves as they are, which `bucket` then measures without it.
         """
-        return self._transformed(Map(fn, _label("map", fn), seed_globals, rng))
+        one_of("batched", batched, (True, False))
+        if batched:
+            self._refuse_after_batch("map with batched=True", "would get lists of batches")
+        if batched and rng:
+            raise UsageError(
+                "map got batched=True and rng=True, but draws would depend on how the samples "
+                "were grouped. Draw in a map without batched, or in one after batch."
+            )
+        kind, kept = BatchedMap if batched else Map, _fields("keeps=", keeps)
+        return self._transformed(kind(fn, _label("map", fn), seed_globals, rng, kept))
 
     def filter(
         self, fn: Callable[[Any], object], *, seed_globals: bool = True, name: str | None = None
@@ -144,7 +162,7 @@ class Dataset:
         self._refuse_after_batch("flat_map", "would give the ranks different steps")
         building.check_stream_order(self._pipeline, "flat_map")
         stage = FlatMap(fn, _label("flat_map", fn), seed_globals, rng)
-        return Dataset(building.as_stream(self._pipeline, stream))._transformed(stage)
+        return Dataset(building.as_stream(self._pipeline, stream, "flat_map"))._transformed(stage)
 
     def read(self, field: Field, root: listing.PathLike | None = None) -> "Dataset":
         """Replace a field's path or URL by that file's bytes. Relative paths start at `root`."""
@@ -183,7 +201,7 @@ class Dataset:
         """
         self._refuse_after_batch("decode_image", "would get a batch, not an image")
         _check_field("decode_image", field)
-        masks, boxes = _fields(masks), _fields(boxes)
+        masks, boxes = _fields("masks=", masks), _fields("boxes=", boxes)
         if len(set(every := [field, *masks, *boxes])) < len(every):
             raise UsageError(f"decode_image got the fields {every}. Name each only once.")
         for op in ops:
@@ -308,6 +326,11 @@ class Dataset:
             "with fl.Loader(data): for one look, next(iter(fl.Loader(data, workers=0)))."
         )
 
+    def __repr__(self) -> str:
+        pipeline = self._pipeline
+        traits = ["endless"] * pipeline.endless + ["batched"] * bool(pipeline.batch)
+        return f"<Dataset: {', '.join([pipeline.kind, *traits])}>"
+
     def __bool__(self) -> bool:
         return True  # Otherwise `if dataset:` would call `len`, and scan.
 
@@ -387,11 +410,11 @@ def _check_field(stage: str, field: object) -> None:
         )
 
 
-def _fields(given: Field | Iterable[Field]) -> tuple[Field, ...]:
+def _fields(option: str, given: Field | Iterable[Field]) -> tuple[Field, ...]:
     is_several = isinstance(given, Iterable) and not isinstance(given, str)
     fields: tuple[Any, ...] = tuple(given) if is_several else (given,)  # type: ignore[arg-type]
     if not all(isinstance(field, str | int) for field in fields):
-        raise UsageError(f"masks= and boxes= got {given!r:.80}. Pass the names of fields.")
+        raise UsageError(f"{option} got {given!r:.80}. Pass the names of fields.")
     return fields
 
 

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 
 from feedline.code import seeding
+from feedline.code.causes import redacted, summary
 from feedline.core import nested, timing
 from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import FeedlineError, SampleError
@@ -214,8 +215,16 @@ class Executor:
         doomed: Mapping[int, str],
     ) -> Evaluation:
         tolerant = isinstance(request, Pull) or _chunk_of(request).tolerant
-        inputs = (self._pipeline, records.places, records, self._memory)
+        inputs = (self._pipeline_for(request), records.places, records, self._memory)
         return Evaluation(*inputs, allocate, tolerant, doomed)
+
+    def _pipeline_for(self, request: Chunk | Measure | Pull) -> Pipeline:
+        if not isinstance(request, Measure) or request.field is None:
+            return self._pipeline
+        keep = self._pipeline.sample_order[request.stage]
+        assert isinstance(keep, Keep)
+        tested = max((after for _, after in keep.tests[:-1]), default=None)
+        return self._pipeline.for_field(request.field, tested)
 
     def _stages(self, request: Chunk | Measure | Pull) -> tuple[Route, list[Keyed]]:
         """The pipeline whose samples a request wants, and that one's stages up to there."""
@@ -227,7 +236,8 @@ class Executor:
         order = self._pipeline.at(route).sample_order
         keep, key = order[request.stage], stage_keys(order, seed, "order", route)[request.stage]
         assert isinstance(keep, Keep)
-        transforms, stages, done = keyed_transforms(self._pipeline, route, seed), [], 0
+        transforms = keyed_transforms(self._pipeline_for(request), route, seed)
+        stages, done = [], 0
         for number, (test, after) in enumerate(keep.tests):
             stages += [*transforms[done:after], (test, derive(key, number))]
             done = after
@@ -252,6 +262,18 @@ class Executor:
             with contextlib.suppress(BadSampleError):  # Only a crash matters here.
                 evaluation.through(*self._stages(request), rows)
         return len(records.places)
+
+
+def initialise(pipeline: Pipeline) -> None:
+    """Run the loader's `worker_init` in this process, whose own generators it must not seed."""
+    try:
+        with seeding.globals_restored():
+            if pipeline.worker_init is not None:
+                pipeline.worker_init()
+    except Exception as error:
+        raise FeedlineError(
+            f"worker_init raised {summary(error)}. Mend that function."
+        ) from redacted(error)
 
 
 def batch_here(pipeline: Pipeline, samples: list[Any], seed: int, step: Step) -> Any:

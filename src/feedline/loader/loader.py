@@ -17,6 +17,7 @@ from feedline.loader import state
 from feedline.loader.field_types import FieldTypes
 from feedline.loader.frameworks import for_lightning, frameworks
 from feedline.loader.frameworks.for_accelerate import Accelerate
+from feedline.loader.migration import measured_otherwise
 from feedline.loader.ranks import RankFinder, Ranks, refuse_torch_workers
 from feedline.loader.runner import Runner
 from feedline.loader.seeds import refuse_other_seeds
@@ -51,6 +52,7 @@ class Loader:
     they are ready, and there is no state to save. `sample_timeout` makes a sample bad if one call
     on it takes longer. With mode="parallel_epochs" an epoch is `passes` passes over the data, by
     default one for each worker. Jobs on one service with one `share` name pay once for a sample.
+    `worker_init()` runs once in each worker, for settings of the process.
     """
 
     batch_sampler = None  # Lightning reads this from whatever has a `sampler`.
@@ -75,6 +77,7 @@ class Loader:
         mode: Literal["distributed_epoch", "parallel_epochs"] = "distributed_epoch",
         passes: int | None = None,
         share: str | None = None,
+        worker_init: Callable[[], object] | None = None,
     ) -> None:
         if not isinstance(data, Dataset):
             raise UsageError(
@@ -86,7 +89,7 @@ class Loader:
         one_of("uneven", uneven, (True, False))
         max_errors = None if max_errors is None else whole_number("max_errors", max_errors, 0)
         self._policy, self._uneven = Policy(on_error, max_errors, ordered, bool(share)), uneven
-        self._pipeline = data._pipeline.for_one_run()
+        self._pipeline = data._pipeline.for_one_run(worker_init)
         self._seed = whole_number("seed", seed, -(2**63), 2**64 - 1)
         self._ranks, self._accelerate = RankFinder(rank, world_size), Accelerate()
         timeouts = (service_timeout, sample_timeout)
@@ -193,6 +196,8 @@ class Loader:
             passes = self._given_passes or passes or self._passes
             is_planned = self._plan is not None and passes == self._passes
             plan, passes = (self._planned(), passes) if is_planned else self._make_plan(passes)
+            if measured_otherwise(state_dict, plan):
+                plan, _ = self._make_plan(passes, not plan.survey.whole_samples)
             self._plan, position = state.restore(plan, state_dict)
             self._passes = passes
             self._epoch_start = Position(0, 0) if position.samples else position
@@ -283,7 +288,7 @@ class Loader:
 
     def _measure_again(self, old: Plan) -> None:
         self._is_measure_stale = True  # Until it has succeeded, so that a new loop tries again.
-        new, _ = self._make_plan(self._passes)
+        new, _ = self._make_plan(self._passes, old.survey.whole_samples)
         if self._position.samples or self._position.place:
             if new.describe_order() != old.describe_order():
                 raise FeedlineError(
@@ -318,7 +323,9 @@ class Loader:
                 self._plan, self._passes = self._make_plan(self._passes)
             return self._plan
 
-    def _make_plan(self, passes: int | None) -> tuple[Plan, int | None]:
+    def _make_plan(
+        self, passes: int | None, whole_samples: bool = False
+    ) -> tuple[Plan, int | None]:
         pipeline, ranks = self._pipeline, self._resolved_ranks()
         if self._is_parallel and passes is None and ranks.world_size > 1:
             raise UsageError(
@@ -330,7 +337,7 @@ class Loader:
             if self._is_parallel:
                 passes = passes or workers.count()
                 pipeline = Dataset(pipeline).repeat(passes)._pipeline
-            survey = Survey(pipeline, manifest, workers, self._seed, self._policy)
+            survey = Survey(pipeline, manifest, workers, self._seed, self._policy, whole_samples)
             plan = make_plan(survey, *ranks, self._uneven)
         self._runner.settle()
         if self._plan is None:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from feedline.planning.indexed.buckets import BucketPlan
 from feedline.planning.manifest import Manifest
 from feedline.planning.plan import Plan, Position
 from feedline.planning.stream.planner import Layout, StreamPlan
@@ -26,6 +27,21 @@ def migrated(old: Mapping[Any, Any], ours: Mapping[str, Any], plan: Plan) -> dic
     if _is_same_mix(str(old.get("order")), ours["order"], plan):
         return {**old, "order": ours["order"], "steps": old.get("steps") or ours["steps"]}
     return dict(old)
+
+
+def measured_otherwise(given: Any, plan: Plan) -> bool:
+    """Whether a state may come from a `bucket` that left out the bad samples of later stages.
+
+    Version 1 ran those stages to measure, and a run that has gone on from it still does.
+    """
+    state = given[0] if isinstance(given, list | tuple) and given else given
+    fingerprint = state.get("fingerprint") if isinstance(state, Mapping) else None
+    if not (isinstance(fingerprint, Mapping) and isinstance(plan, BucketPlan)):
+        return False
+    theirs, ours = str(fingerprint.get("order")), plan.describe_order()[0]
+    is_alike = theirs != ours and _MEASURES.sub("", theirs) == _MEASURES.sub("", ours)
+    is_same_data = fingerprint.get("data") == plan.survey.manifest.digest
+    return is_alike and is_same_data and plan.survey.policy.tolerant
 
 
 def has_other_samples(plan: StreamPlan, position: Position) -> bool:

@@ -1,15 +1,18 @@
 """Where a loader's requests run: in the calling thread, on its own workers, or on a service."""
 
+import contextlib
+import inspect
 import logging
 import weakref
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from feedline.code import modules
 from feedline.code.digest import digest_of
 from feedline.code.versions import versions
 from feedline.core import limits
 from feedline.core.errors import UsageError, seconds, whole_number
+from feedline.execution.executor import initialise
 from feedline.loader.ranks import Ranks
 from feedline.pipeline.digests import Digests
 from feedline.pipeline.pipeline import Pipeline
@@ -52,6 +55,9 @@ class Runner:
             )
         if share is not None:
             _check_share(share, pipeline, service)
+        if pipeline.worker_init is not None:
+            _check_init(pipeline.worker_init)
+        self._is_initialised = False  # This process, if it is the only worker.
         self._pipeline, self._share_name, self._seed = pipeline, share, seed
         self._count = None if workers is None else whole_number("workers", workers, 0)
         self._service = None if service is None else Address.parse(service)
@@ -66,6 +72,9 @@ class Runner:
 
     def workers(self, ranks: Ranks) -> Workers:
         if self._started is None and self._count == 0:
+            if not self._is_initialised:
+                initialise(self._pipeline)
+                self._is_initialised = True
             self._started = Here(self._with_digests(), self.tally)
             self._when_dropped = weakref.finalize(self, self._started.close)
         elif self._started is None:
@@ -122,7 +131,18 @@ class Runner:
 
 
 def _before_batch(pipeline: Pipeline) -> Pipeline:
-    return Pipeline(pipeline.source, pipeline.sample_order, pipeline.sample_transforms)
+    return replace(pipeline, batch=None, step_order=(), step_transforms=(), run_name="")
+
+
+def _check_init(function: Any) -> None:
+    try:
+        with contextlib.suppress(ValueError):  # A compiled function may have no signature.
+            inspect.signature(function).bind()
+    except TypeError:
+        raise UsageError(
+            f"worker_init={function!r} is not allowed. Pass a function that takes no arguments: "
+            "workers have no numbers, since any of them may make any batch."
+        ) from None
 
 
 def _check_share(name: object, pipeline: Pipeline, service: str | None) -> None:

@@ -59,8 +59,9 @@ class Digests:
         self._seen = self._now()
 
     def _now(self) -> dict[Place, str]:
+        setting = (self._installed, self._pipeline.worker_init)
         return {
-            place: digest_of((before, self._installed), self._pipeline.run_name, by_date=True)
+            place: digest_of((before, setting), self._pipeline.run_name, by_date=True)
             for place, before in self._before.items()
         }
 

@@ -1,7 +1,7 @@
 """The frozen description of a pipeline: all that planners and the executor know of it."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from feedline.pipeline.source import Source, Streaming
@@ -42,6 +42,7 @@ class Unrolled:
 
     pipeline: "Pipeline"
     streaming: Streaming
+    cause: str = ""  # The stage that needed a stream.
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,16 @@ class Pipeline:
     step_order: tuple[Reorder, ...] = ()
     step_transforms: tuple[Stage, ...] = ()
     run_name: str = ""  # A loader's own name for what its caches hold.
+    worker_init: Callable[[], object] | None = None  # A loader's too.
+
+    @property
+    def kind(self) -> str:
+        """For people, who cannot see from a stage's name whether it has made a stream."""
+        if not self.streaming:
+            return "indexed"
+        sources = (inner.source for _, inner in self.walk())
+        cause = next((s.cause for s in sources if isinstance(s, Unrolled) and s.cause), None)
+        return f"a stream from {cause} on" if cause else "a stream"
 
     @property
     def order(self) -> tuple[Reorder, ...]:
@@ -132,8 +143,18 @@ class Pipeline:
         depths = (depth + 1 for depth in range(len(route)) if self.at(route[:depth]).packs_here)
         return route[: max(depths, default=0)]
 
-    def for_one_run(self) -> "Pipeline":
-        return replace(self, run_name=secrets.token_hex(16))
+    def for_field(self, field: str | int, tested: int | None = None) -> "Pipeline":
+        """Without its last stages that keep a field, but for the first few that a filter needs."""
+        stages = list(self.sample_transforms)
+        while len(stages) > (tested or 0) and stages[-1].keeps(field):
+            stages.pop()
+        shorter = replace(self, sample_transforms=tuple(stages))
+        if stages or tested is not None or not isinstance(self.source, Joined):
+            return shorter
+        return shorter.with_nested([inner.for_field(field) for inner in self.nested])
+
+    def for_one_run(self, worker_init: Callable[[], object] | None = None) -> "Pipeline":
+        return replace(self, run_name=secrets.token_hex(16), worker_init=worker_init)
 
     def walk(self, route: Route = ()) -> Iterator[tuple[Route, "Pipeline"]]:
         """This pipeline and all those within it."""

@@ -104,6 +104,7 @@ class Measure(_Request, frozen=True):
     chunk: Chunk
     pipeline: Route
     stage: int  # The `Keep`'s place in that pipeline's order.
+    field: str | int | None = None  # The one that `bucket` measures, if stages may be left out.
 
 
 class Pull(_Request, frozen=True):

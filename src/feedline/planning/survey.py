@@ -15,7 +15,7 @@ from feedline.pipeline.request import Chunk, Measure, Packing, Part, Step
 from feedline.planning.manifest import Manifest
 from feedline.planning.workers import Workers
 from feedline.stages.bad_samples import Policy
-from feedline.stages.bucket import Buckets, ByLength
+from feedline.stages.bucket import Buckets, ByLength, Length
 from feedline.stages.concat import Concatenation
 from feedline.stages.measure import Counted, Keep
 from feedline.stages.mix import Mixture
@@ -43,8 +43,15 @@ class Survey:
     """Makes the measuring passes, and holds the order of each indexed pipeline."""
 
     def __init__(
-        self, pipeline: Pipeline, manifest: Manifest, workers: Workers, seed: int, policy: Policy
+        self,
+        pipeline: Pipeline,
+        manifest: Manifest,
+        workers: Workers,
+        seed: int,
+        policy: Policy,
+        whole_samples: bool = False,
     ) -> None:
+        self.whole_samples = whole_samples  # Whether `bucket` runs stages that keep its field too.
         self.pipeline, self.manifest, self.seed, self.policy = pipeline, manifest, seed, policy
         # Remote reads are better begun a batch ahead, to overlap the work.
         self.reads_together = pipeline.reads_together and not (
@@ -136,13 +143,15 @@ class Survey:
         length = before.length or 0
         size = max(1, min(length // _MEASURE_REQUESTS, _MAX_MEASURED_BLOCK))
         starts, last_test = range(0, length, size), keep.tests[-1][0]
+        of = last_test.of if isinstance(last_test, Length) and not self.whole_samples else None
+        field = of if isinstance(of, str | int) else None
 
         def requests() -> Iterator[Measure]:
             for start in starts:
                 positions = np.arange(start, min(start + size, length), dtype=np.uint64)
                 first_pass = np.zeros_like(positions)
                 records = before.locate(positions, first_pass)[0]
-                yield Measure(self.chunk(records, first_pass), route, stage)
+                yield Measure(self.chunk(records, first_pass), route, stage, field)
 
         kept, lengths = [np.empty(0, np.uint64)], [np.empty(0)]
         census = Census()

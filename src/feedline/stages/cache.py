@@ -12,4 +12,7 @@ class Cache(Marker):
     key_name = "Cache"
 
     name: str | None
-    digest: str = ""  # See `naming`.
+    digest: str = ""  # See `pipeline/digests.py`.
+
+    def keeps(self, field: str | int) -> bool:
+        return True

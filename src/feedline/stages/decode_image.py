@@ -43,6 +43,9 @@ class DecodeImage(Stage):
     def only_reads(self) -> str | int:
         return self.field
 
+    def keeps(self, field: str | int) -> bool:
+        return field not in (self.field, *self.masks, *self.boxes)
+
     def on_worker(self, resources: Resources) -> "DecodeImage":
         from feedline.image.seek_tables import SeekTables
 

@@ -15,7 +15,8 @@ from feedline.code.inputs import watched
 from feedline.code.mappings import OwnMappings
 from feedline.core import nested, watchdog
 from feedline.core.buffers import Allocate
-from feedline.core.errors import SampleError
+from feedline.core.checksum import contents_of
+from feedline.core.errors import BatchError, SampleError
 from feedline.core.nested import Columns
 from feedline.core.timing import Kind
 from feedline.image import torch_transforms
@@ -32,15 +33,42 @@ class Map(Stage):
     label: str
     seed_globals: bool = True
     rng: bool = False
+    kept: tuple[str | int, ...] = ()  # The fields that the user says it leaves as they are.
     lends: bool = False  # Its result is not copied, since it is used up before the next call.
     generators: OwnGenerators = field(default_factory=OwnGenerators, compare=False)
     mappings: OwnMappings = field(default_factory=OwnMappings, compare=False)
+
+    def keeps(self, field: str | int) -> bool:
+        return field in self.kept
 
     def purpose(self) -> tuple[Kind, str]:
         return "function", self.label
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> list[Any]:
-        call = functools.partial(seeding.retried, watchdog.timed(self._call))
+        samples = nested.rows(columns, len(keys))
+        if not self.kept:
+            return self._results(samples, keys)
+        before = nested.each_row(self._kept_contents, samples)  # It may work in place.
+        results = self._results(samples, keys)
+        nested.each_row(self._check_kept, results, before)
+        return results
+
+    def _kept_contents(self, sample: Any) -> dict[str | int, Any]:
+        return {name: contents_of(nested.field_of(sample, name)) for name in self.kept}
+
+    def _check_kept(self, result: Any, before: dict[str | int, Any]) -> None:
+        for name, contents in before.items():
+            with contextlib.suppress(SampleError):
+                if contents_of(nested.field_of(result, name)) == contents:
+                    continue
+            raise BatchError(
+                f"{self.label} has changed or dropped the field {name!r}, which keeps= says it "
+                "leaves as it is. Return that field unchanged, or take it out of keeps."
+            )
+
+    def _results(self, samples: list[Any], keys: list[int], each: int = 1) -> list[Any]:
+        """Of a call for each sample, which has the time for `each` of them."""
+        call = functools.partial(seeding.retried, watchdog.timed(self._call, each))
         calls = [call] * len(keys)
         if is_first := keys and not self.generators.are_known:
             self.mappings.find(self.function)
@@ -49,7 +77,7 @@ class Map(Stage):
         self.mappings.confirm()  # Also before, since to touch a file that has shrunk is fatal.
         shared = seeding.globals_restored() if self.seed_globals else contextlib.nullcontext()
         with shared, self.generators.restored(), torch_transforms.refusing_arrays(), watched():
-            made = nested.each_row(operator.call, calls, nested.rows(columns, len(keys)), keys)
+            made = nested.each_row(operator.call, calls, samples, keys)
         if is_first:
             self.mappings.find(self.function, has_run=True)
         self.mappings.confirm()
@@ -68,6 +96,9 @@ class Map(Stage):
             seeding.seed_globals(key)
         self.generators.seed(key)
         extra = [np.random.default_rng(key)] if self.rng else []
+        return self._run(sample, *extra)
+
+    def _run(self, sample: Any, *extra: Any) -> Any:
         return seeding.call(self.label, self._result, sample, *extra)
 
     def _result(self, sample: Any, *extra: Any) -> Any:

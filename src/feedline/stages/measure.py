@@ -23,7 +23,7 @@ class Keep(Reorder):
     name: str | None
     positions: Words | None = None
     lengths: Array | None = None
-    digest: str = ""  # See `naming`.
+    digest: str = ""  # See `pipeline/digests.py`.
 
     def length(self, before: int | None) -> int | None:
         assert self.positions is not None

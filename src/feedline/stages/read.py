@@ -28,6 +28,9 @@ class ReadFile(Stage):
     field: str | int
     root: str
 
+    def keeps(self, field: str | int) -> bool:
+        return field != self.field
+
     def purpose(self) -> tuple[Kind, str]:
         return "storage", f"read({self.field!r})"
 

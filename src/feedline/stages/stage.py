@@ -47,6 +47,10 @@ class Stage(abc.ABC):
         """A field that it replaces and never writes to, so a cache need not copy it first."""
         return None
 
+    def keeps(self, field: str | int) -> bool:
+        """Whether it leaves every sample's field as it is, so that `bucket` need not run it."""
+        return False
+
     def on_worker(self, resources: Resources) -> "Stage":
         """The stage to run, with whatever it keeps there."""
         return self

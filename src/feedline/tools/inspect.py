@@ -50,9 +50,10 @@ def run_inspect(names: Sequence[str]) -> None:
         share = "" if len(field.values) == len(samples) else f", in {len(field.values)} of them"
         rows.append((field.name, field.type + share, brief(field.values[0])))
     say_columns(rows, "  ")
+    is_stream = census.needs_stream or _dataset(choice)._pipeline.streaming
     if choice.refusal:
         say("", f"A source would refuse this as it is named: {choice.refusal}")
-    say("", "A pipeline to start from", "", bold=True)
+    say("", f"A pipeline to start from ({'a stream' if is_stream else 'indexed'})", "", bold=True)
     say(*choice.found.reminder, *_program(choice, samples, fields, census.needs_stream))
 
 

@@ -1,0 +1,82 @@
+"""`map(batched=True)`: one call of the user's function for a whole block of samples.
+
+Blocks differ with the batch size, the ranks and the workers' pace. So the bytes are the same only
+if a sample's result does not depend on the others, which is checked as far as it can be.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from feedline.core import nested
+from feedline.core.checksum import contents_of
+from feedline.core.errors import BatchError, SampleError
+from feedline.stages.map import Map
+
+_FIRST_CHECKS = 4  # Samples of a process's first block that are also run alone. Later, one is.
+
+
+class BatchedMap(Map):
+    """Calls the user's function with a dict of lists."""
+
+    key_name = "BatchedMap"
+
+    def _results(self, samples: list[Any], keys: list[int], each: int = 1) -> list[Any]:
+        if len(set(nested.each_row(self._field_names, samples))) != 1 or len(samples) == 1:
+            return nested.each_row(self._alone, samples, keys)
+        checks = 1 if self.generators.are_known else _FIRST_CHECKS
+        spares = [nested.detached(sample, own=()) for sample in samples[:checks]]
+        try:
+            results = self._together(samples, keys[0])
+        except SampleError as error:
+            nested.each_row(self._alone, samples, keys)  # This raises, with the sample's row.
+            raise self._dependence(f"Only on a group, {error}") from error.__cause__
+        for row, alone in enumerate(nested.each_row(self._alone, spares, keys[:checks])):
+            if contents_of(alone) != contents_of(results[row]):
+                raise self._dependence(f"{self.label} gave one sample another result alone.")
+        return results
+
+    def _alone(self, sample: Any, key: int) -> Any:
+        return self._together([sample], key)[0]
+
+    def _together(self, samples: list[Any], key: int) -> list[Any]:
+        lists = {name: [sample[name] for sample in samples] for name in samples[0]}
+        (made,) = super()._results([lists], [key], len(samples))
+        if not isinstance(made, Mapping):
+            raise BatchError(
+                f"{self.label} returned a value {nested.describe(made)}. With batched=True, "
+                "return a dict of lists."
+            )
+        for name, values in made.items():
+            is_column = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
+            if not is_column or len(values) != len(samples):
+                found = f"{len(values)} values" if is_column else f"a {type(values).__name__}"
+                raise BatchError(
+                    f"{self.label} got {len(samples)} samples, and returned {found} for {name!r}. "
+                    "Return a list with one value for each. To add or drop samples, use flat_map."
+                )
+        return nested.rows({name: list(values) for name, values in made.items()}, len(samples))
+
+    def _run(self, sample: Any, *extra: Any) -> Any:
+        before = self.generators.fingerprint()
+        result = super()._run(sample)
+        if self.generators.fingerprint() != before:
+            raise BatchError(
+                f"{self.label} draws random numbers, so with batched=True a sample's result would "
+                "depend on the others. Draw in a map without batched, or in one after batch."
+            )
+        return result
+
+    def _field_names(self, sample: Any) -> tuple[Any, ...]:
+        if not isinstance(sample, Mapping):
+            raise BatchError(
+                f"{self.label} has batched=True, but a sample is {nested.describe(sample)}. Map "
+                "the samples to dicts first."
+            )
+        return tuple(sample)
+
+    def _dependence(self, finding: str) -> BatchError:
+        return BatchError(
+            f"{finding}\nWith batched=True, a sample's result must not depend on the others in its "
+            "group, as it does with a tokenizer's padding=True. Pad with batch(pad=), or put the "
+            "function after batch."
+        )
