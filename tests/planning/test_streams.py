@@ -495,6 +495,58 @@ def test_concat_of_streams(paths):
     assert min(mixed[::80]) < 0 <= max(mixed[::80])
 
 
+def indexed(count):
+    return fl.arrays({"id": np.arange(1000, 1000 + count)})
+
+
+def as_tokens(sample):
+    return {"tokens": np.full(1 + sample["id"] % 3, sample["id"], np.int32)}
+
+
+def test_concat_joins_streams_and_indexed_data(paths, anywhere):
+    data = fl.concat([indexed(30).skip(10), number_stream(paths, open_files=1)])
+    expected = [*range(1010, 1030), *range(80)]
+    assert ids(run(data.repeat(2).take(130), **anywhere)) == (expected * 2)[:130]
+    odd = data.shuffle().filter(lambda sample: sample["id"] % 2)
+    one, two = ids(run(odd.batch(50), epochs=2, **anywhere))
+    assert sorted(one) == sorted(two) == sorted(expected)[1::2]
+    assert one != two
+    train, held = data.split([0.5, 0.5])
+    assert sorted(ids(run(train.shuffle(), seed=1)) + ids(run(held))) == sorted(expected)
+    assert 3 < sum(n >= 1000 for n in ids(run(held))) < 17
+    rows = run(data.map(as_tokens).shuffle().pack("tokens", 7), **anywhere)
+    tokens = [n for row in rows for n in row["tokens"][row["segment_ids"] > 0].tolist()]
+    assert sorted(tokens) == [n for n in sorted(expected) for _ in range(1 + n % 3)]
+
+
+@pytest.mark.parametrize(
+    "part",
+    [indexed(600), indexed(600).repeat(), fl.mix([indexed(600).repeat()], [1])],
+    ids=["finite", "endless", "endless mix"],
+)
+def test_a_shuffled_mix_shuffles_its_indexed_part_wholly_in_the_streams_lanes(paths, part):
+    data = fl.mix([part, number_stream(paths, lanes=2).repeat()], [3, 1]).shuffle().repeat()
+    data = data.batch(global_size=16)
+    batches = global_batches(ranks(data, 1), 50)
+    drawn = [n for batch in batches for n in batch if n >= 1000]
+    assert sorted(drawn) == list(range(1000, 1600))
+    assert np.ptp(drawn[:12]) > 300
+    (loader,), two = ranks(data, 1), ranks(data, 2)
+    first(loader, 21)
+    for other in two:
+        other.load_state_dict(saved(loader))
+    assert global_batches(two, 29) == batches[21:]
+
+
+def test_rows_that_were_packed_by_index_mix_with_a_streams(paths, anywhere):
+    parts = [data.map(as_tokens).pack("tokens", 4) for data in (indexed(40), number_stream(paths))]
+    rows = run(fl.mix(parts, [1, 1]).map(with_draw).take(20), **anywhere)
+    for start, part in enumerate(parts):
+        expected = [row["tokens"].tolist() for row in run(part.take(10))]
+        assert [row["tokens"].tolist() for row in rows[start::2]] == expected
+    assert len({row["draw"] for row in rows}) == 20
+
+
 def held_up_by(path, which):
     def wait(sample):
         while sample["id"] == which and not path.exists():
@@ -538,7 +590,7 @@ def test_an_unordered_loader_does_not_guess_after_an_error():
         (lambda d: fl.concat([d.repeat(2), d]).shuffle(), "Call shuffle first"),
         (lambda d: d.shuffle(window_files=2), "open_files"),
         (lambda d: d.batch(2).cache(), "cache before batch"),
-        (lambda d: fl.concat([d, numbers(3)]), "stream=True"),
+        (lambda d: fl.concat([d, number_stream("a", lanes=2)]), "the same number"),
         (lambda d: run(d.filter(lambda s: False).repeat()), "nothing to repeat"),
         (lambda d: run(d.flat_map(lambda s: s)), "returned dict, not a list"),
         (lambda d: run(d.map(lambda s: np.zeros(s["id"])).batch(2)), "batch 0: row 1.*shape"),

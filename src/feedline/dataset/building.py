@@ -46,6 +46,11 @@ def as_stream(old: Pipeline, streaming: Streaming | None = None, cause: str = ""
     return reordered(Pipeline(Unrolled(inner, streaming or _UNROLLED, cause)), *repeats)
 
 
+def as_stream_beside(old: Pipeline, other: Streaming) -> Pipeline:
+    """Indexed data that is joined with a stream is read as that one is, in the same lanes."""
+    return as_stream(old, replace(other, block_size=min(other.block_size, _UNROLLED.block_size)))
+
+
 def shuffled(old: Pipeline, stage: Shuffle) -> Pipeline:
     """A mix is shuffled in its parts, so that no tail goes unseen, and so is a stream's pack."""
     if (old.is_mix or old.packs_here) and all(
@@ -81,6 +86,8 @@ def _with_shuffled_mixes(old: Pipeline) -> Pipeline:
 def _shuffled_part(part: Pipeline, stage: Shuffle) -> Pipeline:
     if part.endless and part.varies:
         return part
+    if isinstance(part.source, Unrolled) and part.nested[0].endless:  # A mix of endless parts.
+        return part.with_nested([shuffled(part.nested[0], stage)])
     finite, repeats = without_last(part, Repeat) if part.endless else (part, ())
     return reordered(shuffled(finite, stage), *repeats)
 

@@ -6,13 +6,14 @@ from numbers import Real
 from typing import Any
 
 from feedline.core.errors import UsageError
+from feedline.dataset.building import as_stream_beside
 from feedline.dataset.dataset import Dataset
 from feedline.order.mixing import MAX_PERIOD, whole_counts
 from feedline.pipeline.pipeline import Joined, Pipeline
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """The samples of each dataset in turn. They must be all indexed, or all streams."""
+    """The samples of each dataset in turn. If one is a stream, so is the result."""
     pipelines = _parts("concat", datasets)
     for number, pipeline in enumerate(pipelines):
         if pipeline.endless:
@@ -49,13 +50,8 @@ def _parts(name: str, datasets: Iterable[Dataset]) -> tuple[Pipeline, ...]:
     for number, pipeline in enumerate(pipelines):
         if pipeline.batch:
             raise UsageError(f"{name}'s dataset {number} is batched. Call batch after {name}.")
-    streams = [pipeline.streaming for pipeline in pipelines if pipeline.streaming]
-    if 0 < len(streams) < len(pipelines):
-        raise UsageError(
-            f"{name} got {len(streams)} streams among {len(pipelines)} datasets. Pass stream=True "
-            "to all of their sources, or to none. flat_map makes a stream too, as do filter and "
-            "pack on samples that vary by epoch."
-        )
+    if not (streams := [pipeline.streaming for pipeline in pipelines if pipeline.streaming]):
+        return pipelines
     if len(lanes := {streaming.lanes for streaming in streams}) > 1:
         raise UsageError(f"{name}'s streams have the lanes {lanes}. Give them all the same number.")
-    return pipelines
+    return tuple(as_stream_beside(pipeline, streams[0]) for pipeline in pipelines)
