@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from feedline.sources.files import files
     from feedline.sources.image_folder import image_folder
     from feedline.sources.indexable import source
+    from feedline.sources.iterable import iterable
     from feedline.sources.joining import concat, mix
     from feedline.sources.names import file_list
     from feedline.sources.own_format import records
@@ -47,6 +48,7 @@ else:
         "files": "sources.files",
         "for_keras": "loader.frameworks.for_keras",
         "image_folder": "sources.image_folder",
+        "iterable": "sources.iterable",
         "jsonl": "sources.text",
         "mix": "sources.joining",
         "parquet": "sources.parquet",
@@ -87,6 +89,7 @@ __all__ = [
     "for_keras",
     "image",
     "image_folder",
+    "iterable",
     "jsonl",
     "mix",
     "parquet",

@@ -64,3 +64,7 @@ def test_a_torchrun_job_killed_and_resumed_ends_with_the_same_weights(launch):
     assert "Killed at step 10" in first and "ChildFailedError" in first, first
     second = torchrun("second")
     assert "Resumed at step 8: the same weights" in second, second
+
+
+def test_iterable_datasets_on_two_ranks(passes):
+    passes("torch", "iterables", ranks=2)

@@ -77,12 +77,21 @@ class OwnGenerators:
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         """The trainer may draw from them too."""
-        states = [(generator, _state(generator)) for generator in self._found.values()]
+        restore = self.saved()
         try:
             yield
         finally:
+            restore()
+
+    def saved(self) -> Callable[[], None]:
+        """A function that puts them back as they are now."""
+        states = [(generator, _state(generator)) for generator in self._found.values()]
+
+        def restore() -> None:
             for generator, state in states:
                 _set_state(generator, state)
+
+        return restore
 
 
 def _salt(way: str) -> int:
@@ -194,7 +203,11 @@ def _attributes(value: Any) -> list[tuple[Any, Any]]:
         return []
     if issubclass(kind, type):
         return [*_by_name(vars(value)), *enumerate(value.__bases__)]
-    return [*_by_name(_variables(value)), ("__class__", kind)]
+    variables = _variables(value)
+    if kind.__module__ == "datasets.iterable_dataset":
+        # Hugging Face draws only from copies, and its seed decides what `take` holds out.
+        variables.pop("generator", None)
+    return [*_by_name(variables), ("__class__", kind)]
 
 
 def _is_own_cache(value: Any) -> bool:

@@ -79,19 +79,29 @@ def seed_globals(key: int) -> None:
 
 @contextlib.contextmanager
 def globals_restored() -> Iterator[None]:
+    restore = saved_globals()
+    try:
+        yield
+    finally:
+        restore()
+
+
+def saved_globals() -> Callable[[], None]:
+    """A function that puts the global generators back as they are now."""
     python_state = random.getstate()
     numpy_state: Any = np.random.get_state(legacy=False)
     if numpy_state["bit_generator"] == "MT19937":  # It is read back word by word, fastest thus.
         numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
     generator = _torch_generator()
     torch_state = generator and generator.get_state()
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         if generator:
             generator.set_state(torch_state)
+
+    return restore
 
 
 def as_on_a_worker(work: Callable[[], T]) -> T:

@@ -106,11 +106,11 @@ class PulledRecords:
         file = root_key(part.number, f"file {part.source}")
         if any(isinstance(stage, HashSplit) for stage, _ in stages):
             # A split goes by place, so a reader that shuffles must do so alike in every run.
-            key = root_key(0, part.digest.hex()).item()
+            key, source = root_key(0, part.digest.hex()).item(), source.in_epoch(0)
         else:
-            key = derive(
-                root_key(pull.seed, "reader"), 0 if caches else pull.pass_number, file
-            ).item()
+            epoch = 0 if caches else pull.pass_number
+            key = derive(root_key(pull.seed, "reader"), epoch, file).item()
+            source = source.in_epoch(epoch) if epoch else source  # The user may have set one.
         self._part, self._read = part, functools.partial(readers.read, source, pull, key)
         self._records: list[Any] | None = None
         self.checksum: int

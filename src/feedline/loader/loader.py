@@ -20,7 +20,7 @@ from feedline.loader.frameworks.for_accelerate import Accelerate
 from feedline.loader.migration import measured_otherwise
 from feedline.loader.ranks import RankFinder, Ranks, refuse_torch_workers
 from feedline.loader.runner import Runner
-from feedline.loader.seeds import refuse_other_seeds
+from feedline.loader.seeds import refuse_other_orders
 from feedline.loader.state import MAX_EPOCH, MAX_PASSES
 from feedline.loader.statistics import Statistics
 from feedline.planning.manifest import refuse_other_lengths, scan
@@ -339,9 +339,9 @@ class Loader:
                 pipeline = Dataset(pipeline).repeat(passes)._pipeline
             survey = Survey(pipeline, manifest, workers, self._seed, self._policy, whole_samples)
             plan = make_plan(survey, *ranks, self._uneven)
+            if self._plan is None:
+                refuse_other_orders(plan, workers)
         self._runner.settle()
-        if self._plan is None:
-            refuse_other_seeds(plan)
         _report_dropped(plan)
         return plan, passes
 

@@ -1,28 +1,47 @@
-"""Ranks take their shares from one order, so with `seed + rank` those would overlap."""
+"""Ranks take their shares from one order, so with another seed or source those would overlap."""
 
 import os
 import sys
 from collections import Counter
 
 from feedline.core.errors import UsageError
+from feedline.pipeline.request import Scan
+from feedline.pipeline.source import Scanned
 from feedline.planning.plan import Plan
+from feedline.planning.workers import Workers
 
 _made: Counter[str] = Counter()  # Loaders of each kind so far, which are as many on every rank.
 
 
-def refuse_other_seeds(plan: Plan) -> None:
-    """Through torch's store, where the first rank leaves its seed and no rank waits for another."""
-    torch, pipeline, seed = sys.modules.get("torch.distributed"), plan.pipeline, plan.survey.seed
-    if not (pipeline.varies and torch and torch.is_available() and torch.is_initialized()):
+def refuse_other_orders(plan: Plan, workers: Workers) -> None:
+    """Through torch's store, where the first rank leaves its values and none waits for another."""
+    if plan.world_size == 1:
         return
-    if not 1 < plan.world_size == torch.get_world_size():
+    sources, manifest, seed = plan.pipeline.sources(), plan.survey.manifest, plan.survey.seed
+    for source in sources.values():
+        source.refuse_ranks()
+    torch = sys.modules.get("torch.distributed")
+    if not (torch and torch.is_available() and torch.is_initialized()):
         return
-    _made[kind := f"{plan.survey.manifest.digest} {plan.describe_order()}"] += 1
+    firsts = [p for p in manifest.parts if not p.number and sources[p.source].is_users_object]
+    if plan.world_size != torch.get_world_size() or not (firsts or plan.pipeline.varies):
+        return
+    _made[kind := f"{manifest.digest} {plan.describe_order()}"] += 1
     key = f"feedline {os.environ.get('TORCHELASTIC_RESTART_COUNT')} {_made[kind]} {kind}"
-    first = int(torch.distributed_c10d._get_default_store().compare_set(key, "", str(seed)))
-    if first != seed:
+    store = torch.distributed_c10d._get_default_store()
+    if (first := int(store.compare_set(key, "", str(seed)))) != seed:
         raise UsageError(
             f"This loader has seed={seed} on rank {plan.rank}, and seed={first} on another, so "
             "their shares would overlap and leave samples out. Give every rank the same seed: "
             "each sample gets its own augmentation anyway."
         )
+    scans = workers.run(Scan((part,), costly=True) for part in firsts)
+    for part, (scanned,) in zip(firsts, scans, strict=True):
+        digest = Scanned(*scanned).digest
+        if store.compare_set(f"{key} {part.source}", "", digest.decode()) != digest:
+            raise UsageError(
+                f"On rank {plan.rank}, {part.path} starts with other samples than on another "
+                "rank, so their shares would overlap or leave samples out. Build the same on every "
+                "rank, with all the data and the same seeds: the loader divides it. Give any "
+                "loader that only one rank reads rank=0 and world_size=1."
+            )

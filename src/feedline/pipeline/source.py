@@ -112,6 +112,9 @@ class Source(abc.ABC):
     parts_are_classes = False
     has_former = False  # Whether its scan, even of a stream's part, may give `Scanned.former`.
     reads_together = False  # Whether many records cost less each, and it heeds `max_bytes`.
+    # Whether its records come from an object that each rank has built for itself. Ranks then
+    # compare their seeds and their `scan` of its first part, and lanes that divide a part check it.
+    is_users_object = False
 
     def list_parts(self) -> list[Listed]:
         """The parts, in order. A source in memory has one, with no path."""
@@ -136,6 +139,13 @@ class Source(abc.ABC):
     def records(self, part: Part, key: int) -> Generator[Any, None, None]:
         """A stream's records, the same each time for one random `key`. Closing it frees all."""
         raise NotImplementedError
+
+    def in_epoch(self, epoch: int) -> "Source":
+        """The source to read in a pass, if that decides more than its random key."""
+        return self
+
+    def refuse_ranks(self) -> None:  # noqa: B027
+        """Refuse to be divided among ranks, if samples would be lost. It runs in the trainer."""
 
     @abc.abstractmethod
     def parse(self, records: Any) -> Columns:

@@ -1,17 +1,16 @@
 """Files of any kind, through the user's own reader."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Generator, Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from feedline.code import causes, inputs, seeding
+from feedline.code import inputs, seeding
 from feedline.code.generators import OwnGenerators
-from feedline.core import nested
-from feedline.core.errors import FeedlineError, SampleError, UsageError
+from feedline.core.errors import UsageError
 from feedline.core.timing import Kind
 from feedline.dataset.dataset import Dataset
 from feedline.order.keys import derive
@@ -19,7 +18,8 @@ from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Streaming
 from feedline.sources.names import Files, Names, from_files
 from feedline.sources.versions import FileSource, open_part
-from feedline.storage.files import is_pipe, shown
+from feedline.sources.yielded import Samples, Yielded
+from feedline.storage.files import is_pipe
 
 Reader = Callable[[BinaryIO], Iterable[Any]]
 
@@ -37,7 +37,7 @@ def files(files: Files, reader: Reader, *, stream: bool | Streaming = True) -> D
 
 
 @dataclass(eq=False)
-class _Files(FileSource):
+class _Files(Yielded, FileSource):
     names: Names
     reader: Reader
     streaming: Streaming | None
@@ -46,49 +46,34 @@ class _Files(FileSource):
     def list_parts(self) -> list[Listed]:
         return self.listed(self.names.resolve(()))
 
-    def records(self, part: Part, key: int) -> Generator[Any, None, None]:
-        assert self.streaming is not None
-        size, own = self.streaming.block_size, self.generators
-        if not own.are_known:
-            own.find(self.reader, is_final=True)
-        with open_part(part) as file, contextlib.closing(self._samples(file, part)) as samples:
-            for number in itertools.count():
-                # A block at a time, so that the reader's draws are not disturbed by other files'.
-                with seeding.globals_restored(), own.restored(), inputs.watched(only_files=True):
-                    seeding.seed_globals(seed := derive(np.array([key], np.uint64), number).item())
-                    own.seed(seed)
-                    block = list(itertools.islice(samples, size))
-                yield from block
-                if len(block) < size:
-                    return
-
-    def parse(self, records: list[Any]) -> list[Any]:
-        return [nested.detached(record) for record in records]
+    def records(self, part: Part, key: int) -> Samples:
+        if not self.generators.are_known:
+            self.generators.find(self.reader, is_final=True)
+        with open_part(part) as file:
+            yield from self.in_blocks(
+                self._samples(file, part), functools.partial(self._seeded, key)
+            )
 
     def purpose(self) -> tuple[Kind, str]:
-        return "function", f"the reader {seeding.function_name(self.reader)}, with its reads"
+        return "function", f"{self._label}, with its reads"
 
-    def describe(self, part: Part, index: int, record: Any) -> str:
-        return f"sample {index} of {shown(part.path)}"
+    @property
+    def _label(self) -> str:
+        return f"the reader {seeding.function_name(self.reader)}"
 
-    def _samples(self, file: BinaryIO, part: Part) -> Generator[Any, None, None]:
-        count = 0
-        try:
-            samples: object = self.reader(file)
-            if isinstance(samples, Mapping | str | bytes) or not isinstance(samples, Iterable):
-                raise TypeError(f"it returned {type(samples).__name__}, not a list or a generator")
-            for sample in samples:
-                yield nested.detached(sample)  # It may yield one object again, with changes.
-                count += 1
-        except SampleError as error:
-            raise FeedlineError(f"In {self.describe(part, count, None)}: {error}") from None
-        except FeedlineError:
-            raise
-        except Exception as error:
-            raise FeedlineError(
-                f"In {shown(part.path)}, after {count} samples, the reader "
-                f"{seeding.function_name(self.reader)} raised {causes.summary(error)}\n"
-                "Mend the reader or the file. To pass over a bad sample, catch its error there."
-            ) from causes.redacted(error)
+    @contextlib.contextmanager
+    def _seeded(self, key: int, block: int) -> Iterator[None]:
+        with (
+            seeding.globals_restored(),
+            self.generators.restored(),
+            inputs.watched(only_files=True),
+        ):
+            seeding.seed_globals(seed := derive(np.array([key], np.uint64), block).item())
+            self.generators.seed(seed)
+            yield
+
+    def _samples(self, file: BinaryIO, part: Part) -> Samples:
+        fix = "Mend the reader or the file."
+        yield from self.copies(part, lambda: self.reader(file), self._label, fix)
         if is_pipe(part.path) and not file.closed:
             file.read(1)  # A command that failed says so at its end, which a reader may not reach.

@@ -27,8 +27,8 @@ def source(obj: Any) -> Dataset:
         raise UsageError("source got a Dataset of Feedline's own. Use that as it is.")
     if isinstance(obj, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())):
         raise UsageError(
-            f"source needs a map-style dataset, and {kind} can only be iterated. Give its files "
-            "and the code that reads one to fl.files(files, reader)."
+            f"source needs a map-style dataset, and {kind} can only be iterated. Give it to "
+            "fl.iterable, or its files and the code that reads one to fl.files(files, reader)."
         )
     if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
         raise UsageError(

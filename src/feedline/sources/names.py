@@ -50,10 +50,10 @@ Names = FileNames | _NamesInData
 def from_files(
     files: Files, stream: bool | Streaming, make_source: Callable[[Names, Streaming | None], Source]
 ) -> Dataset:
-    streaming = _streaming(stream)
+    streaming = streaming_of(stream)
     if not isinstance(files, Dataset):
         names = FileNames.of(files)
-        return Dataset(Pipeline(make_source(names, streaming or _streaming(names.has_pipe))))
+        return Dataset(Pipeline(make_source(names, streaming or streaming_of(names.has_pipe))))
     # The names are listed once, so shuffling and repeating them is done to their files.
     fixed, later = without_last(files._pipeline, Shuffle, Repeat)
     if fixed.batch or fixed.endless or fixed.varies:
@@ -67,11 +67,11 @@ def from_files(
 
 def streamed(dataset: Dataset, stream: bool | Streaming) -> Dataset:
     """An indexed dataset, as a stream if `stream` asks for one."""
-    streaming = _streaming(stream)
+    streaming = streaming_of(stream)
     return Dataset(building.as_stream(dataset._pipeline, streaming)) if streaming else dataset
 
 
-def _streaming(stream: object) -> Streaming | None:
+def streaming_of(stream: object) -> Streaming | None:
     if isinstance(stream, Streaming):
         return stream
     if not isinstance(stream, bool):
