@@ -2,6 +2,7 @@ import itertools
 import json
 import os
 import random
+import threading
 import time
 
 import numpy as np
@@ -10,7 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
+from feedline.order.lanes import RowRange, share
 from support import (
+    counter,
     frozen,
     ids,
     number_files,
@@ -177,7 +180,7 @@ def test_resuming_reopens_only_the_open_files(tmp_path):
 
 @pytest.mark.parametrize("files", [30, 5])
 @pytest.mark.parametrize("size", [24, 72])
-def test_all_ranks_states_resume_on_any_number_that_divides_the_lanes(tmp_path, files, size):
+def test_all_ranks_states_resume_on_other_ranks(tmp_path, files, size):
     paths = number_files(tmp_path, [max(11, 165 // files) + n % 5 for n in range(files)])
     data = number_stream(paths, lanes=24).shuffle().repeat().batch(global_size=size)
     expected, found, states = global_batches(ranks(data, 1), 9), [], None
@@ -190,16 +193,141 @@ def test_all_ranks_states_resume_on_any_number_that_divides_the_lanes(tmp_path, 
     assert found == expected
 
 
-def test_lanes_default_to_the_ranks_and_a_state_keeps_them(paths):
-    data = number_stream(paths).shuffle().repeat().batch(global_size=12)
-    expected, loaders = global_batches(ranks(data, 4), 8), ranks(data, 4)
-    global_batches(loaders, 4)
-    states, loaders = [saved(loader) for loader in loaders], ranks(data, 2)
-    for loader in loaders:
+def restored(data, world_size, states, **options):
+    loaders = ranks(data, world_size, **options)
+    for loader in loaders if states else ():
         loader.load_state_dict(states)
-    assert global_batches(loaders, 4) == expected[4:]
-    with pytest.raises(fl.FeedlineError, match="4 lanes, which 3 ranks cannot share"):
-        ranks(data, 3)[0].load_state_dict(states)
+    return loaders
+
+
+def rows_of(batch):
+    """What tells each of a batch's real rows from the others."""
+    rows = batch["id" if "id" in batch else "tokens"].tolist()
+    return [
+        str(row) for row in itertools.compress(rows, batch.get("__valid__", itertools.count(1)))
+    ]
+
+
+def in_turn(data, turns, only_first=False, **options):
+    """Each step's rows, in a run that goes on with these ranks for these numbers of steps."""
+    found, states = [], None
+    for world_size, count in turns:
+        loaders = restored(data, world_size, states, **options)
+        batches = [first(each, count) if each.epoch == 0 else [] for each in loaders]
+        for step in itertools.zip_longest(*batches):
+            found.append([row for batch in step if batch for row in rows_of(batch)])
+        states = [saved(loader) for loader in loaders][: 1 if only_first else None]
+    return found
+
+
+def with_tokens(sample):
+    return {**sample, **as_tokens(sample)}
+
+
+ENDLESS = {
+    "plain": lambda a, b: a.shuffle().repeat(),
+    "mix": lambda a, b: fl.mix([a, b, indexed(50)], [3, 2, 1]).shuffle().repeat(),
+    "pack": lambda a, b: a.shuffle().repeat().map(as_tokens).pack("tokens", 5),
+}
+
+
+@pytest.mark.filterwarnings("ignore:This state lacks")
+@pytest.mark.parametrize("build", ENDLESS.values(), ids=ENDLESS)
+@pytest.mark.parametrize(
+    ("worlds", "only_first"), [((2, 3, 4), False), ((4, 3, 3), True), ((1, 2, 3), False)], ids=str
+)
+def test_an_endless_stream_goes_on_with_any_ranks(paths, worlds, build, only_first):
+    data = build(number_stream(paths[:4], open_files=2), number_stream(paths[4:]))
+    turns = list(zip(worlds, (3, 2, 3), strict=True))
+    whole = data.batch(global_size=12).take(9)
+    assert in_turn(whole, turns, only_first) == in_turn(whole, [(worlds[0], 8)])
+    rows = sorted(itertools.chain(*in_turn(data.batch(worlds[0]).take(9), turns, only_first)))
+    alone = in_turn(data.batch(1), [(worlds[0], len(rows) // worlds[0])])
+    assert rows == sorted(itertools.chain(*alone))
+
+
+@pytest.mark.filterwarnings("ignore:This state lacks")
+@pytest.mark.parametrize("only_first", [False, True])
+def test_with_a_size_for_each_rank_the_steps_go_on_and_each_lane_gives_its_share(
+    tmp_path, only_first
+):
+    data = number_stream(number_files(tmp_path, [100] * 5), lanes=5).repeat().batch(3).take(9)
+    steps = in_turn(data, [(5, 1), (4, 3), (2, 2), (7, None)], only_first)
+    assert list(map(len, steps)) == [15, 12, 12, 12, 6, 6, 21, 21, 21]
+    expected = [row % 5 * 100 + row // 5 for row in range(126)]
+    assert sorted(map(int, itertools.chain(*steps))) == sorted(expected)
+
+
+@settings(max_examples=100)
+@given(st.integers(1, 12), st.integers(1, 7), st.integers(1, 6), st.integers(0, 50), st.booleans())
+def test_ranks_divide_the_rows_of_a_step(lanes, world_size, size, before, is_steady):
+    total, found = world_size * size, []
+    for start in range(0, total, size):
+        rows = RowRange(lanes, total, start, start + size, is_steady)
+        draws = rows.draws(before)
+        own = [(lane, n) for lane, count, kept in draws for n in range(count)[kept]]
+        assert len(own) == size
+        assert not is_steady or len(rows.needed) < lanes / world_size + 2
+        found += own
+    places = sorted(lane + lanes * (share(before, lane, lanes) + n) for lane, n in found)
+    assert places == list(range(before, before + total))
+
+
+FINITE = {
+    "global": lambda d: d.batch(global_size=12),
+    "each": lambda d: d.batch(2),
+    "take": lambda d: d.batch(2).take(50),
+    "multiple_of": lambda d: d.batch(global_size=12, remainder="pad", multiple_of=4),
+    "multiple_of, each": lambda d: d.batch(3, remainder="pad", multiple_of=3),
+    "bucket": lambda d: d.map(with_tokens).bucket(
+        "tokens", max_total=6, max_size=3, pad={"tokens": 0}
+    ),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("build", FINITE.values(), ids=FINITE)
+@pytest.mark.parametrize(
+    "turns",
+    [[(2, 5), (4, 2), (3, None)], [(4, 1), (3, 1), (2, None)], [(1, 5), (2, 2), (3, None)]],
+    ids=str,
+)
+def test_a_stream_that_ends_gives_each_sample_once_on_any_ranks(paths, turns, build):
+    steps = in_turn(build(number_stream(paths, open_files=2)), turns, uneven=True)
+    assert sorted(map(int, itertools.chain(*steps))) == list(range(80))
+
+
+@pytest.mark.parametrize("lanes", [1, 2, 5])
+def test_a_fresh_run_may_have_any_lanes(paths, lanes):
+    data = number_stream(paths, lanes=lanes).shuffle().repeat().take(100)
+    data = data.batch(global_size=6, remainder="pad")
+    assert len(ranks(data, 3)[2]) == 17
+    assert in_turn(data, [(3, None)]) == in_turn(data, [(1, None)])
+
+
+def test_a_rank_reads_only_the_lanes_of_its_rows(tmp_path):
+    noting, seen = counter(tmp_path / "log")
+    data = number_stream(number_files(tmp_path, [100] * 7), lanes=7).map(noting).repeat().batch(4)
+    first(ranks(data, 6)[2], 20)
+    assert {n // 100 for n in seen()} == {2, 6}
+
+
+def test_ranks_that_share_a_lane_agree_on_its_order(tmp_path):
+    data = number_stream(number_files(tmp_path, [20] * 4), lanes=1)
+    data = data.map(held_up_by(tmp_path / "go", 0)).batch(2)
+    options = {"world_size": 2, "uneven": True, "ordered": False}
+    threading.Timer(1, (tmp_path / "go").touch).start()
+    late, prompt = run(data, workers=2, rank=0, **options), run(data, rank=1, **options)
+    assert sorted(flat(late + prompt)) == list(range(80))
+    with pytest.raises(fl.FeedlineError, match="ranks that divide the lanes"):
+        run(number_stream("pipe:seq 0 999 | shuf", lanes=1), rank=0, **options)
+
+
+def test_one_state_is_refused_where_lanes_end_and_the_ranks_have_changed(paths):
+    data = number_stream(paths).batch(global_size=6, remainder="drop").repeat()
+    with pytest.raises(fl.FeedlineError, match=r"another rank's state.*ranks have changed"):
+        in_turn(data, [(1, 2), (2, 2), (2, 2)], only_first=True)
+    assert in_turn(data, [(1, 2), (2, 2), (3, 20)]) == in_turn(data, [(1, 24)])
 
 
 def test_a_state_that_lacks_a_lane_replays_and_warns(paths):
@@ -222,14 +350,6 @@ def test_a_replay_follows_the_old_ranks_where_a_lane_had_run_out(tmp_path, size)
     with pytest.warns(UserWarning, match="read again"):
         resumed.load_state_dict(saved(loaders[1]))
     assert sorted(before + flat(resumed)) == list(range(110))
-
-
-def test_other_ranks_cannot_finish_a_group_of_steps(paths):
-    data = number_stream(paths).batch(global_size=4, remainder="pad", multiple_of=4)
-    loaders = ranks(data, 2, uneven=True)
-    global_batches(loaders, 3)
-    with pytest.raises(fl.FeedlineError, match="within a group of multiple_of=4"):
-        ranks(data, 1)[0].load_state_dict([saved(loader) for loader in loaders])
 
 
 def test_between_epochs_the_lanes_follow_the_ranks(paths):

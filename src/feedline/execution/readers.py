@@ -68,13 +68,13 @@ class Readers:
 
 
 def _records(source: Source, pull: Pull, key: int) -> Generator[Any, None, None]:
-    if pull.stride > 1 and (source.is_users_object or is_pipe(pull.part.path)):
+    if pull.is_divided and (source.is_users_object or is_pipe(pull.part.path)):
         return _run_twice(source, pull, key)
     return source.records(pull.part, key)
 
 
 def _run_twice(source: Source, pull: Pull, key: int) -> Generator[Any, None, None]:
-    """Lanes that divide a command or an iterable each run it, and cannot compare what they got."""
+    """Those that divide a command or an iterable each run it, and cannot compare what they got."""
     with (
         contextlib.closing(source.records(pull.part, key)) as first,
         contextlib.closing(source.records(pull.part, key)) as second,
@@ -90,10 +90,10 @@ def _run_twice(source: Source, pull: Pull, key: int) -> Generator[Any, None, Non
 
 def _varying_error(pull: Pull) -> FeedlineError:
     return FeedlineError(
-        f"{shown(pull.part.path)} gives other records each time that it runs. With fewer files "
-        f"or shards than lanes, each of the {pull.stride} lanes runs it and keeps a share, so "
-        "samples would be lost or come twice. Give each lane a shard or a command of its own, or "
-        "make the output the same each time and leave shuffling to shuffle()."
+        f"{shown(pull.part.path)} gives other records each time that it runs. Several lanes or "
+        "ranks run it and each keeps a share, so samples would be lost or come twice. Give each "
+        "lane a shard or a command of its own, on ranks that divide the lanes; or make the output "
+        "the same each time and leave shuffling to shuffle()."
     )
 
 

@@ -12,14 +12,14 @@ from feedline.loader.migration import has_other_samples, migrated
 from feedline.pipeline.source import MAX_LANES
 from feedline.planning.plan import Plan, Position
 from feedline.planning.stream.planner import Layout, StreamPlan
-from feedline.planning.stream.steps import joined_place
+from feedline.planning.stream.shape import Unknown
+from feedline.planning.stream.steps import joined_place, lanes_in
 
 FORMAT_VERSION = 2
 MAX_EPOCH = MAX_PASSES = 2**32 - 1
 
-_Lanes = Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES)]  # Or ranks, of which each has a lane.
+_Lanes = Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES)]  # Or ranks.
 _Size = Annotated[int, msgspec.Meta(ge=1, lt=2**62)]
-_Stream = tuple[_Lanes, list[int], tuple[_Lanes, _Size], list[Any] | None]
 
 _SAME_STAGES = "Use the same stages and Streaming settings, and filters that keep the same samples."
 _FIXES = {
@@ -31,11 +31,26 @@ _FIXES = {
 }
 
 
+class _Stream(msgspec.Struct, array_like=True):
+    """What a stream adds to a state."""
+
+    lanes: _Lanes  # On all ranks together.
+    own_lanes: list[int]
+    layout: tuple[_Lanes, _Size]
+    place: list[Any] | None
+    rank: int | None = None
+    stands_alone: bool = True  # Whether another rank can find its own place from this one.
+
+
 class _State(NamedTuple):
+    """One rank's state, once it has been checked."""
+
     position: Position
-    lanes: int = 0  # A stream's, on all ranks together.
+    lanes: int = 0
     own_lanes: Sequence[int] = ()
     layout: Layout = Layout(1, 1)
+    rank: int | None = None
+    stands_alone: bool = True
 
 
 def save(plan: Plan, position: Position, passes: int | None) -> dict[str, Any]:
@@ -44,13 +59,20 @@ def save(plan: Plan, position: Position, passes: int | None) -> dict[str, Any]:
     if passes is not None:
         state["passes"] = passes
     if isinstance(plan, StreamPlan):
-        # As text, since tools that convert, flatten or shard a checkpoint leave that as it is.
-        layout = Layout(plan.world_size, plan.global_size)
+        entries = [plan.layout, place, plan.rank, _stands_alone(plan, position)]
         if isinstance(place, Layout):  # Restored, and not yet replayed.
-            layout, place = place, None
-        text = json.dumps([plan.lanes, plan.own_lanes, layout, place], separators=(",", ":"))
+            entries = [place, None]
+        # As text, since tools that convert, flatten or shard a checkpoint leave that as it is.
+        text = json.dumps([plan.lanes, plan.own_lanes, *entries], separators=(",", ":"))
         state["stream"] = f"{_seal(epoch, samples, text)} {text}"
     return {**state, "fingerprint": _fingerprint(plan)}
+
+
+def _stands_alone(plan: StreamPlan, position: Position) -> bool:
+    """Where lanes end, a replay knows one layout only, and a team's ranks can fall out of step."""
+    has_moved = plan.moved_in is not None and (plan.goes_on or plan.moved_in == position.epoch)
+    can_drift = plan.lanes % plan.world_size and plan.pipeline.step_order
+    return plan.lane_length is None or not position.place or not (has_moved or can_drift)
 
 
 def saved_passes(given: Any) -> int | None:
@@ -74,19 +96,37 @@ def _restored(plan: Plan, given: Any) -> tuple[Plan, Position]:
     states = [_parse(state, plan) for state in several]
     if isinstance(plan, StreamPlan):
         plan = _with_their_lanes(plan, states)
-        position = _joined(states, plan.own_lanes)
-        plan.check_new_ranks(position, states[0].layout)
-        is_uneven = plan.world_size > 1 and not plan.pipeline.endless
-        if plan.steps is None and (is_uneven if position.samples else position.epoch):
-            _refuse_other_ranks(several[0]["version"], states, plan)
-        if several[0]["version"] == 1 and has_other_samples(plan, position):
-            position = position._replace(place=states[0].layout)
-        plan.reached = position
-        plan.first_layout = states[0].layout if several[0]["version"] == 1 else None
+        position = _stream_position(plan, states, several[0]["version"])
     else:
         position = _agreed([state.position for state in states])
     plan.check_resumable(position)
     return plan, position
+
+
+def _stream_position(plan: StreamPlan, states: list[_State], version: int) -> Position:
+    old, position = states[0].layout, _joined(states, plan)
+    is_uneven = plan.world_size > 1 and not plan.pipeline.endless
+    if plan.steps is None and (is_uneven if position.samples else position.epoch):
+        _refuse_other_ranks(version, states, plan)
+    stand_alone = all(state.stands_alone for state in states)
+    if not (stand_alone or _own(states, plan) or len({s.rank for s in states}) == old.world_size):
+        raise FeedlineError(
+            "This is another rank's state, and it does not say how far this rank had got, since "
+            "the stream's lanes end, and its ranks have changed or share lanes. Pass a list of all "
+            "ranks' states. With .repeat() before batch, and no take between, one is enough."
+        )
+    if version == 1:
+        # It did not note how much of each lane a group of steps had used.
+        is_in_group = old != plan.layout and position.samples // old.global_size % plan.group
+        if is_in_group or has_other_samples(plan, position):
+            position = position._replace(place=old)
+        plan.first_layout = old
+    # Lanes of known lengths give the same rows to the same global batches, whatever the ranks.
+    is_alike = isinstance(plan.lane_length, int) and old.global_size == plan.global_size
+    has_moved = position.place and not (stand_alone and (is_alike or old == plan.layout))
+    plan.moved_in = position.epoch if has_moved else None
+    plan.reached = plan.resized(position, old)
+    return plan.reached
 
 
 def _fingerprint(plan: Plan) -> dict[str, Any]:
@@ -110,7 +150,9 @@ def _parse(state: Any, plan: Plan) -> _State:
         case {"epoch": int(epoch), "samples": int(samples), "fingerprint": {**old}} if (
             version in range(1, FORMAT_VERSION + 1)
         ):
-            ours = _fingerprint(plan)
+            ours, stream = _fingerprint(plan), _stream(state, epoch, samples)
+            if stream and isinstance(plan, StreamPlan):
+                ours["steps"] = _on_layout(ours["steps"], plan, Layout(*stream.layout))
             theirs = migrated(old, ours, plan) if version == 1 else old
             _compare(theirs, ours)
             is_within = 0 <= epoch <= MAX_EPOCH and 0 <= samples < 2**63
@@ -119,17 +161,32 @@ def _parse(state: Any, plan: Plan) -> _State:
                 epoch, samples = epoch + 1, 0
             if is_within and theirs != old and isinstance(plan, StreamPlan):
                 # Any cursors are those of another order, so the stream is read up to that step.
-                layout = Layout(plan.world_size, plan.global_size)
+                layout = Layout(*stream.layout) if stream and plan.counts_steps else plan.layout
                 return _State(Position(epoch, samples), plan.lanes, plan.own_lanes, layout)
             if is_within and "stream" not in state:
                 return _State(Position(epoch, samples))
-            seal, _, text = str(state.get("stream")).partition(" ")
-            if is_within and seal == _seal(epoch, samples, text):
-                lanes, own_lanes, (ranks, size), place = msgspec.convert(json.loads(text), _Stream)
-                if not (lanes % ranks or size % ranks):
-                    position = Position(epoch, samples, place)
-                    return _State(position, lanes, own_lanes, Layout(ranks, size))
+            if is_within and stream:
+                lanes, own_lanes, layout, place, *rest = msgspec.structs.astuple(stream)
+                position = Position(epoch, samples, place)
+                return _State(position, lanes, own_lanes, Layout(*layout), *rest)
     raise _malformed(state)
+
+
+def _stream(state: Mapping[str, Any], epoch: int, samples: int) -> _Stream | None:
+    """None if that entry is absent or damaged."""
+    seal, _, text = str(state.get("stream")).partition(" ")
+    if seal != _seal(epoch, samples, text):
+        return None
+    stream = msgspec.convert(json.loads(text), _Stream)
+    return None if stream.layout[1] % stream.layout[0] else stream
+
+
+def _on_layout(steps: str, plan: StreamPlan, old: Layout) -> str:
+    """With a size for each rank, other ranks count the same steps, unless samples count too."""
+    is_same_size = old.global_size * plan.world_size == plan.global_size * old.world_size
+    if not is_same_size or plan.lane_length not in (None, Unknown.FINITE):
+        return steps
+    return steps.replace(f"global_size={plan.global_size},", f"global_size={old.global_size},")
 
 
 def _malformed(state: Any) -> FeedlineError:
@@ -194,18 +251,28 @@ def _agreed(positions: list[Position]) -> Position:
     return positions[0]
 
 
-def _joined(states: list[_State], own_lanes: list[int]) -> Position:
+def _own(states: list[_State], plan: StreamPlan) -> list[_State]:
+    return [state for state in states if (state.layout, state.rank) == (plan.layout, plan.rank)]
+
+
+def _joined(states: list[_State], plan: StreamPlan) -> Position:
     """This rank's lanes, from whichever ranks had them. If one is lacking, a replay."""
-    epoch = min(state.position.epoch for state in states)
+    epoch, own_lanes = min(state.position.epoch for state in states), plan.own_lanes
     # Of an uneven stream's ranks, some may have finished the epoch while others go on.
     going = [state for state in states if state.position[:2] != (epoch + 1, 0)]
     position = _agreed([state.position for state in going])
+    if len(states) > len(own := _own(states, plan)) > 0:
+        return _joined(own, plan)
     done = [state for state in states if state not in going]
     ended: dict[int, Any] = {lane: None for state in done for lane in state.own_lanes}
-    if ended.keys() >= set(own_lanes):
-        return _joined(done, own_lanes)
     ended |= {n: at for state in done if state.position.place for n, at in state.position.place[-1]}
+    for lane in (lane for state in going for lane in state.own_lanes):
+        ended.pop(lane, None)
+    if ended.keys() >= set(own_lanes):
+        return _joined(done, plan)
     places = [state.position.place for state in going if state.position.place]
     if not places and not position.samples:
         return position
-    return position._replace(place=joined_place(places, own_lanes, ended) or states[0].layout)
+    place = joined_place(places, own_lanes, ended)
+    is_enough = place and (plan.lane_length is None or lanes_in(place) >= set(own_lanes))
+    return position._replace(place=place if is_enough else states[0].layout)

@@ -121,6 +121,7 @@ class Pull(_Request, frozen=True):
     blocks: int  # The cursor: how many blocks come before this one, and their running checksum.
     checksum: int
     open_limit: int  # How many files a worker may have to keep open.
+    is_divided: bool = False  # Whether other lanes or ranks read the file too, and keep the rest.
 
 
 class Trial(_Request, frozen=True):

@@ -3,25 +3,46 @@
 import io
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from feedline.core import pictures
 from feedline.core.errors import FeedlineError
+from feedline.execution.batching import with_valid
 from feedline.execution.executor import batch_here
 from feedline.execution.explaining import explained
-from feedline.pipeline.request import Collate, Step
-from feedline.planning.plan import Delivery
+from feedline.pipeline.request import Collate
+from feedline.planning.plan import Delivery, Position
+from feedline.planning.stream.steps import Drawn
 from feedline.planning.survey import Survey
 from feedline.planning.workers import Task, Workers
+from feedline.stages.bad_samples import StandIn, fault_error
+from feedline.stages.bucket import Buckets
 
 
-class Unbatched(NamedTuple):
-    samples: list[Any]
-    step: Step
+def delivery(survey: Survey, drawn: Drawn, pass_number: int, after: Position) -> Delivery:
+    """A step with stand-ins for its bad samples. With `batch`, its value is still a `Drawn`."""
+    samples, step = drawn
+    batch, masks = survey.pipeline.batch, survey.policy.masks
+    if isinstance(batch, Buckets):
+        (samples,) = samples
+        step = msgspec.structs.replace(step, size=len(samples), valid=len(samples))
+    bad = {row: s.fault for row, s in enumerate(samples) if type(s) is StandIn}
+    if bad and not survey.policy.tolerant:
+        raise fault_error(bad[min(bad)])
+    if bad:
+        samples = [s.sample if row in bad else s for row, s in enumerate(samples)]
+    faults = list(bad.values())
+    if batch is None:
+        return Delivery(with_valid(samples[0], not bad) if masks else samples[0], after, faults)
+    masked = tuple(bad) if masks else None
+    step = msgspec.structs.replace(step, pass_number=pass_number, masked=masked)
+    return Delivery(Drawn(samples, step), after, faults)
 
 
 def batched(survey: Survey, workers: Workers, feed: Iterator[Delivery]) -> Iterator[Delivery]:
-    """The feed, with a batch in place of each `Unbatched` value."""
+    """The feed, with a batch in place of each `Drawn` value."""
     pipeline = survey.pipeline
     has_work = pipeline.step_transforms or (pipeline.batch and pipeline.batch.collate)
     # Stacking alone costs less than the journey, and a shared job's workers know no batches.
@@ -29,7 +50,7 @@ def batched(survey: Survey, workers: Workers, feed: Iterator[Delivery]) -> Itera
         yield from _on_workers(workers, feed, survey.seed)
         return
     for value, after, faults in feed:
-        if isinstance(value, Unbatched):
+        if isinstance(value, Drawn):
             value = batch_here(pipeline, value.samples, survey.seed, value.step)
         yield Delivery(value, after, faults)
 
@@ -41,15 +62,15 @@ def _on_workers(workers: Workers, feed: Iterator[Delivery], seed: int) -> Iterat
         # Two more for each one taken, so that the first batch need not wait for a whole window.
         for _ in range(0 if failure else min(2, max(not out, workers.window() - len(out)))):
             try:
-                if (delivery := next(feed, None)) is None:
+                if (each := next(feed, None)) is None:
                     break
-                if isinstance(delivery.value, Unbatched):
-                    task = workers.submit(Task(_request(delivery.value, seed)))
-                    delivery = delivery._replace(value=task)
+                if isinstance(each.value, Drawn):
+                    task = workers.submit(Task(_request(each.value, seed)))
+                    each = each._replace(value=task)
             except FeedlineError as error:
                 failure = error
                 break
-            out.append(delivery)
+            out.append(each)
         if not out:
             if failure:
                 raise failure
@@ -58,10 +79,10 @@ def _on_workers(workers: Workers, feed: Iterator[Delivery], seed: int) -> Iterat
         yield Delivery(_batch(workers, value) if isinstance(value, Task) else value, after, faults)
 
 
-def _request(unbatched: Unbatched, seed: int) -> Collate:
-    with explained(lambda: f"batch {unbatched.step.number}"):
-        pictures.Pickler(file := io.BytesIO(), 5).dump(unbatched.samples)
-    return Collate(file.getvalue(), seed, unbatched.step)
+def _request(drawn: Drawn, seed: int) -> Collate:
+    with explained(lambda: f"batch {drawn.step.number}"):
+        pictures.Pickler(file := io.BytesIO(), 5).dump(drawn.samples)
+    return Collate(file.getvalue(), seed, drawn.step)
 
 
 def _batch(workers: Workers, task: Task) -> Any:

@@ -25,15 +25,17 @@ _ENDLESS = 2**62
 class FileOrder:
     """All the files under one pipeline, numbered through its sources."""
 
-    def __init__(self, survey: Survey, route: Route, lanes: int, rank_lanes: int) -> None:
+    def __init__(
+        self, survey: Survey, lanes: int, rank_lanes: int, are_shared: bool, route: Route
+    ) -> None:
         pipeline = survey.pipeline.at(route)
         assert pipeline.streaming is not None
         self.survey, self.lanes, self.open_files = survey, lanes, pipeline.streaming.open_files
         self.is_shuffled = Shuffle() in pipeline.sample_order
-        # What `take` and `skip` hold out must not depend on which block was ready first.
+        # Which block was ready first must not decide what is held out, or left to another rank.
         stages = (stage for _, inner in survey.pipeline.walk() for stage in inner.order)
         is_counted = not self.is_shuffled and any(isinstance(s, Take | Skip) for s in stages)
-        self.is_ordered = survey.policy.ordered or is_counted
+        self.is_ordered = survey.policy.ordered or is_counted or are_shared
         self.key = root_key(survey.seed, f"stream {route}")
         self.last_pass = 0  # The furthest that has been asked for.
         self._open_limit = 2 * self.open_files * rank_lanes  # The next files are opened early.
@@ -41,6 +43,7 @@ class FileOrder:
         self._starts = [0, *itertools.accumulate(len(files) for _, files in self._sources)]
         # With fewer files than lanes, each lane reads them all and keeps its share of the records.
         self._stride = lanes if self._starts[-1] < lanes else 1
+        self._is_divided = are_shared or self._stride > 1
 
     def deal(self, lane: int, pass_id: PassId, dealt: int) -> Iterator[int]:
         """The numbers of a lane's files after the first `dealt`, in the order of their opening."""
@@ -68,6 +71,7 @@ class FileOrder:
             blocks=blocks,
             checksum=checksum,
             open_limit=self._open_limit,
+            is_divided=self._is_divided,
         )
 
     def name(self, file: int) -> str:

@@ -1,0 +1,98 @@
+"""What a stream's pipeline tells before anything is read: its length, its epochs, its order."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from enum import Enum
+
+from feedline.core.errors import UsageError
+from feedline.pipeline.pipeline import Joined, Packed, Pipeline, Unrolled
+from feedline.planning.survey import Survey
+from feedline.stages.map import Spread
+from feedline.stages.reorder import Reorder
+from feedline.stages.repeat import Repeat
+from feedline.stages.shuffle import Shuffle
+from feedline.stages.split import HashSplit
+from feedline.stages.stage import Route
+from feedline.stages.take import Skip, Take
+
+
+class Unknown(Enum):
+    """A length is known only where `take` cuts a stream that is endless."""
+
+    FINITE = 1
+
+
+Length = int | Unknown | None  # None if endless.
+
+
+def lane_length(pipeline: Pipeline, lane: int, lanes: int) -> Length:
+    length: Length = Unknown.FINITE
+    if pipeline.nested and all(inner.endless for inner in pipeline.nested):
+        length = None
+    elif isinstance(pipeline.source, Joined) and not pipeline.is_mix:
+        lengths = [lane_length(inner, lane, lanes) for inner in pipeline.nested]
+        known = [n for n in lengths if isinstance(n, int)]
+        length = sum(known) if len(known) == len(lengths) else length
+    return length_after(pipeline.sample_order, length, lane, lanes)
+
+
+def total_length(pipeline: Pipeline, some: Iterable[int], lanes: int) -> int:
+    lengths = (lane_length(pipeline, lane, lanes) for lane in some)
+    return sum(length for length in lengths if isinstance(length, int))
+
+
+def length_after(
+    stages: Sequence[Reorder], length: Length, lane: int = 0, lanes: int = 1
+) -> Length:
+    for stage in stages:
+        if stage == Repeat(None):
+            length = None
+        elif not isinstance(length, Unknown):
+            length = stage.in_lane(lane, lanes).length(length)
+    return length
+
+
+def goes_on(pipeline: Pipeline) -> bool:
+    """Whether a pass begins at cursors that the one before it has left."""
+    return any(inner.streaming and inner.goes_on_itself for _, inner in pipeline.walk())
+
+
+def is_one_pass(pipeline: Pipeline) -> bool:
+    """Whether the epochs are cut from an endless, shuffled stream, and so all draw as the first."""
+    last = "step_order" if pipeline.step_order else "sample_order"
+    *earlier, cut = getattr(pipeline, last) or [None]
+    stages = (stage for _, inner in pipeline.walk() if inner.streaming for stage in inner.order)
+    uncut = replace(pipeline, **{last: tuple(earlier)})  # type: ignore[arg-type]
+    return isinstance(cut, Take) and uncut.endless and Shuffle() in stages
+
+
+def refuse_skip(pipeline: Pipeline, lanes: int) -> None:
+    for _, inner in pipeline.walk():
+        before = itertools.takewhile(lambda stage: stage != Repeat(None), inner.order)
+        if inner.streaming and any(isinstance(stage, Skip) and stage.count for stage in before):
+            raise UsageError(
+                f"A stream in {lanes} lanes has no first samples to skip, so what take holds out "
+                "would be trained on. Hold data out with split, or by files; drop headers with "
+                "filter."
+            )
+
+
+def describe(survey: Survey, route: Route = ()) -> str:
+    """What decides the order of the samples, as a saved state has it."""
+    pipeline = survey.pipeline.at(route)
+    streaming = pipeline.streaming
+    assert streaming is not None
+    settings = f"open_files={streaming.open_files}, block_size={streaming.block_size}"
+    if isinstance(pipeline.source, Joined):
+        inner = (describe(survey, (*route, n)) for n in range(len(pipeline.nested)))
+        kind = f"mix{list(pipeline.source.counts)}" if pipeline.source.counts else "concat"
+        start = f"{kind}({', '.join(inner)})"
+    elif isinstance(pipeline.source, Packed):
+        start = f"{describe(survey, (*route, 0))}.pack({pipeline.source.length})"
+    elif isinstance(pipeline.source, Unrolled):
+        start = f"{survey.orders[*route, 0]}.stream({settings})".removeprefix(".")
+    else:
+        start = f"stream({settings})"
+    choices = (s for s in pipeline.sample_transforms if isinstance(s, Spread | HashSplit))
+    return ".".join(map(str, (start, *choices, *pipeline.sample_order)))
