@@ -128,8 +128,8 @@ class Executor:
             columns = plain_columns(refuse_none(samples.columns), None if self._lends else allocate)
         except SampleError as error:
             raise evaluation.blame(samples, error) from error.__cause__
-        ending = (records.checksum, records.is_last) if isinstance(records, PulledRecords) else ()
-        return Block(columns, len(samples.rows), faults, *ending)
+        block = Block(columns, len(samples.rows), faults)
+        return records.ended(block) if isinstance(records, PulledRecords) else block
 
     def _batches(
         self,

@@ -17,7 +17,7 @@ from feedline.execution.evaluation import RowSpan, documents_of, keyed_transform
 from feedline.execution.readers import Readers, replay_error
 from feedline.order.keys import derive, root_key
 from feedline.pipeline.pipeline import Pipeline
-from feedline.pipeline.request import Chunk, Pull
+from feedline.pipeline.request import Block, Chunk, Pull
 from feedline.pipeline.source import Places, place_records
 from feedline.stages.cache import Cache
 from feedline.stages.split import HashSplit
@@ -127,7 +127,8 @@ class PulledRecords:
                 known = self._outline()
             if caches:
                 caches[0].remember(keys, [known])
-        size, self.checksum = known
+        size, self.checksum, *mark = known
+        self.mark = tuple(mark)
         self.is_last = size < block_size
         indexes = (pull.blocks * block_size + np.arange(size)) * pull.stride + pull.phase
         self.places = Places(
@@ -145,8 +146,12 @@ class PulledRecords:
         assert self._records is not None
         return [self._records[row] for row in rows.tolist()]
 
-    def _outline(self) -> tuple[int, int]:
+    def ended(self, block: Block) -> Block:
+        """The answer, with where it leaves the file."""
+        return block._replace(checksum=self.checksum, is_last=self.is_last, mark=self.mark)
+
+    def _outline(self) -> tuple[int, ...]:
         start = perf_counter()
-        self._records, checksum = self._read()
+        self._records, cursor = self._read()
         timing.record(*self._purpose, start)
-        return len(self._records), checksum
+        return len(self._records), cursor.checksum, *cursor.mark

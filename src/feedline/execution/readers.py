@@ -1,13 +1,13 @@
-"""A worker's open files of a stream. They are only a cache: any block can be had by rereading."""
+"""A worker's open files of a stream. They are only a cache: any block can be found again."""
 
 import contextlib
 import itertools
 from collections.abc import Generator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline.core.checksum import checksum
 from feedline.core.errors import FeedlineError
+from feedline.formats.bookmark import Bookmark, Place
 from feedline.pipeline.request import Pull
 from feedline.pipeline.source import Source
 from feedline.storage.files import is_pipe, shown
@@ -15,48 +15,76 @@ from feedline.storage.files import is_pipe, shown
 REPLAY_FAULT = "gave other records when it was read again"
 
 
-@dataclass
-class _Reader:
-    source: Source
-    records: Generator[Any, None, None]
-    blocks: int = 0
-    checksum: int = 0
+class Cursor(NamedTuple):
+    """A place between two blocks of a file."""
 
-    def next_block(self, pull: Pull, size: int) -> list[Any]:
+    blocks: int = 0
+    checksum: int = 0  # Of all the records before it.
+    mark: tuple[int, ...] = ()
+
+
+class _Reader:
+    """One open file."""
+
+    def __init__(self, source: Source, pull: Pull, key: int, start: Place = ()) -> None:
+        self._source, self._part, self._bookmark = source, pull.part, Bookmark(start)
+        if pull.is_divided and (source.is_users_object or is_pipe(pull.part.path)):
+            self.records = _run_twice(source, pull, key)
+        else:
+            self.records = source.records_from(pull.part, key, self._bookmark)
+        self._own = itertools.islice(self.records, 0 if start else pull.phase, None, pull.stride)
+        self.cursor = Cursor()
+
+    def next_block(self, size: int) -> list[Any]:
         try:
-            stop = size * pull.stride
-            block = list(itertools.islice(self.records, pull.phase, stop, pull.stride))
+            block = list(itertools.islice(self._own, size))
         finally:  # A change is also the true cause of what looks like damage.
-            self.source.confirm([pull.part])
-        self.blocks += 1
-        self.checksum = checksum(block, self.checksum)
+            self._source.confirm([self._part])
+        mark = self._bookmark.mark(block[-1]) if len(block) == size else ()
+        self.cursor = Cursor(self.cursor.blocks + 1, checksum(block, self.cursor.checksum), mark)
         return block
 
 
+def _at_mark(source: Source, pull: Pull, key: int) -> _Reader | None:
+    """None unless the marked record is still there. Reading from the start then tells why."""
+    reader = _Reader(source, pull, key, pull.mark[:-1])
+    with contextlib.suppress(FeedlineError, ValueError, LookupError, OverflowError, OSError):
+        reader.next_block(1)
+    if reader.cursor.mark != pull.mark:
+        reader.records.close()
+        return None
+    reader.cursor = Cursor(pull.blocks, pull.checksum, pull.mark)
+    return reader
+
+
 class Readers:
+    """The files that a worker has open, each at the end of the block that it gave last."""
+
     def __init__(self) -> None:
         self._open: dict[tuple[object, ...], _Reader] = {}  # The longest unused comes first.
 
-    def read(self, source: Source, pull: Pull, key: int) -> tuple[list[Any], int]:
-        """The records of a block, and the running checksum after it."""
+    def read(self, source: Source, pull: Pull, key: int) -> tuple[list[Any], Cursor]:
+        """The records of a block, and the cursor after it."""
         assert source.streaming is not None
         size = source.streaming.block_size
         name = (pull.part, pull.pass_number, pull.stride, pull.phase)
         reader = self._open.pop(name, None)
-        if reader and reader.blocks > pull.blocks:
+        if reader and (behind := pull.blocks - reader.cursor.blocks) and (behind < 0 or pull.mark):
             reader.records.close()
             reader = None
-        reader = reader or _Reader(source, _records(source, pull, key))
+        if pull.mark and not reader:
+            reader = _at_mark(source, pull, key)
+        reader = reader or _Reader(source, pull, key)
         try:
-            while reader.blocks < pull.blocks:
-                if len(reader.next_block(pull, size)) < size:
+            while reader.cursor.blocks < pull.blocks:
+                if len(reader.next_block(size)) < size:
                     raise replay_error(shown(pull.part.path))
-            if reader.checksum != pull.checksum:
+            if reader.cursor.checksum != pull.checksum:
                 raise replay_error(shown(pull.part.path))
-            block = reader.next_block(pull, size)
+            block = reader.next_block(size)
             if len(block) == size:
                 self._open[name] = reader
-            return block, reader.checksum
+            return block, reader.cursor
         finally:
             if name not in self._open:
                 reader.records.close()
@@ -67,17 +95,11 @@ class Readers:
             self._open.pop(next(iter(self._open))).records.close()
 
 
-def _records(source: Source, pull: Pull, key: int) -> Generator[Any, None, None]:
-    if pull.is_divided and (source.is_users_object or is_pipe(pull.part.path)):
-        return _run_twice(source, pull, key)
-    return source.records(pull.part, key)
-
-
 def _run_twice(source: Source, pull: Pull, key: int) -> Generator[Any, None, None]:
     """Those that divide a command or an iterable each run it, and cannot compare what they got."""
     with (
-        contextlib.closing(source.records(pull.part, key)) as first,
-        contextlib.closing(source.records(pull.part, key)) as second,
+        contextlib.closing(source.records_from(pull.part, key, Bookmark())) as first,
+        contextlib.closing(source.records_from(pull.part, key, Bookmark())) as second,
     ):
         sums = map(checksum, second)
         for record in first:

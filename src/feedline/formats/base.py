@@ -13,6 +13,7 @@ import numpy as np
 
 from feedline.core.buffers import Array
 from feedline.core.nested import Columns
+from feedline.formats.bookmark import Bookmark
 from feedline.formats.picks import Picks
 from feedline.storage.cache.tables import Table
 from feedline.storage.ranges import Ranges
@@ -69,10 +70,16 @@ class Format(abc.ABC):
     def records(self, file: BinaryIO, path: str) -> Iterator[Any]:
         """Every record in order, reading little ahead. `file` may not be seekable."""
 
-    def stream(self, open_file: Callable[[], BinaryIO], path: str) -> Iterator[Any]:
+    def records_from(self, file: BinaryIO, path: str, bookmark: Bookmark) -> Iterator[Any]:
+        """The same, for a format that can begin at a bookmark. Others are read up to it."""
+        return self.records(file, path)
+
+    def stream(
+        self, open_file: Callable[[], BinaryIO], path: str, bookmark: Bookmark
+    ) -> Iterator[Any]:
         """The same, for a format that may have to look ahead, or to open the file again."""
         with open_file() as file:
-            yield from self.records(file, path)
+            yield from self.records_from(file, path, bookmark)
 
     @abc.abstractmethod
     def parse(self, records: Any) -> Columns:

@@ -16,11 +16,11 @@ _SHORT = 1 << 13  # Reading this much costs no more than a seek.
 class Cursor:
     """After a read or a skip that falls short, `offset` is the file's length."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, start: int = 0) -> None:
         self._file = file
         self._length: int | None = None
         self.seekable = file.seekable()
-        self.offset = 0
+        self.offset = file.seek(start) if start else 0
 
     def read(self, size: int) -> bytes:
         """That many bytes, or fewer if the file ends first."""

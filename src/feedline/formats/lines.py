@@ -1,6 +1,7 @@
 """Files of UTF-8 lines. Only LF ends a line: U+2028, form feeds and lone CRs are text."""
 
 import codecs
+import functools
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from feedline.core.limits import RECORD
 from feedline.core.nested import Columns, each_row
 from feedline.formats import _kernel
 from feedline.formats.base import Format, Reader, index_table
+from feedline.formats.bookmark import Bookmark
 from feedline.formats.cursor import Cursor
 from feedline.formats.picks import Picks
 from feedline.formats.refusals import recognise, too_large, wrong_kind
@@ -80,9 +82,13 @@ class TextLines(Format):
         return Slices(_line_numbers(picks, after), data, starts, starts + lengths)[rows]
 
     def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
-        seen = 0
-        for _, block in self._blocks(file, path, _HEAD):
+        return self.records_from(file, path, Bookmark())
+
+    def records_from(self, file: BinaryIO, path: str, bookmark: Bookmark) -> Iterator[Record]:
+        start, seen = bookmark.start or (0, 0)
+        for offset, block in self._blocks(file, path, _HEAD, start):
             lines = block.removesuffix(b"\n").split(b"\n")
+            bookmark.place_of = functools.partial(_place_of, offset, seen, lines)
             records = enumerate(lines, seen + 1)
             yield from (r for r in records if not _is_blank(r[1])) if self.skips_blanks else records
             seen += len(lines)
@@ -115,13 +121,15 @@ class TextLines(Format):
                 "would be one long line. Convert it with `tr '\\r' '\\n'`."
             )
 
-    def _blocks(self, file: BinaryIO, path: str, size: int) -> Iterator[tuple[int, bytes]]:
+    def _blocks(
+        self, file: BinaryIO, path: str, size: int, start: int = 0
+    ) -> Iterator[tuple[int, bytes]]:
         """Runs of whole lines, each with its offset."""
-        cursor, limit = Cursor(file), RECORD.value
-        head = cursor.read(_HEAD)
-        data = head.removeprefix(BOM)
-        self.check_head(data, path)
-        offset = len(head) - len(data)
+        cursor, limit = Cursor(file, start), RECORD.value
+        data = cursor.read(_HEAD)
+        if not start:
+            self.check_head(data := data.removeprefix(BOM), path)
+        offset = cursor.offset - len(data)
         unended: list[bytes] = []
         while data:
             if cursor.offset - offset > limit:
@@ -151,6 +159,12 @@ def decode_line(line: bytes) -> str:
         )
     # As the kernel's `texts` does, which is for sound lines alone.
     return text.removeprefix("\ufeff").rstrip("\r")
+
+
+def _place_of(offset: int, seen: int, lines: list[bytes], record: Record) -> tuple[int, int]:
+    """Its offset, and the lines before it. `lines` begin at `offset`, after `seen` others."""
+    before = record[0] - 1 - seen
+    return offset + sum(map(len, lines[:before])) + before, seen + before
 
 
 def _line_starts(block: bytes) -> Array:

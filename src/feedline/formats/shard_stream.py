@@ -10,6 +10,7 @@ from typing import BinaryIO
 from feedline.core.errors import FeedlineError
 from feedline.core.limits import RECORD
 from feedline.formats import tar
+from feedline.formats.bookmark import Bookmark
 from feedline.formats.cursor import temporary_copy
 from feedline.formats.refusals import misfit, too_large
 from feedline.formats.shard_index import Split
@@ -20,46 +21,60 @@ _REMEMBERED = 1 << 16  # A stream may be endless, so it remembers only this many
 _HELD_BYTES = 1 << 22
 
 Wanted = Callable[[bytes], float]  # How many bytes of the file with this name.
-Run = tuple[bytes, list[str], dict[str, bytes]]  # A key, its fields, and the data of each.
+Run = tuple[bytes, list[str], dict[str, bytes], int]  # A key, its fields, their data, its offset.
 Runs = Generator[Run, None, None]
 
 
 def runs(
-    file: BinaryIO, path: str, split: Split, wanted: Wanted, whole: "WholeShard | None" = None
+    file: BinaryIO,
+    path: str,
+    split: Split,
+    wanted: Wanted,
+    whole: "WholeShard | None" = None,
+    start: int = 0,
 ) -> Runs:
     keys, limit = _Keys(path), RECORD.value
-    for key, group in itertools.groupby(_files(file, path, split, wanted, whole), itemgetter(0)):
-        fields, data, size = [], {}, 0
-        for _, field, contents in group:
+    files = _files(file, path, split, wanted, whole, start)
+    for key, group in itertools.groupby(files, itemgetter(0)):
+        fields: list[str] = []
+        data, size = {}, 0
+        for _, field, contents, offset in group:
+            start = start if fields else offset
             if (size := size + len(contents)) > limit:
                 raise too_large(path, f"sample {tar.quoted(key)}", None)
             fields.append(field)
             data[field] = contents
         keys.add(key, fields)
-        yield key, fields, data
+        yield key, fields, data, start
 
 
 def checked_runs(
-    open_file: Callable[[], BinaryIO], path: str, split: Split, wanted: Wanted
+    open_file: Callable[[], BinaryIO], path: str, split: Split, wanted: Wanted, bookmark: Bookmark
 ) -> Runs:
     """Like `runs`, but what may be half a sample is not given until more of the shard is seen."""
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(open_file())
         whole = None if is_pipe(path) else WholeShard(open_file, path, stack)
-        found = runs(file, path, split, wanted, whole)
+        (start,) = bookmark.start or (0,)
+        found = runs(file, path, split, wanted, whole, start)
+        usual: set[str | None]
         if file.seekable() and not is_remote(path):
-            last = next(filter(None, map(split, tar.last_names(file))), (b"", None))[1]
+            # In most shards every sample has the last file's field, and no look is needed.
+            usual = {next(filter(None, map(split, tar.last_names(file))), (b"", None))[1]}
             file.seek(0)
-            for run in found:
-                # In most shards every sample has the last file's field, and no look is needed.
-                if is_doubted := last not in run[1]:
-                    with open_file() as again:
-                        _refuse_files_apart(again, path, split)
-                yield run
-                if is_doubted:
-                    break
+        elif start:  # The keys before it are unknown, so a change of fields is all that shows.
+            usual = set()
         else:
-            yield from list(_while_alone(found))
+            yield from itertools.chain(list(_while_alone(found)), found)
+            return
+        for run in found:
+            usual = usual or set(run[1])
+            if is_doubted := usual.isdisjoint(run[1]):
+                with open_file() as again:
+                    _refuse_files_apart(again, path, split)
+            yield run
+            if is_doubted:
+                break
         yield from found
 
 
@@ -88,8 +103,8 @@ class WholeShard:
 
 
 def _files(
-    file: BinaryIO, path: str, split: Split, wanted: Wanted, whole: WholeShard | None
-) -> Iterator[tuple[bytes, str, bytes]]:
+    file: BinaryIO, path: str, split: Split, wanted: Wanted, whole: WholeShard | None, start: int
+) -> Iterator[tuple[bytes, str, bytes, int]]:
     links = Links(file, path, _REMEMBERED)
     followed: list[tar.Member] = []
 
@@ -109,11 +124,12 @@ def _files(
             raise out_of_reach(path, link)
         return b""
 
-    for member in links.noting(tar.files(file, path, wanted)):
+    for member in links.noting(tar.files(file, path, wanted, start)):
         if parts := split(member.name):
             data = member.data if member.link is None else linked(member)
             if data is not None:
-                yield *parts, data
+                yield *parts, data, start
+        start = member.end
     for link in followed:  # A pipe can only refuse such a link afterwards.
         links.target(link)
 

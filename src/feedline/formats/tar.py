@@ -35,6 +35,11 @@ class Member(NamedTuple):
     link: bytes | None = None  # What it points to, if it is no file.
     is_hard: bool = False
 
+    @property
+    def end(self) -> int:
+        """Where the next header lies."""
+        return self.offset + self.size + -self.size % BLOCK
+
 
 _Entry = tuple[bytes, int, bytes, bytes]  # Its name, size and kind, and a link's target.
 
@@ -52,9 +57,11 @@ def has_symbolic_link(blocks: bytes) -> bool:
     return any(block[156:157] == _SYMBOLIC_LINK and is_header(block) for block in each)
 
 
-def files(file: BinaryIO, path: str, wanted: Callable[[bytes], float]) -> Iterator[Member]:
+def files(
+    file: BinaryIO, path: str, wanted: Callable[[bytes], float], start: int = 0
+) -> Iterator[Member]:
     """The files and links, in order. A file has as many bytes as `wanted(name)` asks for."""
-    cursor, limit = Cursor(file), RECORD.value
+    cursor, limit = Cursor(file, start), RECORD.value
     while entry := _next_entry(cursor, path):
         name, size, kind, target = entry
         start, member = cursor.offset, None

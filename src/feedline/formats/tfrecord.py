@@ -19,6 +19,7 @@ from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.limits import RECORD
 from feedline.core.nested import Columns
 from feedline.formats.base import Format, Reader, index_table
+from feedline.formats.bookmark import Bookmark
 from feedline.formats.cursor import Cursor
 from feedline.formats.example import parse_examples
 from feedline.formats.picks import Picks
@@ -87,7 +88,11 @@ class TFRecords(Format):
         return Slices(offsets, data, starts, starts + lengths, _CHECKSUM)[rows]
 
     def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
-        cursor, limit = Cursor(file), RECORD.value
+        return self.records_from(file, path, Bookmark())
+
+    def records_from(self, file: BinaryIO, path: str, bookmark: Bookmark) -> Iterator[Record]:
+        (start,), bookmark.place_of = bookmark.start or (0,), lambda record: record[:1]
+        cursor, limit = Cursor(file, start), RECORD.value
         while (size := _next_length(cursor, path)) is not None:
             offset = cursor.offset - _HEADER.size
             if size > limit:

@@ -18,6 +18,7 @@ from feedline.core.errors import SampleError
 from feedline.core.nested import Columns, each_row
 from feedline.formats import shard_index, shard_stream, tar
 from feedline.formats.base import Format, Reader
+from feedline.formats.bookmark import Bookmark
 from feedline.formats.decoders import decode_column
 from feedline.formats.picks import Picks
 from feedline.storage.cache.tables import Table
@@ -115,11 +116,15 @@ class Shards(Format):
         ]
 
     def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
-        return self._records(shard_stream.runs(file, path, self.split, self._wanted), path)
+        return self._records(
+            shard_stream.runs(file, path, self.split, self._wanted), path, Bookmark()
+        )
 
-    def stream(self, open_file: Callable[[], BinaryIO], path: str) -> Iterator[Record]:
-        runs = shard_stream.checked_runs(open_file, path, self.split, self._wanted)
-        return self._records(runs, path)
+    def stream(
+        self, open_file: Callable[[], BinaryIO], path: str, bookmark: Bookmark
+    ) -> Iterator[Record]:
+        runs = shard_stream.checked_runs(open_file, path, self.split, self._wanted, bookmark)
+        return self._records(runs, path, bookmark)
 
     def parse(self, records: "Sequence[Record] | _Alike") -> Columns:
         if not isinstance(records, _Alike):
@@ -147,10 +152,11 @@ class Shards(Format):
     def key_end(self, base: bytes) -> int:
         return base.index(b".")
 
-    def _records(self, runs: shard_stream.Runs, path: str) -> Iterator[Record]:
-        url = self._url(path)
+    def _records(self, runs: shard_stream.Runs, path: str, bookmark: Bookmark) -> Iterator[Record]:
+        url, start = self._url(path), 0
+        bookmark.place_of = lambda record: (start,)
         with contextlib.closing(runs):
-            for key, fields, data in runs:
+            for key, fields, data, start in runs:  # noqa: B007
                 yield key, url, fields, {field: data[field] for field in self._used(data)}
 
     def _wanted(self, name: bytes) -> float:

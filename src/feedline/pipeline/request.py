@@ -122,6 +122,7 @@ class Pull(_Request, frozen=True):
     checksum: int
     open_limit: int  # How many files a worker may have to keep open.
     is_divided: bool = False  # Whether other lanes or ranks read the file too, and keep the rest.
+    mark: tuple[int, ...] = ()  # The `Bookmark`'s for the last record before this block.
 
 
 class Trial(_Request, frozen=True):
@@ -147,6 +148,7 @@ class Block(NamedTuple):
     faults: list[Fault]
     checksum: int = 0  # For a stream: of the file's records so far.
     is_last: bool = True
+    mark: tuple[int, ...] = ()
 
 
 class Answer(NamedTuple):

@@ -17,6 +17,7 @@ from feedline.core.buffers import Array
 from feedline.core.errors import whole_number
 from feedline.core.nested import Columns
 from feedline.core.timing import Kind
+from feedline.formats.bookmark import Bookmark
 from feedline.order.keys import Words, derive, root_key
 from feedline.pipeline.request import Part
 
@@ -146,6 +147,10 @@ class Source(abc.ABC):
 
     def refuse_ranks(self) -> None:  # noqa: B027
         """Refuse to be divided among ranks, if samples would be lost. It runs in the trainer."""
+
+    def records_from(self, part: Part, key: int, bookmark: Bookmark) -> Generator[Any, None, None]:
+        """In place of `records`, for a source that can begin at a bookmark."""
+        return self.records(part, key)
 
     @abc.abstractmethod
     def parse(self, records: Any) -> Columns:

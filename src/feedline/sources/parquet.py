@@ -15,6 +15,7 @@ import numpy as np
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.nested import Columns, detached, each_row
 from feedline.dataset.dataset import Dataset
+from feedline.formats.bookmark import Bookmark
 from feedline.formats.cursor import temporary_copy
 from feedline.formats.partitions import partition_values
 from feedline.pipeline.request import Part
@@ -122,16 +123,27 @@ class _Rows(FileSource):
 
         return with_known_files(parts, self._learn, read)
 
-    def records(self, part: Part, key: int) -> Generator[Any, None, None]:
+    def records_from(self, part: Part, key: int, bookmark: Bookmark) -> Generator[Any, None, None]:
         _require_pyarrow()
         from feedline.formats.parquet import batches, row_getter
 
         with _with_ranges(part) as file:
             table = self._index(file, part.path)
-            reading, sections = self._reading(part, table), range(len(table["sizes"]))
+            reading, (_, first) = self._reading(part, table), bookmark.start or (0, 0)
+            firsts, before = table["rows"], np.cumsum([0, *table["sizes"]])
+
+            def section_of(row: int) -> int:
+                return int(np.searchsorted(firsts, row, side="right")) - 1
+
+            bookmark.file_check = zlib.crc32(table["digest"].tobytes())
+            sections = range(section_of(first) if first else 0, len(table["sizes"]))
+            start, row = int(firsts[sections.start]), 0
+            bookmark.place_of = lambda _: (int(before[section_of(start + row)]), start + row)
             for batch in batches(file, table, reading.stored, sections, shown(part.path)):
-                rows = map(row_getter(batch, reading.stored), range(batch.num_rows))
-                yield from map(reading.of, rows)
+                get = row_getter(batch, reading.stored)
+                for row in range(max(0, first - start), batch.num_rows):
+                    yield reading.of(get(row))
+                start += batch.num_rows
 
     def parse(self, records: Any) -> Columns:
         return each_row(self._sample, records)

@@ -3,16 +3,18 @@
 import functools
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from feedline.core.checksum import checksum
 from feedline.core.errors import SampleError, UsageError
 from feedline.core.nested import Columns
 from feedline.dataset.dataset import Dataset
 from feedline.formats.base import Format
+from feedline.formats.bookmark import Bookmark
 from feedline.formats.picks import Picks
 from feedline.formats.tfrecord import TFRecords
 from feedline.pipeline.request import Part
@@ -21,7 +23,14 @@ from feedline.sources import claims, scans, side_files
 from feedline.sources.contents import BlockReader, open_in_order, refuse_unwritten
 from feedline.sources.names import Files, Names, from_files
 from feedline.sources.scans import Index
-from feedline.sources.versions import FileSource, note, remember, terms_of, with_known_files
+from feedline.sources.versions import (
+    FileSource,
+    note,
+    remember,
+    scanned_as,
+    terms_of,
+    with_known_files,
+)
 from feedline.storage.files import File, changed_error, for_files, shown, stat
 from feedline.storage.listing import listing
 
@@ -92,9 +101,21 @@ class RecordFiles(FileSource):
         learn = functools.partial(self.index_of, copy_remote=places.whole_files)
         return with_known_files(parts, learn, read, self._is_same)
 
-    def records(self, part: Part, key: int) -> Generator[Any, None, None]:
-        open_file = functools.partial(open_in_order, part, self.format.compression)
-        yield from self.format.stream(open_file, shown(part.path))
+    def records_from(self, part: Part, key: int, bookmark: Bookmark) -> Generator[Any, None, None]:
+        heads: list[bytes] = []
+
+        def compression(head: bytes) -> str | None:
+            heads.append(head)
+            return self.format.compression(head)
+
+        def open_file() -> BinaryIO:
+            if (file := open_in_order(part, compression)).seekable():
+                bookmark.file_check = checksum((scanned_as(part).size, heads[0]))
+            else:
+                bookmark.start = ()
+            return file
+
+        yield from self.format.stream(open_file, shown(part.path), bookmark)
 
     def parse(self, records: Any) -> Columns:
         try:

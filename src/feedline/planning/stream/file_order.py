@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from feedline.execution.readers import Cursor
 from feedline.order.keys import derive, root_key
 from feedline.order.permutation import permute
 from feedline.pipeline.pipeline import Joined, Pipeline, Unrolled
@@ -56,7 +57,7 @@ class FileOrder:
             slots = np.arange(start, stop, step, dtype=np.uint64)
             yield from (permute(slots, count, key) if self.is_shuffled else slots).tolist()
 
-    def request(self, file: int, lane: int, pass_id: PassId, blocks: int, checksum: int) -> Request:
+    def request(self, file: int, lane: int, pass_id: PassId, cursor: Cursor) -> Request:
         route, files, number = self._find(file)
         self.last_pass = max(self.last_pass, pass_id.pass_number)
         phase = (lane + pass_id.turn - file) % self._stride
@@ -68,8 +69,9 @@ class FileOrder:
             pass_number=pass_id.pass_number,
             stride=self._stride,
             phase=phase,
-            blocks=blocks,
-            checksum=checksum,
+            blocks=cursor.blocks,
+            checksum=cursor.checksum,
+            mark=cursor.mark,
             open_limit=self._open_limit,
             is_divided=self._is_divided,
         )

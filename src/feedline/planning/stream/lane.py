@@ -13,7 +13,7 @@ from typing import Any
 
 from feedline.core import nested
 from feedline.core.checksum import checksum
-from feedline.execution.readers import replay_error
+from feedline.execution.readers import Cursor, replay_error
 from feedline.order.keys import Words, derive
 from feedline.order.permutation import random_order
 from feedline.pipeline.request import Answer, Block
@@ -29,14 +29,20 @@ log = logging.getLogger("feedline")
 
 @dataclass(eq=False)
 class _File:
+    """An open file, as the round began."""
+
     number: int
-    blocks: int = 0
-    checksum: int = 0
+    cursor: Cursor = field(default_factory=Cursor)
     affinity: Affinity = field(default_factory=Affinity)
     tasks: deque[Task] = field(default_factory=deque)  # For this round's block, and the next.
 
+    def after(self, block: Block) -> Cursor:
+        return Cursor(self.cursor.blocks + 1, block.checksum, block.mark)
+
 
 class Lane(Flow):
+    """The samples of a lane's files."""
+
     def __init__(
         self,
         file_order: FileOrder,
@@ -54,8 +60,11 @@ class Lane(Flow):
         (self._dealt, self._round, self._taken, self._proof), rest = unpacked(saved, 4)
         (cursors,) = [()] if rest is None else rest
         self._unopened = self._file_order.deal(self._lane, pass_id, self._dealt)
-        checked = (unpacked(cursor, 3)[0] for cursor in cursors)
-        self._open = [self._begin(_File(number, blocks, crc)) for number, blocks, crc in checked]
+        checked = (unpacked(cursor, len(cursor))[0] for cursor in cursors)
+        self._open = [
+            self._begin(_File(number, Cursor(blocks, crc, tuple(mark))))
+            for number, blocks, crc, *mark in checked
+        ]
         self._opened_early: deque[_File] = deque()
         self._in_round: list[_File] = []
         self._samples: list[Any] = []
@@ -113,7 +122,7 @@ class Lane(Flow):
     def _end_round(self) -> None:
         for file in self._in_round:
             block = file.tasks.popleft().answer().value
-            file.blocks, file.checksum = file.blocks + 1, block.checksum
+            file.cursor = file.after(block)
             if block.is_last:
                 self._open.remove(file)
         self._in_round, self._samples = [], []
@@ -125,7 +134,7 @@ class Lane(Flow):
         for _ in range(min(room, len(self._opened_early))):
             self._open.append(self._opened_early.popleft())
             self._dealt += 1
-        self._cursors = tuple((file.number, file.blocks, file.checksum) for file in self._open)
+        self._cursors = tuple((f.number, *f.cursor[:2], *f.cursor.mark) for f in self._open)
 
     def _arrived(self) -> list[_File] | None:
         """The files of the next round, once they have answered. Asks for the round after it."""
@@ -137,7 +146,7 @@ class Lane(Flow):
             if isinstance(outcome, Answer) and outcome.value.is_last:
                 ending += 1
             elif isinstance(outcome, Answer) and len(file.tasks) == 1:
-                self._ask(file, file.blocks + 1, outcome.value.checksum)
+                self._ask(file, file.after(outcome.value))
         self._open_early(ending)
         is_enough = len(arrived) == len(self._open) or (arrived and not self._file_order.is_ordered)
         return arrived if is_enough else None
@@ -147,9 +156,9 @@ class Lane(Flow):
             self._opened_early.append(self._begin(_File(number)))
 
     def _begin(self, file: _File) -> _File:
-        self._ask(file, file.blocks, file.checksum)
+        self._ask(file, file.cursor)
         return file
 
-    def _ask(self, file: _File, blocks: int, checksum: int) -> None:
-        request = self._file_order.request(file.number, self._lane, self._pass_id, blocks, checksum)
+    def _ask(self, file: _File, cursor: Cursor) -> None:
+        request = self._file_order.request(file.number, self._lane, self._pass_id, cursor)
         file.tasks.append(self._workers.submit(Task(request, file.affinity)))
