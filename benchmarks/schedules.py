@@ -33,7 +33,7 @@ from feedline.planning.planning import make_plan, planned_here
 from feedline.planning.survey import Survey
 from feedline.planning.workers import Workers
 from feedline.service import remote
-from feedline.service.net.network import Address
+from feedline.service.net.listener import Address
 from feedline.stages.bad_samples import Policy
 from feedline.workers.pool.scheduler import Scheduler
 from feedline.workers.sharing import number_of, routing_key
@@ -148,8 +148,8 @@ def directory_timer(workers: int, ranks: int, changes: bool) -> Callable[[], flo
     pool = SimpleNamespace(all_are_silent=lambda: False, start_thread=lambda *_, **__: None)
     recruiter = remote.Recruiter(pool, Address("127.0.0.1", 1), 0, ranks, None, None)
     offers = [Offer(f"{number_of(n):016x}", "", n, PROCESSES) for n in range(workers)]
-    recruiter.follow(Directory("edition", offers))
-    answer = msgspec.msgpack.encode(Directory("edition", offers if changes else None))
+    recruiter.follow(Directory(offers))
+    answer = msgspec.msgpack.encode(Directory(offers if changes else None))
     return timer(lambda: recruiter.follow(msgspec.msgpack.decode(answer, type=Directory)), 20)
 
 

@@ -15,7 +15,7 @@ import pytest
 
 import feedline as fl
 import manual
-from feedline.service.net.network import Address
+from feedline.service.net.listener import Address
 from feedline.service.ray import scaling
 from feedline.tools.status import fetch_status
 from feedline.workers.wire.trust import load_token

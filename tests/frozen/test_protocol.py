@@ -52,8 +52,8 @@ MESSAGES = [
     messages.Note("text"),
     messages.Failed("message"),
     REPORT,
-    reports.Lookup("edition", PROGRESS),
-    reports.Directory("edition", [OFFER]),
+    PROGRESS,
+    reports.Directory([OFFER]),
     reports.Inquiry(),
     reports.Overview([REPORT], [reports.Activity(PROGRESS, PROGRESS)]),
 ]

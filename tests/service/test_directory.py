@@ -1,4 +1,4 @@
-"""The dispatcher's directory: its rules in memory, and then over TCP."""
+"""The dispatcher's directory of workers and ranks."""
 
 import contextlib
 
@@ -6,86 +6,96 @@ import msgspec
 import pytest
 
 from feedline.service import dispatcher as dispatching
-from feedline.service.directory import Registry
-from feedline.service.net.network import Address, connect
+from feedline.service.net.listener import Address
+from feedline.service.net.network import connect
 from feedline.workers.wire.messages import Ready
-from feedline.workers.wire.reports import Directory, Lookup, Offer, Progress, Report
+from feedline.workers.wire.reports import Directory, Offer, Progress, Report
 from feedline.workers.wire.trust import Role, load_token
 from support import wait_until
 
 RANK = Progress("t", "train.py on a, process 1", None, 0, 1, 1, 0, 0, 0, 0.0, 0.0, 0.0)
 
 
+@pytest.fixture
+def dispatcher():
+    with contextlib.closing(dispatching.Dispatcher(Address("127.0.0.1", 0))) as made:
+        yield made
+
+
+@pytest.fixture
+def peer(dispatcher):
+    with contextlib.ExitStack() as stack:
+        yield lambda: stack.enter_context(
+            connect(dispatcher.address, Role.DISPATCHER, load_token())
+        )
+
+
 def report(identity, port=1, running=0, is_draining=False):
     return Report(Offer(identity, "", port, 2), running, is_draining)
 
 
-def listed(register):
-    return [offer.identity for offer in register.look_up(99, Lookup("", RANK)).offers]
+def tell(worker, report):
+    worker.send(report)
+    worker.expect(Ready)
 
 
-def test_a_directory_is_sent_again_only_once_it_has_changed():
-    register, edition = Registry(), ""
-
-    def news():
-        nonlocal edition
-        directory = register.look_up(9, Lookup(edition, RANK))
-        edition = directory.edition
-        return directory.offers and [offer.identity for offer in directory.offers]
-
-    assert (news(), news()) == ([], None)
-    register.report(0, report("a"))
-    register.report(1, report("b", port=2))
-    assert (news(), news()) == (["a", "b"], None)
-    register.report(0, report("a", running=2))
-    assert news() is None
-    register.report(0, report("a", is_draining=True))
-    assert news() == ["b"]
-    register.forget(1)
-    assert news() == []
+def news(trainer, progress=RANK):
+    trainer.send(progress)
+    offers = trainer.expect(Directory).offers
+    return offers and [offer.identity for offer in offers]
 
 
-def test_no_edition_survives_a_restart():
-    before, after = Registry(), Registry()
-    before.report(0, report("a"))
-    after.report(0, report("b"))
-    edition = before.look_up(1, Lookup("", RANK)).edition
-    assert after.look_up(1, Lookup(edition, RANK)).offers == [report("b").offer]
+def leave(peer):
+    """The dispatcher hangs up on a message that is not for it, once it has forgotten the peer."""
+    peer.send(Ready())
+    with pytest.raises(ConnectionError):
+        peer.receive()
+
+
+def test_a_directory_is_sent_again_only_once_it_has_changed(peer):
+    trainer, first, second = peer(), peer(), peer()
+    assert (news(trainer), news(trainer)) == ([], None)
+    tell(first, report("a"))
+    tell(second, report("b", port=2))
+    assert (news(trainer), news(trainer)) == (["a", "b"], None)
+    tell(first, report("a", running=2))
+    assert news(trainer) is None
+    tell(first, report("a", is_draining=True))
+    assert news(trainer) == ["b"]
+    leave(second)
+    assert news(trainer) == []
+
+
+def test_a_trainer_that_connects_again_gets_the_whole_directory(peer):
+    tell(peer(), report("a"))
+    assert news(peer()) == news(peer()) == ["a"]
 
 
 @pytest.mark.parametrize("again", [report("a"), report("a", port=2), report("restarted")])
-def test_a_worker_that_comes_back_is_listed_once(again):
-    register = Registry()
-    register.report(0, report("a"))
-    register.report(1, again)
-    register.report(0, report("a"))  # Delayed, on the old connection.
-    assert register.overview().workers == [again]
-    assert register.forget(0) is None
-    assert listed(register) == [again.offer.identity]
+def test_a_worker_that_comes_back_is_listed_once(again, dispatcher, peer):
+    tell(old := peer(), report("a"))
+    tell(peer(), again)
+    tell(old, report("a"))  # Delayed, on the old connection.
+    assert dispatcher.overview().workers == [again]
+    leave(old)
+    assert news(peer()) == [again.offer.identity]
 
 
-def test_a_rank_is_listed_once_with_its_last_seconds():
-    register = Registry()
-    register.look_up(0, Lookup("", RANK))
-    for seconds in range(1000):
-        register.look_up(1, Lookup("", msgspec.structs.replace(RANK, seconds=seconds)))
-    register.look_up(0, Lookup("", RANK))
-    register.forget(0)
-    (rank,) = register.overview().ranks
-    assert (rank.earlier.seconds, rank.latest.seconds) == (994, 999)
-    register.forget(1)
-    assert not register.overview().ranks
+def test_a_rank_is_listed_once_with_its_last_seconds(dispatcher, peer):
+    news(old := peer())
+    new = peer()
+    for seconds in range(200):
+        news(new, msgspec.structs.replace(RANK, seconds=seconds))
+    news(old)
+    leave(old)
+    (rank,) = dispatcher.overview().ranks
+    assert (rank.earlier.seconds, rank.latest.seconds) == (194, 199)
+    leave(new)
+    assert not dispatcher.overview().ranks
 
 
-def test_silent_peers_drop_out(monkeypatch):
+def test_silent_peers_drop_out(monkeypatch, dispatcher, peer):
     monkeypatch.setattr(dispatching, "SILENCE_SECONDS", 2)
-    with (
-        contextlib.closing(dispatching.Dispatcher(Address("127.0.0.1", 0))) as dispatcher,
-        connect(dispatcher.address, Role.DISPATCHER, load_token()) as worker,
-        connect(dispatcher.address, Role.DISPATCHER, load_token()) as trainer,
-    ):
-        worker.send(report("a"))
-        worker.expect(Ready)
-        trainer.send(Lookup("", RANK))
-        assert trainer.expect(Directory).offers == [report("a").offer]
-        wait_until(lambda: not (dispatcher.overview().workers or dispatcher.overview().ranks))
+    tell(peer(), report("a"))
+    assert news(peer()) == ["a"]
+    wait_until(lambda: not (dispatcher.overview().workers or dispatcher.overview().ranks))

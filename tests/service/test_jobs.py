@@ -15,7 +15,7 @@ import feedline as fl
 from feedline.core import limits
 from feedline.pipeline.request import Chunk
 from feedline.service.dispatcher import Dispatcher
-from feedline.service.net.network import Address
+from feedline.service.net.listener import Address
 from feedline.service.worker import Worker
 from feedline.workers import sharing
 from feedline.workers.wire.codec import encode

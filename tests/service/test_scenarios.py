@@ -16,7 +16,7 @@ import pytest
 import feedline as fl
 from feedline.service import remote
 from feedline.service.dispatcher import Dispatcher
-from feedline.service.net.network import Address
+from feedline.service.net.listener import Address
 from feedline.service.worker import Worker
 from feedline.workers.wire.channel import hang_up
 from feedline.workers.wire.reports import Offer

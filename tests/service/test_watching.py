@@ -19,12 +19,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import feedline as fl
 from feedline.service.dispatcher import Dispatcher
+from feedline.service.net.listener import Address
 from feedline.service.net.metrics import dispatcher_metrics
-from feedline.service.net.monitoring import monitoring
-from feedline.service.net.network import Address, connect
+from feedline.service.net.monitoring import MetricsPort
+from feedline.service.net.network import connect
 from feedline.tools.status import fetch_status
 from feedline.workers.wire.messages import Ready
-from feedline.workers.wire.reports import Directory, Lookup, Offer, Progress, Report
+from feedline.workers.wire.reports import Directory, Offer, Progress, Report
 from feedline.workers.wire.trust import Role, load_token
 from services import held_port, said
 from support import ids, is_alive, numbers, wait_until, worker_processes
@@ -101,7 +102,7 @@ def staged(monkeypatch):
         ):
             trainer, who = peer(), (str(number), name, None, rank, world_size, 2)
             for totals in ((0, 0, 0, 10.0, 5.0, 0.0), (40, 8_000_000, 1, 14.0, 5 + waited, 3.0)):
-                trainer.send(Lookup("", Progress(*who, *totals)))
+                trainer.send(Progress(*who, *totals))
                 trainer.expect(Directory)
         yield dispatcher
 
@@ -158,8 +159,8 @@ def test_status_says_what_is_wrong(staged, feedline, address):
 
 
 def test_the_dispatchers_metrics_while_a_client_stalls(staged):
-    port = monitoring(Address("127.0.0.1", 0), lambda: dispatcher_metrics(staged.overview()))
-    with port as address, socket.create_connection(address):
+    port = MetricsPort(Address("127.0.0.1", 0), lambda: dispatcher_metrics(staged.overview()))
+    with contextlib.closing(port), socket.create_connection(address := port.address):
         metrics = scrape(address)
         assert get(address, "/healthz") == get(address, "/readyz") == (200, "ok\n")
         assert get(address, "/")[0] == 404

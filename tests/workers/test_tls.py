@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.service.net.network import LOOPBACK, Address, Server, connect
+from feedline.service.net.listener import LOOPBACK, Address
+from feedline.service.net.network import Server, connect
 from feedline.workers.wire import channel as channels
 from feedline.workers.wire import tls, trust
 from feedline.workers.wire.channel import Channel, hang_up

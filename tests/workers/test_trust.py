@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.service.net import admission
-from feedline.service.net.network import LOOPBACK, Address, Server, connect
+from feedline.service.net import listener as listening
+from feedline.service.net.listener import LOOPBACK, Address
+from feedline.service.net.network import Server, connect
 from feedline.workers.wire import trust
 from feedline.workers.wire.channel import BadFrameError, Channel, Seal, Seals, _Tags
 from feedline.workers.wire.messages import Failed, Ready
@@ -135,7 +136,7 @@ def test_silent_connections_do_not_lock_real_peers_out(monkeypatch):
 
         proven = stack.enter_context(connect(address, Role.DISPATCHER, b"token"))
         slow = silent("127.0.0.2")
-        crowd = [silent(LOOPBACK) for _ in range(admission.MAX_UNPROVEN_PEERS + 20)]
+        crowd = [silent(LOOPBACK) for _ in range(listening.MAX_UNPROVEN_PEERS + 20)]
         with connect(address, Role.DISPATCHER, b"token") as newcomer:
             assert answers(newcomer) and answers(proven)
         for peer in crowd[:21]:
@@ -157,14 +158,15 @@ def test_a_flood_of_refusals_does_not_fill_the_log(caplog):
         assert len(caplog.records) == 1
         for number in range(50):
             refused(b"%8d" % number)
-    assert len(caplog.records) == admission.MAX_REFUSALS_A_MINUTE
+    assert len(caplog.records) == listening.MAX_REFUSALS_A_MINUTE
     assert caplog.text.count("No more refusals") == 1
 
 
 def limited_server(start, soft, hard):
     script = f"""
 import resource, threading
-from feedline.service.net.network import Address, Server
+from feedline.service.net.listener import Address
+from feedline.service.net.network import Server
 from feedline.workers.wire.trust import Role
 resource.setrlimit(resource.RLIMIT_NOFILE, ({soft}, {hard}))
 echo = lambda channel: [channel.send(frame.message) for frame in iter(channel.receive, None)]
@@ -176,7 +178,7 @@ threading.Event().wait()
 
 
 def test_a_server_holds_1000_workers_and_512_ranks_under_the_usual_soft_limit(start):
-    if admission._allow_descriptors(4096) < 4096:
+    if listening._allow_descriptors(4096) < 4096:
         pytest.skip(f"`ulimit -n` is {resource.getrlimit(resource.RLIMIT_NOFILE)}")
     _, address = limited_server(start, 1024, 4096)
     with contextlib.ExitStack() as stack:

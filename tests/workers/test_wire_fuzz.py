@@ -22,7 +22,8 @@ from msgspec.msgpack import decode, encode
 import feedline as fl
 from feedline.core import limits
 from feedline.pipeline.request import Chunk, Listing, Part, Scan, Step, Trial
-from feedline.service.net.network import LOOPBACK, Address, Server, connect
+from feedline.service.net.listener import LOOPBACK, Address
+from feedline.service.net.network import Server, connect
 from feedline.service.remote import _Ring
 from feedline.workers.job import Job, versions
 from feedline.workers.pool.link import Link
@@ -42,7 +43,6 @@ from feedline.workers.wire.messages import (
 from feedline.workers.wire.reports import (
     Directory,
     Inquiry,
-    Lookup,
     Offer,
     Overview,
     Progress,
@@ -181,7 +181,7 @@ def test_a_trainers_link(caplog):
 
 def test_a_trainers_view_of_the_directory():
     """Nothing connects to these offers, whose hosts could be anything."""
-    directory, sizes = encode(Directory("1", [OFFER, Offer("c", "", 7, 3)])), set()
+    directory, sizes = encode(Directory([OFFER, Offer("c", "", 7, 3)])), set()
     for rng in seeded(500):
         ours, theirs = socket.socketpair()
         with ours, theirs, contextlib.suppress(ConnectionError):
@@ -282,7 +282,7 @@ def fuzz_handshake(address, role, token):
 
 def fuzz_dispatcher(address, token, metrics):
     """Returns the pages of metrics that were served meanwhile."""
-    messages, pages = [Report(OFFER, 1, False), Lookup("", PROGRESS), Inquiry()], []
+    messages, pages = [Report(OFFER, 1, False), PROGRESS, Inquiry()], []
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for rng in seeded(150):
         body = encode(rng.choice(messages))

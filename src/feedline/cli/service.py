@@ -7,7 +7,7 @@ import typer
 
 from feedline.cli.options import Pipeline
 from feedline.core.machine import usable_cores
-from feedline.service.net.network import DEFAULT_PORT, LOOPBACK, Address
+from feedline.service.net.listener import DEFAULT_PORT, LOOPBACK, Address
 from feedline.service.remote import VACANCY_SECONDS
 from feedline.service.worker import MAX_JOBS
 

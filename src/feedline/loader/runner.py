@@ -19,7 +19,7 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.planning.here import Here
 from feedline.planning.tally import Tally
 from feedline.planning.workers import Workers
-from feedline.service.net.network import Address
+from feedline.service.net.listener import Address
 from feedline.service.remote import Recruiter, Share
 from feedline.stages.cache import Cache
 from feedline.storage.cache import cache

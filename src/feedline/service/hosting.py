@@ -4,49 +4,42 @@ import contextlib
 import logging
 import select
 import threading
-from collections.abc import Iterator
-from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 import msgspec
 
 from feedline.core.errors import WorkersError
-from feedline.core.shortage import start_thread
 from feedline.workers.process.spawn import Child, Spawner
 from feedline.workers.sharing import are_rivals
 from feedline.workers.wire.channel import Channel
 from feedline.workers.wire.messages import Attach, Busy, Leaving
 
 _HUNG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)
+_CONFLICT = (
+    "Another job has this one's share= name, but another seed, sample_timeout, limit on input or "
+    "pipeline before batch, so the two share nothing. Check what their functions refer to."
+)
 
 log = logging.getLogger("feedline")
 
 
+@dataclass(eq=False)
 class _Hosted:
-    """One process. A thread of its own starts it, since it ends with the thread that does."""
+    """One process, and how many trainers use it."""
 
-    def __init__(self, spawner: Spawner, wish: bytes) -> None:
-        self.wish, self.trainers, self._unwanted = wish, 0, threading.Event()
-        started = Future[Child]()
-        self._thread = start_thread("keep", self._keep, spawner, started)
-        self._child = started.result()
-        self.pid, self.control = self._child.process.pid, self._child.channel
+    child: Child
+    wish: bytes
+    trainers: int = 0
+    unwanted: threading.Event = field(default_factory=threading.Event)
 
     def has_ended(self) -> bool:
-        return bool(_watching(self.control).poll(0))
+        return bool(_watching(self.child.channel).poll(0))
 
-    def close(self) -> None:
+    def outlast(self) -> None:
+        """A process ends with the thread that started it, so that waits for all who share it."""
+        self.unwanted.wait()
         if self.has_ended():  # Its trainers see only that the connection has closed.
-            log.warning("The process %d %s.", self.pid, self._child.ending())
-        self._unwanted.set()
-        self._thread.join()
-
-    def _keep(self, spawner: Spawner, started: Future[Child]) -> None:
-        try:
-            with spawner.child(is_hosted=True) as child:
-                started.set_result(child)
-                self._unwanted.wait()
-        except Exception as error:
-            started.set_exception(error)
+            log.warning("The process %d %s.", self.child.process.pid, self.child.ending())
 
 
 class Host:
@@ -60,11 +53,7 @@ class Host:
 
     @property
     def process_ids(self) -> set[int]:
-        return {process.pid for process in self._processes.copy()}
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._processes
+        return {each.child.process.pid for each in self._processes.copy()}
 
     def drain(self) -> None:
         """Have each process tell its trainers, which hang up once it has answered them."""
@@ -72,38 +61,27 @@ class Host:
             self.is_draining = True
             for process in self._processes:
                 with contextlib.suppress(OSError):
-                    process.control.send(Leaving())
+                    process.child.channel.send(Leaving())
 
     def serve(self, channel: Channel) -> None:
-        with self._attached(channel) as process:
-            if isinstance(process, str):
-                channel.send(Busy(process))
-                return
-            log.info("Serving a trainer at %s.", channel.socket.getpeername()[0])
-            # The process would see a hang-up itself, but not while users' code holds its GIL.
-            _watching(channel, process.control).poll()
-
-    @contextlib.contextmanager
-    def _attached(self, channel: Channel) -> Iterator[_Hosted | str]:
         assert channel.seals is not None
         wish = channel.seals.wish
-        with self._lock:
-            process = self._find(wish)
-            if isinstance(process, _Hosted):
+        with contextlib.ExitStack() as stack:
+            with self._lock:
+                if isinstance(process := self._find(wish, stack), str):
+                    channel.send(Busy(process))
+                    return
                 process.trainers += 1
-                with contextlib.suppress(OSError):  # Its end will be seen in a moment.
-                    attach = Attach(
-                        msgspec.msgpack.encode(channel.seals), bool(wish), self._note(wish)
-                    )
-                    process.control.send(attach, descriptors=[channel.socket.fileno()])
-        try:
-            yield process
-        finally:
-            if isinstance(process, _Hosted):
-                self._detach(process)
+                stack.callback(self._detach, process)
+                note = _CONFLICT * any(are_rivals(wish, each.wish) for each in self._processes)
+                attach = Attach(msgspec.msgpack.encode(channel.seals), bool(wish), note)
+                process.child.channel.send(attach, descriptors=[channel.socket.fileno()])
+            log.info("Serving a trainer at %s.", channel.socket.getpeername()[0])
+            # The process would see a hang-up itself, but not while users' code holds its GIL.
+            _watching(channel, process.child.channel).poll()
 
-    def _find(self, wish: bytes) -> _Hosted | str:
-        """The process for a trainer, or why there is none."""
+    def _find(self, wish: bytes, stack: contextlib.ExitStack) -> _Hosted | str:
+        """The process for a trainer, or why there is none. A new one ends with `stack`."""
         if self.is_draining:
             return "is shutting down."
         for process in self._processes if wish else ():
@@ -114,28 +92,24 @@ class Host:
                 f"already runs its limit of {self._max_processes} processes. Add workers, or "
                 "raise its --max-jobs."
             )
+        afterwards = stack.enter_context(contextlib.ExitStack())  # Once the process is gone.
         try:
-            self._processes.add(process := _Hosted(self._spawner, wish))
+            child = stack.enter_context(self._spawner.child(is_hosted=True))
         except WorkersError as error:  # It may pass, as other jobs end.
             log.warning("%s", error)
             return f"has no process to give. {error}"
+        self._processes.add(process := _Hosted(child, wish))
+        stack.callback(process.outlast)
+        afterwards.callback(self._forget, process)
         return process
-
-    def _note(self, wish: bytes) -> str:
-        if not any(are_rivals(wish, process.wish) for process in self._processes):
-            return ""
-        return (
-            "Another job has this one's share= name, but another seed, sample_timeout, limit on "
-            "input or pipeline before batch, so the two share nothing. Check what their functions "
-            "refer to."
-        )
 
     def _detach(self, process: _Hosted) -> None:
         with self._lock:
             process.trainers -= 1
-            if process.trainers:
-                return
-        process.close()
+            if not process.trainers:
+                process.unwanted.set()
+
+    def _forget(self, process: _Hosted) -> None:
         with self._lock:
             self._processes.remove(process)
 

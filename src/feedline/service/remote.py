@@ -17,12 +17,13 @@ from typing import NamedTuple
 from feedline.core.errors import WorkersError
 from feedline.core.shortage import is_shortage, reason, with_fix
 from feedline.service.dispatcher import CHECK_DISPATCHER, SILENCE_SECONDS
-from feedline.service.net.network import Address, connect
+from feedline.service.net.listener import Address
+from feedline.service.net.network import connect
 from feedline.workers.pool.link import BusyError, FailedStartError
 from feedline.workers.pool.pool import Pool
 from feedline.workers.pool.waiting import Vacancy, retry_delay
 from feedline.workers.sharing import number_of, wish_for
-from feedline.workers.wire.reports import Directory, Lookup, Offer, Progress
+from feedline.workers.wire.reports import Directory, Offer, Progress
 from feedline.workers.wire.trust import RefusedError, Role, load_token
 
 CONTACT_SECONDS = 10.0  # A dispatcher that has never answered is most likely a wrong address.
@@ -130,12 +131,9 @@ class Recruiter:
             self._pool.holding(channel.socket),
         ):
             channel.socket.settimeout(SILENCE_SECONDS)
-            edition = ""
             while not self._pool.closing.is_set():
-                channel.send(Lookup(edition, self._progress()))
-                directory = channel.expect(Directory)
-                edition = directory.edition
-                self.follow(directory)
+                channel.send(self._progress())
+                self.follow(channel.expect(Directory))
                 self._pool.closing.wait(_POLL_SECONDS)
 
     def _progress(self) -> Progress:

@@ -6,7 +6,7 @@ import importlib.util
 import ipaddress
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from feedline.core.errors import FeedlineError, UsageError, whole_number
 from feedline.core.machine import usable_cores
 from feedline.core.shortage import start_thread
 from feedline.service.dispatcher import Dispatcher
-from feedline.service.net.network import LOOPBACK, Address
+from feedline.service.net.listener import LOOPBACK, Address
 from feedline.service.remote import CONTACT_SECONDS
 from feedline.service.worker import Worker
 
@@ -41,7 +41,7 @@ class Service:
             while not self._worker.is_registered:
                 if wait([ended], 0.002).done:
                     ended.result()
-            self.address, self._close = str(dispatcher.address), _closed_at_exit(parts.pop_all())
+            self._own(dispatcher.address, parts.pop_all())
 
     @classmethod
     def on_ray(
@@ -83,11 +83,19 @@ class Service:
             parts.callback(fleet.close)
             fleet.start()
             service = cls.__new__(cls)
-            service.address, service._close = str(address), _closed_at_exit(parts.pop_all())
+            service._own(address, parts.pop_all())
         return service
 
+    def _own(self, address: Address, parts: contextlib.ExitStack) -> None:
+        self.address, self._parts, self._owner = str(address), parts, os.getpid()
+        # This keeps it alive, so `Service().address` stays good. Not `weakref.finalize`, whose
+        # turn may come only after Ray has shut down.
+        atexit.register(self.close)
+
     def close(self) -> None:
-        self._close()
+        if os.getpid() == self._owner:  # A forked child must not end its parent's service.
+            atexit.unregister(self.close)
+            self._parts.close()
 
     def __enter__(self) -> Self:
         return self
@@ -102,17 +110,3 @@ def _run(worker: Worker, ended: Future[None]) -> None:
     except Exception as error:
         log.error("The service's worker has stopped: %s", error)  # Only its start is waited for.
         ended.set_exception(error)
-
-
-def _closed_at_exit(parts: contextlib.ExitStack) -> Callable[[], None]:
-    """Not tied to the life of a `Service`, since `Service().address` must stay good."""
-    owner = os.getpid()
-
-    def close() -> None:
-        if os.getpid() == owner:  # A forked child must not end its parent's service.
-            atexit.unregister(close)
-            parts.close()
-
-    # Not `weakref.finalize`, whose turn may come only after Ray has shut down.
-    atexit.register(close)
-    return close

@@ -15,7 +15,8 @@ from feedline.core.errors import WorkersError
 from feedline.core.shortage import reason, start_thread, with_fix
 from feedline.service.dispatcher import CHECK_DISPATCHER, SILENCE_SECONDS
 from feedline.service.hosting import Host
-from feedline.service.net.network import Address, Server, connect
+from feedline.service.net.listener import Address
+from feedline.service.net.network import Server, connect
 from feedline.workers.wire.channel import Channel, hang_up
 from feedline.workers.wire.messages import Ready
 from feedline.workers.wire.reports import Offer, Report
@@ -40,12 +41,13 @@ class Worker:
         host: str | None = None,
         port: int = 0,
         max_jobs: int = MAX_JOBS,
+        name: str = "",
     ) -> None:
         """With no `host`, it listens on the interface by which it reaches the dispatcher."""
         self.is_registered = False
         self._dispatcher, self._processes = dispatcher, processes
         self._host, self._port = host, port
-        self._identity = secrets.token_hex(8)
+        self._identity = f"{name}/{secrets.token_hex(8)}"  # Whoever starts it knows the name.
         self._token = load_token()
         self._hosting = Host(max_jobs * processes)
         self._server: Server | None = None
@@ -100,7 +102,7 @@ class Worker:
                 log.info("Draining: finishing the requests at hand.")
                 self._hosting.drain()
             if self._hosting.is_draining and (
-                self._hosting.is_idle or time.monotonic() > (self._drain_until or 0)
+                not self.process_ids or time.monotonic() > (self._drain_until or 0)
             ):
                 self.stop()
 

@@ -6,9 +6,9 @@ import sys
 import threading
 
 from feedline.service.dispatcher import Dispatcher
+from feedline.service.net.listener import LOOPBACK, Address
 from feedline.service.net.metrics import dispatcher_metrics, worker_metrics
-from feedline.service.net.monitoring import monitoring
-from feedline.service.net.network import LOOPBACK, Address
+from feedline.service.net.monitoring import MetricsPort
 from feedline.service.worker import Worker
 from feedline.tools.terminal import say
 
@@ -21,8 +21,9 @@ def run_dispatcher(address: Address, metrics_port: int | None) -> None:
         lines = [f"Dispatcher listening on {dispatcher.address}"]
         if metrics_port is not None:
             where = Address(address.host, metrics_port)
-            port = monitoring(where, lambda: dispatcher_metrics(dispatcher.overview()))
-            lines.append(_metrics_line(parts.enter_context(port)))
+            port = MetricsPort(where, lambda: dispatcher_metrics(dispatcher.overview()))
+            parts.callback(port.close)
+            lines.append(_metrics_line(port.address))
         say(*lines)
         threading.Event().wait()
 
@@ -53,14 +54,15 @@ def run_worker(
     signal.signal(signal.SIGTERM, drain)
     with contextlib.ExitStack() as parts:
         if metrics_port is not None:
-            monitor = monitoring(
+            monitor = MetricsPort(
                 Address(host or LOOPBACK, metrics_port),
                 lambda: worker_metrics(
                     processes, len(worker.process_ids), worker.is_registered, is_draining
                 ),
                 obstacle,
             )
-            say(_metrics_line(parts.enter_context(monitor)))
+            parts.callback(monitor.close)
+            say(_metrics_line(monitor.address))
         worker.run(timeout)
 
 

@@ -3,8 +3,10 @@
 The only module that imports Ray.
 """
 
+import functools
 import logging
 import os
+import secrets
 import threading
 import time
 from collections.abc import Mapping
@@ -16,7 +18,7 @@ import ray
 from feedline.core.errors import UsageError, WorkersError
 from feedline.core.shortage import start_thread
 from feedline.service.dispatcher import Dispatcher
-from feedline.service.net.network import Address
+from feedline.service.net.listener import Address
 from feedline.service.ray.scaling import ROUND_SECONDS, Scaler
 from feedline.service.remote import VACANCY_SECONDS
 from feedline.service.worker import Worker
@@ -40,16 +42,15 @@ class FeedlineWorker:
     def __init__(self) -> None:
         self._worker: Worker | None = None
 
-    def serve(self, dispatcher: Address, processes: int, settings: dict[str, str]) -> None:
+    def serve(
+        self, dispatcher: Address, processes: int, settings: dict[str, str], name: str
+    ) -> None:
         # The token comes in a call, which goes straight from the driver to the actor. Ray would
         # store a constructor's arguments, and show a runtime environment in `ps` and its dashboard.
         os.environ.update(settings)
         self.stop()  # After a broken connection Ray calls again, while the first call still runs.
-        self._worker = Worker(dispatcher, processes)
+        self._worker = Worker(dispatcher, processes, name=name)
         self._worker.run(VACANCY_SECONDS)
-
-    def is_registered(self) -> bool:
-        return self._worker is not None and self._worker.is_registered
 
     def drain(self) -> None:
         if self._worker:
@@ -66,8 +67,7 @@ class _Member:
 
     actor: Any
     serving: Any  # Done once the worker has drained, or cannot run.
-    probe: Any  # The last call of `is_registered`.
-    is_ready: bool = False
+    name: str  # By which the dispatcher's directory shows whether it is up.
     drain_by: float | None = None
 
 
@@ -104,7 +104,7 @@ class Fleet:
         self._session = _session()
         self._members: list[_Member] = []
         self._retry_at, self._complete_at = 0.0, time.monotonic()
-        self._complaint = ""
+        self._warn = functools.lru_cache(1)(log.warning)  # Not the same twice in a row.
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -112,7 +112,7 @@ class Fleet:
         """Waits a while for the first workers, so that a faulty set-up shows as an error here."""
         self._resize(wanted := self._scaler.wanted)
         deadline = time.monotonic() + _PLACEMENT_SECONDS
-        while len(self._dispatcher.overview().workers) < wanted and time.monotonic() < deadline:
+        while len(self._up()) < wanted and time.monotonic() < deadline:
             for call in _done([member.serving for member in self._members]):
                 raise WorkersError(self._failure(call))
             time.sleep(0.05)
@@ -133,7 +133,7 @@ class Fleet:
     def _run(self) -> None:
         while not self._closing.wait(ROUND_SECONDS) and _session() == self._session:
             self._remove_ended()
-            ready = self._count_ready()
+            ready = len(self._up())
             ranks = [rank.latest for rank in self._dispatcher.overview().ranks]
             had = self._scaler.wanted
             if (wanted := self._scaler.step(ranks, ready)) != had:
@@ -146,34 +146,25 @@ class Fleet:
         for member in self._members.copy():
             if member.drain_by is None and member.serving in ended:
                 self._retry_at = now + _RETRY_SECONDS
-                self._complain(f"{self._failure(member.serving)}\nAnother will be tried.")
+                self._warn("%s\nAnother will be tried.", self._failure(member.serving))
             if member.serving in ended or (member.drain_by and now > member.drain_by):
                 self._remove(member)
 
-    def _count_ready(self) -> int:
-        members = self._active()
-        answered = _done([member.probe for member in members])
-        for member in members:
-            member.is_ready = False
-            if member.probe in answered:
-                try:
-                    member.is_ready = ray.get(member.probe)
-                except ray.exceptions.RayError:  # It is restarting, or `serving` will say why not.
-                    continue
-                finally:
-                    member.probe = member.actor.is_registered.remote()
-        return sum(member.is_ready for member in members)
+    def _up(self) -> list[_Member]:
+        reports = self._dispatcher.overview().workers
+        names = {report.offer.identity.partition("/")[0] for report in reports}
+        return [member for member in self._active() if member.name in names]
 
     def _resize(self, wanted: int) -> None:
-        members, now = self._active(), time.monotonic()
+        members, up, now = self._active(), set(self._up()), time.monotonic()
         for _ in range(wanted - len(members) if now >= self._retry_at else 0):
-            actor = self._actors.remote()
+            actor, name = self._actors.remote(), secrets.token_hex(8)
             # Ray repeats this call each time that it restarts the actor.
-            serving = actor.serve.options(max_task_retries=-1).remote(*self._arguments)
-            self._members.append(_Member(actor, serving, actor.is_registered.remote()))
+            serving = actor.serve.options(max_task_retries=-1).remote(*self._arguments, name)
+            self._members.append(_Member(actor, serving, name))
         # Those that are not up go first, and then the newest, whose caches are coldest.
-        for member in sorted(members, key=lambda member: not member.is_ready)[wanted:]:
-            if member.is_ready:
+        for member in sorted(members, key=lambda member: member not in up)[wanted:]:
+            if member in up:
                 member.actor.drain.remote()
                 member.drain_by = now + _DRAIN_SECONDS
             else:
@@ -202,15 +193,10 @@ class Fleet:
         if ready >= wanted or now < self._retry_at + _RETRY_SECONDS:
             self._complete_at = now
         elif now - self._complete_at > _PLACEMENT_SECONDS:
-            self._complain(
+            self._warn(
                 f"Only {ready} of {wanted} workers are up on Ray. `ray status` says whether the "
                 "others wait for resources: add nodes, or ask for less."
             )
-
-    def _complain(self, complaint: str) -> None:
-        if complaint != self._complaint:
-            self._complaint = complaint
-            log.warning("%s", complaint)
 
 
 def _session() -> tuple[str, str] | None:

@@ -50,7 +50,7 @@ class Scaler:
         self._maximum, self._processes = maximum, processes
         self._before: dict[str, Progress] = {}
         self._rounds: deque[Demand] = deque(maxlen=_MAX_ROUNDS)  # Since the last change.
-        self._patience, self._since_release = _MIN_ROUNDS, math.inf
+        self._quiet_rounds, self._since_release = _MIN_ROUNDS, math.inf
 
     def step(self, ranks: Sequence[Progress], ready: int) -> int:
         """Call once a round, with the number of workers that are up. Returns how many to have."""
@@ -58,12 +58,12 @@ class Scaler:
         self._before = {rank.identity: rank for rank in ranks}
         self._since_release += 1
         if not ranks:  # The next job owes nothing to the last.
-            self._patience, self._since_release = _MIN_ROUNDS, math.inf
+            self._quiet_rounds, self._since_release = _MIN_ROUNDS, math.inf
         # To ask for more while some have yet to come would only lengthen the cluster's queue.
         more = min(self._more(), self._maximum) if ready >= self.wanted else 0
         if more > self.wanted:
             if self._since_release <= _REGRET_ROUNDS:
-                self._patience = min(2 * self._patience, _MAX_ROUNDS)
+                self._quiet_rounds = min(2 * self._quiet_rounds, _MAX_ROUNDS)
             self._change(more, since_release=math.inf)
         elif (fewer := max(self._fewer(), self._minimum)) < self.wanted:
             self._change(fewer, since_release=0)
@@ -86,7 +86,7 @@ class Scaler:
         return self.wanted
 
     def _fewer(self) -> int:
-        recent = self._last(self._patience)
+        recent = self._last(self._quiet_rounds)
         if not recent or fmean(each.waiting for each in recent) > _WAITING / 2:
             return self.wanted
         peak = max(each.need for each in recent)

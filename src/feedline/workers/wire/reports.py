@@ -30,8 +30,8 @@ class Report(Tagged, frozen=True):
         return "draining" if self.is_draining else "serving" if self.running else "idle"
 
 
-class Progress(msgspec.Struct, frozen=True):
-    """One rank of a job. The counts are totals since its loader was made."""
+class Progress(Tagged, frozen=True):
+    """A rank's heartbeat, with totals since its loader was made. It is answered by `Directory`."""
 
     identity: str
     name: str  # Its program, host and process.
@@ -47,18 +47,10 @@ class Progress(msgspec.Struct, frozen=True):
     computed: float  # Seconds that workers have spent on its answers.
 
 
-class Lookup(Tagged, frozen=True):
-    """A trainer's heartbeat."""
-
-    edition: str  # Of the directory that it has.
-    progress: Progress
-
-
 class Directory(Tagged, frozen=True):
     """The workers that a trainer may use."""
 
-    edition: str
-    offers: list[Offer] | None  # None if the trainer has this edition.
+    offers: list[Offer] | None  # None if they are as this connection was last told.
 
 
 class Inquiry(Tagged, frozen=True):
@@ -79,4 +71,4 @@ class Overview(Tagged, frozen=True):
     ranks: list[Activity]  # In the order in which they came.
 
 
-DispatcherMessage = Report | Lookup | Directory | Inquiry | Overview
+DispatcherMessage = Report | Progress | Directory | Inquiry | Overview
