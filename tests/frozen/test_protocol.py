@@ -16,9 +16,9 @@ import numpy as np
 import pytest
 
 from feedline.pipeline import request as r
-from feedline.workers.wire import codec, messages, reports, trust
+from feedline.workers.wire import codec, messages, reports, tls, trust
 from feedline.workers.wire.channel import Channel
-from feedline.workers.wire.transport import Inbox, Made, Outbox
+from feedline.workers.wire.transport import Inbox, Outbox
 from feedline.workers.wire.trust import Role
 
 FOLDER = Path(__file__).parent / "protocol"
@@ -40,17 +40,16 @@ REQUESTS = [
 OFFER = reports.Offer("identity", "host", 1, 2)
 REPORT = reports.Report(OFFER, 3, True)
 PROGRESS = reports.Progress("identity", "name", "share", 1, 2, 3, 4, 5, 6, 7.0, 8.0, 9.0)
+KEY, FILES = messages.Seal(b"key", True), tls.Files(b"certificate", b"key", b"authority")
 MESSAGES = [
     messages.Load({"Python": "3.11"}, {"FEEDLINE_MAX_NESTING": 1}, [(2, 3)]),
     messages.Ready("note"),
-    messages.Busy("why"),
-    messages.Leaving(),
-    messages.Attach(b"seals", True, "note"),
-    messages.Alive(),
+    messages.Refusal("why", False),
+    messages.Attach(messages.Seals(KEY, KEY, b"wish", tls.Terms(FILES, True, b"peer")), "note"),
+    messages.Heartbeat(True),
     *(messages.Work(1, request, [(2, True)], 3.0, True) for request in REQUESTS),
-    messages.Done(1, "an error", [messages.Slot(3, 4, True), None]),
+    messages.Done(1, "an error", slots=[messages.Slot(3, 4, True), None], spans=[]),
     messages.Note("text"),
-    messages.Failed("message"),
     REPORT,
     PROGRESS,
     reports.Directory([OFFER]),
@@ -88,8 +87,7 @@ def as_client(connection):
 def as_worker(connection):
     channel = Channel(connection, trust.shake_hands(connection, b"token", Role.WORKER, Role.CLIENT))
     heard = [channel.receive().message for _ in MESSAGES]
-    made = Made(1.0, [("function", "name", 2.0, 3.0)], codec.encode(VALUE))
-    Outbox(channel).send(1, made)
+    Outbox(channel).send(1, codec.encode(VALUE), 1.0, [("function", "name", 2.0, 3.0)])
     return heard
 
 

@@ -12,8 +12,8 @@ import pytest
 import feedline as fl
 from feedline.workers.process.peer import Peer
 from feedline.workers.wire import channel, codec
-from feedline.workers.wire.channel import Channel, Seal, Seals
-from feedline.workers.wire.messages import Alive, Attach, Note
+from feedline.workers.wire.channel import Channel
+from feedline.workers.wire.messages import Attach, Heartbeat, Note, Seal, Seals
 from feedline.workers.wire.transport import Outbox
 from support import capped, frozen, ids, numbers, run
 
@@ -49,7 +49,7 @@ def test_the_end_of_a_large_array_arrives_though_nothing_follows(timeout):
     with tcp_pair() as (sender, receiver):
         receiver.socket.settimeout(timeout)
         for size in (2 * wake - 1, 2 * wake, 2 * wake + 1, 5 * wake + 7, 1, 0):
-            in_background(sender.send, Alive(), [data[:size]])
+            in_background(sender.send, Heartbeat(), [data[:size]])
             assert np.array_equal(receiver.receive().buffers[0], data[:size])
 
 
@@ -173,9 +173,9 @@ def test_a_shared_process_that_cannot_send_an_answer_hangs_up(monkeypatch):
         contextlib.closing(Peer(theirs, threading.Event(), is_shared=True)) as peer,
         pytest.raises(ConnectionError),
     ):
-        peer.answer_at_once(0, codec.encode(None))
+        peer.send(0, codec.encode(None))
         for _ in range(50):
-            ours.expect(Alive)
+            ours.expect(Heartbeat)
 
 
 def test_a_warning_of_any_length_is_sent_with_its_start_and_its_end(monkeypatch):
@@ -194,14 +194,14 @@ def test_a_program_that_dies_of_sigpipe_outlives_its_peer():
     output = capped("""
         import signal, socket
         from feedline.workers.wire.channel import Channel
-        from feedline.workers.wire.messages import Alive
+        from feedline.workers.wire.messages import Heartbeat
 
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         ours, theirs = socket.socketpair()
         theirs.close()
         for descriptors in ([], [1]):
             try:
-                Channel(ours, None).send(Alive(), descriptors=descriptors)
+                Channel(ours, None).send(Heartbeat(), descriptors=descriptors)
             except BrokenPipeError:
                 print("lost")
     """)
@@ -210,4 +210,4 @@ def test_a_program_that_dies_of_sigpipe_outlives_its_peer():
 
 def test_a_connections_keys_are_not_shown():
     seals = Seals(Seal(b"upward", True), Seal(b"downward", False))
-    assert "ward" not in f"{seals} {Attach(msgspec.msgpack.encode(seals), False, '')}"
+    assert "ward" not in f"{seals} {Attach(seals, '')}"

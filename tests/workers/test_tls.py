@@ -16,7 +16,7 @@ from feedline.service.net.network import Server, connect
 from feedline.workers.wire import channel as channels
 from feedline.workers.wire import tls, trust
 from feedline.workers.wire.channel import Channel, hang_up
-from feedline.workers.wire.messages import Failed, Ready
+from feedline.workers.wire.messages import Ready, Refusal
 from feedline.workers.wire.trust import RefusedError, Role
 from support import frozen, numbers, run, wait_until, write_tar
 
@@ -272,7 +272,7 @@ def test_a_changed_batch_is_refused_with_no_tag_over_it(use, tap, monkeypatch):
 def test_threads_send_while_one_receives_with_both_directions_full(use):
     def send(number):
         for size in sizes:
-            channel.send(Failed(str(number)), [np.full(size, number, np.uint8)])
+            channel.send(Refusal(str(number)), [np.full(size, number, np.uint8)])
 
     sizes = [8_000_000, 0, 1, 2**14, 2**18 + 1] * 3
     use("shared")
@@ -284,8 +284,8 @@ def test_threads_send_while_one_receives_with_both_directions_full(use):
         sent, received = threads.map(send, range(3)), [[], [], []]
         for _ in range(3 * len(sizes)):
             message, (buffer,), _ = channel.receive()
-            assert (buffer == int(message.message)).all()
-            received[int(message.message)].append(buffer.size)
+            assert (buffer == int(message.why)).all()
+            received[int(message.why)].append(buffer.size)
         list(sent)
     assert received == [sizes] * 3
 

@@ -16,8 +16,8 @@ from feedline.service.net import listener as listening
 from feedline.service.net.listener import LOOPBACK, Address
 from feedline.service.net.network import Server, connect
 from feedline.workers.wire import trust
-from feedline.workers.wire.channel import BadFrameError, Channel, Seal, Seals, _Tags
-from feedline.workers.wire.messages import Failed, Ready
+from feedline.workers.wire.channel import BadFrameError, Channel, _Tags
+from feedline.workers.wire.messages import Ready, Refusal, Seal, Seals
 from feedline.workers.wire.trust import Role
 from support import free_port, ids, numbers, run, wait_until, worker_processes
 
@@ -219,13 +219,13 @@ def test_a_workers_port_is_not_taken_for_a_dispatcher():
 
 def test_a_wish_reaches_the_server():
     def tell(channel):
-        channel.send(Failed(channel.seals.wish.decode()))
+        channel.send(Refusal(channel.seals.wish.decode()))
 
     with (
         contextlib.closing(Server(Address(LOOPBACK, 0), Role.WORKER, b"token", tell)) as server,
         connect(server.address, Role.WORKER, b"token", b"the third") as channel,
     ):
-        assert channel.expect(Failed).message == "the third"
+        assert channel.expect(Refusal).why == "the third"
 
 
 @pytest.mark.parametrize(
@@ -276,10 +276,10 @@ def test_a_changed_cut_or_replayed_frame_is_refused():
     seal = Seal(b"key", True)
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        Channel(ours, Seals(seal, seal)).send(Failed("text"), [np.arange(5, dtype=np.uint8)])
+        Channel(ours, Seals(seal, seal)).send(Refusal("text"), [np.arange(5, dtype=np.uint8)])
         frame = theirs.recv(1000)
     ((message, (buffer,), _),) = deliver(frame)
-    assert (message, buffer.tolist()) == (Failed("text"), [0, 1, 2, 3, 4])
+    assert (message, buffer.tolist()) == (Refusal("text"), [0, 1, 2, 3, 4])
     for place in range(len(frame)):
         changed = frame[:place] + bytes([frame[place] ^ 0x81]) + frame[place + 1 :]
         for data in (changed, frame[:place]):

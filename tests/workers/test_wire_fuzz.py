@@ -30,13 +30,12 @@ from feedline.workers.pool.link import Link
 from feedline.workers.wire import codec, trust
 from feedline.workers.wire.channel import Channel, _Tags
 from feedline.workers.wire.messages import (
-    Alive,
     Done,
-    Failed,
+    Heartbeat,
     Load,
     Note,
     Ready,
-    Result,
+    Refusal,
     Slot,
     Work,
 )
@@ -128,10 +127,11 @@ def garbage_answer(rng, ticket=0):
     tree, (large,) = codec.encode(VALUE)
     layer = rng.randrange(4)
     tree = mutant(tree, rng) if layer == 0 else tree
-    results = encode(Result(0.1, [("function", "f", 0.0, 0.1)], msgspec.Raw(tree)))
-    results = mutant(results, rng) if layer == 1 else results
+    spans = encode([("function", "f", 0.0, 0.1)])
+    spans = mutant(spans, rng) if layer == 1 else spans
     slots = rng.choice([[None]] * 6 + [[], [None, None], [Slot(0, 1, rng.random() < 0.5)]])
-    body = encode(Done(ticket, msgspec.Raw(results), slots) if rng.random() < 0.9 else Note(ESCAPE))
+    done = Done(ticket, None, msgspec.Raw(tree), slots, 0.1, msgspec.Raw(spans))
+    body = encode(done if rng.random() < 0.9 else Note(ESCAPE))
     frame = framed(mutant(body, rng) if layer == 2 else body, [large.tobytes()])
     return damaged(frame[:24], rng) + frame[24:] if layer == 3 else frame
 
@@ -175,7 +175,7 @@ def test_a_trainers_link(caplog):
         if isinstance(reply, Reply):
             assert reply.ticket == 0
         endings[type(reply).__name__] += 1
-    assert {"Reply", "Alive", "BadFrameError", "ConnectionError"} <= set(endings)
+    assert {"Reply", "Heartbeat", "BadFrameError", "ConnectionError"} <= set(endings)
     assert "owned" in caplog.text and not re.search("[\x07\x1b]", "".join(caplog.messages))
 
 
@@ -208,11 +208,11 @@ def test_a_trainers_handshake():
 
 def test_a_trainer_gives_a_senseless_workers_work_to_another(caplog):
     def babble(channel):
-        channel.send(Alive())
+        channel.send(Heartbeat())
         channel.receive()
         channel.send(Ready(ESCAPE))
         work = channel.expect(Work)
-        done = Done(work.ticket, Result(0, [], msgspec.Raw(b"\x91\x00")), [])
+        done = Done(work.ticket, None, msgspec.Raw(b"\x91\x00"))
         with contextlib.suppress(OSError):
             send_raw(channel, rng.choice([rng.randbytes(20), encode(done), encode(work)]))
         read_to_the_end(channel.socket)
@@ -337,7 +337,7 @@ def fuzz_worker(address, token):
                 read_to_the_end(channel.socket)
         with connect(address, Role.WORKER, token) as channel:  # This one has its own process.
             channel.send(Load(versions(), {}, []), [np.zeros(8, np.uint8)])
-            while not isinstance(channel.receive().message, Failed):
+            while not isinstance(channel.receive().message, Refusal):
                 pass
         bystander.send(Work(0, READ, []))
         assert ids(outcome(bystander).value.columns) == [[0, 1]]

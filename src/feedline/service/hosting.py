@@ -6,13 +6,11 @@ import select
 import threading
 from dataclasses import dataclass, field
 
-import msgspec
-
 from feedline.core.errors import WorkersError
 from feedline.workers.process.spawn import Child, Spawner
 from feedline.workers.sharing import are_rivals
 from feedline.workers.wire.channel import Channel
-from feedline.workers.wire.messages import Attach, Busy, Leaving
+from feedline.workers.wire.messages import Attach, Heartbeat, Refusal
 
 _HUNG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)
 _CONFLICT = (
@@ -61,7 +59,7 @@ class Host:
             self.is_draining = True
             for process in self._processes:
                 with contextlib.suppress(OSError):
-                    process.child.channel.send(Leaving())
+                    process.child.channel.send(Heartbeat(is_leaving=True))
 
     def serve(self, channel: Channel) -> None:
         assert channel.seals is not None
@@ -69,12 +67,12 @@ class Host:
         with contextlib.ExitStack() as stack:
             with self._lock:
                 if isinstance(process := self._find(wish, stack), str):
-                    channel.send(Busy(process))
+                    channel.send(Refusal(process, is_final=False))
                     return
                 process.trainers += 1
                 stack.callback(self._detach, process)
                 note = _CONFLICT * any(are_rivals(wish, each.wish) for each in self._processes)
-                attach = Attach(msgspec.msgpack.encode(channel.seals), bool(wish), note)
+                attach = Attach(channel.seals, note)
                 process.child.channel.send(attach, descriptors=[channel.socket.fileno()])
             log.info("Serving a trainer at %s.", channel.socket.getpeername()[0])
             # The process would see a hang-up itself, but not while users' code holds its GIL.

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import itertools
-import logging
 import math
 import os
 import secrets
@@ -15,7 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from feedline.core.errors import WorkersError
-from feedline.core.shortage import is_shortage, reason, with_fix
+from feedline.core.shortage import is_shortage, with_fix
 from feedline.service.dispatcher import CHECK_DISPATCHER, SILENCE_SECONDS
 from feedline.service.net.listener import Address
 from feedline.service.net.network import connect
@@ -32,8 +31,6 @@ VACANCY_SECONDS = 120.0
 _POLL_SECONDS = 0.25
 _RETRY_SECONDS = 2.0
 _SETTLE_SECONDS = 3.0  # Long enough for all workers to report to a dispatcher that has restarted.
-
-log = logging.getLogger("feedline")
 
 
 class Share(NamedTuple):
@@ -97,7 +94,6 @@ class Recruiter:
         self._ring = _Ring([])
         self._places: dict[tuple[Offer, int], _Place] = {}  # Those that this rank has tried.
         self._has_answered = False
-        self._last_warning = ""
         self._recruited_at = 0.0
         self._identity = secrets.token_hex(8)
         program = os.path.basename(sys.argv[0]) if sys.argv else ""
@@ -194,10 +190,9 @@ class Recruiter:
     def _use(self, place: _Place) -> None:
         try:
             wish = wish_for(*self._share, place.number) if self._share else b""
-            name = f"at {place.address}"
             with connect(place.address, Role.WORKER, self._token, wish) as channel:
                 place.problem = ""
-                self._pool.serve(channel, name, lambda e: f"was lost ({reason(e)})", place.name)
+                self._pool.serve(channel, f"at {place.address}", place.name)
             place.failed_starts = 0
         except BusyError as error:
             place.problem, place.retry_at = str(error), time.monotonic() + _RETRY_SECONDS
@@ -206,20 +201,15 @@ class Recruiter:
             fix = "Start it with a --host and --port that trainers can reach."
             place.problem = f"Cannot reach the worker at {place.address}: {with_fix(error, fix)}"
             if is_shortage(error):  # Or the job would only be slower, for no reason that shows.
-                self._warn(f"Cannot connect to all the workers: {with_fix(error)}")
+                self._pool.warn_once(f"Cannot connect to all the workers: {with_fix(error)}")
         except (FailedStartError, RefusedError) as error:
             place.failed_starts += 1
             place.retry_at = time.monotonic() + retry_delay(place.failed_starts)
             if isinstance(error, RefusedError) or self._pool.is_hopeless(place.failed_starts):
                 place.problem, place.retry_at = str(error), math.inf
-                self._warn(place.problem.partition("\n")[0])
+                self._pool.warn_once(place.problem.partition("\n")[0])
         finally:
             place.taken = False
-
-    def _warn(self, warning: str) -> None:
-        if warning != self._last_warning:
-            self._last_warning = warning
-            log.warning("%s", warning)
 
     def _explain_unreachable(self, error: Exception) -> None:
         why = with_fix(error, CHECK_DISPATCHER)

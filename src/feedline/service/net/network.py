@@ -10,6 +10,7 @@ from feedline.core.errors import WorkersError
 from feedline.service.net.listener import Address, Listener
 from feedline.workers.wire import tls
 from feedline.workers.wire.channel import BadFrameError, Channel
+from feedline.workers.wire.stream import Stream
 from feedline.workers.wire.trust import HANDSHAKE_SECONDS, RefusedError, Role, shake_hands
 
 _LINGER_SECONDS = 1.0
@@ -78,11 +79,9 @@ class Server(Listener):
 def _linger(connection: socket.socket) -> None:
     """Let the peer read why it was refused. To close with bytes unread would reset it first."""
     connection.shutdown(socket.SHUT_WR)
-    deadline = time.monotonic() + _LINGER_SECONDS
-    while (left := deadline - time.monotonic()) > 0:
-        connection.settimeout(left)
-        if not connection.recv(4096):
-            return
+    stream = Stream(connection, time.monotonic() + _LINGER_SECONDS)
+    while True:  # Until the `OSError` of a hang-up or of the deadline.
+        stream.read(4096)
 
 
 def _tune(connection: socket.socket) -> None:

@@ -15,7 +15,7 @@ def start_workers(pool: Pool, count: int | None) -> None:
     spawner = Spawner()
     pool.expected = count or rank_cores()
     for number in range(pool.expected):
-        seat = None if count else Seat(_seats(), number)
+        seat = None if count else (_seats(), number)
         pool.start_thread(functools.partial(_keep_worker, pool, spawner, seat), awaited=True)
 
 
@@ -28,15 +28,11 @@ def _keep_worker(pool: Pool, spawner: Spawner, seat: Seat | None) -> None:
     failed_starts = 0
     while not pool.closing.is_set():
         try:
-            _run_worker(pool, spawner, seat)
+            with spawner.child(seat) as child:
+                pool.serve(child.channel, f"process {child.process.pid}", ending=child.ending)
             failed_starts = 0
         except FailedStartError:
             failed_starts += 1
             if pool.is_hopeless(failed_starts):
                 raise
             pool.closing.wait(retry_delay(failed_starts))
-
-
-def _run_worker(pool: Pool, spawner: Spawner, seat: Seat | None) -> None:
-    with spawner.child(seat) as child:
-        pool.serve(child.channel, f"process {child.process.pid}", lambda _: child.ending())

@@ -3,19 +3,16 @@
 import queue
 import threading
 import time
-from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import Self
 
 from feedline.core.errors import WorkersError
 from feedline.core.shortage import start_thread
 from feedline.workers.job import Job
 from feedline.workers.pool.scheduler import Order
 from feedline.workers.wire.channel import BadFrameError, Channel, hang_up
-from feedline.workers.wire.messages import Alive, Busy, Failed, Leaving, Ready, Work
+from feedline.workers.wire.messages import Heartbeat, Ready, Refusal, Work
 from feedline.workers.wire.transport import Inbox, Reply
 from feedline.workers.wire.trust import RefusedError
-
-T = TypeVar("T")
 
 
 class FailedStartError(WorkersError):
@@ -50,37 +47,32 @@ class Link:
 
     def await_ready(self, job: Job, name: str) -> str:
         """Send the job once there is a process to take it. Returns the worker's note."""
-        while True:
-            message = self._hear(self._channel.receive).message
-            if isinstance(message, Ready):
-                return message.note
-            if isinstance(message, Busy | Leaving):
-                why = message.why if isinstance(message, Busy) else "is shutting down."
-                raise BusyError(f"The worker {name} {why}")
-            if not isinstance(message, Alive):
-                why = message.message if isinstance(message, Failed) else "it made no sense."
-                raise RefusedError(f"The worker {name} cannot run this pipeline: {why}")
+        while not isinstance(message := self.receive(), Ready):
+            if isinstance(message, Refusal):
+                if message.is_final:
+                    raise RefusedError(f"The worker {name} cannot run this pipeline: {message.why}")
+                raise BusyError(f"The worker {name} {message.why}")
+            if isinstance(message, Heartbeat) and message.is_leaving:
+                raise BusyError(f"The worker {name} is shutting down.")
             self._sender = self._sender or start_thread("send", self._send_all, job)
+        return message.note
 
     def send(self, order: "Order[Link]") -> None:
         """Never blocks."""
         self._outgoing.put(order)
 
-    def receive(self) -> Reply | Alive | Leaving:
-        if isinstance(reply := self._hear(self._inbox.receive), Reply):
-            if reply.ticket not in self._asked:
-                raise BadFrameError("it answered what it was not asked")
-            self._asked.remove(reply.ticket)
-        return reply
-
-    def _hear(self, receive: Callable[[], T]) -> T:
+    def receive(self) -> Reply | Heartbeat | Ready | Refusal:
         try:
-            heard = receive()
+            heard = self._inbox.receive()
         except OSError:
             if self._failure:
                 raise self._failure from None
             raise
         self.heard_at = time.monotonic()
+        if isinstance(heard, Reply):
+            if heard.ticket not in self._asked:
+                raise BadFrameError("it answered what it was not asked")
+            self._asked.remove(heard.ticket)
         return heard
 
     def _send_all(self, job: Job) -> None:

@@ -19,7 +19,7 @@ from typing import TypeVar
 
 from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.machine import rank_memory
-from feedline.core.shortage import start_thread, with_fix
+from feedline.core.shortage import reason, start_thread, with_fix
 from feedline.execution.explaining import describe
 from feedline.pipeline.request import Answer, Request
 from feedline.planning.tally import Tally
@@ -27,10 +27,10 @@ from feedline.planning.workers import Task, Workers
 from feedline.workers.job import Job
 from feedline.workers.pool.link import FailedStartError, Link
 from feedline.workers.pool.scheduler import MAX_CRASHES, Scheduler
-from feedline.workers.pool.waiting import Vacancy, Watch
+from feedline.workers.pool.waiting import Vacancy, Watch, once_each
 from feedline.workers.sharing import routing_key
 from feedline.workers.wire.channel import Channel, hang_up
-from feedline.workers.wire.messages import Leaving
+from feedline.workers.wire.messages import Heartbeat
 from feedline.workers.wire.transport import Reply
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ class Pool(Workers):
         self.tally = tally
         self._job, self._sample_timeout, self._is_shared = job, sample_timeout, is_shared
         self._gathering_until = math.inf if is_shared else 0.0
-        self._next_tick, self._notes = 0.0, {""}
+        self._next_tick, self.warn_once = 0.0, once_each()
         self._scheduler = Scheduler[Link](window_bytes=rank_memory() // 4)
         # Not a Condition, which is written in Python: Ctrl-C inside it can leave it locked.
         self._lock = threading.RLock()
@@ -204,30 +204,33 @@ class Pool(Workers):
         return failed_starts >= limit and not self._scheduler.workers
 
     def serve(
-        self, channel: Channel, name: str, fate: Callable[[OSError], str], number: int = 0
+        self, channel: Channel, name: str, number: int = 0, ending: Callable[[], str] | None = None
     ) -> None:
         """Give a worker process the job, then work, until it is lost or has left.
 
-        `fate` says how it ended. Every job knows a service's process by the same `number`.
+        Every job knows a service's process by the same `number`. Of a child, `ending` says more.
         """
+
+        def explain(error: OSError) -> str:
+            return ending() if ending else f"was lost ({reason(error)})"
+
         link = Link(channel, self._sample_timeout, number)
         with self.holding(channel.socket), link:
             self._links.add(link)
             try:
-                if (note := link.await_ready(self._job, name)) not in self._notes:
-                    self._notes.add(note)
-                    log.warning("%s", note)
-                self._collect(link, name, fate)
+                if note := link.await_ready(self._job, name):
+                    self.warn_once(note)
+                self._collect(link, name, explain)
             except OSError as error:
                 if not self.closing.is_set():
                     raise FailedStartError(
-                        f"The worker {name} {fate(error)} before it was ready. Its own output "
+                        f"The worker {name} {explain(error)} before it was ready. Its own output "
                         "may say why; workers=0 runs the pipeline in this process."
                     ) from None
             finally:
                 self._links.discard(link)
 
-    def _collect(self, link: Link, name: str, fate: Callable[[OSError], str]) -> None:
+    def _collect(self, link: Link, name: str, explain: Callable[[OSError], str]) -> None:
         self._job_has_loaded = True
         with self._event():
             self._scheduler.joined(link, link.number)
@@ -241,7 +244,7 @@ class Pool(Workers):
         except OSError as error:
             if self.closing.is_set():
                 return
-            ending = fate(error)
+            ending = explain(error)
         with self._event():
             self.tally.lost += 1
             if culprit := self._scheduler.lost(link):
@@ -253,22 +256,21 @@ class Pool(Workers):
         reply = link.receive()
         with self._lock:
             self._scheduler.set_silent(link, False)
-            if isinstance(reply, Leaving):
-                self._scheduler.leaving(link)
-            elif isinstance(reply, Reply):
-                self._count(reply, track)
+            if isinstance(reply, Reply):
+                self.tally.workers = self.workers
+                if isinstance(reply.outcome, Answer):
+                    self.tally.count(self._scheduler.request(reply.ticket), reply.outcome, track)
                 self._scheduler.answered(link, reply)
+            elif not isinstance(reply, Heartbeat):
+                raise ConnectionError(f"{type(reply).__name__} came in place of an answer")
+            elif reply.is_leaving:
+                self._scheduler.leaving(link)
             if has_finished := self._scheduler.has_finished(link):
                 self._scheduler.lost(link)
             self._assign()
         if isinstance(reply, Reply):
             self._ring()
         return not has_finished
-
-    def _count(self, reply: Reply, track: str) -> None:
-        self.tally.workers = self.workers
-        if isinstance(reply.outcome, Answer):
-            self.tally.count(self._scheduler.request(reply.ticket), reply.outcome, track)
 
     @contextlib.contextmanager
     def _event(self) -> Iterator[None]:

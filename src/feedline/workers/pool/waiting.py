@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from feedline.core.errors import WorkersError
@@ -30,7 +31,7 @@ class Watch:
     def __init__(self) -> None:
         self._checked_at = time.monotonic()
         self._waited = self._vacant = 0.0
-        self._told: set[str] = set()
+        self._tell = once_each()
 
     def check(self, awaited: Request, vacancy: Vacancy | None) -> None:
         """Call it several times a second."""
@@ -50,10 +51,17 @@ class Watch:
             limit = f" up to {vacancy.timeout:g} s" if vacancy.timeout < math.inf else ""
             self._tell(f"{vacancy.explanation} Waiting{limit}.")
 
-    def _tell(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
+
+def once_each() -> Callable[[str], None]:
+    """A function that logs each warning only the first time."""
+    told: set[str] = set()
+
+    def warn(message: str) -> None:
+        if message not in told:
+            told.add(message)
             log.warning("%s", message)
+
+    return warn
 
 
 def retry_delay(failures: int) -> float:

@@ -40,7 +40,7 @@ class _EndedError(Exception):
 def answer_safely(job: Packed, request: Request, timeout: float | None) -> Any:
     tolerant = getattr(request.chunk if isinstance(request, Measure) else request, "tolerant", True)
     doomed: dict[int, str] = {}
-    with contextlib.closing(_Spare(job, request, timeout)) as spare:
+    with _Spare(job, request, timeout) as spare:
         for row in range(spare.insist(Trial(request, -1))):
             with contextlib.suppress(_EndedError):  # This process may have been worn by others.
                 spare.ask(Trial(request, row))
@@ -57,12 +57,13 @@ def answer_safely(job: Packed, request: Request, timeout: float | None) -> Any:
         return spare.insist(Trial(request, None, doomed))
 
 
-class _Spare:
+class _Spare(contextlib.ExitStack):
     """A worker process of this worker's own, started anew after each crash."""
 
     def __init__(self, job: Packed, request: Request, timeout: float | None) -> None:
+        super().__init__()
         self._job, self._request, self._timeout, self._spawner = job, request, timeout, Spawner()
-        self._running: contextlib.ExitStack | None = None
+        self._is_running = False
 
     def insist(self, trial: Trial) -> Any:
         try:
@@ -88,26 +89,28 @@ class _Spare:
                     raise
 
     def ask(self, trial: Trial) -> Any:
-        if self._running is None:
+        if not self._is_running:
             self._start()
-        return self._exchange(trial)
-
-    def close(self) -> None:
-        if running := self._running:
-            self._running = None
-            running.close()
+        try:
+            self._child.channel.send(Work(0, trial, [], self._timeout))
+            while not isinstance(reply := self._inbox.receive(), Reply):
+                pass
+        except OSError:
+            raise self._ended() from None
+        if isinstance(outcome := reply.outcome, FeedlineError):
+            raise outcome
+        return outcome.value
 
     def _start(self) -> None:
         for _ in range(_MAX_FAILED_STARTS):
-            self._running = stack = contextlib.ExitStack()
-            self._child = stack.enter_context(self._spawner.child())
+            self._child, self._is_running = self.enter_context(self._spawner.child()), True
             self._inbox = Inbox(channel := self._child.channel)
             try:
                 self._job.send(channel)
                 while not isinstance(channel.receive().message, Ready):
                     pass
                 # A stream's block is read first, so that a sample is not blamed for its reader.
-                self._exchange(Trial(self._request, -1))
+                self.ask(Trial(self._request, -1))
                 return
             except OSError:
                 last = self._ended()
@@ -118,18 +121,8 @@ class _Spare:
             + last.advice("Look at the workers' output, and at the file and its reader.")
         )
 
-    def _exchange(self, request: Request) -> Any:
-        try:
-            self._child.channel.send(Work(0, request, [], self._timeout))
-            while not isinstance(reply := self._inbox.receive(), Reply):
-                pass
-        except OSError:
-            raise self._ended() from None
-        if isinstance(outcome := reply.outcome, FeedlineError):
-            raise outcome
-        return outcome.value
-
     def _ended(self) -> _EndedError:
         error = _EndedError(self._child.ending(), self._child.has_crashed())
+        self._is_running = False
         self.close()
         return error

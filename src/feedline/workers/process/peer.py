@@ -4,27 +4,20 @@ import concurrent.futures
 import contextlib
 import threading
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from feedline.core.errors import FeedlineError, trace_of
+from feedline.core.timing import Span
 from feedline.pipeline.request import Block
 from feedline.workers.wire import codec
 from feedline.workers.wire.channel import Channel, hang_up
-from feedline.workers.wire.messages import Alive, Failed, Leaving, Note
-from feedline.workers.wire.transport import Made, Outbox
+from feedline.workers.wire.messages import Heartbeat, Note
+from feedline.workers.wire.transport import Outbox
 
 HEARTBEAT_SECONDS = 0.3
 
 _SEND_TIMEOUT_SECONDS = _STALL_SECONDS = 1.0
 _MAX_TEXT = 100_000  # So that it fits in a small frame.
-
-
-class _SoFar(NamedTuple):
-    ticket: int
-    block: Block
-    began: float
-    ended: float
 
 
 class Peer:
@@ -36,30 +29,33 @@ class Peer:
         self._sender = concurrent.futures.ThreadPoolExecutor(1, "feedline-send")
         self._is_behind: Callable[[], bool] = lambda: False
         self._answering = threading.Lock()
-        self._so_far: _SoFar | None = None
+        self._so_far: tuple[int, Block, float, float] | None = None
         self._has_answered_early = False
         threading.Thread(target=self._beat, args=(is_draining,), daemon=True).start()
 
-    def answer(self, ticket: int, outcome: Made | FeedlineError) -> None:
-        made = _explain(outcome) if isinstance(outcome, FeedlineError) else outcome
+    def answer(
+        self,
+        ticket: int,
+        value: codec.Encoded | str,
+        seconds: float = 0.0,
+        spans: Sequence[Span] = (),
+    ) -> None:
+        """For the request that the main thread has run."""
         with self._answering:
             if not self._has_answered_early:
-                self._deliver(lambda: self.outbox.send(ticket, made))
+                self._deliver(self.outbox.send, ticket, value, seconds, spans)
             self._so_far, self._has_answered_early = None, False
 
-    def answer_at_once(self, ticket: int, known: codec.Encoded) -> None:
-        """From any thread."""
-        self._deliver(lambda: self.outbox.send(ticket, Made(0.0, [], known)))
+    def send(self, ticket: int, known: codec.Encoded) -> None:
+        """An answer that was kept, from any thread."""
+        self._deliver(self.outbox.send, ticket, known)
 
     def hold(self, ticket: int, began: float, block: Block) -> None:
         """A chunk's batches so far, which are its answer if the next one stalls."""
-        self._so_far = _SoFar(ticket, block, began, time.perf_counter())
+        self._so_far = ticket, block, began, time.perf_counter()
 
     def note(self, text: str) -> None:
-        self._deliver(lambda: self.channel.send(Note(_sendable(text))))
-
-    def refuse(self, error: FeedlineError) -> None:
-        self.channel.send(Failed(_explain(error)))
+        self._deliver(self.channel.send, Note(_sendable(text)))
 
     def heed(self, act: Callable[[], None]) -> None:
         """Act on the trainer's word. If that makes no sense, others that share need not suffer."""
@@ -75,10 +71,10 @@ class Peer:
         self._sender.shutdown()
         self.channel.socket.close()
 
-    def _deliver(self, send: Callable[[], None]) -> None:
+    def _deliver(self, send: Callable[..., None], *arguments: object) -> None:
         def guarded() -> None:
             try:
-                send()
+                send(*arguments)
             except OSError:
                 hang_up(self.channel.socket)
             except BaseException:  # In a thread it would go unseen, and the trainer would wait.
@@ -101,7 +97,7 @@ class Peer:
     def _beat(self, is_draining: threading.Event) -> None:
         with contextlib.suppress(OSError):
             while not self.is_gone:
-                self.channel.send(Leaving() if is_draining.is_set() else Alive())
+                self.channel.send(Heartbeat(is_leaving=is_draining.is_set()))
                 time.sleep(HEARTBEAT_SECONDS)
                 # An answer that cannot be encoded says so when its chunk ends.
                 with self._answering, contextlib.suppress(FeedlineError):
@@ -112,12 +108,11 @@ class Peer:
         if self._so_far and not self._has_answered_early:
             ticket, block, began, ended = self._so_far
             if time.perf_counter() - ended > _STALL_SECONDS:
-                made = Made(ended - began, [], codec.encode(block))
+                self._deliver(self.outbox.send, ticket, codec.encode(block), ended - began)
                 self._has_answered_early = True
-                self._deliver(lambda: self.outbox.send(ticket, made))
 
 
-def _explain(error: FeedlineError) -> str:
+def explain(error: FeedlineError) -> str:
     return _sendable(f"{error}{trace_of(error)}")
 
 

@@ -23,7 +23,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from feedline.core import timing, watchdog
@@ -34,13 +33,12 @@ from feedline.pipeline.request import Trial
 from feedline.storage import first_read
 from feedline.workers.job import Packed
 from feedline.workers.process.isolation import answer_safely
-from feedline.workers.process.peer import Peer
-from feedline.workers.process.spawn import OUT_OF_MEMORY, Seat, Start
+from feedline.workers.process.peer import Peer, explain
+from feedline.workers.process.spawn import OUT_OF_MEMORY, Seat
 from feedline.workers.sharing import Answers
 from feedline.workers.wire import codec
-from feedline.workers.wire.channel import Channel, Seals
-from feedline.workers.wire.messages import Attach, Ready, Work
-from feedline.workers.wire.transport import Made
+from feedline.workers.wire.channel import Channel
+from feedline.workers.wire.messages import Attach, Ready, Refusal, Work
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -48,7 +46,11 @@ _KEPT_BYTES = 64 << 20
 _SEAT_TIMEOUT_SECONDS = 10.0
 
 
-def main() -> None:
+def main(descriptor: int, is_hosted: bool, seat: Seat | None, first_reads: int | None) -> None:
+    """If it `is_hosted`, the `descriptor` leads to a service's worker, and not to a trainer.
+
+    `first_reads` is a descriptor of the trainer's table. A service has many trainers, so none.
+    """
     # This works even while users' code holds the GIL. An earlier death shows as a closed socket.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -58,15 +60,14 @@ def main() -> None:
     _keep_freed_memory()
     gc.freeze()
     gc.enable()
-    start = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Start)
-    if start.first_read is not None:
-        first_read.adopt(start.first_read)
-    process, channel = _Process(start.seat), Channel(_adopt(start.descriptor), None)
+    if first_reads is not None:
+        first_read.adopt(first_reads)
+    process, channel = _Process(seat), Channel(_adopt(descriptor), None)
 
     def listen() -> None:
         """In a thread, so that a hang-up ends the process even in the middle of a request."""
         with contextlib.suppress(OSError):
-            process.take_trainers(channel) if start.is_hosted else process.serve(channel)
+            process.take_trainers(channel) if is_hosted else process.serve(channel)
         os.killpg(os.getpid(), signal.SIGKILL)  # This process leads a group of its own.
 
     with _vital():
@@ -120,11 +121,9 @@ class _Process:
             if not isinstance(message, Attach):
                 self._is_draining.set()
                 continue
-            if message.is_shared:
+            if message.seals.wish:
                 self._answers = self._answers or Answers()
-            channel = Channel(
-                _adopt(descriptors[0]), msgspec.msgpack.decode(message.seals, type=Seals)
-            )
+            channel = Channel(_adopt(descriptors[0]), message.seals)
             start_thread("serve", _vital()(self.serve), channel, message.note)
 
     def serve(self, channel: Channel, note: str = "") -> None:
@@ -136,18 +135,16 @@ class _Process:
 
     def _follow(self, peer: Peer, note: str) -> None:
         try:
-            self._await_load(Packed.received(peer.channel.receive()))
+            job = Packed.received(peer.channel.receive())
+            if not self._loaded.done():
+                self.chores.put(functools.partial(self._load, job))
+            self._loaded.result()
         except FeedlineError as error:
-            peer.refuse(error)
+            peer.channel.send(Refusal(explain(error)))
             return
         peer.channel.send(Ready(note))
         while True:
             self._accept(peer, peer.channel.expect(Work))
-
-    def _await_load(self, job: Packed) -> None:
-        if not self._loaded.done():
-            self.chores.put(functools.partial(self._load, job))
-        self._loaded.result()
 
     def _load(self, job: Packed) -> None:
         if not self._loaded.done():
@@ -162,7 +159,7 @@ class _Process:
         job, executor = self._loaded.result()
         self._relay.peer = self._relay.peer or peer
         if self._answers and (known := self._answers.find(work.request)):
-            peer.answer_at_once(work.ticket, known)
+            peer.send(work.ticket, known)
             return
         # Remote reads start now, and so overlap the work on the request before.
         finish: Finish = (
@@ -178,26 +175,23 @@ class _Process:
         peer.outbox.take_back(work.returns)
         self._relay.peer = peer
         watchdog.set_limit(work.timeout)
-        with _seated(self._seat) if self._seat else contextlib.nullcontext():
-            outcome = self._compute(peer, work, finish)
-        peer.answer(work.ticket, outcome)
-
-    def _compute(self, peer: Peer, work: Work, finish: Finish) -> Made | FeedlineError:
         if self._answers and (known := self._answers.find(work.request)):
-            return Made(0.0, [], known)
-        request, began = work.request, time.perf_counter()
-        so_far = functools.partial(peer.hold, work.ticket, began)
+            peer.send(work.ticket, known)
+            return
         try:
-            with timing.Recording() as spans:
-                value = finish(np.empty if self._answers else peer.outbox.allocate, so_far)
-            answer = codec.encode(value)
+            with _seated(*self._seat) if self._seat else contextlib.nullcontext():
+                so_far = functools.partial(peer.hold, work.ticket, began := time.perf_counter())
+                with timing.Recording() as spans:
+                    value = finish(np.empty if self._answers else peer.outbox.allocate, so_far)
+                answer = codec.encode(value)
         except FeedlineError as error:
-            if _is_out_of_memory(error) and not isinstance(request, Trial):
+            if _is_out_of_memory(error) and not isinstance(work.request, Trial):
                 raise  # As after the kernel's kill, a fresh process may have room.
-            return error
+            peer.answer(work.ticket, explain(error))
+            return
         if self._answers and not getattr(value, "faults", None):  # Their cause may pass.
-            self._answers.keep(request, answer)
-        return Made(time.perf_counter() - began, spans, answer)
+            self._answers.keep(work.request, answer)
+        peer.answer(work.ticket, answer, time.perf_counter() - began, spans)
 
 
 def _reset_signals() -> None:
@@ -236,16 +230,16 @@ def _adopt(descriptor: int) -> socket.socket:
 
 
 @contextlib.contextmanager
-def _seated(seat: Seat) -> Iterator[None]:
+def _seated(descriptor: int, byte: int) -> Iterator[None]:
     # The kernel frees a dead holder's lock. A hung holder is waited for only so long.
     deadline = time.monotonic() + _SEAT_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         try:
-            fcntl.lockf(seat.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, seat.number)
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
             break
         except (BlockingIOError, PermissionError):
             time.sleep(0.002)
     try:
         yield
     finally:
-        fcntl.lockf(seat.descriptor, fcntl.LOCK_UN, 1, seat.number)
+        fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, byte)

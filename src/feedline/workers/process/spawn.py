@@ -10,8 +10,6 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import msgspec
-
 from feedline.code.installed import search_path, working_folder
 from feedline.core.errors import WorkersError
 from feedline.core.shortage import with_fix
@@ -23,27 +21,16 @@ OUT_OF_MEMORY = os.EX_OSERR  # The status with which a process exits after a Mem
 # Imports make no garbage worth looking for. `main` turns the collector on again. The search path
 # is not put in PYTHONPATH, where it would mislead other Pythons, such as a `pipe:` command's.
 _ENTRY = (
-    "import gc, marshal, sys; gc.disable(); sys.path[:] = marshal.load(sys.stdin.buffer); "
-    "from feedline.workers.process.process import main; main()"
+    "import gc, marshal, sys; gc.disable(); "
+    "sys.path[:], arguments = marshal.loads(sys.stdin.buffer.read()); "
+    "from feedline.workers.process.process import main; main(*arguments)"
 )
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
 
 
-class Seat(msgspec.Struct, frozen=True):
-    """A byte of a file, locked while computing, by which loaders take turns on a core."""
-
-    descriptor: int
-    number: int
-
-
-class Start(msgspec.Struct, frozen=True):
-    """Sent on standard input, after the search path."""
-
-    descriptor: int
-    is_hosted: bool  # Whether that leads to a service's worker, and not to a trainer.
-    seat: Seat | None
-    first_read: int | None  # A descriptor of the trainer's table. A service has many trainers.
+# A file and one of its bytes, which is locked while computing. So loaders take turns on a core.
+Seat = tuple[int, int]
 
 
 class Child(NamedTuple):
@@ -95,18 +82,17 @@ class Spawner:
                 stack.enter_context(ours).settimeout(None)  # Whatever default the trainer has set.
                 with theirs:  # Once this is closed, the process's death closes the connection.
                     table = None if is_hosted else first_read.descriptor()
-                    start = Start(theirs.fileno(), is_hosted, seat, table)
-                    stack.callback(_kill, process := self._run(start))
+                    arguments = (theirs.fileno(), is_hosted, seat, table)
+                    process = self._run(theirs.fileno(), table, seat and seat[0])
+                    stack.callback(_kill, process)
             except OSError as error:
                 raise WorkersError(f"Cannot start a worker process: {with_fix(error)}") from None
             assert process.stdin is not None
             with contextlib.suppress(BrokenPipeError), process.stdin:
-                process.stdin.write(marshal.dumps(self._search_path))
-                process.stdin.write(msgspec.msgpack.encode(start))
+                process.stdin.write(marshal.dumps((self._search_path, arguments)))
             yield Child(process, Channel(ours, None))
 
-    def _run(self, start: Start) -> subprocess.Popen[bytes]:
-        passed = start.descriptor, start.first_read, start.seat.descriptor if start.seat else None
+    def _run(self, *passed: int | None) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             [sys.executable, "-u", "-X", "faulthandler", "-c", _ENTRY],
             stdin=subprocess.PIPE,

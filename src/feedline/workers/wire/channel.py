@@ -26,7 +26,8 @@ from feedline.core.buffers import MAX_SLOTS, POOLED_BYTES, Bytes
 from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.limits import FRAME
 from feedline.workers.wire import tls
-from feedline.workers.wire.messages import Load, Message
+from feedline.workers.wire.messages import Load, Message, Seal, Seals
+from feedline.workers.wire.stream import NO_SIGNAL, Stream
 
 M = TypeVar("M", bound=Message)
 
@@ -37,27 +38,7 @@ _PREFIX = struct.Struct("<II")
 _TAG_BYTES = 32
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(4 * MAX_SLOTS)
 _WAKE_BYTES = 2**20
-_MORE = getattr(socket, "MSG_MORE", 0)
 _decoder = msgspec.msgpack.Decoder(Message)
-
-
-class Seal(msgspec.Struct, frozen=True):
-    """How the frames going one way are authenticated."""
-
-    key: bytes
-    covers_buffers: bool
-
-    def __repr__(self) -> str:
-        return f"Seal(..., covers_buffers={self.covers_buffers})"
-
-
-class Seals(msgspec.Struct, frozen=True):
-    """What a handshake has settled for a connection."""
-
-    outgoing: Seal
-    incoming: Seal
-    wish: bytes = b""  # The client's, from its handshake.
-    encryption: tls.Terms | None = None
 
 
 class Frame(NamedTuple):
@@ -98,7 +79,8 @@ class Channel:
         self._small = small  # Whether only small frames are accepted.
         self._sending, self._starting = threading.Lock(), threading.Lock()
         self._sent = self._received = 0
-        self._tunnel: tls.Tunnel | None = None
+        self._stream = Stream(connection)
+        self._pending_tls = seals and seals.encryption
         self._start_failure = ""
 
     def send(
@@ -112,24 +94,24 @@ class Channel:
         if is_too_large(size := len(rest) + sum(sizes)):
             what = "The pipeline, with its arrays," if isinstance(message, Load) else "A message"
             raise WorkersError(f"{what} has {FRAME.refusal(size)}")
-        prefix, tunnel = _PREFIX.pack(len(body), len(sizes)), self._encrypted()
+        prefix = _PREFIX.pack(len(body), len(sizes))
+        if self._pending_tls:
+            self._start_tls()
         with self._sending:
             tags = _Tags(self.seals.outgoing if self.seals else None, self._sent)
             self._sent += 1
             head = b"".join([prefix, tags.after(prefix), rest, tags.after(rest)])
             if descriptors:
                 rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors)
-                head = head[self.socket.sendmsg([head], [rights], tls.NO_SIGNAL) :]
+                head = head[self.socket.sendmsg([head], [rights], NO_SIGNAL) :]
             parts: list[bytes | memoryview] = [head, *views, tags.after_buffers(views)]
             pieces = [part for part in parts if part]
             for number, piece in enumerate(pieces, 1):
-                if tunnel:
-                    tunnel.sendall(piece)
-                else:
-                    self.socket.sendall(piece, tls.NO_SIGNAL | _MORE * (number < len(pieces)))
+                self._stream.send(piece, number < len(pieces))
 
     def receive(self, allocate: Callable[[int], Bytes] = _fresh_bytes) -> Frame:
-        self._encrypted()
+        if self._pending_tls:
+            self._start_tls()
         tags = _Tags(self.seals.incoming if self.seals else None, self._received)
         self._received += 1
         start = memoryview(bytearray(_PREFIX.size + tags.size))
@@ -160,18 +142,21 @@ class Channel:
             raise ConnectionError(f"{type(message).__name__} came in place of {kind.__name__}")
         return message
 
-    def _encrypted(self) -> tls.Tunnel | None:
-        """The tunnel, if TLS was agreed. The first thread to ask starts it, and others wait."""
-        if self._tunnel is None and self.seals and self.seals.encryption:
-            with self._starting:
-                if self._start_failure:
-                    raise ConnectionError(self._start_failure)
+    def _start_tls(self) -> None:
+        """The first thread to ask starts it, and others wait."""
+        with self._starting:
+            if (terms := self._pending_tls) and not self._start_failure:
+                seconds = min(TLS_START_SECONDS, self.socket.gettimeout() or TLS_START_SECONDS)
                 try:
-                    self._tunnel = self._tunnel or _start_tls(self.socket, self.seals.encryption)
+                    deadline = time.monotonic() + seconds
+                    tunnel = tls.Tunnel(self.socket, terms.files, terms.is_server, deadline)
+                    if tunnel.start() != terms.peer:
+                        raise ConnectionError("it changed the certificate that came with the token")
+                    tunnel.deadline, self._stream, self._pending_tls = None, tunnel, None
                 except (OSError, WorkersError) as error:
-                    self._start_failure = str(error).rstrip(".")
-                    raise ConnectionError(self._start_failure) from None
-        return self._tunnel
+                    self._start_failure = f"{str(error).rstrip('.')} while starting TLS"
+            if self._start_failure:
+                raise ConnectionError(self._start_failure)
 
     def _check_size(self, size: int) -> None:
         if self._small and size > SMALL_FRAME_BYTES:
@@ -183,32 +168,24 @@ class Channel:
 
     def _receive_descriptors(self, start: memoryview) -> tuple[int, list[int]]:
         """They come with a frame's first bytes. Returns how many of those were read, too."""
-        if not self.is_local or self._tunnel:
+        if not self.is_local:
             return 0, []
         flags = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
         count, extras, _, _ = self.socket.recvmsg_into([start], _DESCRIPTOR_SPACE, flags)
         return count, [number for _, _, data in extras for number in array.array("i", data)]
 
     def _fill(self, view: memoryview) -> memoryview:
-        if self._tunnel:
-            self._tunnel.fill(view)
-        elif len(view) < 2 * _WAKE_BYTES or self.is_local or sys.platform != "linux":
-            self._read(view)
-        else:
+        is_plain_tcp = not (self.is_local or isinstance(self._stream, tls.Tunnel))
+        if len(view) >= 2 * _WAKE_BYTES and is_plain_tcp and sys.platform == "linux":
             # To be woken for each packet costs both ends a third of their time. The last piece
             # would never reach the mark, so it is read without one.
             self._wake_at(_WAKE_BYTES)
-            self._read(view[:-_WAKE_BYTES])
+            self._stream.fill(view[:-_WAKE_BYTES])
             self._wake_at(1)
-            self._read(view[-_WAKE_BYTES:])
+            self._stream.fill(view[-_WAKE_BYTES:])
+        else:
+            self._stream.fill(view)
         return view
-
-    def _read(self, view: memoryview) -> None:
-        # One call for all of it, so a busy trainer is asked for the GIL once, not per packet.
-        while view:
-            if not (count := self.socket.recv_into(view, 0, socket.MSG_WAITALL)):
-                raise ConnectionError("the connection was closed")
-            view = view[count:]
 
     def _wake_at(self, size: int) -> None:
         with contextlib.suppress(OSError):  # A sandbox may not know the option.
@@ -229,14 +206,6 @@ def hang_up(connection: socket.socket) -> None:
 def close_all(descriptors: Sequence[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)
-
-
-def _start_tls(connection: socket.socket, terms: tls.Terms) -> tls.Tunnel:
-    seconds = min(TLS_START_SECONDS, connection.gettimeout() or TLS_START_SECONDS)
-    tunnel = tls.Tunnel(connection, terms.files, terms.is_server)
-    if tunnel.start(time.monotonic() + seconds) != terms.peer:
-        raise ConnectionError("the TLS certificate is not the one that came with the token")
-    return tunnel
 
 
 class _Tags:

@@ -1,14 +1,37 @@
 """What a trainer and a worker process say. Change `trust.PROTOCOL_VERSION` along with it."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
 
 from feedline.core.timing import Span
 from feedline.pipeline.request import Request
+from feedline.workers.wire import tls
 from feedline.workers.wire.reports import DispatcherMessage, Tagged
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
+
+NIL = msgspec.Raw(msgspec.msgpack.encode(None))
+
+
+class Seal(msgspec.Struct, frozen=True):
+    """How the frames going one way are authenticated."""
+
+    key: bytes
+    covers_buffers: bool
+
+    def __repr__(self) -> str:
+        return f"Seal(..., covers_buffers={self.covers_buffers})"
+
+
+class Seals(msgspec.Struct, frozen=True):
+    """What a handshake has settled for a connection."""
+
+    outgoing: Seal
+    incoming: Seal
+    wish: bytes = b""  # The client's, from its handshake.
+    encryption: tls.Terms | None = None
 
 
 class Load(Tagged, frozen=True):
@@ -25,29 +48,24 @@ class Ready(Tagged, frozen=True):
     note: str = ""  # For the trainer's log.
 
 
-class Busy(Tagged, frozen=True):
-    """A worker has no process for this trainer now."""
+class Refusal(Tagged, frozen=True):
+    """A worker cannot run this job, or has no process for it now."""
 
     why: str
-
-
-class Leaving(Tagged, frozen=True):
-    """The heartbeat of a process that wants no more requests, and its worker's word to it."""
+    is_final: bool = True
 
 
 class Attach(Tagged, frozen=True):
     """From a worker to its process, with the descriptor of a trainer's connection."""
 
-    seals: bytes
-    is_shared: bool
+    seals: Seals
     note: str
 
-    def __repr__(self) -> str:
-        return f"Attach(..., is_shared={self.is_shared}, note={self.note!r})"
 
+class Heartbeat(Tagged, frozen=True):
+    """Tells a slow process from a frozen one."""
 
-class Alive(Tagged, frozen=True):
-    """A heartbeat, which tells a slow process from a frozen one."""
+    is_leaving: bool = False  # It wants no more requests. A worker that drains tells it so.
 
 
 class Work(Tagged, frozen=True):
@@ -68,20 +86,15 @@ class Slot(msgspec.Struct, frozen=True, array_like=True):
     is_new: bool  # If so, its descriptor comes with the message.
 
 
-class Result(msgspec.Struct, frozen=True, array_like=True):
-    """A request's value, and what it cost."""
-
-    seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)]
-    spans: list[Span]
-    value: msgspec.Raw  # If it is large, this is nil, and it comes as one more large array.
-
-
 class Done(Tagged, frozen=True):
-    """The one reply to a `Work`."""
+    """The one reply to a `Work`: its value and what that cost, or else an error's text."""
 
     ticket: int
-    result: Result | str  # Or an error's text.
-    slots: list[Slot | None]  # For each large array. None means the frame's next buffer.
+    error: str | None
+    value: msgspec.Raw = NIL  # If it is large, this is nil, and it comes as one more large array.
+    slots: Sequence[Slot | None] = ()  # For each large array. None means the frame's next buffer.
+    seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0
+    spans: Sequence[Span] = ()
 
 
 class Note(Tagged, frozen=True):
@@ -90,12 +103,4 @@ class Note(Tagged, frozen=True):
     text: str
 
 
-class Failed(Tagged, frozen=True):
-    """The job is refused."""
-
-    message: str
-
-
-Message = (
-    Load | Ready | Busy | Leaving | Attach | Alive | Work | Done | Note | Failed | DispatcherMessage
-)
+Message = Load | Ready | Refusal | Attach | Heartbeat | Work | Done | Note | DispatcherMessage

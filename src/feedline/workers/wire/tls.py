@@ -9,21 +9,17 @@ import functools
 import hashlib
 import os
 import re
-import select
 import socket
 import threading
-import time
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from feedline.core.errors import WorkersError
+from feedline.workers.wire.stream import Stream
 
 if TYPE_CHECKING:
     import ssl
-
-# For every send. Many programs restore SIGPIPE's default, and would end with any of their peers.
-NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 _SETTINGS = ("FEEDLINE_TLS_CERT", "FEEDLINE_TLS_KEY", "FEEDLINE_TLS_CA")
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
@@ -81,64 +77,60 @@ def complaint(error: OSError) -> str | None:
     return None
 
 
-class Tunnel:
+class Tunnel(Stream):
     """One thread may send while another receives. Its state cannot leave this process."""
 
-    def __init__(self, connection: socket.socket, files: Files, is_server: bool) -> None:
+    def __init__(
+        self, connection: socket.socket, files: Files, is_server: bool, deadline: float
+    ) -> None:
         import ssl
 
+        super().__init__(connection, deadline)
         context, self.our_digest = _load(files, is_server)
-        self._socket = connection
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, is_server)
         self._starved = ssl.SSLWantReadError
         self._lock = threading.Lock()  # For the three above. Never held while on the socket.
         self._arrived = memoryview(bytearray(_CHUNK_BYTES))
 
-    def start(self, deadline: float) -> bytes:
+    def start(self) -> bytes:
         """Shake hands, before any other use. Returns the digest of the peer's certificate."""
         while True:
             try:
                 self._tls.do_handshake()
             except self._starved:
-                self._socket.sendall(self._outgoing.read(), NO_SIGNAL)
-                self._pull(deadline)
+                super().send(self._outgoing.read())
+                self._pull()
             except OSError:
                 with contextlib.suppress(OSError):  # The alert tells the peer why.
-                    self._socket.sendall(self._outgoing.read(), NO_SIGNAL)
+                    super().send(self._outgoing.read())
                 raise
             else:
-                self._socket.sendall(self._outgoing.read(), NO_SIGNAL)
+                super().send(self._outgoing.read())
                 return hashlib.sha256(self._tls.getpeercert(binary_form=True) or b"").digest()
 
-    def sendall(self, data: bytes | memoryview) -> None:
+    def send(self, data: bytes | memoryview, has_more: bool = False) -> None:
         view = memoryview(data)
         for start in range(0, len(view), _CHUNK_BYTES):
             with self._lock:
                 self._tls.write(view[start : start + _CHUNK_BYTES])
                 records = self._outgoing.read()
-            self._socket.sendall(records, NO_SIGNAL)
+            super().send(records)
 
-    def fill(self, view: memoryview, deadline: float | None = None) -> None:
+    def fill(self, view: memoryview) -> None:
         while view:
             try:
                 with self._lock:  # With a buffer, `read` returns a count.
                     count: int = self._tls.read(len(view), view)  # type: ignore[assignment]
             except self._starved:
-                self._pull(deadline)
+                self._pull()
                 continue
             if not count:
                 raise ConnectionError("the connection was closed")
             view = view[count:]
 
-    def _pull(self, deadline: float | None) -> None:
-        if deadline is not None:  # Not the socket's timeout, which belongs to its owner.
-            readable = select.poll()
-            readable.register(self._socket, select.POLLIN)
-            if (left := deadline - time.monotonic()) <= 0 or not readable.poll(1000 * left):
-                raise TimeoutError("timed out while starting TLS")
-        if not (count := self._socket.recv_into(self._arrived)):
-            raise ConnectionError("the connection was closed")
+    def _pull(self) -> None:
+        count = self._receive(self._arrived)
         with self._lock:
             self._incoming.write(self._arrived[:count])
 

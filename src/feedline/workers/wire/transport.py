@@ -9,6 +9,7 @@ that keeps every batch is slower, but is never blocked and never sees one change
 import logging
 import os
 import threading
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -39,12 +40,11 @@ from feedline.workers.wire.channel import (
     is_too_large,
     senseless,
 )
-from feedline.workers.wire.messages import Alive, Done, Leaving, Note, Result, Slot
+from feedline.workers.wire.messages import NIL, Done, Heartbeat, Note, Ready, Refusal, Slot
 
 log = logging.getLogger("feedline")
 
 _FRAMING_BYTES = 64  # At the most, for a reply, and for each large array and span.
-_NIL = msgspec.msgpack.encode(None)
 
 _forks = 0
 
@@ -54,14 +54,6 @@ class Reply(NamedTuple):
 
     ticket: int
     outcome: Answer | FeedlineError
-
-
-class Made(NamedTuple):
-    """An answer, as its worker has it."""
-
-    seconds: float
-    spans: list[Span]
-    value: codec.Encoded
 
 
 def _count_fork() -> None:
@@ -107,26 +99,30 @@ class Outbox:
                     self._pool.retire(slot)
                 del self._with_trainer[slot]
 
-    def send(self, ticket: int, made: Made | str) -> None:
+    def send(
+        self,
+        ticket: int,
+        value: codec.Encoded | str,
+        seconds: float = 0.0,
+        spans: Sequence[Span] = (),
+    ) -> None:
         """A string is an error's text."""
-        if isinstance(made, str):
-            self._channel.send(Done(ticket, made, []))
+        if isinstance(value, str):
+            self._channel.send(Done(ticket, value))
             return
-        tree, large = made.value
-        size = made.value.size + _FRAMING_BYTES * (2 + len(large) + len(made.spans))
-        if is_too_large(size):
+        tree, large = msgspec.Raw(value.tree), value.arrays
+        if is_too_large(size := value.size + _FRAMING_BYTES * (2 + len(large) + len(spans))):
             self.send(ticket, f"A batch has {FRAME.refusal(size)}")
             return
         if len(tree) >= POOLED_BYTES:  # A socket would hold this worker up.
-            tree, large = _NIL, [*large, np.frombuffer(tree, np.uint8)]
+            tree, large = NIL, [*large, np.frombuffer(value.tree, np.uint8)]
         flat = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in large]
         with self._lock:
             slots = [self._share(data) if self._channel.is_local else None for data in flat]
             new = [self._unsent_descriptors.pop(s.number) for s in slots if s and s.is_new]
         try:
-            done = Done(ticket, Result(made.seconds, made.spans, msgspec.Raw(tree)), slots)
             buffers = [data for data, slot in zip(flat, slots, strict=True) if not slot]
-            self._channel.send(done, buffers, new)
+            self._channel.send(Done(ticket, None, tree, slots, seconds, spans), buffers, new)
         finally:
             close_all(new)
 
@@ -183,7 +179,7 @@ class Inbox:
         self._shared.clear()
         self._pool = SlotPool(_private_memory)
 
-    def receive(self) -> Reply | Alive | Leaving:
+    def receive(self) -> Reply | Heartbeat | Ready | Refusal:
         """An `OSError` is the loss of the worker. After a `WorkersError` no other would do."""
         try:
             return self._receive()
@@ -195,14 +191,14 @@ class Inbox:
                 "them smaller, or give it more memory (see `ulimit -v`)."
             ) from None
 
-    def _receive(self) -> Reply | Alive | Leaving:
+    def _receive(self) -> Reply | Heartbeat | Ready | Refusal:
         message, buffers, descriptors = self._channel.receive(self._allocate)
         try:
-            if isinstance(message, Alive | Leaving):
+            if isinstance(message, Heartbeat | Ready | Refusal):
                 return message
             if isinstance(message, Note):
                 log.warning("%s", message.text)
-                return Alive()
+                return Heartbeat()
             if not isinstance(message, Done):
                 raise ConnectionError(f"{type(message).__name__} came in place of an answer")
             self._map([slot for slot in message.slots if slot and slot.is_new], descriptors)
@@ -216,15 +212,15 @@ class Inbox:
     def _reply(self, message: Done, buffers: list[Bytes]) -> Reply:
         buffers.reverse()
         large = [self._borrow(slot) if slot else buffers.pop() for slot in message.slots]
-        if isinstance(result := message.result, str):
-            return Reply(message.ticket, FeedlineError(result))
-        tree = large.pop().data if result.value == msgspec.Raw(_NIL) else None
-        size = len(tree or result.value) + sum(array.size for array in large)
+        if message.error is not None:
+            return Reply(message.ticket, FeedlineError(message.error))
+        tree = large.pop().data if message.value == NIL else message.value
+        size = len(tree) + sum(array.size for array in large)
         try:
-            value = codec.decode(tree or result.value, large)
+            value = codec.decode(tree, large)
         except FeedlineError as error:
             return Reply(message.ticket, error)
-        return Reply(message.ticket, Answer(value, result.seconds, size, result.spans))
+        return Reply(message.ticket, Answer(value, message.seconds, size, message.spans))
 
     def _map(self, slots: list[Slot], descriptors: list[int]) -> None:
         if len(slots) != len(descriptors):

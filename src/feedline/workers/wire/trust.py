@@ -25,7 +25,8 @@ from pathlib import Path
 from feedline.core.errors import WorkersError
 from feedline.core.settings import token_file
 from feedline.workers.wire import tls
-from feedline.workers.wire.channel import Seal, Seals
+from feedline.workers.wire.messages import Seal, Seals
+from feedline.workers.wire.stream import Stream
 
 PROTOCOL_VERSION = 5
 HANDSHAKE_SECONDS = 5.0
@@ -94,15 +95,16 @@ def shake_hands(
     A client's `wish` is up to 64 bytes of text that say which of a worker's processes it wants.
     A server's `admit` is asked whether there is room for a client that has proven the token.
     """
-    wire = _Wire(connection)
+    deadline = time.monotonic() + HANDSHAKE_SECONDS
+    wire = Stream(connection, deadline)
     is_client = ours is Role.CLIENT
     transcript, is_exposed = _greet(wire, ours, theirs, files is not None)
     terms = None
     try:
         if files:
-            wire.tunnel = tls.Tunnel(connection, files, is_server=not is_client)
-            terms = tls.Terms(files, not is_client, peer=wire.tunnel.start(wire.deadline))
-            transcript += _clients_first(is_client, wire.tunnel.our_digest, terms.peer)
+            wire = tls.Tunnel(connection, files, not is_client, deadline)
+            terms = tls.Terms(files, not is_client, peer=wire.start())
+            transcript += _clients_first(is_client, wire.our_digest, terms.peer)
         wish = wish.ljust(_WISH_BYTES, b"\0")[:_WISH_BYTES] if is_client else wire.read(_WISH_BYTES)
 
         def secret(purpose: bytes) -> bytes:
@@ -130,37 +132,7 @@ def is_loopback(ip: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-class _Wire:
-    """One deadline for the whole handshake, so that a trickle of bytes cannot prolong it."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-        self.deadline = time.monotonic() + HANDSHAKE_SECONDS
-        self.tunnel: tls.Tunnel | None = None
-
-    def send(self, data: bytes) -> None:
-        if self.tunnel:
-            self.tunnel.sendall(data)
-        else:
-            self.socket.sendall(data, tls.NO_SIGNAL)
-
-    def read(self, size: int) -> bytes:
-        data = bytearray(size)
-        view = memoryview(data)
-        if self.tunnel:
-            self.tunnel.fill(view, self.deadline)
-            return bytes(data)
-        while view:
-            if (left := self.deadline - time.monotonic()) <= 0:
-                raise TimeoutError("timed out")
-            self.socket.settimeout(left)
-            if not (count := self.socket.recv_into(view)):
-                raise ConnectionError("the connection was closed")
-            view = view[count:]
-        return bytes(data)
-
-
-def _greet(wire: _Wire, ours: Role, theirs: Role, has_tls: bool) -> tuple[bytes, bool]:
+def _greet(wire: Stream, ours: Role, theirs: Role, has_tls: bool) -> tuple[bytes, bool]:
     """Both greetings, and whether either end sees the other off loopback."""
     exposed = not is_loopback(wire.socket.getpeername()[0])
     nonce = secrets.token_bytes(32)
@@ -186,14 +158,14 @@ def _greet(wire: _Wire, ours: Role, theirs: Role, has_tls: bool) -> tuple[bytes,
     return _clients_first(ours is Role.CLIENT, sent, received), exposed or peer_exposed
 
 
-def _ask(wire: _Wire, secret: Callable[[bytes], bytes], wish: bytes) -> bool:
+def _ask(wire: Stream, secret: Callable[[bytes], bytes], wish: bytes) -> bool:
     wire.send(wish + secret(b"client proof"))
     if hmac.compare_digest(proof := wire.read(_PROOF_BYTES), secret(b"server is full")):
         raise ConnectionRefusedError("it has no room for another connection (see its log)")
     return hmac.compare_digest(proof, secret(b"server proof"))
 
 
-def _answer(wire: _Wire, secret: Callable[[bytes], bytes], admit: Callable[[], bool]) -> bool:
+def _answer(wire: Stream, secret: Callable[[bytes], bytes], admit: Callable[[], bool]) -> bool:
     if not hmac.compare_digest(wire.read(_PROOF_BYTES), secret(b"client proof")):
         wire.send(bytes(_PROOF_BYTES))
         return False
