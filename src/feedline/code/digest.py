@@ -7,9 +7,7 @@ all else. In doubt, two pipelines differ: that costs time, while the opposite is
 
 import argparse
 import contextlib
-import dis
 import functools
-import itertools
 import mmap
 import os
 import pickle
@@ -22,10 +20,11 @@ import cloudpickle
 import numpy as np
 import xxhash
 
+from feedline.code import bytecode
 from feedline.code.generators import is_generator
 from feedline.code.modules import is_own
 
-_NAMESPACES = (ModuleType, argparse.Namespace, SimpleNamespace)
+_NAMESPACES = (argparse.Namespace, SimpleNamespace)
 _SIMPLE = (type(None), bool, int, float, complex, str, bytes, type(...))
 _CONTAINERS = (list, tuple, dict)
 _PLAIN = {type(None), bool, int, float, str, bytes, *_CONTAINERS}
@@ -57,6 +56,8 @@ def mapped_path(array: Any) -> str | None:
 
 
 class _Walk:
+    """Digests each object once, from the digests of its parts."""
+
     def __init__(self, run: str, by_date: bool) -> None:
         self._run, self._by_date = run, by_date
         self._seen: dict[int, tuple[Any, bytes]] = {}  # With the object, which keeps its id taken.
@@ -106,7 +107,9 @@ class _Walk:
             names = value.co_names, value.co_varnames
             return value.co_code, value.co_exceptiontable, value.co_consts, names
         if isinstance(value, ModuleType):
-            return [value.__name__, _release(value.__name__), self._variables(value)]
+            variables = vars(value) if is_own(value.__name__) else {}
+            public = {n: variables[n] for n in sorted(variables) if not n.startswith("__")}
+            return [value.__name__, _release(value.__name__), public]
         if isinstance(value, FunctionType | type):
             is_ours = is_own(value.__module__) or not _is_importable(value)
             code = self._code(value) if is_ours else _release(value.__module__)
@@ -139,31 +142,23 @@ class _Walk:
                 value.__bases__,
                 {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING},
             ]
-        attributes, packages = _uses(value.__code__)
+        attributes, imports, _, _ = bytecode.uses(value.__code__)
         used = {}
         for name in sorted(attributes.keys() & value.__globals__.keys()):
             found, names = value.__globals__[name], attributes[name]
-            is_picked = "" not in names and self._is_namespace(found)
+            is_picked = "" not in names and _is_namespace(found)
             used[name] = [getattr(found, n, None) for n in sorted(names)] if is_picked else found
-        if "" in packages:
-            packages.add(str(value.__globals__.get("__package__")).partition(".")[0])
-        imported = _own_modules_in(packages)
-        cells = [cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell)]
+        home = str(value.__globals__.get("__package__")).partition(".")[0]
+        imported = _own_modules_in({module.partition(".")[0] or home for module, _ in imports})
+        cells = list(bytecode.closure(value).values())
         environment = _environment(value.__code__, [*used.values(), *cells])
         around = [used, [sys.modules.get(name) for name in imported], cells, environment]
         return [value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), around]
 
-    def _is_namespace(self, value: Any) -> bool:
-        if isinstance(value, ModuleType):
-            return is_own(value.__name__)
-        return type(value) in _NAMESPACES
-
-    def _variables(self, module: ModuleType) -> dict[str, Any]:
-        variables = vars(module) if self._is_namespace(module) else {}
-        return {name: variables[name] for name in sorted(variables) if not name.startswith("__")}
-
 
 class _Pickler(pickle.Pickler):
+    """Pickles plain values, and puts a digest in place of any other."""
+
     digest: Callable[[Any], bytes]
 
     def persistent_id(self, value: Any) -> bytes | None:
@@ -175,6 +170,10 @@ def mapping(array: Any) -> Any:
     while isinstance(array, np.ndarray) and not isinstance(array.base, mmap.mmap):
         array = array.base
     return array if isinstance(array, np.memmap) and array.filename else None
+
+
+def _is_namespace(value: Any) -> bool:
+    return is_own(value.__name__) if isinstance(value, ModuleType) else type(value) in _NAMESPACES
 
 
 def _own_modules_in(packages: set[str]) -> list[str]:
@@ -190,9 +189,9 @@ def _release(module: object) -> Any:
 
 def _environment(code: CodeType, settings: list[Any]) -> dict[str, str]:
     """The variables that code may read from the environment, by their names."""
-    if not any({"environ", "getenv"} & set(inner.co_names) for inner in _with_inner(code)):
+    if not {"environ", "getenv"} & bytecode.names(code):
         return {}
-    named = [*settings, *(constant for inner in _with_inner(code) for constant in inner.co_consts)]
+    named = [*settings, *(each for inner in bytecode.with_inner(code) for each in inner.co_consts)]
     names = {name for name in named if type(name) is str}
     return {name: value for name, value in sorted(os.environ.items()) if name in names}
 
@@ -205,37 +204,3 @@ def _is_importable(value: FunctionType | type) -> bool:
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
     return found is value
-
-
-def _is_filled(cell: Any) -> bool:
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
-        return False
-    return True
-
-
-def _uses(code: CodeType) -> tuple[dict[str, set[str]], set[str]]:
-    """The globals that code loads, and the packages that it imports ("" is its own).
-
-    With each global come the attributes that are read from it, and "" if it is used otherwise.
-    """
-    attributes: dict[str, set[str]] = {}
-    packages = set()
-    for inner in _with_inner(code):
-        steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
-        for step, after in itertools.pairwise(steps):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                is_read = after.opname in ("LOAD_ATTR", "LOAD_METHOD")
-                attributes.setdefault(step.argval, set()).add(after.argval if is_read else "")
-        for level, step in zip(steps, steps[2:], strict=False):
-            if step.opname == "IMPORT_NAME":
-                packages.add("" if level.argval else step.argval.partition(".")[0])
-    return attributes, packages
-
-
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner(constant)

@@ -19,6 +19,8 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from feedline.code.bytecode import with_inner
+
 
 class Edition(NamedTuple):
     """One of the two, or neither if the code is lost."""
@@ -113,7 +115,7 @@ def functions_in(variables: dict[str, Any]) -> Iterator[CodeType]:
 
 
 def _all(code: CodeType) -> set[CodeType]:
-    return {_bare(code)}.union(*(_all(c) for c in code.co_consts if isinstance(c, CodeType)))
+    return set(map(_bare, with_inner(code)))
 
 
 def _bare(code: CodeType) -> CodeType:

@@ -25,6 +25,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.code import bytecode
 from feedline.code.installed import is_own_place
 from feedline.code.live import live_checksum
 from feedline.core.nested import SIMPLE
@@ -152,7 +153,7 @@ def named_values(start: object) -> tuple[set[str], set[int]]:
     deque(_search(start, seen, lambda _: False), 0)
     codes = (value.__code__ for value in seen.values() if type(value) is FunctionType)
     own = (code for code in codes if is_own_place(code.co_filename))
-    return {name for code in own for name in _names(code)}, set(seen)
+    return {name for code in own for name in bytecode.names(code)}, set(seen)
 
 
 def _is_a_generator(value: Any) -> bool:
@@ -233,11 +234,9 @@ def _referred_to(function: FunctionType) -> list[tuple[Any, Any]]:
     """Of an installed function, not its globals, or the search would cover whole libraries."""
     code, found = function.__code__, dict(vars(function))
     found |= {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It is not filled yet.
-            found[name] = cell.cell_contents
+    found |= bytecode.closure(function)
     if is_own_place(code.co_filename) and not str(function.__module__).startswith("feedline."):
-        names = set(_names(code))
+        names = bytecode.names(code)
         # A name may be a global, a module that the function imports, or a variable of either.
         waiting = deque([("", function.__globals__), ("import ", sys.modules)])
         visited = {id(function.__globals__)}
@@ -254,13 +253,6 @@ def _referred_to(function: FunctionType) -> list[tuple[Any, Any]]:
 def _is_own_module(value: Any) -> bool:
     path = vars(value).get("__file__") if type(value) is ModuleType else None
     return isinstance(path, str) and is_own_place(path)
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
 
 
 def _by_name(variables: Any) -> list[tuple[Any, Any]]:

@@ -42,6 +42,8 @@ class Inputs:
 
 @dataclass(eq=False)
 class _Watch:
+    """One call of the user's code, whose reads are counted."""
+
     only_files: bool
     explained: int = 0  # How many bytes of reading the files that were opened can account for.
 

@@ -6,8 +6,10 @@ import gc
 import importlib.util
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
+
+from feedline.code import bytecode
 
 # Many times faster than parsing. A match in a comment only sends a file that is never run.
 _STATEMENT = re.compile(
@@ -34,17 +36,12 @@ def in_scripts() -> Iterator[str]:
 
 
 def in_code(code: CodeType, package: str | None) -> Iterator[str]:
-    if _IMPORT_NAME in code.co_code[::2]:
-        steps = [step for step in dis.get_instructions(code) if step.opcode != dis.EXTENDED_ARG]
-        for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
-            if step.opcode == _IMPORT_NAME:
-                yield from _under("." * level.argval + step.argval, names.argval or [], package)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from in_code(constant, package)
+    if any(_IMPORT_NAME in inner.co_code[::2] for inner in bytecode.with_inner(code)):  # Seldom.
+        for origin, names in bytecode.uses(code).imports:
+            yield from _under(origin, names, package)
 
 
-def _under(origin: str, names: list[str], package: str | None) -> list[str]:
+def _under(origin: str, names: Iterable[str], package: str | None) -> list[str]:
     try:
         origin = importlib.util.resolve_name(origin, package)
     except ImportError:

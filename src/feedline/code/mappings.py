@@ -13,6 +13,8 @@ from feedline.storage.identity import this_run
 
 
 class _Noted(NamedTuple):
+    """A mapped file, as it was last seen."""
+
     status: os.stat_result
     is_writable: bool
 

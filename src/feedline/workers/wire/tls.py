@@ -5,7 +5,6 @@ certificates, which ties each to its holder. `ssl` is slow to import, and most r
 """
 
 import contextlib
-import functools
 import hashlib
 import os
 import re
@@ -137,6 +136,8 @@ class Tunnel(Stream):
 
 def _load(files: Files, is_server: bool) -> tuple["ssl.SSLContext", bytes]:
     """The files are read for each connection, so a renewed certificate needs no restart."""
+    import ssl
+
     contents = []
     for setting, path in zip(_SETTINGS, msgspec.structs.astuple(files), strict=True):
         try:
@@ -147,15 +148,6 @@ def _load(files: Files, is_server: bool) -> tuple["ssl.SSLContext", bytes]:
                 f"Cannot read {os.fsdecode(path)}: {error.strerror}. Set {setting} to a PEM file "
                 "that this user can read."
             ) from None
-    return _context(files, is_server, tuple(contents))
-
-
-@functools.lru_cache(maxsize=4)
-def _context(
-    files: Files, is_server: bool, contents: tuple[bytes, ...]
-) -> tuple["ssl.SSLContext", bytes]:
-    import ssl
-
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname = False
