@@ -144,13 +144,13 @@ def cost(arguments: argparse.Namespace) -> None:
 
 
 def directory_timer(workers: int, ranks: int, changes: bool) -> Callable[[], float]:
-    # A pool that starts no threads: each place stays taken, and nothing connects.
+    # A pool that starts no threads: each slot stays taken, and nothing connects.
     pool = SimpleNamespace(all_are_silent=lambda: False, start_thread=lambda *_, **__: None)
-    recruiter = remote.Recruiter(pool, Address("127.0.0.1", 1), 0, ranks, None, None)
+    client = remote.ServiceClient(pool, Address("127.0.0.1", 1), 0, ranks, None, None)
     offers = [Offer(f"{number_of(n):016x}", "", n, PROCESSES) for n in range(workers)]
-    recruiter.follow(Directory(offers))
+    client.follow(Directory(offers))
     answer = msgspec.msgpack.encode(Directory(offers if changes else None))
-    return timer(lambda: recruiter.follow(msgspec.msgpack.decode(answer, type=Directory)), 20)
+    return timer(lambda: client.follow(msgspec.msgpack.decode(answer, type=Directory)), 20)
 
 
 def directory(arguments: argparse.Namespace) -> None:

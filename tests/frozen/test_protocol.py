@@ -40,12 +40,14 @@ REQUESTS = [
 OFFER = reports.Offer("identity", "host", 1, 2)
 REPORT = reports.Report(OFFER, 3, True)
 PROGRESS = reports.Progress("identity", "name", "share", 1, 2, 3, 4, 5, 6, 7.0, 8.0, 9.0)
-KEY, FILES = messages.Seal(b"key", True), tls.Files(b"certificate", b"key", b"authority")
+KEY, FILES = messages.MacKey(b"key", True), tls.Files(b"certificate", b"key", b"authority")
 MESSAGES = [
     messages.Load({"Python": "3.11"}, {"FEEDLINE_MAX_NESTING": 1}, [(2, 3)]),
     messages.Ready("note"),
     messages.Refusal("why", False),
-    messages.Attach(messages.Seals(KEY, KEY, b"wish", tls.Terms(FILES, True, b"peer")), "note"),
+    messages.Attach(
+        messages.Session(KEY, KEY, b"share_key", tls.Parameters(FILES, True, b"peer")), "note"
+    ),
     messages.Heartbeat(True),
     *(messages.Work(1, request, [(2, True)], 3.0, True) for request in REQUESTS),
     messages.Done(1, "an error", slots=[messages.Slot(3, 4, True), None], spans=[]),
@@ -77,8 +79,8 @@ class Recording(socket.socket):
 
 
 def as_client(connection):
-    seals = trust.shake_hands(connection, b"token", Role.CLIENT, Role.WORKER, b"wish")
-    channel = Channel(connection, seals)
+    session = trust.shake_hands(connection, b"token", Role.CLIENT, Role.WORKER, b"share_key")
+    channel = Channel(connection, session)
     for message in MESSAGES:
         channel.send(message, [np.arange(3, dtype=np.uint8)] * isinstance(message, messages.Load))
     return Inbox(channel).receive()

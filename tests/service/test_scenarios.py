@@ -211,13 +211,13 @@ def test_ranks_spread_over_the_workers_that_join(cluster, monkeypatch):
 
 
 @pytest.mark.parametrize("first", [0, 2, 5])
-def test_places_are_counted_across_the_workers_whatever_their_sizes(first):
+def test_slots_are_counted_across_the_workers_whatever_their_sizes(first):
     a, b, c = Offer("a", "", 1, 1), Offer("b", "", 2, 3), Offer("c", "", 3, 2)
     places = [(a, 0), (b, 0), (c, 0), (b, 1), (c, 1), (b, 2)]
     assert list(remote._Ring([c, a, b]).around(first)) == places[first:] + places[:first]
 
 
-def test_a_rank_borrows_a_place_only_while_its_own_is_frozen(cluster, monkeypatch):
+def test_a_rank_borrows_a_slot_only_while_its_own_is_frozen(cluster, monkeypatch):
     monkeypatch.setattr(remote, "_SETTLE_SECONDS", 0)
     data, rank = numbers(1000).repeat(), {"rank": 0, "world_size": 2}
     workers = [cluster.worker(), cluster.worker()]

@@ -64,7 +64,7 @@ def test_workers_come_and_go_and_the_dispatcher_restarts(cluster):
 
 
 def test_a_trainer_says_what_it_waits_for_and_gives_up(cluster, caplog, monkeypatch):
-    monkeypatch.setattr("feedline.workers.pool.waiting._VACANCY_NOTICE_SECONDS", 0.5)
+    monkeypatch.setattr("feedline.workers.pool.waiting._OUTAGE_NOTICE_SECONDS", 0.5)
     for name in PATIENCE:
         monkeypatch.setattr(name, 300)
     cluster.dispatcher()

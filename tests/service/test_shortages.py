@@ -134,7 +134,7 @@ def test_a_trainer_is_told_why_a_worker_cannot_start_a_process(service, monkeypa
 
     monkeypatch.setattr(subprocess, "Popen", refuse)
     monkeypatch.setattr("feedline.service.remote._RETRY_SECONDS", 0.1)
-    monkeypatch.setattr("feedline.workers.pool.waiting._VACANCY_NOTICE_SECONDS", 0)
+    monkeypatch.setattr("feedline.workers.pool.waiting._OUTAGE_NOTICE_SECONDS", 0)
     message = "Cannot start a worker process: Resource temporarily unavailable. Raise `ulimit -u`"
     with pytest.raises(fl.FeedlineError, match=message):
         run(numbers(2), workers=1)

@@ -88,11 +88,11 @@ def test_a_long_call_that_holds_the_gil_is_not_taken_for_a_fault(caplog, monkeyp
 def test_the_time_for_which_a_trainer_is_suspended_does_not_count_as_waiting(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(waiting, "time", clock)
-    now, silence = 0, waiting.Vacancy("None answers.", 120)
+    now = 0
     watch, now = waiting.Watch(), 3600
     with pytest.raises(fl.FeedlineError, match="Gave up after 120 s"):
         while now < 4000:
-            watch.check(Listing(()), silence)
+            watch.check(Listing(()), "None answers.", 120)
             now += 0.25
     assert 3600 + 119 <= now <= 3600 + 121
 

@@ -13,7 +13,7 @@ import feedline as fl
 from feedline.workers.process.peer import Peer
 from feedline.workers.wire import channel, codec
 from feedline.workers.wire.channel import Channel
-from feedline.workers.wire.messages import Attach, Heartbeat, Note, Seal, Seals
+from feedline.workers.wire.messages import Attach, Heartbeat, MacKey, Note, Session
 from feedline.workers.wire.transport import Outbox
 from support import capped, frozen, ids, numbers, run
 
@@ -209,5 +209,5 @@ def test_a_program_that_dies_of_sigpipe_outlives_its_peer():
 
 
 def test_a_connections_keys_are_not_shown():
-    seals = Seals(Seal(b"upward", True), Seal(b"downward", False))
-    assert "ward" not in f"{seals} {Attach(seals, '')}"
+    session = Session(MacKey(b"upward", True), MacKey(b"downward", False))
+    assert "ward" not in f"{session} {Attach(session, '')}"

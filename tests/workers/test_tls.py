@@ -250,8 +250,8 @@ def test_frames_go_only_to_the_certificate_that_came_with_the_token(use, pem):
         files = tls.Files(
             *map(os.fsencode, (pem("second"), pem("second", "key"), pem("authority")))
         )
-        terms = msgspec.structs.replace(channel.seals.encryption, files=files)
-        echo(Channel(channel.socket, msgspec.structs.replace(channel.seals, encryption=terms)))
+        terms = msgspec.structs.replace(channel.session.encryption, files=files)
+        echo(Channel(channel.socket, msgspec.structs.replace(channel.session, encryption=terms)))
 
     use("first", "authority")
     with server(swap) as address, pytest.raises(ConnectionError, match="came with the token"):
@@ -263,7 +263,9 @@ def test_a_changed_batch_is_refused_with_no_tag_over_it(use, tap, monkeypatch):
     tap.change = lambda data, upward, offset: data if upward else flipped(data, 50_000 - offset)
     use("shared")
     with server() as address, connect(address, Role.DISPATCHER, trust.load_token()) as channel:
-        assert channel.seals.outgoing.covers_buffers and not channel.seals.incoming.covers_buffers
+        assert (
+            channel.session.outgoing.covers_buffers and not channel.session.incoming.covers_buffers
+        )
         channel.send(Ready(), [np.zeros(100_000, np.uint8)])
         with pytest.raises(OSError, match="bad record mac"):
             channel.receive()

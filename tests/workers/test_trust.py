@@ -17,7 +17,7 @@ from feedline.service.net.listener import LOOPBACK, Address
 from feedline.service.net.network import Server, connect
 from feedline.workers.wire import trust
 from feedline.workers.wire.channel import BadFrameError, Channel, _Tags
-from feedline.workers.wire.messages import Ready, Refusal, Seal, Seals
+from feedline.workers.wire.messages import MacKey, Ready, Refusal, Session
 from feedline.workers.wire.trust import Role
 from support import free_port, ids, numbers, run, wait_until, worker_processes
 
@@ -51,7 +51,7 @@ def await_hang_up(peer, seconds):
 
 def announce(channel, length, sizes=()):
     """Send a frame's lengths, properly tagged, but no buffers."""
-    tags = _Tags(channel.seals.outgoing, 0)
+    tags = _Tags(channel.session.outgoing, 0)
     prefix, rest = struct.pack("<II", length, len(sizes)), struct.pack(f"<{len(sizes)}Q", *sizes)
     channel.socket.sendall(prefix + tags.after(prefix) + (rest and rest + tags.after(rest)))
 
@@ -72,7 +72,7 @@ def test_bad_peers_are_refused_quickly_while_a_job_carries_on(start):
     )
     other_version = b"FEEDLINE" + struct.pack("<H", 99)
     openings = [b"GET / HTTP/1.1\r\n\r\n", other_version, other_version + bytes(999), b"\xff" * 99]
-    at_once = trust.HANDSHAKE_SECONDS - 1  # So not for want of patience.
+    at_once = trust.HANDSHAKE_SECONDS - 1  # So not for a timeout.
 
     with fl.Loader(numbers(10**5).batch(1), service=str(at_dispatcher)) as loader:
         batches = iter(loader)
@@ -217,9 +217,9 @@ def test_a_workers_port_is_not_taken_for_a_dispatcher():
         run(numbers(2), service=str(address))
 
 
-def test_a_wish_reaches_the_server():
+def test_a_share_key_reaches_the_server():
     def tell(channel):
-        channel.send(Refusal(channel.seals.wish.decode()))
+        channel.send(Refusal(channel.session.share_key.decode()))
 
     with (
         contextlib.closing(Server(Address(LOOPBACK, 0), Role.WORKER, b"token", tell)) as server,
@@ -244,7 +244,7 @@ def test_a_server_must_prove_itself_too(opening, message):
     def impostor():
         with listener.accept()[0] as peer, contextlib.suppress(ConnectionError):
             peer.sendall(opening)
-            peer.recv(trust._GREETING.size + trust._WISH_BYTES, socket.MSG_WAITALL)
+            peer.recv(trust._GREETING.size + trust._SHARE_KEY_BYTES, socket.MSG_WAITALL)
             peer.sendall(peer.recv(32, socket.MSG_WAITALL))
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -257,26 +257,28 @@ def test_a_server_must_prove_itself_too(opening, message):
 def test_code_is_always_signed_and_batches_are_off_loopback(service, monkeypatch, on_loopback):
     monkeypatch.setattr(trust, "is_loopback", lambda ip: on_loopback)
     with connect(Address.parse(service), Role.DISPATCHER, trust.load_token()) as channel:
-        assert channel.seals.outgoing.covers_buffers
-        assert channel.seals.incoming.covers_buffers != on_loopback
-        assert channel.seals.incoming.key != channel.seals.outgoing.key
+        assert channel.session.outgoing.covers_buffers
+        assert channel.session.incoming.covers_buffers != on_loopback
+        assert channel.session.incoming.key != channel.session.outgoing.key
 
 
 def deliver(data, frames=1):
-    seal = Seal(b"key", True)
+    mac_key = MacKey(b"key", True)
     ours, theirs = socket.socketpair()
     with ours, theirs:
         theirs.sendall(data)
         theirs.close()
-        channel = Channel(ours, Seals(seal, seal))
+        channel = Channel(ours, Session(mac_key, mac_key))
         return [channel.receive() for _ in range(frames)]
 
 
 def test_a_changed_cut_or_replayed_frame_is_refused():
-    seal = Seal(b"key", True)
+    mac_key = MacKey(b"key", True)
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        Channel(ours, Seals(seal, seal)).send(Refusal("text"), [np.arange(5, dtype=np.uint8)])
+        Channel(ours, Session(mac_key, mac_key)).send(
+            Refusal("text"), [np.arange(5, dtype=np.uint8)]
+        )
         frame = theirs.recv(1000)
     ((message, (buffer,), _),) = deliver(frame)
     assert (message, buffer.tolist()) == (Refusal("text"), [0, 1, 2, 3, 4])
@@ -290,19 +292,19 @@ def test_a_changed_cut_or_replayed_frame_is_refused():
 
 
 def test_no_length_is_waited_for_or_allocated_before_it_is_proven_and_within_limits():
-    seals = Seals(Seal(b"key", True), Seal(b"key", True))
+    session = Session(MacKey(b"key", True), MacKey(b"key", True))
 
     def refusal(send, **options):
         ours, theirs = socket.socketpair()
         with ours, theirs, pytest.raises(BadFrameError) as caught:
             ours.settimeout(10)
-            send(Channel(theirs, seals))
-            Channel(ours, seals, **options).receive(allocate=pytest.fail)
+            send(Channel(theirs, session))
+            Channel(ours, session, **options).receive(allocate=pytest.fail)
         return str(caught.value)
 
     def forged_sizes(channel):
         prefix = struct.pack("<II", 0, 1)
-        tag = _Tags(seals.outgoing, 0).after(prefix)
+        tag = _Tags(session.outgoing, 0).after(prefix)
         channel.socket.sendall(prefix + tag + struct.pack("<Q", 2**35) + bytes(32))
 
     forged_prefix = struct.pack("<II", 2**31, 0) + bytes(32)

@@ -110,8 +110,8 @@ def mutant(data, rng):
     return encode(tree)
 
 
-def framed(body, buffers=(), seal=None, number=0):
-    tags = _Tags(seal, number)
+def framed(body, buffers=(), mac_key=None, number=0):
+    tags = _Tags(mac_key, number)
     prefix = struct.pack("<II", len(body), len(buffers))
     rest = struct.pack(f"<{len(buffers)}Q", *map(len, buffers)) + body
     head = prefix + tags.after(prefix) + rest + tags.after(rest)
@@ -119,7 +119,7 @@ def framed(body, buffers=(), seal=None, number=0):
 
 
 def send_raw(channel, body, buffers=()):
-    channel.socket.sendall(framed(body, buffers, channel.seals.outgoing, channel._sent))
+    channel.socket.sendall(framed(body, buffers, channel.session.outgoing, channel._sent))
     channel._sent += 1
 
 
@@ -288,7 +288,7 @@ def fuzz_dispatcher(address, token, metrics):
         body = encode(rng.choice(messages))
         with connect(address, Role.DISPATCHER, token) as channel:
             if rng.random() < 0.2:
-                channel.socket.sendall(damaged(framed(body, seal=channel.seals.outgoing), rng))
+                channel.socket.sendall(damaged(framed(body, mac_key=channel.session.outgoing), rng))
             else:
                 with contextlib.suppress(ConnectionError):
                     for each in (body, mutant(body, rng))[rng.randrange(2) :]:
@@ -324,7 +324,7 @@ def fuzz_worker(address, token):
             with loaded() as channel, contextlib.suppress(ConnectionError):
                 if rng.random() < 0.1:
                     channel.socket.sendall(
-                        damaged(framed(body, [], channel.seals.outgoing, 1), rng)
+                        damaged(framed(body, [], channel.session.outgoing, 1), rng)
                     )
                     read_to_the_end(channel.socket)
                 else:

@@ -8,7 +8,7 @@ import typer
 from feedline.cli.options import Pipeline
 from feedline.core.machine import usable_cores
 from feedline.service.net.listener import DEFAULT_PORT, LOOPBACK, Address
-from feedline.service.remote import VACANCY_SECONDS
+from feedline.service.remote import OUTAGE_SECONDS
 from feedline.service.worker import MAX_JOBS
 
 DispatcherAddress = Annotated[str, typer.Argument(metavar="HOST:PORT", help="The dispatcher.")]
@@ -63,7 +63,7 @@ def worker(
         typer.Option(
             min=0, metavar="SECONDS", help="Seconds to wait for the dispatcher at the start."
         ),
-    ] = VACANCY_SECONDS,
+    ] = OUTAGE_SECONDS,
     metrics_port: MetricsPort = None,
 ) -> None:
     """Prepare batches on this machine for a service's trainers.

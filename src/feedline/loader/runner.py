@@ -20,7 +20,7 @@ from feedline.planning.here import Here
 from feedline.planning.tally import Tally
 from feedline.planning.workers import Workers
 from feedline.service.net.listener import Address
-from feedline.service.remote import Recruiter, Share
+from feedline.service.remote import ServiceClient, Share
 from feedline.stages.cache import Cache
 from feedline.storage.cache import cache
 from feedline.workers.job import Job
@@ -82,7 +82,7 @@ class Runner:
             self._started = pool = Pool(job, self.tally, self._sample_timeout, bool(share))
             self._when_dropped = weakref.finalize(self, pool.stop)
             if self._service:
-                Recruiter(pool, self._service, *ranks, self._service_timeout, share).start()
+                ServiceClient(pool, self._service, *ranks, self._service_timeout, share).start()
             else:
                 embedded.start_workers(pool, self._count)
         return self._started

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from feedline.core.errors import WorkersError
 from feedline.workers.process.spawn import Child, Spawner
-from feedline.workers.sharing import are_rivals
+from feedline.workers.sharing import are_in_conflict
 from feedline.workers.wire.channel import Channel
 from feedline.workers.wire.messages import Attach, Heartbeat, Refusal
 
@@ -26,7 +26,7 @@ class _Hosted:
     """One process, and how many trainers use it."""
 
     child: Child
-    wish: bytes
+    share_key: bytes
     trainers: int = 0
     unwanted: threading.Event = field(default_factory=threading.Event)
 
@@ -44,7 +44,7 @@ class Host:
     """Starts a worker's processes, and hands them their trainers."""
 
     def __init__(self, max_processes: int) -> None:
-        self.is_draining = False
+        self._is_draining = False
         self._max_processes, self._spawner = max_processes, Spawner()
         self._processes: set[_Hosted] = set()
         self._lock = threading.Lock()
@@ -55,35 +55,40 @@ class Host:
 
     def drain(self) -> None:
         """Have each process tell its trainers, which hang up once it has answered them."""
+        if self._is_draining:
+            return
+        log.info("Draining: finishing the requests at hand.")
         with self._lock:
-            self.is_draining = True
+            self._is_draining = True
             for process in self._processes:
                 with contextlib.suppress(OSError):
                     process.child.channel.send(Heartbeat(is_leaving=True))
 
     def serve(self, channel: Channel) -> None:
-        assert channel.seals is not None
-        wish = channel.seals.wish
+        assert channel.session is not None
+        share_key = channel.session.share_key
         with contextlib.ExitStack() as stack:
             with self._lock:
-                if isinstance(process := self._find(wish, stack), str):
+                if isinstance(process := self._find(share_key, stack), str):
                     channel.send(Refusal(process, is_final=False))
                     return
                 process.trainers += 1
                 stack.callback(self._detach, process)
-                note = _CONFLICT * any(are_rivals(wish, each.wish) for each in self._processes)
-                attach = Attach(channel.seals, note)
+                note = _CONFLICT * any(
+                    are_in_conflict(share_key, each.share_key) for each in self._processes
+                )
+                attach = Attach(channel.session, note)
                 process.child.channel.send(attach, descriptors=[channel.socket.fileno()])
             log.info("Serving a trainer at %s.", channel.socket.getpeername()[0])
             # The process would see a hang-up itself, but not while users' code holds its GIL.
             _watching(channel, process.child.channel).poll()
 
-    def _find(self, wish: bytes, stack: contextlib.ExitStack) -> _Hosted | str:
+    def _find(self, share_key: bytes, stack: contextlib.ExitStack) -> _Hosted | str:
         """The process for a trainer, or why there is none. A new one ends with `stack`."""
-        if self.is_draining:
+        if self._is_draining:
             return "is shutting down."
-        for process in self._processes if wish else ():
-            if process.wish == wish and process.trainers and not process.has_ended():
+        for process in self._processes if share_key else ():
+            if process.share_key == share_key and process.trainers and not process.has_ended():
                 return process
         if len(self._processes) >= self._max_processes:
             return (
@@ -96,7 +101,7 @@ class Host:
         except WorkersError as error:  # It may pass, as other jobs end.
             log.warning("%s", error)
             return f"has no process to give. {error}"
-        self._processes.add(process := _Hosted(child, wish))
+        self._processes.add(process := _Hosted(child, share_key))
         stack.callback(process.outlast)
         afterwards.callback(self._forget, process)
         return process

@@ -20,13 +20,13 @@ from feedline.service.net.listener import Address
 from feedline.service.net.network import connect
 from feedline.workers.pool.link import BusyError, FailedStartError
 from feedline.workers.pool.pool import Pool
-from feedline.workers.pool.waiting import Vacancy, retry_delay
-from feedline.workers.sharing import number_of, wish_for
+from feedline.workers.pool.waiting import retry_delay
+from feedline.workers.sharing import number_of, share_key_for
 from feedline.workers.wire.reports import Directory, Offer, Progress
 from feedline.workers.wire.trust import RefusedError, Role, load_token
 
-CONTACT_SECONDS = 10.0  # A dispatcher that has never answered is most likely a wrong address.
-VACANCY_SECONDS = 120.0
+CONNECT_SECONDS = 10.0  # A dispatcher that has never answered is most likely a wrong address.
+OUTAGE_SECONDS = 120.0
 
 _POLL_SECONDS = 0.25
 _RETRY_SECONDS = 2.0
@@ -41,7 +41,7 @@ class Share(NamedTuple):
 
 
 @dataclass
-class _Place:
+class _Slot:
     """One of the processes that a worker offers."""
 
     address: Address
@@ -54,7 +54,7 @@ class _Place:
 
 
 class _Ring:
-    """All places, as every rank counts them: each worker's first, then each one's second, and on.
+    """All slots, as every rank counts them: each worker's first, then each one's second, and on.
 
     They are never listed, since a rank uses few and the trainer's GIL would pay for all.
     """
@@ -75,7 +75,7 @@ class _Ring:
             yield self._rounds[number][index - self._starts[number]], number
 
 
-class Recruiter:
+class ServiceClient:
     """Keeps a rank connected to its share of the service. The dispatcher may come and go."""
 
     def __init__(
@@ -92,9 +92,9 @@ class Recruiter:
         self._share = share
         self._token = load_token()
         self._ring = _Ring([])
-        self._places: dict[tuple[Offer, int], _Place] = {}  # Those that this rank has tried.
+        self._slots: dict[tuple[Offer, int], _Slot] = {}  # Those that this rank has tried.
         self._has_answered = False
-        self._recruited_at = 0.0
+        self._connected_at = 0.0
         self._identity = secrets.token_hex(8)
         program = os.path.basename(sys.argv[0]) if sys.argv else ""
         name = f"{program or 'python'} on {socket.gethostname()}, process {os.getpid()}"
@@ -108,7 +108,7 @@ class Recruiter:
         if directory.offers is not None:
             self._has_answered, self._ring = True, _Ring(directory.offers)
         self._review()
-        self._recruit()
+        self._connect()
 
     def _follow_dispatcher(self) -> None:
         while not self._pool.closing.is_set():
@@ -118,7 +118,7 @@ class Recruiter:
                 if isinstance(error, RefusedError) and not self._has_answered:
                     raise
                 self._explain_unreachable(error)
-            self._recruit()
+            self._connect()
             self._pool.closing.wait(_POLL_SECONDS)
 
     def _poll(self) -> None:
@@ -139,14 +139,14 @@ class Recruiter:
 
     def _review(self) -> None:
         # One in use is kept, for a dispatcher that has just restarted knows too few workers.
-        self._places = places = {
-            key: place
-            for key, place in self._places.items()
-            if place.taken or key[0] in self._ring.workers
+        self._slots = slots = {
+            key: slot
+            for key, slot in self._slots.items()
+            if slot.taken or key[0] in self._ring.workers
         }
-        problem = next((place.problem for place in places.values() if place.problem), None)
-        refusals = sum(place.retry_at == math.inf for place in places.values())
-        if 0 < refusals == len(places) >= self._ring.size:
+        problem = next((slot.problem for slot in slots.values() if slot.problem), None)
+        refusals = sum(slot.retry_at == math.inf for slot in slots.values())
+        if 0 < refusals == len(slots) >= self._ring.size:
             raise WorkersError(problem)
         self._explain(
             problem
@@ -154,67 +154,67 @@ class Recruiter:
             f"`feedline worker {self._dispatcher}`."
         )
 
-    def _recruit(self) -> None:
-        """Each rank starts at its own share of the places, so a core gets about one process.
+    def _connect(self) -> None:
+        """Each rank starts at its own share of the slots, so a core gets about one process.
 
         When workers come or go the shares move, and a rank follows once they have settled.
         """
         ring, now = self._ring, time.monotonic()
-        taken = {key: place for key, place in self._places.items() if place.taken}
+        taken = {key: slot for key, slot in self._slots.items() if slot.taken}
         total = ring.size + sum(worker not in ring.workers for worker, _ in taken)
         # A shared block may lie with any process, and all ranks use the same ones anyway.
         self._pool.expected = share = total if self._share else math.ceil(total / self._world_size)
         wanted = share - len(taken)
-        if self._pool.all_are_silent() and now > self._recruited_at + _RETRY_SECONDS:
-            wanted = max(wanted, 1)  # Better another rank's place than to wait on a frozen one.
+        if self._pool.all_are_silent() and now > self._connected_at + _RETRY_SECONDS:
+            wanted = max(wanted, 1)  # Better another rank's slot than to wait on a frozen one.
         first = self._rank * ring.size // self._world_size
         has_settled = now > ring.made_at + _SETTLE_SECONDS
         for step, key in enumerate(ring.around(first)):
             if wanted <= 0 and not (has_settled and step < share):
                 break
-            if key not in taken and (place := self._place(*key)).retry_at <= now:
-                place.taken, wanted, self._recruited_at = True, wanted - 1, now
-                self._pool.start_thread(functools.partial(self._use, place), awaited=False)
+            if key not in taken and (slot := self._slot(*key)).retry_at <= now:
+                slot.taken, wanted, self._connected_at = True, wanted - 1, now
+                self._pool.start_thread(functools.partial(self._use, slot), awaited=False)
         if has_settled and len(taken) > share:
             borrowed = taken.keys() - itertools.islice(ring.around(first), share)
             self._pool.trim(share, {taken[key].name for key in borrowed})
 
-    def _place(self, worker: Offer, number: int) -> _Place:
-        if (worker, number) not in self._places:
+    def _slot(self, worker: Offer, number: int) -> _Slot:
+        if (worker, number) not in self._slots:
             address = Address(worker.host or self._dispatcher.host, worker.port)
-            self._places[worker, number] = _Place(
+            self._slots[worker, number] = _Slot(
                 address, number, number_of((worker.identity, number))
             )
-        return self._places[worker, number]
+        return self._slots[worker, number]
 
-    def _use(self, place: _Place) -> None:
+    def _use(self, slot: _Slot) -> None:
         try:
-            wish = wish_for(*self._share, place.number) if self._share else b""
-            with connect(place.address, Role.WORKER, self._token, wish) as channel:
-                place.problem = ""
-                self._pool.serve(channel, f"at {place.address}", place.name)
-            place.failed_starts = 0
+            share_key = share_key_for(*self._share, slot.number) if self._share else b""
+            with connect(slot.address, Role.WORKER, self._token, share_key) as channel:
+                slot.problem = ""
+                self._pool.serve(channel, f"at {slot.address}", slot.name)
+            slot.failed_starts = 0
         except BusyError as error:
-            place.problem, place.retry_at = str(error), time.monotonic() + _RETRY_SECONDS
+            slot.problem, slot.retry_at = str(error), time.monotonic() + _RETRY_SECONDS
         except OSError as error:
-            place.retry_at = time.monotonic() + _RETRY_SECONDS
+            slot.retry_at = time.monotonic() + _RETRY_SECONDS
             fix = "Start it with a --host and --port that trainers can reach."
-            place.problem = f"Cannot reach the worker at {place.address}: {with_fix(error, fix)}"
+            slot.problem = f"Cannot reach the worker at {slot.address}: {with_fix(error, fix)}"
             if is_shortage(error):  # Or the job would only be slower, for no reason that shows.
                 self._pool.warn_once(f"Cannot connect to all the workers: {with_fix(error)}")
         except (FailedStartError, RefusedError) as error:
-            place.failed_starts += 1
-            place.retry_at = time.monotonic() + retry_delay(place.failed_starts)
-            if isinstance(error, RefusedError) or self._pool.is_hopeless(place.failed_starts):
-                place.problem, place.retry_at = str(error), math.inf
-                self._pool.warn_once(place.problem.partition("\n")[0])
+            slot.failed_starts += 1
+            slot.retry_at = time.monotonic() + retry_delay(slot.failed_starts)
+            if isinstance(error, RefusedError) or self._pool.should_give_up(slot.failed_starts):
+                slot.problem, slot.retry_at = str(error), math.inf
+                self._pool.warn_once(slot.problem.partition("\n")[0])
         finally:
-            place.taken = False
+            slot.taken = False
 
     def _explain_unreachable(self, error: Exception) -> None:
         why = with_fix(error, CHECK_DISPATCHER)
         self._explain(f"Cannot reach the service at {self._dispatcher}: {why}")
 
     def _explain(self, explanation: str) -> None:
-        default = VACANCY_SECONDS if self._has_answered else CONTACT_SECONDS
-        self._pool.vacancy = Vacancy(explanation, self._timeout or default)
+        default = OUTAGE_SECONDS if self._has_answered else CONNECT_SECONDS
+        self._pool.outage, self._pool.timeout = explanation, self._timeout or default

@@ -15,7 +15,7 @@ from feedline.core.machine import usable_cores
 from feedline.core.shortage import start_thread
 from feedline.service.dispatcher import Dispatcher
 from feedline.service.net.listener import LOOPBACK, Address
-from feedline.service.remote import CONTACT_SECONDS
+from feedline.service.remote import CONNECT_SECONDS
 from feedline.service.worker import Worker
 
 log = logging.getLogger("feedline")
@@ -106,7 +106,7 @@ class Service:
 
 def _run(worker: Worker, ended: Future[None]) -> None:
     try:
-        worker.run(CONTACT_SECONDS)
+        worker.run(CONNECT_SECONDS)
     except Exception as error:
         log.error("The service's worker has stopped: %s", error)  # Only its start is waited for.
         ended.set_exception(error)

@@ -6,6 +6,7 @@ crash, imports and memory end with it.
 
 import ipaddress
 import logging
+import math
 import secrets
 import socket
 import threading
@@ -53,11 +54,15 @@ class Worker:
         self._server: Server | None = None
         self._reporting: socket.socket | None = None
         self._closing = threading.Event()
-        self._drain_until: float | None = None
+        self._drain_until = math.inf
 
     @property
     def process_ids(self) -> set[int]:
         return self._hosting.process_ids
+
+    @property
+    def is_draining(self) -> bool:
+        return self._drain_until < math.inf
 
     def run(self, timeout: float) -> None:
         """Serve until stopped or drained. Only a dispatcher that never answered is given up on."""
@@ -88,7 +93,7 @@ class Worker:
 
     def drain(self) -> None:
         """Take no more requests, and stop once all are answered. A signal handler may call it."""
-        self._drain_until = self._drain_until or time.monotonic() + _DRAIN_SECONDS
+        self._drain_until = min(self._drain_until, time.monotonic() + _DRAIN_SECONDS)
 
     def stop(self) -> None:
         self.is_registered = False
@@ -98,13 +103,10 @@ class Worker:
 
     def _watch_drain(self) -> None:
         while not self._closing.wait(0.1):
-            if self._drain_until and not self._hosting.is_draining:
-                log.info("Draining: finishing the requests at hand.")
+            if self.is_draining:
                 self._hosting.drain()
-            if self._hosting.is_draining and (
-                not self.process_ids or time.monotonic() > (self._drain_until or 0)
-            ):
-                self.stop()
+                if not self.process_ids or time.monotonic() > self._drain_until:
+                    self.stop()
 
     def _report(self, channel: Channel) -> None:
         self._reporting = channel.socket
@@ -124,7 +126,7 @@ class Worker:
         )
         while not self._closing.is_set():
             offer = Offer(self._identity, host, port, self._processes)
-            channel.send(Report(offer, len(self.process_ids), self._hosting.is_draining))
+            channel.send(Report(offer, len(self.process_ids), self.is_draining))
             channel.expect(Ready)
             self.is_registered = True
             self._closing.wait(_HEARTBEAT_SECONDS)

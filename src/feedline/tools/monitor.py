@@ -16,12 +16,12 @@ from feedline.tools.rates import Meter, until_stopped
 from feedline.tools.terminal import columns, say
 
 _TITLES = ("Array", "Type", "Shape", "Min", "Max", "Mean", "Std", "NaN or inf")
-_QUIET_SECONDS, _GLANCE_SECONDS = 2.0, 0.1
+_QUIET_SECONDS, _POLL_SECONDS = 2.0, 0.1
 # Mean and deviation come from about so many values of each array, or they would limit the rate.
 _SAMPLED = 20_000
 
 
-class Tally:
+class ArrayStats:
     """What has come at one place in the messages."""
 
     def __init__(self) -> None:
@@ -74,47 +74,47 @@ class Tally:
 
 
 def run_monitor(urls: Sequence[str], report: int, count: int | None, timeout: float | None) -> None:
-    addresses, patience = parse(urls, "receiver"), seconds("--timeout", timeout) or math.inf
-    tallies: list[Tally] = []
-    meter = Meter(report, lambda: _table(tallies))
+    addresses, timeout = parse(urls, "receiver"), seconds("--timeout", timeout) or math.inf
+    stats: list[ArrayStats] = []
+    meter = Meter(report, lambda: _table(stats))
     waiting = f"Waiting for a sender at {', '.join(address.partner for address in addresses)}"
     with (
         until_stopped(is_endless=count is None),
-        Receiver(urls, timeout=_GLANCE_SECONDS) as receiver,
+        Receiver(urls, timeout=_POLL_SECONDS) as receiver,
     ):
         say(f"Receiving at {', '.join(address.url for address in addresses)}")
         try:
             with meter:
                 while meter.batches != count:
-                    arrays = _next_within(receiver, patience, lambda: meter.show(waiting))
+                    arrays = _next_within(receiver, timeout, lambda: meter.show(waiting))
                     if arrays is None:
-                        raise SilenceError(silence(addresses, patience))
-                    tallies += [Tally() for _ in arrays[len(tallies) :]]
-                    for tally, array, info in zip(tallies, arrays, receiver.infos, strict=False):
-                        tally.add(array, info)
+                        raise SilenceError(silence(addresses, timeout))
+                    stats += [ArrayStats() for _ in arrays[len(stats) :]]
+                    for each, array, info in zip(stats, arrays, receiver.infos, strict=False):
+                        each.add(array, info)
                     meter.add(arrays)
         finally:
             if meter.batches:
-                say(f"Received {meter.summary()}", *_table(tallies))
+                say(f"Received {meter.summary()}", *_table(stats))
 
 
 def _next_within(
-    receiver: Receiver, patience: float, on_silence: Callable[[], None]
+    receiver: Receiver, timeout: float, on_silence: Callable[[], None]
 ) -> list[Array] | None:
     start, has_told = time.monotonic(), False
     while True:
         with contextlib.suppress(SilenceError):
             return next(receiver)
-        if (silent := time.monotonic() - start) >= patience:
+        if (silent := time.monotonic() - start) >= timeout:
             return None
         if silent >= _QUIET_SECONDS and not has_told:
             on_silence()
             has_told = True
 
 
-def _table(tallies: Sequence[Tally]) -> list[str]:
-    rows = [_TITLES, *(tally.row(place) for place, tally in enumerate(tallies))]
-    return ["", *columns(rows)] if tallies else []
+def _table(stats: Sequence[ArrayStats]) -> list[str]:
+    rows = [_TITLES, *(each.row(place) for place, each in enumerate(stats))]
+    return ["", *columns(rows)] if stats else []
 
 
 def _number(value: float) -> str:

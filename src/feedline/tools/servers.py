@@ -37,16 +37,14 @@ def run_worker(
     timeout: float,
     metrics_port: int | None,
 ) -> None:
-    worker, is_draining = Worker(dispatcher, processes, host, port, max_jobs), False
+    worker = Worker(dispatcher, processes, host, port, max_jobs)
 
     def drain(*_: object) -> None:
-        nonlocal is_draining
         signal.signal(signal.SIGTERM, _exit)
-        is_draining = True
         worker.drain()
 
     def obstacle() -> str | None:
-        if is_draining:
+        if worker.is_draining:
             return "Draining."
         return None if worker.is_registered else f"No answer from the dispatcher at {dispatcher}."
 
@@ -57,7 +55,7 @@ def run_worker(
             monitor = MetricsPort(
                 Address(host or LOOPBACK, metrics_port),
                 lambda: worker_metrics(
-                    processes, len(worker.process_ids), worker.is_registered, is_draining
+                    processes, len(worker.process_ids), worker.is_registered, worker.is_draining
                 ),
                 obstacle,
             )

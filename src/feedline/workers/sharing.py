@@ -19,14 +19,14 @@ def number_of(value: Any) -> int:
     return int.from_bytes(_digest(value)[:8], "little")
 
 
-def wish_for(name: str, digest: str, place: int) -> bytes:
+def share_key_for(name: str, digest: str, slot: int) -> bytes:
     """Which of a worker's processes a sharing job asks for."""
-    return f"{number_of(ascii(name)):x} {digest} {place}".encode()
+    return f"{number_of(ascii(name)):x} {digest} {slot}".encode()
 
 
-def are_rivals(wish: bytes, other: bytes) -> bool:
+def are_in_conflict(share_key: bytes, other: bytes) -> bool:
     """Whether two jobs have one name, but not one pipeline."""
-    ours, theirs = wish.split(), other.split()
+    ours, theirs = share_key.split(), other.split()
     return ours[:1] == theirs[:1] and ours[1:2] != theirs[1:2]
 
 

@@ -26,7 +26,9 @@ _TCP_OPTIONS = {
 
 
 @contextlib.contextmanager
-def connect(address: Address, role: Role, token: bytes, wish: bytes = b"") -> Iterator[Channel]:
+def connect(
+    address: Address, role: Role, token: bytes, share_key: bytes = b""
+) -> Iterator[Channel]:
     try:
         files = tls.configured()
     except WorkersError as error:  # A peer that is at work outlasts a refusal, and so a renewal.
@@ -41,10 +43,10 @@ def connect(address: Address, role: Role, token: bytes, wish: bytes = b"") -> It
             raise ConnectionRefusedError("Connection refused")
         _tune(connection)
         try:
-            seals = shake_hands(connection, token, Role.CLIENT, role, wish, files)
+            session = shake_hands(connection, token, Role.CLIENT, role, share_key, files)
         except RefusedError as error:
             raise RefusedError(f"The {role.name.lower()} at {address} {error}.") from None
-        yield Channel(connection, seals)
+        yield Channel(connection, session)
 
 
 class Server(Listener):
@@ -61,7 +63,7 @@ class Server(Listener):
         _tune(connection)
         admit = functools.partial(self.admit, connection, peer.host)
         try:
-            seals = shake_hands(
+            session = shake_hands(
                 connection, self._token, self._role, Role.CLIENT, files=self._tls, admit=admit
             )
         except WorkersError as error:  # A refusal, or the TLS files have gone bad since the start.
@@ -71,7 +73,7 @@ class Server(Listener):
             return
         try:
             # A dispatcher gets reports and questions, never code or batches.
-            self._handle(Channel(connection, seals, small=self._role is Role.DISPATCHER))
+            self._handle(Channel(connection, session, small=self._role is Role.DISPATCHER))
         except BadFrameError as error:
             self.log_refusal(peer.host, str(error))
 

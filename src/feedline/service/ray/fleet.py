@@ -20,7 +20,7 @@ from feedline.core.shortage import start_thread
 from feedline.service.dispatcher import Dispatcher
 from feedline.service.net.listener import Address
 from feedline.service.ray.scaling import ROUND_SECONDS, Scaler
-from feedline.service.remote import VACANCY_SECONDS
+from feedline.service.remote import OUTAGE_SECONDS
 from feedline.service.worker import Worker
 from feedline.workers.wire.trust import load_token
 
@@ -50,7 +50,7 @@ class FeedlineWorker:
         os.environ.update(settings)
         self.stop()  # After a broken connection Ray calls again, while the first call still runs.
         self._worker = Worker(dispatcher, processes, name=name)
-        self._worker.run(VACANCY_SECONDS)
+        self._worker.run(OUTAGE_SECONDS)
 
     def drain(self) -> None:
         if self._worker:

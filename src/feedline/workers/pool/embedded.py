@@ -7,7 +7,7 @@ from feedline.core.machine import rank_cores
 from feedline.workers.pool.link import FailedStartError
 from feedline.workers.pool.pool import Pool
 from feedline.workers.pool.waiting import retry_delay
-from feedline.workers.process.spawn import Seat, Spawner
+from feedline.workers.process.spawn import CoreLock, Spawner
 
 
 def start_workers(pool: Pool, count: int | None) -> None:
@@ -15,24 +15,24 @@ def start_workers(pool: Pool, count: int | None) -> None:
     spawner = Spawner()
     pool.expected = count or rank_cores()
     for number in range(pool.expected):
-        seat = None if count else (_seats(), number)
-        pool.start_thread(functools.partial(_keep_worker, pool, spawner, seat), awaited=True)
+        core_lock = None if count else (_lock_file(), number)
+        pool.start_thread(functools.partial(_keep_worker, pool, spawner, core_lock), awaited=True)
 
 
 @functools.cache
-def _seats() -> int:
+def _lock_file() -> int:
     return anonymous_file(0)
 
 
-def _keep_worker(pool: Pool, spawner: Spawner, seat: Seat | None) -> None:
+def _keep_worker(pool: Pool, spawner: Spawner, core_lock: CoreLock | None) -> None:
     failed_starts = 0
     while not pool.closing.is_set():
         try:
-            with spawner.child(seat) as child:
+            with spawner.child(core_lock) as child:
                 pool.serve(child.channel, f"process {child.process.pid}", ending=child.ending)
             failed_starts = 0
         except FailedStartError:
             failed_starts += 1
-            if pool.is_hopeless(failed_starts):
+            if pool.should_give_up(failed_starts):
                 raise
             pool.closing.wait(retry_delay(failed_starts))

@@ -12,15 +12,15 @@ from feedline.planning.workers import Affinity
 W = TypeVar("W", bound=Hashable)
 
 
-class Homes(Generic[W]):
+class Affinities(Generic[W]):
     """Who has each of a stream's files open, for as long as a planner wants more of it."""
 
     def __init__(self) -> None:
-        self._homes: weakref.WeakKeyDictionary[Affinity, W] = weakref.WeakKeyDictionary()
+        self._owners: weakref.WeakKeyDictionary[Affinity, W] = weakref.WeakKeyDictionary()
         self._files: dict[W, weakref.WeakKeyDictionary[Affinity, None]] = {}  # Oldest first.
 
     def of(self, affinity: Affinity | None) -> W | None:
-        return self._homes.get(affinity) if affinity else None
+        return self._owners.get(affinity) if affinity else None
 
     def count(self, worker: W) -> int:
         return len(self._files[worker])
@@ -28,7 +28,7 @@ class Homes(Generic[W]):
     def add(self, worker: W) -> None:
         self._files[worker] = weakref.WeakKeyDictionary()
         # A file can be read for hours, so a newcomer takes its share: those least costly to reread.
-        while self._homes:
+        while self._owners:
             most = list(self._files[max(self._files, key=self.count)])
             if len(most) <= self.count(worker) + 1:
                 break
@@ -36,12 +36,12 @@ class Homes(Generic[W]):
 
     def remove(self, worker: W) -> None:
         for affinity in list(self._files.pop(worker)):
-            del self._homes[affinity]
+            del self._owners[affinity]
 
     def move(self, affinity: Affinity, worker: W) -> None:
         if (old := self.of(affinity)) is not None:
             del self._files[old][affinity]
-        self._homes[affinity] = worker
+        self._owners[affinity] = worker
         self._files[worker][affinity] = None
 
 

@@ -27,7 +27,7 @@ from feedline.planning.workers import Task, Workers
 from feedline.workers.job import Job
 from feedline.workers.pool.link import FailedStartError, Link
 from feedline.workers.pool.scheduler import MAX_CRASHES, Scheduler
-from feedline.workers.pool.waiting import Vacancy, Watch, once_each
+from feedline.workers.pool.waiting import WaitTimer, once_each
 from feedline.workers.sharing import routing_key
 from feedline.workers.wire.channel import Channel, hang_up
 from feedline.workers.wire.messages import Heartbeat
@@ -53,7 +53,8 @@ class Pool(Workers):
     ) -> None:
         self.expected = 0  # Processes that whoever makes the connections means to have.
         self.closing = threading.Event()
-        self.vacancy = Vacancy("The workers are starting.", math.inf)
+        # Why there may be no workers, and how long a trainer should wait for that to change.
+        self.outage, self.timeout = "The workers are starting.", math.inf
         self.tally = tally
         self._job, self._sample_timeout, self._is_shared = job, sample_timeout, is_shared
         self._gathering_until = math.inf if is_shared else 0.0
@@ -61,7 +62,7 @@ class Pool(Workers):
         self._scheduler = Scheduler[Link](window_bytes=rank_memory() // 4)
         # Not a Condition, which is written in Python: Ctrl-C inside it can leave it locked.
         self._lock = threading.RLock()
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._failure: BaseException | None = None
         self._links: set[Link] = set()  # Ready, or loading the job.
         self._job_has_loaded = False
@@ -91,7 +92,7 @@ class Pool(Workers):
 
     def wait(self, poll: Callable[[], T | None]) -> T:
         self._refuse_other_process()
-        watch = None
+        timer = None
         while True:
             result = poll()
             if self.closing.is_set():
@@ -100,9 +101,9 @@ class Pool(Workers):
                 return result
             if self._failure:
                 raise self._failure
-            watch = watch or Watch()
+            timer = timer or WaitTimer()
             with self.tally.waiting, contextlib.suppress(queue.Empty):
-                self._bell.get(timeout=_TICK_SECONDS)
+                self._wakeups.get(timeout=_TICK_SECONDS)
             if (now := time.monotonic()) < self._next_tick:
                 continue
             self._next_tick = now + _TICK_SECONDS / 2
@@ -112,7 +113,7 @@ class Pool(Workers):
                 self._assign()
                 awaited = self._scheduler.oldest
             if awaited:
-                watch.check(awaited, self._current_vacancy())
+                timer.check(awaited, self._current_outage(), self.timeout)
 
     def clear(self) -> None:
         self._refuse_other_process()
@@ -145,11 +146,10 @@ class Pool(Workers):
     def _frozen_links(self) -> list[Link]:
         return self._silent_links(min(self._scheduler.silent_after(), _FROZEN_SECONDS))
 
-    def _current_vacancy(self) -> Vacancy | None:
+    def _current_outage(self) -> str | None:
         if self.all_are_silent():
-            frozen = "No worker shows a sign of life: they are frozen, or cut off. Check them."
-            return Vacancy(frozen, self.vacancy.timeout)
-        return None if self._links else self.vacancy
+            return "No worker shows a sign of life: they are frozen, or cut off. Check them."
+        return None if self._links else self.outage
 
     def _refuse_other_process(self) -> None:
         if os.getpid() != self._owner:
@@ -198,7 +198,7 @@ class Pool(Workers):
             for link in [link for link in working if link.number in spare][:surplus]:
                 self._scheduler.leaving(link)
 
-    def is_hopeless(self, failed_starts: int) -> bool:
+    def should_give_up(self, failed_starts: int) -> bool:
         """Whether to give up on a worker whose starts have failed so many times in a row."""
         limit = _MAX_FAILED_RESTARTS if self._job_has_loaded else _MAX_FAILED_STARTS
         return failed_starts >= limit and not self._scheduler.workers
@@ -269,7 +269,7 @@ class Pool(Workers):
                 self._scheduler.lost(link)
             self._assign()
         if isinstance(reply, Reply):
-            self._ring()
+            self._wake()
         return not has_finished
 
     @contextlib.contextmanager
@@ -277,11 +277,11 @@ class Pool(Workers):
         with self._lock:
             yield
             self._assign()
-        self._ring()
+        self._wake()
 
-    def _ring(self) -> None:
-        if self._bell.empty():
-            self._bell.put(None)
+    def _wake(self) -> None:
+        if self._wakeups.empty():
+            self._wakeups.put(None)
 
     def _assign(self) -> None:
         # Jobs that share must choose among the same processes, so the first few are not enough.

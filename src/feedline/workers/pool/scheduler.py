@@ -15,7 +15,7 @@ from feedline.core.errors import FeedlineError
 from feedline.pipeline.request import Answer, Request
 from feedline.planning.workers import Task
 from feedline.workers.pool.pace import Pace
-from feedline.workers.pool.placement import Homes, Rendezvous
+from feedline.workers.pool.placement import Affinities, Rendezvous
 from feedline.workers.wire.transport import Reply
 
 W = TypeVar("W", bound=Hashable)
@@ -74,7 +74,7 @@ class Scheduler(Generic[W]):
         self._pending: OrderedDict[int, _Pending[W]] = OrderedDict()  # Not yet answered.
         self._unplaced: list[int] = []  # Tickets that may have a worker of their own.
         self._unassigned: list[int] = []  # Those that have none. A heap: the oldest is due first.
-        self._homes, self._rendezvous = Homes[W](), Rendezvous[W]()
+        self._affinities, self._rendezvous = Affinities[W](), Rendezvous[W]()
         self._tickets = self._joins = 0
 
     @property
@@ -118,18 +118,18 @@ class Scheduler(Generic[W]):
     def joined(self, worker: W, number: int = 0) -> None:
         self._joins += 1
         self._workers[worker] = _Worker(self._joins, number)
-        self._homes.add(worker)
-        self._file(worker)
+        self._affinities.add(worker)
+        self._reindex(worker)
 
     def leaving(self, worker: W) -> None:
         self._workers[worker].is_leaving = True
-        self._file(worker)
+        self._reindex(worker)
 
     def set_silent(self, worker: W, is_silent: bool) -> None:
         """A silent worker gets no more work, and others are asked for what it has."""
         if (state := self._workers.get(worker)) and state.is_silent != is_silent:
             state.is_silent = is_silent
-            self._file(worker)
+            self._reindex(worker)
             for ticket in state.tickets if is_silent else ():
                 if ticket in self._pending and len(self._pending[ticket].attempts) == 1:
                     self._unplaced.append(ticket)
@@ -138,23 +138,23 @@ class Scheduler(Generic[W]):
         state = self._workers[worker]
         state.is_silent = state.is_overtaken = False
         state.tickets.remove(reply.ticket)
-        self._file(worker)
+        self._reindex(worker)
         if (pending := self._pending.pop(reply.ticket, None)) is None:
             return
         if isinstance(reply.outcome, Answer):
             self._pace.note(reply.outcome)
         pending.task.outcome = reply.outcome
         if (affinity := pending.task.affinity) and len(pending.attempts) > 1:
-            self._homes.move(affinity, worker)
+            self._affinities.move(affinity, worker)
         # A call that hangs leaves the heartbeats going, and each task with its key would be late.
         for slower in pending.attempts[: pending.attempts.index(worker)]:
             self._workers[slower].is_overtaken = True
-            self._file(slower)
+            self._reindex(slower)
 
     def lost(self, worker: W) -> tuple[int, Request] | None:
         """Reissue a worker's tasks. Returns one that keeps crashing workers, to be `settle`d."""
         self.leaving(worker)
-        self._homes.remove(worker)
+        self._affinities.remove(worker)
         state, culprit = self._workers.pop(worker), None
         for ticket in filter(self._pending.__contains__, state.tickets):
             pending, was_running = self._pending[ticket], ticket == state.tickets[0]
@@ -173,7 +173,7 @@ class Scheduler(Generic[W]):
         """What to send to whom. Call it after every event, and now and then besides."""
         orders = []
         for ticket in self._unplaced if any(self._by_load) else ():
-            if pending := self._wanting(ticket):
+            if pending := self._needing_worker(ticket):
                 if (worker := self._own_worker(pending)) is None:
                     heapq.heappush(self._unassigned, ticket)
                 else:
@@ -183,17 +183,19 @@ class Scheduler(Generic[W]):
         while self._unassigned:
             if not (least_busy := next(filter(None, self._by_load[:DEPTH]), None)):
                 break
-            if pending := self._wanting(ticket := heapq.heappop(self._unassigned)):
+            if pending := self._needing_worker(ticket := heapq.heappop(self._unassigned)):
                 worker = next(iter(least_busy))
                 if affinity := pending.task.affinity:
                     with_room = (w for workers in self._by_load[:DEPTH] for w in workers)
-                    self._homes.move(affinity, worker := min(with_room, key=self._homes.count))
+                    self._affinities.move(
+                        affinity, worker := min(with_room, key=self._affinities.count)
+                    )
                 orders.append(self._start(ticket, worker, now))
         if self._by_load[0] and (late := self._late_ticket(now)) is not None:
             orders.append(self._start(late, next(iter(self._by_load[0])), now))
         return orders
 
-    def _wanting(self, ticket: int) -> _Pending[W] | None:
+    def _needing_worker(self, ticket: int) -> _Pending[W] | None:
         """The task, if it is unanswered and no live worker has it."""
         pending = self._pending.get(ticket)
         return pending if pending and not self._live_attempts(pending) else None
@@ -204,18 +206,18 @@ class Scheduler(Generic[W]):
     def _own_worker(self, pending: _Pending[W]) -> W | None:
         if pending.key is not None:
             return self._rendezvous.choose(pending.key)
-        home = self._homes.of(pending.task.affinity)
-        return home if home is not None and self._workers[home].takes_work else None
+        owner = self._affinities.of(pending.task.affinity)
+        return owner if owner is not None and self._workers[owner].takes_work else None
 
     def _start(self, ticket: int, worker: W, now: float) -> Order[W]:
         pending = self._pending[ticket]
         self._workers[worker].tickets.append(ticket)
-        self._file(worker)
+        self._reindex(worker)
         pending.attempts.append(worker)
         pending.sent_at = now
         return Order(worker, ticket, pending.task.request, pending.losses >= SUSPICIOUS_LOSSES)
 
-    def _file(self, worker: W) -> None:
+    def _reindex(self, worker: W) -> None:
         """Put a worker last among those that are as busy."""
         for workers in self._by_load:
             workers.pop(worker, None)

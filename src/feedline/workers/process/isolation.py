@@ -41,7 +41,7 @@ def answer_safely(job: Packed, request: Request, timeout: float | None) -> Any:
     tolerant = getattr(request.chunk if isinstance(request, Measure) else request, "tolerant", True)
     doomed: dict[int, str] = {}
     with _Spare(job, request, timeout) as spare:
-        for row in range(spare.insist(Trial(request, -1))):
+        for row in range(spare.require(Trial(request, -1))):
             with contextlib.suppress(_EndedError):  # This process may have been worn by others.
                 spare.ask(Trial(request, row))
                 continue
@@ -53,8 +53,8 @@ def answer_safely(job: Packed, request: Request, timeout: float | None) -> Any:
                     "may say more." + _SET_UP * ("sample_timeout" in last.ending)
                 )
                 if not (tolerant and last.is_crash):
-                    return spare.insist(Trial(request, row, {row: doomed[row]}))
-        return spare.insist(Trial(request, None, doomed))
+                    return spare.require(Trial(request, row, {row: doomed[row]}))
+        return spare.require(Trial(request, None, doomed))
 
 
 class _Spare(contextlib.ExitStack):
@@ -65,7 +65,7 @@ class _Spare(contextlib.ExitStack):
         self._job, self._request, self._timeout, self._spawner = job, request, timeout, Spawner()
         self._is_running = False
 
-    def insist(self, trial: Trial) -> Any:
+    def require(self, trial: Trial) -> Any:
         try:
             return self.confirm(trial)
         except _EndedError as last:

@@ -57,7 +57,7 @@ class Peer:
     def note(self, text: str) -> None:
         self._deliver(self.channel.send, Note(_sendable(text)))
 
-    def heed(self, act: Callable[[], None]) -> None:
+    def guard(self, act: Callable[[], None]) -> None:
         """Act on the trainer's word. If that makes no sense, others that share need not suffer."""
         try:
             act()

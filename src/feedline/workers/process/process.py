@@ -34,7 +34,7 @@ from feedline.storage import first_read
 from feedline.workers.job import Packed
 from feedline.workers.process.isolation import answer_safely
 from feedline.workers.process.peer import Peer, explain
-from feedline.workers.process.spawn import OUT_OF_MEMORY, Seat
+from feedline.workers.process.spawn import OUT_OF_MEMORY, CoreLock
 from feedline.workers.sharing import Answers
 from feedline.workers.wire import codec
 from feedline.workers.wire.channel import Channel
@@ -43,10 +43,12 @@ from feedline.workers.wire.messages import Attach, Ready, Refusal, Work
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 64 << 20
-_SEAT_TIMEOUT_SECONDS = 10.0
+_LOCK_TIMEOUT_SECONDS = 10.0
 
 
-def main(descriptor: int, is_hosted: bool, seat: Seat | None, first_reads: int | None) -> None:
+def main(
+    descriptor: int, is_hosted: bool, core_lock: CoreLock | None, first_reads: int | None
+) -> None:
     """If it `is_hosted`, the `descriptor` leads to a service's worker, and not to a trainer.
 
     `first_reads` is a descriptor of the trainer's table. A service has many trainers, so none.
@@ -62,7 +64,7 @@ def main(descriptor: int, is_hosted: bool, seat: Seat | None, first_reads: int |
     gc.enable()
     if first_reads is not None:
         first_read.adopt(first_reads)
-    process, channel = _Process(seat), Channel(_adopt(descriptor), None)
+    process, channel = _Process(core_lock), Channel(_adopt(descriptor), None)
 
     def listen() -> None:
         """In a thread, so that a hang-up ends the process even in the middle of a request."""
@@ -70,14 +72,14 @@ def main(descriptor: int, is_hosted: bool, seat: Seat | None, first_reads: int |
             process.take_trainers(channel) if is_hosted else process.serve(channel)
         os.killpg(os.getpid(), signal.SIGKILL)  # This process leads a group of its own.
 
-    with _vital():
-        start_thread("listen", _vital()(listen))
+    with _fatal_errors():
+        start_thread("listen", _fatal_errors()(listen))
         while True:
-            process.chores.get()()
+            process.calls.get()()
 
 
 @contextlib.contextmanager
-def _vital() -> Iterator[None]:
+def _fatal_errors() -> Iterator[None]:
     """An error ends the process at once. With a thread gone, or waited for, it might seem well."""
     try:
         yield
@@ -94,7 +96,7 @@ def _is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError)
 
 
-class _Relay(logging.Handler):
+class _LogForwarder(logging.Handler):
     """Sends Feedline's warnings to the trainer that this process has last worked for."""
 
     peer: Peer | None = None
@@ -107,13 +109,13 @@ class _Relay(logging.Handler):
 class _Process:
     """The loaded pipeline, and the queue of what the main thread is to do with it."""
 
-    def __init__(self, seat: Seat | None) -> None:
-        self.chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._seat, self._is_draining = seat, threading.Event()
+    def __init__(self, core_lock: CoreLock | None) -> None:
+        self.calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._core_lock, self._is_draining = core_lock, threading.Event()
         self._loaded: Future[tuple[Packed, Executor]] = Future()
         self._answers: Answers | None = None  # Kept only if jobs share this process.
-        self._relay = _Relay(logging.WARNING)
-        logging.getLogger("feedline").addHandler(self._relay)
+        self._forwarder = _LogForwarder(logging.WARNING)
+        logging.getLogger("feedline").addHandler(self._forwarder)
 
     def take_trainers(self, worker: Channel) -> None:
         while True:
@@ -121,23 +123,23 @@ class _Process:
             if not isinstance(message, Attach):
                 self._is_draining.set()
                 continue
-            if message.seals.wish:
+            if message.session.share_key:
                 self._answers = self._answers or Answers()
-            channel = Channel(_adopt(descriptors[0]), message.seals)
-            start_thread("serve", _vital()(self.serve), channel, message.note)
+            channel = Channel(_adopt(descriptors[0]), message.session)
+            start_thread("serve", _fatal_errors()(self.serve), channel, message.note)
 
     def serve(self, channel: Channel, note: str = "") -> None:
         with (
             contextlib.closing(Peer(channel, self._is_draining, bool(self._answers))) as peer,
             contextlib.suppress(OSError),
         ):
-            peer.heed(lambda: self._follow(peer, note))
+            peer.guard(lambda: self._follow(peer, note))
 
     def _follow(self, peer: Peer, note: str) -> None:
         try:
             job = Packed.received(peer.channel.receive())
             if not self._loaded.done():
-                self.chores.put(functools.partial(self._load, job))
+                self.calls.put(functools.partial(self._load, job))
             self._loaded.result()
         except FeedlineError as error:
             peer.channel.send(Refusal(explain(error)))
@@ -157,7 +159,7 @@ class _Process:
 
     def _accept(self, peer: Peer, work: Work) -> None:
         job, executor = self._loaded.result()
-        self._relay.peer = self._relay.peer or peer
+        self._forwarder.peer = self._forwarder.peer or peer
         if self._answers and (known := self._answers.find(work.request)):
             peer.send(work.ticket, known)
             return
@@ -167,19 +169,19 @@ class _Process:
             if work.is_suspect
             else executor.begin(work.request, early=True)
         )
-        self.chores.put(lambda: peer.heed(lambda: self._answer(peer, work, finish)))
+        self.calls.put(lambda: peer.guard(lambda: self._answer(peer, work, finish)))
 
     def _answer(self, peer: Peer, work: Work, finish: Finish) -> None:
         if peer.is_gone:
             return
         peer.outbox.take_back(work.returns)
-        self._relay.peer = peer
+        self._forwarder.peer = peer
         watchdog.set_limit(work.timeout)
         if self._answers and (known := self._answers.find(work.request)):
             peer.send(work.ticket, known)
             return
         try:
-            with _seated(*self._seat) if self._seat else contextlib.nullcontext():
+            with _locked(*self._core_lock) if self._core_lock else contextlib.nullcontext():
                 so_far = functools.partial(peer.hold, work.ticket, began := time.perf_counter())
                 with timing.Recording() as spans:
                     value = finish(np.empty if self._answers else peer.outbox.allocate, so_far)
@@ -195,7 +197,7 @@ class _Process:
 
 
 def _reset_signals() -> None:
-    """What a parent ignores or blocks is inherited. A time-out or a child's fate would be lost."""
+    """What a parent ignores or blocks is inherited. A timeout or an exit status would be lost."""
     for number in (signal.SIGALRM, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -230,9 +232,9 @@ def _adopt(descriptor: int) -> socket.socket:
 
 
 @contextlib.contextmanager
-def _seated(descriptor: int, byte: int) -> Iterator[None]:
+def _locked(descriptor: int, byte: int) -> Iterator[None]:
     # The kernel frees a dead holder's lock. A hung holder is waited for only so long.
-    deadline = time.monotonic() + _SEAT_TIMEOUT_SECONDS
+    deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         try:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)

@@ -30,7 +30,7 @@ _ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
 
 
 # A file and one of its bytes, which is locked while computing. So loaders take turns on a core.
-Seat = tuple[int, int]
+CoreLock = tuple[int, int]
 
 
 class Child(NamedTuple):
@@ -74,7 +74,9 @@ class Spawner:
         }
 
     @contextlib.contextmanager
-    def child(self, seat: Seat | None = None, *, is_hosted: bool = False) -> Iterator[Child]:
+    def child(
+        self, core_lock: CoreLock | None = None, *, is_hosted: bool = False
+    ) -> Iterator[Child]:
         """A process and the connection to it. It ends with this block, and with this thread."""
         with contextlib.ExitStack() as stack:
             try:
@@ -82,8 +84,8 @@ class Spawner:
                 stack.enter_context(ours).settimeout(None)  # Whatever default the trainer has set.
                 with theirs:  # Once this is closed, the process's death closes the connection.
                     table = None if is_hosted else first_read.descriptor()
-                    arguments = (theirs.fileno(), is_hosted, seat, table)
-                    process = self._run(theirs.fileno(), table, seat and seat[0])
+                    arguments = (theirs.fileno(), is_hosted, core_lock, table)
+                    process = self._run(theirs.fileno(), table, core_lock and core_lock[0])
                     stack.callback(_kill, process)
             except OSError as error:
                 raise WorkersError(f"Cannot start a worker process: {with_fix(error)}") from None

@@ -4,7 +4,7 @@ A frame has three parts, little-endian: a prefix, with the message's length (uin
 of buffers (uint32); each buffer's length (uint64) and the message (MessagePack); and the buffers.
 On TCP a tag follows each part, so no length is acted on before it is known to be the peer's. A tag
 is an HMAC-SHA256 of the frame's number and its parts so far, under a key for this connection and
-direction. The third is left out if there are no buffers, or if the seal does not cover them.
+direction. The third is left out if there are no buffers, or if the key does not cover them.
 """
 
 import array
@@ -26,7 +26,7 @@ from feedline.core.buffers import MAX_SLOTS, POOLED_BYTES, Bytes
 from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.limits import FRAME
 from feedline.workers.wire import tls
-from feedline.workers.wire.messages import Load, Message, Seal, Seals
+from feedline.workers.wire.messages import Load, MacKey, Message, Session
 from feedline.workers.wire.stream import NO_SIGNAL, Stream
 
 M = TypeVar("M", bound=Message)
@@ -68,19 +68,21 @@ def _fresh_bytes(size: int) -> Bytes:
 class Channel:
     """Any thread may send; one receives. Every fault of the connection is an `OSError`.
 
-    Until its first frame, its socket and seals may be handed to another process. So TLS starts
+    Until its first frame, its socket and session may be handed to another process. So TLS starts
     only with that frame, and from then on the socket's readiness says nothing about frames.
     """
 
-    def __init__(self, connection: socket.socket, seals: Seals | None, small: bool = False) -> None:
+    def __init__(
+        self, connection: socket.socket, session: Session | None, small: bool = False
+    ) -> None:
         self.socket = connection
-        self.seals = seals  # None for a socket pair, which no one else can reach.
+        self.session = session  # None for a socket pair, which no one else can reach.
         self.is_local = connection.family == socket.AF_UNIX
         self._small = small  # Whether only small frames are accepted.
         self._sending, self._starting = threading.Lock(), threading.Lock()
         self._sent = self._received = 0
         self._stream = Stream(connection)
-        self._pending_tls = seals and seals.encryption
+        self._pending_tls = session and session.encryption
         self._start_failure = ""
 
     def send(
@@ -98,7 +100,7 @@ class Channel:
         if self._pending_tls:
             self._start_tls()
         with self._sending:
-            tags = _Tags(self.seals.outgoing if self.seals else None, self._sent)
+            tags = _Tags(self.session.outgoing if self.session else None, self._sent)
             self._sent += 1
             head = b"".join([prefix, tags.after(prefix), rest, tags.after(rest)])
             if descriptors:
@@ -112,7 +114,7 @@ class Channel:
     def receive(self, allocate: Callable[[int], Bytes] = _fresh_bytes) -> Frame:
         if self._pending_tls:
             self._start_tls()
-        tags = _Tags(self.seals.incoming if self.seals else None, self._received)
+        tags = _Tags(self.session.incoming if self.session else None, self._received)
         self._received += 1
         start = memoryview(bytearray(_PREFIX.size + tags.size))
         filled, descriptors = self._receive_descriptors(start)
@@ -131,7 +133,7 @@ class Channel:
             try:
                 return Frame(_decoder.decode(rest[8 * count :]), buffers, descriptors)
             except (ValueError, msgspec.DecodeError, RecursionError) as error:
-                raise senseless(error) from None
+                raise malformed(error) from None
         except BaseException:
             close_all(descriptors)
             raise
@@ -145,12 +147,14 @@ class Channel:
     def _start_tls(self) -> None:
         """The first thread to ask starts it, and others wait."""
         with self._starting:
-            if (terms := self._pending_tls) and not self._start_failure:
+            if (parameters := self._pending_tls) and not self._start_failure:
                 seconds = min(TLS_START_SECONDS, self.socket.gettimeout() or TLS_START_SECONDS)
                 try:
                     deadline = time.monotonic() + seconds
-                    tunnel = tls.Tunnel(self.socket, terms.files, terms.is_server, deadline)
-                    if tunnel.start() != terms.peer:
+                    tunnel = tls.Tunnel(
+                        self.socket, parameters.files, parameters.is_server, deadline
+                    )
+                    if tunnel.start() != parameters.peer:
                         raise ConnectionError("it changed the certificate that came with the token")
                     tunnel.deadline, self._stream, self._pending_tls = None, tunnel, None
                 except (OSError, WorkersError) as error:
@@ -192,7 +196,7 @@ class Channel:
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
 
 
-def senseless(error: Exception) -> BadFrameError:
+def malformed(error: Exception) -> BadFrameError:
     """A decoder's complaint quotes what it was given, at any length."""
     return BadFrameError(f"a message makes no sense ({ascii(str(error)[:200])[1:-1]})")
 
@@ -209,12 +213,14 @@ def close_all(descriptors: Sequence[int]) -> None:
 
 
 class _Tags:
-    """Those of one frame, part by part. Without a seal they are empty."""
+    """Those of one frame, part by part. Without a key they are empty."""
 
-    def __init__(self, seal: Seal | None, number: int) -> None:
-        self.size = _TAG_BYTES if seal else 0
-        self._covers_buffers = bool(seal and seal.covers_buffers)
-        self._mac = hmac.new(seal.key, number.to_bytes(8, "little"), "sha256") if seal else None
+    def __init__(self, mac_key: MacKey | None, number: int) -> None:
+        self.size = _TAG_BYTES if mac_key else 0
+        self._covers_buffers = bool(mac_key and mac_key.covers_buffers)
+        self._mac = (
+            hmac.new(mac_key.key, number.to_bytes(8, "little"), "sha256") if mac_key else None
+        )
 
     def after(self, *pieces: bytes | memoryview) -> bytes:
         if not self._mac:

@@ -15,23 +15,23 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 NIL = msgspec.Raw(msgspec.msgpack.encode(None))
 
 
-class Seal(msgspec.Struct, frozen=True):
-    """How the frames going one way are authenticated."""
+class MacKey(msgspec.Struct, frozen=True):
+    """Authenticates the frames that go one way."""
 
     key: bytes
     covers_buffers: bool
 
     def __repr__(self) -> str:
-        return f"Seal(..., covers_buffers={self.covers_buffers})"
+        return f"MacKey(..., covers_buffers={self.covers_buffers})"
 
 
-class Seals(msgspec.Struct, frozen=True):
+class Session(msgspec.Struct, frozen=True):
     """What a handshake has settled for a connection."""
 
-    outgoing: Seal
-    incoming: Seal
-    wish: bytes = b""  # The client's, from its handshake.
-    encryption: tls.Terms | None = None
+    outgoing: MacKey
+    incoming: MacKey
+    share_key: bytes = b""  # Clients with the same one get the same process of a worker.
+    encryption: tls.Parameters | None = None
 
 
 class Load(Tagged, frozen=True):
@@ -58,7 +58,7 @@ class Refusal(Tagged, frozen=True):
 class Attach(Tagged, frozen=True):
     """From a worker to its process, with the descriptor of a trainer's connection."""
 
-    seals: Seals
+    session: Session
     note: str
 
 

@@ -33,7 +33,7 @@ class Files(msgspec.Struct, frozen=True):
     authority: bytes
 
 
-class Terms(msgspec.Struct, frozen=True):
+class Parameters(msgspec.Struct, frozen=True):
     """All that a process needs to start TLS on a connection that another has accepted."""
 
     files: Files

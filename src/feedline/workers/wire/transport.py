@@ -38,7 +38,7 @@ from feedline.workers.wire.channel import (
     close_all,
     hang_up,
     is_too_large,
-    senseless,
+    malformed,
 )
 from feedline.workers.wire.messages import NIL, Done, Heartbeat, Note, Ready, Refusal, Slot
 
@@ -207,7 +207,7 @@ class Inbox:
         try:
             return self._reply(message, buffers)
         except (ValueError, msgspec.DecodeError, LookupError, RecursionError) as error:
-            raise senseless(error) from None
+            raise malformed(error) from None
 
     def _reply(self, message: Done, buffers: list[Bytes]) -> Reply:
         buffers.reverse()

@@ -25,7 +25,7 @@ from pathlib import Path
 from feedline.core.errors import WorkersError
 from feedline.core.settings import token_file
 from feedline.workers.wire import tls
-from feedline.workers.wire.messages import Seal, Seals
+from feedline.workers.wire.messages import MacKey, Session
 from feedline.workers.wire.stream import Stream
 
 PROTOCOL_VERSION = 5
@@ -34,7 +34,7 @@ HANDSHAKE_SECONDS = 5.0
 _MAGIC = b"FEEDLINE"
 _OPENING = struct.Struct("<8sH")  # Magic and version. Every version of the protocol starts so.
 _GREETING = struct.Struct("<8sHB??32s")  # The opening, role, off loopback, TLS, nonce.
-_WISH_BYTES = 64
+_SHARE_KEY_BYTES = 64
 _PROOF_BYTES = 32
 
 
@@ -86,31 +86,35 @@ def shake_hands(
     token: bytes,
     ours: Role,
     theirs: Role,
-    wish: bytes = b"",
+    share_key: bytes = b"",
     files: tls.Files | None = None,
     admit: Callable[[], bool] = lambda: True,
-) -> Seals:
+) -> Session:
     """Raises `RefusedError` with a clause about the peer, or `OSError` if it went quiet.
 
-    A client's `wish` is up to 64 bytes of text that say which of a worker's processes it wants.
+    A client's `share_key` is up to 64 bytes of text, which name the process that it wants.
     A server's `admit` is asked whether there is room for a client that has proven the token.
     """
     deadline = time.monotonic() + HANDSHAKE_SECONDS
     wire = Stream(connection, deadline)
     is_client = ours is Role.CLIENT
     transcript, is_exposed = _greet(wire, ours, theirs, files is not None)
-    terms = None
+    parameters = None
     try:
         if files:
             wire = tls.Tunnel(connection, files, not is_client, deadline)
-            terms = tls.Terms(files, not is_client, peer=wire.start())
-            transcript += _clients_first(is_client, wire.our_digest, terms.peer)
-        wish = wish.ljust(_WISH_BYTES, b"\0")[:_WISH_BYTES] if is_client else wire.read(_WISH_BYTES)
+            parameters = tls.Parameters(files, not is_client, peer=wire.start())
+            transcript += _clients_first(is_client, wire.our_digest, parameters.peer)
+        share_key = (
+            share_key.ljust(_SHARE_KEY_BYTES, b"\0")[:_SHARE_KEY_BYTES]
+            if is_client
+            else wire.read(_SHARE_KEY_BYTES)
+        )
 
         def secret(purpose: bytes) -> bytes:
-            return hmac.digest(token, purpose + transcript + wish, "sha256")
+            return hmac.digest(token, purpose + transcript + share_key, "sha256")
 
-        proven = _ask(wire, secret, wish) if is_client else _answer(wire, secret, admit)
+        proven = _ask(wire, secret, share_key) if is_client else _answer(wire, secret, admit)
     except OSError as error:
         if files and (complaint := tls.complaint(error)):
             raise RefusedError(complaint) from None
@@ -123,8 +127,12 @@ def shake_hands(
     connection.settimeout(None)
     # Code goes up, and is always signed. Batches come down, and need no second pass over their
     # bytes where they cannot be tampered with: on loopback, or in TLS between proven certificates.
-    up, down = Seal(secret(b"up"), True), Seal(secret(b"down"), is_exposed and not files)
-    return Seals(up, down, b"", terms) if is_client else Seals(down, up, wish.rstrip(b"\0"), terms)
+    up, down = MacKey(secret(b"up"), True), MacKey(secret(b"down"), is_exposed and not files)
+    return (
+        Session(up, down, b"", parameters)
+        if is_client
+        else Session(down, up, share_key.rstrip(b"\0"), parameters)
+    )
 
 
 def is_loopback(ip: str) -> bool:
@@ -158,8 +166,8 @@ def _greet(wire: Stream, ours: Role, theirs: Role, has_tls: bool) -> tuple[bytes
     return _clients_first(ours is Role.CLIENT, sent, received), exposed or peer_exposed
 
 
-def _ask(wire: Stream, secret: Callable[[bytes], bytes], wish: bytes) -> bool:
-    wire.send(wish + secret(b"client proof"))
+def _ask(wire: Stream, secret: Callable[[bytes], bytes], share_key: bytes) -> bool:
+    wire.send(share_key + secret(b"client proof"))
     if hmac.compare_digest(proof := wire.read(_PROOF_BYTES), secret(b"server is full")):
         raise ConnectionRefusedError("it has no room for another connection (see its log)")
     return hmac.compare_digest(proof, secret(b"server proof"))
