@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import feedline as fl
+from feedline.storage import first_read
 from services import in_dev_shm
 from support import ids, is_alive, numbers, wait_until, worker_processes
 
@@ -75,6 +76,7 @@ def test_nothing_outlives_a_trainer(place, ending, start, service, tmp_path, tmp
 
 
 def test_close_returns_every_process_thread_descriptor_and_mapping():
+    first_read.descriptor()  # One for the whole process, which the first local worker would open.
     gc.collect()
     before = held()
     with fl.Service(workers=2) as service:
