@@ -170,6 +170,14 @@ def test_the_dispatchers_metrics_while_a_client_stalls(staged):
     assert metrics["feedline_rank_answers_total", "0", ODD_NAME.replace("\x1b", r"\x1b")] == 40
 
 
+def test_idle_clients_do_not_lock_a_health_check_out():
+    with contextlib.ExitStack() as stack:
+        port = stack.enter_context(contextlib.closing(MetricsPort(Address("127.0.0.1", 0), list)))
+        idle = [stack.enter_context(socket.create_connection(port.address, 4)) for _ in range(70)]
+        assert get(port.address, "/healthz") == (200, "ok\n")
+        assert idle[0].recv(1) == b""
+
+
 def test_a_real_job_shows_and_is_known_again_after_a_restart(server, feedline, address):
     worker, worker_port = server("worker", address, "--processes", 1)
     assert get(worker_port, "/healthz")[0] == 200

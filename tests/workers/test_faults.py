@@ -89,10 +89,10 @@ def test_the_time_for_which_a_trainer_is_suspended_does_not_count_as_waiting(mon
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(waiting, "time", clock)
     now = 0
-    watch, now = waiting.Watch(), 3600
+    timer, now = waiting.WaitTimer(), 3600
     with pytest.raises(fl.FeedlineError, match="Gave up after 120 s"):
         while now < 4000:
-            watch.check(Listing(()), "None answers.", 120)
+            timer.check(Listing(()), "None answers.", 120)
             now += 0.25
     assert 3600 + 119 <= now <= 3600 + 121
 
