@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import feedline as fl
-from feedline.tools.monitor import Tally
+from feedline.tools.monitor import ArrayStats
 from support import frozen, is_alive, wait_until, write_tar
 
 COUNT = 90
@@ -171,7 +171,7 @@ def test_a_senders_labels_cannot_command_the_terminal(command, place):
 
 
 def test_a_tally_covers_all_batches():
-    tally, values = Tally(), [[1, np.nan, 3], [5, 7], []]
+    tally, values = ArrayStats(), [[1, np.nan, 3], [5, 7], []]
     for each in values:
         tally.add(np.array(each, "f4"), "loss")
     assert tally.row(0) == ["0 loss", "float32", "(0..3,)", "1", "7", "4", "2.236", "1"]
