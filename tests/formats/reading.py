@@ -61,7 +61,7 @@ def picked(form, table, numbers, data, asked=None):
         return [data[offset : offset + size].ljust(size) for offset, size in pairs]
 
     picks = Picks([table], ["FILE"], np.array([len(numbers)]), np.array(numbers))
-    reader = SimpleNamespace(each=each, joined=lambda ranges: b"".join(each(ranges)))
+    reader = SimpleNamespace(lazy=(), each=each, joined=lambda ranges: b"".join(each(ranges)))
     return list(form.read(picks, reader, np.arange(len(numbers))))
 
 

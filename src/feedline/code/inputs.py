@@ -18,7 +18,7 @@ from typing import Any
 
 from feedline.code.installed import is_own_place
 from feedline.core.errors import FeedlineError
-from feedline.storage import disk, files, first_read
+from feedline.storage import disk, files, first_read, handles
 from feedline.storage.names import File, is_remote, on_disk
 
 UNDATED = "it reads a command's output, or a file with no date or ETag"
@@ -92,12 +92,12 @@ def note(record: int, read: Sequence[File], trail: bytes = b"") -> None:
         inputs.trails.update([trail] if trail else [])
 
 
-def read_files(paths: Sequence[str], keys: Sequence[int]) -> list[bytes]:
+def read_files(paths: Sequence[str], keys: Sequence[int], lazily: bool = False) -> list[Any]:
     """For a stage, which knows its samples by their keys. `assign` then says whose those are."""
-    found = files.read_versions(paths)
+    found = handles.open_versions(paths) if lazily else files.read_versions(paths)
     for (data, file, status), path in zip(found, paths, strict=True):
         if file.version:
-            first_read.confirm(path, data, status)
+            first_read.confirm(path, data if isinstance(data, bytes) else file, status)
     for (_, file, _), path, key in zip(found, paths, keys, strict=True) if _recording else ():
         _read_for_key.setdefault(key, []).append(file._replace(path=path))
         if not file.version:

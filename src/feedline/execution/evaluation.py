@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import FeedlineError, SampleError, trace_of
 from feedline.core.nested import Columns
 from feedline.execution.caches import Key, Memory, hashed
+from feedline.execution.handles import apply_stage, lazy_at, lazy_before
 from feedline.execution.stored import Label
 from feedline.order.keys import Words, derive, root_key
 from feedline.pipeline.pipeline import Packed, Pipeline
@@ -25,10 +26,13 @@ from feedline.stages.map import Filter, FlatMap, Spread
 from feedline.stages.packed_rows import Piece, packable, packed_row
 from feedline.stages.reorder import stage_keys
 from feedline.stages.split import HashSplit
-from feedline.stages.stage import Keyed, Route, Stage
+from feedline.stages.stage import NO_FIELDS, Fields, Keyed, Route, Stage
 
-# Gives the records at some rows of a request, all from the source at a route.
-Fetch = Callable[[Route, Array], Any]
+
+class Fetch(Protocol):
+    """Gives the records at some rows of a request, all from the source at a route."""
+
+    def __call__(self, route: Route, rows: Array, lazy: Fields = ..., /) -> Any: ...
 
 
 class BadSampleError(FeedlineError):
@@ -124,8 +128,8 @@ class Evaluation:
             for bad, gap in zip(faults, gaps, strict=True)
         ]
 
-    def output(self, route: Route, rows: Array) -> Samples:
-        return self.through(route, self.stages(route), rows)
+    def output(self, route: Route, rows: Array, lazy: Fields = NO_FIELDS) -> Samples:
+        return self.through(route, self.stages(route), rows, lazy=lazy)
 
     def stages(self, route: Route) -> list[Keyed]:
         if route not in self._stages:
@@ -133,19 +137,26 @@ class Evaluation:
         return self._stages[route]
 
     def through(
-        self, route: Route, stages: Sequence[Keyed], rows: Array, then: Stage | None = None
+        self,
+        route: Route,
+        stages: Sequence[Keyed],
+        rows: Array,
+        then: Stage | None = None,
+        lazy: Fields = NO_FIELDS,
     ) -> Samples:
+        """The result goes to the stage `then`, and its `lazy` fields may be handles."""
         if not stages:
-            return self._input(route, rows)
+            return self._input(route, rows, lazy)
         stage, key = stages[-1]
         if isinstance(stage, Cache):
             return self._cached(route, stages, rows, then)
-        samples = self.through(route, stages[:-1], rows, then=stage)
+        samples = self.through(route, stages[:-1], rows, stage, lazy_before(stage, lazy))
         if isinstance(stage, HashSplit):
             return self._split(stage, samples)
         if len(samples.rows):
             start = perf_counter()
-            samples = self._transformed(stage.on_worker(self.memory.resources), key, samples)
+            ready = (stage.leaving_unread(lazy) if lazy else stage).on_worker(self.memory.resources)
+            samples = self._transformed(ready, key, samples)
             timing.record(*stage.purpose(), start)
         for bad in (self.faults or ()) if isinstance(stage, Filter) else ():
             bad.is_unjudged = True
@@ -160,14 +171,16 @@ class Evaluation:
         blamed.__cause__ = error.__cause__
         return blamed
 
-    def _input(self, route: Route, rows: Array) -> Samples:
+    def _input(self, route: Route, rows: Array, lazy: Fields) -> Samples:
         if isinstance(pack := self.pipeline.at(route).source, Packed):
             spans = Samples(self.fetch(route, rows), rows)
             return self._guarded(spans, lambda block, _: self._packed(route, pack, block))
         if not self.pipeline.at(route).nested:
-            return self._parsed(route, rows)
+            return self._parsed(route, rows, lazy)
         inner = np.array([self.places[row][0].source[len(route)] for row in rows.tolist()])
-        pieces = [self.output((*route, n), rows[inner == n]) for n in np.unique(inner).tolist()]
+        pieces = [
+            self.output((*route, n), rows[inner == n], lazy) for n in np.unique(inner).tolist()
+        ]
         if len(pieces) == 1:
             return pieces[0]
         listed = [sample for piece in pieces for sample in piece.listed()]
@@ -175,9 +188,9 @@ class Evaluation:
         order = np.argsort(rows)
         return Samples([listed[place] for place in order.tolist()], rows[order])
 
-    def _parsed(self, route: Route, rows: Array) -> Samples:
+    def _parsed(self, route: Route, rows: Array, lazy: Fields) -> Samples:
         source, start = self.pipeline.source_at(route), perf_counter()
-        records = self.fetch(route, rows)
+        records = self.fetch(route, rows, lazy)
         timing.record("storage", "reading files", start)
         start = perf_counter()
         samples = self._guarded(Samples(records, rows), lambda block, _: source.parse(block))
@@ -224,7 +237,7 @@ class Evaluation:
         keys = derive(key, places.passes[rows], places.records[rows], *samples.lineage).tolist()
         samples = self._guarded(
             samples,
-            lambda block, span: stage.apply(block, keys[span], self.allocate),
+            lambda block, span: apply_stage(stage, block, keys[span], self.allocate),
             try_whole=stage.overlaps_reads,
         )
         if inputs.is_recording():
@@ -341,7 +354,7 @@ class Evaluation:
         part, index = self.places[row]
         if isinstance(self.pipeline.at(part.source).source, Packed):
             return f"packed row {index}"
-        (record,) = self.fetch(part.source, np.array([row]))
+        (record,) = self.fetch(part.source, np.array([row]), lazy_at(self.pipeline, part.source))
         name = self.pipeline.source_at(part.source).describe(part, index, record)
         if not part.path and len(self.pipeline.sources()) > 1:
             name += f" of concat's dataset {'.'.join(map(str, part.source))}"

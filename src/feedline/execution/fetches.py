@@ -14,6 +14,7 @@ from feedline.core import timing
 from feedline.core.buffers import Array
 from feedline.execution.caches import Key, Memory, hashed
 from feedline.execution.evaluation import RowSpan, documents_of, keyed_transforms
+from feedline.execution.handles import lazy_at
 from feedline.execution.readers import Readers, replay_error
 from feedline.order.keys import derive, root_key
 from feedline.pipeline.pipeline import Pipeline
@@ -21,7 +22,7 @@ from feedline.pipeline.request import Block, Chunk, Pull
 from feedline.pipeline.source import Places, place_records
 from feedline.stages.cache import Cache
 from feedline.stages.split import HashSplit
-from feedline.stages.stage import Route
+from feedline.stages.stage import NO_FIELDS, Fields, Route
 from feedline.storage.cache.mapped import surviving
 from feedline.storage.files import is_remote, shown
 
@@ -35,7 +36,7 @@ class IndexedRecords:
             packing.pipeline: (packing, IndexedRecords(pipeline, packing.documents))
             for packing in chunk.packings
         }
-        self._fetched: dict[tuple[Route, bytes], Future[Any]] = {}
+        self._fetched: dict[tuple[Route, bytes, Fields], Future[Any]] = {}
         self._rows_of: dict[Route, Array] = {}
 
     @functools.cached_property
@@ -50,7 +51,10 @@ class IndexedRecords:
             documents.start(threads, documents_of(spans))
         for route in self._remote:
             if len(own := np.intersect1d(rows, self._rows(route))):
-                self._fetched[route, own.tobytes()] = threads.submit(self._fetch, route, own)
+                lazy = lazy_at(self._pipeline, route)
+                self._fetched[route, own.tobytes(), lazy] = threads.submit(
+                    self._fetch, route, own, lazy
+                )
 
     @functools.cached_property
     def _remote(self) -> set[Route]:
@@ -63,19 +67,19 @@ class IndexedRecords:
             self._rows_of[route] = np.flatnonzero(is_inside[self.places.part_of])
         return self._rows_of[route]
 
-    def __call__(self, route: Route, rows: Array) -> Any:
-        if (future := self._fetched.get((route, rows.tobytes()))) is None:
+    def __call__(self, route: Route, rows: Array, lazy: Fields = NO_FIELDS) -> Any:
+        if (future := self._fetched.get(key := (route, rows.tobytes(), lazy))) is None:
             future = Future()
-            future.set_result(self._fetch(route, rows))
-            self._fetched[route, rows.tobytes()] = future
+            future.set_result(self._fetch(route, rows, lazy))
+            self._fetched[key] = future
         return future.result()
 
-    def _fetch(self, route: Route, rows: Array) -> Any:
+    def _fetch(self, route: Route, rows: Array, lazy: Fields) -> Any:
         if route in self._packings:
             return self._spans(route, rows)
         is_windowed = any(route[: len(outer)] == outer for outer in self._chunk.windowed)
         places = replace(
-            self.places.select(rows), whole_files=is_windowed, max_bytes=self._max_bytes
+            self.places.select(rows), whole_files=is_windowed, max_bytes=self._max_bytes, lazy=lazy
         )
         # Here too, since this may run in a thread of its own and its result is kept.
         return surviving(functools.partial(self._pipeline.source_at(route).fetch, places))
@@ -140,7 +144,7 @@ class PulledRecords:
             seed=pull.seed,
         )
 
-    def __call__(self, route: Route, rows: Array) -> list[Any]:
+    def __call__(self, route: Route, rows: Array, lazy: Fields = NO_FIELDS) -> list[Any]:
         if self._records is None and self._outline()[1] != self.checksum:
             raise replay_error(shown(self._part.path))
         assert self._records is not None

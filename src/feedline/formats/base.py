@@ -5,7 +5,7 @@ of bytes, str, numbers, tuples, lists and dicts, and is the same whichever way i
 """
 
 import abc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Annotated, Any, BinaryIO, ClassVar, Protocol
 
 import msgspec
@@ -16,6 +16,7 @@ from feedline.core.nested import Columns
 from feedline.formats.bookmark import Bookmark
 from feedline.formats.picks import Picks
 from feedline.storage.cache.tables import Table
+from feedline.storage.handles import Handle
 from feedline.storage.ranges import Ranges
 
 # As another file states them. The counts of millions of files still add up within 64 bits.
@@ -24,6 +25,13 @@ Size = Annotated[int, msgspec.Meta(ge=0, le=2**60)]
 
 
 class Reader(Protocol):
+    """Reads ranges of a block's files."""
+
+    @property
+    def lazy(self) -> Collection[str | int]:
+        """Fields of the samples for which a format may give `handles`, in place of bytes."""
+
+    def handles(self, ranges: Ranges) -> list[Handle]: ...
     def each(self, ranges: Ranges) -> list[bytes]: ...
     def joined(self, ranges: Ranges) -> bytes: ...
 

@@ -55,13 +55,18 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
 }
 
 
+def stays_bytes(field: str) -> bool:
+    extension = field.rpartition(".")[2]
+    return extension != "gz" and extension not in _DECODERS
+
+
 def decode_column(field: str, values: list[bytes]) -> list[Any]:
     """Decode by the last extension. Images, audio and unknown types stay bytes."""
+    if stays_bytes(field):
+        return values.copy()
     extensions, packings = ["", *field.split(".")], 0
     while (extension := extensions.pop()) == "gz":
         packings += 1
-    if not packings and extension not in _DECODERS:
-        return values.copy()
     deepest = NESTING.value if extension in _NESTED else None
     decode = _DECODERS.get(extension, bytes)
     named = f"the field {field!r}", "its extension"

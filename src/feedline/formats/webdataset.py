@@ -19,7 +19,7 @@ from feedline.core.nested import Columns, each_row
 from feedline.formats import shard_index, shard_stream, tar
 from feedline.formats.base import Format, Reader
 from feedline.formats.bookmark import Bookmark
-from feedline.formats.decoders import decode_column
+from feedline.formats.decoders import decode_column, stays_bytes
 from feedline.formats.picks import Picks
 from feedline.storage.cache.tables import Table
 from feedline.storage.compression import detect, with_compressed
@@ -96,12 +96,20 @@ class Shards(Format):
         widths = np.array([len(places) for places in used])
         all_places = np.array([place for places in used for place in places.values()], np.int64)
         sizes = widths[layout_of]
-        within = all_places[_starts(widths)[layout_of].repeat(sizes) + _counting(sizes)]
-        members, starts = picks.spread(firsts, sizes, within), _starts(sizes)
-        ranges = Ranges(members.counts, members.column("offsets"), members.column("sizes"))
+        slots = _starts(widths)[layout_of].repeat(sizes) + _counting(sizes)
+        members, starts = picks.spread(firsts, sizes, all_places[slots]), _starts(sizes)
+        ranges = whole = Ranges(members.counts, members.column("offsets"), members.column("sizes"))
+        if lazy := self._lazy_fields(reader.lazy):  # Their first block is still read, and checked.
+            is_lazy = np.array([field in lazy for places in used for field in places], bool)[slots]
+            ranges = whole._replace(
+                sizes=np.where(is_lazy, whole.sizes.clip(max=tar.BLOCK), whole.sizes)
+            )
         totals = np.concatenate([[0], np.cumsum(ranges.sizes)])
         picks.refuse_large(totals[starts + sizes] - totals[starts], "sample")
-        chunks = _checked_chunks(members, ranges, reader)
+        chunks: list[Any] = _checked_chunks(members, ranges, reader)
+        for n, handle in enumerate(reader.handles(whole) if lazy else ()):
+            if len(chunks[n]) < handle.size:
+                chunks[n] = handle
         keys, starts = _at(picks.names("key_text", "key_bounds"), rows), starts[rows]
         shards = np.array(list(map(self._url, picks.paths)), object)
         urls = shards.repeat(picks.counts)[rows].tolist()
@@ -165,6 +173,13 @@ class Shards(Format):
 
     def _is_wanted(self, field: str) -> bool:
         return not self._selection or field in self._choices
+
+    def _lazy_fields(self, names: Collection[str | int]) -> set[str]:
+        """Those of a shard that stay bytes, and supply only these names."""
+        selection = self._selection or {name: (name,) for name in names if isinstance(name, str)}
+        fields = {field for name in selection if name in names for field in selection[name]}
+        others = (choices for name, choices in selection.items() if name not in names)
+        return set(filter(stays_bytes, fields.difference(*others)))
 
     def _places(self, layout: Layout) -> dict[str, int]:
         """Where those of a sample's fields lie that are in use."""

@@ -20,6 +20,7 @@ from feedline.core.timing import Kind
 from feedline.formats.bookmark import Bookmark
 from feedline.order.keys import Words, derive, root_key
 from feedline.pipeline.request import Part
+from feedline.stages.stage import NO_FIELDS, Fields
 
 MAX_LANES = 2**20
 
@@ -72,6 +73,7 @@ class Places:
     seed: int
     whole_files: bool = False  # The rest of these parts is needed soon, so copies would pay.
     max_bytes: int | None = None  # If the records are more, they are not wanted after all.
+    lazy: Fields = NO_FIELDS  # Fields of the samples that may be handles, and not yet read.
 
     def __len__(self) -> int:
         return len(self.indexes)

@@ -9,8 +9,8 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, NamedTuple
 
 from feedline.core.errors import FeedlineError
@@ -35,6 +35,7 @@ from feedline.storage.files import (
     refuse_a_change,
     shown,
 )
+from feedline.storage.handles import Handle
 from feedline.storage.identity import identity
 from feedline.storage.ranges import Pairs, Ranges
 from feedline.storage.recent import Recent
@@ -131,6 +132,19 @@ class BlockReader:
     source: Source
     places: Places
 
+    @property
+    def lazy(self) -> Collection[str | int]:
+        # To step back in a compressed file may mean to unpack it again.
+        is_read_now = self.places.lazy and any(each.compression for each in self.contents)
+        return () if is_read_now else self.places.lazy
+
+    def handles(self, ranges: Ranges) -> list[Handle]:
+        return [
+            Handle(size, functools.partial(replace(self, contents=[contents])._within, offset))
+            for contents, pairs in zip(self.contents, ranges.by_file(), strict=True)
+            for offset, size in pairs
+        ]
+
     def each(self, ranges: Ranges) -> list[bytes]:
         chunks: list[bytes] = self._read(ranges, joined=False)
         return chunks
@@ -138,6 +152,9 @@ class BlockReader:
     def joined(self, ranges: Ranges) -> bytes:
         data: bytes = self._read(ranges, joined=True)
         return data
+
+    def _within(self, start: int, pairs: Pairs) -> list[bytes]:
+        return self.each(Ranges.of([[(start + offset, size) for offset, size in pairs]]))
 
     def _read(self, ranges: Ranges, joined: bool) -> Any:
         files, compressions, sizes = zip(*self.contents, strict=True)

@@ -23,6 +23,7 @@ from feedline.storage import recent, stamps
 from feedline.storage.cache import mapped, tables
 from feedline.storage.cache.tables import Table
 from feedline.storage.files import File, changed_error, for_files, is_remote, read_versions, shown
+from feedline.storage.handles import Handle, open_versions
 from feedline.storage.identity import identity, this_run
 from feedline.storage.listing import listing, selection
 from feedline.storage.names import CLOUDS, scheme
@@ -70,21 +71,22 @@ class ClassFolders(Source):
         folders = [part.path for part in parts]
         return [*for_files(self._scan, folders, folders)]
 
-    def fetch(self, places: Places) -> list[tuple[bytes, int]]:
+    def fetch(self, places: Places) -> list[tuple[Handle | bytes, int]]:
         parts, _ = places.by_part()
         known = recent.indexes.get_each(list(map(_key, parts)))
         unknown = [part for part, table in zip(parts, known, strict=True) if table is None]
         made = iter(for_files(_index, unknown, [part.path for part in unknown]))
         found = {part.number: t or next(made) for part, t in zip(parts, known, strict=True)}
         rows = [places[row] for row in range(len(places))]
-        images = read_versions([_path(part, found[part.number], index) for part, index in rows])
+        read = open_versions if "image" in places.lazy else read_versions
+        images = read([_path(part, found[part.number], index) for part, index in rows])
         for (_, file, _), (part, index) in zip(images, rows, strict=True):
             listed = tuple(found[part.number]["stamps"][4 * index : 4 * index + 4].tolist())
             if stamps.of_version(file)[:3] != listed[:3]:
                 _refuse_if_written(file, listed)
         return [(image, part.number) for (image, *_), (part, _) in zip(images, rows, strict=True)]
 
-    def parse(self, records: list[tuple[bytes, int]]) -> Columns:
+    def parse(self, records: list[tuple[Handle | bytes, int]]) -> Columns:
         return {"image": [image for image, _ in records], "label": [label for _, label in records]}
 
     def describe(self, part: Part, index: int, record: Any) -> str:

@@ -1,7 +1,7 @@
 """The stage that replaces a file's name by its bytes."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from feedline.code import inputs
@@ -10,7 +10,7 @@ from feedline.core.buffers import Allocate
 from feedline.core.errors import SampleError
 from feedline.core.nested import Columns
 from feedline.core.timing import Kind
-from feedline.stages.stage import Stage
+from feedline.stages.stage import Fields, Stage
 from feedline.storage import files
 
 
@@ -27,6 +27,14 @@ class ReadFile(Stage):
 
     field: str | int
     root: str
+    is_lazy: bool = False  # See `leaving_unread`.
+
+    @property
+    def only_reads(self) -> str | int:
+        return self.field
+
+    def leaving_unread(self, fields: Fields) -> "ReadFile":
+        return replace(self, is_lazy=self.field in fields)
 
     def keeps(self, field: str | int) -> bool:
         return field != self.field
@@ -39,7 +47,8 @@ class ReadFile(Stage):
             values = nested.rows(column, len(keys))
             found: list[Any] = nested.each_row(self._bytes_or_path, values)
             rows = [row for row, each in enumerate(found) if isinstance(each, str)]
-            read = iter(inputs.read_files([found[r] for r in rows], [keys[r] for r in rows]))
+            paths = [found[row] for row in rows]
+            read = iter(inputs.read_files(paths, [keys[row] for row in rows], self.is_lazy))
             return [next(read) if isinstance(each, str) else each for each in found]
 
         return nested.map_field(columns, self.field, contents)

@@ -12,6 +12,8 @@ from feedline.order.keys import Words
 T = TypeVar("T")
 # The way from the whole pipeline down to one that is nested in it, as by `concat`.
 Route = tuple[int, ...]
+Fields = frozenset[str | int]
+NO_FIELDS: Fields = frozenset()
 
 
 class Resources:
@@ -46,6 +48,18 @@ class Stage(abc.ABC):
     def only_reads(self) -> str | int | None:
         """A field that it replaces and never writes to, so a cache need not copy it first."""
         return None
+
+    @property
+    def reads_in_part(self) -> str | int | None:
+        """A field that it replaces, and wants as a `storage.handles.Handle` in place of bytes.
+
+        Like a stage with `only_reads`, it must not look at the other fields that it `keeps`.
+        """
+        return None
+
+    def leaving_unread(self, fields: Fields) -> "Stage":
+        """The stage to run if it may give handles for these fields, which are read in part."""
+        return self
 
     def keeps(self, field: str | int) -> bool:
         """Whether it leaves every sample's field as it is, so that `bucket` need not run it."""

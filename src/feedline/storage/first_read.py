@@ -15,6 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from feedline.core.buffers import anonymous_file, map_file
 from feedline.storage.identity import this_run
+from feedline.storage.names import File
 from feedline.storage.stamps import written_error
 
 _SLOTS, _TRIED = 1 << 22, 8
@@ -39,17 +40,23 @@ def adopt(trainers: int) -> None:
     os.set_inheritable(_descriptor := trainers, False)
 
 
-def confirm(path: str, data: bytes, status: os.stat_result | None) -> None:
-    """A URL has no `status`. Its contents count, since a server's mirrors differ in their dates."""
+def confirm(path: str, data: bytes | File, status: os.stat_result | None) -> None:
+    """A URL has no `status`. Its contents count, since a server's mirrors differ in their dates.
+
+    But of one that is read in part, only the version is known.
+    """
+    name = this_run() + path
     if status:
         mark = (
             hash((status.st_size, status.st_mtime_ns)) & _WRITTEN
             | hash((status.st_ctime_ns,)) & _CHANGED
             | hash((status.st_mode, status.st_uid, status.st_gid, status.st_nlink)) & _ATTRIBUTES
         )
+    elif isinstance(data, File):
+        name, mark = f"part {name}", xxh3_64_intdigest(ascii(data[1:]).encode()) & _WRITTEN
     else:
         mark = xxh3_64_intdigest(data) & _WRITTEN
-    table, key = _table(), xxh3_64_intdigest((this_run() + path).encode("utf-8", "surrogatepass"))
+    table, key = _table(), xxh3_64_intdigest(name.encode("utf-8", "surrogatepass"))
     place = first = key % _SLOTS * 2
     while (then := table[place + 1]) and table[place] ^ then != key:
         if (place := place + 2) == first + 2 * _TRIED:

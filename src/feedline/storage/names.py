@@ -60,6 +60,10 @@ class MissingError(FeedlineError):
     """No file has that name."""
 
 
+class NoRangesError(FeedlineError):
+    """A file can only be read from its start to its end."""
+
+
 def scheme(path: str) -> str:
     """A URL's scheme in lower case, or '' for anything else."""
     match = _SCHEME.match(path)
@@ -209,7 +213,7 @@ def missing_error(path: str, origin: str = "") -> MissingError:
 
 
 def no_ranges_error(path: str, cause: str) -> FeedlineError:
-    return FeedlineError(
+    return NoRangesError(
         f"{shown(path)} can only be read from start to end: {cause}. Pass stream=True, or put "
         "the file on a disk, in a bucket or on a server that answers range requests."
     )

@@ -1,0 +1,44 @@
+"""Which fields are left unread for a stage that reads them in part, and how it gets them."""
+
+from feedline.core import nested
+from feedline.core.buffers import Allocate
+from feedline.core.nested import Columns
+from feedline.pipeline.pipeline import Packed, Pipeline
+from feedline.stages.stage import NO_FIELDS, Fields, Route, Stage
+from feedline.storage.handles import Handle, as_handle
+
+
+def lazy_before(stage: Stage, later: Fields) -> Fields:
+    """The fields that may come to a stage as handles, if those in `later` may leave it so."""
+    own = stage.reads_in_part
+    if own is None and stage.only_reads is None:  # It may look at any field.
+        return NO_FIELDS
+    return frozenset(filter(stage.keeps, later)) | (NO_FIELDS if own is None else {own})
+
+
+def lazy_at(pipeline: Pipeline, route: Route) -> Fields:
+    """Those that a source may give as handles, if all the stages after it run."""
+    lazy = NO_FIELDS
+    for depth in range(len(route) + 1):
+        inner = pipeline.at(route[:depth])
+        for stage in reversed(inner.sample_transforms):
+            lazy = lazy_before(stage, lazy)
+        lazy = NO_FIELDS if isinstance(inner.source, Packed) else lazy
+    return lazy
+
+
+def apply_stage(stage: Stage, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
+    if (field := stage.reads_in_part) is None:
+        return stage.apply(columns, keys, allocate)
+    given: list[object] = []
+
+    def handles(column: Columns) -> list[object]:
+        given.extend(map(as_handle, nested.rows(column, len(keys))))
+        return given.copy()
+
+    try:
+        return stage.apply(nested.map_field(columns, field, handles), keys, allocate)
+    finally:  # Whatever a decoder has made of a fault in reading, no sample is to blame.
+        for handle in given:
+            if isinstance(handle, Handle):
+                handle.raise_fault()

@@ -1,0 +1,102 @@
+"""A record's field as a file, of which only the ranges that a stage asks for are fetched."""
+
+import functools
+import os
+import stat as modes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from feedline.core.errors import FeedlineError
+from feedline.core.limits import RECORD
+from feedline.storage import disk, files
+from feedline.storage.names import File, NoRangesError, changed_error, is_remote, on_disk
+from feedline.storage.ranges import Pairs
+from feedline.storage.seekable import Seekable
+
+Read = Callable[[Pairs], list[bytes]]
+Opened = tuple["Handle | bytes", File, os.stat_result | None]
+
+
+class Handle(Seekable):
+    """`size` bytes, to be read as a file or by `read_ranges`. It has no buffer.
+
+    `read` gets only ranges that lie within them, and must refuse a file that has changed.
+    """
+
+    def __init__(self, size: int, read: Read) -> None:
+        self.size, self._read = size, read
+
+    def read_ranges(self, ranges: Pairs) -> list[bytes]:
+        """The bytes at each (offset, size), fetched at once. A range stops at the field's end."""
+        inside = []
+        for offset, size in ranges:
+            if offset < 0 or size < 0:  # Like any error of a decoder, it may be the sample's fault.
+                raise ValueError(f"cannot read {size} bytes at {offset}")
+            inside.append((start := min(int(offset), self.size), min(int(size), self.size - start)))
+        with self.keeping_faults():
+            if (total := sum(size for _, size in inside)) > RECORD.value:
+                raise FeedlineError(f"One read of a record asks for {RECORD.refusal(total)}")
+            return self._read(inside) if total else [b""] * len(inside)
+
+    def length(self) -> int:
+        return self.size
+
+    def piece(self, offset: int, size: int) -> bytes:
+        return self.read_ranges([(offset, size)])[0]
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = self.piece(self._position, self.size if size is None or size < 0 else size)
+        self._position += len(data)
+        return data
+
+    def readall(self) -> bytes:
+        return self.read()
+
+
+def as_handle(value: Any) -> Any:
+    """A new one at its start, for a handle or for bytes. Any other value is left as it is."""
+    if isinstance(value, Handle):
+        return Handle(value.size, value._read)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return Handle(len(data := bytes(value)), functools.partial(_cut, data))
+    return value
+
+
+def open_versions(paths: Sequence[str]) -> list[Opened]:
+    """Like `files.read_versions`, but a file is read now only if it cannot be read in part."""
+    return files.for_files(_open_version, paths, paths)
+
+
+def _open_version(path: str) -> Opened:
+    if is_remote(path):
+        file, status = files.stat(path), None
+    else:
+        with disk.explained(path):
+            file = disk.described(on_disk(path), status := os.stat(on_disk(path)))
+    # Without a version, two ranges could be of different contents.
+    if file.size <= 0 or not file.version or (status and not modes.S_ISREG(status.st_mode)):
+        return files.read_versions([path])[0]
+    return Handle(file.size, _FileRanges(file).read), file, status
+
+
+class _FileRanges:
+    """Those of a whole file. If its server turns out to have none, it is downloaded once."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._whole: bytes | None = None
+
+    def read(self, ranges: Pairs) -> list[bytes]:
+        if self._whole is None:
+            try:
+                return files.read_ranges([(self._file, *span) for span in ranges])
+            except NoRangesError:
+                ((data, file, _),) = files.read_versions([self._file.path])
+            if file != self._file:
+                raise changed_error(file.path)
+            self._whole = data
+        return _cut(self._whole, ranges)
+
+
+def _cut(data: bytes, ranges: Pairs) -> list[bytes]:
+    return [data[offset : offset + size] for offset, size in ranges]
