@@ -73,8 +73,13 @@ def decodings(monkeypatch, tmp_path):
     monkeypatch.setattr(parquet, "batches", counted)
     monkeypatch.setattr(parquet, "_SECTION_BYTES", 1)
     monkeypatch.setattr(parquet, "_BATCH_ROWS", 30)
-    monkeypatch.setattr(parquet_rows, "_recent", parquet_rows._Recent())
+    forget_sections()
     return seen
+
+
+def forget_sections():
+    parquet_rows._mapped.clear()
+    parquet_rows._in_memory.clear()
 
 
 @both_ways
@@ -168,17 +173,17 @@ def test_shuffled_epochs_decode_each_row_group_once(tmp_path, decodings, monkeyp
     assert ids(batches) == ids(run(fl.arrays({"id": np.arange(500)}).shuffle().batch(50), epochs=2))
     assert all(batch["name"] == [f"n{n}" for n in batch["id"]] for batch in batches)
     assert sorted(decodings) == list(range(5))
-    parquet_rows._recent.clear()  # As in another worker.
+    forget_sections()  # As in another worker.
     run(data)
     assert len(decodings) == (10 if cache == "0" else 5)
 
 
 def test_only_so_many_sections_stay_mapped(tmp_path, decodings, monkeypatch):
-    monkeypatch.setattr(parquet_rows, "_MAX_SECTIONS", 3)
+    monkeypatch.setattr(parquet_rows._mapped, "_capacity", 3)
     path = write(tmp_path / "a.parquet", {"id": range(500)}, row_group_size=100)
     data = fl.parquet(path).shuffle().batch(10)
     assert ids(run(data)) == ids(run(fl.arrays({"id": range(500)}).shuffle().batch(10)))
-    assert (len(parquet_rows._recent), len(decodings)) == (3, 5)
+    assert (len(parquet_rows._mapped), len(decodings)) == (3, 5)
 
 
 def test_memory_stays_bounded_without_a_cache(tmp_path, decodings, monkeypatch, caplog):
@@ -187,7 +192,7 @@ def test_memory_stays_bounded_without_a_cache(tmp_path, decodings, monkeypatch, 
     parquet_rows._warn_once.cache_clear()
     path = write(tmp_path / "a.parquet", {"id": range(500)}, row_group_size=100)
     assert sorted(*ids(run(fl.parquet(path).shuffle().batch(500)))) == list(range(500))
-    assert len(parquet_rows._recent) == 2
+    assert len(parquet_rows._in_memory) == 2
     assert "Raise FEEDLINE_CACHE_SIZE" in caplog.text
 
 

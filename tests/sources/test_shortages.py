@@ -67,5 +67,6 @@ def test_a_cache_that_is_deleted_again_and_again(folder, source):
         for batch in loader:
             found.append(batch)
             shutil.rmtree(os.environ["FEEDLINE_CACHE"], ignore_errors=True)
-            parquet_rows._recent.clear()
+            parquet_rows._mapped.clear()
+            parquet_rows._in_memory.clear()
     assert ids(found) == ids(run(fl.arrays({"id": range(2 * FILES)}).shuffle().batch(20)))

@@ -56,11 +56,11 @@ class TextLines(Format):
             if self.skips_blanks:
                 filled = _filled_lines(block, starts)
                 if len(lines) > 1 or len(filled) < len(starts):
-                    lines.append(_narrow(filled + first, seen))
+                    lines.append(_downcast(filled + first, seen))
                     starts, line_sums = starts[filled], line_sums[filled]
             sums.append(line_sums)
-            bounds.append(_narrow(starts + offset, end))
-        joined = np.concatenate([*bounds, _narrow(np.array([end]), end)])
+            bounds.append(_downcast(starts + offset, end))
+        joined = np.concatenate([*bounds, _downcast(np.array([end]), end)])
         bounds.clear()
         more = {"last_lines": np.concatenate(lines), "sums": np.concatenate(sums)}
         return index_table(len(joined) - 1, digest.digest(), bounds=joined, **more)
@@ -208,5 +208,5 @@ def _line_numbers(picks: Picks, after: Array) -> Array:
     return numbers
 
 
-def _narrow(numbers: Array, limit: int) -> Array:
+def _downcast(numbers: Array, limit: int) -> Array:
     return numbers.astype("<u4" if limit < 1 << 32 else "<i8")

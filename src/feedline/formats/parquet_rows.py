@@ -10,9 +10,8 @@ import functools
 import io
 import itertools
 import logging
-import threading
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,7 @@ from feedline.storage.cache.copies import local_copy
 from feedline.storage.cache.tables import Table
 from feedline.storage.files import File, is_remote, refuse_a_change, shown
 from feedline.storage.identity import identity
+from feedline.storage.recent import Recent
 
 _MEMORY_BYTES = 1 << 30
 _MAX_SECTIONS = 16_384  # Their share of the kernel's limit on mappings.
@@ -55,55 +55,22 @@ class _Section:
         self._getters = [parquet.row_getter(batch, names) for batch in batches]
         self._starts = [0, *itertools.accumulate(batch.num_rows for batch in batches)]
         self.size: int = sum(batch.nbytes for batch in batches)
-        self.memory, self.is_mapped = memory, memory is not None
+        self.memory = memory
 
     def row(self, number: int) -> Row:
         batch = bisect.bisect(self._starts, number) - 1
         return self._getters[batch](number - self._starts[batch])
 
 
-class _Recent:
-    """Open sections. Mapped ones and those in memory each have a budget of their own."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self.clear()
-
-    def clear(self) -> None:
-        # By `is_mapped`, with the longest unused first.
-        self._kinds: tuple[OrderedDict[str, _Section], ...] = (OrderedDict(), OrderedDict())
-        self._sizes = [0, 0]
-
-    def __len__(self) -> int:
-        return sum(map(len, self._kinds))
-
-    def get(self, key: str) -> _Section | None:
-        with self._lock:
-            for sections in self._kinds:
-                if key in sections:
-                    sections.move_to_end(key)
-                    return sections[key]
-        return None
-
-    def add(self, key: str, section: _Section) -> None:
-        # A mapping keeps its file's room on the disk, even once the cache has evicted it.
-        limit = cache_limit() if (is_mapped := section.is_mapped) else _MEMORY_BYTES
-        with self._lock:
-            alike = self._kinds[is_mapped]
-            if alike.setdefault(key, section) is section:  # Or another thread was quicker.
-                self._sizes[is_mapped] += section.size
-            while len(alike) > 1 and (self._sizes[is_mapped] > limit or len(alike) > _MAX_SECTIONS):
-                self._sizes[is_mapped] -= alike.popitem(last=False)[1].size
-                if not is_mapped:
-                    _warn_once()
-
-
-_recent = _Recent()
+# Open sections. Mapped ones and those in memory each have a budget of their own.
+_mapped: Recent[_Section] = Recent(_MAX_SECTIONS, attrgetter("size"))
+_in_memory: Recent[_Section] = Recent(_MAX_SECTIONS, attrgetter("size"))
 
 
 def _section(file: File, table: Table, names: Names, place: int) -> _Section:
     key = f"parquet rows {table['rows'][place : place + 2].tolist()} {names} {identity(file)}"
-    if section := _recent.get(kept_as := f"{key} {mapped.losses()}"):
+    kept_as = f"{key} {mapped.losses()}"
+    if section := _mapped.get(kept_as) or _in_memory.get(kept_as):
         return section
     decode = functools.partial(parquet.batches, file, table, names, [place], shown(file.path))
     size = table["sizes"].item(place)
@@ -114,8 +81,12 @@ def _section(file: File, table: Table, names: Names, place: int) -> _Section:
         if copy:
             memory = copy.mapped()
             section = _Section(list(pa.ipc.open_stream(pa.py_buffer(memory))), names, memory)
-    section = section or _Section(list(decode()), names)
-    _recent.add(kept_as, section)
+    if section:  # A mapping keeps its file's room on the disk, even once the cache has evicted it.
+        _mapped.put(kept_as, section, cache_limit())
+        return section
+    section = _Section(list(decode()), names)
+    if _in_memory.put(kept_as, section, _MEMORY_BYTES):
+        _warn_once()
     return section
 
 

@@ -69,11 +69,11 @@ def checked_runs(
             return
         for run in found:
             usual = usual or set(run[1])
-            if is_doubted := usual.isdisjoint(run[1]):
+            if may_be_half := usual.isdisjoint(run[1]):
                 with open_file() as again:
                     _refuse_files_apart(again, path, split)
             yield run
-            if is_doubted:
+            if may_be_half:
                 break
         yield from found
 

@@ -10,7 +10,7 @@ from feedline.core.errors import FeedlineError
 from feedline.core.settings import size_text
 from feedline.presets.finding import Wanted
 from feedline.presets.origin import Download
-from feedline.sources.claims import stat_if_there
+from feedline.sources.sidecars import stat_if_there
 from feedline.storage import disk
 from feedline.storage.cache import locks
 from feedline.storage.files import is_remote, join, open_file, shown, write_file

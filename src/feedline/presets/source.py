@@ -18,9 +18,9 @@ from feedline.pipeline.source import Listed, Places, Scanned, Source
 from feedline.presets import classes, whole
 from feedline.presets.download import download
 from feedline.presets.finding import AbsentError, Wanted, find
-from feedline.sources.claims import stat_if_there
 from feedline.sources.contents import open_in_order
 from feedline.sources.image_folder import SUFFIXES, ClassFolders
+from feedline.sources.sidecars import stat_if_there
 from feedline.sources.tfrecord import tfrecord
 from feedline.sources.webdataset import webdataset
 from feedline.storage.cache import mapped

@@ -248,8 +248,8 @@ def _in_one_pass(contents: Contents, ranges: Pairs) -> list[bytes]:
     except BaseException:
         reader.close()
         raise
-    if displaced := _readers.put(contents.file, reader):
-        displaced.close()
+    for evicted in _readers.put(contents.file, reader):
+        evicted.close()
     return chunks
 
 

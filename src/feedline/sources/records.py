@@ -19,7 +19,7 @@ from feedline.formats.picks import Picks
 from feedline.formats.tfrecord import TFRecords
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
-from feedline.sources import claims, scans, side_files
+from feedline.sources import scans, side_files, sidecars
 from feedline.sources.contents import BlockReader, open_in_order, refuse_unwritten
 from feedline.sources.names import Files, Names, from_files
 from feedline.sources.scans import Index
@@ -56,7 +56,7 @@ def record_files(
 
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(tuple[str, claims.Claim | None]).decode
+_decode = msgspec.msgpack.Decoder(tuple[str, sidecars.Sidecar | None]).decode
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,14 +65,14 @@ class RecordFiles(FileSource):
     format: Format
     streaming: Streaming | None = None
     index: str | None = None
-    thorough: bool = False  # Check every claim at the start, and so have every file's index.
+    thorough: bool = False  # Check every sidecar at the start, and so have every file's index.
 
     reads_together = has_former = True
 
     def list_parts(self) -> list[Listed]:
         found = side_files.data_files(self.names.resolve(self.format.suffixes), self.format)
         paths = [path for path, _ in found if path != self.index or len(found) == 1]
-        said: Sequence[claims.Claim | None]
+        said: Sequence[sidecars.Sidecar | None]
         if self.streaming:
             return self.listed(paths)
         if self.index:
@@ -80,8 +80,10 @@ class RecordFiles(FileSource):
         elif isinstance(self.format, TFRecords):
             said = side_files.beside(paths)
         else:
-            said = [claim for _, claim in found]
-        return [Listed(path, self._note(claim)) for path, claim in zip(paths, said, strict=True)]
+            said = [sidecar for _, sidecar in found]
+        return [
+            Listed(path, self._note(sidecar)) for path, sidecar in zip(paths, said, strict=True)
+        ]
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         scan_one = functools.partial(self._scan, costly=costly)
@@ -130,13 +132,15 @@ class RecordFiles(FileSource):
         return f"{self.format.describe(index, record)} of {shown(part.path)}"
 
     def edition(self, part: Part) -> bytes | None:
-        is_known_whole = not self.streaming and self.format.digests_everything and not _claim(part)
+        is_known_whole = (
+            not self.streaming and self.format.digests_everything and not _sidecar(part)
+        )
         return part.digest if is_known_whole else super().edition(part)
 
     def index_of(self, part: Part, file: File, copy_remote: bool = False) -> Index:
         """The index of this worker's file, if that is the file that was scanned."""
-        if claim := _claim(part):
-            return claims.honour(claim, self.format, part, file, self.index, copy_remote)
+        if sidecar := _sidecar(part):
+            return sidecars.checked_index(sidecar, self.format, part, file, self.index, copy_remote)
         index = scans.scan(self.format, file, copy_remote)
         if index.digest != part.digest:
             raise changed_error(part.path)
@@ -144,39 +148,39 @@ class RecordFiles(FileSource):
 
     def scan_size(self, part: Part) -> int:
         """The bytes that a scan of a listed part would read, from any place."""
-        file, claim = stat(part.path), _claim(part)
-        return 0 if claim or scans.cached(self.format, file) else file.size
+        file, sidecar = stat(part.path), _sidecar(part)
+        return 0 if sidecar or scans.cached(self.format, file) else file.size
 
     def _scan(self, part: Part, costly: bool) -> Scanned | int:
-        file, claim = stat(part.path), _claim(part)
+        file, sidecar = stat(part.path), _sidecar(part)
         refuse_unwritten(file.path, file.size)
         index = None
-        if claim and (surveyed := claims.survey(claim, self.format, file, self.index)):
-            claim, count, digest, is_packed = surveyed
+        if sidecar and (summary := sidecars.summary(sidecar, self.format, file, self.index)):
+            sidecar, count, digest, is_packed = summary
         elif index := (scans.scan if costly else scans.scan_if_cheap)(self.format, file):
-            claim, count, digest = None, index.records, index.digest
+            sidecar, count, digest = None, index.records, index.digest
             is_packed = index.contents.compression is not None
         else:
             return file.size
-        part = replace(part, count=count, digest=digest, note=self._note(claim, file))
+        part = replace(part, count=count, digest=digest, note=self._note(sidecar, file))
         if index:  # With the cache off, this is the only copy.
             remember(part, file, index)
         elif self.thorough:
             self.index_of(part, file)
-        shared = (claim.entry.former or b"") if isinstance(claim, claims.Shared) else b""
+        shared = (sidecar.entry.former or b"") if isinstance(sidecar, sidecars.Shared) else b""
         former = index.former if index else shared
         return Scanned(count, digest, part.note, file.size if is_packed else 0, former)
 
-    def _note(self, claim: claims.Claim | None, scanned: File | None = None) -> bytes:
-        return note(_encode((self.format.name, claim)), scanned)
+    def _note(self, sidecar: sidecars.Sidecar | None, scanned: File | None = None) -> bytes:
+        return note(_encode((self.format.name, sidecar)), scanned)
 
     def _is_same(self, part: Part, file: File) -> bool:
-        """Of a file that `index_of` has passed, which with no claim means that it scanned it."""
+        """Of a file that `index_of` has passed, which with no sidecar means that it scanned it."""
         return self.format.digests_everything and (
-            not _claim(part) or scans.scan(self.format, file).digest == part.digest
+            not _sidecar(part) or scans.scan(self.format, file).digest == part.digest
         )
 
 
-def _claim(part: Part) -> claims.Claim | None:
-    claim: claims.Claim | None = _decode(terms)[1] if (terms := terms_of(part)) else None
-    return claim
+def _sidecar(part: Part) -> sidecars.Sidecar | None:
+    sidecar: sidecars.Sidecar | None = _decode(terms)[1] if (terms := terms_of(part)) else None
+    return sidecar

@@ -1,4 +1,4 @@
-"""Finds the claims about a list of files: in `index=`, or in the files that lie beside them."""
+"""Finds the sidecars of a list of files: in `index=`, or among the files that lie beside them."""
 
 import functools
 import os
@@ -13,36 +13,36 @@ from feedline.formats import dali, index_file, tfds, wids
 from feedline.formats.base import Format
 from feedline.formats.tfrecord import TFRecords
 from feedline.formats.webdataset import Shards
-from feedline.sources.claims import Claim, Counted, Offsets, Shared, stat_if_there
 from feedline.sources.contents import read_head
+from feedline.sources.sidecars import Counted, Offsets, Shared, Sidecar, stat_if_there
 from feedline.storage.files import File, for_files, is_pipe, is_remote, read_files, shown, stat
 from feedline.storage.names import is_web, location
 
 T = TypeVar("T")
-Claimed = list[tuple[str, Claim | None]]
+WithSidecars = list[tuple[str, Sidecar | None]]
 
 
-def data_files(paths: Sequence[str], format: Format) -> Claimed:
+def data_files(paths: Sequence[str], format: Format) -> WithSidecars:
     """The files of records that a listing stands for. A wids index stands for its shards."""
     if isinstance(format, TFRecords):
         return [(path, None) for path in _without_side_files(paths)]
-    found: Claimed = []
+    found: WithSidecars = []
     for path in paths:
         if isinstance(format, Shards) and is_wids_index(path):
             found += [(shard.path, _counted(shard, path)) for shard in wids.read_shards(path)]
         else:
             found.append((path, None))
     # A glob may match both an index and the shards that it lists, which must not count twice.
-    listed = {location(path) for path, claim in found if claim}
-    return [(path, claim) for path, claim in found if claim or location(path) not in listed]
+    listed = {location(path) for path, sidecar in found if sidecar}
+    return [(path, sidecar) for path, sidecar in found if sidecar or location(path) not in listed]
 
 
 def is_wids_index(path: str) -> bool:
     return not is_pipe(path) and location(path).lower().endswith(wids.SUFFIXES)
 
 
-def beside(paths: Sequence[str]) -> list[Claim | None]:
-    """The claims about TFRecord files that DALI's and TFDS's own files make."""
+def beside(paths: Sequence[str]) -> list[Sidecar | None]:
+    """DALI's and TFDS's sidecars of TFRecord files."""
     # A signature in a query is for one file, so no other is guessed at.
     folders = {p: posixpath.dirname(p) for p in paths if not (is_web(p) and "?" in p)}
     # One file shows how its folder is laid out; and where requests cost, how all folders are.
@@ -52,25 +52,25 @@ def beside(paths: Sequence[str]) -> list[Claim | None]:
     tfds_folders = {f for p, f in folders.items() if tfds.SHARD_NAME.fullmatch(_name(p))}
     counts = _tfds_counts(sorted(tfds_folders))
 
-    def claim(path: str) -> Claim | None:
+    def sidecar(path: str) -> Sidecar | None:
         if path not in folders or offsets[groups[path]]:
             return offsets.get(groups.get(path, path))
         count = tfds.count_of(_name(path), counts.get(folders[path], {}))
         return None if count is None else Counted(count, None, tfds.INFO_NAME)
 
-    return [claim(path) for path in paths]
+    return [sidecar(path) for path in paths]
 
 
-def in_index(paths: Sequence[str], format: Format, index: str) -> list[Claim]:
+def in_index(paths: Sequence[str], format: Format, index: str) -> list[Sidecar]:
     file = stat(index)
     head = read_head(file)
     if head.startswith(index_file.MAGIC):
-        return _matched(paths, _shared_claims(file, head, format), index)
+        return _matched(paths, _shared_sidecars(file, head, format), index)
     if isinstance(format, Shards) and (head.lstrip().startswith(b"{") or is_wids_index(index)):
         shards = wids.read_shards(index)
         names = relative_names([shard.path for shard in shards])
-        claims = {name: _counted(shard, index) for name, shard in zip(names, shards, strict=True)}
-        return _matched(paths, claims, index)
+        sidecars = {name: _counted(shard, index) for name, shard in zip(names, shards, strict=True)}
+        return _matched(paths, sidecars, index)
     raise FeedlineError(
         f"{shown(index)} is not an index: it starts with {head[:32]!r}. Pass index= a file that "
         "`feedline index --output` wrote."
@@ -88,7 +88,7 @@ def common_start(texts: Sequence[str]) -> str:
     return os.path.commonprefix(texts)  # noqa: RUF071 - Characters are meant.
 
 
-def _shared_claims(file: File, head: bytes, format: Format) -> dict[bytes, Claim]:
+def _shared_sidecars(file: File, head: bytes, format: Format) -> dict[bytes, Sidecar]:
     def read(size: int) -> bytes:
         return head[:size] if size <= len(head) else read_head(file, size)
 
@@ -156,7 +156,7 @@ def _tfds_counts(folders: Sequence[str]) -> dict[str, tfds.Counts]:
     return dict(zip(folders, for_files(read, folders, folders), strict=True))
 
 
-def _counted(shard: wids.Shard, index: str) -> Claim:
+def _counted(shard: wids.Shard, index: str) -> Sidecar:
     return Counted(shard.samples, shard.size, ascii(_name(location(index)))[1:-1])
 
 

@@ -1,20 +1,24 @@
 """What a process remembers of files, within a bound, since there may be millions."""
 
+import math
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 
 class Recent(Generic[T]):
-    """A dict that forgets what was used longest ago. Any thread may use it."""
+    """An LRU cache: a dict that forgets what was used longest ago. Any thread may use it."""
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int, size_of: Callable[[T], int] = lambda _: 0) -> None:
+        self._capacity, self._size_of, self._bytes = capacity, size_of, 0
         self._values: OrderedDict[Hashable, T] = OrderedDict()
         self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._values)
 
     def get(self, key: Hashable) -> T | None:
         return self.get_each([key])[0]
@@ -27,17 +31,31 @@ class Recent(Generic[T]):
                     self._values.move_to_end(key)
         return values
 
-    def put(self, key: Hashable, value: T) -> T | None:
-        """Returns what made room."""
+    def put(self, key: Hashable, value: T, max_bytes: float = math.inf) -> list[T]:
+        """Returns the values that made room. The new one stays, however large it is."""
+        evicted = []
         with self._lock:
+            self._remove(key)
             self._values[key] = value
-            self._values.move_to_end(key)
-            is_full = len(self._values) > self._capacity
-            return self._values.popitem(last=False)[1] if is_full else None
+            self._bytes += self._size_of(value)
+            while len(self) > self._capacity or (self._bytes > max_bytes and len(self) > 1):
+                evicted.append(oldest := self._values.popitem(last=False)[1])
+                self._bytes -= self._size_of(oldest)
+        return evicted
 
     def pop(self, key: Hashable) -> T | None:
         with self._lock:
-            return self._values.pop(key, None)
+            return self._remove(key)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._values.clear()
+            self._bytes = 0
+
+    def _remove(self, key: Hashable) -> T | None:
+        if (value := self._values.pop(key, None)) is not None:
+            self._bytes -= self._size_of(value)
+        return value
 
 
 # Of files and of class folders, with room for ImageNet-21k's. Each may be mapped, and Linux allows

@@ -18,11 +18,11 @@ from feedline.loader.runner import Runner
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.planning import manifest
-from feedline.sources.claims import stat_if_there
 from feedline.sources.contents import read_head
 from feedline.sources.records import RecordFiles
 from feedline.sources.scans import Index, glance
 from feedline.sources.side_files import relative_names
+from feedline.sources.sidecars import stat_if_there
 from feedline.sources.versions import scanned_as, with_known_files
 from feedline.storage import disk
 from feedline.storage.cache import tables

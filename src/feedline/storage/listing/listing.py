@@ -217,17 +217,17 @@ def _parents(path: str) -> Iterator[str]:
 
 def _folders_in_buckets(names: list[str], suffixes: tuple[str, ...]) -> set[str]:
     """Which URLs are folders, though no slash ends them. Many files cost one request."""
-    doubtful = [
+    ambiguous = [
         name
         for name in names
         if is_remote(name)
         and not (is_web(name) or name.endswith("/") or _is_remote_glob(name))
         and (len(names) == 1 or not _looks_like_a_file(name.rpartition("/")[2], suffixes))
     ]
-    if not doubtful or not _is_folder(doubtful[0]):
+    if not ambiguous or not _is_folder(ambiguous[0]):
         return set()
-    answers = [True, *storage.in_parallel(_is_folder, doubtful[1:])]
-    return {name for name, answer in zip(doubtful, answers, strict=True) if answer}
+    answers = [True, *storage.in_parallel(_is_folder, ambiguous[1:])]
+    return {name for name, answer in zip(ambiguous, answers, strict=True) if answer}
 
 
 def _looks_like_a_file(name: str, suffixes: tuple[str, ...]) -> bool:

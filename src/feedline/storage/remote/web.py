@@ -17,6 +17,7 @@ from urllib.parse import quote, urljoin, urlsplit
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.settings import VERSION
 from feedline.storage.names import UNKNOWN_SIZE, File, MissingError, is_web, shown
+from feedline.storage.recent import Recent
 from feedline.storage.remote.connections import Connection, Origin, credentials, idle_connection
 from feedline.storage.remote.replies import (
     Fault,
@@ -35,7 +36,7 @@ _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
 _STRAY_PERCENT = re.compile(r"%(?![0-9a-fA-F]{2})")
 
 # Where a URL last led. Hubs send every request on to a signed URL, which would double them.
-_led_to: dict[str, str] = {}
+_led_to: Recent[str] = Recent(_MAX_REMEMBERED)
 _redirecting: set[Origin] = set()
 
 
@@ -191,13 +192,13 @@ def get(url: str, start: int, stop: int | None) -> Exchange:
         try:
             return _follow(url, target, start, stop)
         except (FeedlineError, Fault):
-            _led_to.pop(url, None)  # Its signature has expired.
+            _led_to.pop(url)  # Its signature has expired.
     return _follow(url, url, start, stop)
 
 
 def send_ahead(url: str, start: int, stop: int | None) -> Exchange | None:
     """Send a request if that takes no waiting. `is_data` says whether its reply will do."""
-    target = _led_to.get(url, url) if stop else url
+    target = (_led_to.get(url) or url) if stop else url
     origin = _address(target).origin
     if (target == url and origin in _redirecting) or not (connection := idle_connection(origin)):
         return None
@@ -264,9 +265,7 @@ def _follow(url: str, target: str, start: int, stop: int | None) -> Exchange:
             exchange = _ask(url, target, -1, None)
         if is_data(exchange):
             if target != url:
-                if len(_led_to) >= _MAX_REMEMBERED:
-                    _led_to.clear()
-                _led_to[url] = target
+                _led_to.put(url, target)
             return exchange
         body = exchange.drain()
         location = exchange.headers.get("location", "").encode("latin-1")

@@ -1,7 +1,7 @@
-"""What other files say of a file of records, and so spare its scan at the start.
+"""Sidecars: other files that count or index a file of records, and so spare its scan at the start.
 
-A claim travels in its part's note. It is checked, and the index is had, when a worker first reads
-the file.
+What one says travels in its part's note. That is checked, and the index is had, when a worker first
+reads the file.
 """
 
 import functools
@@ -51,59 +51,59 @@ class Shared(msgspec.Struct, frozen=True, array_like=True, tag=2):
     entry: index_file.Entry
 
 
-Claim = Counted | Offsets | Shared
+Sidecar = Counted | Offsets | Shared
 
 
 class _UnfitError(Exception):
     pass
 
 
-def survey(
-    claim: Claim, format: Format, file: File, index: str | None
-) -> tuple[Claim, int, bytes, bool] | None:
-    """The claim, the count, the digest and whether it is compressed; or None if a scan must say."""
-    if isinstance(claim, Shared):
-        if claim.entry.size != file.size:
-            cause = f"it has {file.size:,} bytes, not {claim.entry.size:,}"
+def summary(
+    sidecar: Sidecar, format: Format, file: File, index: str | None
+) -> tuple[Sidecar, int, bytes, bool] | None:
+    """The sidecar, count, digest and whether it is compressed; or None if a scan must say."""
+    if isinstance(sidecar, Shared):
+        if sidecar.entry.size != file.size:
+            cause = f"it has {file.size:,} bytes, not {sidecar.entry.size:,}"
             raise _not_indexed(file, index, cause)
-        if _is_doubted(claim, format) and _has_other_samples(claim, format, file, index):
+        if _is_of_version_1(sidecar, format) and _has_other_samples(sidecar, format, file, index):
             return None
-        return claim, claim.entry.count, claim.entry.digest, claim.entry.packed
-    if isinstance(claim, Counted):
-        if claim.size not in (None, file.size):
-            raise _stale(file, claim, f"{claim.size:,} bytes", f"{file.size:,}")
-        count = claim.count
-    elif side := stat_if_there(dali.index_names(file.path)[claim.convention]):
-        claim = replace(claim, version=f"{side.size} {side.version}")
-        count = found.records if (found := _from_offsets(claim, file)) else 0
+        return sidecar, sidecar.entry.count, sidecar.entry.digest, sidecar.entry.packed
+    if isinstance(sidecar, Counted):
+        if sidecar.size not in (None, file.size):
+            raise _stale(file, sidecar, f"{sidecar.size:,} bytes", f"{file.size:,}")
+        count = sidecar.count
+    elif side := stat_if_there(dali.index_names(file.path)[sidecar.convention]):
+        sidecar = replace(sidecar, version=f"{side.size} {side.version}")
+        count = found.records if (found := _from_offsets(sidecar, file)) else 0
     else:
         return None
     if count <= 0:  # Such a file would never be read, so a wrong count would never be found.
         return None
     ends, is_packed = glance(format, file)
-    return claim, count, _digest(count, ends), is_packed
+    return sidecar, count, _digest(count, ends), is_packed
 
 
-def honour(
-    claim: Claim, format: Format, part: Part, file: File, index: str | None, copy_remote: bool
+def checked_index(
+    sidecar: Sidecar, format: Format, part: Part, file: File, index: str | None, copy_remote: bool
 ) -> Index:
-    """The index of a file that was not scanned at the start, if the claim about it holds."""
-    if isinstance(claim, Shared):
+    """The index of a file that was not scanned at the start, if its sidecar is right."""
+    if isinstance(sidecar, Shared):
         # A compressed shard is unpacked now in any case, which shows any link that was missed.
-        if not (claim.entry.packed and _is_doubted(claim, format)):
-            return Index.of(file, _table(claim, format, file, index))
-        if (scanned := scan(format, file)).digest != claim.entry.digest:
+        if not (sidecar.entry.packed and _is_of_version_1(sidecar, format)):
+            return Index.of(file, _table(sidecar, format, file, index))
+        if (scanned := scan(format, file)).digest != sidecar.entry.digest:
             raise _not_indexed(file, index, "the index lacks its links, or its contents differ")
         return scanned
     if _digest(part.count, glance(format, file)[0]) != part.digest:
         raise changed_error(file.path)
-    found = _from_offsets(claim, file) if isinstance(claim, Offsets) else None
+    found = _from_offsets(sidecar, file) if isinstance(sidecar, Offsets) else None
     found = found or scan(format, file, copy_remote)
     if found.records == part.count:
         return found
-    if isinstance(claim, Counted):
-        raise _stale(file, claim, f"{claim.count:,} records", f"{found.records:,}")
-    raise changed_error(dali.index_names(file.path)[claim.convention])
+    if isinstance(sidecar, Counted):
+        raise _stale(file, sidecar, f"{sidecar.count:,} records", f"{found.records:,}")
+    raise changed_error(dali.index_names(file.path)[sidecar.convention])
 
 
 def stat_if_there(path: str) -> File | None:
@@ -118,8 +118,8 @@ def _digest(count: int, ends: bytes) -> bytes:
     return hashlib.sha256(b"%d %b" % (count, ends)).digest()[:16]
 
 
-def _from_offsets(claim: Offsets, file: File) -> Index | None:
-    path = dali.index_names(file.path)[claim.convention]
+def _from_offsets(sidecar: Offsets, file: File) -> Index | None:
+    path = dali.index_names(file.path)[sidecar.convention]
 
     def build() -> Table:
         if not stat_if_there(path):  # This host has only the records.
@@ -137,40 +137,40 @@ def _from_offsets(claim: Offsets, file: File) -> Index | None:
         return described(index_table(len(bounds) - 1, bytes(16), bounds=bounds), None, file.size)
 
     try:
-        table = tables.load_or_build(f"offsets {claim.version} for {identity(file)}", build)
+        table = tables.load_or_build(f"offsets {sidecar.version} for {identity(file)}", build)
     except _UnfitError:
         return None
     return Index.of(file, table) if "bounds" in table else None
 
 
-def _is_doubted(claim: Shared, format: Format) -> bool:
+def _is_of_version_1(sidecar: Shared, format: Format) -> bool:
     """Version 1 did not join a shard's files by key, and passed over its symbolic links."""
-    return claim.entry.former is None and isinstance(format, Shards)
+    return sidecar.entry.former is None and isinstance(format, Shards)
 
 
-def _has_other_samples(claim: Shared, format: Format, file: File, index: str | None) -> bool:
+def _has_other_samples(sidecar: Shared, format: Format, file: File, index: str | None) -> bool:
     def build() -> Table:
-        table = _table(claim, format, file, index)
+        table = _table(sidecar, format, file, index)
         gaps = shard_index.gaps(table, size := table["unpacked_size"].item())
-        if claim.entry.packed:  # It is unpacked now only if a gap is unlike a file's own headers.
+        if sidecar.entry.packed:  # It is unpacked now only if a gap is unlike a file's own headers.
             is_odd = any(n != _PAX_HEADERS and 0 < start < size - n for start, n in gaps)
-            found = is_odd and scan(format, file).digest != claim.entry.digest
+            found = is_odd and scan(format, file).digest != sidecar.entry.digest
         else:
             found = any(map(tar.has_symbolic_link, read_ranges([(file, *gap) for gap in gaps])))
         return {"found": np.array([found or shard_index.has_halves(table, shown(file.path))])}
 
-    return bool(tables.load_or_build(f"flaws of {_key(claim, format, file)}", build)["found"][0])
+    return bool(tables.load_or_build(f"flaws of {_key(sidecar, format, file)}", build)["found"][0])
 
 
-def _key(claim: Shared, format: Format, file: File) -> str:
-    entry = claim.entry
+def _key(sidecar: Shared, format: Format, file: File) -> str:
+    entry = sidecar.entry
     return f"{format.name} table {entry.table_checksum} for {identity(file)} {entry.probe.hex()}"
 
 
-def _table(claim: Shared, format: Format, file: File, index: str | None) -> Table:
+def _table(sidecar: Shared, format: Format, file: File, index: str | None) -> Table:
     assert index is not None
-    fetch = functools.partial(_shared_table, claim.entry, file, index)
-    return tables.load_or_build(_key(claim, format, file), fetch)
+    fetch = functools.partial(_shared_table, sidecar.entry, file, index)
+    return tables.load_or_build(_key(sidecar, format, file), fetch)
 
 
 def _shared_table(entry: index_file.Entry, file: File, index: str) -> Table:
@@ -202,8 +202,8 @@ def _not_indexed(file: File, index: str | None, cause: str) -> FeedlineError:
     )
 
 
-def _stale(file: File, claim: Counted, said: str, found: str) -> FeedlineError:
+def _stale(file: File, sidecar: Counted, said: str, found: str) -> FeedlineError:
     return FeedlineError(
-        f"{claim.origin} says that {shown(file.path)} has {said}, but it has {found}. Copy the "
-        f"file again; or if it is sound, correct {claim.origin} or do without it."
+        f"{sidecar.origin} says that {shown(file.path)} has {said}, but it has {found}. Copy the "
+        f"file again; or if it is sound, correct {sidecar.origin} or do without it."
     )
