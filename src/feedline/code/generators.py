@@ -12,7 +12,7 @@ import logging
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -60,7 +60,7 @@ class OwnGenerators:
 
     def find(self, function: object, *, is_final: bool = False) -> bool:
         """Whether there are new ones."""
-        known, shared = set(map(id, self._found.values())), _global_generators()
+        known, shared = set(map(id, self._found.values())), global_generators()
         found = _search(function, {id(each): each for each in shared}, _is_a_generator)
         self._found = {_salt(way): generator for way, generator in found}
         self._round = _round if is_final else None
@@ -72,36 +72,50 @@ class OwnGenerators:
 
     def fingerprint(self) -> bytes:
         """It changes with any draw from them, or from the global ones."""
-        every = (*self._found.values(), *filter(None, _global_generators()))
+        every = (*self._found.values(), *global_generators())
         return live_checksum([_state(generator) for generator in every])
 
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
+    def restored(self) -> contextlib.AbstractContextManager[None]:
         """The trainer may draw from them too."""
-        restore = self.saved()
-        try:
-            yield
-        finally:
-            restore()
+        return restored(self._found.values())
 
     def saved(self) -> Callable[[], None]:
-        """A function that puts them back as they are now."""
-        states = [(generator, _state(generator)) for generator in self._found.values()]
+        """With the global ones."""
+        return saved([*self._found.values(), *global_generators()])
 
-        def restore() -> None:
-            for generator, state in states:
-                _set_state(generator, state)
 
-        return restore
+@contextlib.contextmanager
+def restored(generators: Iterable[Any]) -> Iterator[None]:
+    restore = saved(generators)
+    try:
+        yield
+    finally:
+        restore()
+
+
+def saved(generators: Iterable[Any]) -> Callable[[], None]:
+    """A function that puts them back as they are now."""
+    states = [(generator, _state(generator)) for generator in generators]
+
+    def restore() -> None:
+        for generator, state in states:
+            _set_state(generator, state)
+
+    return restore
 
 
 def _salt(way: str) -> int:
     return int.from_bytes(hashlib.blake2b(ascii(way).encode(), digest_size=8).digest())
 
 
-def _global_generators() -> list[Any]:
-    torch = getattr(sys.modules.get("torch"), "default_generator", None)
-    return [random.random.__self__, np.random.rand.__self__, torch]  # type: ignore[attr-defined]
+def global_generators() -> list[Any]:
+    ours = [random.random.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
+    return [*ours, torch] if (torch := torch_generator()) else ours
+
+
+def torch_generator() -> Any:
+    """None until torch has been imported."""
+    return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
 def is_generator(kind: type) -> bool:
@@ -127,7 +141,10 @@ def _state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
+        state: Any = generator.get_state(legacy=False)
+        if state["bit_generator"] == "MT19937":  # It is read back word by word, fastest thus.
+            state["state"]["key"] = state["state"]["key"].tolist()
+        return state
     if isinstance(generator, np.random.BitGenerator):
         return generator.__getstate__()  # Unlike `state`, it has the seed that `spawn` draws from.
     return generator.get_state()

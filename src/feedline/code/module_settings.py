@@ -18,8 +18,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from feedline.code.bookkeeping import bookkeeping
-from feedline.code.editions import functions_in
+from feedline.code import bytecode
+from feedline.code.imported import functions_in
 from feedline.code.installed import is_own_place
 from feedline.code.live import array_checksum
 from feedline.core.errors import WorkersError
@@ -61,8 +61,23 @@ def settings_of(variables: dict[str, Any], used: Container[str]) -> Settings:
             if not _is_as_defined(variables, name, value):
                 settings[name] = _pickled(value, name in used)
     lasts = {name: name.rpartition(".")[2] for name in settings}
-    kept = bookkeeping(variables, {last for last in lasts.values() if last.startswith("_")})
+    kept = _bookkeeping(variables, {last for last in lasts.values() if last.startswith("_")})
     return {name: value for name, value in settings.items() if lasts[name] not in kept}
+
+
+def _bookkeeping(variables: dict[str, Any], names: set[str]) -> set[str]:
+    """Those of `names` that one function both reads and changes, itself or by a call.
+
+    A flag that says a library is set up, or a registry of names, would mislead another process.
+    """
+    path, codes = variables.get("__file__"), functions_in(variables) if names else ()
+    own = (code for code in codes if code.co_filename == path)
+    uses = [(code.co_name, bytecode.uses(code)) for code in own if names & bytecode.names(code)]
+    found: set[str] = set()
+    for _, ours in uses:
+        called = (theirs.changed for name, theirs in uses if name in ours.read)
+        found |= ours.read & ours.changed.union(*called)
+    return found & names
 
 
 def _pickled(value: Any, is_used: bool) -> bytes:

@@ -20,9 +20,9 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
-from feedline.code import editions, late_imports
-from feedline.code.editions import Edition
+from feedline.code import late_imports
 from feedline.code.generators import named_values
+from feedline.code.imported import ModuleCode, imported_code
 from feedline.code.installed import is_own_place, search_path
 from feedline.code.module_settings import Settings, apply_settings, settings_of, values_in
 from feedline.core.errors import WorkersError
@@ -33,8 +33,10 @@ _importing: set[str] = set()
 
 
 class Module(NamedTuple):
+    """One of the user's modules, as it is sent."""
+
     path: str | None  # None for a folder with no __init__.py.
-    edition: Edition
+    code: ModuleCode
     package_path: list[str] | None
     settings: Settings
     used: frozenset[str] = frozenset()  # The variables that the pipeline's functions refer to.
@@ -57,7 +59,7 @@ def collect(pipeline: object = None) -> Modules:
         if (
             _is_own(name, path)
             and variables.get("__name__") == name
-            and (edition := editions.imported(path, variables))
+            and (code := imported_code(path, variables))
         ):
             used = {
                 own
@@ -65,7 +67,7 @@ def collect(pipeline: object = None) -> Modules:
                 if id(value) in reached and own.rpartition(".")[2] in mentioned
             }
             settings = settings_of(variables, used)
-            found[name] = Module(path, edition, folders and [*folders], settings, frozenset(used))
+            found[name] = Module(path, code, folders and [*folders], settings, frozenset(used))
     _add_late_imports(found)
     found.view, found.search_path = _view(), search_path()
     found.own_names = {name.partition(".")[0] for name in found}
@@ -82,10 +84,10 @@ def is_own(name: object) -> bool:
     return name == "__main__" or _is_own(str(name), path)
 
 
-def not_yet_imported() -> dict[str, Edition]:
+def not_yet_imported() -> dict[str, ModuleCode]:
     """Of a module that only a function will import, there is nothing to see but its text."""
     found = collect()
-    return {name: found[name].edition for name in sorted(found.keys() - sys.modules.keys())}
+    return {name: found[name].code for name in sorted(found.keys() - sys.modules.keys())}
 
 
 def load(modules: Modules, unpickle: Callable[[], T]) -> T:
@@ -121,9 +123,9 @@ def _add_late_imports(found: Modules) -> None:
         with contextlib.suppress(OSError, TypeError):
             folders = folders and [*folders]
             if path is None and folders and any(map(is_own_place, folders)):
-                found[name] = Module(None, Edition(), folders, {})
+                found[name] = Module(None, ModuleCode(), folders, {})
             elif path and _is_own(name, path) and name not in sys.modules:
-                found[name] = Module(path, Edition(Path(path).read_bytes()), folders, {})
+                found[name] = Module(path, ModuleCode(Path(path).read_bytes()), folders, {})
                 waiting.append(name)
         return folders if name in found else None
 
@@ -133,10 +135,10 @@ def _add_late_imports(found: Modules) -> None:
     while waiting:
         module = found[name := waiting.pop()]
         package = name if module.package_path is not None else name.rpartition(".")[0]
-        if module.edition.bytecode:
-            names = late_imports.in_code(marshal.loads(module.edition.bytecode), package)
+        if module.code.bytecode:
+            names = late_imports.in_code(marshal.loads(module.code.bytecode), package)
         else:
-            names = late_imports.in_source(module.edition.source or b"", package)
+            names = late_imports.in_source(module.code.source or b"", package)
         for other in (name, *names):
             visit(other)
 
@@ -179,6 +181,8 @@ def _variables(module: object) -> dict[str, Any]:
 
 
 class _Finder(importlib.abc.MetaPathFinder):
+    """Gives a worker's imports the trainer's modules."""
+
     def __init__(self, modules: Modules) -> None:
         self._modules = modules
         self._sees_trainers_files = modules.view == _view()
@@ -194,9 +198,7 @@ class _Finder(importlib.abc.MetaPathFinder):
             return self._unforeseen(name, path) if is_own else None
         if module.path is None:
             return self._folder(name, path, module.package_path)
-        loader = _Loader(
-            name, module.path, module.edition, module.settings if self.is_loaded else {}
-        )
+        loader = _Loader(name, module.path, module.code, module.settings if self.is_loaded else {})
         return importlib.util.spec_from_file_location(
             name, module.path, loader=loader, submodule_search_locations=module.package_path
         )
@@ -231,6 +233,8 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 class _Unchecked(importlib.abc.Loader):
+    """Refuses a worker's own copy of a module that the trainer did not send."""
+
     def exec_module(self, module: ModuleType) -> None:
         # Not an ImportError, which code that treats the module as optional would swallow.
         raise WorkersError(
@@ -241,9 +245,11 @@ class _Unchecked(importlib.abc.Loader):
 
 
 class _Loader(SourceFileLoader):
-    def __init__(self, name: str, path: str, edition: Edition, settings: Settings) -> None:
+    """Runs the code that the trainer sent, and applies its settings."""
+
+    def __init__(self, name: str, path: str, code: ModuleCode, settings: Settings) -> None:
         super().__init__(name, path)
-        self._edition, self._settings = edition, settings
+        self._code, self._settings = code, settings
 
     def exec_module(self, module: ModuleType) -> None:
         # A traceback must not quote another copy of the file.
@@ -257,7 +263,7 @@ class _Loader(SourceFileLoader):
         apply_settings(module, self._settings)
 
     def get_code(self, fullname: str | None) -> CodeType:
-        source, bytecode = self._edition
+        source, bytecode = self._code
         if source is not None:
             return compile(source, self.path, "exec", dont_inherit=True)
         if bytecode is None:
@@ -270,5 +276,5 @@ class _Loader(SourceFileLoader):
         return code
 
     def get_source(self, fullname: str | None) -> str | None:
-        source = self._edition.source
+        source = self._code.source
         return None if source is None else importlib.util.decode_source(source)

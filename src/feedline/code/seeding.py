@@ -5,12 +5,13 @@ import contextvars
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
 from feedline.code.causes import io_fault, may_pass, redacted, shortage, summary
+from feedline.code.generators import global_generators, restored, torch_generator
 from feedline.core import nested
 from feedline.core.errors import BatchError, SampleError
 from feedline.core.settings import io_retries
@@ -73,43 +74,20 @@ def seed_globals(key: int) -> None:
     # key's low half. NumPy gets the high half, since a wider seed would take it six times as long.
     random.seed(key)
     np.random.seed(key >> 32)
-    if generator := _torch_generator():
+    if generator := torch_generator():
         generator.manual_seed(key)
 
 
-@contextlib.contextmanager
-def globals_restored() -> Iterator[None]:
-    restore = saved_globals()
-    try:
-        yield
-    finally:
-        restore()
-
-
-def saved_globals() -> Callable[[], None]:
-    """A function that puts the global generators back as they are now."""
-    python_state = random.getstate()
-    numpy_state: Any = np.random.get_state(legacy=False)
-    if numpy_state["bit_generator"] == "MT19937":  # It is read back word by word, fastest thus.
-        numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
-    generator = _torch_generator()
-    torch_state = generator and generator.get_state()
-
-    def restore() -> None:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        if generator:
-            generator.set_state(torch_state)
-
-    return restore
+def globals_restored() -> contextlib.AbstractContextManager[None]:
+    return restored(global_generators())
 
 
 def as_on_a_worker(work: Callable[[], T]) -> T:
     while True:
-        had_torch = _torch_is_imported()
-        result = _on_one_torch_thread(work) if had_torch else work()
+        torch = torch_generator()
+        result = _on_one_torch_thread(work) if torch else work()
         # A function that imports torch as it runs uses it before it can be seeded.
-        if _torch_is_imported() == had_torch:
+        if torch_generator() is torch:
             return result
 
 
@@ -125,13 +103,5 @@ def _on_one_torch_thread(work: Callable[[], T]) -> T:
         torch.set_num_threads(threads)
 
 
-def _torch_is_imported() -> bool:
-    return _torch_generator() is not None
-
-
 def function_name(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
-
-
-def _torch_generator() -> Any:
-    return getattr(sys.modules.get("torch"), "default_generator", None)

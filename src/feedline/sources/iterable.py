@@ -155,7 +155,7 @@ class _Iterable(Yielded):
                 for set_state in setters:
                     set_state()
                 yield
-                setters[:] = seeding.saved_globals(), own.saved()
+                setters[:] = [own.saved()]
 
         yield from self.in_blocks(self.copies(part, start, self._name, _FIX), around)
 

@@ -22,8 +22,8 @@ from typing import Any, NamedTuple
 from feedline.code.bytecode import with_inner
 
 
-class Edition(NamedTuple):
-    """One of the two, or neither if the code is lost."""
+class ModuleCode(NamedTuple):
+    """A module's text or its bytecode, or neither if the code is lost."""
 
     source: bytes | None = None
     bytecode: bytes | None = None
@@ -39,10 +39,10 @@ def _start_time() -> float:
 
 _started = _start_time()  # Now, since a forked child inherits its parent's modules.
 # So that a loader that starts hours later runs what the first did. A reload makes a new spec.
-_known: dict[str, tuple[object, Edition]] = {}
+_known: dict[str, tuple[object, ModuleCode]] = {}
 
 
-def imported(path: str, variables: dict[str, Any]) -> Edition | None:
+def imported_code(path: str, variables: dict[str, Any]) -> ModuleCode | None:
     """None for a module that only claims to have a file."""
     spec = variables.get("__spec__")
     loader = getattr(spec, "loader", None)
@@ -56,30 +56,30 @@ def imported(path: str, variables: dict[str, Any]) -> Edition | None:
         source = None
     # Another loader may rewrite code, and IPython's autoreload makes it follow the file.
     if type(loader) is not SourceFileLoader or "IPython.extensions.autoreload" in sys.modules:
-        return None if source is None else Edition(source)
+        return None if source is None else ModuleCode(source)
     if path not in _known or _known[path][0] is not spec:
-        if (edition := _deduce(path, source, variables)) == Edition():
-            return edition  # The user may yet put the file back.
-        _known[path] = spec, edition
+        if (code := _deduce(path, source, variables)) == ModuleCode():
+            return code  # The user may yet put the file back.
+        _known[path] = spec, code
     return _known[path][1]
 
 
-def _deduce(path: str, source: bytes | None, variables: dict[str, Any]) -> Edition:
+def _deduce(path: str, source: bytes | None, variables: dict[str, Any]) -> ModuleCode:
     status = None
     with contextlib.suppress(OSError):
         status = os.stat(path)
     if status and status.st_ctime < _started:
-        return Edition(source)
+        return ModuleCode(source)
     running = {_bare(code) for code in functions_in(variables) if code.co_filename == path}
     with contextlib.suppress(OSError, EOFError, ValueError):
         if (bytecode := _outdated_bytecode(path, status)) and running <= _all(
             marshal.loads(bytecode)
         ):
-            return Edition(bytecode=bytecode)
+            return ModuleCode(bytecode=bytecode)
     with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
         if source is not None and running <= _all(compile(source, path, "exec", dont_inherit=True)):
-            return Edition(source)
-    return Edition()
+            return ModuleCode(source)
+    return ModuleCode()
 
 
 def _outdated_bytecode(path: str, status: os.stat_result | None) -> bytes | None:
