@@ -147,7 +147,7 @@ def directory_timer(workers: int, ranks: int, changes: bool) -> Callable[[], flo
     # A pool that starts no threads: each slot stays taken, and nothing connects.
     pool = SimpleNamespace(all_are_silent=lambda: False, start_thread=lambda *_, **__: None)
     client = remote.ServiceClient(pool, Address("127.0.0.1", 1), 0, ranks, None, None)
-    offers = [Offer(f"{number_of(n):016x}", "", n, PROCESSES) for n in range(workers)]
+    offers = [Offer(f"{number_of(n):016x}", "", n + 1, PROCESSES) for n in range(workers)]
     client.follow(Directory(offers))
     answer = msgspec.msgpack.encode(Directory(offers if changes else None))
     return timer(lambda: client.follow(msgspec.msgpack.decode(answer, type=Directory)), 20)
