@@ -188,6 +188,13 @@ CASES = {
     "stream mix in later passes": lambda at: steps(lopsided(at).shuffle().repeat()),
     "stream mix in a concat": lambda at: steps(fl.concat([lopsided(at), lines(at)]).repeat()),
     "stream that ends, cut into epochs": lambda at: steps(lines(at).shuffle()).take(3),
+    "stream within a group": lambda at: lines(at).batch(3, remainder="pad", multiple_of=4),
+    "stream with shared lanes": lambda at: (
+        fl.files(at / "*.txt", read_numbers, stream=fl.Streaming(2, 4, 5)).repeat().batch(3)
+    ),
+    "stream and indexed data": lambda at: steps(
+        fl.mix([lines(at), numbers(70, 99)], [2, 1]).shuffle().repeat()
+    ),
 }
 # Version 1 repeated samples in these. Each has the pipeline that goes on from its state, if that
 # is another.

@@ -4,6 +4,7 @@ import os
 import random
 import threading
 import time
+import zlib
 
 import numpy as np
 import pytest
@@ -350,6 +351,22 @@ def test_a_replay_follows_the_old_ranks_where_a_lane_had_run_out(tmp_path, size)
     with pytest.warns(UserWarning, match="read again"):
         resumed.load_state_dict(saved(loaders[1]))
     assert sorted(before + flat(resumed)) == list(range(110))
+
+
+def test_a_state_of_version_1_within_a_group_is_replayed_for_other_ranks(tmp_path):
+    data = number_stream(number_files(tmp_path, [3, 30]))
+    data = data.batch(global_size=4, remainder="pad", multiple_of=4)
+    loaders = ranks(data, 2, uneven=True)
+    before = [row for loader in loaders for batch in first(loader, 3) for row in rows_of(batch)]
+    states = []
+    for rank, loader in enumerate(loaders):
+        text = f"[2,[{rank}],[2,4],[12,[[{rank},[1,0,0,0,[[{rank},0,0]]]]]]]"
+        seal = zlib.crc32(f"0 12 {text}".encode())
+        states.append({**saved(loader), "version": 1, "stream": f"{seal:08x} {text}"})
+    with pytest.warns(UserWarning, match="read again up to step 3"):
+        (loader,) = restored(data, 1, states)
+    after = [row for batch in loader for row in rows_of(batch)]
+    assert sorted(map(int, before + after)) == list(range(33))
 
 
 def test_between_epochs_the_lanes_follow_the_ranks(paths):

@@ -121,15 +121,24 @@ class Executor:
         route, stages = self._stages(request)
         if self._lends and len(rows) == 1 and isinstance(request, Chunk):
             stages = _uncopied(stages)
-        samples, faults = evaluation.run(route, stages, rows)
         if isinstance(request, Measure):
+            samples, faults = evaluation.run(route, stages, rows)
             return Block((samples.rows, *_lengths(samples.listed())), len(samples.rows), faults)
+        prepare = functools.partial(self._samples, evaluation, route, stages)
+        if isinstance(records, PulledRecords):
+            return records.answer(prepare, is_whole=bool(doomed))
+        return prepare(rows)
+
+    def _samples(
+        self, evaluation: Evaluation, route: Route, stages: list[Keyed], rows: Array
+    ) -> Block:
+        samples, faults = evaluation.run(route, stages, rows)
+        allocate = None if self._lends else evaluation.allocate
         try:
-            columns = plain_columns(refuse_none(samples.columns), None if self._lends else allocate)
+            columns = plain_columns(refuse_none(samples.columns), allocate)
         except SampleError as error:
             raise evaluation.blame(samples, error) from error.__cause__
-        block = Block(columns, len(samples.rows), faults)
-        return records.ended(block) if isinstance(records, PulledRecords) else block
+        return Block(columns, len(samples.rows), faults)
 
     def _batches(
         self,

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from time import perf_counter
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from feedline.code import inputs
-from feedline.core import timing
+from feedline.core import nested, timing
 from feedline.core.buffers import Array
+from feedline.execution.block_bytes import Meter
 from feedline.execution.caches import Key, Memory, hashed
 from feedline.execution.evaluation import RowSpan, documents_of, keyed_transforms
 from feedline.execution.handles import lazy_at
@@ -101,6 +103,7 @@ class PulledRecords:
         part, source = pull.part, pipeline.source_at(pull.part.source)
         assert source.streaming is not None
         block_size = source.streaming.block_size
+        self._meter = readers.meters.setdefault(part.source, Meter(source.streaming))
         stages = [
             keyed
             for depth in range(len(part.source) + 1)
@@ -150,8 +153,14 @@ class PulledRecords:
         assert self._records is not None
         return [self._records[row] for row in rows.tolist()]
 
-    def ended(self, block: Block) -> Block:
-        """The answer, with where it leaves the file."""
+    def answer(self, prepare: Callable[[Array], Block], is_whole: bool) -> Block:
+        """The block's samples. Until their size is known, they are prepared a few at a time."""
+        rows = np.arange(len(self.places))
+        if is_whole or not len(rows):
+            block = prepare(rows)
+        else:
+            pieces = self._meter.pieces(len(rows), lambda a, b: prepare(rows[a:b]), self._part)
+            block = functools.reduce(_joined, pieces)
         return block._replace(checksum=self.checksum, is_last=self.is_last, mark=self.mark)
 
     def _outline(self) -> tuple[int, ...]:
@@ -159,3 +168,12 @@ class PulledRecords:
         self._records, cursor = self._read()
         timing.record(*self._purpose, start)
         return len(self._records), cursor.checksum, *cursor.mark
+
+
+def _joined(first: Block, second: Block) -> Block:
+    samples = [*nested.rows(first.columns, first.size), *nested.rows(second.columns, second.size)]
+    later = [
+        fault if fault.gap is None else fault._replace(gap=fault.gap + first.size)
+        for fault in second.faults
+    ]
+    return Block(samples, len(samples), first.faults + later)

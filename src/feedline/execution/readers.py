@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 from feedline.core.checksum import checksum
 from feedline.core.errors import FeedlineError
+from feedline.execution.block_bytes import Meter
 from feedline.formats.bookmark import Bookmark, Place
 from feedline.pipeline.request import Pull
 from feedline.pipeline.source import Source
+from feedline.stages.stage import Route
 from feedline.storage.files import is_pipe, shown
 
 REPLAY_FAULT = "gave other records when it was read again"
@@ -33,11 +35,12 @@ class _Reader:
         else:
             self.records = source.records_from(pull.part, key, self._bookmark)
         self._own = itertools.islice(self.records, 0 if start else pull.phase, None, pull.stride)
-        self.cursor = Cursor()
+        assert source.streaming is not None
+        self._meter, self.cursor = Meter(source.streaming), Cursor()
 
     def next_block(self, size: int) -> list[Any]:
         try:
-            block = list(itertools.islice(self._own, size))
+            block = self._meter.block(self._own, size, self._part)
         finally:  # A change is also the true cause of what looks like damage.
             self._source.confirm([self._part])
         mark = self._bookmark.mark(block[-1]) if len(block) == size else ()
@@ -62,6 +65,7 @@ class Readers:
 
     def __init__(self) -> None:
         self._open: dict[tuple[object, ...], _Reader] = {}  # The longest unused comes first.
+        self.meters: dict[Route, Meter] = {}  # For each source's prepared samples.
 
     def read(self, source: Source, pull: Pull, key: int) -> tuple[list[Any], Cursor]:
         """The records of a block, and the cursor after it."""

@@ -51,7 +51,7 @@ class _Files(Yielded, FileSource):
             self.generators.find(self.reader, is_final=True)
         with open_part(part) as file:
             yield from self.in_blocks(
-                self._samples(file, part), functools.partial(self._seeded, key)
+                part, self._samples(file, part), functools.partial(self._seeded, key)
             )
 
     def purpose(self) -> tuple[Kind, str]:

@@ -157,7 +157,7 @@ class _Iterable(Yielded):
                 yield
                 setters[:] = [own.saved()]
 
-        yield from self.in_blocks(self.copies(part, start, self._name, _FIX), around)
+        yield from self.in_blocks(part, self.copies(part, start, self._name, _FIX), around)
 
     def refuse_ranks(self) -> None:
         for dataset in held_by(self.obj, hugging_face.is_dataset):

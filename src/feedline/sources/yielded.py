@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 from feedline.code import causes
 from feedline.core import nested
 from feedline.core.errors import FeedlineError, SampleError
+from feedline.execution.block_bytes import Meter
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Source
 from feedline.storage.files import shown
@@ -45,15 +46,18 @@ class Yielded(Source):
             ) from causes.redacted(error)
 
     def in_blocks(
-        self, samples: Samples, around: Callable[[int], contextlib.AbstractContextManager[None]]
+        self,
+        part: Part,
+        samples: Samples,
+        around: Callable[[int], contextlib.AbstractContextManager[None]],
     ) -> Samples:
         """Each block is made within `around(number)`, so that no other part disturbs its draws."""
         assert self.streaming is not None
-        size = self.streaming.block_size
+        size, meter = self.streaming.block_size, Meter(self.streaming)
         with contextlib.closing(samples):
             for number in itertools.count():
                 with around(number):
-                    block = list(itertools.islice(samples, size))
+                    block = meter.block(samples, size, part)
                 yield from block
                 if len(block) < size:
                     return

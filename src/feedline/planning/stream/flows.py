@@ -7,6 +7,7 @@ from feedline.execution.evaluation import keyed_transforms
 from feedline.order.keys import derive, root_key
 from feedline.order.mixing import mixing
 from feedline.pipeline.pipeline import Joined, Packed
+from feedline.planning.stream.budget import Budget
 from feedline.planning.stream.file_order import FileOrder
 from feedline.planning.stream.lane import Lane
 from feedline.planning.stream.shape import goes_on
@@ -28,7 +29,7 @@ class LaneFlows:
     def __init__(
         self, survey: Survey, workers: Workers, lanes: int, count: int, are_shared: bool
     ) -> None:
-        self._survey, self._workers, self._lanes = survey, workers, lanes
+        self._survey, self._budget, self._lanes = survey, Budget(workers), lanes
         self._new_file_order = functools.partial(FileOrder, survey, lanes, count, are_shared)
         self.file_orders: dict[Route, FileOrder] = {}
 
@@ -62,7 +63,7 @@ class LaneFlows:
         else:
             if route not in self.file_orders:
                 self.file_orders[route] = self._new_file_order(route)
-            inner = functools.partial(Lane, self.file_orders[route], self._workers, lane)
+            inner = functools.partial(Lane, self.file_orders[route], self._budget, lane)
         return staged(inner, pipeline.sample_order, lane, self._lanes)
 
 

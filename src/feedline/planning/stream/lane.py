@@ -11,14 +11,17 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from feedline.core import nested
 from feedline.core.checksum import checksum
 from feedline.execution.readers import Cursor, replay_error
 from feedline.order.keys import Words, derive
 from feedline.order.permutation import random_order
 from feedline.pipeline.request import Answer, Block
+from feedline.planning.stream.budget import BlockTask, Budget
 from feedline.planning.stream.file_order import FileOrder
-from feedline.planning.workers import Affinity, Task, Workers
+from feedline.planning.workers import Affinity
 from feedline.stages.bad_samples import StandIn
 from feedline.stages.flow import Flow, PassId, Saved, unpacked
 
@@ -34,7 +37,13 @@ class _File:
     number: int
     cursor: Cursor = field(default_factory=Cursor)
     affinity: Affinity = field(default_factory=Affinity)
-    tasks: deque[Task] = field(default_factory=deque)  # For this round's block, and the next.
+    tasks: deque[BlockTask] = field(default_factory=deque)  # For this round, and the next.
+
+    def move_on(self) -> bool:
+        """Let go of this round's block, and say whether it was the last."""
+        block: Block = self.tasks.popleft().answer().value
+        self.cursor = self.after(block)
+        return block.is_last
 
     def after(self, block: Block) -> Cursor:
         return Cursor(self.cursor.blocks + 1, block.checksum, block.mark)
@@ -46,12 +55,12 @@ class Lane(Flow):
     def __init__(
         self,
         file_order: FileOrder,
-        workers: Workers,
+        budget: Budget,
         lane: int,
         pass_id: PassId,
         saved: Saved | None,
     ) -> None:
-        self._file_order, self._workers, self._lane = file_order, workers, lane
+        self._file_order, self._budget, self._lane = file_order, budget, lane
         self._policy = file_order.survey.policy
         self._start(pass_id, saved)
 
@@ -68,7 +77,7 @@ class Lane(Flow):
         self._opened_early: deque[_File] = deque()
         self._in_round: list[_File] = []
         self._samples: list[Any] = []
-        self._empty_rounds = 0
+        self._empty_rounds, self._are_views = 0, False
         self._top_up()
 
     def draw(self, count: int) -> list[Any]:
@@ -76,9 +85,7 @@ class Lane(Flow):
         while len(drawn) < count and self._open:
             if not self._in_round:
                 self._start_round()
-            more = self._samples[self._taken : self._taken + count - len(drawn)]
-            drawn += more
-            self._taken += len(more)
+            drawn += self._from_round(count - len(drawn))
             if self._taken >= len(self._samples):
                 self._end_round()
         return drawn
@@ -89,8 +96,15 @@ class Lane(Flow):
     def renew(self, pass_id: PassId) -> None:
         self._start(pass_id, None)
 
+    def _from_round(self, count: int) -> list[Any]:
+        samples = self._samples[self._taken : self._taken + count]
+        self._taken += len(samples)
+        # A view would keep its whole block, while the trainer keeps it or a batch is being filled.
+        is_copied = self._budget.is_tight or not self._file_order.survey.pipeline.batch
+        return list(map(nested.detached, samples)) if is_copied and self._are_views else samples
+
     def _start_round(self) -> None:
-        files = self._workers.wait(self._arrived)
+        files = self._budget.workers.wait(self._arrived)
         blocks: list[Block] = [file.tasks[0].answer().value for file in files]
         # A cursor vouches for what lies before the round, and this for the round itself.
         proof = checksum([(block.checksum, block.size) for block in blocks])
@@ -103,11 +117,11 @@ class Lane(Flow):
             log.warning("A stream has long given no samples. Check its filter and flat_map.")
         if self._file_order.is_shuffled:
             samples = [samples[place] for place in random_order(len(samples), key)]
+        self._are_views = any(_gives_views(block.columns) for block in blocks)
         self._in_round, self._samples, self._proof = files, samples, proof
 
     def _with_stand_ins(self, blocks: list[Block], key: Words) -> list[Any]:
-        own = self._file_order.survey.pipeline.batch is None  # Stacking makes a copy anyway.
-        listed = [nested.rows(block.columns, block.size, own=own) for block in blocks]
+        listed = [nested.rows(block.columns, block.size) for block in blocks]
         good = [sample for samples in listed for sample in samples]
         faults = [(number, fault) for number, block in enumerate(blocks) for fault in block.faults]
         if self._policy.tolerant:
@@ -121,9 +135,7 @@ class Lane(Flow):
 
     def _end_round(self) -> None:
         for file in self._in_round:
-            block = file.tasks.popleft().answer().value
-            file.cursor = file.after(block)
-            if block.is_last:
+            if file.move_on():
                 self._open.remove(file)
         self._in_round, self._samples = [], []
         self._round, self._taken, self._proof = self._round + 1, 0, 0
@@ -135,9 +147,10 @@ class Lane(Flow):
             self._open.append(self._opened_early.popleft())
             self._dealt += 1
         self._cursors = tuple((f.number, *f.cursor[:2], *f.cursor.mark) for f in self._open)
+        self._budget.need(file.tasks[0] for file in self._open)
 
     def _arrived(self) -> list[_File] | None:
-        """The files of the next round, once they have answered. Asks for the round after it."""
+        """The files of the next round, once they have answered. Wants the round after it."""
         arrived, ending = [], 0
         for file in self._open:
             if (outcome := file.tasks[0].outcome) is None:
@@ -148,6 +161,7 @@ class Lane(Flow):
             elif isinstance(outcome, Answer) and len(file.tasks) == 1:
                 self._ask(file, file.after(outcome.value))
         self._open_early(ending)
+        self._budget.advance([file.tasks[0] for file in self._open])
         is_enough = len(arrived) == len(self._open) or (arrived and not self._file_order.is_ordered)
         return arrived if is_enough else None
 
@@ -161,4 +175,11 @@ class Lane(Flow):
 
     def _ask(self, file: _File, cursor: Cursor) -> None:
         request = self._file_order.request(file.number, self._lane, self._pass_id, cursor)
-        file.tasks.append(self._workers.submit(Task(request, file.affinity)))
+        task = BlockTask(request, file.affinity, kind=self._file_order)
+        file.tasks.append(self._budget.want(task))
+
+
+def _gives_views(columns: nested.Columns) -> bool:
+    if isinstance(columns, dict | tuple):
+        return any(map(_gives_views, columns.values() if isinstance(columns, dict) else columns))
+    return isinstance(columns, np.ndarray) and columns.ndim > 1

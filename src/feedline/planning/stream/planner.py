@@ -172,13 +172,14 @@ class StreamPlan(Plan):
 
     def _feed(self, workers: Workers, start: Position) -> Iterator[Delivery]:
         flow, (epoch, samples, _) = self._flow_at(workers, start)
+        is_endless = self.pipeline.endless
         while True:
             if not (upcoming := self._draw(flow, samples)):
                 yield Delivery(NO_STEP, self._next_epoch(flow, epoch))
             while upcoming:
                 samples += self.global_size
                 drawn, after = upcoming.pop(), Position(epoch, samples, flow.save())
-                if self.pipeline.endless:
+                if is_endless:
                     yield self._deliver(drawn, epoch, after)
                     upcoming = self._draw(flow, samples)
                     continue

@@ -6,7 +6,7 @@ form a *team*: each draws all the team's rows, and keeps its own. Endless lanes 
 
 import itertools
 import logging
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -81,7 +81,7 @@ class Steps(Flow):
         self._used_before = {n: unpacked(at[1:], 1)[0][0] for n, at in marked.items()}
         kept |= {n: at[2] for n, at in marked.items()}
         self._lanes = {n: lanes[n](pass_id, kept.get(n)) for n in lanes if n not in self._ended}
-        self._waiting: deque[tuple[Drawn, Mapping[int, int]]] = deque()
+        self._waiting: deque[tuple[Drawn, dict[int, int]]] = deque()
         self._used, self._group_start = self._used_before, self._save_lanes()
 
     def draw(self, count: int) -> list[Drawn]:
@@ -90,7 +90,7 @@ class Steps(Flow):
             drawn, used = self._waiting.popleft()
             steps.append(drawn)
             self._samples += self._plan.global_size
-            self._used = dict(used) if self._waiting else {}
+            self._used = used if self._waiting else {}
             if not self._waiting:
                 self._group_start = self._save_lanes()
         return steps
@@ -145,14 +145,14 @@ class Steps(Flow):
                     return False
         return True
 
-    def _draw_batches(self, done: int) -> tuple[list[list[Any]], list[Mapping[int, int]]]:
+    def _draw_batches(self, done: int) -> tuple[list[list[Any]], list[dict[int, int]]]:
         """A group's batches, and how much of each lane has been used after each.
 
         The first `done` were given before a resume, perhaps by other ranks, and only serve to pad.
         """
         batches: list[list[Any]] = []
-        after: list[Mapping[int, int]] = []
-        used, size = Counter[int](), self._rows.stop - self._rows.start
+        after: list[dict[int, int]] = []
+        used, size = dict.fromkeys(self._openers, 0), self._rows.stop - self._rows.start
 
         def take(lane: int, count: int) -> list[Any]:
             if self._used_before:

@@ -1,0 +1,83 @@
+"""Measures a stream's block as it is made, so that one that is too large is refused in time."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from feedline.core import settings
+from feedline.core.errors import FeedlineError
+from feedline.core.machine import rank_memory
+from feedline.core.settings import size_text
+from feedline.pipeline.request import Part
+from feedline.pipeline.source import Streaming
+from feedline.storage.files import shown
+
+SETTING = "FEEDLINE_STREAM_MEMORY"
+
+_GROWTH = 16  # A piece has at most so many times the records that have been measured.
+_SAMPLED = 4  # Items that stand for a list, unless it seems large.
+_LARGE_BYTES, _MAX_COUNTED = 16 << 20, 1 << 14
+_OBJECT_BYTES = 32
+
+_rank_memory = functools.cache(rank_memory)
+
+
+def stream_memory() -> int:
+    """The most bytes that a rank's blocks may have together."""
+    return settings.size(SETTING, str(_rank_memory() // 2))
+
+
+def size_of(value: Any) -> int:
+    """About how many bytes a record, a sample or a block holds."""
+    if isinstance(value, str | bytes):
+        return _OBJECT_BYTES + len(value)
+    if isinstance(value, dict | tuple):
+        return sum(map(size_of, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, list) and value:
+        some = value[:: max(1, len(value) // _SAMPLED)]
+        size = sum(map(size_of, some)) * len(value) // len(some)
+        is_counted = size > _LARGE_BYTES and len(some) < len(value) < _MAX_COUNTED
+        return sum(map(size_of, value)) if is_counted else size
+    stated = getattr(value, "nbytes", None)  # Of an array or a tensor.
+    return stated if type(stated) is int else _OBJECT_BYTES
+
+
+class Meter:
+    """Makes a source's blocks in pieces that should fit, going by the records so far."""
+
+    def __init__(self, streaming: Streaming) -> None:
+        self._streaming, self._limit = streaming, stream_memory() // streaming.open_files
+        self._records = self._bytes = 0
+
+    def pieces(self, count: int, make: Callable[[int, int], Any], part: Part) -> Iterator[Any]:
+        """What `make(start, stop)` gives for each piece of `count` records."""
+        start = size = 0
+        while start < count:
+            fitting = (self._limit - size) * self._records // max(1, self._bytes)
+            stop = min(count, start + max(1, min(fitting, _GROWTH * self._records)))
+            added = size_of(piece := make(start, stop))
+            self._records, self._bytes = self._records + stop - start, self._bytes + added
+            if (size := size + added) > self._limit:
+                raise self._refusal(part, stop, size)
+            yield piece
+            start = stop
+
+    def block(self, records: Iterator[Any], count: int, part: Part) -> list[Any]:
+        """The next records, and fewer only at the end."""
+
+        def take(start: int, stop: int) -> list[Any]:
+            return list(itertools.islice(records, stop - start))
+
+        pieces = self.pieces(count, take, part)
+        return list(itertools.chain.from_iterable(itertools.takewhile(bool, pieces)))
+
+    def _refusal(self, part: Part, count: int, size: int) -> FeedlineError:
+        open_files, block_size = self._streaming.open_files, self._streaming.block_size
+        return FeedlineError(
+            f"{count} records of {shown(part.path)} take {size_text(size)}, so blocks of "
+            f"{block_size} from {open_files} open files would not fit in the "
+            f"{size_text(stream_memory())} that a stream may hold. Lower block_size or open_files "
+            f"in stream=fl.Streaming(...), which changes the order; or raise {SETTING}, where the "
+            "workers run too."
+        )
