@@ -16,7 +16,7 @@ from feedline.storage.files import shown
 SETTING = "FEEDLINE_STREAM_MEMORY"
 
 _GROWTH = 16  # A piece has at most so many times the records that have been measured.
-_SAMPLED = 4  # Items that stand for a list, unless it seems large.
+_SAMPLED = 2  # Items that stand for a list, unless it seems large.
 _LARGE_BYTES, _MAX_COUNTED = 16 << 20, 1 << 14
 _OBJECT_BYTES = 32
 

@@ -13,6 +13,7 @@ import numpy as np
 from feedline.code import inputs
 from feedline.core import nested, timing
 from feedline.core.buffers import Array
+from feedline.core.values import plain_columns
 from feedline.execution.block_bytes import Meter
 from feedline.execution.caches import Key, Memory, hashed
 from feedline.execution.evaluation import RowSpan, documents_of, keyed_transforms
@@ -103,7 +104,9 @@ class PulledRecords:
         part, source = pull.part, pipeline.source_at(pull.part.source)
         assert source.streaming is not None
         block_size = source.streaming.block_size
-        self._meter = readers.meters.setdefault(part.source, Meter(source.streaming))
+        if part.source not in readers.meters:
+            readers.meters[part.source] = Meter(source.streaming)
+        self._meter = readers.meters[part.source]
         stages = [
             keyed
             for depth in range(len(part.source) + 1)
@@ -176,4 +179,4 @@ def _joined(first: Block, second: Block) -> Block:
         fault if fault.gap is None else fault._replace(gap=fault.gap + first.size)
         for fault in second.faults
     ]
-    return Block(samples, len(samples), first.faults + later)
+    return Block(plain_columns(samples, None), len(samples), first.faults + later)

@@ -164,7 +164,7 @@ def decode_line(line: bytes) -> str:
 def _place_of(offset: int, seen: int, lines: list[bytes], record: Record) -> tuple[int, int]:
     """Its offset, and the lines before it. `lines` begin at `offset`, after `seen` others."""
     before = record[0] - 1 - seen
-    return offset + sum(map(len, lines[:before])) + before, seen + before
+    return offset + len(b"".join(lines[:before])) + before, seen + before
 
 
 def _line_starts(block: bytes) -> Array:
