@@ -215,13 +215,14 @@ def test_an_edit_that_keeps_size_and_date_is_noticed(source, ending, tmp_path):
         assert before != after == frozen(run(ENDINGS[ending](source(paths))))
 
 
-def test_only_what_was_made_from_the_edited_file_is_made_again(tmp_path, computed, anywhere):
+@pytest.mark.parametrize("workers", [0, 2])
+def test_only_what_was_made_from_the_edited_file_is_made_again(tmp_path, computed, workers):
     noting, since = computed
     for n in range(4):
         Image.new("L", (2, 2), n).save(tmp_path / f"{n}.bmp")
     files = fl.source([{"id": n, "image": f"{n}.bmp"} for n in range(4)]).map(noting)
     data = files.read("image", tmp_path).decode_image("image").cache(name="n").batch(4)
-    run(data, **anywhere), since()
+    run(data, workers=workers), since()
     edit(tmp_path / "1.bmp", (tmp_path / "3.bmp").read_bytes())
     for made in [1], []:
         assert run(data)[0]["image"][:, 0, 0, 0].tolist() == [0, 3, 2, 3]

@@ -12,7 +12,7 @@ from PIL import Image
 import feedline as fl
 from presets import building as b
 from presets.building import real_rows
-from support import frozen, run
+from support import counter, frozen, run
 
 mnist, cifar10, imagenet = fl.presets.mnist, fl.presets.cifar10, fl.presets.imagenet
 
@@ -104,12 +104,12 @@ def test_shuffle_and_repeat_override_the_split():
         ("train", {"cache": True}, 1),
     ],
 )
-def test_what_is_cached(split, options, reads, cifar):
-    seen = []
-    samples = fl.arrays(cifar[split]).take(16).map(lambda pair: seen.append(1) or pair)
+def test_what_is_cached(split, options, reads, cifar, tmp_path):
+    noting, seen = counter(tmp_path / "seen")  # A named cache would notice a list that grows.
+    samples = fl.arrays(cifar[split]).take(16).map(lambda pair: noting({"id": 0}) and pair)
     for _ in range(2):
         batches = run(cifar10(samples, split, 16, **options).data, epochs=4)
-    assert len(seen) == 2 * 16 * reads
+    assert len(seen()) == 2 * 16 * reads
     different = {tuple(sorted(image.tobytes() for image in each["image"])) for each in batches}
     assert len(different) == (4 if split == "train" else 1)
 

@@ -190,7 +190,8 @@ class Executor:
         stage, key = stages[cut - 1]
         assert isinstance(stage, Cache)
         cache, first = self._memory.cache(stage, key), msgspec.structs.replace(step, pass_number=0)
-        keys = [Key(hashed([evaluation.cache_key(row).name for row in rows.tolist()], first))]
+        names = [evaluation.cache_key(row).name for row in rows.tolist()]
+        keys = [Key(hashed(names, (step.number, 0, step.rank, step.valid, step.masked)))]
         (kept,) = cache.recall(keys)
         if kept is None:
             with cache.making():

@@ -198,8 +198,8 @@ class RecordStore:
             _kernel.leave_database()
 
     def _warn(self, reason: str, fix: str) -> None:
-        if self._folder not in _warned:
-            _warned.add(self._folder)
+        if self._space.folder not in _warned:
+            _warned.add(self._space.folder)
             log.warning(
                 "The cache %s takes no more records (%s), so what cache() or decode_image() would "
                 "keep there is computed at every pass. %s.",
