@@ -95,7 +95,7 @@ def test_on_workers_through_a_concat_and_for_two_fields(tmp_path, proxied, anywh
         batches = list(loader)
     assert [each for batch in batches for each in batch["mp4"]] == ENDS * 2
     assert [each for batch in batches for each in batch["wav"]] == [c[:-4:-1] for c in CLIPS] * 2
-    assert proxy.bytes < 40_000
+    assert proxy.bytes < SIZE  # Less than one field, however far into later epochs workers ran.
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -204,4 +204,4 @@ def test_a_bad_sample_is_named_and_replaced_without_being_read(tmp_path, proxied
         run(data)
     (starts,) = images(data, on_error="replace")
     assert set(starts) == {CLIPS[n][:4] for n in (0, 2, 3)}
-    assert proxy.bytes < 40_000
+    assert proxy.bytes < SIZE  # Less than one field, however far into later epochs workers ran.
