@@ -122,10 +122,19 @@ def test_bytes_at_hand_have_the_same_interface(tmp_path):
         plain.filter(with_bytes),
         plain.cache(),
         fl.source([{"image": clip} for clip in CLIPS]),
+        fl.source([{"image": {"bytes": clip, "path": None}} for clip in CLIPS]),
     ):
         assert images(decoded(data), epochs=2) == ENDS * 2
     twice = fl.webdataset(path, {"image": "mp4", "whole": "mp4"})
     assert run(decoded(twice))[0] == {"image": ENDS[0], "whole": CLIPS[0]}
+
+
+@pytest.mark.parametrize("value", [None, __file__, {"bytes": None, "path": "a.wav"}])
+def test_a_value_that_is_no_files_bytes_is_a_bad_sample(value):
+    data = decoded(fl.source([{"image": CLIPS[0]}, {"image": value}]))
+    with pytest.raises(fl.FeedlineError, match=r"In sample 1: .*put \.read\('image'\) before"):
+        run(data)
+    assert images(data, on_error="replace") == ENDS[:1] * 2
 
 
 def test_a_server_without_ranges_sends_the_whole_file(tmp_path, nginx, monkeypatch):

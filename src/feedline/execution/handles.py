@@ -1,9 +1,13 @@
 """Which fields are left unread for a stage that reads them in part, and how it gets them."""
 
+from typing import Any
+
 from feedline.core import nested
 from feedline.core.buffers import Allocate
+from feedline.core.errors import SampleError
 from feedline.core.nested import Columns
 from feedline.pipeline.pipeline import Packed, Pipeline
+from feedline.stages.read import is_bytes_and_path
 from feedline.stages.stage import NO_FIELDS, Fields, Route, Stage
 from feedline.storage.handles import Handle, as_handle
 
@@ -30,15 +34,22 @@ def lazy_at(pipeline: Pipeline, route: Route) -> Fields:
 def apply_stage(stage: Stage, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
     if (field := stage.reads_in_part) is None:
         return stage.apply(columns, keys, allocate)
-    given: list[object] = []
+    given: list[Handle] = []
 
-    def handles(column: Columns) -> list[object]:
-        given.extend(map(as_handle, nested.rows(column, len(keys))))
-        return given.copy()
+    def opened(value: Any) -> Handle:
+        if (handle := as_handle(value["bytes"] if is_bytes_and_path(value) else value)) is None:
+            raise SampleError(
+                f"field {field!r} holds {value!r:.60}, and not a file's bytes. If it names a file, "
+                f"put .read({field!r}) before {stage.purpose()[1]}."
+            )
+        given.append(handle)
+        return handle
+
+    def handles(column: Columns) -> list[Handle]:
+        return nested.each_row(opened, nested.rows(column, len(keys)))
 
     try:
         return stage.apply(nested.map_field(columns, field, handles), keys, allocate)
     finally:  # Whatever a decoder has made of a fault in reading, no sample is to blame.
         for handle in given:
-            if isinstance(handle, Handle):
-                handle.raise_fault()
+            handle.raise_fault()

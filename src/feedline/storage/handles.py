@@ -53,13 +53,13 @@ class Handle(Seekable):
         return self.read()
 
 
-def as_handle(value: Any) -> Any:
-    """A new one at its start, for a handle or for bytes. Any other value is left as it is."""
+def as_handle(value: Any) -> Handle | None:
+    """A new one at its start, for a handle or for bytes."""
     if isinstance(value, Handle):
         return Handle(value.size, value._read)
     if isinstance(value, bytes | bytearray | memoryview):
         return Handle(len(data := bytes(value)), functools.partial(_cut, data))
-    return value
+    return None
 
 
 def open_versions(paths: Sequence[str]) -> list[Opened]:
