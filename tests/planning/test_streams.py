@@ -581,6 +581,18 @@ def test_open_files_are_bounded_and_closed(tmp_path):
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
+def test_the_files_of_a_mix_of_many_parts_are_opened_once(tmp_path):
+    def reader(file):
+        opened = noting({"id": int(file.readline())})
+        return [opened] * 12
+
+    noting, seen = counter(tmp_path / "log")
+    settings = fl.Streaming(open_files=1, block_size=2)
+    parts = [fl.files(path, reader, stream=settings) for path in number_files(tmp_path, [1] * 5)]
+    assert len(run(fl.mix(parts, [1] * 5).take(40))) == 40
+    assert seen() == list(range(5))
+
+
 def test_flat_map_makes_indexed_data_a_stream(anywhere):
     def children(sample):
         for child in range(sample["id"] % 3):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from feedline.core import settings
@@ -14,10 +15,12 @@ from feedline.pipeline.source import Streaming
 from feedline.storage.files import shown
 
 SETTING = "FEEDLINE_STREAM_MEMORY"
+# How many blocks share the bound with the one that is being made. Its request says so.
+AT_ONCE = ContextVar("at_once", default=1)
 
 _GROWTH = 16  # A piece has at most so many times the records that have been measured.
 _SAMPLED = 2  # Items that stand for a list, unless it seems large.
-_LARGE_BYTES, _MAX_COUNTED = 16 << 20, 1 << 14
+_LARGE_BYTES, _COUNTED = 16 << 20, 1 << 13
 _OBJECT_BYTES = 32
 
 _rank_memory = functools.cache(rank_memory)
@@ -35,30 +38,35 @@ def size_of(value: Any) -> int:
     if isinstance(value, dict | tuple):
         return sum(map(size_of, value.values() if isinstance(value, dict) else value))
     if isinstance(value, list) and value:
-        some = value[:: max(1, len(value) // _SAMPLED)]
-        size = sum(map(size_of, some)) * len(value) // len(some)
-        is_counted = size > _LARGE_BYTES and len(some) < len(value) < _MAX_COUNTED
-        return sum(map(size_of, value)) if is_counted else size
+        size = _estimated(value, _SAMPLED)
+        return (
+            size if size < _LARGE_BYTES or len(value) <= _SAMPLED else _estimated(value, _COUNTED)
+        )
     stated = getattr(value, "nbytes", None)  # Of an array or a tensor.
     return stated if type(stated) is int else _OBJECT_BYTES
+
+
+def _estimated(items: list[Any], count: int) -> int:
+    some = items[:: max(1, len(items) // count)]
+    return sum(map(size_of, some)) * len(items) // len(some)
 
 
 class Meter:
     """Makes a source's blocks in pieces that should fit, going by the records so far."""
 
     def __init__(self, streaming: Streaming) -> None:
-        self._streaming, self._limit = streaming, stream_memory() // streaming.open_files
+        self._streaming, self._bound = streaming, stream_memory()
         self._records = self._bytes = 0
 
     def pieces(self, count: int, make: Callable[[int, int], Any], part: Part) -> Iterator[Any]:
         """What `make(start, stop)` gives for each piece of `count` records."""
-        start = size = 0
+        start, size, limit = 0, 0, self._bound // AT_ONCE.get()
         while start < count:
-            fitting = (self._limit - size) * self._records // max(1, self._bytes)
+            fitting = (limit - size) * self._records // max(1, self._bytes)
             stop = min(count, start + max(1, min(fitting, _GROWTH * self._records)))
             added = size_of(piece := make(start, stop))
             self._records, self._bytes = self._records + stop - start, self._bytes + added
-            if (size := size + added) > self._limit:
+            if (size := size + added) > limit:
                 raise self._refusal(part, stop, size)
             yield piece
             start = stop
@@ -73,11 +81,10 @@ class Meter:
         return list(itertools.chain.from_iterable(itertools.takewhile(bool, pieces)))
 
     def _refusal(self, part: Part, count: int, size: int) -> FeedlineError:
-        open_files, block_size = self._streaming.open_files, self._streaming.block_size
         return FeedlineError(
             f"{count} records of {shown(part.path)} take {size_text(size)}, so blocks of "
-            f"{block_size} from {open_files} open files would not fit in the "
-            f"{size_text(stream_memory())} that a stream may hold. Lower block_size or open_files "
+            f"{self._streaming.block_size}, made {AT_ONCE.get()} at a time, would not fit in the "
+            f"{size_text(self._bound)} that a stream may hold. Lower block_size or open_files "
             f"in stream=fl.Streaming(...), which changes the order; or raise {SETTING}, where the "
             "workers run too."
         )

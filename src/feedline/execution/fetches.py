@@ -13,8 +13,7 @@ import numpy as np
 from feedline.code import inputs
 from feedline.core import nested, timing
 from feedline.core.buffers import Array
-from feedline.core.values import plain_columns
-from feedline.execution.block_bytes import Meter
+from feedline.execution.block_bytes import AT_ONCE, Meter
 from feedline.execution.caches import Key, Memory, hashed
 from feedline.execution.evaluation import RowSpan, documents_of, keyed_transforms
 from feedline.execution.handles import lazy_at
@@ -23,6 +22,7 @@ from feedline.order.keys import derive, root_key
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Block, Chunk, Pull
 from feedline.pipeline.source import Places, place_records
+from feedline.stages.bad_samples import Fault
 from feedline.stages.cache import Cache
 from feedline.stages.split import HashSplit
 from feedline.stages.stage import NO_FIELDS, Fields, Route
@@ -104,6 +104,7 @@ class PulledRecords:
         part, source = pull.part, pipeline.source_at(pull.part.source)
         assert source.streaming is not None
         block_size = source.streaming.block_size
+        AT_ONCE.set(pull.at_once)
         if part.source not in readers.meters:
             readers.meters[part.source] = Meter(source.streaming)
         self._meter = readers.meters[part.source]
@@ -163,7 +164,7 @@ class PulledRecords:
             block = prepare(rows)
         else:
             pieces = self._meter.pieces(len(rows), lambda a, b: prepare(rows[a:b]), self._part)
-            block = functools.reduce(_joined, pieces)
+            block = _joined(list(pieces))
         return block._replace(checksum=self.checksum, is_last=self.is_last, mark=self.mark)
 
     def _outline(self) -> tuple[int, ...]:
@@ -173,10 +174,13 @@ class PulledRecords:
         return len(self._records), cursor.checksum, *cursor.mark
 
 
-def _joined(first: Block, second: Block) -> Block:
-    samples = [*nested.rows(first.columns, first.size), *nested.rows(second.columns, second.size)]
-    later = [
-        fault if fault.gap is None else fault._replace(gap=fault.gap + first.size)
-        for fault in second.faults
-    ]
-    return Block(plain_columns(samples, None), len(samples), first.faults + later)
+def _joined(pieces: list[Block]) -> Block:
+    if len(pieces) == 1:
+        return pieces[0]
+    samples: list[Any] = []
+    faults: list[Fault] = []
+    while pieces:  # Each is let go of once it is copied.
+        piece, before = pieces.pop(0), len(samples)
+        faults += [f if f.gap is None else f._replace(gap=f.gap + before) for f in piece.faults]
+        samples += nested.rows(piece.columns, piece.size, own=True)
+    return Block(samples, len(samples), faults)

@@ -123,6 +123,7 @@ class Pull(_Request, frozen=True):
     open_limit: int  # How many files a worker may have to keep open.
     is_divided: bool = False  # Whether other lanes or ranks read the file too, and keep the rest.
     mark: tuple[int, ...] = ()  # The `Bookmark`'s for the last record before this block.
+    at_once: int = 1  # How many of its lane's blocks can be in the making together.
 
 
 class Trial(_Request, frozen=True):

@@ -58,8 +58,11 @@ class Yielded(Source):
             for number in itertools.count():
                 with around(number):
                     block = meter.block(samples, size, part)
-                yield from block
-                if len(block) < size:
+                is_last = len(block) < size
+                block.reverse()
+                while block:  # An open file must not keep the samples that it has given.
+                    yield block.pop()
+                if is_last:
                     return
 
 

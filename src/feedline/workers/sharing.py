@@ -62,7 +62,7 @@ class Answers:
 
 def _name(request: Request) -> bytes:
     if isinstance(request, Pull):
-        request = msgspec.structs.replace(request, open_limit=0)
+        request = msgspec.structs.replace(request, open_limit=0, at_once=1)
     return _digest(request)
 
 

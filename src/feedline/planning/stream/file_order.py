@@ -21,6 +21,7 @@ from feedline.storage.files import shown
 
 _DEALT_AT_ONCE = 1024
 _ENDLESS = 2**62
+_MIX_OPEN_LIMIT = 512  # A process may usually have 1,024 files open.
 
 
 class FileOrder:
@@ -39,11 +40,14 @@ class FileOrder:
         self.is_ordered = survey.policy.ordered or is_counted or are_shared
         self.key = root_key(survey.seed, f"stream {route}")
         self.last_pass = 0  # The furthest that has been asked for.
-        self._open_limit = 2 * self.open_files * rank_lanes  # The next files are opened early.
+        each = 2 * rank_lanes  # The next files are opened early.
+        of_all_parts = min(each * _open_files(survey.pipeline), _MIX_OPEN_LIMIT)
+        self._open_limit = max(each * self.open_files, of_all_parts)
         self._sources = list(self._find_sources(pipeline, route))
         self._starts = [0, *itertools.accumulate(len(files) for _, files in self._sources)]
         # With fewer files than lanes, each lane reads them all and keeps its share of the records.
         self._stride = lanes if self._starts[-1] < lanes else 1
+        self._most_open = min(self.open_files, -(-self._starts[-1] * self._stride // lanes))
         self._is_divided = are_shared or self._stride > 1
 
     def deal(self, lane: int, pass_id: PassId, dealt: int) -> Iterator[int]:
@@ -57,7 +61,9 @@ class FileOrder:
             slots = np.arange(start, stop, step, dtype=np.uint64)
             yield from (permute(slots, count, key) if self.is_shuffled else slots).tolist()
 
-    def request(self, file: int, lane: int, pass_id: PassId, cursor: Cursor) -> Request:
+    def request(
+        self, file: int, lane: int, pass_id: PassId, cursor: Cursor, workers: int
+    ) -> Request:
         route, files, number = self._find(file)
         self.last_pass = max(self.last_pass, pass_id.pass_number)
         phase = (lane + pass_id.turn - file) % self._stride
@@ -74,6 +80,7 @@ class FileOrder:
             mark=cursor.mark,
             open_limit=self._open_limit,
             is_divided=self._is_divided,
+            at_once=max(1, min(workers, self._most_open)),
         )
 
     def name(self, file: int) -> str:
@@ -115,3 +122,10 @@ class FileOrder:
         return self.survey.chunk(
             *self.survey.orders[route].locate(positions, passes), tolerant=True
         )
+
+
+def _open_files(pipeline: Pipeline) -> int:
+    """How many a lane has open at once. The parts of a mix are read side by side."""
+    own = pipeline.streaming.open_files if pipeline.streaming else 0
+    inner = list(map(_open_files, pipeline.nested))
+    return sum(inner) if pipeline.is_mix else max([own, *inner])

@@ -174,7 +174,8 @@ class Lane(Flow):
         return file
 
     def _ask(self, file: _File, cursor: Cursor) -> None:
-        request = self._file_order.request(file.number, self._lane, self._pass_id, cursor)
+        workers = self._budget.workers.count()
+        request = self._file_order.request(file.number, self._lane, self._pass_id, cursor, workers)
         task = BlockTask(request, file.affinity, kind=self._file_order)
         file.tasks.append(self._budget.want(task))
 
