@@ -11,7 +11,7 @@ from feedline.core.settings import VERSION
 from feedline.core.text import make_printable
 
 if TYPE_CHECKING:
-    from feedline import broadcast, image, presets
+    from feedline import broadcast, image, presets, text
     from feedline.core.errors import FeedlineError
     from feedline.dataset.dataset import Dataset
     from feedline.loader.frameworks.for_keras import for_keras
@@ -96,6 +96,7 @@ __all__ = [
     "presets",
     "records",
     "source",
+    "text",
     "text_lines",
     "tfrecord",
     "webdataset",

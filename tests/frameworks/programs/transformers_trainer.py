@@ -192,6 +192,46 @@ def check_ranks_that_share_a_model_must_share_their_batches():
     assert train(loader, "parallel", kind=Parallel, max_steps=1)[0] == [[0, 1, 2, 3]]
 
 
+def llama(attention):
+    transformers.set_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=len(WORDS), num_hidden_layers=2, initializer_range=0.5, **sizes
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+DOCUMENTS = [list(range(n, 2 * n)) for n in (3, 9, 5, 7, 2)]
+PACKED = fl.source([{"input_ids": d, "attention_mask": [1] * len(d)} for d in DOCUMENTS])
+
+
+def check_a_packed_batchs_loss_is_that_of_its_documents_one_at_a_time():
+    rows = fl.concat([part.pack("input_ids", 14) for part in (PACKED.take(2), PACKED.skip(2))])
+    (batch,) = run(rows.batch(2).map(fl.text.causal_lm()), to="torch", rank=0, world_size=1)
+    for model in map(llama, ("eager", "sdpa")):
+        alone = [torch.tensor([document]) for document in DOCUMENTS]
+        total = sum(model(ids, labels=ids).loss * (ids.shape[1] - 1) for ids in alone)
+        expected = total / sum(len(document) - 1 for document in DOCUMENTS)
+        assert abs(model(**batch).loss - expected) < 1e-4
+        assert abs(model(batch["input_ids"], labels=batch["labels"]).loss - expected) > 1e-2
+
+
+def check_packed_rows_that_a_model_would_run_together_are_refused():
+    def step(data):
+        options = {"max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+        arguments = transformers.TrainingArguments(
+            "lm", use_cpu=True, ddp_backend="gloo", **options
+        )
+        trainer = Trainer(llama("sdpa"), arguments, train_dataset=local(data, to="torch"))
+        trainer.seen = []
+        return trainer.train().training_loss
+
+    data = PACKED.pack("input_ids", 7).batch(2)
+    assert step(data.map(fl.text.causal_lm())) > 0
+    with refused(r"attend to each other. Add .map\(fl.text.causal_lm"):
+        step(data)
+
+
 def check_all_splits_at_once_are_refused():
     with refused("DatasetDict has keys such as 'train'"):
         fl.source(datasets.DatasetDict(train=dataset))

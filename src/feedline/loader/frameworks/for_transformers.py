@@ -1,9 +1,10 @@
 """A loader as the training data of `transformers.Trainer`, with its state in the checkpoints."""
 
+import inspect
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,6 +84,7 @@ class _Run:
         self._trainer, self._loader = trainer, loader
         self._pieces: int = trainer.get_sp_size()
         self._to_skip = self._epochs_ahead = 0
+        self._is_first = True
         self._latest = _Mark(loader._position, self._pieces)  # The batch that was taken last.
         self._step_began: tuple[int, _Mark] | None = None
         try:
@@ -123,6 +125,9 @@ class _Run:
         items = itertools.islice(self._counted(dataloader), skip, None)
         self._note_step(_Mark(self._loader._position, skip) if skip else self._mark())
         for item in items:
+            if self._is_first and _has_unheeded_segments(item, model := self._trainer.model):
+                _refuse_segments_once(model)
+            self._is_first = False
             yield item
             self._note_step(self._mark())
 
@@ -161,6 +166,28 @@ class _Run:
         step = self._trainer.state.global_step
         if not self._step_began or self._step_began[0] != step:
             self._step_began = step, mark
+
+
+def _has_unheeded_segments(batch: Any, model: Any) -> bool:
+    if not (isinstance(batch, Mapping) and batch.keys() >= {"segment_ids", "positions"}):
+        return False
+    forwards = {type(module).forward for module in model.modules()}
+    return not any("segment_ids" in inspect.signature(each).parameters for each in forwards)
+
+
+def _refuse_segments_once(model: Any) -> None:
+    """At the model's first call, since a subclass's `compute_loss` may yet make use of them."""
+
+    def check(module: Any, arguments: Any, named: Mapping[str, Any]) -> None:
+        hook.remove()
+        if "segment_ids" in named and "position_ids" not in named:
+            raise UsageError(
+                "The model ignores pack's segment_ids, so its documents would attend to each "
+                "other. Add .map(fl.text.causal_lm()) after batch. If they are meant to, drop "
+                "segment_ids with map."
+            )
+
+    hook = model.register_forward_pre_hook(check, with_kwargs=True)
 
 
 def _state_file(folder: Path, rank: int) -> Path:
