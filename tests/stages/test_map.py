@@ -1,5 +1,6 @@
 """`map`'s options `batched` and `keeps`, and the loader's `worker_init`."""
 
+import functools
 import os
 import random
 
@@ -46,6 +47,36 @@ def test_the_bad_sample_of_a_group_is_found():
         run(data.batch(4))
     masks = [batch["__valid__"].tolist() for batch in run(data.batch(4), on_error="mask")]
     assert masks == [[True] * 4, [True, False, True, True]]
+
+
+def test_work_in_place_does_not_make_a_good_sample_bad():
+    def lowered(batch):
+        for row in batch["x"]:
+            row -= 1
+            assert row >= 0
+        return batch
+
+    data = fl.source([{"x": np.array([n])} for n in (1, 1, 0, 1)]).map(lowered, batched=True)
+    (batch,) = run(data.batch(4), on_error="mask")
+    assert batch["__valid__"].tolist() == [True, True, False, True]
+
+
+def test_padding_is_noticed_where_the_longest_sample_comes_first():
+    def padded(batch):
+        return {"text": [text.ljust(max(map(len, batch["text"]))) for text in batch["text"]]}
+
+    data = fl.source([{"text": "a" * n} for n in (9, 9, 9, 9, 9, 9, 8, 7)])
+    with pytest.raises(fl.FeedlineError, match="another result alone"):
+        run(data.map(padded, batched=True).batch(8))
+
+
+def test_a_batched_function_may_draw_while_it_sets_itself_up():
+    @functools.cache
+    def model():
+        return np.random.rand(3) * 0
+
+    data = numbers(8).map(lambda b: {"id": b["id"] + model()[0]}, batched=True)
+    assert ids(run(data.batch(8))) == [list(range(8))]
 
 
 OWN = np.random.default_rng(0)

@@ -23,14 +23,20 @@ class BatchedMap(Map):
     def _results(self, samples: list[Any], keys: list[int], each: int = 1) -> list[Any]:
         if len(set(nested.each_row(self._field_names, samples))) != 1 or len(samples) == 1:
             return nested.each_row(self._alone, samples, keys)
-        checks = 1 if self.generators.are_known else _FIRST_CHECKS
-        spares = [nested.detached(sample, own=()) for sample in samples[:checks]]
+        # Padding changes the shortest sample, and a running count or sum the last.
+        rows = sorted(range(len(samples)), key=lambda row: (_size(samples[row]), -row))
+        checked = rows[:1] if self.generators.are_known else {0, *rows[:_FIRST_CHECKS]}
+        spares = [nested.detached(sample, own=()) for sample in samples]  # It may work in place.
         try:
             results = self._together(samples, keys[0])
         except SampleError as error:
-            nested.each_row(self._alone, samples, keys)  # This raises, with the sample's row.
+            nested.each_row(self._alone, spares, keys)  # This raises, with the sample's row.
             raise self._dependence(f"Only on a group, {error}") from error.__cause__
-        for row, alone in enumerate(nested.each_row(self._alone, spares, keys[:checks])):
+        for row in checked:
+            try:
+                alone = self._alone(spares[row], keys[row])
+            except SampleError as error:
+                raise self._dependence(f"Only on a sample alone, {error}") from error.__cause__
             if contents_of(alone) != contents_of(results[row]):
                 raise self._dependence(f"{self.label} gave one sample another result alone.")
         return results
@@ -57,14 +63,17 @@ class BatchedMap(Map):
         return nested.rows({name: list(values) for name, values in made.items()}, len(samples))
 
     def _run(self, sample: Any, *extra: Any) -> Any:
-        before = self.generators.fingerprint()
-        result = super()._run(sample)
-        if self.generators.fingerprint() != before:
-            raise BatchError(
-                f"{self.label} draws random numbers, so with batched=True a sample's result would "
-                "depend on the others. Draw in a map without batched, or in one after batch."
-            )
-        return result
+        # A first call may draw only to set itself up, as when it builds a model.
+        spares = [] if self.generators.are_known else [nested.detached(sample, own=())]
+        for lists in (sample, *spares):
+            before = self.generators.fingerprint()
+            result = super()._run(lists)
+            if self.generators.fingerprint() == before:
+                return result
+        raise BatchError(
+            f"{self.label} draws random numbers, so with batched=True a sample's result would "
+            "depend on the others. Draw in a map without batched, or in one after batch."
+        )
 
     def _field_names(self, sample: Any) -> tuple[Any, ...]:
         if not isinstance(sample, Mapping):
@@ -77,6 +86,13 @@ class BatchedMap(Map):
     def _dependence(self, finding: str) -> BatchError:
         return BatchError(
             f"{finding}\nWith batched=True, a sample's result must not depend on the others in its "
-            "group, as it does with a tokenizer's padding=True. Pad with batch(pad=), or put the "
-            "function after batch."
+            "group, as it does with a tokenizer's padding=True, or in the last bits of a matrix "
+            "product. Pad with batch(pad=), or put the function after batch."
         )
+
+
+def _size(sample: Mapping[Any, Any]) -> int:
+    return sum(
+        len(value) if isinstance(value, str | bytes | list) else getattr(value, "nbytes", 0)
+        for value in sample.values()
+    )
