@@ -7,6 +7,7 @@ import itertools
 import operator
 import os
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -108,6 +109,11 @@ def recipe(tmp_path, monkeypatch):
         "    @staticmethod\n"
         "    def last(n):\n"
         "        return n\n"
+        "def lazy(n):\n"
+        "    global unused\n"
+        "    if unused is None:\n"
+        "        unused = np.zeros(70 << 20, np.uint8)\n"
+        "    return unused[n]\n"
         "def total(n):\n"
         "    with lock:\n"
         "        return Steps.last(int(transform(n) + offset() + table[0] + scale - 1))\n"
@@ -137,6 +143,17 @@ def test_a_replaced_array_that_is_too_large_to_send_is_refused(recipe):
     recipe.table = np.zeros(70 << 20, np.uint8)
     with pytest.raises(fl.FeedlineError, match=r"recipe_parts\.table has other arrays"):
         run(fl.arrays(np.zeros(4, int)).map(recipe.total), workers=1)
+
+
+def test_a_replaced_value_that_cannot_be_pickled_is_refused(recipe):
+    recipe.lock = threading.Condition()
+    with pytest.raises(fl.FeedlineError, match=r"recipe_parts\.lock has another value"):
+        run(fl.arrays(np.zeros(4, int)).map(recipe.total), workers=1)
+
+
+def test_a_large_value_that_is_made_at_its_first_use_is_made_again(recipe):
+    assert recipe.lazy(0) == 0
+    assert run(fl.arrays(np.zeros(2, int)).map(recipe.lazy), workers=1) == [0, 0]
 
 
 def test_workers_stay_while_nothing_changes():

@@ -164,13 +164,12 @@ def held_by(function: object, is_wanted: Wanted) -> list[Any]:
     return [value for _, value in _search(function, {}, is_wanted)]
 
 
-def named_values(start: object) -> tuple[set[str], set[int]]:
-    """Of all that `start` leads to: the names in the user's own code, and every value's id."""
+def reached_from(start: object) -> tuple[list[CodeType], set[int]]:
+    """Of all that `start` leads to: the user's own code, and every value's id."""
     seen: dict[int, Any] = {}
     deque(_search(start, seen, lambda _: False), 0)
     codes = (value.__code__ for value in seen.values() if type(value) is FunctionType)
-    own = (code for code in codes if is_own_place(code.co_filename))
-    return {name for code in own for name in bytecode.names(code)}, set(seen)
+    return [code for code in codes if is_own_place(code.co_filename)], set(seen)
 
 
 def _is_a_generator(value: Any) -> bool:

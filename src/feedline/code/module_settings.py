@@ -12,6 +12,7 @@ import io
 import pickle
 import sys
 from collections.abc import Container, Iterator, Mapping
+from pathlib import PurePath
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -31,7 +32,12 @@ _KINDS = (argparse.Namespace, SimpleNamespace, Mapping, enum.Enum)
 _PACKAGES = {"builtins", "collections", "copyreg", "datetime", "numpy", "omegaconf", "pathlib"}
 _MAX_ARRAY = 1 << 20  # A larger one is data, which the import loads again.
 _MAX_USED = 64 << 20  # Of arrays in a value that is used. For more, only a checksum is sent.
-_CHECKSUM = b"checksum "  # No pickle begins so.
+_CHECKSUM, _OUTLINE = b"checksum ", b"outline "  # No pickle begins so.
+_UNSENT = {
+    _CHECKSUM: f"has other arrays in the trainer than its import gives it, and with over "
+    f"{_MAX_USED >> 20} MiB they are not sent",
+    _OUTLINE: "has another value in the trainer than its import gives it, and cannot be pickled",
+}
 
 
 class _Pickler(pickle.Pickler):
@@ -84,25 +90,46 @@ def _pickled(value: Any, is_used: bool) -> bytes:
     with contextlib.suppress(*[Exception] * is_used):
         _Pickler(file := io.BytesIO()).dump(value)
         return file.getvalue()
-    size, checksum = array_checksum(value)
-    return _CHECKSUM + checksum if size > _MAX_USED else bytes(cloudpickle.dumps(value))
+    try:
+        size, checksum = array_checksum(value)
+        return _CHECKSUM + checksum if size > _MAX_USED else bytes(cloudpickle.dumps(value))
+    except Exception:
+        if hasattr(value, "writable") and (value.closed or value.writable()):
+            raise  # A log decides no sample.
+        return _OUTLINE + ascii(_outline(value)).encode()
 
 
-def apply_settings(module: ModuleType, settings: Settings) -> None:
+def _outline(value: Any) -> list[Any]:
+    """Of a value that cannot be pickled: what its replacement would change, but not its use."""
+    if isinstance(value, dict | argparse.Namespace | SimpleNamespace):
+        parts = value if isinstance(value, dict) else vars(value)
+    else:
+        parts = {name: getattr(value, name, None) for name in ("name", "filename")}
+    plain = (pair for pair in parts.items() if isinstance(pair[1], str | int | float | PurePath))
+    return [type(value).__qualname__, *sorted(map(ascii, plain))]
+
+
+def apply_settings(module: ModuleType, settings: Settings, made: Container[str]) -> None:
+    """`made` has the variables that the pipeline's own functions assign or fill."""
     fresh = dict(values_in(vars(module)))
     for name, pickled in settings.items():
         with contextlib.suppress(Exception):
             if _pickled(fresh[name], is_used=True) == pickled:
                 continue
-        if pickled.startswith(_CHECKSUM):
+        if why := next((_UNSENT[mark] for mark in _UNSENT if pickled.startswith(mark)), None):
+            if name in made and _is_empty(fresh.get(name)):
+                continue  # It is made at its first use, or by `worker_init`.
             raise WorkersError(
-                f"{module.__name__}.{name} has other arrays in the trainer than its import gives "
-                f"it, and with over {_MAX_USED >> 20} MiB they are not sent. Pass the value to "
-                "your dataset or function"
+                f"{module.__name__}.{name} {why}. Let the import set it to None, and make it in "
+                "the function that uses it or in the loader's worker_init"
             )
         kind, _, last = name.rpartition(".")
         if (owner := fresh.get(kind) if kind else module) is not None:
             setattr(owner, last, pickle.loads(pickled))
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, dict | list) and not value)
 
 
 def values_in(module: dict[str, Any], kind: type | None = None) -> Iterator[tuple[str, Any]]:

@@ -20,8 +20,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
-from feedline.code import late_imports
-from feedline.code.generators import named_values
+from feedline.code import bytecode, late_imports
+from feedline.code.generators import reached_from
 from feedline.code.imported import ModuleCode, imported_code
 from feedline.code.installed import is_own_place, search_path
 from feedline.code.module_settings import Settings, apply_settings, settings_of, values_in
@@ -40,6 +40,7 @@ class Module(NamedTuple):
     package_path: list[str] | None
     settings: Settings
     used: frozenset[str] = frozenset()  # The variables that the pipeline's functions refer to.
+    made: frozenset[str] = frozenset()  # Those of them that they also assign or fill.
 
 
 class Modules(dict[str, Module]):
@@ -52,7 +53,9 @@ class Modules(dict[str, Module]):
 
 def collect(pipeline: object = None) -> Modules:
     """Each module that is not installed, standard or Feedline's, and is or may be imported."""
-    found, (mentioned, reached) = Modules(), named_values(pipeline)
+    found, (codes, reached) = Modules(), reached_from(pipeline)
+    mentioned = {name for code in codes for name in bytecode.names(code)}
+    changed = {name for code in codes for name in bytecode.uses(code).changed}
     for name, module in sys.modules.copy().items():
         variables = _variables(module)
         path, folders = variables.get("__file__", ""), variables.get("__path__")
@@ -61,13 +64,14 @@ def collect(pipeline: object = None) -> Modules:
             and variables.get("__name__") == name
             and (code := imported_code(path, variables))
         ):
-            used = {
+            used = frozenset(
                 own
                 for own, value in values_in(variables)
                 if id(value) in reached and own.rpartition(".")[2] in mentioned
-            }
+            )
+            made = frozenset(own for own in used if own.rpartition(".")[2] in changed)
             settings = settings_of(variables, used)
-            found[name] = Module(path, code, folders and [*folders], settings, frozenset(used))
+            found[name] = Module(path, code, folders and [*folders], settings, used, made)
     _add_late_imports(found)
     found.view, found.search_path = _view(), search_path()
     found.own_names = {name.partition(".")[0] for name in found}
@@ -96,7 +100,7 @@ def load(modules: Modules, unpickle: Callable[[], T]) -> T:
     result = unpickle()
     # Only now, or modules that register themselves with another would be registered twice.
     for name in modules.keys() & sys.modules.keys():
-        apply_settings(sys.modules[name], modules[name].settings)
+        apply_settings(sys.modules[name], modules[name].settings, modules[name].made)
     finder.is_loaded = True
     return result
 
@@ -198,7 +202,9 @@ class _Finder(importlib.abc.MetaPathFinder):
             return self._unforeseen(name, path) if is_own else None
         if module.path is None:
             return self._folder(name, path, module.package_path)
-        loader = _Loader(name, module.path, module.code, module.settings if self.is_loaded else {})
+        loader = _Loader(
+            name, module.path, module if self.is_loaded else module._replace(settings={})
+        )
         return importlib.util.spec_from_file_location(
             name, module.path, loader=loader, submodule_search_locations=module.package_path
         )
@@ -247,9 +253,9 @@ class _Unchecked(importlib.abc.Loader):
 class _Loader(SourceFileLoader):
     """Runs the code that the trainer sent, and applies its settings."""
 
-    def __init__(self, name: str, path: str, code: ModuleCode, settings: Settings) -> None:
+    def __init__(self, name: str, path: str, sent: Module) -> None:
         super().__init__(name, path)
-        self._code, self._settings = code, settings
+        self._sent = sent
 
     def exec_module(self, module: ModuleType) -> None:
         # A traceback must not quote another copy of the file.
@@ -260,21 +266,21 @@ class _Loader(SourceFileLoader):
             super().exec_module(module)
         finally:
             _importing.discard(self.name)
-        apply_settings(module, self._settings)
+        apply_settings(module, self._sent.settings, self._sent.made)
 
     def get_code(self, fullname: str | None) -> CodeType:
-        source, bytecode = self._code
+        source, compiled = self._sent.code
         if source is not None:
             return compile(source, self.path, "exec", dont_inherit=True)
-        if bytecode is None:
+        if compiled is None:
             raise WorkersError(
                 f"{self.path} has changed since the trainer imported it, and the old code is gone. "
                 f"Restart the trainer, or call importlib.reload({self.name}) and build the "
                 "pipeline again"
             )
-        code: CodeType = marshal.loads(bytecode)
+        code: CodeType = marshal.loads(compiled)
         return code
 
     def get_source(self, fullname: str | None) -> str | None:
-        source = self._code.source
+        source = self._sent.code.source
         return None if source is None else importlib.util.decode_source(source)

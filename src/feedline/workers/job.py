@@ -127,6 +127,8 @@ class Packed(NamedTuple):
             pipeline: Pipeline = user_code.load(
                 pickle.loads(modules), lambda: pickle.loads(pickled, buffers=arrays)
             )
+        except WorkersError as error:  # It has advice of its own.
+            raise FeedlineError(f"{error}.") from None
         except Exception as error:
             raise FeedlineError(
                 f"loading it raised {summary(error)}. Give the workers the packages and files "
