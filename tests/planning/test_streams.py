@@ -568,7 +568,7 @@ def test_ranks_divide_one_command_only_if_its_output_repeats(tmp_path, varying):
         return ids(run(number_stream(f"pipe:{command}"), rank=number, world_size=2, uneven=True))
 
     assert sorted(rank("seq 0 999", 0) + rank("seq 0 999", 1)) == list(range(1000))
-    with pytest.raises(fl.FeedlineError, match="a command of its own"):
+    with pytest.raises(fl.FeedlineError, match="or command of its own"):
         rank(varying.format(folder=tmp_path), 0)
 
 

@@ -1,8 +1,10 @@
 """`fl.iterable` on plain Python. For torch and Hugging Face, see `frameworks/programs`."""
 
+import argparse
 import functools
 import itertools
 import os
+import pathlib
 import random
 import threading
 
@@ -128,6 +130,68 @@ def test_one_that_varies_is_refused_where_lanes_divide_it():
         on_ranks(data, 2, on_error="replace")
 
 
+class Clip:
+    def __init__(self, name):
+        self.name = name
+
+
+@pytest.mark.parametrize("kind", [str, pathlib.Path, Clip, lambda name: np.array([name])])
+def test_a_reader_that_varies_is_refused_where_lanes_divide_its_file(tmp_path, kind):
+    def data(seed):
+        def reader(file):
+            return map(
+                kind, np.random.default_rng(seed).permutation(file.read().split()).astype(str)
+            )
+
+        return fl.files(tmp_path / "a", reader).map(lambda _: 0)
+
+    (tmp_path / "a").write_text(" ".join(map(str, range(30))))
+    assert on_ranks(data(0), 2) == [[0] * 15] * 2
+    with pytest.raises(fl.FeedlineError, match="a gives other records each time"):
+        on_ranks(data(None), 2)
+
+
+def test_endless_shards_are_all_read_or_refused(monkeypatch):
+    def forever(shard):
+        while True:
+            yield shard
+
+    assert set(run(fl.iterable(forever, 20).take(2048))) == set(range(20))
+    assert set(
+        run(fl.iterable(forever, 4, stream=SMALL).take(16), world_size=2, rank=0, uneven=True)
+    ) == {0, 2}
+    with pytest.raises(fl.FeedlineError, match=r"forever never ends.*open_files=40"):
+        run(fl.iterable(forever, 40).take(1))
+    monkeypatch.setenv("FEEDLINE_MAX_SHARD_SAMPLES", "10")
+    assert sorted(run(fl.iterable(tens, 3, stream=SMALL))) == list(range(30))
+    with pytest.raises(fl.FeedlineError, match=r"is endless.*open_files=3.*SHARD_SAMPLES"):
+        run(fl.iterable(lambda shard: itertools.repeat(shard), 3, stream=SMALL).take(100))
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "is_refused"),
+    [
+        (list, random.shuffle, True),
+        (np.array, np.random.shuffle, True),
+        (list, list.pop, True),
+        (list, list.sort, False),
+        (list, lambda names: names.append(0), False),
+        (np.array, lambda buffer: buffer.fill(1), False),
+    ],
+)
+def test_a_list_that_all_runs_share_must_keep_its_order(kind, change, is_refused):
+    def shares(shard):
+        change(names)
+        yield from names[shard:12:3]
+
+    names = kind(range(12, 0, -1))
+    if not is_refused:
+        assert len(run(fl.iterable(shares, 3))) == 12
+        return
+    with pytest.raises(fl.FeedlineError, match="shares has shuffled or shortened a"):
+        run(fl.iterable(shares, 3))
+
+
 def test_it_sees_one_rank_while_other_threads_see_their_own(monkeypatch):
     def by_rank():
         looked.set()
@@ -151,6 +215,10 @@ def test_one_ranks_share_is_not_divided_again():
     assert run(data) == list(range(1, 30, 2))
     with pytest.raises(fl.FeedlineError, match=r"world_size=2, so it seems to yield one rank's"):
         on_ranks(data, 2)
+    args = argparse.Namespace(rank=1, world_size=2, first=0)
+    with pytest.raises(fl.FeedlineError, match="rank=1, so it seems"):
+        on_ranks(fl.iterable(lambda: range(args.rank, 30, 2)), 2)
+    assert on_ranks(fl.iterable(lambda: range(args.first, 2)), 2) == [[0], [1]]
 
 
 def test_a_large_array_is_shared_and_cannot_be_changed():
@@ -187,6 +255,7 @@ def of_a_generator():
         (iter([1]), None, "only once"),
         (of_a_generator(), None, "uses once, a generator"),
         ({"train": [1]}, None, "not a dict"),
+        ({"a", "b"}, None, "another order in each process"),
         ("*.txt", None, "fl.files"),
         (fl.source([1]), None, "Feedline's own"),
         ([1], 2, "needs a function of the shard's number"),

@@ -48,6 +48,13 @@ def names(code: CodeType) -> set[str]:
     return {name for inner in with_inner(code) for name in inner.co_names}
 
 
+@functools.cache
+def may_return(code: CodeType) -> bool:
+    """Python leaves out the code after a `while True` that has no way out."""
+    returns = ("RETURN_VALUE", "RETURN_CONST")
+    return any(step.opname in returns for step in dis.get_instructions(code))
+
+
 def with_inner(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
-from feedline.core.checksum import checksum
+from feedline.core.checksum import checksum, contents_of
 from feedline.core.errors import FeedlineError
 from feedline.execution.block_bytes import Meter
 from feedline.formats.bookmark import Bookmark, Place
@@ -30,7 +30,7 @@ class _Reader:
 
     def __init__(self, source: Source, pull: Pull, key: int, start: Place = ()) -> None:
         self._source, self._part, self._bookmark = source, pull.part, Bookmark(start)
-        if pull.is_divided and (source.is_users_object or is_pipe(pull.part.path)):
+        if pull.is_divided and (source.may_vary or is_pipe(pull.part.path)):
             self.records = _run_twice(source, pull, key)
         else:
             self.records = source.records_from(pull.part, key, self._bookmark)
@@ -100,14 +100,14 @@ class Readers:
 
 
 def _run_twice(source: Source, pull: Pull, key: int) -> Generator[Any, None, None]:
-    """Those that divide a command or an iterable each run it, and cannot compare what they got."""
+    """Those that divide a command's or a function's output cannot compare what they each got."""
     with (
         contextlib.closing(source.records_from(pull.part, key, Bookmark())) as first,
         contextlib.closing(source.records_from(pull.part, key, Bookmark())) as second,
     ):
-        sums = map(checksum, second)
+        sums = map(contents_of, second)
         for record in first:
-            if checksum(record) != next(sums, None):
+            if contents_of(record) != next(sums, None):
                 raise _varying_error(pull)
             yield record
         if next(sums, None) is not None:
@@ -118,8 +118,8 @@ def _varying_error(pull: Pull) -> FeedlineError:
     return FeedlineError(
         f"{shown(pull.part.path)} gives other records each time that it runs. Several lanes or "
         "ranks run it and each keeps a share, so samples would be lost or come twice. Give each "
-        "lane a shard or a command of its own, on ranks that divide the lanes; or make the output "
-        "the same each time and leave shuffling to shuffle()."
+        "lane a file, shard or command of its own, on ranks that divide the lanes; or make the "
+        "output the same each time and leave shuffling to shuffle()."
     )
 
 

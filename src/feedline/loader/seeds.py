@@ -19,7 +19,7 @@ def refuse_other_orders(plan: Plan, workers: Workers) -> None:
         return
     sources, manifest, seed = plan.pipeline.sources(), plan.survey.manifest, plan.survey.seed
     for source in sources.values():
-        source.refuse_ranks()
+        source.refuse_ranks(plan.rank)
     torch = sys.modules.get("torch.distributed")
     if not (torch and torch.is_available() and torch.is_initialized()):
         return

@@ -116,8 +116,9 @@ class Source(abc.ABC):
     has_former = False  # Whether its scan, even of a stream's part, may give `Scanned.former`.
     reads_together = False  # Whether many records cost less each, and it heeds `max_bytes`.
     # Whether its records come from an object that each rank has built for itself. Ranks then
-    # compare their seeds and their `scan` of its first part, and lanes that divide a part check it.
+    # compare their seeds and their `scan` of its first part.
     is_users_object = False
+    may_vary = False  # Whether two runs may differ, so that lanes that divide a part must check it.
 
     def list_parts(self) -> list[Listed]:
         """The parts, in order. A source in memory has one, with no path."""
@@ -147,8 +148,11 @@ class Source(abc.ABC):
         """The source to read in a pass, if that decides more than its random key."""
         return self
 
-    def refuse_ranks(self) -> None:  # noqa: B027
+    def refuse_ranks(self, rank: int) -> None:  # noqa: B027
         """Refuse to be divided among ranks, if samples would be lost. It runs in the trainer."""
+
+    def refuse_endless(self, part: Part, records: int, files: int) -> None:  # noqa: B027
+        """For a part that goes on after `records`, while some of its lane's `files` wait for it."""
 
     def records_from(self, part: Part, key: int, bookmark: Bookmark) -> Generator[Any, None, None]:
         """In place of `records`, for a source that can begin at a bookmark."""

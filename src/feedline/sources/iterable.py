@@ -1,5 +1,6 @@
 """Anything that can be iterated again and again, such as a torch or Hugging Face dataset."""
 
+import argparse
 import contextlib
 import copy
 import functools
@@ -8,16 +9,17 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from feedline.code import causes, inputs, seeding
+from feedline.code import bytecode, causes, inputs, seeding
 from feedline.code.digest import mapping
-from feedline.code.generators import OwnGenerators, held_by
-from feedline.core.checksum import checksum
+from feedline.code.generators import OwnGenerators, held_by, reached_from
+from feedline.core.checksum import checksum, contents_of
 from feedline.core.errors import FeedlineError, UsageError, whole_number
+from feedline.core.limits import SHARD
 from feedline.core.nested import is_instance
 from feedline.core.timing import Kind
 from feedline.dataset.dataset import Dataset
@@ -26,12 +28,15 @@ from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Scanned, Streaming
 from feedline.sources import hugging_face
 from feedline.sources.names import streaming_of
+from feedline.sources.shared_lists import SharedLists
 from feedline.sources.single_rank import as_the_only_rank
 from feedline.sources.yielded import Samples, Yielded, holds_samples
 
 _MAX_SHARDS = 2**20
+_OPEN_SHARDS = 32  # By default. Each may hold a whole file in memory.
 _SHARED_BYTES = 16 << 20  # A larger array is not copied with the object that holds it.
 _WORLD_SIZES = ("world_size", "num_replicas", "dp_world_size")
+_RANKS = ("rank", "global_rank", "dp_rank", "process_index")
 _FIX = (
     "Mend it, bearing in mind that it runs as the only process, with no process group and no "
     "get_worker_info()."
@@ -50,6 +55,10 @@ def iterable(obj: Any, shards: int | None = None, *, stream: bool | Streaming = 
         shards = whole_number("shards", shards, 1, _MAX_SHARDS)
     if is_called := callable(obj) and (shards is not None or not holds_samples(obj)):
         _check_function(obj, shards)
+        if stream is True and shards and shards > streaming.open_files:
+            # A shard may be endless, so few should wait for one. A round keeps its size.
+            count = min(shards, _OPEN_SHARDS)
+            streaming = Streaming(count, streaming.open_files * streaming.block_size // count)
     else:
         _check_object(obj, shards)
         shards = hugging_face.shard_count(obj) if hugging_face.is_dataset(obj) else None
@@ -84,6 +93,10 @@ def _check_object(obj: Any, shards: int | None) -> None:
             f"iterable got a {kind}, which can be read only once, but each epoch, lane and resume "
             "starts anew. Pass the function that makes it: fl.iterable(f), not fl.iterable(f())."
         )
+    if is_instance(obj, "pandas", "DataFrame"):
+        raise UsageError("A loop over a DataFrame gives its columns' names. Use fl.arrays.")
+    if isinstance(obj, set | frozenset):
+        raise UsageError("A set has another order in each process. Pass sorted(...) of it.")
     if not holds_samples(obj):
         raise UsageError(
             f"iterable needs an IterableDataset or a generator function, not a {kind}. Of several "
@@ -109,6 +122,13 @@ def _variables(obj: Any) -> dict[str, Any]:
         used = inspect.getclosurevars(obj)
         return {**used.globals, **used.nonlocals}
     return {}
+
+
+def _arguments_used(obj: Any) -> list[tuple[str, Any]]:
+    """Those of parsed arguments that its code names."""
+    names = {name for code in reached_from(obj)[0] for name in bytecode.names(code)}
+    spaces = held_by(obj, lambda value: type(value) in (argparse.Namespace, SimpleNamespace))
+    return [pair for space in spaces for pair in vars(space).items() if pair[0] in names]
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +163,7 @@ class _Iterable(Yielded):
             obj, own = self._copy(), OwnGenerators()
         if not own.are_known:
             own.find(obj, is_final=True)
-        start = functools.partial(self._start, obj, part)
+        start, lists = functools.partial(self._start, obj, part), SharedLists(self.obj)
         setters: list[Callable[[], None]] = [
             functools.partial(seed, key) for seed in (seeding.seed_globals, own.seed)
         ]
@@ -156,19 +176,36 @@ class _Iterable(Yielded):
                     set_state()
                 yield
                 setters[:] = [own.saved()]
+            lists.refuse_changes(self._name)
 
         yield from self.in_blocks(part, self.copies(part, start, self._name, _FIX), around)
 
-    def refuse_ranks(self) -> None:
+    def refuse_ranks(self, rank: int) -> None:
         for dataset in held_by(self.obj, hugging_face.is_dataset):
             hugging_face.refuse_ranks(dataset)
-        for name, size in _variables(self.obj).items():
-            if name.lower().lstrip("_") in _WORLD_SIZES and isinstance(size, int) and size > 1:
+        for name, value in (*_variables(self.obj).items(), *_arguments_used(self.obj)):
+            word = name.lower().lstrip("_") if isinstance(value, int) else ""
+            if (word in _WORLD_SIZES and value > 1) or (word in _RANKS and value == rank > 0):
                 raise UsageError(
-                    f"{self._name} has {name}={size}, so it seems to yield one rank's share, and "
+                    f"{self._name} has {name}={value}, so it seems to yield one rank's share, and "
                     "the loader would divide that again. Build it as rank 0 of 1; or if it is to "
                     "divide itself, give the loader rank=0 and world_size=1."
                 )
+
+    def refuse_endless(self, part: Part, records: int, files: int) -> None:
+        if not (self.is_called and self.shards):
+            return
+        fix = f"Open them all at once, with stream=fl.Streaming(open_files={files})"
+        if self._never_returns:
+            raise UsageError(
+                f"{self._name} never ends, so only {self.streaming.open_files} of a lane's {files} "
+                f"shards would ever be read. {fix}; or let each shard end, and call repeat()."
+            )
+        if records > SHARD.value:
+            raise FeedlineError(
+                f"If {part.path} is endless, the shards that wait for it would never be read. "
+                f"{fix}. It has given {SHARD.refusal()}"
+            )
 
     def purpose(self) -> tuple[Kind, str]:
         return "function", f"the iterable {self._name}, with its reads"
@@ -177,9 +214,14 @@ class _Iterable(Yielded):
     def _name(self) -> str:
         return seeding.function_name(self.obj)
 
+    @property
+    def _never_returns(self) -> bool:
+        function = self.obj.func if isinstance(self.obj, functools.partial) else self.obj
+        return inspect.isgeneratorfunction(function) and not bytecode.may_return(function.__code__)
+
     def _first_checksum(self, part: Part) -> int:
         with contextlib.closing(self.records(part, 0)) as records:
-            return checksum(list(itertools.islice(records, self.streaming.block_size)))
+            return checksum(contents_of(list(itertools.islice(records, self.streaming.block_size))))
 
     def _copy(self) -> Any:
         """A process may run an object for several lanes at once, and it may change itself."""

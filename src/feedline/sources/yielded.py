@@ -19,6 +19,8 @@ Samples = Generator[Any, None, None]
 class Yielded(Source):
     """A stream whose records are samples already."""
 
+    may_vary = True
+
     def parse(self, records: list[Any]) -> list[Any]:
         return [nested.detached(record) for record in records]
 

@@ -11,7 +11,7 @@ from feedline.order.keys import derive, root_key
 from feedline.order.permutation import permute
 from feedline.pipeline.pipeline import Joined, Pipeline, Unrolled
 from feedline.pipeline.request import Pull, Request
-from feedline.pipeline.source import Streaming
+from feedline.pipeline.source import Source, Streaming
 from feedline.planning.survey import Survey
 from feedline.stages.flow import PassId
 from feedline.stages.shuffle import Shuffle
@@ -47,7 +47,8 @@ class FileOrder:
         self._starts = [0, *itertools.accumulate(len(files) for _, files in self._sources)]
         # With fewer files than lanes, each lane reads them all and keeps its share of the records.
         self._stride = lanes if self._starts[-1] < lanes else 1
-        self._most_open = min(self.open_files, -(-self._starts[-1] * self._stride // lanes))
+        self._lane_files = -(-self._starts[-1] * self._stride // lanes)  # Of the fullest lane.
+        self._most_open = min(self.open_files, self._lane_files)
         self._is_divided = are_shared or self._stride > 1
 
     def deal(self, lane: int, pass_id: PassId, dealt: int) -> Iterator[int]:
@@ -69,8 +70,14 @@ class FileOrder:
         phase = (lane + pass_id.turn - file) % self._stride
         if isinstance(files, range):
             return self._run(route, files, number, phase, pass_id)
+        part = self.survey.manifest.parts[files[number]]
+        if self._lane_files > self.open_files:
+            source = self.survey.pipeline.at(route).source
+            assert isinstance(source, Source) and source.streaming is not None
+            records = cursor.blocks * source.streaming.block_size * self._stride
+            source.refuse_endless(part, records, self._lane_files)
         return Pull(
-            part=self.survey.manifest.parts[files[number]],
+            part=part,
             seed=self.survey.seed,
             pass_number=pass_id.pass_number,
             stride=self._stride,
