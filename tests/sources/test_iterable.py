@@ -176,7 +176,8 @@ def test_endless_shards_are_all_read_or_refused(monkeypatch):
         (list, list.pop, True),
         (list, list.sort, False),
         (list, lambda names: names.append(0), False),
-        (np.array, lambda buffer: buffer.fill(1), False),
+        (lambda _: np.arange(1 << 20), np.random.shuffle, True),
+        (lambda _: np.arange(12) % 3, lambda buffer: np.put(buffer, 0, 1), False),
     ],
 )
 def test_a_list_that_all_runs_share_must_keep_its_order(kind, change, is_refused):

@@ -14,7 +14,7 @@ from feedline.code.generators import held_by
 from feedline.core.errors import FeedlineError
 
 _HEAD = 64  # The items that are compared after each block, and copied of a large array.
-_MAX_COPIED = 1 << 20
+_MAX_COPIED = 4 << 20
 
 
 class SharedLists:
@@ -35,7 +35,10 @@ class SharedLists:
 
 
 def _may_change(value: Any) -> bool:
-    return bool(value if type(value) is list else value.ndim and value.flags.writeable)
+    if type(value) is list:
+        return bool(value)
+    is_cheap = value.ndim == 1 or (value.ndim and value.nbytes <= _MAX_COPIED)
+    return bool(is_cheap and value.flags.writeable)
 
 
 def _copied(value: Any) -> Any:
@@ -56,7 +59,9 @@ def _is_shuffled(now: Any, old: Any) -> bool:
             if now == sorted(now):
                 return False
         return sorted(map(id, now)) == sorted(map(id, old))
-    with contextlib.suppress(TypeError):
-        values = np.unique(old)  # With only two, it may be a buffer for a mask.
-        return len(values) > 2 and bool(np.isin(values, now).all())
-    return True
+    with contextlib.suppress(TypeError, ValueError):  # Its objects may have no order.
+        if len(old) < len(now):
+            return len(np.unique(old)) == _HEAD and bool(np.isin(old, now).all())
+        is_mask = len(np.unique(old)) <= 2  # A buffer for one holds the same values each time.
+        return not is_mask and np.array_equal(np.sort(old, None), np.sort(now, None))
+    return False
