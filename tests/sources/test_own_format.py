@@ -184,3 +184,16 @@ def test_an_error_in_parse_is_a_bad_sample(tmp_path, stream):
     with pytest.raises(fl.FeedlineError, match=r"record 1 of .*a\.rec: .*parse.*ValueError"):
         run(data)
     assert set(ids(run(data, on_error="replace"))) == {0, 2}
+
+
+def test_a_scan_that_draws_gives_every_host_the_same_or_is_refused(tmp_path, monkeypatch):
+    def drawing(file):
+        return random.sample(list(scan(file)), 10)
+
+    files, found = write(tmp_path, files=1, each=30), []
+    for host in ("a", "b"):
+        monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / host))
+        found.append(ids(run(fl.records(files, drawing, parse))))
+    assert found[0] == found[1]
+    with pytest.raises(fl.FeedlineError, match="gives other records each time"):
+        run(fl.records(files, drawing, stream=True), rank=0, world_size=2, uneven=True)

@@ -45,6 +45,7 @@ class Format(abc.ABC):
     name: ClassVar[str]  # Indexes are kept under it, so no option may change an index.
     suffixes: ClassVar[tuple[str, ...]]  # Of the files that a folder stands for, as in `walk`.
     digests_everything: ClassVar[bool] = True  # Whether equal digests show equal records.
+    may_vary: ClassVar[bool] = False  # Whether the user's code finds the records.
 
     @property
     def index_name(self) -> str:

@@ -118,7 +118,11 @@ class Source(abc.ABC):
     # Whether its records come from an object that each rank has built for itself. Ranks then
     # compare their seeds and their `scan` of its first part.
     is_users_object = False
-    may_vary = False  # Whether two runs may differ, so that lanes that divide a part must check it.
+
+    @property
+    def may_vary(self) -> bool:
+        """Whether two runs may differ, so that lanes that divide a part must check it."""
+        return False
 
     def list_parts(self) -> list[Listed]:
         """The parts, in order. A source in memory has one, with no path."""

@@ -17,8 +17,9 @@ import msgspec
 import numpy as np
 import xxhash
 
-from feedline.code import causes, inputs
+from feedline.code import causes, inputs, seeding
 from feedline.code.digest import digest_of
+from feedline.code.generators import OwnGenerators
 from feedline.code.seeding import function_name
 from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError, UsageError
@@ -73,7 +74,7 @@ class _Own(Format):
     scan: Scan
     is_parsed: bool
 
-    name, suffixes = "records", ()
+    name, suffixes, may_vary = "records", (), True
 
     @property
     def index_name(self) -> str:
@@ -93,7 +94,7 @@ class _Own(Format):
 
     def index(self, file: BinaryIO, path: str) -> Table:
         digest, offsets, sizes = xxhash.xxh3_128(), array.array("q"), array.array("q")
-        with _one_scan, inputs.opened_here() as opened:
+        with _one_scan, self._seeded(), inputs.opened_here() as opened:
             for offset, size, pieces in self._spans(file, path):
                 offsets.append(offset)
                 sizes.append(size)
@@ -130,6 +131,15 @@ class _Own(Format):
 
     def parse(self, records: list[Any]) -> Columns:
         return list(records) if self.is_parsed else {"record": list(records)}
+
+    @contextlib.contextmanager
+    def _seeded(self) -> Iterator[None]:
+        """Each host indexes for itself, so a scan that draws must draw the same on all."""
+        (own := OwnGenerators()).find(self.scan)
+        with seeding.globals_restored(), own.restored():
+            seeding.seed_globals(0)
+            own.seed(0)
+            yield
 
     def _spans(self, source: BinaryIO, path: str) -> Iterator[tuple[int, int, Iterator[bytes]]]:
         """Each record's offset and size, and its bytes in pieces."""

@@ -69,6 +69,10 @@ class RecordFiles(FileSource):
 
     reads_together = has_former = True
 
+    @property
+    def may_vary(self) -> bool:
+        return self.format.may_vary
+
     def list_parts(self) -> list[Listed]:
         found = side_files.data_files(self.names.resolve(self.format.suffixes), self.format)
         paths = [path for path, _ in found if path != self.index or len(found) == 1]
