@@ -109,6 +109,9 @@ def recipe(tmp_path, monkeypatch):
         "    @staticmethod\n"
         "    def last(n):\n"
         "        return n\n"
+        "class Holder:\n"
+        "    def first(self, _):\n"
+        "        return self.table[0]\n"
         "def lazy(n):\n"
         "    global unused\n"
         "    if unused is None:\n"
@@ -154,6 +157,12 @@ def test_a_replaced_value_that_cannot_be_pickled_is_refused(recipe):
 def test_a_large_value_that_is_made_at_its_first_use_is_made_again(recipe):
     assert recipe.lazy(0) == 0
     assert run(fl.arrays(np.zeros(2, int)).map(recipe.lazy), workers=1) == [0, 0]
+
+
+def test_a_variable_is_not_used_just_because_an_attribute_has_its_name(recipe):
+    holder = recipe.Holder()
+    holder.table = recipe.table = np.zeros(70 << 20, np.uint8)
+    assert run(fl.arrays(np.zeros(2, int)).map(holder.first), workers=1) == [0, 0]
 
 
 def test_workers_stay_while_nothing_changes():

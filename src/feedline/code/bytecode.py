@@ -17,11 +17,12 @@ class Uses(NamedTuple):
     imports: list[tuple[str, tuple[str, ...]]]  # Each module, with its dots, and what is taken.
     read: set[str]  # Globals and attributes alike.
     changed: set[str]  # Those that it assigns, or writes into.
+    beyond_self: set[str]  # Those that it uses other than as attributes of `self`.
 
 
 @functools.cache
 def uses(code: CodeType) -> Uses:
-    found = Uses({}, [], set(), set())
+    found = Uses({}, [], set(), set(), set())
     for inner in with_inner(code):
         steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
         for at, step in enumerate(steps):
@@ -34,6 +35,8 @@ def uses(code: CodeType) -> Uses:
             elif step.opname == "IMPORT_NAME":
                 level, taken = steps[at - 2].argval, steps[at - 1].argval
                 found.imports.append(("." * level + name, taken or ()))
+            if steps[at - 1].argrepr.rpartition(" ")[2] != "self" or "GLOBAL" in step.opname:
+                found.beyond_self.add(name)
             is_target = second.opname == "STORE_ATTR" or third.opname == "STORE_SUBSCR"
             (found.changed if step.opname.startswith("STORE") or is_target else found.read).add(
                 name

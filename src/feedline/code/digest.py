@@ -142,7 +142,7 @@ class _Walk:
                 value.__bases__,
                 {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING},
             ]
-        attributes, imports, _, _ = bytecode.uses(value.__code__)
+        attributes, imports, *_ = bytecode.uses(value.__code__)
         used = {}
         for name in sorted(attributes.keys() & value.__globals__.keys()):
             found, names = value.__globals__[name], attributes[name]

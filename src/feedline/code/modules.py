@@ -54,8 +54,12 @@ class Modules(dict[str, Module]):
 def collect(pipeline: object = None) -> Modules:
     """Each module that is not installed, standard or Feedline's, and is or may be imported."""
     found, (codes, reached) = Modules(), reached_from(pipeline)
-    mentioned = {name for code in codes for name in bytecode.names(code)}
-    changed = {name for code in codes for name in bytecode.uses(code).changed}
+    uses = [bytecode.uses(code) for code in codes]
+    # A class's attribute has a dot before it. `self.data` may be one, but is no module's `data`.
+    mentioned = {f".{name}" for code in codes for name in bytecode.names(code)}
+    mentioned.update(*(each.beyond_self for each in uses))
+    changed = {f".{name}" for each in uses for name in each.changed}
+    changed.update(*(each.changed & each.beyond_self for each in uses))
     for name, module in sys.modules.copy().items():
         variables = _variables(module)
         path, folders = variables.get("__file__", ""), variables.get("__path__")
@@ -67,9 +71,9 @@ def collect(pipeline: object = None) -> Modules:
             used = frozenset(
                 own
                 for own, value in values_in(variables)
-                if id(value) in reached and own.rpartition(".")[2] in mentioned
+                if id(value) in reached and _last(own) in mentioned
             )
-            made = frozenset(own for own in used if own.rpartition(".")[2] in changed)
+            made = frozenset(own for own in used if _last(own) in changed)
             settings = settings_of(variables, used)
             found[name] = Module(path, code, folders and [*folders], settings, used, made)
     _add_late_imports(found)
@@ -80,6 +84,10 @@ def collect(pipeline: object = None) -> Modules:
             names = (entry.removesuffix(".py") for entry in os.listdir(folder))
             found.own_names.update(filter(str.isidentifier, names))
     return found
+
+
+def _last(name: str) -> str:
+    return "".join(name.rpartition(".")[1:])
 
 
 def is_own(name: object) -> bool:
