@@ -186,7 +186,7 @@ def transpose(samples: list[Any], path: str) -> Columns:
     """Split samples by one level of their structure, which must be the same in all."""
     first = samples[0]
     if are_alike_dicts(samples):  # Nearly always, and quick to tell.
-        return {name: [sample[name] for sample in samples] for name in first}
+        return by_field(samples)
     if set(map(type, samples)) == {tuple} and len(set(map(len, samples))) == 1:
         return tuple(map(list, zip(*samples, strict=True)))
     if not isinstance(first, Mapping | tuple) or any(sample is None for sample in samples):
@@ -200,8 +200,13 @@ def transpose(samples: list[Any], path: str) -> Columns:
                 row,
             )
     if isinstance(first, Mapping):
-        return {name: [sample[name] for sample in samples] for name in first}
+        return by_field(samples)
     return like_tuple(first, ([sample[i] for sample in samples] for i in range(len(first))))
+
+
+def by_field(samples: list[Any]) -> dict[Any, Columns]:
+    """Of mappings that are known to have the same keys."""
+    return {name: [sample[name] for sample in samples] for name in samples[0]}
 
 
 def are_alike_dicts(samples: list[Any]) -> bool:

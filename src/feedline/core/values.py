@@ -14,13 +14,13 @@ from feedline.core.nested import (
     SIMPLE,
     Columns,
     are_alike_dicts,
+    by_field,
     deeper,
     each_row,
     inside,
     is_instance,
     like_tuple,
     subject,
-    transpose,
 )
 from feedline.core.pictures import is_the_machines
 
@@ -71,7 +71,7 @@ def plain_columns(
 ) -> Columns:
     """A block that can travel, by field where it can. Arrays of a whole column are not copied."""
     if isinstance(columns, list) and are_alike_dicts(columns):
-        columns = transpose(columns, path)
+        columns = by_field(columns)
     depth = deeper(depth, path) if isinstance(columns, dict | tuple) else depth
     if isinstance(columns, dict):
         return {

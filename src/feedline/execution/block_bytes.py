@@ -77,8 +77,10 @@ class Meter:
         def take(start: int, stop: int) -> list[Any]:
             return list(itertools.islice(records, stop - start))
 
-        pieces = self.pieces(count, take, part)
-        return list(itertools.chain.from_iterable(itertools.takewhile(bool, pieces)))
+        block: list[Any] = []
+        for piece in itertools.takewhile(bool, self.pieces(count, take, part)):
+            block += piece
+        return block
 
     def _refusal(self, part: Part, count: int, size: int) -> FeedlineError:
         return FeedlineError(

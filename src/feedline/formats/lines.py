@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import BinaryIO, ClassVar
 
 import numpy as np
@@ -88,9 +89,11 @@ class TextLines(Format):
         start, seen = bookmark.start or (0, 0)
         for offset, block in self._blocks(file, path, _HEAD, start):
             lines = block.removesuffix(b"\n").split(b"\n")
-            bookmark.place_of = functools.partial(_place_of, offset, seen, lines)
+            bookmark.place_of = _Run(offset, seen, block).place_of
             records = enumerate(lines, seen + 1)
-            yield from (r for r in records if not _is_blank(r[1])) if self.skips_blanks else records
+            # Where every line opens an object, as is usual, none needs a look of its own.
+            sifts = self.skips_blanks and block.count(b"\n{") + block.startswith(b"{") < len(lines)
+            yield from (r for r in records if not _is_blank(r[1])) if sifts else records
             seen += len(lines)
 
     def parse(self, records: Sequence[Record] | Slices) -> Columns:
@@ -161,10 +164,22 @@ def decode_line(line: bytes) -> str:
     return text.removeprefix("\ufeff").rstrip("\r")
 
 
-def _place_of(offset: int, seen: int, lines: list[bytes], record: Record) -> tuple[int, int]:
-    """Its offset, and the lines before it. `lines` begin at `offset`, after `seen` others."""
-    before = record[0] - 1 - seen
-    return offset + len(b"".join(lines[:before])) + before, seen + before
+@dataclass
+class _Run:
+    """Whole lines that begin at `offset`, after `seen` others."""
+
+    offset: int
+    seen: int
+    block: bytes
+
+    @functools.cached_property
+    def _starts(self) -> Array:
+        return _line_starts(self.block)
+
+    def place_of(self, record: Record) -> tuple[int, int]:
+        """Its offset, and the lines before it."""
+        before = record[0] - 1
+        return self.offset + int(self._starts[before - self.seen]), before
 
 
 def _line_starts(block: bytes) -> Array:
