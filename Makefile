@@ -3,14 +3,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
-.PHONY: demo test test-install servers lint fuzz soak
+.PHONY: demo test pytest install-dev test-install servers lint fuzz soak
 .PHONY: bench bench-draft bench-scaling bench-service bench-storage bench-tools
 
 demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
 
-test: lint servers
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# The two installs run side by side, and then so do lint and the tests.
+test:
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going lint pytest
+
+# tests/conftest.py makes the groups, and puts the slow ones first.
+pytest: install-dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
+
+install-dev: $(VENV)/.installed-dev servers
 
 test-install:
 	PYTHON=$(PYTHON) tests/install.sh
@@ -25,7 +32,7 @@ servers:
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	nice $(BIN)/mypy
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed
@@ -62,7 +69,8 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
+# Compiling all of the frameworks takes longer than unpacking them. See tests/conftest.py.
 $(VENV)/.installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps tensorcom==0.1.0
 	@touch $@ $(VENV)/.installed

@@ -1,11 +1,12 @@
-import compileall
 import contextlib
 import functools
 import gc
 import os
 import signal
+import sys
 from pathlib import Path
 
+import cloudpickle
 import pytest
 from hypothesis import settings
 
@@ -20,17 +21,56 @@ settings.load_profile("seeded")
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
+# The frameworks are installed without bytecode, since the tests import little of them. What they
+# do import must be kept, or each of many hundred processes would compile it again.
+sys.dont_write_bytecode = False
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+# These start first, so that the run ends with short files and no core waits for the other.
+SLOW_FOLDERS = ["service", "workers", "planning", "image", "execution", "tools", "user_code"]
+
+# Their functions go to workers as a script's do. A worker that imports a test file imports pytest
+# too, and often hypothesis, which doubles its start. The other tests' functions go by name.
+BY_VALUE = (
+    *("loader/", "planning/", "stages/", "core/test_messages", "execution/test_batches"),
+    *("service/test_jobs", "service/test_scenarios", "workers/test_crashes", "workers/test_faults"),
+)
+
 
 def pytest_sessionstart():
-    # Where Python may not write bytecode, each of many hundred workers would compile Feedline.
-    compileall.compile_dir(Path(fl.__file__).parent, quiet=2)
     # A shell has its background jobs, and so all that they start, ignore Ctrl-C.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the marks.
+def pytest_collection_modifyitems(config, items):
+    """A file stays in one process. So do all that use `warm`, to import each framework once."""
+    if not hasattr(config, "workerinput"):
+        return
+    warm_files = {item.path for item in items if "warm_server" in item.fixturenames}
+    for item in items:
+        group = "warm" if item.path in warm_files else f"{item.path.parent.name}.{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
+    ranks = {folder: rank for rank, folder in enumerate(SLOW_FOLDERS)}
+    items.sort(key=lambda i: (i.path not in warm_files, ranks.get(i.path.parent.name, len(ranks))))
 
 
 def pytest_collection_finish():
     # Each loader searches the heap for a script's functions, and the frameworks make it large.
     gc.freeze()
+    # It also packs all of the user's modules for its workers, and every test file would be one.
+    for name in [name for name in sys.modules if name.startswith("tests.") and ".test_" in name]:
+        del sys.modules[name]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def importable(request):
+    """A test file is among the imported modules only while its tests run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, request.module.__name__, request.module)
+        if f"{request.path.parent.name}/{request.path.name}".startswith(BY_VALUE):
+            cloudpickle.register_pickle_by_value(request.module)
+        yield
 
 
 def missing(what):

@@ -105,7 +105,8 @@ def capped(code, seconds=20, memory=2 << 30, env=()):
     )
     # Each thread reserves address space, so the cap would otherwise depend on the machine's cores.
     lean = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
-    with python("-c", caps + textwrap.dedent(code), env={**lean, **dict(env)}) as process:
+    # The code may cap the size of files too, and Python would then keep bytecode that is cut short.
+    with python("-B", "-c", caps + textwrap.dedent(code), env={**lean, **dict(env)}) as process:
         try:
             output = process.communicate()[0]
         finally:

@@ -166,7 +166,8 @@ def test_batches_of_growing_size_and_repeated_arrays(anywhere):
     assert n == 11
 
 
-def test_batches_still_arrive_when_shared_memory_is_refused():
+def test_batches_still_arrive_when_shared_memory_is_refused(monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # The limit would cut it short.
     data = numbers(8).map(large).batch(2)
     with fl.Loader(data, workers=1) as loader:
         len(loader)

@@ -15,6 +15,12 @@ data = fl.arrays({"x": np.random.default_rng(0).integers(0, 256, (4, 64, 64, 3),
 """
 
 
+@pytest.fixture(autouse=True)
+def no_bytecode(monkeypatch):
+    """Under a limit on the size of files, Python would keep bytecode that is cut short."""
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -30,7 +36,7 @@ def test_a_full_disk_is_explained_and_leaves_nothing(
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "a.txt").write_text("a line\n" * 20_000)
     process = python(
-        *("-B", "-m", "feedline", *arguments),
+        *("-m", "feedline", *arguments),
         cwd=tmp_path,
         env={"TMPDIR": str(tmp_path), "FEEDLINE_CACHE": str(tmp_path_factory.mktemp("cache"))},
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192)),
