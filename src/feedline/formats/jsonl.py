@@ -33,11 +33,15 @@ class JsonLines(TextLines):
     skips_blanks = True
 
     def parse(self, records: Sequence[Record] | Slices) -> Columns:
-        block, deepest = Slices.of(records), NESTING.value
-        lines = block.strings()
+        if isinstance(records, Slices):
+            lines, longest = records.strings(), (records.stops - records.starts).max(initial=0)
+        else:
+            lines = [line for _, line in records]
+            longest = max(map(len, lines), default=0)
+        deepest = NESTING.value
         with contextlib.suppress(ValueError, RecursionError):
             samples = list(map(_decode_object, lines))
-            if (block.stops - block.starts).max() > 2 * deepest:  # A level takes two brackets.
+            if longest > 2 * deepest:  # A level takes two brackets.
                 refuse_deep(samples, deepest)
             return samples
         return each_row(functools.partial(_sample, deepest), lines)
