@@ -30,10 +30,10 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 SLOW_FOLDERS = ["service", "workers", "planning", "image", "execution", "tools", "user_code"]
 
 # Their functions go to workers as a script's do. A worker that imports a test file imports pytest
-# too, and often hypothesis, which doubles its start. The other tests' functions go by name.
+# too, and often hypothesis, which slows its start. The other tests' functions go by name.
 BY_VALUE = (
-    *("loader/", "planning/", "stages/", "core/test_messages", "execution/test_batches"),
-    *("service/test_jobs", "service/test_scenarios", "workers/test_crashes", "workers/test_faults"),
+    *("loader/", "planning/", "stages/", "execution/test_batches"),
+    *("service/test_jobs", "service/test_scenarios", "workers/test_crashes"),
 )
 
 
@@ -96,6 +96,8 @@ def private_settings(tmp_path_factory, cloud_ports):
             patch.setenv(name, value)
         patch.setenv("FEEDLINE_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("FEEDLINE_TOKEN", "the tests' own token")
+        # Or in each program that imports NumPy, a thread for each other core spins for 0.1 s.
+        patch.setenv("OPENBLAS_NUM_THREADS", "1")
         yield
 
 

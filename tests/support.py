@@ -11,7 +11,6 @@ import textwrap
 import time
 
 import numpy as np
-import psutil
 
 import feedline as fl
 
@@ -62,6 +61,8 @@ def wait_until(condition, seconds=30):
 
 
 def is_alive(process):
+    import psutil
+
     try:
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -69,6 +70,8 @@ def is_alive(process):
 
 
 def worker_processes(pid=None):
+    import psutil
+
     found = []
     for child in psutil.Process(pid).children(recursive=True):
         try:

@@ -1,10 +1,10 @@
 """The figures in docs/images.md. Run with -s to see them."""
 
+import functools
 import random
 
 import numpy as np
 import pytest
-import timm
 import torch
 from PIL import Image
 from torchvision import transforms
@@ -45,7 +45,12 @@ def test_a_fine_checkerboard_does_not_alias(interpolation, square):
     assert error.max() <= 2
 
 
-def test_a_pretrained_model_sees_what_it_sees_in_pillows_pixels(photographs):
+def test_a_pretrained_model_sees_what_it_sees_in_pillows_pixels(photographs, request):
+    import timm
+
+    # On busy cores, torch's threads spin while they wait for each other.
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     normalise = transforms.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
 

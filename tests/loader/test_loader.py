@@ -333,7 +333,7 @@ def test_ranks_come_from_the_environment_at_first_use(monkeypatch):
         iter(early)
 
 
-def test_ranks_come_from_torch(tmp_path, start):
+def test_ranks_come_from_torch(tmp_path, start_with):
     script = f"""
 import sys, torch.distributed as dist, feedline as fl
 loader = fl.Loader(fl.source(range(6)), workers=1)
@@ -341,7 +341,8 @@ dist.init_process_group("gloo", "file://{tmp_path}/store", rank=int(sys.argv[1])
 print(list(loader))
 dist.barrier()
 """
-    ranks = [start("-c", script, rank, env={"GLOO_SOCKET_IFNAME": "lo"}) for rank in (0, 1)]
+    (tmp_path / "train.py").write_text(script)
+    ranks = [start_with("torch", tmp_path / "train.py", rank) for rank in (0, 1)]
     assert [rank.communicate()[0].splitlines()[-1] for rank in ranks] == ["[0, 2, 4]", "[1, 3, 5]"]
 
 
