@@ -34,6 +34,7 @@ Wanted = Callable[[Any], bool]
 
 _LONG = 256  # A longer container is searched only if its first item holds a generator.
 _DEEP = 500  # What lies deeper could not be pickled either.
+_IMMUTABLE = 1 << 8  # The flag of a compiled class, which has many methods and nothing else.
 
 _round = 0
 
@@ -217,6 +218,8 @@ def _attributes(value: Any) -> list[tuple[Any, Any]]:
     if issubclass(kind, np.random.Generator):
         return [("bits", value.bit_generator)]
     if issubclass(kind, ModuleType | logging.Logger):
+        return []
+    if issubclass(kind, type) and value.__flags__ & _IMMUTABLE:
         return []
     if issubclass(kind, type):
         return [*_by_name(vars(value)), *enumerate(value.__bases__)]
