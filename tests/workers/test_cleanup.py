@@ -71,7 +71,10 @@ def test_nothing_outlives_a_trainer(place, ending, start, service, tmp_path, tmp
     else:
         trainer.kill()
     wait_until(lambda: not any(map(is_alive, family)))
-    assert trainer.communicate()[0].count("Traceback") == (ending == "interrupt")
+    said = trainer.communicate()[0]
+    # Ctrl-C may strike as a wait times out, and is then shown after that exception.
+    errors = said.count("Traceback") - said.count("During handling of the above")
+    assert errors == said.count("\nKeyboardInterrupt") == (ending == "interrupt"), said
     assert list(tmp_path.iterdir()) == []
 
 
