@@ -44,8 +44,25 @@ def test_set_epoch_reaches_the_workers(anywhere):
 
 
 @pytest.fixture
-def module(tmp_path, monkeypatch):
-    (tmp_path / "recipe_settings.py").write_text(
+def imported(tmp_path, monkeypatch):
+    """Writes a module of the user's, and imports it until the test ends."""
+    names = []
+
+    def write_and_import(name, text):
+        (tmp_path / f"{name}.py").write_text(text)
+        monkeypatch.syspath_prepend(tmp_path)
+        names.append(name)
+        return importlib.import_module(name)
+
+    yield write_and_import
+    for name in names:
+        del sys.modules[name]
+
+
+@pytest.fixture
+def module(imported):
+    return imported(
+        "recipe_settings",
         "import dataclasses, threading\n"
         "library = threading.local()\n"
         "@dataclasses.dataclass\n"
@@ -71,11 +88,8 @@ def module(tmp_path, monkeypatch):
         "        _state['ready'], library.c = True, 0\n"
         "    return library.a + library.b + library.c\n"
         "def total():\n"
-        "    return config.step + Schedule.step + step + _step * _table['step'] + lazily()\n"
+        "    return config.step + Schedule.step + step + _step * _table['step'] + lazily()\n",
     )
-    monkeypatch.syspath_prepend(tmp_path)
-    yield importlib.import_module("recipe_settings")
-    del sys.modules["recipe_settings"]
 
 
 def test_no_other_change_is_ignored(module):
@@ -97,8 +111,9 @@ def test_no_other_change_is_ignored(module):
 
 
 @pytest.fixture
-def recipe(tmp_path, monkeypatch):
-    (tmp_path / "recipe_parts.py").write_text(
+def recipe(imported):
+    return imported(
+        "recipe_parts",
         "import fractions, functools, operator, threading\n"
         "import numpy as np\n"
         "lock, table, unused = threading.Lock(), np.zeros(200_000, int), None\n"
@@ -119,11 +134,8 @@ def recipe(tmp_path, monkeypatch):
         "    return unused[n]\n"
         "def total(n):\n"
         "    with lock:\n"
-        "        return Steps.last(int(transform(n) + offset() + table[0] + scale - 1))\n"
+        "        return Steps.last(int(transform(n) + offset() + table[0] + scale - 1))\n",
     )
-    monkeypatch.syspath_prepend(tmp_path)
-    yield importlib.import_module("recipe_parts")
-    del sys.modules["recipe_parts"]
 
 
 def test_a_function_or_a_librarys_object_that_is_replaced_reaches_the_workers(recipe):

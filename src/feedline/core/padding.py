@@ -11,6 +11,9 @@ from feedline.core.errors import BatchError, SampleError
 from feedline.core.nested import Columns
 from feedline.core.values import as_array, common_dtype
 
+VALID = "__valid__"  # The field that tells samples from rows that only fill a batch.
+IGNORED_LABEL = -100  # Losses pass over it.
+
 Axes = int | Mapping[str, int] | None  # Which axis has the length: of every field, or of some.
 
 _MAX_CHANNELS, _MIN_SOUND = 8, 1000

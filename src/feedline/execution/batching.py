@@ -11,7 +11,7 @@ from feedline.core import nested, timing
 from feedline.core.buffers import Allocate
 from feedline.core.errors import BatchError, SampleError
 from feedline.core.nested import Columns
-from feedline.core.padding import axis_of, padded
+from feedline.core.padding import VALID, axis_of, padded
 from feedline.core.stacking import stack
 from feedline.core.values import plain
 from feedline.order.keys import derive, root_key
@@ -23,8 +23,6 @@ from feedline.stages.map import Map
 from feedline.stages.packed_rows import as_filler
 from feedline.stages.reorder import stage_keys
 from feedline.stages.stage import Keyed, Stage
-
-VALID = "__valid__"
 
 
 def assemble(

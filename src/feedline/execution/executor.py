@@ -276,10 +276,11 @@ class Executor:
 
 def initialise(pipeline: Pipeline) -> None:
     """Run the loader's `worker_init` in this process, whose own generators it must not seed."""
+    if pipeline.worker_init is None:
+        return
     try:
         with seeding.globals_restored():
-            if pipeline.worker_init is not None:
-                pipeline.worker_init()
+            pipeline.worker_init()
     except Exception as error:
         raise FeedlineError(
             f"worker_init raised {summary(error)}. Mend that function."

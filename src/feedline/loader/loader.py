@@ -196,7 +196,7 @@ class Loader:
             passes = self._given_passes or passes or self._passes
             is_planned = self._plan is not None and passes == self._passes
             plan, passes = (self._planned(), passes) if is_planned else self._make_plan(passes)
-            if measured_otherwise(state_dict, plan):
+            if measured_otherwise(state.listed(state_dict)[0], plan):
                 plan, _ = self._make_plan(passes, not plan.survey.whole_samples)
             self._plan, position = state.restore(plan, state_dict)
             self._passes = passes

@@ -22,24 +22,23 @@ def migrated(old: Mapping[Any, Any], ours: Mapping[str, Any], plan: Plan) -> dic
     """The fingerprint, with this loader's entries for those that only a correction has changed."""
     if (old.get("length"), old.get("data")) == _former(plan.survey.manifest):
         old = {**old, "length": ours["length"], "data": ours["data"]}
-        if _MEASURES.sub("", str(old.get("order"))) == _MEASURES.sub("", ours["order"]):
+        if _has_same_stages(str(old.get("order")), ours["order"]):
             return {**old, "order": ours["order"]}
     if _is_same_mix(str(old.get("order")), ours["order"], plan):
         return {**old, "order": ours["order"], "steps": old.get("steps") or ours["steps"]}
     return dict(old)
 
 
-def measured_otherwise(given: Any, plan: Plan) -> bool:
+def measured_otherwise(state: Any, plan: Plan) -> bool:
     """Whether a state may come from a `bucket` that left out the bad samples of later stages.
 
     Version 1 ran those stages to measure, and a run that has gone on from it still does.
     """
-    state = given[0] if isinstance(given, list | tuple) and given else given
     fingerprint = state.get("fingerprint") if isinstance(state, Mapping) else None
     if not (isinstance(fingerprint, Mapping) and isinstance(plan, BucketPlan)):
         return False
     theirs, ours = str(fingerprint.get("order")), plan.describe_order()[0]
-    is_alike = theirs != ours and _MEASURES.sub("", theirs) == _MEASURES.sub("", ours)
+    is_alike = theirs != ours and _has_same_stages(theirs, ours)
     is_same_data = fingerprint.get("data") == plan.survey.manifest.digest
     return is_alike and is_same_data and plan.survey.policy.tolerant
 
@@ -48,6 +47,10 @@ def has_other_samples(plan: StreamPlan, position: Position) -> bool:
     """Whether its cursors lie in a later pass of an indexed mix, and so no longer fit."""
     has_cursors = position.place and not isinstance(position.place, Layout)
     return bool(has_cursors and plan.survey.mixes and plan.last_pass(position))
+
+
+def _has_same_stages(theirs: str, ours: str) -> bool:
+    return _MEASURES.sub("", theirs) == _MEASURES.sub("", ours)
 
 
 def _former(manifest: Manifest) -> tuple[int, str] | None:

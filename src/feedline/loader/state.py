@@ -75,8 +75,13 @@ def _stands_alone(plan: StreamPlan, position: Position) -> bool:
     return plan.lane_length is None or not position.place or not (has_moved or can_drift)
 
 
+def listed(given: Any) -> Sequence[Any]:
+    """One state, or all ranks', as a list."""
+    return given if isinstance(given, list | tuple) and given else [given]
+
+
 def saved_passes(given: Any) -> int | None:
-    state = given[0] if isinstance(given, list | tuple) and given else given
+    state = listed(given)[0]
     passes = state.get("passes") if isinstance(state, Mapping) else None
     return passes if isinstance(passes, int) and 0 < passes <= MAX_PASSES else None
 
@@ -92,7 +97,7 @@ def restore(plan: Plan, given: Any) -> tuple[Plan, Position]:
 
 
 def _restored(plan: Plan, given: Any) -> tuple[Plan, Position]:
-    several = given if isinstance(given, list | tuple) and given else [given]
+    several = listed(given)
     states = [_parse(state, plan) for state in several]
     if isinstance(plan, StreamPlan):
         plan = _with_their_lanes(plan, states)

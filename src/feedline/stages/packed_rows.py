@@ -9,10 +9,11 @@ import numpy as np
 from feedline.core import nested
 from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError, SampleError
+from feedline.core.padding import IGNORED_LABEL
 from feedline.core.values import as_array
 
 _ADDED = ("segment_ids", "positions")
-_LABELS, _IGNORED = "labels", -100  # Losses pass over that label.
+_LABELS = "labels"
 _NEAR = 2  # A field may lack a token at each end, or be shifted by one.
 
 
@@ -148,7 +149,7 @@ def as_filler(row: Any) -> Any:
 
 
 def _padding(name: Any) -> int:
-    return _IGNORED if name == _LABELS else 0
+    return IGNORED_LABEL if name == _LABELS else 0
 
 
 def _with_axis(value: Any) -> Array | None:

@@ -8,8 +8,8 @@ import numpy as np
 from feedline.core.buffers import Array
 from feedline.core.errors import one_of
 from feedline.core.nested import describe
+from feedline.core.padding import IGNORED_LABEL, VALID
 
-_IGNORED = -100
 _TOKENS = ("input_ids", "tokens")
 
 
@@ -23,7 +23,7 @@ def causal_lm(shift: bool = False) -> Callable[[Any], dict[str, Any]]:
 
     def causal_lm(batch: Any) -> dict[str, Any]:
         name = _tokens_field(batch)
-        batch.pop("__valid__", None)  # Such rows have no segments, and so no loss.
+        batch.pop(VALID, None)  # Such rows have no segments, and so no loss.
         rest = {n: v for n, v in batch.items() if n not in (name, "positions")}
         tokens, segments = np.asarray(batch[name], np.int64), np.asarray(rest.pop("segment_ids"))
         # With any mask, transformers stops looking for documents in the positions.
@@ -33,7 +33,7 @@ def causal_lm(shift: bool = False) -> Callable[[Any], dict[str, Any]]:
             )
         is_first = np.diff(segments, prepend=-1) != 0
         labels = np.asarray(rest.pop("labels", tokens), np.int64)
-        labels = np.where(is_first | (segments == 0), _IGNORED, labels)
+        labels = np.where(is_first | (segments == 0), IGNORED_LABEL, labels)
         rest |= _boundaries(is_first)
         if shift:  # A row's first label is ignored, and so suits its last token too.
             return {"inputs": tokens, "targets": np.roll(labels, -1, axis=1), **rest}

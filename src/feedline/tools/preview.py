@@ -10,7 +10,7 @@ from PIL import Image
 
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.nested import inside
-from feedline.core.padding import Axes, given_axis
+from feedline.core.padding import VALID, Axes, given_axis
 from feedline.dataset.dataset import Dataset
 from feedline.image.boxes import in_pixels
 from feedline.loader.loader import Loader
@@ -146,7 +146,7 @@ def _cells(
         for cell, value in zip(cells, values, strict=True):
             if "box" in name and isinstance(value, np.ndarray) and value.shape[-1:] == (4,):
                 boxes.append((cell, value, box_formats.get(name, "xyxy")))
-            elif name == "__valid__":
+            elif name == VALID:
                 cell.captions[:0] = [] if value else ["(padding)"]
             elif len(cell.captions) < _CAPTIONS:
                 cell.captions.append(_caption(name, value, classes))

@@ -16,7 +16,7 @@ import numpy as np
 
 from feedline.core.callers import frames_of
 from feedline.core.errors import NoLengthError, UsageError
-from feedline.execution.batching import VALID
+from feedline.core.padding import VALID
 from feedline.loader.frameworks.jax_shapes import ShapeCheck
 from feedline.loader.frameworks.model_parallel import keras_distribution
 from feedline.loader.frameworks.target import imported
