@@ -31,7 +31,7 @@ from feedline.stages.bucket import Buckets, Length
 from feedline.stages.cache import Cache
 from feedline.stages.decode_image import DecodeImage
 from feedline.stages.map import Filter, FlatMap, Map
-from feedline.stages.read import ReadFile
+from feedline.stages.read import OpenFile, ReadFile
 from feedline.stages.reorder import Reorder
 from feedline.stages.repeat import Repeat
 from feedline.stages.shuffle import Shuffle
@@ -339,6 +339,12 @@ class Dataset:
 
     def _transformed(self, stage: Stage) -> "Dataset":
         return Dataset(building.transformed(self._pipeline, stage))
+
+    def _opened(self, stage: str, field: Field, root: listing.PathLike | None) -> "Dataset":
+        """Ready for a decoder of sound or video, whose field holds bytes, a path or a URL."""
+        self._refuse_after_batch(stage, "would get a batch, not a file")
+        _check_field(stage, field)
+        return self._transformed(OpenFile(field, listing.absolute("." if root is None else root)))
 
     def _stacking(
         self, remainder: Any, pad: Any, axes: Any, collate: Any, *measured: str

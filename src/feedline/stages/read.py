@@ -1,4 +1,4 @@
-"""The stage that replaces a file's name by its bytes."""
+"""The stages that replace a file's name by its bytes."""
 
 import os
 from dataclasses import dataclass, replace
@@ -12,6 +12,7 @@ from feedline.core.nested import Columns
 from feedline.core.timing import Kind
 from feedline.stages.stage import Fields, Stage
 from feedline.storage import files
+from feedline.storage.handles import Handle
 
 
 def is_bytes_and_path(value: Any) -> bool:
@@ -62,11 +63,28 @@ class ReadFile(Stage):
         path = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
         if not path or "\0" in path:
             raise SampleError(
-                f"field {self.field!r} holds {name!r:.60}, which is no path or URL. Give read a "
-                "field that names a file."
+                f"field {self.field!r} holds {name!r:.60}, which is no path or URL. Name a "
+                "field that holds one."
             )
         if files.is_pipe(path):
             raise SampleError(
                 f"field {self.field!r} holds a pipe: command, which data may not run. Name a file."
             )
         return path if "://" in path else os.path.join(self.root, path)
+
+
+@dataclass(frozen=True)
+class OpenFile(ReadFile):
+    """Goes just before a decoder that `reads_in_part`, and lets its field be a path or a URL too.
+
+    Bytes are the file itself here, where `read` would take them for its name.
+    """
+
+    def keeps(self, field: str | int) -> bool:
+        return True  # It is still the same file, so a source may leave it unread.
+
+    def _bytes_or_path(self, value: Any) -> Any:
+        content = value["bytes"] if is_bytes_and_path(value) else value
+        if isinstance(content, bytes | bytearray | memoryview | Handle):
+            return content
+        return super()._bytes_or_path(value)

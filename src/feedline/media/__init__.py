@@ -1,0 +1,1 @@
+"""What the decoders of sound and video share. Their files come from `stages.read.OpenFile`."""

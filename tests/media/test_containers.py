@@ -1,0 +1,55 @@
+"""A decoder's field becomes a file, and FFmpeg opens that file and nothing else."""
+
+import dataclasses
+import io
+import socket
+import wave
+
+import pytest
+
+import feedline as fl
+from feedline.core import nested
+from feedline.core.errors import SampleError
+from feedline.media.containers import open_container
+from feedline.stages.stage import Stage
+
+
+@dataclasses.dataclass(frozen=True)
+class Heads(Stage):
+    reads_in_part = "clip"
+
+    def apply(self, columns, keys, allocate):
+        return nested.map_field(columns, "clip", lambda files: [file.read(4) for file in files])
+
+
+def silence():
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, 8000, 0, "NONE", ""))
+        writer.writeframes(bytes(1600))
+    return file.getvalue()
+
+
+def test_bytes_paths_and_hugging_faces_dicts_all_become_files(tmp_path):
+    (tmp_path / "a.wav").write_bytes(data := silence())
+    clips = [data, "a.wav", tmp_path / "a.wav"]
+    clips += [{"bytes": data, "path": "gone.wav"}, {"bytes": None, "path": "a.wav"}]
+    opened = fl.source([{"clip": clip} for clip in clips])._opened("heads", "clip", tmp_path)
+    with fl.Loader(opened._transformed(Heads()), workers=0) as loader:
+        assert [sample["clip"] for sample in loader] == [b"RIFF"] * 5
+
+
+def test_a_playlist_is_refused_and_what_it_names_is_not_opened(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.wav").write_bytes(silence())
+    with open_container(io.BytesIO(silence())) as container:
+        assert container.streams.audio[0].rate == 8000
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/a.ts"
+        hls = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{url}\n#EXT-X-ENDLIST\n"
+        for playlist in (hls, "ffconcat version 1.0\nfile a.wav\n"):
+            refused = pytest.raises(SampleError, match="Playlists are never followed")
+            with refused, open_container(io.BytesIO(playlist.encode())):
+                pass
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
