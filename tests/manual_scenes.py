@@ -17,6 +17,7 @@ from PIL import Image
 
 import feedline as fl
 from formats import wire
+from packed_by_others import write_all
 from support import free_port, frozen, number_files, number_stream, numbers, python, run, write_tar
 
 # Text that is replaced in every example. A service's address is replaced too.
@@ -64,6 +65,7 @@ def write_files(folder):
         for n in range(count):
             yield from [(f"{n}.jpg", picture(n)), (f"{n}.cls", b"%d" % (n % 5))]
 
+    write_all(folder)
     for n in range(148):
         write_tar(new(f"train-{n:04}.tar"), {f"{n}.jpg": picture(n), f"{n}.cls": b"%d" % n})
     for n in range(100):

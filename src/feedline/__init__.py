@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from feedline.service.service import Service
     from feedline.sources.arrays import arrays
     from feedline.sources.byte_windows import byte_windows
+    from feedline.sources.coco import coco
     from feedline.sources.files import files
     from feedline.sources.image_folder import image_folder
     from feedline.sources.indexable import source
@@ -43,6 +44,7 @@ else:
         "TrainerMixin": "loader.frameworks.for_transformers",
         "arrays": "sources.arrays",
         "byte_windows": "sources.byte_windows",
+        "coco": "sources.coco",
         "concat": "sources.joining",
         "file_list": "sources.names",
         "files": "sources.files",
@@ -83,6 +85,7 @@ __all__ = [
     "arrays",
     "broadcast",
     "byte_windows",
+    "coco",
     "concat",
     "file_list",
     "files",

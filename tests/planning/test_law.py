@@ -14,9 +14,11 @@ import pytest
 import feedline as fl
 from feedline.core.checksum import checksum
 from frozen.test_loader_states import TABLE, Drawing, write_data
+from packed_by_others import write_all
 from support import frozen, numbers, read_numbers
 
 SIZE, STEPS = 6, 14  # That is more than one pass over any source.
+COCO = "coco/annotations/instances_train2017.json"
 LANES = fl.Streaming(open_files=2, block_size=4, lanes=3)
 
 
@@ -38,6 +40,7 @@ SOURCES = {
     "text_lines": lambda at, how: fl.text_lines(at / "*.txt", stream=how),
     "jsonl": lambda at, how: fl.jsonl(at / "*.jsonl", stream=how),
     "parquet": lambda at, how: fl.parquet(TABLE, stream=how),
+    "coco": lambda at, how: fl.coco(at / COCO, at / "coco/train2017", stream=how),
     "image_folder": lambda at, how: fl.image_folder(at / "photos", stream=how),
     "byte_windows": lambda at, how: fl.byte_windows(at / "*.bin", 8, stride=8, stream=how),
     "records": lambda at, how: fl.records(at / "*.bin", each_byte, ord, stream=how),
@@ -134,7 +137,7 @@ def rows_of(steps):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_data(tmp_path_factory.mktemp("data"))
+    return write_all(write_data(tmp_path_factory.mktemp("data")))
 
 
 @pytest.mark.filterwarnings("error::UserWarning")  # As a replay would give.

@@ -1,8 +1,6 @@
 """`Dataset`: the methods that users chain, and the checks that refuse a mistake at its line."""
 
-import contextlib
 import math
-import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -22,8 +20,7 @@ from feedline.image.ops import Op
 from feedline.pipeline.digests import checked_name
 from feedline.pipeline.pipeline import Packed, Pipeline
 from feedline.pipeline.source import Streaming
-from feedline.planning.here import Here
-from feedline.planning.manifest import Manifest, list_parts
+from feedline.planning.manifest import Manifest
 from feedline.planning.planning import planned_here
 from feedline.stages.batch import Batch
 from feedline.stages.batched_map import BatchedMap
@@ -295,20 +292,15 @@ class Dataset:
 
     @property
     def classes(self) -> list[str]:
-        """The names of an `image_folder`'s classes, in the order of their labels."""
-        sources = self._pipeline.sources()
-        if not all(source.parts_are_classes for source in sources.values()):
-            raise NoClassesError("Only a dataset from image_folder has classes.")
-        with contextlib.closing(Here(self._pipeline)) as workers:
-            parts = list_parts(self._pipeline, workers)
-        first, *others = (
-            [os.path.basename(part.path) for part in parts if part.source == route]
-            for route in sources
-        )
-        if any(names != first for names in others):
+        """The names of the classes, in the order of their labels."""
+        first, *others = (source.class_names() for source in self._pipeline.sources().values())
+        if first is None or None in others:
             raise NoClassesError(
-                "These image folders have different classes. Ask each for its own."
+                "Only class folders in image_folder, coco's categories and a ClassLabel in arrow "
+                "give a dataset classes."
             )
+        if any(names != first for names in others):
+            raise NoClassesError("These datasets have different classes. Ask each for its own.")
         return first
 
     def __len__(self) -> int:

@@ -36,7 +36,7 @@ class Reader(Protocol):
     def joined(self, ranges: Ranges) -> bytes: ...
 
 
-class Format(abc.ABC):
+class IndexedFormat(abc.ABC):
     """An instance holds the user's options. Every `file` is unpacked already, and at its start.
 
     Damage that loses the place in a file is a `FeedlineError`, with `path` and the offset.
@@ -76,6 +76,18 @@ class Format(abc.ABC):
         """
 
     @abc.abstractmethod
+    def parse(self, records: Any) -> Columns:
+        """New samples, whatever was parsed beside them. A bad record is a `SampleError`."""
+
+    def describe(self, number: int, record: Any) -> str:
+        """Name a record so that a person can find it in its file."""
+        return f"record {number}"
+
+
+class Format(IndexedFormat):
+    """One that can also be read as a stream, with no index."""
+
+    @abc.abstractmethod
     def records(self, file: BinaryIO, path: str) -> Iterator[Any]:
         """Every record in order, reading little ahead. `file` may not be seekable."""
 
@@ -89,14 +101,6 @@ class Format(abc.ABC):
         """The same, for a format that may have to look ahead, or to open the file again."""
         with open_file() as file:
             yield from self.records_from(file, path, bookmark)
-
-    @abc.abstractmethod
-    def parse(self, records: Any) -> Columns:
-        """New samples, whatever was parsed beside them. A bad record is a `SampleError`."""
-
-    def describe(self, number: int, record: Any) -> str:
-        """Name a record so that a person can find it in its file."""
-        return f"record {number}"
 
 
 def index_table(count: int, digest: bytes, **arrays: Array) -> Table:

@@ -112,7 +112,6 @@ class Source(abc.ABC):
     """Indexed, with `scan` and `fetch`; or if `streaming` is set a stream, with `records`."""
 
     streaming: Streaming | None = None
-    parts_are_classes = False
     has_former = False  # Whether its scan, even of a stream's part, may give `Scanned.former`.
     reads_together = False  # Whether many records cost less each, and it heeds `max_bytes`.
     # Whether its records come from an object that each rank has built for itself. Ranks then
@@ -131,6 +130,14 @@ class Source(abc.ABC):
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         """What each part holds; or unless `costly`, the bytes to download or unpack to learn it."""
         raise NotImplementedError
+
+    def agreed(self, parts: Sequence[Part], scans: Sequence[Scanned]) -> Sequence[Scanned]:
+        """The parts' scans, with what all must share. It runs in the trainer, with no I/O."""
+        return scans
+
+    def class_names(self) -> list[str] | None:
+        """The name of each label, if its samples have labels. It runs in the trainer."""
+        return None
 
     def live_count(self) -> int | None:
         """The records of an object in memory, which the trainer can change. It runs there."""

@@ -78,6 +78,10 @@ def scan(pipeline: Pipeline, workers: Workers, limit: int | None) -> Manifest:
         assert limit is not None
         _refuse_past_limit(costs, limit)
         found |= _scan_parts(workers, list(costs), costly=True)
+    for route, members in itertools.groupby(indexed, lambda part: part.source):
+        own = list(members)
+        scans = pipeline.source_at(route).agreed(own, [Scanned(*found[part]) for part in own])
+        found.update(zip(own, scans, strict=True))
     parts, scanned, first_record = [], [], 0
     namesakes: Counter[tuple[Route, str]] = Counter()
     for part in listed:

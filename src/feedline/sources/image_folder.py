@@ -60,12 +60,14 @@ class ClassFolders(Source):
     root: str
     classes: tuple[str, ...] | None = None
     allows_empty: bool = False
-    parts_are_classes = True
 
     def list_parts(self) -> list[Listed]:
         if self.classes:
             return list(map(Listed, class_folders.named_in(self.root, self.classes, SUFFIXES)))
         return list(map(Listed, class_folders.found_in(self.root)))
+
+    def class_names(self) -> list[str] | None:
+        return [os.path.basename(part.path) for part in self.list_parts()]
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         folders = [part.path for part in parts]

@@ -13,7 +13,7 @@ from feedline.core.checksum import checksum
 from feedline.core.errors import SampleError, UsageError
 from feedline.core.nested import Columns
 from feedline.dataset.dataset import Dataset
-from feedline.formats.base import Format
+from feedline.formats.base import Format, IndexedFormat
 from feedline.formats.bookmark import Bookmark
 from feedline.formats.picks import Picks
 from feedline.formats.tfrecord import TFRecords
@@ -94,16 +94,8 @@ class RecordFiles(FileSource):
         return for_files(scan_one, parts, [part.path for part in parts])
 
     def fetch(self, places: Places) -> Any:
-        (parts, counts), order = places.by_part(), places.in_stored_order()
-        rows = np.empty_like(order)
-        rows[order] = np.arange(len(order))
-
-        def read(indexes: list[Index]) -> Any:
-            contents, tables = zip(*indexes, strict=True)
-            paths = [each.file.path for each in contents]
-            picks = Picks(tables, paths, counts, places.indexes[order])
-            return self.format.read(picks, BlockReader(contents, self, places), rows)
-
+        parts, _ = places.by_part()
+        read = functools.partial(read_block, self, self.format, places)
         learn = functools.partial(self.index_of, copy_remote=places.whole_files)
         return with_known_files(parts, learn, read, self._is_same)
 
@@ -183,6 +175,16 @@ class RecordFiles(FileSource):
         return self.format.digests_everything and (
             not _sidecar(part) or scans.scan(self.format, file).digest == part.digest
         )
+
+
+def read_block(source: Source, format: IndexedFormat, places: Places, indexes: list[Index]) -> Any:
+    """The records at `places`, given the index of each part that has some."""
+    (_, counts), order = places.by_part(), places.in_stored_order()
+    rows = np.empty_like(order)
+    rows[order] = np.arange(len(order))
+    contents, tables = zip(*indexes, strict=True)
+    picks = Picks(tables, [each.file.path for each in contents], counts, places.indexes[order])
+    return format.read(picks, BlockReader(contents, source, places), rows)
 
 
 def _sidecar(part: Part) -> sidecars.Sidecar | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.formats.base import Format
+from feedline.formats.base import IndexedFormat
 from feedline.sources.contents import (
     HEAD_BYTES,
     Contents,
@@ -51,12 +51,12 @@ def described(table: Table, compression: str | None, size: int) -> Table:
     return {**table, "compression": name, "unpacked_size": np.array([size], "<i8")}
 
 
-def cached(format: Format, file: File) -> Index | None:
+def cached(format: IndexedFormat, file: File) -> Index | None:
     table = tables.load(_key(format, file))
     return None if table is None or not format.is_current(table) else Index.of(file, table)
 
 
-def scan_if_cheap(format: Format, file: File) -> Index | None:
+def scan_if_cheap(format: IndexedFormat, file: File) -> Index | None:
     """None if the file would have to be downloaded or unpacked."""
     if index := cached(format, file):
         return index
@@ -71,7 +71,7 @@ def scan_if_cheap(format: Format, file: File) -> Index | None:
     return scan(format, file)
 
 
-def scan(format: Format, file: File, copy_remote: bool = False) -> Index:
+def scan(format: IndexedFormat, file: File, copy_remote: bool = False) -> Index:
     def build() -> Table:
         compression = format.compression(read_head(file))
         with open_to_scan(file, compression, copy_remote) as stream:
@@ -86,7 +86,7 @@ def scan(format: Format, file: File, copy_remote: bool = False) -> Index:
     return index
 
 
-def glance(format: Format, file: File) -> tuple[bytes, bool]:
+def glance(format: IndexedFormat, file: File) -> tuple[bytes, bool]:
     """The digest of a file's ends, and whether it is compressed: what is known with no scan."""
 
     def build() -> Table:
@@ -99,5 +99,5 @@ def glance(format: Format, file: File) -> tuple[bytes, bool]:
     return table["digest"].tobytes(), table["packed"].item()
 
 
-def _key(format: Format, file: File) -> str:
+def _key(format: IndexedFormat, file: File) -> str:
     return f"{format.name} {format.index_name} of {identity(file)}"
