@@ -140,7 +140,11 @@ class BlockReader:
 
     def handles(self, ranges: Ranges) -> list[Handle]:
         return [
-            Handle(size, functools.partial(replace(self, contents=[contents])._within, offset))
+            Handle(
+                size,
+                functools.partial(replace(self, contents=[contents])._within, offset),
+                (contents.file, offset),
+            )
             for contents, pairs in zip(self.contents, ranges.by_file(), strict=True)
             for offset, size in pairs
         ]

@@ -6,9 +6,12 @@ import stat as modes
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import xxhash
+
 from feedline.core.errors import FeedlineError
 from feedline.core.limits import RECORD
 from feedline.storage import disk, files
+from feedline.storage.identity import identity
 from feedline.storage.names import File, NoRangesError, changed_error, is_remote, on_disk
 from feedline.storage.ranges import Pairs
 from feedline.storage.seekable import Seekable
@@ -20,11 +23,23 @@ Opened = tuple["Handle | bytes", File, os.stat_result | None]
 class Handle(Seekable):
     """`size` bytes, to be read as a file or by `read_ranges`. It has no buffer.
 
-    `read` gets only ranges that lie within them, and must refuse a file that has changed.
+    `read` gets only ranges that lie within them, and must refuse a file that has changed. Unless
+    they are in memory, `origin` is their file and their offset in it.
     """
 
-    def __init__(self, size: int, read: Read) -> None:
-        self.size, self._read = size, read
+    def __init__(self, size: int, read: Read, origin: tuple[File, int] | None = None) -> None:
+        self.size, self._read, self._origin = size, read, origin
+
+    @property
+    def is_remote(self) -> bool:
+        return self._origin is not None and is_remote(self._origin[0].path)
+
+    def cache_key(self) -> bytes:
+        """For what is worked out from these bytes, such as an index. It changes when they do."""
+        if self._origin is None:
+            return xxhash.xxh3_128_digest(self.piece(0, self.size))
+        name = f"{self._origin[1]} {self.size} {identity(self._origin[0])}"
+        return xxhash.xxh3_128_digest(name.encode("utf-8", "surrogatepass"))
 
     def read_ranges(self, ranges: Pairs) -> list[bytes]:
         """The bytes at each (offset, size), fetched at once. A range stops at the field's end."""
@@ -56,7 +71,7 @@ class Handle(Seekable):
 def as_handle(value: Any) -> Handle | None:
     """A new one at its start, for a handle or for bytes."""
     if isinstance(value, Handle):
-        return Handle(value.size, value._read)
+        return Handle(value.size, value._read, value._origin)
     if isinstance(value, bytes | bytearray | memoryview):
         return Handle(len(data := bytes(value)), functools.partial(_cut, data))
     return None
@@ -76,7 +91,7 @@ def _open_version(path: str) -> Opened:
     # Without a version, two ranges could be of different contents.
     if file.size <= 0 or not file.version or (status and not modes.S_ISREG(status.st_mode)):
         return files.read_versions([path])[0]
-    return Handle(file.size, _FileRanges(file).read), file, status
+    return Handle(file.size, _FileRanges(file).read, (file, 0)), file, status
 
 
 class _FileRanges:
