@@ -208,10 +208,10 @@ def _(stage):
     loader = stage.enter(fl.Loader(data, workers=0))
     next(iter(loader))
     stage.names |= {"dcp": torch.distributed.checkpoint, "model": torch.nn.Linear(1, 1)}
-    stage.names |= {"loader": loader, "path": "dcp", "rank": 0, "old_world_size": 1}
+    stage.names |= {"loader": loader, "path": "dcp"}
     yield
-    fresh = stage.names["loader"] = stage.enter(fl.Loader(data, workers=0))
-    stage.again()
+    fresh = stage.enter(fl.Loader(data, workers=0))
+    stage.names["dcp"].load({"loader": fresh}, checkpoint_id="dcp")
     assert next(iter(fresh))["id"].tolist() == [2, 3]
 
 
@@ -263,6 +263,19 @@ def _(stage):
     stage.names["path"] = "run/checkpoint-1"
     stage.again()
     assert stage.names["trainer"].state.global_step == 2
+
+
+@scene("frameworks.md#evaluation")
+def _(stage):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=2, num_hidden_layers=1, **sizes)
+    stage.names["model"] = transformers.LlamaForCausalLM(config)
+    stage.names["held_out"] = fl.source([{"input_ids": [1] * n} for n in range(2, 9)])
+    stage.stand_ins |= {"2048": "16", 'to="torch"': 'to="torch", workers=0'}
+    yield
+    assert 0.5 < stage.names["metrics"]["eval_loss"] < 0.9  # Near log 2.
 
 
 @scene("frameworks.md#keras")

@@ -51,6 +51,10 @@ def test_transformers_on_two_ranks(passes):
     passes("torch", "transformers_trainer", ranks=2)
 
 
+def test_checkpoints_and_evaluation_on_two_ranks_and_then_three(passes):
+    passes("torch", "more_ranks", ranks=3)
+
+
 def test_a_torchrun_job_killed_and_resumed_ends_with_the_same_weights(launch):
     def torchrun(name, how=""):
         # The ranks meet through files, since torch's own store would listen on every interface.

@@ -15,7 +15,7 @@ from feedline.core.settings import scan_limit
 from feedline.dataset.dataset import Dataset, known_length, refuse_unknown_length
 from feedline.loader import state
 from feedline.loader.field_types import FieldTypes
-from feedline.loader.frameworks import for_lightning, frameworks
+from feedline.loader.frameworks import checkpoints, for_lightning, frameworks
 from feedline.loader.frameworks.for_accelerate import Accelerate
 from feedline.loader.migration import measured_otherwise
 from feedline.loader.ranks import RankFinder, Ranks, refuse_torch_workers
@@ -164,8 +164,8 @@ class Loader:
         """Torch's DataLoader calls this, having taken the loader for a dataset."""
         raise UsageError(
             "A loader cannot be indexed, or be the dataset of torch's DataLoader. Loop over it "
-            "directly, or call batch_at. Hugging Face's Trainer takes one only for training, and "
-            "only with fl.TrainerMixin as its first base class."
+            "directly, or call batch_at. Hugging Face's Trainer takes one only with "
+            "fl.TrainerMixin as its first base class."
         )
 
     def __reduce__(self) -> NoReturn:
@@ -186,11 +186,13 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """What the trainer has taken so far, as small JSON. Only a stream's differs by rank."""
-        return self._state_at(self._position)
+        own = self._state_at(self._position)
+        return checkpoints.to_save(own, self._resolved_ranks(), self._uneven)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on from a saved state, or a list of all ranks' states, on any number of ranks."""
         self._refuse_if_unordered()
+        state_dict = checkpoints.to_load(state_dict, self._uneven)
         with self._turn:
             passes = state.saved_passes(state_dict) if self._is_parallel else None
             passes = self._given_passes or passes or self._passes

@@ -1,10 +1,9 @@
 """Ranks take their shares from one order, so with another seed or source those would overlap."""
 
-import os
-import sys
 from collections import Counter
 
 from feedline.core.errors import UsageError
+from feedline.core.job_store import job_store
 from feedline.pipeline.request import Scan
 from feedline.pipeline.source import Scanned
 from feedline.planning.plan import Plan
@@ -20,15 +19,13 @@ def refuse_other_orders(plan: Plan, workers: Workers) -> None:
     sources, manifest, seed = plan.pipeline.sources(), plan.survey.manifest, plan.survey.seed
     for source in sources.values():
         source.refuse_ranks(plan.rank)
-    torch = sys.modules.get("torch.distributed")
-    if not (torch and torch.is_available() and torch.is_initialized()):
+    if not (job := job_store()):
         return
     firsts = [p for p in manifest.parts if not p.number and sources[p.source].is_users_object]
-    if plan.world_size != torch.get_world_size() or not (firsts or plan.pipeline.varies):
+    if plan.world_size != job.size or not (firsts or plan.pipeline.varies):
         return
     _made[kind := f"{manifest.digest} {plan.describe_order()}"] += 1
-    key = f"feedline {os.environ.get('TORCHELASTIC_RESTART_COUNT')} {_made[kind]} {kind}"
-    store = torch.distributed_c10d._get_default_store()
+    store, key = job.values, job.key(f"{_made[kind]} {kind}")
     if (first := int(store.compare_set(key, "", str(seed)))) != seed:
         raise UsageError(
             f"This loader has seed={seed} on rank {plan.rank}, and seed={first} on another, so "

@@ -37,9 +37,8 @@ def check_every_kind_of_checkpoint_resumes_at_the_next_batch():
                 path = f"{folder}/step={step}.ckpt"
                 resumed = fit(*loaders(data), resume=path, val_check_interval=2)
                 assert resumed.trained == whole.trained[step:], path
-                # After an epoch's very end, Lightning sets the epoch but loads no state.
                 replays = any("epochs follow on" in record.msg for record in log.buffer)
-                assert replays == (folder == "stream1"), path
+                assert not replays, path
                 log.flush()
 
 

@@ -1,6 +1,5 @@
 import sys
 import warnings
-from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -58,8 +57,19 @@ def check_a_seed_for_each_rank_is_refused():
             len(local(data, seed=6))
 
 
-def check_a_stream_under_one_key_replays_and_says_so():
-    first, loader = saved(STREAM, "loader", "merged"), local(STREAM)
+def check_a_stream_under_one_key_resumes_at_once_with_a_lane_for_each_old_rank():
+    first = saved(STREAM, "loader", "one")
+    same, alone = local(STREAM), local(STREAM, rank=0, world_size=1)
+    for loader in (same, alone):
+        dcp.load({"loader": loader}, checkpoint_id="one")
+    assert ids(first + list(same)) == ids(run(STREAM))
+    halves = [ids(run(STREAM, rank=rank, world_size=2)) for rank in range(2)]
+    assert ids(alone) == [left + right for left, right in zip(*halves, strict=True)][2:]
+
+
+def check_a_checkpoint_with_one_ranks_state_replays_and_says_so():
+    first, loader = take(old := local(STREAM), 2), local(STREAM)
+    dcp.save({"loader": old.state_dict()}, checkpoint_id="merged")
     with warnings.catch_warnings(record=True, action="always") as caught:
         dcp.load({"loader": loader}, checkpoint_id="merged")
     assert ids(first + list(loader)) == ids(run(STREAM))
@@ -88,10 +98,7 @@ def check_lightning():
     for name, data in {"first": INDEXED, "second": STREAM}.items():
         whole = fit_on_ranks(data, callbacks=saving(name, every_n_train_steps=5))
         assert whole == ids(run(data, epochs=3))
-        # Lightning keeps only rank 0's state.
-        is_lost = data is STREAM and RANK
-        with pytest.warns(UserWarning, match="read again") if is_lost else nullcontext():
-            assert fit_on_ranks(data, resume=f"{name}/step=5.ckpt") == whole[5:]
+        assert fit_on_ranks(data, resume=f"{name}/step=5.ckpt") == whole[5:]
 
 
 def check_lightnings_ranks_divide_the_host():

@@ -92,7 +92,7 @@ def _schedule_error(processes: int) -> UsageError:
     )
 
 
-class _Progress:
+class Progress:
     """What accelerate reads from the loader that is running."""
 
     end_of_dataloader = False  # Then `accumulate` syncs.
@@ -101,7 +101,7 @@ class _Progress:
 
 class _Loop:
     def __init__(self, loader: Any, batches: Iterator[Any]) -> None:
-        self._loader, self._batches, self._progress = loader, batches, _Progress()
+        self._loader, self._batches, self._progress = loader, batches, Progress()
         gradients = sys.modules["accelerate.state"].GradientState
         gradients()._add_dataloader(progress := self._progress)
         # Also when a loop is left early, or this one would hide the loop around it.

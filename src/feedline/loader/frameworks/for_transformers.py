@@ -1,14 +1,16 @@
-"""A loader as the training data of `transformers.Trainer`, with its state in the checkpoints."""
+"""A loader as the data of `transformers.Trainer`, with its state in the checkpoints."""
 
+import functools
 import inspect
 import itertools
-import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from feedline.core.errors import FeedlineError, NoLengthError, UsageError
+from feedline.loader.frameworks.checkpoints import read_states, write_state
+from feedline.loader.frameworks.evaluation import Evaluation
 from feedline.loader.loader import Loader
 from feedline.planning.plan import Position
 
@@ -17,7 +19,7 @@ _STATES, _PIECES, _RANKS = "feedline.Loader", "feedline.pieces", "feedline.ranks
 
 
 class TrainerMixin:
-    """Lets a Trainer take a loader as its `train_dataset`, and resume it without a replay.
+    """Lets a Trainer take loaders to train, evaluate and predict on, and resume with no replay.
 
     Put it first: `class Trainer(fl.TrainerMixin, transformers.Trainer)`.
     """
@@ -25,6 +27,7 @@ class TrainerMixin:
     args: Any
     state: Any
     train_dataset: Any
+    eval_dataset: Any
     _loader_run: "_Run | None" = None
 
     def get_train_dataloader(self) -> Any:
@@ -35,6 +38,33 @@ class TrainerMixin:
             raise UsageError("TrainerMixin needs transformers 5.27 or later. Upgrade that.")
         _check_ranks(self, self.train_dataset)
         return self.train_dataset
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        trainer: Any = super()
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        data = self.eval_dataset[data] if isinstance(data, str) else data
+        return data if isinstance(data, Loader) else trainer.get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        trainer: Any = super()
+        is_ours = isinstance(test_dataset, Loader)
+        return test_dataset if is_ours else trainer.get_test_dataloader(test_dataset)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        trainer: Any = super()
+        options = (description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        if not isinstance(dataloader, Loader):
+            return trainer.evaluation_loop(dataloader, *options)
+        _check_ranks(self, dataloader)
+        batches = Evaluation(self, dataloader, functools.partial(_check_segments, self))
+        return batches.run(lambda: trainer.evaluation_loop(batches, *options), metric_key_prefix)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         trainer: Any = super()
@@ -104,8 +134,7 @@ class _Run:
                 "ignore_data_skip=True to begin the epoch anew."
             )
         files = (_state_file(folder, rank) for rank in range(1, saved.get(_RANKS, 1)))
-        others = (json.loads(file.read_text()) for file in files if file.exists())
-        loader.load_state_dict([*saved[_STATES], *others])
+        loader.load_state_dict([*saved[_STATES], *read_states(files)])
         self._to_skip = saved.get(_PIECES, 0) % self._pieces
         if not self._has_length:
             return None
@@ -125,8 +154,8 @@ class _Run:
         items = itertools.islice(self._counted(dataloader), skip, None)
         self._note_step(_Mark(self._loader._position, skip) if skip else self._mark())
         for item in items:
-            if self._is_first and _has_unheeded_segments(item, model := self._trainer.model):
-                _refuse_segments_once(model)
+            if self._is_first:
+                _check_segments(self._trainer, item)
             self._is_first = False
             yield item
             self._note_step(self._mark())
@@ -142,10 +171,7 @@ class _Run:
         self._trainer.state.stateful_callbacks.update(saved)
         # Not by a collective, since each rank makes such a checkpoint when its own timer fires.
         if 0 < args.process_index < ranks:
-            folder.mkdir(parents=True, exist_ok=True)
-            file = _state_file(folder, args.process_index)
-            (draft := file.with_suffix(".part")).write_text(json.dumps(state))
-            draft.replace(file)
+            write_state(_state_file(folder, args.process_index), state)
 
     def _counted(self, dataloader: Iterable[Any]) -> Iterator[Any]:
         # DeepSpeed's adapter reports the end of an epoch only when the next asks for a batch.
@@ -166,6 +192,11 @@ class _Run:
         step = self._trainer.state.global_step
         if not self._step_began or self._step_began[0] != step:
             self._step_began = step, mark
+
+
+def _check_segments(trainer: Any, first_batch: Any) -> None:
+    if _has_unheeded_segments(first_batch, trainer.model):
+        _refuse_segments_once(trainer.model)
 
 
 def _has_unheeded_segments(batch: Any, model: Any) -> bool:
