@@ -32,7 +32,7 @@ SLOW_FOLDERS = ["service", "workers", "planning", "image", "execution", "tools",
 # Their functions go to workers as a script's do. A worker that imports a test file imports pytest
 # too, and often hypothesis, which slows its start. The other tests' functions go by name.
 BY_VALUE = (
-    *("loader/", "planning/", "stages/", "execution/test_batches"),
+    *("text/test_tokenize", "loader/", "planning/", "stages/", "execution/test_batches"),
     *("service/test_jobs", "service/test_scenarios", "workers/test_crashes"),
 )
 

@@ -10,6 +10,7 @@ import random
 
 import numpy as np
 import pytest
+import tokenizers
 
 import feedline as fl
 from feedline.core.checksum import checksum
@@ -20,6 +21,7 @@ from support import frozen, numbers, read_numbers
 SIZE, STEPS = 6, 14  # That is more than one pass over any source.
 COCO = "coco/annotations/instances_train2017.json"
 LANES = fl.Streaming(open_files=2, block_size=4, lanes=3)
+LETTERS = tokenizers.Tokenizer(tokenizers.models.BPE({str(n): n for n in range(10)}, []))
 
 
 def each_byte(file):
@@ -55,6 +57,7 @@ STAGES = {
     "split": lambda data: data.split([0.1, 0.9])[1],
     "read": lambda data: data.map(lambda s: {**s, "file": __file__}).read("file").map(sample),
     "map batched": lambda data: data.map(lambda b: {**b, "id": np.add(b["id"], 1)}, batched=True),
+    "tokenize": lambda data: data.map(as_text).tokenize(LETTERS, eos=0).map(sample),
     "cache": lambda data: data.cache(),
     "map": lambda data: data.map(lambda s: {**s, "id": random.getrandbits(32)}, keeps="tokens"),
     "decode_image": lambda data: data.decode_image("image", fl.image.RandomCrop(2)),
@@ -80,6 +83,10 @@ def sample(record):
     number = checksum(record)
     image = np.random.default_rng(number).integers(0, 256, (4, 4, 3), np.uint8)
     return {"id": number, "tokens": np.full(1 + number % 4, number), "image": image}
+
+
+def as_text(sample):
+    return {"text": str(sample["id"])}
 
 
 def listed(samples):

@@ -35,6 +35,7 @@ from feedline.stages.shuffle import Shuffle
 from feedline.stages.split import HashSplit, Split
 from feedline.stages.stage import Stage
 from feedline.stages.take import Skip
+from feedline.stages.tokenize import Tokenize
 from feedline.storage.listing import listing
 
 Field = str | int
@@ -214,6 +215,18 @@ class Dataset:
                 raise UsageError(f"box_format={box_format!r} has no effect. Name fields in boxes=.")
         stage = DecodeImage(field, ops, mode == "gray", exif, masks, boxes, bool(draft), box_format)
         return self._transformed(stage)
+
+    def tokenize(
+        self, tokenizer: Any, field: str = "text", *, eos: bool | str | int = True, prefix: str = ""
+    ) -> "Dataset":
+        """Replace a field by `tokens`, which end with `eos`. Text never becomes a special token.
+
+        `tokenizer` is one of tokenizers or transformers, its name or its file. A list of messages
+        goes through the chat template, and also gives `labels`: -100 outside the assistant's
+        turns. `prefix` goes before the new fields' names.
+        """
+        self._refuse_after_batch("tokenize", "would get a batch, not a text")
+        return self._transformed(Tokenize.of(tokenizer, field, eos, prefix))
 
     def pack(self, field: str, length: int) -> "Dataset":
         """Lay the documents' `field` end to end, and cut rows of `length`. No token is dropped.

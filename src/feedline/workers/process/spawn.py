@@ -70,6 +70,7 @@ class Spawner:
             # There is a process for each core, so more threads would only fight over them.
             **{f"{library}_NUM_THREADS": "1" for library in _ONE_THREAD},
             "OPENCV_FOR_THREADS_NUM": "1",
+            "TOKENIZERS_PARALLELISM": "false",
             "PYTHONHASHSEED": "0",
         }
 
