@@ -35,6 +35,7 @@ REQUESTS = [
     r.Collate(b"samples", 1, STEP),
     r.Measure(CHUNK, (1,), 2, "a"),
     r.Pull(PART, 1, 2, 3, 4, 5, 6, 7, True, (8, 9), 10),
+    r.Call(b"arguments", "subject"),
     r.Trial(CHUNK, 1, {2: "crashes"}),
 ]
 OFFER = reports.Offer("identity", "host", 1, 2)

@@ -55,7 +55,7 @@ def test_a_seed_decides_its_schedule():
         ("filter(None, self._by_load[:DEPTH])", "filter(None, self._by_load)", "a long queue"),
         ("self._pace.window(len(self._workers))", "self._pace.fit or 1", "window"),
         (
-            "            self._unplaced.append(ticket)\n            if was",
+            "            self._place(ticket)\n            if was",
             "            if was",
             "no end",
         ),
@@ -176,3 +176,23 @@ def test_a_file_stays_with_its_worker_until_that_is_lost_or_another_joins():
     third = read_a_block_of_each()
     assert Counter(third.values()) == {"b": 3, "c": 3}
     assert all(third[n] == home for n, home in second.items() if home != "a")
+
+
+def test_a_home_waits_for_a_worker_of_its_own_and_stays_until_that_is_lost():
+    def sent(now, expected):
+        return [(order.worker, order.request) for order in scheduler.assign(now, expected)]
+
+    scheduler = with_workers("a")
+    for request, home in [("first", 0), ("other", 1), ("second", 0)]:
+        scheduler.submit(Task(request, home=home))
+    assert sent(0, 3) == [("a", "first"), ("a", "second")]
+    scheduler.joined("b")
+    scheduler.joined("idle")
+    assert sent(1, 3) == [("b", "other")]
+    scheduler.set_silent("a", True)
+    assert sent(1000, 3) == []
+    scheduler.lost("a")
+    assert sent(1001, 3) == [("idle", "first"), ("idle", "second")]
+    scheduler.lost("b")
+    assert sent(1002, 3) == []
+    assert sent(1100, 3) == [("idle", "other")]

@@ -31,6 +31,7 @@ from feedline.pipeline.request import (
     CHUNK_BYTES,
     CHUNK_SECONDS,
     Block,
+    Call,
     Chunk,
     Collate,
     Listing,
@@ -111,6 +112,9 @@ class Executor:
         if isinstance(request, Collate):
             samples, seed, step = pickle.loads(request.samples), request.seed, request.step
             return Block([assemble(self._pipeline, samples, seed, step, allocate)], 1, [])
+        if isinstance(request, Call):
+            source = self._pipeline.source_at(())
+            return source.answer(request.arguments, self._pipeline.worker, allocate)
         if isinstance(request, Trial):
             return self._trial(request, allocate)
         records = records or self._records(request)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from feedline.code.causes import redacted, shortage, summary, without_signatures
 from feedline.core.errors import BatchError, FeedlineError
-from feedline.pipeline.request import Collate, Listing, Measure, Pull, Request, Scan, Trial
+from feedline.pipeline.request import Call, Collate, Listing, Measure, Pull, Request, Scan, Trial
 from feedline.pipeline.source import place_records
 from feedline.storage.files import shown
 
@@ -34,6 +34,8 @@ def describe(request: Request) -> str:
     """Name a request with what the trainer knows, which is not the samples' keys."""
     if isinstance(request, Trial):
         return describe(request.request)
+    if isinstance(request, Call):
+        return request.subject
     if isinstance(request, Listing):
         return "the list of files"
     if isinstance(request, Scan):

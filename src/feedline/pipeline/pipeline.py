@@ -57,6 +57,7 @@ class Pipeline:
     step_transforms: tuple[Stage, ...] = ()
     run_name: str = ""  # A loader's own name for what its caches hold.
     worker_init: Callable[[], object] | None = None  # A loader's too.
+    worker: int = 0  # On a worker: a small number that none of the loader's others has.
 
     @property
     def kind(self) -> str:

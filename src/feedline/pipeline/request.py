@@ -126,6 +126,13 @@ class Pull(_Request, frozen=True):
     at_once: int = 1  # How many of its lane's blocks can be in the making together.
 
 
+class Call(_Request, frozen=True):
+    """Answered by `Source.answer`, for a source that makes whole batches by itself."""
+
+    arguments: bytes  # Pickled.
+    subject: str  # What a message calls it.
+
+
 class Trial(_Request, frozen=True):
     """A request that has crashed workers: one row of it, or all but the rows that crash alone.
 
@@ -138,7 +145,7 @@ class Trial(_Request, frozen=True):
     doomed: dict[int, str] = msgspec.field(default_factory=dict)  # What to say of each such row.
 
 
-Request = Listing | Scan | Chunk | Collate | Measure | Pull | Trial
+Request = Listing | Scan | Chunk | Collate | Measure | Pull | Call | Trial
 
 
 class Block(NamedTuple):

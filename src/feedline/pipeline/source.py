@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.core.buffers import Array
+from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import whole_number
 from feedline.core.nested import Columns
 from feedline.core.timing import Kind
@@ -117,6 +117,7 @@ class Source(abc.ABC):
     # Whether its records come from an object that each rank has built for itself. Ranks then
     # compare their seeds and their `scan` of its first part.
     is_users_object = False
+    maps_files = False  # Whether workers map the files of its `np.memmap`s, and get no copy.
 
     @property
     def may_vary(self) -> bool:
@@ -153,6 +154,10 @@ class Source(abc.ABC):
 
     def records(self, part: Part, key: int) -> Generator[Any, None, None]:
         """A stream's records, the same each time for one random `key`. Closing it frees all."""
+        raise NotImplementedError
+
+    def answer(self, arguments: bytes, worker: int, allocate: Allocate) -> Any:
+        """A `Call`'s answer, as plain values, on the worker of that number."""
         raise NotImplementedError
 
     def in_epoch(self, epoch: int) -> "Source":

@@ -23,6 +23,9 @@ class Task:
     request: Request
     affinity: Affinity | None = None
     can_split: bool = False  # If so, it fails when its worker is lost, and is asked for in pieces.
+    # Tasks with one home go to one worker, which as far as can be has no other. They wait for it
+    # however slow it is, and move only if it is lost, since what it holds may be beyond replay.
+    home: int | None = None
     outcome: Answer | FeedlineError | None = None  # Another thread may set it at any moment.
 
     def answer(self) -> Answer:

@@ -1,12 +1,15 @@
 """A pipeline packed for workers: the user's modules, the pickle, and the pickle's large arrays."""
 
+import contextlib
 import functools
 import io
 import marshal
 import os
 import pickle
+import sys
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from types import CodeType
 from typing import Any, NamedTuple, Self
 
@@ -14,10 +17,11 @@ import numpy as np
 
 from feedline.code import modules as user_code
 from feedline.code.causes import redacted, summary
+from feedline.code.digest import mapping
 from feedline.code.live import live_checksum
 from feedline.code.versions import versions
 from feedline.core import limits, pictures
-from feedline.core.buffers import Bytes, anonymous_file, map_file
+from feedline.core.buffers import POOLED_BYTES, Array, Bytes, anonymous_file, map_file
 from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.shortage import with_fix
 from feedline.execution.executor import initialise
@@ -28,8 +32,10 @@ from feedline.workers.wire.messages import Load
 _ALIGNMENT = 64
 
 
-class _Pickler(pictures.Pickler):
+class Pickler(pictures.Pickler):
     """Also sends what cloudpickle would lose or refuse."""
+
+    maps_files = False  # See `Source.maps_files`.
 
     def reducer_override(self, value: object) -> Any:
         # Cloudpickle would drop the file's name, and a worker's traceback would point nowhere.
@@ -38,7 +44,33 @@ class _Pickler(pictures.Pickler):
         # It pickles by its name, which a worker lacks if it is the script's.
         if isinstance(value, functools._lru_cache_wrapper) and value.__module__ == "__main__":
             return _cached_anew, (value.__wrapped__, value.cache_parameters())
+        if self.maps_files and isinstance(value, np.ndarray) and (place := _in_file(value)):
+            return _mapped_anew, place
+        # As an array, it is shared by a host's workers. Torch's pickle gives each a copy.
+        if type(value) is getattr(torch := sys.modules.get("torch"), "Tensor", None):
+            with contextlib.suppress(TypeError, RuntimeError):
+                if torch and (parts := _shareable(value)):
+                    return torch.from_numpy, parts
         return super().reducer_override(value)
+
+
+def _in_file(array: Array) -> tuple[Any, ...]:
+    whole = mapping(array)
+    if whole is None or whole.mode == "c" or not (array.size and os.path.isfile(whole.filename)):
+        return ()
+    file = whole.filename, "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes
+    start = array.ctypes.data - whole.ctypes.data
+    return (*file, (array.shape, array.dtype, start, array.strides))
+
+
+def _mapped_anew(path: str, mode: Any, offset: int, size: int, view: tuple[Any, ...]) -> Array:
+    shape, dtype, start, strides = view
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, mode, offset, size), start, strides)
+
+
+def _shareable(tensor: Any) -> tuple[Any, ...]:
+    is_plain = tensor.nbytes >= POOLED_BYTES and tensor.is_contiguous() and not vars(tensor)
+    return (tensor.numpy(),) if is_plain else ()
 
 
 def _cached_anew(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
@@ -51,8 +83,10 @@ class Job:
     def __init__(self, pipeline: Pipeline) -> None:
         self._limits = limits.current()
         arrays: list[pickle.PickleBuffer] = []
+        pickler = Pickler(file := io.BytesIO(), 5, arrays.append)
+        pickler.maps_files = any(source.maps_files for source in pipeline.sources().values())
         try:
-            _Pickler(file := io.BytesIO(), 5, arrays.append).dump(pipeline)
+            pickler.dump(pipeline)
         except Exception as error:
             raise WorkersError(
                 f"The pipeline cannot be sent to workers: {error}. Open files, locks and "
@@ -84,8 +118,8 @@ class Job:
     def _current_checksum(self) -> bytes:
         return live_checksum((self._pipeline, user_code.current_settings(self._modules)))
 
-    def send(self, channel: Channel) -> None:
-        message = Load(versions(), self._limits, self._sections)
+    def send(self, channel: Channel, worker: int = 0) -> None:
+        message = Load(versions(), self._limits, self._sections, worker)
         if channel.is_local:
             channel.send(message, descriptors=[self._descriptor])
         else:
@@ -135,4 +169,4 @@ class Packed(NamedTuple):
                 "that the pipeline uses."
             ) from redacted(error)
         initialise(pipeline)
-        return pipeline
+        return replace(pipeline, worker=self.message.worker)

@@ -80,14 +80,8 @@ class Planned:
 class ChunkSize:
     """How many steps the next chunks are to have, judged from the answers so far."""
 
-    def __init__(self, survey: Survey, workers: Workers) -> None:
-        self._steps, self._limits, policy = 1, _BATCHES, survey.policy
-        if survey.pipeline.batch is None:
-            self._limits = _SAMPLES
-        elif survey.reads_together:
-            self._limits = _TOGETHER
-        elif policy.is_shared or not (policy.ordered and workers.are_elsewhere):
-            self._limits = _Limits(1)  # More would gain nothing, and hold up a batch that is ready.
+    def __init__(self, limits: _Limits = _BATCHES) -> None:
+        self._steps, self._limits = 1, limits
 
     def __call__(self) -> int:
         return self._steps
@@ -100,6 +94,16 @@ class ChunkSize:
             self._steps = max(1, min(int(steps / fullness), _GROWTH * self._steps, most))
 
 
+def _limits(survey: Survey, workers: Workers) -> _Limits:
+    if survey.pipeline.batch is None:
+        return _SAMPLES
+    if survey.reads_together:
+        return _TOGETHER
+    if survey.policy.is_shared or not (survey.policy.ordered and workers.are_elsewhere):
+        return _Limits(1)  # More would gain nothing, and hold up a batch that is ready.
+    return _BATCHES
+
+
 class Prefetcher:
     """Only the first `Workers.window` chunks are out, which bounds their answers in bytes."""
 
@@ -107,7 +111,7 @@ class Prefetcher:
         self, survey: Survey, workers: Workers, upcoming: Callable[[ChunkSize], Iterator[Planned]]
     ) -> None:
         self._survey, self._policy, self._workers = survey, survey.policy, workers
-        self._size = ChunkSize(survey, workers)
+        self._size = ChunkSize(_limits(survey, workers))
         self._upcoming = upcoming(self._size)
         self._queue: deque[Planned] = deque()
         self._unsent = 0  # In the queue: pieces that wait for room in the window.

@@ -28,6 +28,7 @@ class Link:
 
     def __init__(self, channel: Channel, sample_timeout: float | None, number: int) -> None:
         self.number = number
+        self.worker = 0  # See `Pipeline.worker`.
         self._channel, self._inbox, self._sample_timeout = channel, Inbox(channel), sample_timeout
         self.heard_at = time.monotonic()
         self._outgoing: queue.SimpleQueue[Order[Link] | None] = queue.SimpleQueue()
@@ -77,7 +78,7 @@ class Link:
 
     def _send_all(self, job: Job) -> None:
         try:
-            job.send(self._channel)
+            job.send(self._channel, self.worker)
             for _, ticket, request, is_suspect in iter(self._outgoing.get, None):
                 returns, timeout = self._inbox.returns(), self._sample_timeout
                 self._asked.append(ticket)

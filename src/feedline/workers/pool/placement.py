@@ -11,6 +11,8 @@ from feedline.planning.workers import Affinity
 
 W = TypeVar("W", bound=Hashable)
 
+_HOME_SECONDS = 30.0  # Long enough for a new process to import a framework.
+
 
 class Affinities(Generic[W]):
     """Who has each of a stream's files open, for as long as a planner wants more of it."""
@@ -43,6 +45,33 @@ class Affinities(Generic[W]):
             del self._files[old][affinity]
         self._owners[affinity] = worker
         self._files[worker][affinity] = None
+
+
+class Homes(Generic[W]):
+    """Which worker each `Task.home` is with."""
+
+    def __init__(self) -> None:
+        self._counts: dict[W, int] = {}
+        self._owners: dict[int, W] = {}
+        self._waiting_since: dict[int, float] = {}
+
+    def add(self, worker: W) -> None:
+        self._counts[worker] = 0
+
+    def remove(self, worker: W) -> None:
+        self._counts.pop(worker, None)
+        self._owners = {home: owner for home, owner in self._owners.items() if owner != worker}
+
+    def of(self, home: int, now: float, are_more_coming: bool) -> W | None:
+        """None while it waits for a worker of its own."""
+        if home not in self._owners and self._counts:
+            worker = min(self._counts, key=self._counts.__getitem__)
+            waited = now - self._waiting_since.setdefault(home, now)
+            if not (self._counts[worker] and are_more_coming and waited < _HOME_SECONDS):
+                self._owners[home] = worker
+                self._counts[worker] += 1
+                del self._waiting_since[home]
+        return self._owners.get(home)
 
 
 class Rendezvous(Generic[W]):

@@ -216,7 +216,10 @@ class Pool(Workers):
 
         link = Link(channel, self._sample_timeout, number)
         with self.holding(channel.socket), link:
-            self._links.add(link)
+            with self._lock:
+                taken = {other.worker for other in self._links.copy()}
+                link.worker = next(n for n in itertools.count() if n not in taken)
+                self._links.add(link)
             try:
                 if note := link.await_ready(self._job, name):
                     self.warn_once(note)
@@ -287,7 +290,7 @@ class Pool(Workers):
         # Jobs that share must choose among the same processes, so the first few are not enough.
         if (now := time.monotonic()) > self._gathering_until or self.workers >= self.expected > 0:
             self._gathering_until = 0.0
-            for order in self._scheduler.assign(now):
+            for order in self._scheduler.assign(now, self.expected):
                 order.worker.send(order)
 
 

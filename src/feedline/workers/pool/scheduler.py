@@ -15,7 +15,7 @@ from feedline.core.errors import FeedlineError
 from feedline.pipeline.request import Answer, Request
 from feedline.planning.workers import Task
 from feedline.workers.pool.pace import Pace
-from feedline.workers.pool.placement import Affinities, Rendezvous
+from feedline.workers.pool.placement import Affinities, Homes, Rendezvous
 from feedline.workers.wire.transport import Reply
 
 W = TypeVar("W", bound=Hashable)
@@ -74,7 +74,9 @@ class Scheduler(Generic[W]):
         self._pending: OrderedDict[int, _Pending[W]] = OrderedDict()  # Not yet answered.
         self._unplaced: list[int] = []  # Tickets that may have a worker of their own.
         self._unassigned: list[int] = []  # Those that have none. A heap: the oldest is due first.
+        self._homeward: list[int] = []  # Those of tasks with a home, until it has a worker.
         self._affinities, self._rendezvous = Affinities[W](), Rendezvous[W]()
+        self._homes = Homes[W]()
         self._tickets = self._joins = 0
 
     @property
@@ -106,7 +108,7 @@ class Scheduler(Generic[W]):
     def submit(self, task: Task, key: int | None = None) -> None:
         """A task with a `key` goes where every job's task with that key goes."""
         self._pending[self._tickets] = _Pending(task, key)
-        self._unplaced.append(self._tickets)
+        self._place(self._tickets)
         self._tickets += 1
 
     def clear(self) -> None:
@@ -119,10 +121,12 @@ class Scheduler(Generic[W]):
         self._joins += 1
         self._workers[worker] = _Worker(self._joins, number)
         self._affinities.add(worker)
+        self._homes.add(worker)
         self._reindex(worker)
 
     def leaving(self, worker: W) -> None:
         self._workers[worker].is_leaving = True
+        self._homes.remove(worker)
         self._reindex(worker)
 
     def set_silent(self, worker: W, is_silent: bool) -> None:
@@ -159,7 +163,7 @@ class Scheduler(Generic[W]):
         for ticket in filter(self._pending.__contains__, state.tickets):
             pending, was_running = self._pending[ticket], ticket == state.tickets[0]
             pending.attempts.remove(worker)
-            self._unplaced.append(ticket)
+            self._place(ticket)
             if was_running and pending.task.can_split:  # So that any blame falls on one step.
                 self.settle(ticket, FeedlineError("Its worker was lost."))
             elif was_running and self._blame(pending, state) >= MAX_CRASHES:
@@ -169,9 +173,9 @@ class Scheduler(Generic[W]):
     def settle(self, ticket: int, error: FeedlineError) -> None:
         self._pending.pop(ticket).task.outcome = error
 
-    def assign(self, now: float) -> list[Order[W]]:
+    def assign(self, now: float, expected: int = 0) -> list[Order[W]]:
         """What to send to whom. Call it after every event, and now and then besides."""
-        orders = []
+        orders = self._sent_home(now, len(self._workers) < expected)
         for ticket in self._unplaced if any(self._by_load) else ():
             if pending := self._needing_worker(ticket):
                 if (worker := self._own_worker(pending)) is None:
@@ -195,12 +199,31 @@ class Scheduler(Generic[W]):
             orders.append(self._start(late, next(iter(self._by_load[0])), now))
         return orders
 
+    def _sent_home(self, now: float, are_more_coming: bool) -> list[Order[W]]:
+        orders, waiting = [], []
+        for ticket in sorted(self._homeward):
+            pending = self._pending.get(ticket)
+            if pending is None or pending.task.home is None:
+                continue
+            if (worker := self._homes.of(pending.task.home, now, are_more_coming)) is None:
+                waiting.append(ticket)
+            else:
+                orders.append(self._start(ticket, worker, now))
+        self._homeward = waiting
+        return orders
+
+    def _place(self, ticket: int) -> None:
+        has_home = self._pending[ticket].task.home is not None
+        (self._homeward if has_home else self._unplaced).append(ticket)
+
     def _needing_worker(self, ticket: int) -> _Pending[W] | None:
         """The task, if it is unanswered and no live worker has it."""
         pending = self._pending.get(ticket)
         return pending if pending and not self._live_attempts(pending) else None
 
     def _live_attempts(self, pending: _Pending[W]) -> int:
+        if pending.task.home is not None:
+            return len(pending.attempts)
         return sum(not self._workers[worker].is_silent for worker in pending.attempts)
 
     def _own_worker(self, pending: _Pending[W]) -> W | None:
@@ -227,7 +250,7 @@ class Scheduler(Generic[W]):
 
     def _late_ticket(self, now: float) -> int | None:
         ticket, pending = next(iter(self._pending.items()), (None, None))
-        if pending is None or not pending.attempts:
+        if pending is None or not pending.attempts or pending.task.home is not None:
             return None
         live, late_after = self._live_attempts(pending), self._pace.late_after()
         return ticket if live == 0 or (live == 1 and now - pending.sent_at > late_after) else None

@@ -40,6 +40,7 @@ class Load(Tagged, frozen=True):
     versions: dict[str, str]
     limits: dict[str, int]
     sections: list[tuple[int, int]]
+    worker: int = 0  # See `Pipeline.worker`.
 
 
 class Ready(Tagged, frozen=True):
