@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from feedline.sources.parquet import parquet
     from feedline.sources.text import jsonl, text_lines
     from feedline.sources.tfrecord import tfrecord
+    from feedline.sources.tokens import tokens
     from feedline.sources.webdataset import webdataset
 else:
     # Each name is imported when it is first used: a worker or a command needs few of them.
@@ -58,6 +59,7 @@ else:
         "source": "sources.indexable",
         "text_lines": "sources.text",
         "tfrecord": "sources.tfrecord",
+        "tokens": "sources.tokens",
         "webdataset": "sources.webdataset",
     }
 
@@ -102,5 +104,6 @@ __all__ = [
     "text",
     "text_lines",
     "tfrecord",
+    "tokens",
     "webdataset",
 ]

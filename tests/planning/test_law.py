@@ -45,6 +45,7 @@ SOURCES = {
     "coco": lambda at, how: fl.coco(at / COCO, at / "coco/train2017", stream=how),
     "image_folder": lambda at, how: fl.image_folder(at / "photos", stream=how),
     "byte_windows": lambda at, how: fl.byte_windows(at / "*.bin", 8, stride=8, stream=how),
+    "tokens": lambda at, how: fl.tokens(at / "*.bin", "uint8", max_length=8, stream=how),
     "records": lambda at, how: fl.records(at / "*.bin", each_byte, ord, stream=how),
     "files": lambda at, how: fl.files(at / "*.txt", read_numbers, stream=how or True),
     "iterable": lambda at, how: fl.iterable(each_of, shards=5, stream=how or True),

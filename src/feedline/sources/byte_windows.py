@@ -20,13 +20,12 @@ from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources import contents
 from feedline.sources.contents import Contents
 from feedline.sources.names import Files, Names, from_files, streamed
+from feedline.sources.outlines import outline_of
 from feedline.sources.versions import FileSource, note, terms_of, with_known_files
 from feedline.stages.shuffle import Draw
-from feedline.storage.cache import tables
 from feedline.storage.cache.tables import Table
 from feedline.storage.compression import with_compressed
-from feedline.storage.files import File, changed_error, for_files, is_pipe, is_remote, shown, stat
-from feedline.storage.identity import identity
+from feedline.storage.files import File, changed_error, for_files, is_pipe, shown, stat
 from feedline.storage.listing import listing
 from feedline.storage.listing.folders import has_suffix
 from feedline.storage.listing.selection import Selection, refusal
@@ -109,7 +108,7 @@ class _Windows(FileSource):
         def scan_one(part: Part) -> Scanned | int:
             file = stat(part.path)
             contents.refuse_unwritten(file.path, file.size)
-            if (outline := _outline(file, costly)) is None:
+            if (outline := outline_of(file, costly)) is None:
                 return file.size
             run, digest = self._run(part, file, outline)
             packed = file.size if run.contents.compression else 0
@@ -183,7 +182,7 @@ class _Windows(FileSource):
         for path in paths:
             if is_pipe(path):  # A command is run only to be read.
                 break
-            if self.streaming or (outline := _outline(stat(path), costly=False)) is None:
+            if self.streaming or (outline := outline_of(stat(path), costly=False)) is None:
                 with _open(path) as file:
                     head = file.read(npy.MAX_HEADER_BYTES)
             else:
@@ -225,7 +224,7 @@ class _Windows(FileSource):
         return hashlib.sha256(outline["probe"].tobytes() + terms).digest()[:16]
 
     def _learn(self, part: Part, file: File) -> Run:
-        outline = _outline(file, costly=True)
+        outline = outline_of(file, costly=True)
         assert outline is not None
         try:
             run, digest = self._run(part, file, outline)
@@ -239,34 +238,6 @@ class _Windows(FileSource):
         if self.stride is None or not total:
             return total
         return max(0, total - self.length) // self.stride + 1
-
-
-def _outline(file: File, costly: bool) -> Table | None:
-    """A file's probe, compression, unpacked size and head; None if that needs unpacking it."""
-
-    def key() -> str:
-        return f"outline of {identity(file)}"
-
-    if is_remote(file.path) and (table := tables.load(key())) is not None:
-        return table
-    digest, head = contents.probe(file)
-    kind = items.may_be_compressed(head)
-    kind = kind and items.compression(contents.read_head(file, items.TRIAL_BYTES), shown(file.path))
-
-    def outline(head: bytes, size: int) -> Table:
-        head = head[: npy.MAX_HEADER_BYTES if head.startswith(npy.MAGIC) else 64]
-        texts = {"probe": digest, "compression": (kind or "").encode(), "head": head}
-        arrays = {name: np.frombuffer(text, np.uint8) for name, text in texts.items()}
-        return {**arrays, "size": np.array([size], "<i8")}
-
-    def unpack() -> Table:
-        with contents.open_to_scan(file, kind, copy_remote=False) as stream:
-            return outline(stream.read(npy.MAX_HEADER_BYTES), contents.size_at_end(stream))
-
-    if kind:
-        return tables.load_or_build(key(), unpack) if costly else tables.load(key())
-    table = outline(head, file.size)
-    return tables.store(key(), table) if is_remote(file.path) else table
 
 
 def _open(source: str | Part) -> BinaryIO:
