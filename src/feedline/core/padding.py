@@ -1,13 +1,13 @@
 """Stacks values of unequal shapes, by extending each with a fill value."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from feedline.core import nested
 from feedline.core.buffers import Allocate, Array
-from feedline.core.errors import BatchError, SampleError
+from feedline.core.errors import BatchError, SampleError, UsageError, one_of, whole_number
 from feedline.core.nested import Columns
 from feedline.core.values import as_array, common_dtype
 
@@ -15,29 +15,80 @@ VALID = "__valid__"  # The field that tells samples from rows that only fill a b
 IGNORED_LABEL = -100  # Losses pass over it.
 
 Axes = int | Mapping[str, int] | None  # Which axis has the length: of every field, or of some.
+Side = Literal["left", "right"]
 
 _MAX_CHANNELS, _MIN_SOUND = 8, 1000
 _WIDTHS = range(1024, 8192, 128)
 
 
+class Alignment(NamedTuple):
+    """How padded fields lie on the axis that has their length."""
+
+    left: tuple[str, ...] = ()  # The fields whose padding comes first.
+    multiple: int = 1
+    masked: tuple[str, ...] = ()  # The fields that get a `<field>_mask`.
+
+    @classmethod
+    def of(cls, fields: list[str], side: Any, multiple: Any, mask: Any) -> "Alignment":
+        """From the arguments of `batch` or `bucket`, whose `pad` has these fields."""
+        sides = side if isinstance(side, Mapping) else dict.fromkeys(fields, side)
+        for each in side.values() if isinstance(side, Mapping) else [side]:
+            one_of("pad_side", each, ("left", "right"))
+        if not isinstance(mask, bool | str | list | tuple):
+            raise UsageError(f"pad_mask={mask!r} is not allowed. Pass True, or fields of pad.")
+        masked = (
+            fields * mask if isinstance(mask, bool) else [mask] if isinstance(mask, str) else mask
+        )
+        multiple = whole_number("pad_multiple", multiple, 1)
+        if not fields and (side != "right" or multiple > 1 or mask):
+            raise UsageError(
+                "pad_side, pad_multiple and pad_mask apply to the fields of pad. Pass that too, "
+                "as in pad={'tokens': 0}."
+            )
+        for option, names in ("pad_side", sides), ("pad_mask", masked):
+            if unknown := [name for name in names if name not in fields]:
+                raise UsageError(f"{option} names {unknown}, which pad does not. Add them to pad.")
+        if len({sides.get(name, "right") for name in ("tokens", "labels") if name in fields}) > 1:
+            raise UsageError(
+                "pad_side would part the labels from their tokens. Give both one side."
+            )
+        return cls(tuple(name for name in sides if sides[name] == "left"), multiple, tuple(masked))
+
+
 def padded(
-    columns: Columns, count: int, fills: Mapping[str, Any], axes: Axes, allocate: Allocate
+    columns: Columns,
+    count: int,
+    fills: Mapping[str, Any],
+    axes: Axes,
+    alignment: Alignment,
+    allocate: Allocate,
 ) -> Columns:
     """Stack these fields, and put each one's `<field>_length` beside it. A dot leads inside."""
 
     def pad_field(columns: Columns, rest: str, path: str) -> Columns:
         columns = nested.transpose(columns, "") if isinstance(columns, list) else columns
         fields = columns if isinstance(columns, dict) else {}
-        if rest in fields and (name := f"{rest}_length") not in fields:
+        if rest in fields:
+            for added in ["length"] + ["mask"] * (path in alignment.masked):
+                if f"{rest}_{added}" in fields:
+                    raise SampleError(
+                        f"pad adds {path}_{added}, which the samples have already. Rename theirs."
+                    )
             values = nested.rows(fields[rest], count)
             axis = axis_of(values, path, axes)
-            batch, arrays = _stacked(values, path, fills[path], allocate)
-            lengths = [length_of(array, axis, path) for array in arrays]
-            return {**fields, rest: batch, name: np.array(lengths, np.int64)}
-        if rest in fields:
-            raise SampleError(
-                f"pad adds {path}_length, which the samples have already. Rename theirs."
-            )
+            is_moved = path in alignment.left or alignment.multiple > 1
+            batch, arrays = _stacked(values, path, fills[path], np.empty if is_moved else allocate)
+            lengths = np.array([length_of(array, axis, path) for array in arrays], np.int64)
+            result = {**fields, rest: batch, f"{rest}_length": lengths}
+            if is_moved or path in alignment.masked:
+                mask = np.zeros(batch.shape[: 2 + axis % (batch.ndim - 1)], bool)
+                _mark(mask, values)
+                if is_moved:
+                    layout = (alignment.multiple, path in alignment.left)
+                    result[rest], mask = _moved(batch, mask, fills[path], *layout, allocate)
+                if path in alignment.masked:
+                    result[f"{rest}_mask"] = mask
+            return result
         outer, dot, inner = rest.partition(".")
         if dot and outer in fields:
             return {**fields, outer: pad_field(fields[outer], inner, path)}
@@ -49,6 +100,28 @@ def padded(
     for path in fills:
         columns = pad_field(columns, path, path)
     return columns
+
+
+def _mark(mask: Array, value: Any) -> None:
+    """Where a value lies. Each list within a list has a length of its own."""
+    if isinstance(value, list) and mask.ndim > 1:
+        for row, item in zip(mask, value, strict=False):
+            _mark(row, item)
+    else:
+        shape = np.shape(value) if mask.ndim > 1 else (len(value),)
+        mask[tuple(map(slice, shape[: mask.ndim]))] = True
+
+
+def _moved(
+    batch: Array, mask: Array, fill: Any, multiple: int, is_left: bool, allocate: Allocate
+) -> tuple[Array, Array]:
+    *outer, length = mask.shape
+    new = np.zeros((*outer, length + -length % multiple), bool)
+    (new[..., ::-1] if is_left else new)[..., :length] = mask
+    result = allocate(new.shape + batch.shape[mask.ndim :], batch.dtype)
+    result[...] = fill
+    result[new] = batch[mask]
+    return result, new
 
 
 def given_axis(axes: Axes, path: str) -> int | None:

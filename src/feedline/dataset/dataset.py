@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from numbers import Real
@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.code.seeding import function_name
 from feedline.core.errors import NoClassesError, NoLengthError, UsageError, one_of, whole_number
-from feedline.core.padding import Axes, given_axis
+from feedline.core.padding import Alignment, Axes, Side, given_axis
 from feedline.dataset import building
 from feedline.image import torch_transforms
 from feedline.image.geometry import BoxFormat
@@ -247,6 +247,9 @@ class Dataset:
         max_size: int,
         remainder: Remainder | None = None,
         pad: Mapping[str, float] | None = None,
+        pad_side: Side | Mapping[str, Side] = "right",
+        pad_multiple: int = 1,
+        pad_mask: bool | str | Sequence[str] = False,
         length_axis: Axes = None,
         collate: Callable[[list[Any]], Any] | None = None,
     ) -> "Dataset":
@@ -261,11 +264,15 @@ class Dataset:
             raise UsageError(f"max_total={max_total!r} is not allowed. Pass a number above 0.")
         of = length if isinstance(length, str | int) else Map(length, _label("length", length))
         stacking = self._stacking(remainder, pad, length_axis, collate, str(length))
+        alignment = Alignment.of([*(pad or ())], pad_side, pad_multiple, pad_mask)
+        axis = given_axis(length_axis, str(length)) or 0
+        multiple = alignment.multiple if isinstance(length, str) and length in (pad or ()) else 1
         buckets = Buckets(
+            alignment=alignment,
             size=1,
             global_size=None,
             multiple_of=1,
-            length=Length(of, float(max_total), given_axis(length_axis, str(length)) or 0),
+            length=Length(of, float(max_total), axis, multiple),
             max_size=whole_number("max_size", max_size, 1),
             **stacking,
         )
@@ -278,6 +285,9 @@ class Dataset:
         global_size: int | None = None,
         remainder: Remainder | None = None,
         pad: Mapping[str, float] | None = None,
+        pad_side: Side | Mapping[str, Side] = "right",
+        pad_multiple: int = 1,
+        pad_mask: bool | str | Sequence[str] = False,
         length_axis: Axes = None,
         collate: Callable[[list[Any]], Any] | None = None,
         multiple_of: int = 1,
@@ -287,8 +297,9 @@ class Dataset:
         `remainder` says what becomes of the last, short step: "keep" it (the default, on one rank
         only), "drop" it, or "pad" it with real samples and add `__valid__` to every batch.
         `multiple_of` rounds the number of steps in the same way. `pad={field: value}` extends
-        ragged fields and adds `<field>_length`, taken on `length_axis`. `collate` replaces the
-        stacking.
+        ragged fields and adds `<field>_length`, taken on `length_axis`. That axis is padded on
+        `pad_side`, to a multiple of `pad_multiple`, and `pad_mask` adds `<field>_mask`. `collate`
+        replaces the stacking.
         """
         if (size is None) == (global_size is None):
             raise UsageError(
@@ -300,6 +311,7 @@ class Dataset:
             global_size=None if size is not None else whole_number("global_size", global_size, 1),
             multiple_of=whole_number("multiple_of", multiple_of, 1),
             **self._stacking(remainder, pad, length_axis, collate),
+            alignment=Alignment.of([*(pad or ())], pad_side, pad_multiple, pad_mask),
         )
         return Dataset(replace(self._pipeline, batch=batch))
 

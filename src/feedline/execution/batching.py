@@ -58,7 +58,8 @@ def _gather(batch: Batch, columns: Columns, seed: int, step: Step, allocate: All
             columns = [row if is_valid else as_filler(row) for row, is_valid in rows]
     if batch.collate is None:
         start = perf_counter()
-        columns = padded(refuse_none(columns), count, batch.pad or {}, batch.length_axis, allocate)
+        padding = (batch.pad or {}, batch.length_axis, batch.alignment)
+        columns = padded(refuse_none(columns), count, *padding, allocate)
         result = stack(columns, allocate)
         timing.record("batching", "stacking", start)
     else:

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.core.padding import Axes
+from feedline.core.padding import Alignment, Axes
 from feedline.stages.map import Map
+
+_PLAIN = Alignment()
 
 
 @dataclass(frozen=True)
@@ -20,3 +22,4 @@ class Batch:
     pad: Mapping[str, Any] | None = None
     length_axis: Axes = None
     is_packed: bool = False  # Whether its samples are rows that `pack` made.
+    alignment: Alignment = _PLAIN

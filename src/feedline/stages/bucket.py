@@ -36,6 +36,7 @@ class Length(Stage):
     of: str | int | Map
     limit: float
     axis: int = 0  # Of a field that has several.
+    multiple: int = 1  # To which the field is padded.
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> list[float]:
         if isinstance(self.of, Map):
@@ -52,6 +53,8 @@ class Length(Stage):
                 f"bucket got {value!r:.60} as its length. Name a field that holds a sequence or "
                 "a number, or pass a function that returns a number."
             )
+        if self.multiple > 1:
+            length = math.ceil(float(length) / self.multiple) * self.multiple
         if float(length) > self.limit:
             raise SampleError(
                 f"its length is {length}, more than max_total={self.limit:.15g} allows a whole "
@@ -69,7 +72,8 @@ class Buckets(Batch):
 
     def __str__(self) -> str:
         total = repr(self.length.limit).removesuffix(".0")
-        return f"bucket(max_total={total}, max_size={self.max_size})"
+        multiple = f", pad_multiple={self.length.multiple}" * (self.length.multiple > 1)
+        return f"bucket(max_total={total}, max_size={self.max_size}{multiple})"
 
 
 class ByLength(Order):
