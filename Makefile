@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
 .PHONY: demo test pytest install-dev test-install servers lint fuzz soak
-.PHONY: bench bench-draft bench-scaling bench-service bench-storage bench-tools
+.PHONY: bench bench-draft bench-scaling bench-service bench-storage bench-archives bench-tools
 
 demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
@@ -51,6 +51,9 @@ bench-service: $(VENV)/.installed
 
 bench-storage: $(VENV)/.installed
 	$(BIN)/python benchmarks/storage.py $(if $(DATA),--images "$(DATA)") $(ARGS)
+
+bench-archives: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/archives.py $(if $(DATA),--images "$(DATA)") $(ARGS)
 
 bench-tools: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/broadcast.py $(if $(DATA),--images "$(DATA)")

@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import random
+import zipfile
 
 import numpy as np
 import pytest
@@ -44,6 +45,8 @@ SOURCES = {
     "parquet": lambda at, how: fl.parquet(TABLE, stream=how),
     "coco": lambda at, how: fl.coco(at / COCO, at / "coco/train2017", stream=how),
     "image_folder": lambda at, how: fl.image_folder(at / "photos", stream=how),
+    "a zip of images": lambda at, how: fl.image_folder(at / "photos.zip", stream=how),
+    "a zip of records": lambda at, how: fl.jsonl(at / "all.zip", stream=how),
     "byte_windows": lambda at, how: fl.byte_windows(at / "*.bin", 8, stride=8, stream=how),
     "tokens": lambda at, how: fl.tokens(at / "*.bin", "uint8", max_length=8, stream=how),
     "records": lambda at, how: fl.records(at / "*.bin", each_byte, ord, stream=how),
@@ -145,7 +148,10 @@ def rows_of(steps):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_all(write_data(tmp_path_factory.mktemp("data")))
+    at = write_all(write_data(tmp_path_factory.mktemp("data")))
+    zipfile.main(["-c", str(at / "photos.zip"), str(at / "photos")])
+    zipfile.main(["-c", str(at / "all.zip"), *map(str, at.glob("*.jsonl"))])
+    return at
 
 
 @pytest.mark.filterwarnings("error::UserWarning")  # As a replay would give.

@@ -19,7 +19,7 @@ from typing import Any
 from feedline.code.installed import is_own_place
 from feedline.core.errors import FeedlineError
 from feedline.storage import disk, files, first_read, handles
-from feedline.storage.names import File, is_remote, on_disk
+from feedline.storage.names import File, on_disk
 
 UNDATED = "it reads a command's output, or a file with no date or ETag"
 
@@ -201,7 +201,7 @@ def _is_importing(frame: FrameType | None) -> bool:
 def _as_it_is(path: str) -> File:
     """Also of a folder, whose dates change with its names, and of what is absent."""
     try:
-        if is_remote(path):
+        if not files.is_on_disk(path):
             return files.stat(path)._replace(path=path)
         status = os.stat(on_disk(path))
     except (OSError, ValueError, FeedlineError):

@@ -8,7 +8,7 @@ from feedline.core.limits import RECORD
 # What people have been seen to hold in place of their data. No real text starts like these.
 _SIGNATURES = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
-    rb"PK\x03\x04": "a zip archive. Unpack it",
+    rb"PK\x03\x04": "a zip archive. Name it alone, by a name that ends in .zip",
     rb"7z\xbc\xaf|Rar!\x1a": "a 7z or RAR archive. Unpack it",
     rb"\x04\x22\x4d\x18": "compressed with lz4. Unpack it",
     rb"\x1f\x8b\x08|\xfd7zXZ|\x28\xb5\x2f\xfd|BZh\d1AY&SY": (

@@ -3,12 +3,14 @@
 import functools
 import itertools
 import os
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from feedline.core.errors import FeedlineError, UsageError
-from feedline.storage.files import File, is_remote, shown
+from feedline.storage.archives import paths as archives
+from feedline.storage.files import File, shown
 from feedline.storage.listing import listing, selection, splits
-from feedline.storage.listing.folders import is_litter
+from feedline.storage.listing.folders import files_in, has_suffix, is_litter
+from feedline.storage.names import location
 
 
 def class_names(classes: Iterable[str]) -> tuple[str, ...]:
@@ -24,7 +26,23 @@ def class_names(classes: Iterable[str]) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def found_in(root: str) -> list[str]:
+def unwrapped(root: str, suffixes: tuple[str, ...], classes: Collection[str] = ()) -> str:
+    """People pack the folder that holds the classes. So in an archive, that one is no class."""
+    if not (found := archives.split(root)):
+        return root
+    root, stem = archives.as_folder(root), os.path.basename(location(found[0]))[:-4]
+    while len(folders := listing.subfolders(root)) == 1:
+        name = os.path.basename(only := folders[0])
+        is_class = name in classes or not (name == stem or listing.subfolders(only))
+        beside = (os.path.basename(file.path) for file in files_in(root))
+        if is_class or any(has_suffix(each, suffixes) for each in beside):
+            break
+        root = only
+    return root
+
+
+def found_in(root: str, suffixes: tuple[str, ...]) -> list[str]:
+    root = unwrapped(root, suffixes)
     if not (folders := listing.subfolders(root)):
         raise FeedlineError(
             f"{shown(root)} has no class folders. Lay the images out as "
@@ -37,7 +55,7 @@ def found_in(root: str) -> list[str]:
             f"{shown(root)} holds {examples}, which would make a class of a split. Pass the folder "
             "of one split"
         )
-    if not is_remote(root):
+    if listing.is_disk_folder(root):
         real = sorted((os.path.join(os.path.realpath(folder), ""), folder) for folder in folders)
         for (outer, first), (inner, second) in itertools.pairwise(real):
             if inner.startswith(outer):
@@ -47,7 +65,7 @@ def found_in(root: str) -> list[str]:
 
 def named_in(root: str, classes: Sequence[str], suffixes: tuple[str, ...]) -> list[str]:
     """A class needs no folder, since a bucket keeps none that is empty."""
-    wanted = set(classes)
+    root = unwrapped(root, suffixes, wanted := set(classes))
     for folder in listing.subfolders(root):
         if os.path.basename(folder) not in wanted and any(listing.walk_files(folder, suffixes)):
             raise FeedlineError(
@@ -66,7 +84,7 @@ def empty_error(folder: str) -> FeedlineError:
 
 def check_on_disk(folder: str, entries: Sequence[os.DirEntry[str]]) -> None:
     """`entries` are a class's images, whose status has been asked for already."""
-    _refuse_splits(folder, (entry.path for entry in entries))
+    refuse_splits(folder, (entry.path for entry in entries))
     real_folder = functools.cache(lambda path: os.path.join(os.path.realpath(path), ""))
     root, own = real_folder(os.path.dirname(folder)), real_folder(folder)
     seen: dict[Hashable, str] = {}
@@ -84,12 +102,12 @@ def check_on_disk(folder: str, entries: Sequence[os.DirEntry[str]]) -> None:
 
 
 def check_in_bucket(folder: str, files: Sequence[File]) -> None:
-    _refuse_splits(folder, (file.path for file in files))
+    refuse_splits(folder, (file.path for file in files))
     if twins := selection.repeated_folders(files):
         raise _repeat_error(*twins[0])
 
 
-def _refuse_splits(folder: str, paths: Iterable[str]) -> None:
+def refuse_splits(folder: str, paths: Iterable[str]) -> None:
     """Only folders count. An image often keeps its name when it is moved to another split."""
     inner = sorted({path[len(folder) + 1 : path.rfind("/") + 1] for path in paths})
     if found := splits.mixed(inner):

@@ -37,6 +37,7 @@ from feedline.storage.files import (
 )
 from feedline.storage.handles import Handle
 from feedline.storage.identity import identity
+from feedline.storage.names import is_member
 from feedline.storage.ranges import Pairs, Ranges
 from feedline.storage.recent import Recent
 
@@ -165,7 +166,8 @@ class BlockReader:
         ranges.refuse_beyond(files, sizes)
         if (limit := self.places.max_bytes) is not None and ranges.sizes.sum() > limit:
             raise FeedlineError("These records are too large to be read together.")
-        if not any(compressions) and {file.path[:1] for file in files} == {"/"}:
+        are_on_disk = {file.path[:1] for file in files} == {"/"} and not any(map(is_member, files))
+        if are_on_disk and not any(compressions):
             mappings = _mappings_of(self.source)
             return disk.read_ranges(files, ranges, joined=joined, mappings=mappings)
         wanted = list(zip(self.contents, ranges.by_file(), strict=True))

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -19,7 +21,8 @@ from feedline.pipeline.source import Listed, Streaming
 from feedline.sources.names import Files, Names, from_files
 from feedline.sources.versions import FileSource, open_part
 from feedline.sources.yielded import Samples, Yielded
-from feedline.storage.files import is_pipe
+from feedline.storage.archives import paths as archives
+from feedline.storage.names import is_pipe, public_name
 
 Reader = Callable[[BinaryIO], Iterable[Any]]
 
@@ -27,13 +30,22 @@ Reader = Callable[[BinaryIO], Iterable[Any]]
 def files(files: Files, reader: Reader, *, stream: bool | Streaming = True) -> Dataset:
     """A stream of whatever `reader(file)` yields for each file, which is open for binary reading.
 
-    After a fault or a resume a file is read again, and must then give the same samples.
+    After a fault or a resume a file is read again, and must then give the same samples. A zip
+    archive stands for the files in it, unless it is named in a list or by a pattern.
     """
     if not callable(reader):
         raise UsageError(f"files needs a function as its reader, not {reader!r}.")
     if stream is False:
         raise UsageError("files is always a stream, since only its reader knows the samples.")
+    if isinstance(files, str | os.PathLike) and _is_one_archive(name := os.fspath(files)):
+        files = f"{archives.joined(name)}/"
     return from_files(files, stream, lambda names, streaming: _Files(names, reader, streaming))
+
+
+def _is_one_archive(name: str) -> bool:
+    """Those in a list or a pattern are shards, which the reader opens itself."""
+    is_pattern = re.search(r"[*?[{]|::", public_name(name)) and not os.path.exists(name)
+    return archives.is_named_as_one(name) and not is_pattern
 
 
 @dataclass(eq=False)

@@ -20,6 +20,7 @@ from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources import class_folders
 from feedline.sources.names import streamed
 from feedline.storage import recent, stamps
+from feedline.storage.archives import paths as archives
 from feedline.storage.cache import mapped, tables
 from feedline.storage.cache.tables import Table
 from feedline.storage.files import File, changed_error, for_files, is_remote, read_versions, shown
@@ -50,7 +51,12 @@ def image_folder(
     `classes`, they number those names, whose folders are read as they are and may be absent.
     """
     names = None if classes is None else class_folders.class_names(classes)
-    return streamed(Dataset(Pipeline(ClassFolders(listing.absolute(root), names))), stream)
+    kind = ClassFolders
+    if archives.readings(root := listing.absolute(root)):
+        from feedline.sources.zipped_images import ZippedClasses
+
+        kind = ZippedClasses
+    return streamed(Dataset(Pipeline(kind(root, names))), stream)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +70,7 @@ class ClassFolders(Source):
     def list_parts(self) -> list[Listed]:
         if self.classes:
             return list(map(Listed, class_folders.named_in(self.root, self.classes, SUFFIXES)))
-        return list(map(Listed, class_folders.found_in(self.root)))
+        return list(map(Listed, class_folders.found_in(self.root, SUFFIXES)))
 
     def class_names(self) -> list[str] | None:
         return [os.path.basename(part.path) for part in self.list_parts()]
@@ -149,7 +155,7 @@ def _list_again(part: Part, edition: bytes | None) -> Table:
 
 def _list_images(folder: str, is_checked: bool = False) -> tuple[Table, bytes]:
     """The digest is the same for every copy of the folder, and the table's edition is not."""
-    if is_remote(folder):
+    if not listing.is_disk_folder(folder):
         files = list(listing.walk_files(folder, SUFFIXES))
         found = [(file.path, stamps.of_version(file)) for file in files]
         if is_checked:

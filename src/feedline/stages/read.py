@@ -12,6 +12,7 @@ from feedline.core.nested import Columns
 from feedline.core.timing import Kind
 from feedline.stages.stage import Fields, Stage
 from feedline.storage import files
+from feedline.storage.archives import paths as archives
 from feedline.storage.handles import Handle
 
 
@@ -44,9 +45,11 @@ class ReadFile(Stage):
         return "storage", f"read({self.field!r})"
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
+        stage = replace(self, root=archives.as_folder(self.root))
+
         def contents(column: Columns) -> list[bytes]:
             values = nested.rows(column, len(keys))
-            found: list[Any] = nested.each_row(self._bytes_or_path, values)
+            found: list[Any] = nested.each_row(stage._bytes_or_path, values)
             rows = [row for row, each in enumerate(found) if isinstance(each, str)]
             paths = [found[row] for row in rows]
             read = iter(inputs.read_files(paths, [keys[row] for row in rows], self.is_lazy))

@@ -82,7 +82,7 @@ def _has_whole_gzip_header(start: bytes) -> bool:
     return end + (flags & 2) <= len(start)
 
 
-def _decompressor(kind: str) -> Any:
+def decompressor(kind: str) -> Any:
     """One for a single member, with the interface of `bz2.BZ2Decompressor`."""
     if kind in ("gzip", "zlib"):
         from isal import igzip_lib
@@ -93,10 +93,11 @@ def _decompressor(kind: str) -> Any:
         import bz2
 
         return bz2.BZ2Decompressor()
-    if kind == "xz":
+    if kind in ("xz", "lzma"):
         import lzma
 
-        return lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=1 << _WINDOW_BITS)
+        container = lzma.FORMAT_XZ if kind == "xz" else lzma.FORMAT_ALONE
+        return lzma.LZMADecompressor(container, memlimit=1 << _WINDOW_BITS)
     if sys.version_info >= (3, 14):
         from compression import zstd
     else:
@@ -175,7 +176,7 @@ class _Unpacker(io.RawIOBase):
             if not (more := self._read(_CHUNK_BYTES)):
                 raise self._damaged("is cut short")
             start += more
-        self._member, self._ended = _decompressor(self._kind), not start
+        self._member, self._ended = decompressor(self._kind), not start
         return start
 
     def _explained(self, error: Exception) -> FeedlineError:

@@ -4,16 +4,18 @@ import io
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.limits import RECORD
 from feedline.storage import disk
+from feedline.storage.archives import paths as archives
 from feedline.storage.names import (
     UNKNOWN_SIZE,
     File,
     MissingError,
     changed_error,
+    is_member,
     is_pipe,
     is_remote,
     is_web,
@@ -23,7 +25,10 @@ from feedline.storage.names import (
     shown,
 )
 from feedline.storage.parallel import for_files, in_parallel
-from feedline.storage.ranges import Ranges, beyond_error
+from feedline.storage.ranges import Pairs, Ranges, beyond_error
+
+if TYPE_CHECKING:
+    from feedline.storage.archives.members import Member
 
 __all__ = [
     "File",
@@ -31,6 +36,7 @@ __all__ = [
     "changed_error",
     "for_files",
     "in_parallel",
+    "is_on_disk",
     "is_pipe",
     "is_remote",
     "join",
@@ -53,7 +59,23 @@ _MAX_MERGED = 8 * 1024 * 1024
 _LONG_REPLY = 1024 * 1024
 
 
+def is_on_disk(path: str) -> bool:
+    """Whether the system's own calls reach it: it is no URL, and lies in no archive."""
+    return not (is_remote(path) or archives.member(path))
+
+
+def members_among(paths: Sequence[str]) -> dict[str, "Member"]:
+    """Those that name files in archives."""
+    if not (likely := list(filter(archives.may_lead_in, paths))):
+        return {}
+    from feedline.storage.archives import members
+
+    return members.find(likely)
+
+
 def stat(path: str) -> File:
+    if found := members_among([path]):
+        return found[path].file
     if is_pipe(path):
         raise no_ranges_error(path, "it is a command's output")
     if is_remote(path):
@@ -81,15 +103,25 @@ def read_ranges(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
             by_file[file].append((start, stop, row))
     results = [b""] * len(ranges)
     distant: list[tuple[File, _Span]] = []
+    archived: dict[File, Pairs] = {}
+    found: dict[File, list[bytes]] = {}
     for file, wanted in by_file.items():
         wanted.sort()
-        if is_remote(file.path):
+        if is_remote(file.path) and not is_member(file):
             distant += [(file, span) for span in _merged(wanted)]
             continue
-        local = File(on_disk(file.path), file.size, file.version)
         pairs = [(start, stop - start) for start, stop, _ in wanted]
-        chunks = disk.read_ranges([local], Ranges.of([pairs]))
-        for (_, _, row), chunk in zip(wanted, chunks, strict=True):
+        if is_member(file):
+            archived[file] = pairs
+        else:
+            local = File(on_disk(file.path), file.size, file.version)
+            found[file] = disk.read_ranges([local], Ranges.of([pairs]))
+    if archived:
+        from feedline.storage.archives import pieces
+
+        found.update(zip(archived, pieces.read_ranges(archived), strict=True))
+    for file, chunks in found.items():
+        for (_, _, row), chunk in zip(by_file[file], chunks, strict=True):
             results[row] = chunk
     if distant:
         from feedline.storage.remote import remote
@@ -113,13 +145,19 @@ def read_versions(paths: Sequence[str]) -> list[Whole]:
     """Whole files, each with its version. Names may come from data, so no `pipe:` is run."""
     found: dict[str, Whole] = {}
     limit = RECORD.value
+    if likely := list(filter(archives.may_lead_in, paths)):
+        from feedline.storage.archives import members
+
+        found = members.read_versions(likely)
     for path in paths:
+        if path in found:
+            continue
         if is_pipe(path):
             raise FeedlineError(
                 f"{shown(path)} is a command, which runs only if the program itself gives it to "
                 "a source. Name a file or a URL."
             )
-        if not is_remote(path) and path not in found:
+        if not is_remote(path):
             found[path] = disk.read_version(on_disk(path), limit)
     if urls := [path for path in dict.fromkeys(paths) if path not in found]:
         from feedline.storage.remote import remote
@@ -135,6 +173,10 @@ def open_file(path: str) -> BinaryIO:
         from feedline.storage.pipes import Pipe
 
         return io.BufferedReader(Pipe(path), _BUFFER_BYTES)
+    if found := members_among([path]):
+        from feedline.storage.archives import pieces
+
+        return pieces.open_file(found[path])
     if is_remote(path):
         from feedline.storage.remote import remote
 
@@ -144,7 +186,7 @@ def open_file(path: str) -> BinaryIO:
 
 def write_file(path: str, source: BinaryIO) -> None:
     """On a disk or in a bucket, readers see the old file or all of the new one."""
-    if is_pipe(path):
+    if is_pipe(path) or archives.member(path):
         raise UsageError(f"Cannot write to {shown(path)}. Name a file on a disk or in a bucket.")
     if is_remote(path):
         from feedline.storage.remote import remote

@@ -19,6 +19,8 @@ from feedline.storage.seekable import Seekable
 Read = Callable[[Pairs], list[bytes]]
 Opened = tuple["Handle | bytes", File, os.stat_result | None]
 
+_WORTH_A_HANDLE = 16 * 1024  # A smaller member of an archive is read whole, and so is checked.
+
 
 class Handle(Seekable):
     """`size` bytes, to be read as a file or by `read_ranges`. It has no buffer.
@@ -79,7 +81,19 @@ def as_handle(value: Any) -> Handle | None:
 
 def open_versions(paths: Sequence[str]) -> list[Opened]:
     """Like `files.read_versions`, but a file is read now only if it cannot be read in part."""
-    return files.for_files(_open_version, paths, paths)
+    opened: dict[str, Opened] = {}
+    if archived := files.members_among(paths):
+        from feedline.storage.archives import methods, pieces
+
+        for path, member in archived.items():
+            if member.file.size > _WORTH_A_HANDLE and member.entry.method == methods.STORED:
+                read = functools.partial(pieces.ranges_of, member)
+                opened[path] = Handle(member.file.size, read), member.file, None
+        whole = [path for path in archived if path not in opened]
+        opened.update(zip(whole, files.read_versions(whole), strict=True))
+    rest = [path for path in paths if path not in opened]
+    others = iter(files.for_files(_open_version, rest, rest))
+    return [opened.get(path) or next(others) for path in paths]
 
 
 def _open_version(path: str) -> Opened:

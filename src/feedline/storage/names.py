@@ -15,6 +15,9 @@ T = TypeVar("T")
 UNKNOWN_SIZE = -1
 CLOUDS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"}
 CLOUDS |= dict.fromkeys(("az", "azure", "abfs", "abfss"), "az")
+MEMBER_VERSION = "crc32="  # How the version of a file in an archive starts.
+# A web URL up to the name of a file in a zip archive. See `archives.paths`.
+IN_WEB_ARCHIVE = re.compile(r"(https?://[^?#]*/[^/?#]*\.zip)(\?[^#]*)?#(?=/|$)", re.IGNORECASE)
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _URL_IN_TEXT = re.compile(
@@ -64,6 +67,10 @@ class NoRangesError(FeedlineError):
     """A file can only be read from its start to its end."""
 
 
+class GaveUpError(FeedlineError):
+    """A server's faults have gone on for too long."""
+
+
 def scheme(path: str) -> str:
     """A URL's scheme in lower case, or '' for anything else."""
     match = _SCHEME.match(path)
@@ -76,6 +83,11 @@ def is_remote(path: str) -> bool:
 
 def is_web(path: str) -> bool:
     return scheme(path) in ("http", "https")
+
+
+def is_member(file: File) -> bool:
+    """Whether it lies in an archive."""
+    return file.version.startswith(MEMBER_VERSION)
 
 
 def is_pipe(path: str) -> bool:
@@ -103,6 +115,8 @@ def join(folder: str, name: str) -> str:
         return name
     if not is_remote(folder):
         return os.path.join(on_disk(folder), name)
+    if match := IN_WEB_ARCHIVE.match(folder):
+        return match[0] + os.path.normpath(os.path.join(folder[match.end() :] or "/", name))
     query = ""
     if is_web(folder):
         folder, mark, query = folder.partition("?")
@@ -132,6 +146,8 @@ def public_name(path: str) -> str:
         return without_secrets(path)
     if not is_remote(path):
         return path
+    if match := IN_WEB_ARCHIVE.match(path):
+        return without_login(match[1]) + path[match.end() :]
     url, mark, _ = without_login(path).partition("?")
     if is_web(path):
         return url.partition("#")[0]

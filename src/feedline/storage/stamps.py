@@ -11,8 +11,9 @@ import xxhash
 
 from feedline.core.errors import FeedlineError
 from feedline.storage import disk
+from feedline.storage.files import is_on_disk
 from feedline.storage.identity import this_run
-from feedline.storage.names import File, is_remote, on_disk, shown
+from feedline.storage.names import File, is_member, is_remote, on_disk, shown
 from feedline.storage.recent import Recent
 
 # The size, and numbers for the date of writing or the ETag, for the date of any change, and for the
@@ -33,7 +34,7 @@ def of_status(status: os.stat_result) -> Stamp:
 
 
 def of_version(file: File, attributes: int = 0) -> Stamp:
-    if is_remote(file.path) or not file.version:
+    if is_member(file) or is_remote(file.path) or not file.version:
         return file.size, xxhash.xxh3_64_intdigest(ascii(file.version).encode()) >> 1, 0, 0
     written, changed = disk.dates(file)
     return file.size, hash(written), hash(changed), attributes
@@ -41,7 +42,7 @@ def of_version(file: File, attributes: int = 0) -> Stamp:
 
 def attributes(path: str) -> int:
     """For the owner, the mode and the number of hard links."""
-    if is_remote(path):
+    if not is_on_disk(path):
         return 0
     with disk.explained(path):
         return of_status(os.stat(on_disk(path)))[3]

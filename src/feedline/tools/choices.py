@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 from feedline.core.errors import FeedlineError
+from feedline.sources.class_folders import unwrapped
 from feedline.sources.image_folder import SUFFIXES, image_folder
 from feedline.storage.listing import listing, selection, splits
 from feedline.storage.listing.listing import FileNames
@@ -52,7 +53,7 @@ def _of_images(found: Found) -> Choice:
         return Choice(found)
     except FeedlineError as error:
         refusal = str(error)
-    folders = listing.subfolders(listing.absolute(found.files))
+    folders = listing.subfolders(unwrapped(listing.absolute(found.files), SUFFIXES))
     with_images = [folder for folder in folders if any(listing.walk_files(folder, SUFFIXES))]
     if not (names := list(map(os.path.basename, with_images))):
         raise FeedlineError(refusal)

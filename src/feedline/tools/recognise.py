@@ -21,7 +21,9 @@ from feedline.sources import side_files
 from feedline.sources.contents import open_in_order
 from feedline.sources.image_folder import SUFFIXES as IMAGE_SUFFIXES
 from feedline.sources.parquet import SUFFIXES as PARQUET_SUFFIXES
-from feedline.storage.files import is_pipe, is_remote, shown, stat
+from feedline.storage.archives import paths as archives
+from feedline.storage.archives.archive import opened
+from feedline.storage.files import is_on_disk, is_pipe, is_remote, shown, stat
 from feedline.storage.listing import listing
 from feedline.storage.listing.folders import has_suffix
 from feedline.storage.listing.listing import FileNames
@@ -96,14 +98,20 @@ def is_picture(data: bytes) -> bool:
 
 def is_there(path: str) -> bool:
     """A link to nothing is for the source to refuse."""
-    return is_pipe(path) or is_remote(path) or os.path.exists(path)
+    return is_pipe(path) or not is_on_disk(path) or os.path.exists(path)
+
+
+def _may_be_folder(name: str) -> bool:
+    if found := archives.split(name):
+        return opened(found[0]).is_folder(found[1])
+    if is_remote(name):
+        return not (is_web(name) or glob.has_magic(name))
+    return not is_pipe(name) and os.path.isdir(name)
 
 
 def _in_folder(name: str) -> Found | None:
     """The kind with the most bytes, since folders hold labels and notes as well."""
-    if is_pipe(name) or is_web(name) or not (is_remote(name) or os.path.isdir(name)):
-        return None
-    if is_remote(name) and glob.has_magic(name):
+    if not _may_be_folder(name):
         return None
     folder = listing.absolute(name).rstrip("/") or "/"
     there = (file for file in listing.walk_files(folder, ()) if is_there(file.path))

@@ -5,6 +5,7 @@ import functools
 import glob
 import heapq
 import itertools
+import operator
 import os
 import re
 import stat
@@ -13,18 +14,23 @@ from collections.abc import Callable, Iterable, Iterator
 from feedline.core.errors import FeedlineError
 from feedline.core.limits import NAMES
 from feedline.storage import disk
+from feedline.storage.archives import paths as archives
+from feedline.storage.files import is_on_disk
 from feedline.storage.listing.selection import NO_TARGET
 from feedline.storage.names import (
     UNKNOWN_SIZE,
     File,
     MissingError,
     is_remote,
+    is_web,
     limited,
     on_disk,
     shown,
     too_many_error,
 )
 from feedline.storage.parallel import in_parallel
+
+Matches = tuple[list[File], list[str]]  # Files and folders.
 
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{0,7}$")
 _LITTER = frozenset(
@@ -65,8 +71,11 @@ def walk(folder: str, suffixes: tuple[str, ...]) -> Iterator[os.DirEntry[str]]:
 
 
 def walk_files(folder: str, suffixes: tuple[str, ...]) -> Iterator[File]:
-    """As `walk`, for any scheme. Each path starts with `folder`. Only a bucket tells sizes."""
-    if is_remote(folder):
+    """As `walk`, for any scheme. Only a disk tells no sizes.
+
+    Each path starts with `folder`, as `archives.as_folder` spells it.
+    """
+    if not is_disk_folder(folder := archives.as_folder(folder)):
         start = len(folder.rstrip("/")) + 1
         for file in _below(folder):
             names = file.path[start:].split("/")
@@ -76,13 +85,18 @@ def walk_files(folder: str, suffixes: tuple[str, ...]) -> Iterator[File]:
         yield from (unlisted(entry.path) for entry in walk(on_disk(folder), suffixes))
 
 
+def is_disk_folder(folder: str) -> bool:
+    """Whether the system lists it, and not a server or an archive."""
+    return not (is_remote(folder) or archives.split(folder))
+
+
 def unlisted(path: str) -> File:
     return File(path, UNKNOWN_SIZE, "")
 
 
 def subfolders(folder: str) -> list[str]:
     """The paths of the folders in a folder of any scheme, by name."""
-    if is_remote(folder):
+    if not is_disk_folder(folder):
         return sorted(path for path in _children(folder)[1] if not is_litter(_base(path)))
     found = entries(on_disk(folder))
     for entry in found:
@@ -94,10 +108,46 @@ def subfolders(folder: str) -> list[str]:
     return [entry.path for entry in found if entry.is_dir()]
 
 
-def matches(pattern: str, working_directory: str) -> tuple[list[File], list[str]]:
+def files_in(folder: str) -> list[File]:
+    """Those of a folder that is not on a disk, less those of the folders in it."""
+    return [file for file in _children(folder)[0] if not is_litter(_base(file.path))]
+
+
+def matches(pattern: str, working_directory: str) -> Matches:
     """The files, as `walk_files` gives them, and the folders. No wildcard matches litter."""
-    if is_remote(pattern):
-        return _remote_matches(pattern)
+    if found := _archive_matches(pattern, working_directory):
+        return found
+    if not is_remote(pattern):
+        return _disk_matches(pattern, working_directory)
+    start, _, rest = pattern.partition("://")
+    host, *parts = rest.split("/")
+    return _listed_matches([f"{start}://{host}"], parts)
+
+
+def _archive_matches(pattern: str, working_directory: str) -> Matches | None:
+    """None unless the pattern leads into archives, whose own names may have wildcards too."""
+    for outer, inner in filter(operator.itemgetter(1), archives.readings(pattern)):
+        path = outer if is_remote(outer) else os.path.join(working_directory, outer)
+        if archives.is_archive(path) or (is_web(path) and "*" not in path):
+            return _matches_within(archives.joined(path), inner)
+        files, folders = matches(outer, working_directory) if glob.has_magic(outer) else ([], [])
+        if files:
+            roots = [file.path for file in files] + list(filter(is_remote, folders))
+            found = [_matches_within(root, inner) for root in roots]
+            found += [_disk_matches(inner, each) for each in folders if not is_remote(each)]
+            return [f for each, _ in found for f in each], [f for _, each in found for f in each]
+    return None
+
+
+def _matches_within(archive: str, pattern: str) -> Matches:
+    """A pattern, like a name, may leave out a folder that has no sibling."""
+    found = _listed_matches([archive], pattern.split("/"))
+    if not any(found) and len(inner := subfolders(archive)) == 1:
+        return _matches_within(inner[0], pattern)
+    return found
+
+
+def _disk_matches(pattern: str, working_directory: str) -> Matches:
     # `glob.glob` would pass over a folder that it cannot read, and follow links in circles.
     files: set[str] = set()
     lost: set[str] = set()
@@ -113,7 +163,11 @@ def matches(pattern: str, working_directory: str) -> tuple[list[File], list[str]
 
 def is_lost(path: str) -> bool:
     """Whether it is a link to nothing that is not named like a file."""
-    return not (_FILE_SUFFIX.search(path) or is_remote(path) or os.path.exists(path))
+    return not (is_named_like_a_file(path) or not is_on_disk(path) or os.path.exists(path))
+
+
+def is_named_like_a_file(path: str) -> bool:
+    return _FILE_SUFFIX.search(path) is not None
 
 
 def _named(folders: list[str], part: str) -> set[str]:
@@ -176,11 +230,9 @@ def _tree(folder: str) -> Iterator[tuple[os.DirEntry[str], bool]]:
             yield entry, is_folder
 
 
-def _remote_matches(pattern: str) -> tuple[list[File], list[str]]:
-    start, _, rest = pattern.partition("://")
-    host, *parts = rest.split("/")
+def _listed_matches(roots: list[str], parts: list[str]) -> Matches:
     literal = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
-    folders = ["/".join([f"{start}://{host}", *parts[:literal]])]
+    folders = ["/".join([root, *parts[:literal]]) for root in roots]
     files: list[File] = []
     for number, part in enumerate(parts[literal:], literal):
         if part == "**":  # One listing of all below costs less than one for each folder.
@@ -238,6 +290,11 @@ def _children(folder: str) -> tuple[list[File], list[str]]:
 
 
 def _listed(url: str, *, deep: bool) -> tuple[list[File], list[str]]:
+    # A web server lists nothing, so there the archive's own error says most.
+    if found := archives.split(url) or (is_web(url) and next(iter(archives.readings(url)), None)):
+        from feedline.storage.archives.archive import opened
+
+        return opened(found[0]).list_folder(found[1], deep=deep)
     from feedline.storage.remote import remote
 
     files, folders = remote.list_folder(url, deep=deep)
@@ -251,6 +308,8 @@ def _below(folder: str) -> list[File]:
     try:
         files, _ = _listed(folder, deep=True)
     except MissingError:
+        if is_web(folder):
+            raise
         return []
     # Consoles mark a folder with an empty object of its name.
     markers: set[str] = set()

@@ -133,7 +133,7 @@ def _readings(line: str) -> list[_Reading]:
 
 
 def _size(path: str) -> int | None:
-    if is_remote(path):
+    if not files.is_on_disk(path):
         try:
             return _FOLDER if path.endswith("/") else files.stat(path).size
         except MissingError:

@@ -10,10 +10,12 @@ from typing import Literal
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.limits import NAMES
 from feedline.storage import files as storage
+from feedline.storage.archives import paths as archives
 from feedline.storage.listing import braces, selection
 from feedline.storage.listing.folders import (
     entries,
     has_suffix,
+    is_disk_folder,
     matches,
     subfolders,
     unlisted,
@@ -31,6 +33,7 @@ from feedline.storage.names import (
     limited,
     missing_error,
     on_disk,
+    public_name,
     shown,
     too_many_error,
 )
@@ -41,6 +44,7 @@ __all__ = [
     "PathLike",
     "absolute",
     "entries",
+    "is_disk_folder",
     "subfolders",
     "walk",
     "walk_files",
@@ -125,16 +129,25 @@ class FileNames:
         if is_pipe(pattern):
             return _one(pattern)
         path = self._absolute(pattern)
-        if is_remote(path):
+        if inside := archives.member(path):
+            if selected := _in_archive(*inside, suffixes):
+                return selected
+        elif is_remote(path):
             if not _is_remote_glob(path) or (self.origin == "data" and "*" not in path):
                 return _file_or_folder(path, suffixes)
         elif os.path.exists(path):
-            return _inside(path, suffixes) if os.path.isdir(path) else _one(path)
+            return _inside(path, suffixes) if os.path.isdir(path) else _file(path, suffixes)
+        elif archives.split(path):  # With a slash at its end.
+            return _inside(path, suffixes)
         elif not glob.has_magic(pattern):
             raise missing_error(
                 path, "" if pattern == name else f", from the pattern {shown(name)},"
             )
-        if found := _with_folders(*matches(pattern, self.working_directory), suffixes):
+        files, folders = matches(pattern, self.working_directory)
+        # An archive among other matches may well be the one that they were unpacked from.
+        if not folders and all(_stands_for_folder(file.path, suffixes) for file in files):
+            files, folders = [], [file.path for file in files]
+        if found := _with_folders(files, folders, suffixes):
             return Selection(found, path)
         raise MissingError(
             f"No file matches {shown(path)}. Check the pattern; with a service, the workers "
@@ -172,14 +185,36 @@ def _one(path: str) -> Selection:
 
 
 def _file_or_folder(path: str, suffixes: tuple[str, ...]) -> Selection:
-    is_folder = (path.partition("?")[0] if is_web(path) else path).endswith("/")
-    return _inside(path, suffixes) if is_folder else _one(path)
+    is_folder = (public_name(path) if is_web(path) else path).endswith("/")
+    return _inside(path, suffixes) if is_folder else _file(path, suffixes)
+
+
+def _file(path: str, suffixes: tuple[str, ...]) -> Selection:
+    return _inside(path, suffixes) if _stands_for_folder(path, suffixes) else _one(path)
+
+
+def _stands_for_folder(path: str, suffixes: tuple[str, ...]) -> bool:
+    """An archive does, unless the source takes any kind of file."""
+    return bool(suffixes) and archives.is_named_as_one(path) and archives.is_archive(path)
+
+
+def _in_archive(path: str, name: str, suffixes: tuple[str, ...]) -> Selection | None:
+    """None for a pattern."""
+    from feedline.storage.archives.archive import opened
+
+    if (archive := opened(path)).find([name]) != [-1]:
+        return _file(archives.joined(path, name), suffixes)
+    if archive.is_folder(name):
+        return _inside(archives.joined(path, name), suffixes)
+    if glob.has_magic(name):
+        return None
+    raise archive.missing_error(name)
 
 
 def _inside(folder: str, suffixes: tuple[str, ...]) -> Selection:
     if not (found := list(walk_files(folder, suffixes))):
         raise _empty_error(folder, suffixes)
-    return Selection(found, os.path.join(folder, ""))
+    return Selection(found, os.path.join(archives.as_folder(folder), ""))
 
 
 def _empty_error(folder: str, suffixes: tuple[str, ...]) -> FeedlineError:
@@ -221,6 +256,7 @@ def _folders_in_buckets(names: list[str], suffixes: tuple[str, ...]) -> set[str]
         name
         for name in names
         if is_remote(name)
+        and not archives.member(name)
         and not (is_web(name) or name.endswith("/") or _is_remote_glob(name))
         and (len(names) == 1 or not _looks_like_a_file(name.rpartition("/")[2], suffixes))
     ]

@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from feedline.core.errors import FeedlineError
 from feedline.storage import compression, disk
+from feedline.storage.files import is_on_disk
 from feedline.storage.listing import splits
-from feedline.storage.names import CLOUDS, File, is_pipe, is_remote, location, scheme, shown
+from feedline.storage.names import CLOUDS, File, is_pipe, location, scheme, shown
 
 NO_TARGET = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
@@ -144,7 +145,7 @@ def _refuse_repeats(files: Sequence[tuple[str, str | None]]) -> None:
 
 def _identities(path: str) -> Iterator[Hashable]:
     yield _unpacked_name(location(path))
-    if not is_remote(path):
+    if is_on_disk(path):
         yield identity(path, status_of(path))
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from feedline.core.errors import FeedlineError
 from feedline.core.settings import io_retries
-from feedline.storage.names import shown
+from feedline.storage.names import GaveUpError, shown
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ class Retries:
     def note(self, fault: Fault) -> None:
         self.count += 1
         if self.count > io_retries():
-            raise FeedlineError(
+            raise GaveUpError(
                 f"Gave up on {shown(self._url)} after attempt {self.count}: {fault}. Check the "
                 "server and the file. FEEDLINE_IO_RETRIES and FEEDLINE_IO_TIMEOUT set how long "
                 "to try."
