@@ -97,6 +97,17 @@ def write_files(folder):
     new("files.txt").write_text(f"{len(lines)} corpus.txt\n")
 
 
+@scene("video.md#video")
+def _(stage):
+    from videos import write_classes
+
+    folder = write_classes(Path("actions"))
+    names = [str(path.relative_to(folder)) for path in sorted(folder.glob("*/*"))]
+    lines = [json.dumps({"video": name, "label": n // 4}) for n, name in enumerate(names)]
+    Path("actions.jsonl").write_text("\n".join(lines))
+    yield
+
+
 def with_objects():
     def annotate(sample):
         return {**sample, "segments": np.ones((40, 48), np.uint8), "boxes": [[0, 0, 48, 40]]}

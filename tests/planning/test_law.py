@@ -21,6 +21,7 @@ from support import frozen, numbers, read_numbers
 
 SIZE, STEPS = 6, 14  # That is more than one pass over any source.
 COCO = "coco/annotations/instances_train2017.json"
+VIDEO = os.path.join(os.path.dirname(TABLE), "video_index.mp4")
 LANES = fl.Streaming(open_files=2, block_size=4, lanes=3)
 LETTERS = tokenizers.Tokenizer(tokenizers.models.BPE({str(n): n for n in range(10)}, []))
 
@@ -65,6 +66,9 @@ STAGES = {
     "cache": lambda data: data.cache(),
     "map": lambda data: data.map(lambda s: {**s, "id": random.getrandbits(32)}, keeps="tokens"),
     "decode_image": lambda data: data.decode_image("image", fl.image.RandomCrop(2)),
+    "decode_video": lambda data: (
+        data.map(lambda s: {**s, "mp4": VIDEO}).decode_video("mp4", frames=2).map(sample)
+    ),
     "filter": lambda data: data.filter(lambda s: random.random() < 0.8),
     "flat_map": lambda data: data.flat_map(lambda s: [s] * random.randint(1, 2)),
     "pack": lambda data: data.map(lambda s: {"tokens": s["tokens"]}).pack("tokens", 3),

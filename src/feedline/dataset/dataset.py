@@ -22,6 +22,7 @@ from feedline.pipeline.pipeline import Packed, Pipeline
 from feedline.pipeline.source import Streaming
 from feedline.planning.manifest import Manifest
 from feedline.planning.planning import planned_here
+from feedline.stages import decode_video
 from feedline.stages.batch import Batch
 from feedline.stages.batched_map import BatchedMap
 from feedline.stages.bucket import Buckets, Length
@@ -227,6 +228,25 @@ class Dataset:
         """
         self._refuse_after_batch("tokenize", "would get a batch, not a text")
         return self._transformed(Tokenize.of(tokenizer, field, eos, prefix))
+
+    def decode_video(
+        self,
+        field: Field,
+        *ops: Op,
+        frames: int = 16,
+        stride: int = 1,
+        fps: float | None = None,
+        clip: Literal["random", "center", "uniform"] = "random",
+        root: listing.PathLike | None = None,
+    ) -> "Dataset":
+        """Turn a video's bytes, path or URL into a clip: uint8 (frames, height, width, 3).
+
+        Frames are `stride` apart, or come at `fps`, or with "uniform" span the whole video. One
+        that is too short repeats its last frame. `FIELD_times` says when each was shown, in
+        seconds. The ops are those of `feedline.image`, drawn once for the clip.
+        """
+        opened = self._opened("decode_video", field, root)
+        return opened._transformed(decode_video.checked(field, ops, frames, stride, fps, clip))
 
     def pack(self, field: str, length: int) -> "Dataset":
         """Lay the documents' `field` end to end, and cut rows of `length`. No token is dropped.

@@ -88,7 +88,7 @@ def open_versions(paths: Sequence[str]) -> list[Opened]:
         for path, member in archived.items():
             if member.file.size > _WORTH_A_HANDLE and member.entry.method == methods.STORED:
                 read = functools.partial(pieces.ranges_of, member)
-                opened[path] = Handle(member.file.size, read), member.file, None
+                opened[path] = Handle(member.file.size, read, (member.file, 0)), member.file, None
         whole = [path for path in archived if path not in opened]
         opened.update(zip(whole, files.read_versions(whole), strict=True))
     rest = [path for path in paths if path not in opened]

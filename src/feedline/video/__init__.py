@@ -1,0 +1,1 @@
+"""Clips of videos: which frames to take, the index that finds them, and their decoding."""

@@ -1,0 +1,97 @@
+"""A plain decode from the start, through the container. It defines what a video's frames are."""
+
+import contextlib
+import functools
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import av
+from av.stream import Discard, Disposition
+
+from feedline.core import limits
+from feedline.core.errors import SampleError
+from feedline.image.geometry import Size
+from feedline.media.containers import open_container
+from feedline.storage.handles import Handle
+from feedline.storage.ranges import Pairs
+
+Frames = Generator[av.VideoFrame, None, None]
+
+FIX = "Replace it, or leave it out with filter."
+
+_CHUNK_BYTES = 4 << 20
+
+
+def buffered(file: Handle) -> Handle:
+    """For readers that go through the file side by side, in small steps. Each read is a request."""
+    chunk = functools.lru_cache(3)(lambda n: file.piece(n * _CHUNK_BYTES, _CHUNK_BYTES))
+
+    def piece(offset: int, size: int) -> bytes:
+        number, start = divmod(offset, _CHUNK_BYTES)
+        if start + size > _CHUNK_BYTES:
+            numbers = range(number, (offset + size - 1) // _CHUNK_BYTES + 1)
+            return b"".join(map(chunk, numbers))[start : start + size]
+        return chunk(number)[start : start + size]
+
+    def read(ranges: Pairs) -> list[bytes]:
+        return [piece(*each) for each in ranges]
+
+    return Handle(file.size, read)
+
+
+@contextlib.contextmanager
+def open_stream(file: Handle) -> Iterator[av.VideoStream]:
+    """The stream that a player would show, ready to decode."""
+    with open_container(file, max_pixels=_most_pixels()) as container:
+        stream: Any = container.streams.best("video")
+        if stream is None or stream.disposition & Disposition.attached_pic:
+            raise SampleError(f"the file holds no video. {FIX}")
+        if stream.codec_context is None:
+            raise SampleError(f"FFmpeg has no decoder for the video's codec. {FIX}")
+        check_size((stream.height, stream.width))
+        for other in container.streams:
+            if other is not stream:
+                other.discard = Discard.all
+        configure(stream.codec_context)
+        yield stream
+
+
+def configure(decoder: av.VideoCodecContext) -> None:
+    decoder.thread_count = 1  # Workers already use every core.
+    decoder.options = {"max_pixels": _most_pixels(), "flags": "+bitexact"}
+    # Otherwise it passes over damage, and leaves whatever was in memory. The others flag the frame.
+    if decoder.name == "hevc":
+        decoder.options["err_detect"] = "explode"
+
+
+def packets(stream: av.VideoStream) -> Iterator["av.Packet[av.VideoStream]"]:
+    """The last one is empty, and flushes the decoder."""
+    most = limits.VIDEO_FRAMES.value
+    for count, packet in enumerate(stream.container.demux(stream)):  # type: ignore[attr-defined]
+        if packet.is_corrupt:
+            raise SampleError(f"the video is cut short or damaged, after {count:,} frames. {FIX}")
+        if count >= most and packet.size:
+            raise SampleError(f"the video has {limits.VIDEO_FRAMES.refusal()}")
+        yield packet
+
+
+def frames(file: Handle) -> Frames:
+    with open_stream(buffered(file)) as stream:
+        for packet in packets(stream):
+            yield from map(checked, packet.decode())
+
+
+def checked(frame: av.VideoFrame) -> av.VideoFrame:
+    if frame.is_corrupt:
+        raise SampleError(f"a frame of the video is damaged. {FIX}")
+    return frame
+
+
+def check_size(size: Size) -> None:
+    if (pixels := size[0] * size[1]) > limits.VIDEO_PIXELS.value:
+        raise SampleError(f"a frame of the video has {limits.VIDEO_PIXELS.refusal(pixels)}")
+
+
+def _most_pixels() -> str:
+    """A bound on FFmpeg's memory, if the header lies. It counts the padding of rows too."""
+    return str(min(2 * limits.VIDEO_PIXELS.value + (1 << 20), 2**31 - 1))
