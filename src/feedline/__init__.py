@@ -19,14 +19,18 @@ if TYPE_CHECKING:
     from feedline.loader.loader import Loader
     from feedline.pipeline.source import Streaming
     from feedline.service.service import Service
+    from feedline.sources.array_record import array_record
     from feedline.sources.arrays import arrays
+    from feedline.sources.arrow import arrow
     from feedline.sources.byte_windows import byte_windows
     from feedline.sources.coco import coco
+    from feedline.sources.csv_files import csv
     from feedline.sources.files import files
     from feedline.sources.image_folder import image_folder
     from feedline.sources.indexable import source
     from feedline.sources.iterable import iterable
     from feedline.sources.joining import concat, mix
+    from feedline.sources.mds import mds
     from feedline.sources.names import file_list
     from feedline.sources.own_format import records
     from feedline.sources.parquet import parquet
@@ -43,16 +47,20 @@ else:
         "Service": "service.service",
         "Streaming": "pipeline.source",
         "TrainerMixin": "loader.frameworks.for_transformers",
+        "array_record": "sources.array_record",
         "arrays": "sources.arrays",
+        "arrow": "sources.arrow",
         "byte_windows": "sources.byte_windows",
         "coco": "sources.coco",
         "concat": "sources.joining",
+        "csv": "sources.csv_files",
         "file_list": "sources.names",
         "files": "sources.files",
         "for_keras": "loader.frameworks.for_keras",
         "image_folder": "sources.image_folder",
         "iterable": "sources.iterable",
         "jsonl": "sources.text",
+        "mds": "sources.mds",
         "mix": "sources.joining",
         "parquet": "sources.parquet",
         "records": "sources.own_format",
@@ -84,11 +92,14 @@ __all__ = [
     "Service",
     "Streaming",
     "TrainerMixin",
+    "array_record",
     "arrays",
+    "arrow",
     "broadcast",
     "byte_windows",
     "coco",
     "concat",
+    "csv",
     "file_list",
     "files",
     "for_keras",
@@ -96,6 +107,7 @@ __all__ = [
     "image_folder",
     "iterable",
     "jsonl",
+    "mds",
     "mix",
     "parquet",
     "presets",

@@ -128,9 +128,6 @@ def test_the_limit_on_a_line_is_exact_and_counts_its_ending(monkeypatch, size, e
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps([{"a": 1}] * 2), "one JSON array.*jq"),
-        (json.dumps([{"a": 1}] * 2, indent=2), "one JSON array"),
-        ('[{"a": 1},\n{"a": 2}]', "one JSON array"),
         (json.dumps({"a": 1}, indent=2).replace("\n", "\r\n"), "many lines.*jq"),
         ("<!DOCTYPE html>\n<html>", "web page"),
     ],

@@ -19,6 +19,9 @@ def column(
     then, end to end, all their strings, their little-endian float32 and their int64.
     """
 
+def riegeli_hash(data: bytes | memoryview, /) -> int:
+    """HighwayHash, of 64 bits and with Riegeli's key."""
+
 # These take slices of one buffer, whose starts and stops are int64.
 
 def strings(data: bytes | Array, starts: bytes, stops: bytes, /) -> list[bytes]: ...

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.core.errors import SampleError
+from feedline.core.nested import detached
 from feedline.core.values import Rounded
 from feedline.formats.arrow import UnreadableTypeError, is_bytes, is_list
 from feedline.formats.decoders import decode_json
@@ -52,7 +53,10 @@ def by_column(elements: Sequence[Struct]) -> list[list[Struct]]:
 
 
 def annotated(field: pa.Field, elements: Sequence[Struct], is_named: bool) -> list[Annotated]:
-    """What is to be converted in a column. One that `is_named` may give what is stored."""
+    """What is to be converted in a column. One that `is_named` may give what is stored.
+
+    A column of an Arrow file has no `elements`.
+    """
     for group in (element for element in elements if element.get(_CHILDREN)):
         if name := _annotation(group):
             raise UnreadableTypeError(f"the type {name}")
@@ -67,6 +71,19 @@ def annotated(field: pa.Field, elements: Sequence[Struct], is_named: bool) -> li
             also = f", or name it there to get its {stored}" if stored else ""
             raise UnreadableTypeError(f"the type {name}", also)
     return found
+
+
+def completed(row: dict[str, Any], annotated: dict[str, list[Annotated]]) -> dict[str, Any]:
+    """A new row, with its annotated values converted."""
+    values = dict(row)
+    for column, annotations in annotated.items():
+        values[column] = detached(values[column])
+        try:
+            for steps, name in annotations:
+                values[column] = converted(values[column], steps, name)
+        except SampleError as error:
+            raise SampleError(f"in the column {column!r}, {error}") from None
+    return values
 
 
 def converted(value: Any, steps: Sequence[str | int | None], name: str) -> Any:
@@ -129,8 +146,8 @@ def _walk(
     elif is_list(kind):
         inner = [(kind.value_field, [None])]
     else:
-        inner = []
-        if name := next(leaves) or ("DECIMAL" if pa.types.is_decimal(kind) else None):
+        inner, stated = [], "JSON" if extension == "arrow.json" else None
+        if name := next(leaves, stated) or ("DECIMAL" if pa.types.is_decimal(kind) else None):
             yield steps, name, kind
     for each, more in inner:
         yield from _walk(each, steps + more, leaves)

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.core.buffers import Array
+from feedline.core.errors import FeedlineError
 from feedline.core.values import Rounded
 
 Getter = Callable[[int], Any]
@@ -27,10 +28,18 @@ _LISTS = (
 )
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
+_WITH_OFFSETS = {pa.string(): "i", pa.binary(): "i", pa.large_string(): "q", pa.large_binary(): "q"}
 
 
 class UnreadableTypeError(Exception):
     """Its arguments are what the column has, and perhaps another way on than to leave it out."""
+
+    def refusal(self, path: str, column: str) -> FeedlineError:
+        what, *also = self.args
+        return FeedlineError(
+            f"In {path}, the column {column!r} has {what}, which cannot go into a batch. "
+            f"Leave it out with fields={''.join(also)}."
+        )
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -79,9 +88,24 @@ def _value(array: pa.Array) -> Getter:
         # One unit for all, since the files of a set often differ in theirs.
         tick = _NANOSECONDS[kind.unit]
         return lambda row: ticks(row) * tick
+    if kind in _WITH_OFFSETS:
+        return _text_or_bytes(array)
     if kind in _STRINGS or is_bytes(kind):
         return lambda row: array[row].as_py()
     raise UnreadableTypeError(f"the type {kind}")
+
+
+def _text_or_bytes(array: pa.Array) -> Getter:
+    """Unlike Arrow's own reading, this cannot be led out of the buffer by a damaged offset."""
+    bounds = _view(array, _WITH_OFFSETS[array.type], 1).data if len(array) else memoryview(b"")
+    data, is_text = memoryview(array.buffers()[2] or b""), array.type in _STRINGS
+
+    def value(row: int) -> str | bytes:
+        if not 0 <= (start := bounds[row]) <= (stop := bounds[row + 1]) <= len(data):
+            raise IndexError("a value lies outside its column")
+        return str(data[start:stop], "utf-8") if is_text else data[start:stop].tobytes()
+
+    return value
 
 
 def _float(exact: Decimal) -> float:
@@ -91,10 +115,12 @@ def _float(exact: Decimal) -> float:
 
 def _list(array: pa.Array) -> Getter:
     span, item, numbers = _span(array), getter(array.values), _numbers(array.values)
-    is_valid, empty = _validity(array.values), _empty(array.type)
+    is_valid, empty, total = _validity(array.values), _empty(array.type), len(array.values)
 
     def value(row: int) -> Any:
         start, stop = span(row)
+        if not 0 <= start <= stop <= total:
+            raise IndexError("a list lies outside its column")
         if numbers is not None and (is_valid is None or np.all(is_valid(np.arange(start, stop)))):
             return numbers[start:stop].copy()
         items = [item(n) for n in range(start, stop)]
@@ -126,11 +152,11 @@ def _span(array: pa.Array) -> Callable[[int], tuple[int, int]]:
     if pa.types.is_fixed_size_list(array.type):
         first, size = array.offset, array.type.list_size
         return lambda row: ((first + row) * size, (first + row + 1) * size)
-    start = _value(array.offsets)
+    start = _view(array.offsets, f"i{array.offsets.type.byte_width}").item
     if isinstance(array, pa.ListViewArray | pa.LargeListViewArray):
         count = _value(array.sizes)
-        return lambda row: (int(start(row)), int(start(row) + count(row)))
-    return lambda row: (int(start(row)), int(start(row + 1)))
+        return lambda row: (start(row), start(row) + int(count(row)))
+    return lambda row: (start(row), start(row + 1))
 
 
 def _empty(kind: pa.DataType) -> Array | None:
@@ -154,9 +180,9 @@ def _numbers(array: pa.Array) -> Array | None:
     return None if (dtype := _dtype(array.type)) is None else _view(array, dtype)
 
 
-def _view(array: pa.Array, dtype: str) -> Array:
+def _view(array: pa.Array, dtype: str, more: int = 0) -> Array:
     """The stored numbers, with anything in place of nulls. `to_numpy` would make floats of them."""
-    data, stop = array.buffers()[1] or b"", array.offset + len(array)
+    data, stop = array.buffers()[1] or b"", array.offset + len(array) + more
     if dtype == "?":
         bits = np.unpackbits(np.frombuffer(data, np.uint8), count=stop, bitorder="little")
         return bits[array.offset :].view(bool)

@@ -194,11 +194,7 @@ def _schema(
             annotated[field.name] = annotations.annotated(field, columns[number], names is not None)
             getter(pa.nulls(0, field.type))
         except UnreadableTypeError as error:
-            what, *also = error.args
-            raise FeedlineError(
-                f"In {path}, the column {field.name!r} has {what}, which cannot go into a batch. "
-                f"Leave it out with fields={''.join(also)}."
-            ) from None
+            raise error.refusal(path, field.name) from None
     classes = {n: each for n, each in annotations.class_names(schema).items() if n in annotated}
     return Schema(schema.names, {name: each for name, each in annotated.items() if each}, classes)
 

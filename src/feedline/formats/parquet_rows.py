@@ -75,7 +75,7 @@ def _section(file: File, table: Table, names: Names, place: int) -> _Section:
     decode = functools.partial(parquet.batches, file, table, names, [place], shown(file.path))
     size = table["sizes"].item(place)
     with (
-        local_copy(key, lambda: io.BufferedReader(_Encoder(decode())), size, whole=True) as copy,
+        local_copy(key, lambda: io.BufferedReader(Encoder(decode())), size, whole=True) as copy,
         contextlib.suppress(mapped.LostError),
     ):
         if copy:
@@ -99,7 +99,7 @@ def _warn_once() -> None:
     )
 
 
-class _Encoder(io.RawIOBase):
+class Encoder(io.RawIOBase):
     """Batches as an Arrow stream, so that a large row group is never all in memory."""
 
     def __init__(self, batches: Iterator[pa.RecordBatch]) -> None:

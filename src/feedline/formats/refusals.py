@@ -15,7 +15,8 @@ _SIGNATURES = {
         "compressed twice, or in a way that this format is not. Unpack it"
     ),
     rb"PAR1\x15": "a Parquet file. Read it with fl.parquet",
-    rb"ARROW1\0|\xff\xff\xff\xff..\0\0": "an Arrow file. Write it again as Parquet",
+    rb"ARROW1\0|\xff\xff\xff\xff..\0\0": "an Arrow file. Read it with fl.arrow",
+    rb"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f": "an ArrayRecord file. Read it with fl.array_record",
     rb".{257}ustar(\0|  \0)": "a tar archive. Unpack it, or read it with fl.webdataset",
     rb"\0\x05\x16\x07": "one of the `._` files that macOS adds. Leave it out",
 }

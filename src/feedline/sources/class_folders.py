@@ -42,8 +42,11 @@ def unwrapped(root: str, suffixes: tuple[str, ...], classes: Collection[str] = (
 
 
 def found_in(root: str, suffixes: tuple[str, ...]) -> list[str]:
+    """The class folders; or if `root` has only images, itself, in the way that `is_flat` knows."""
     root = unwrapped(root, suffixes)
     if not (folders := listing.subfolders(root)):
+        if any(listing.walk_files(root, suffixes)):
+            return [os.path.join(root, "")]
         raise FeedlineError(
             f"{shown(root)} has no class folders. Lay the images out as "
             "ROOT/CLASS/NAME.jpg, and pass ROOT."
@@ -61,6 +64,11 @@ def found_in(root: str, suffixes: tuple[str, ...]) -> list[str]:
             if inner.startswith(outer):
                 raise _repeat_error(first, second)
     return folders
+
+
+def is_flat(folder: str) -> bool:
+    """Whether it is a root whose images have no labels. A class's folder ends in its name."""
+    return folder.endswith("/")
 
 
 def named_in(root: str, classes: Sequence[str], suffixes: tuple[str, ...]) -> list[str]:

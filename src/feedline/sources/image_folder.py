@@ -18,6 +18,7 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources import class_folders
+from feedline.sources.class_folders import is_flat
 from feedline.sources.names import streamed
 from feedline.storage import recent, stamps
 from feedline.storage.archives import paths as archives
@@ -35,6 +36,8 @@ SUFFIXES = (
     *(".avif", ".heic", ".jp2", ".jxl", ".qoi", ".tga"),
 )
 
+Record = tuple[Handle | bytes, int | None]  # An image, and its label if it has one.
+
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[bytes, stamps.Viewpoint]).decode
 
@@ -49,6 +52,7 @@ def image_folder(
 
     Labels number the class folders in sorted order; the dataset's `classes` names them. Given
     `classes`, they number those names, whose folders are read as they are and may be absent.
+    A `root` with images and no folders gives only `image`.
     """
     names = None if classes is None else class_folders.class_names(classes)
     kind = ClassFolders
@@ -73,13 +77,14 @@ class ClassFolders(Source):
         return list(map(Listed, class_folders.found_in(self.root, SUFFIXES)))
 
     def class_names(self) -> list[str] | None:
-        return [os.path.basename(part.path) for part in self.list_parts()]
+        paths = [part.path for part in self.list_parts()]
+        return None if is_flat(paths[0]) else list(map(os.path.basename, paths))
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         folders = [part.path for part in parts]
         return [*for_files(self._scan, folders, folders)]
 
-    def fetch(self, places: Places) -> list[tuple[Handle | bytes, int]]:
+    def fetch(self, places: Places) -> list[Record]:
         parts, _ = places.by_part()
         known = recent.indexes.get_each(list(map(_key, parts)))
         unknown = [part for part, table in zip(parts, known, strict=True) if table is None]
@@ -92,10 +97,13 @@ class ClassFolders(Source):
             listed = tuple(found[part.number]["stamps"][4 * index : 4 * index + 4].tolist())
             if stamps.of_version(file)[:3] != listed[:3]:
                 _refuse_if_written(file, listed)
-        return [(image, part.number) for (image, *_), (part, _) in zip(images, rows, strict=True)]
+        return [
+            (image, label_of(part)) for (image, *_), (part, _) in zip(images, rows, strict=True)
+        ]
 
-    def parse(self, records: list[tuple[Handle | bytes, int]]) -> Columns:
-        return {"image": [image for image, _ in records], "label": [label for _, label in records]}
+    def parse(self, records: list[Record]) -> Columns:
+        images, labels = [image for image, _ in records], [label for _, label in records]
+        return {"image": images} if None in labels else {"image": images, "label": labels}
 
     def describe(self, part: Part, index: int, record: Any) -> str:
         return shown(_path(part, _index(part), index))
@@ -106,7 +114,7 @@ class ClassFolders(Source):
 
     def _scan(self, folder: str) -> Scanned:
         # A folder's dates say nothing of the files below it, so it is listed at every start.
-        table, digest = _list_images(folder, is_checked=not self.classes)
+        table, digest = _list_images(folder, is_checked=not (self.classes or is_flat(folder)))
         count, edition = len(table["stamps"]) // 4, table["edition"].tobytes()
         if not (count or self.classes or self.allows_empty):
             raise class_folders.empty_error(folder)
@@ -114,9 +122,13 @@ class ClassFolders(Source):
         return Scanned(count, digest, _encode((edition, stamps.viewpoint(folder))))
 
 
+def label_of(part: Part) -> int | None:
+    return None if is_flat(part.path) else part.number
+
+
 def _path(part: Part, table: Table, index: int) -> str:
     name = tables.unpack_name(table["name_text"], table["name_bounds"], index)
-    return f"{part.path}/{os.fsdecode(name)}"
+    return f"{part.path.removesuffix('/')}/{os.fsdecode(name)}"
 
 
 def _refuse_if_written(file: File, listed: stamps.Stamp) -> None:
@@ -155,6 +167,7 @@ def _list_again(part: Part, edition: bytes | None) -> Table:
 
 def _list_images(folder: str, is_checked: bool = False) -> tuple[Table, bytes]:
     """The digest is the same for every copy of the folder, and the table's edition is not."""
+    name, folder = os.path.basename(folder), folder.removesuffix("/")
     if not listing.is_disk_folder(folder):
         files = list(listing.walk_files(folder, SUFFIXES))
         found = [(file.path, stamps.of_version(file)) for file in files]
@@ -168,7 +181,7 @@ def _list_images(folder: str, is_checked: bool = False) -> tuple[Table, bytes]:
     text, bounds = tables.pack_names([os.fsencode(path[len(folder) + 1 :]) for path, _ in found])
     numbers = itertools.chain.from_iterable(stamp for _, stamp in found)
     every = np.fromiter(numbers, "<i8", 4 * len(found))
-    contents = [os.fsencode(os.path.basename(folder)), *(a.tobytes() for a in (text, bounds))]
+    contents = [os.fsencode(name), *(a.tobytes() for a in (text, bounds))]
     digest = hashlib.sha256(b"\0".join([*contents, every[::4].tobytes()])).digest()[:16]
     edition = np.frombuffer(xxhash.xxh3_128_digest(every.data), np.uint8)
     return {"name_text": text, "name_bounds": bounds, "stamps": every, "edition": edition}, digest

@@ -225,17 +225,9 @@ def _terms(part: Part) -> _Terms:
 
 
 def _completed(row: _Row) -> dict[str, Any]:
-    from feedline.formats.annotations import converted
+    from feedline.formats.annotations import completed
 
-    values = {**row, **row.reading.partition}
-    for column, annotated in row.reading.annotated.items():
-        values[column] = detached(values[column])
-        try:
-            for steps, name in annotated:
-                values[column] = converted(values[column], steps, name)
-        except SampleError as error:
-            raise SampleError(f"in the column {column!r}, {error}") from None
-    return values
+    return completed({**row, **row.reading.partition}, row.reading.annotated)
 
 
 def _refuse_a_table(paths: Sequence[str]) -> None:

@@ -19,5 +19,5 @@ def text_lines(
 def jsonl(
     files: Files, *, stream: bool | Streaming = False, index: PathLike | None = None
 ) -> Dataset:
-    """The JSON object on each line. Blank lines are skipped."""
+    """The JSON object on each line that is not blank, or each of a file that is one array."""
     return record_files(files, JsonLines(), stream=stream, index=index)

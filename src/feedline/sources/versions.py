@@ -94,6 +94,10 @@ def terms_of(part: Part) -> bytes:
     return _decode(part.note).terms
 
 
+def with_terms(noted: bytes, terms: bytes) -> bytes:
+    return _encode(msgspec.structs.replace(_decode(noted), terms=terms))
+
+
 def scanned_as(part: Part) -> File:
     noted = _decode(part.note)
     return File(part.path, noted.size, noted.version)

@@ -13,7 +13,7 @@ from feedline.core.buffers import Array
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Scanned
 from feedline.sources import class_folders
-from feedline.sources.image_folder import SUFFIXES, ClassFolders
+from feedline.sources.image_folder import SUFFIXES, ClassFolders, Record, label_of
 from feedline.storage import recent
 from feedline.storage.archives import members, paths
 from feedline.storage.archives.archive import Archive, opened
@@ -46,7 +46,7 @@ class ZippedClasses(ClassFolders):
             scanned.append(Scanned(len(found.rows), found.digest, found.edition))
         return scanned
 
-    def fetch(self, places: Places) -> list[tuple[Handle | bytes, int]]:
+    def fetch(self, places: Places) -> list[Record]:
         if not paths.split(self.root):
             return super().fetch(places)
         classes, numbers = _classes(places.parts), places.part_of.tolist()
@@ -60,7 +60,9 @@ class ZippedClasses(ClassFolders):
             images = [image for image, _, _ in open_versions(list(map(archive.path_of, rows)))]
         else:
             images = members.read_rows(archive, rows)
-        return list(zip(images, [places.parts[number].number for number in numbers], strict=True))
+        return list(
+            zip(images, [label_of(places.parts[number]) for number in numbers], strict=True)
+        )
 
     def describe(self, part: Part, index: int, record: Any) -> str:
         if not paths.split(self.root):

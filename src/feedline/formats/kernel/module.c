@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "example.h"
+#include "highway.h"
 #include "picks.h"
 #include "slices.h"
 
@@ -180,6 +181,16 @@ static PyObject *py_column(PyObject *Py_UNUSED(module), PyObject *args)
     return result;
 }
 
+static PyObject *py_riegeli_hash(PyObject *Py_UNUSED(module), PyObject *argument)
+{
+    Py_buffer data;
+    if (PyObject_GetBuffer(argument, &data, PyBUF_SIMPLE) < 0)
+        return NULL;
+    uint64_t hash = riegeli_hash((Span){data.buf, (uint8_t *)data.buf + data.len});
+    PyBuffer_Release(&data);
+    return PyLong_FromUnsignedLongLong(hash);
+}
+
 static PyMethodDef METHODS[] = {
     {"entries", py_entries, METH_VARARGS, NULL},
     {"column", py_column, METH_VARARGS, NULL},
@@ -188,6 +199,7 @@ static PyMethodDef METHODS[] = {
     {"first_lines", py_first_lines, METH_VARARGS, NULL},
     {"pick_numbers", py_pick_numbers, METH_VARARGS, NULL},
     {"pick_strings", py_pick_strings, METH_VARARGS, NULL},
+    {"riegeli_hash", py_riegeli_hash, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -1,0 +1,141 @@
+import gzip
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import feedline as fl
+from feedline.formats import csv_scan
+from support import frozen, run
+
+CLEAN = 'name,count,score\n"Ada, é",3,0.5\n007,1200,-2.25\n'
+ROWS = [
+    {"name": "Ada, é", "count": 3, "score": 0.5},
+    {"name": "007", "count": 1200, "score": -2.25},
+]
+
+
+@pytest.fixture
+def rows(tmp_path_factory):
+    def read(*texts, on_error="raise", **options):
+        folder = tmp_path_factory.mktemp("csv")
+        for n, text in enumerate(texts):
+            (folder / f"{n}.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return run(fl.csv(folder, **options), on_error=on_error)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("scheme", "written"),
+    [("disk", {}), ("http", {"sep": "\t", "quoting": 1}), ("disk", {"sep": ";", "decimal": ","})],
+)
+def test_rows_are_what_pandas_wrote_and_reads(tmp_path, publish, monkeypatch, scheme, written):
+    monkeypatch.setattr(csv_scan, "_BLOCK_BYTES", 4099)
+    monkeypatch.setattr(csv_scan, "_BLOCK_CELLS", 500)
+    draw = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {
+            "text": ["x" + "".join(draw.choice(list('a ,;\t"\n\\é'), n % 9)) for n in range(300)],
+            "whole": draw.integers(-(2**63), 2**63, 300),
+            "real": draw.normal(size=300) * 10.0 ** draw.integers(-200, 200, 300),
+            "gaps": np.where(draw.random(300) < 0.2, np.nan, 2.0),
+            "truth": draw.random(300) < 0.5,
+        }
+    )
+    frame.to_csv(path := tmp_path / "a.csv", **written)
+    theirs = pd.read_csv(path, **written)
+    (batch,) = run(fl.csv(publish(scheme, path)).shuffle().batch(300))
+    assert list(batch) == list(theirs)
+    theirs = theirs.iloc[batch["Unnamed: 0"]]
+    assert batch.pop("text") == theirs["text"].tolist()
+    assert frozen(batch) == frozen({name: theirs[name].to_numpy() for name in batch})
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("\ufeff" + CLEAN.replace("\n", "\r\n").rstrip(), {}),
+        (CLEAN.replace("\n", "\r"), {}),
+        (gzip.compress(CLEAN.encode()), {}),
+        ("\n,,\n" + CLEAN.replace("\n", ",,\n,,\n \n"), {}),
+        (CLEAN.replace("0.5\n", "0.5\n\ufeffname,count,score\n"), {}),
+        ('name, count, score\n"Ada, é", 3, 0.5\n007, 1200 , -2.25\n', {}),
+        ("sep=;\nname;count;score\nAda, é;3;0,5\n007;1200;-2,25\n", {}),
+        ("name|count|score\nAda, é|3|.5\n007|+1200|-225e-2\n", {}),
+        ("name;count;score\nAda, é;3;0,5\n007;1.200;-2,25\n", {"decimal": ","}),
+        (CLEAN.replace("1200", '"1,200"'), {"decimal": "."}),
+        ('Report "one\n\n' + CLEAN, {"skip_lines": 1}),
+        (CLEAN.partition("\n")[2], {"header": ["name", "count", "score"]}),
+    ],
+)
+def test_files_as_people_save_them(rows, text, options):
+    assert frozen(rows(text, **options)) == frozen(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1", "2.5"], [1.0, 2.5]),
+        (["1", "NA"], [1.0, math.nan]),
+        (["1", "x"], ["1", "x"]),
+        (["12", "007"], ["12", "007"]),
+        (["NA", "", "DE"], ["NA", "", "DE"]),
+        (["+4915112345678"], ["+4915112345678"]),
+        (["1", str(2**63)], ["1", str(2**63)]),
+        (["", str(2**53 + 1)], ["", str(2**53 + 1)]),
+        (["1_000", "١٢", "12e345"], ["1_000", "١٢", "12e345"]),
+        (["TRUE", "false"], [True, False]),
+        (["TRUE", ""], [1.0, math.nan]),
+        (["inf", "-1"], [math.inf, -1.0]),
+    ],
+)
+def test_a_column_has_one_type_in_all_files(rows, cells, values):
+    texts = [f"id,v\n1,{cell}\n" if n % 2 else f"v;id\n{cell};1\n" for n, cell in enumerate(cells)]
+    assert repr(rows(*texts)) == repr([{"v": value, "id": 1} for value in values])
+
+
+def test_options(rows):
+    found = rows(CLEAN, "count\n5\n", fields={"n": "count"}, types={"count": str})
+    assert found == [{"n": "3"}, {"n": "1200"}, {"n": "5"}]
+    assert rows('a\tb\n"Hi" there\t1\n', quotes=False) == [{"a": '"Hi" there', "b": 1}]
+    assert rows("land,2020\nPeru,5\n", header=True) == [{"land": "Peru", "2020": 5}]
+    assert rows('a\nx\n\n""\na\n') == [{"a": "x"}, {"a": ""}, {"a": "a"}]
+    assert rows("a\n" + "x" * 200_000) == [{"a": "x" * 200_000}]
+
+
+@pytest.mark.parametrize(
+    ("texts", "words"),
+    [
+        (["Report\n" + CLEAN], "line 2, has 3 cells.*skip_lines="),
+        (["Report;;\na;b;c\n1;2;3\n"], "skip_lines="),
+        (["Report\na;b\n1;2\n"], "skip_lines="),
+        (["a.jpg,3\nb.jpg,4\n"], r"header=\[...\]"),
+        (["a.jpg,cat\nb.jpg,cat\n"], r"header=\[...\]"),
+        (['a,b\n1,"2\n3,4\n'], "starts on line 2 has a quote.*quotes=False"),
+        (['a,b\n1,"1,234"\n'], "'b' has values such as '1,234' on line 2 of .*decimal="),
+        (["a;b\n1;1.234\n"], "'1.234' on line 2.*decimal="),
+        (["a\tb\nx\t8,20\n"], "types={'b': str}"),
+        (["a,b;c\n1,2;3\n"], "delimiter="),
+        (["a,a\n1,2\n"], "2 columns named 'a'"),
+        (["a,b\n1,2\n", "a\n1\n"], "1.csv has no columns named 'b'"),
+        ([CLEAN.encode("utf-16")], "iconv"),
+        ([CLEAN.encode("latin-1")], "line 2 of .*not UTF-8"),
+        ([CLEAN + "x,1"], "line 4 of .*has 2 cells"),
+        (['[{"a": 1, "b": 2}]'], "fl.jsonl"),
+        ([b"PK\x03\x04" + bytes(26) + b"[Content_Types].xml"], "workbook"),
+        (["," * 100_000 + "a\n"], "100,001 columns"),
+        (["a,b\n"], "no samples"),
+    ],
+)
+def test_refusals(rows, texts, words):
+    with pytest.raises(fl.FeedlineError, match=words):
+        rows(*texts)
+
+
+def test_a_bad_row_changes_no_type_and_can_be_skipped(rows):
+    found = rows(CLEAN + "Smith, Jo,4,1.5\n", on_error="replace")
+    assert frozen(found[:2]) == frozen(ROWS) and found[2] in ROWS
+    with pytest.raises(fl.FeedlineError, match=r"line 2 of .*'Ada, é', which is no int"):
+        rows(CLEAN, types={"name": int})
