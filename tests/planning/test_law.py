@@ -191,4 +191,4 @@ def test_the_law_covers_every_source_and_stage():
         }
 
     assert {"jsonl", "mix"} < makers(fl, fl.__all__) <= SOURCES.keys()
-    assert {"map", "split"} < makers(fl.Dataset, vars(fl.Dataset)) <= {*STAGES, *ENDS}
+    assert {"map", "split"} < makers(fl.Dataset, vars(fl.Dataset)) <= {*STAGES, *ENDS, "save"}

@@ -3,7 +3,9 @@ import io
 import json
 import os
 import re
+import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -80,6 +82,24 @@ def test_inspect_goes_by_content_and_not_by_name(tmp_path, command, make, source
         said = command("inspect", files)
         assert f"fl.{source}(" in said
         assert [len(column) for column in pasted(said).values()] == [3]
+
+
+def test_inspect_recognises_token_files(tmp_path, command):
+    tokens = np.tile([300, 7, 50256], 3000)
+    for name in "uint16", "uint32":
+        tokens.astype(name).tofile(tmp_path / f"{name}.bin")
+        assert f'dtype="{name}", eos=50256)' in command("inspect", tmp_path / f"{name}.bin")
+    np.save(tmp_path / "tokens.npy", tokens)
+    said = command("inspect", tmp_path / "tokens.npy")
+    assert "Documents 3,000" in words(said)
+    assert pasted(said)["tokens"][0, :3].tolist() == [300, 7, 50256]
+    (folder := tmp_path / "pair").mkdir()
+    for name in "megatron.bin", "megatron.idx":
+        shutil.copy(Path(__file__).parents[1] / "formats" / name, folder)
+    for name in "", "megatron.bin", "megatron.idx", "megatron.*":
+        assert "Documents 3 The first 3 tokens" in words(command("inspect", folder / name))
+    (tmp_path / "noise.bin").write_bytes(np.random.default_rng(0).bytes(9000))
+    command("inspect", tmp_path / "noise.bin", code=1)
 
 
 def test_inspect_joins_images_of_several_extensions(tmp_path, command):

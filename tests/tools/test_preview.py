@@ -135,3 +135,30 @@ def test_a_warning_cannot_command_the_terminal(tmp_path):
     (tmp_path / "train.py").write_text(f"{PRELUDE}\ndata = fl.text_lines('*.txt')")
     output = python("-m", "feedline", "preview", "train.py:data", cwd=tmp_path).communicate()[0]
     assert "no samples in" in output and "\\x1b[2J.txt" in output and "\x1b" not in output
+
+
+CHAT = """fl.source([{"talk": [{"role": r, "content": r[::-1]} for r in ("system", "user", "assistant")]}] * 2)\\
+    .tokenize("HuggingFaceTB/SmolLM2-135M-Instruct", "talk")"""
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        ".pack('tokens', 64).batch(1)",
+        ".pack('tokens', 64).batch(1).map(fl.text.causal_lm())",
+        ".pack('tokens', 64).batch(1).map(fl.text.causal_lm(shift=True))",
+        ".batch(2, pad={'tokens': 0, 'labels': -100}, pad_side='left', pad_multiple=64)",
+    ],
+)
+def test_rows_of_tokens_show_their_documents_and_what_is_learnt(preview, rest):
+    said = " ".join(preview(CHAT + rest)[0].split())
+    assert said.count("learnt 'tnatsissa<|im_end|>'") == said.count("learnt") == 2
+    assert said.count(r"ignored '<|im_start|>system\nmetsys") == 2
+    assert ("document 2" in said) == ("pack" in rest)
+    assert "padding" in said
+
+
+def test_packed_rows_with_no_tokenizer_show_their_numbers(preview):
+    said, _ = preview("fl.source([{'tokens': [1, 2]}, {'tokens': [3]}]).pack('tokens', 4)")
+    assert "document 1 0:2 [1 2] document 2 2:3 [3] padding 3:4" in " ".join(said.split())
+    assert "--tokenizer" in said

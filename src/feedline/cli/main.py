@@ -111,6 +111,7 @@ def cache(
 for command in (
     pipelines.preview,
     pipelines.profile,
+    pipelines.save,
     service.dispatcher,
     service.worker,
     service.status,

@@ -335,6 +335,24 @@ class Dataset:
         )
         return Dataset(replace(self._pipeline, batch=batch))
 
+    def save(
+        self,
+        folder: listing.PathLike,
+        *,
+        workers: int | None = None,
+        service: str | None = None,
+        seed: int = 0,
+        shard_size: int = 128_000_000,
+    ) -> "Dataset":
+        """Write an epoch's samples as Parquet shards, in order, and return those as a dataset.
+
+        The same call goes on after a kill, and returns at once if the folder is finished. A shard
+        holds about `shard_size` bytes of samples. The other arguments are as for a `Loader`.
+        """
+        from feedline.loader.saving import save  # It runs a loader, which is built on this class.
+
+        return save(self, folder, shard_size, seed, workers=workers, service=service)[0]
+
     @property
     def classes(self) -> list[str]:
         """The names of the classes, in the order of their labels."""

@@ -38,6 +38,7 @@ from feedline.storage.listing import listing
 from feedline.storage.listing.folders import has_suffix
 
 SUFFIXES = (".parquet", ".parq", ".pqt", ".pq")
+UNFINISHED = "part-unfinished.parquet"  # It lies among the shards until `save` has written all.
 _TABLE_LOGS = (  # Delta Lake's, and Iceberg's.
     f"*{'[0-9]' * 20}.json",
     *("v[0-9]*.metadata.json", f"{'[0-9]' * 5}-*.metadata.json"),
@@ -91,7 +92,8 @@ class _Rows(FileSource):
 
     def list_parts(self) -> list[Listed]:
         selections = self.names.select(SUFFIXES + _TABLE_LOGS)
-        _refuse_a_table([path for each in selections for path in each.paths])
+        _refuse_a_table(listed := [path for each in selections for path in each.paths])
+        _refuse_unfinished(listed)
         paths = listing.checked_paths(selections)
         found_by = [each.pattern or path for each in selections for path in each.paths]
         partitions = partition_values(list(zip(paths, found_by, strict=True)), self._columns)
@@ -103,7 +105,7 @@ class _Rows(FileSource):
         return for_files(self._scan, parts, [part.path for part in parts])
 
     def fetch(self, places: Places) -> list[Any]:
-        _require_pyarrow()
+        require_pyarrow()
         from feedline.formats.parquet_rows import read_rows
 
         parts, counts = places.by_part()
@@ -124,7 +126,7 @@ class _Rows(FileSource):
         return with_known_files(parts, self._learn, read)
 
     def records_from(self, part: Part, key: int, bookmark: Bookmark) -> Generator[Any, None, None]:
-        _require_pyarrow()
+        require_pyarrow()
         from feedline.formats.parquet import batches, row_getter
 
         with _with_ranges(part) as file:
@@ -178,7 +180,7 @@ class _Rows(FileSource):
         return file, table, self._reading(part, table)
 
     def _index(self, file: File, path: str) -> Table:
-        _require_pyarrow()
+        require_pyarrow()
         from feedline.formats.parquet import index
 
         build = functools.partial(index, file, self._columns, shown(path))
@@ -230,6 +232,16 @@ def _completed(row: _Row) -> dict[str, Any]:
     return completed({**row, **row.reading.partition}, row.reading.annotated)
 
 
+def _refuse_unfinished(paths: Sequence[str]) -> None:
+    folders, listed = {path.rpartition("/")[0] for path in paths}, set(paths)
+    for mark in sorted(f"{folder}/{UNFINISHED}" for folder in folders):
+        if mark in listed or os.path.exists(mark):  # Shards may be named one by one.
+            raise FeedlineError(
+                f"{shown(mark.rpartition('/')[0])} is unfinished: save is still writing it, or was "
+                "stopped. Run the same save again, which goes on from where it was."
+            )
+
+
 def _refuse_a_table(paths: Sequence[str]) -> None:
     for path in paths:
         if has_suffix(path.rpartition("/")[2], _TABLE_LOGS):
@@ -253,7 +265,7 @@ def _with_ranges(part: Part) -> Iterator[File]:
         yield file
 
 
-def _require_pyarrow() -> None:
+def require_pyarrow() -> None:
     try:
         importlib.import_module("pyarrow")
     except ImportError as error:

@@ -88,7 +88,7 @@ class Tokenize(Stage):
                 f"field {self.field!r} cannot be tokenised ({error}). Leave it out with filter."
             ) from None
 
-    def _replaced(self, fields: Any, **made: Any) -> Any:
+    def _replaced(self, fields: Any, **made: Any) -> dict[Any, Any]:
         result = {name: value for name, value in fields.items() if name != self.field}
         for name, value in made.items():
             if (name := self.prefix + name) in result:

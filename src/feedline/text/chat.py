@@ -68,7 +68,7 @@ class Chat:
         return self._labelled(text, spans)
 
     def _messages(self, given: Any) -> list[Message]:
-        messages: list[Message] = self._plain(given)
+        messages: list[Any] = self._plain(given)
         for message in messages or [None]:
             if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
                 found = nested.describe(message) if messages else "missing"
@@ -185,7 +185,8 @@ class Chat:
         gaps = np.flatnonzero(tokens == encoder.gap_id).tolist()
         if len(gaps) != len(found):
             raise SampleError(f"a message holds {encoder.gap}, which is reserved. Take it out.")
-        firsts, lasts, places = [0, *gaps], [*gaps, len(tokens)], []
+        firsts, lasts = [0, *gaps], [*gaps, len(tokens)]
+        places: list[int] = []
         for (number, at), head in zip(edges, encoded, strict=True):
             if len(places) % 2 == 0:  # A token that lies across an edge belongs to the turn.
                 size = _common(head.tobytes(), tokens[firsts[number] :][: len(head)].tobytes()) // 4

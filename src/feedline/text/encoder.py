@@ -4,7 +4,7 @@ Release 0.x of tokenizers, which transformers needs, and the much faster 1.x are
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -101,6 +101,15 @@ def encoder_of(tokenizer: Tokenizer) -> Encoder:
             f"The tokenizer cannot be loaded ({error}). Check its file, and that every machine "
             "has the same release of tokenizers."
         ) from None
+
+
+def decoder_of(tokenizer: Tokenizer) -> Callable[[list[int]], str]:
+    """From tokens back to text, with the special ones spelt out."""
+    import tokenizers
+
+    library: Any = tokenizers.Tokenizer.from_str(tokenizer.definition.decode())
+    library = library.compile() if hasattr(library, "compile") else library
+    return functools.partial(library.decode, skip_special_tokens=False)
 
 
 def end_token(tokenizer: Tokenizer, eos: Any) -> int | None:

@@ -17,8 +17,9 @@ from feedline.pipeline.request import Part
 from feedline.pipeline.source import Streaming
 from feedline.sources.contents import HEAD_BYTES
 from feedline.sources.records import RecordFiles
+from feedline.sources.tokens import index_beside
 from feedline.storage.files import for_files, is_pipe, is_remote, open_file, shown, stat
-from feedline.tools import recognise
+from feedline.tools import recognise, token_files
 from feedline.tools.choices import Choice, choose
 from feedline.tools.fields import Field, brief, fields_of
 from feedline.tools.terminal import counted, say, say_columns, shell_word
@@ -40,6 +41,9 @@ class _Census(NamedTuple):
 def run_inspect(names: Sequence[str]) -> None:
     choice = choose(recognise.recognise(list(map(recognise.as_typed, names))))
     say(choice.found.kind.title, bold=True)
+    if choice.found.kind is recognise.TOKENS:
+        _describe_tokens(choice)
+        return
     census = _census(choice)
     say_columns(census.rows, "  ")
     samples = _first_samples(choice)
@@ -55,6 +59,35 @@ def run_inspect(names: Sequence[str]) -> None:
         say("", f"A source would refuse this as it is named: {choice.refusal}")
     say("", f"A pipeline to start from ({'a stream' if is_stream else 'indexed'})", "", bold=True)
     say(*choice.found.reminder, *_program(choice, samples, fields, census.needs_stream))
+
+
+def _describe_tokens(choice: Choice) -> None:
+    found = choice.found
+    paths = [path for path, _ in _dataset(choice)._pipeline.source_at(()).list_parts()]
+    guesses = (token_files.guessed(recognise.head_of(path), path) for path in paths)
+    options = next((each for each in guesses if each is not None), {})
+    size = sum(file.size for file in for_files(stat, paths, paths))
+    rows = [("Files", f"{len(paths):,} ({size_text(size)})"), ("First", shown(paths[0]))]
+    rows += [(name, f"{value}, guessed from the first tokens") for name, value in options.items()]
+    is_flat = not index_beside(paths[0], may_be_flat=True)
+    if "eos" in options and size > min(_QUICK_SCAN_BYTES, scan_limit()):
+        rows.append(("Documents", f"not counted: a scan would read {size_text(size)}"))
+    else:
+        dataset = _dataset(choice, **options)
+        rows.append(
+            ("Pieces" if is_flat and "eos" not in options else "Documents", f"{len(dataset):,}")
+        )
+        with Loader(dataset, workers=0, rank=0, world_size=1) as loader:
+            first = loader.batch_at(0)["tokens"]
+        rows.append(("The first", f"{counted(len(first), 'token')}, from {first[:8].tolist()}"))
+    say_columns(rows, "  ")
+    if choice.refusal:
+        say("", f"A source would refuse this as it is named: {choice.refusal}")
+    say("", "A pipeline to start from", "", bold=True)
+    arguments = [_literal(found.shown_files), *(f"{n}={_literal(v)}" for n, v in options.items())]
+    hint = "  # Pass eos= to cut it into documents." * (is_flat and "eos" not in options)
+    stages = [".shuffle()", ".repeat()", f'.pack("tokens", {_WINDOW})', ".batch(8)"]
+    say(*found.reminder, *_around([f"fl.tokens({', '.join(arguments)}){hint}", *stages]))
 
 
 def _dataset(choice: Choice, **options: Any) -> Dataset:
@@ -143,9 +176,13 @@ def _program(choice: Choice, samples: list[Any], fields: list[Field], stream: bo
     batch = ".batch(32)"
     if not _can_be_stacked(samples):
         batch = ".batch(32, collate=list)  # The samples differ in their fields or shapes."
+    return _around([*stages, batch])
+
+
+def _around(stages: list[str]) -> list[str]:
     return [
         *("import feedline as fl", "", "data = ("),
-        *(f"    {stage}" for stage in [*stages, batch]),
+        *(f"    {stage}" for stage in stages),
         *(")", "with fl.Loader(data) as loader:", "    batch = next(iter(loader))"),
     ]
 

@@ -10,12 +10,13 @@ from PIL import Image
 
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.nested import inside
-from feedline.core.padding import VALID, Axes, given_axis
+from feedline.core.padding import VALID, given_axis
 from feedline.dataset.dataset import Dataset
 from feedline.image.boxes import in_pixels
 from feedline.loader.loader import Loader
+from feedline.stages.batch import Batch
 from feedline.stages.decode_image import DecodeImage
-from feedline.tools import sheet
+from feedline.tools import rows_as_text, sheet
 from feedline.tools.fields import Field, brief, fields_of
 from feedline.tools.pipelines import load_pipeline
 from feedline.tools.terminal import counted, say, say_columns, unsigned
@@ -34,11 +35,12 @@ def run_preview(
     epoch: int,
     seed: int,
     service: str | None,
+    tokenizer: str | None = None,
 ) -> None:
     if Image.registered_extensions().get(os.path.splitext(output)[1].lower()) not in Image.SAVE:
         raise UsageError(f"--output {output} names no kind of picture. End it in .png or .jpg.")
     data = load_pipeline(pipeline)
-    batch = data._pipeline.batch
+    batch, decode = data._pipeline.batch, rows_as_text.decoder(data, tokenizer)
     # One batch is made sooner here than workers could start.
     place: dict[str, Any] = {"service": service} if service else {"workers": 0}
     with Loader(data, seed=seed, rank=0, world_size=1, **place) as loader:
@@ -61,8 +63,14 @@ def run_preview(
     if cells := _cells(samples[: count or _PICTURES], classes, _box_formats(data)):
         _save(sheet.draw(cells), output)
         say(f"Drew {len(cells)} of them in {output}")
+        return
+    shown = samples[: count or _ROWS]
+    if all(rows_as_text.can_show(sample, decode) for sample in shown):
+        rows_as_text.say_rows(shown, decode, batch.alignment.left if batch else ())
     else:
-        _say_rows(samples, count or _ROWS, batch.length_axis if batch else None)
+        _say_rows(shown, batch)
+    if len(samples) > len(shown):
+        say(f"and {len(samples) - len(shown):,} more, which a larger --count shows")
 
 
 def _nothing(pipeline: str, step: int, cause: str = "") -> FeedlineError:
@@ -176,23 +184,22 @@ def _save(picture: Image.Image, output: str) -> None:
         raise FeedlineError(f"Cannot write {output}: {cause}. Choose another --output.") from None
 
 
-def _say_rows(samples: Sequence[Sample], count: int, axes: Axes) -> None:
+def _say_rows(samples: Sequence[Sample], batch: Batch | None) -> None:
     rows = [
-        (str(number) if place == 0 else "", name, _readable(_unpadded(sample, name, axes)))
-        for number, sample in enumerate(samples[:count])
+        (str(number) if place == 0 else "", name, _readable(_unpadded(sample, name, batch)))
+        for number, sample in enumerate(samples)
         for place, name in enumerate(sample)
     ]
     say_columns(rows)
-    if len(samples) > count:
-        say(f"and {len(samples) - count:,} more, which a larger --count shows")
 
 
-def _unpadded(sample: Sample, name: str, axes: Axes) -> Any:
+def _unpadded(sample: Sample, name: str, batch: Batch | None) -> Any:
     value, length = sample[name], sample.get(f"{name}_length")
     if not (isinstance(length, np.integer) and isinstance(value, np.ndarray) and value.ndim):
         return value
-    axis = (given_axis(axes, name) or 0) % value.ndim
-    return value[(slice(None),) * axis + (slice(length),)]
+    axis = (given_axis(batch.length_axis if batch else None, name) or 0) % value.ndim
+    start = value.shape[axis] - length if batch and name in batch.alignment.left else 0
+    return value[(slice(None),) * axis + (slice(start, start + length),)]
 
 
 def _readable(value: Any) -> str:

@@ -21,6 +21,7 @@ from feedline.sources import side_files
 from feedline.sources.contents import open_in_order
 from feedline.sources.image_folder import SUFFIXES as IMAGE_SUFFIXES
 from feedline.sources.parquet import SUFFIXES as PARQUET_SUFFIXES
+from feedline.sources.tokens import SUFFIXES as TOKEN_SUFFIXES
 from feedline.storage.archives import paths as archives
 from feedline.storage.archives.archive import opened
 from feedline.storage.files import is_on_disk, is_pipe, is_remote, shown, stat
@@ -28,6 +29,7 @@ from feedline.storage.listing import listing
 from feedline.storage.listing.folders import has_suffix
 from feedline.storage.listing.listing import FileNames
 from feedline.storage.names import is_web
+from feedline.tools import token_files
 
 _HEAD_BYTES = 1 << 16
 _FILES_TO_WEIGH = 1000
@@ -55,6 +57,7 @@ JSONL = _of_records("JSON lines", "jsonl", JsonLines())
 TEXT = _of_records("Lines of text", "text_lines", TextLines())
 PARQUET = Kind("Parquet files", "parquet", PARQUET_SUFFIXES)
 ARRAYS = Kind("NumPy arrays", "byte_windows", (".npy",))
+TOKENS = Kind("Tokenised documents", "tokens", TOKEN_SUFFIXES)  # Other files end in .bin too.
 IMAGES = Kind("A folder of images, by class", "image_folder", IMAGE_SUFFIXES)
 _KINDS = (WEBDATASET, TFRECORD, PARQUET, JSONL, ARRAYS, IMAGES, TEXT)
 
@@ -144,10 +147,14 @@ def _in_folder(name: str) -> Found | None:
 
 def _by_content(paths: Sequence[str]) -> Kind:
     for path in paths[:_FILES_TO_OPEN]:
-        with open_in_order(path, _compression) as file:
-            if head := file.read(_HEAD_BYTES):
-                return _by_head(head, path)
+        if head := head_of(path):
+            return _by_head(head, path)
     raise FeedlineError(f"{shown(paths[0])} is empty. Check the path, or copy the file again.")
+
+
+def head_of(path: str) -> bytes:
+    with open_in_order(path, _compression) as file:
+        return file.read(_HEAD_BYTES)
 
 
 def _compression(head: bytes) -> str | None:
@@ -161,6 +168,8 @@ def _by_head(head: bytes, path: str) -> Kind:
         return TFRECORD
     if head.startswith(b"PAR1\x15"):
         return PARQUET
+    if token_files.guessed(head, path) is not None:
+        return TOKENS
     if head.startswith(npy.MAGIC):
         return ARRAYS
     if side_files.is_wids_index(path) and re.search(rb'"(wids_version|shardlist)"\s*:', head):
@@ -171,8 +180,8 @@ def _by_head(head: bytes, path: str) -> Kind:
         fix = "It is an image. Name the folder that holds the class folders."
     elif head[:512].count(0) > 1:
         fix = (
-            "If it is raw tokens, read it with fl.byte_windows(files, length, dtype). If it is "
-            "text in UTF-16, convert it to UTF-8."
+            "If it is raw tokens, read it with fl.tokens(files, dtype) or "
+            "fl.byte_windows(files, length, dtype). If it is text in UTF-16, convert it to UTF-8."
         )
     else:
         TextLines().check_head(head, shown(path))
