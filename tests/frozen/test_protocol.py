@@ -30,6 +30,7 @@ PACKING = r.Packing((1,), ("text", 2), DOCUMENTS, b"lengths", b"spans")
 CHUNK = r.Chunk((PART,), 2, b"records", b"passes", True, ((3,),), (STEP,), (PACKING,))
 REQUESTS = [
     r.Listing((1,)),
+    r.Revision("branch"),
     r.Scan((PART,), True),
     CHUNK,
     r.Collate(b"samples", 1, STEP),

@@ -38,6 +38,7 @@ from feedline.pipeline.request import (
     Measure,
     Pull,
     Request,
+    Revision,
     Scan,
     Step,
     Trial,
@@ -78,7 +79,7 @@ class Executor:
 
     def begin(self, request: Request, *, early: bool = False) -> Finish:
         """If `early`, its remote reads start now, in a thread."""
-        begin_run(self._pipeline.run_name)
+        begin_run(self._pipeline.run_name, self._pipeline.commits)
         records = None
         if isinstance(request, Chunk | Measure):
             records = IndexedRecords(self._pipeline, chunk := _chunk_of(request))
@@ -106,6 +107,10 @@ class Executor:
     ) -> Any:
         if isinstance(request, Listing):
             return [tuple(part) for part in self._pipeline.source_at(request.source).list_parts()]
+        if isinstance(request, Revision):
+            from feedline.storage.remote import hub
+
+            return hub.latest_commit(request.branch)
         if isinstance(request, Scan):
             source = self._pipeline.source_at(request.parts[0].source)
             return source.scan(request.parts, costly=request.costly)

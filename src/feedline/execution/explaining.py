@@ -5,7 +5,17 @@ from collections.abc import Callable, Iterator
 
 from feedline.code.causes import redacted, shortage, summary, without_signatures
 from feedline.core.errors import BatchError, FeedlineError
-from feedline.pipeline.request import Call, Collate, Listing, Measure, Pull, Request, Scan, Trial
+from feedline.pipeline.request import (
+    Call,
+    Collate,
+    Listing,
+    Measure,
+    Pull,
+    Request,
+    Revision,
+    Scan,
+    Trial,
+)
 from feedline.pipeline.source import place_records
 from feedline.storage.files import shown
 
@@ -38,6 +48,8 @@ def describe(request: Request) -> str:
         return request.subject
     if isinstance(request, Listing):
         return "the list of files"
+    if isinstance(request, Revision):
+        return f"the commit of {request.branch}"
     if isinstance(request, Scan):
         others = f" and {len(request.parts) - 1} more" * (len(request.parts) > 1)
         return f"the index of {shown(request.parts[0].path) or 'the source'}{others}"

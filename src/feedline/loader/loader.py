@@ -13,7 +13,7 @@ from feedline.code import generators
 from feedline.core.errors import FeedlineError, UsageError, one_of, whole_number
 from feedline.core.settings import scan_limit
 from feedline.dataset.dataset import Dataset, known_length, refuse_unknown_length
-from feedline.loader import state
+from feedline.loader import revisions, state
 from feedline.loader.field_types import FieldTypes
 from feedline.loader.frameworks import checkpoints, for_lightning, frameworks
 from feedline.loader.frameworks.for_accelerate import Accelerate
@@ -23,12 +23,14 @@ from feedline.loader.runner import Runner
 from feedline.loader.seeds import refuse_other_orders
 from feedline.loader.state import MAX_EPOCH, MAX_PASSES
 from feedline.loader.statistics import Statistics
-from feedline.planning.manifest import refuse_other_lengths, scan
+from feedline.pipeline.request import Revision
+from feedline.planning.manifest import Manifest, refuse_other_lengths, scan
 from feedline.planning.plan import NO_STEP, Delivery, Plan, Position
 from feedline.planning.planning import make_plan
 from feedline.planning.survey import Survey
 from feedline.planning.workers import Workers
 from feedline.stages.bad_samples import OnError, Policy
+from feedline.storage import hub_names
 
 log = logging.getLogger("feedline")
 
@@ -196,11 +198,12 @@ class Loader:
         with self._turn:
             passes = state.saved_passes(state_dict) if self._is_parallel else None
             passes = self._given_passes or passes or self._passes
-            is_planned = self._plan is not None and passes == self._passes
-            plan, passes = (self._planned(), passes) if is_planned else self._make_plan(passes)
-            if measured_otherwise(state.listed(state_dict)[0], plan):
-                plan, _ = self._make_plan(passes, not plan.survey.whole_samples)
-            self._plan, position = state.restore(plan, state_dict)
+            with self._at_commits(revisions.from_states(state.listed(state_dict))) as are_same:
+                is_planned = self._plan is not None and passes == self._passes and are_same
+                plan, passes = (self._planned(), passes) if is_planned else self._make_plan(passes)
+                if measured_otherwise(state.listed(state_dict)[0], plan):
+                    plan, _ = self._make_plan(passes, not plan.survey.whole_samples)
+                self._plan, position = state.restore(plan, state_dict)
             self._passes = passes
             self._epoch_start = Position(0, 0) if position.samples else position
             self._feed, self._position, self._restored = None, position, position
@@ -223,7 +226,8 @@ class Loader:
 
     def _state_at(self, position: Position) -> dict[str, Any]:
         self._refuse_if_unordered()
-        return state.save(self._planned(), position, self._passes)
+        saved = state.save(self._planned(), position, self._passes)
+        return saved | revisions.to_state(self._runner.commits)
 
     def _next(self) -> Any:
         asked_at = time.perf_counter()
@@ -334,8 +338,8 @@ class Loader:
                 "On several ranks, mode='parallel_epochs' needs passes=, since each rank could "
                 "find another number of workers."
             )
+        manifest = self._scanned()
         with self._running() as workers:
-            manifest = scan(pipeline, workers, scan_limit())
             if self._is_parallel:
                 passes = passes or workers.count()
                 pipeline = Dataset(pipeline).repeat(passes)._pipeline
@@ -346,6 +350,33 @@ class Loader:
         self._runner.settle()
         _report_dropped(plan)
         return plan, passes
+
+    def _scanned(self) -> Manifest:
+        """With each of the hub's branches at one commit. Those of a list file show only later."""
+        paths = revisions.names_in(self._pipeline)
+        while True:
+            if loose := [b for b in hub_names.branches(paths) if b not in self._runner.commits]:
+                with self._running() as workers:
+                    found = dict(zip(loose, workers.run(map(Revision, loose)), strict=True))
+                self._runner.read_at(self._runner.commits | found)
+            with self._running() as workers:
+                manifest = scan(self._pipeline, workers, scan_limit())
+            paths = [part.path for part in manifest.parts]
+            if self._runner.commits.keys() >= set(hub_names.branches(paths)):
+                return manifest
+
+    @contextlib.contextmanager
+    def _at_commits(self, saved: dict[str, str]) -> Iterator[bool]:
+        """Says whether they are the loader's own, to which a state that is refused puts it back."""
+        before = self._runner.commits
+        if not (are_same := before | saved == before):
+            self._feed = None
+            self._runner.read_at(before | saved)
+        try:
+            yield are_same
+        except BaseException:
+            self._runner.read_at(before)
+            raise
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[Workers]:

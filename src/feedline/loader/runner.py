@@ -87,6 +87,18 @@ class Runner:
                 embedded.start_workers(pool, self._count)
         return self._started
 
+    @property
+    def commits(self) -> dict[str, str]:
+        return dict(self._pipeline.commits)
+
+    def read_at(self, commits: dict[str, str]) -> None:
+        """Fix the hub's branches. What workers know of files is good for one run's name only."""
+        if commits != self.commits:
+            self.stop()
+            fresh = self._pipeline.for_one_run(self._pipeline.worker_init)
+            self._pipeline = replace(fresh, commits=tuple(sorted(commits.items())))
+            self._job = self._digests = None
+
     def notice_changes(self) -> Changes:
         """End workers whose copy of the pipeline, or whose cache, is no longer the trainer's."""
         is_stale = bool(self._job and self._job[0].is_stale())

@@ -57,6 +57,7 @@ class Pipeline:
     step_transforms: tuple[Stage, ...] = ()
     run_name: str = ""  # A loader's own name for what its caches hold.
     worker_init: Callable[[], object] | None = None  # A loader's too.
+    commits: tuple[tuple[str, str], ...] = ()  # Those at which a loader reads the hub's branches.
     worker: int = 0  # On a worker: a small number that none of the loader's others has.
 
     @property

@@ -56,6 +56,12 @@ class Listing(_Request, frozen=True):
     source: Route
 
 
+class Revision(_Request, frozen=True):
+    """Answered by the commit at which a branch on the hub stands now."""
+
+    branch: str
+
+
 class Scan(_Request, frozen=True):
     """Answered by what `Source.scan` says of some parts of one source."""
 
@@ -145,7 +151,7 @@ class Trial(_Request, frozen=True):
     doomed: dict[int, str] = msgspec.field(default_factory=dict)  # What to say of each such row.
 
 
-Request = Listing | Scan | Chunk | Collate | Measure | Pull | Call | Trial
+Request = Listing | Revision | Scan | Chunk | Collate | Measure | Pull | Call | Trial
 
 
 class Block(NamedTuple):

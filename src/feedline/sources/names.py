@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from feedline.core.errors import FeedlineError, UsageError
@@ -14,6 +14,7 @@ from feedline.pipeline.source import Source, Streaming
 from feedline.planning.planning import first_epoch
 from feedline.stages.repeat import Repeat
 from feedline.stages.shuffle import Shuffle
+from feedline.storage.identity import fixed_commits
 from feedline.storage.listing import listing
 from feedline.storage.listing.listing import FileNames
 from feedline.storage.listing.selection import Selection
@@ -39,7 +40,8 @@ class _NamesInData:
         return listing.checked_paths(self.select(suffixes))
 
     def select(self, suffixes: tuple[str, ...]) -> list[Selection]:
-        if not (names := [_name(sample) for sample in first_epoch(self.pipeline)]):
+        pipeline = replace(self.pipeline, commits=tuple(fixed_commits().items()))
+        if not (names := [_name(sample) for sample in first_epoch(pipeline)]):
             raise FeedlineError("The dataset of files' names is empty. Check what makes it.")
         return FileNames.literal(names, self.working_directory).select(suffixes)
 

@@ -2,16 +2,22 @@
 
 import functools
 import os
+from collections.abc import Iterable, Mapping
 
 from feedline.storage.names import File, is_remote
 
 _run = ""
+_commits: Mapping[str, str] = {}
 
 
-def begin_run(name: str) -> None:
-    """Say which loader this process now works for."""
-    global _run
-    _run = name
+def begin_run(name: str, commits: Iterable[tuple[str, str]] = ()) -> None:
+    """Say which loader this process now works for, and at which commits that reads the hub."""
+    global _run, _commits
+    _run, _commits = name, dict(commits)
+
+
+def fixed_commits() -> Mapping[str, str]:
+    return _commits
 
 
 def this_run() -> str:

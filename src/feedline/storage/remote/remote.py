@@ -6,9 +6,10 @@ from typing import BinaryIO, Protocol
 
 from feedline.core.errors import FeedlineError
 from feedline.storage import compression
+from feedline.storage.hub_names import is_hub
 from feedline.storage.names import CLOUDS, File, MissingError, is_web, scheme, shown
 from feedline.storage.parallel import AT_ONCE, in_parallel
-from feedline.storage.remote import bursts, filesystems, web
+from feedline.storage.remote import bursts, filesystems, hub, web
 from feedline.storage.remote.download import Download, RemoteFile
 from feedline.storage.remote.replies import Reply, is_encoded, retried
 
@@ -110,6 +111,8 @@ def _decoded(file: BinaryIO, download: Download) -> BinaryIO:
 def _client(url: str) -> _Client:
     if is_web(url):
         return web
+    if is_hub(url):
+        return hub
     if scheme(url) in CLOUDS:
         from feedline.storage.remote import (
             buckets,  # Only users of buckets wait for obstore to load.

@@ -29,10 +29,12 @@ from feedline.storage.remote.replies import (
 )
 
 _REDIRECTS = (301, 302, 303, 307, 308)
-_MAX_REDIRECTS = 10
+MAX_REDIRECTS = 10
 _LISTS = ("connection", "content-encoding", "content-length", "transfer-encoding")  # May repeat.
 _MAX_REMEMBERED = 16384
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
+_USED_UP = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d{1,9})")
+_ROUNDING = 1.0
 _STRAY_PERCENT = re.compile(r"%(?![0-9a-fA-F]{2})")
 
 # Where a URL last led. Hubs send every request on to a signed URL, which would double them.
@@ -52,7 +54,9 @@ class Exchange(Reply):
 
     status = 0
 
-    def __init__(self, connection: Connection, url: str, start: int, stop: int | None) -> None:
+    def __init__(
+        self, connection: Connection, url: str, start: int, stop: int | None, more: str = ""
+    ) -> None:
         self._connection: Connection | None = connection
         self._left: int | None = None  # Of the body, or of its present chunk.
         self._chunked = self._reusable = False
@@ -63,7 +67,7 @@ class Exchange(Reply):
         if start >= 0:
             headers += f"Range: bytes={start}-{'' if stop is None else stop - 1}\r\n"
         try:
-            connection.socket.sendall(f"GET {target} HTTP/1.1\r\n{headers}\r\n".encode())
+            connection.socket.sendall(f"GET {target} HTTP/1.1\r\n{headers}{more}\r\n".encode())
         except OSError as error:
             self._fail(error)
 
@@ -199,8 +203,8 @@ def get(url: str, start: int, stop: int | None) -> Exchange:
 def send_ahead(url: str, start: int, stop: int | None) -> Exchange | None:
     """Send a request if that takes no waiting. `is_data` says whether its reply will do."""
     target = (_led_to.get(url) or url) if stop else url
-    origin = _address(target).origin
-    if (target == url and origin in _redirecting) or not (connection := idle_connection(origin)):
+    server = origin(target)
+    if (target == url and server in _redirecting) or not (connection := idle_connection(server)):
         return None
     try:
         return Exchange(connection, target, start, stop)
@@ -212,8 +216,15 @@ def is_data(exchange: Exchange) -> bool:
     """Whether a reply is the file's bytes. A status that may pass is raised as a `Fault`."""
     if is_passing(exchange.status):
         exchange.drain()
-        raise Fault(f"the server answered {exchange.status}", _asked_pause(exchange.headers))
+        pause = limit_ends_in(exchange) or _asked_pause(exchange.headers)
+        raise Fault(f"the server answered {exchange.status}", pause)
     return exchange.status in (200, 203, 206)
+
+
+def limit_ends_in(exchange: Exchange) -> float | None:
+    """The seconds until a `RateLimit` that is used up ends. They come rounded, perhaps down."""
+    match = exchange.status == 429 and _USED_UP.search(exchange.headers.get("ratelimit", ""))
+    return int(match[1]) + _ROUNDING if match else None
 
 
 def _asked_pause(headers: dict[str, str]) -> float:
@@ -258,30 +269,37 @@ def put(url: str, source: BinaryIO) -> NoReturn:
 
 
 def _follow(url: str, target: str, start: int, stop: int | None) -> Exchange:
-    for _ in range(_MAX_REDIRECTS):
-        exchange = _ask(url, target, start, stop)
+    for _ in range(MAX_REDIRECTS):
+        exchange = ask(url, target, start, stop)
         if exchange.status == 416 and start == 0:  # An empty file has no first byte.
             exchange.drain()
-            exchange = _ask(url, target, -1, None)
+            exchange = ask(url, target, -1, None)
         if is_data(exchange):
             if target != url:
                 _led_to.put(url, target)
             return exchange
         body = exchange.drain()
-        location = exchange.headers.get("location", "").encode("latin-1")
-        if exchange.status not in _REDIRECTS or not location:
+        if exchange.status not in _REDIRECTS or not exchange.headers.get("location"):
             raise _refusal(url, exchange.status, body)
-        _redirecting.add(_address(target).origin)
-        try:
-            target = _redirected(target, location.decode(errors="surrogateescape"))
-        except ValueError:
-            break
-        if not is_web(target):
+        _redirecting.add(origin(target))
+        if not (target := redirect(target, exchange)):
             break
     raise FeedlineError(
         f"{shown(url)} redirects in a circle, or to something that is not on the web. Check the "
         "URL; it may need a login."
     )
+
+
+def redirect(url: str, exchange: Exchange) -> str:
+    """Where on the web a reply leads, or '' if nowhere."""
+    location = exchange.headers.get("location", "").encode("latin-1")
+    if exchange.status not in _REDIRECTS or not location:
+        return ""
+    try:
+        target = _redirected(url, location.decode(errors="surrogateescape"))
+    except ValueError:
+        return ""
+    return target if is_web(target) else ""
 
 
 def _redirected(url: str, location: str) -> str:
@@ -296,12 +314,16 @@ def _redirected(url: str, location: str) -> str:
     return new._replace(netloc=f"{old.netloc.rpartition('@')[0]}@{new.netloc}").geturl()
 
 
-def _ask(url: str, target: str, start: int, stop: int | None) -> Exchange:
-    origin = _address(target).origin
-    idle = idle_connection(origin)
+def origin(url: str) -> Origin:
+    return _address(url).origin
+
+
+def ask(url: str, target: str, start: int, stop: int | None, more: str = "") -> Exchange:
+    """One request, with `more` headers. It has no range if `start` is below 0."""
+    idle = idle_connection(origin(target))
     while True:
         try:
-            exchange = Exchange(idle or _connect(url, origin), target, start, stop)
+            exchange = Exchange(idle or _connect(url, origin(target)), target, start, stop, more)
             exchange.receive()
         except Unanswered:
             if idle is None:
