@@ -63,7 +63,7 @@ def read(root, names):
 
 
 def name_and_bytes(file):
-    yield {"name": os.path.basename(file.name), "bytes": file.read()}
+    yield {"name": os.path.basename(file.name).partition("?")[0], "bytes": file.read()}
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,17 @@
-"""Credentials for S3, found and refreshed by AWS's own library."""
+"""Credentials for S3, found and refreshed by AWS's own library, and a bucket's region."""
 
 import contextlib
 import datetime
 import functools
 import os
+import re
 import threading
+import time
 from typing import Any
+
+from feedline.core.errors import FeedlineError
+from feedline.storage.remote import web
+from feedline.storage.remote.replies import Fault
 
 _VARIABLES = (
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE"),
@@ -20,7 +26,12 @@ _YES = ("1", "true", "on", "yes", "y")  # As obstore reads them.
 # How long obstore may keep keys. Its 30 minutes would outlast those that boto3 has yet to renew.
 _KEPT = datetime.timedelta(seconds=1)
 
+_SEARCH_SECONDS = 5.0
+_REQUESTED = re.compile(r"Error performing [A-Z]+ (https?://[^/\s]+)(/[^/?\s]*)")
+
 _guard = threading.Lock()
+_searches = 0  # For credentials, after the first.
+_searching_since: float | None = None
 
 
 class CredentialsError(Exception):
@@ -34,12 +45,39 @@ def version() -> object:
     with contextlib.suppress(OSError):
         status = os.stat(os.path.expanduser(path))
         written = status.st_mtime_ns, status.st_size, status.st_ino
-    return written, *map(os.environ.get, _VARIABLES)
+    return written, _searches, *map(os.environ.get, _VARIABLES)
 
 
 def store_options(version: object) -> dict[str, Any]:
     with _guard:  # Or each of many threads would sign in.
         return _options(version)
+
+
+def is_unsigned() -> bool:
+    """Whether requests go unsigned for want of credentials."""
+    with contextlib.suppress(CredentialsError):
+        return "skip_signature" in store_options(version())
+    return False
+
+
+def search_again() -> bool:
+    """Say whether that is worth waiting for. A machine's role may be out of reach for a moment."""
+    global _searches, _searching_since
+    _searches, _searching_since = _searches + 1, _searching_since or time.monotonic()
+    return time.monotonic() - _searching_since < _SEARCH_SECONDS
+
+
+def region_of(bucket: str, complaint: str) -> str | None:
+    """The server that obstore complains of names it in a header, even to a stranger."""
+    if not (match := _REQUESTED.search(complaint)):
+        return None
+    url = f"{match[1]}/{bucket if match[2] == f'/{bucket}' else ''}?max-keys=0"
+    try:
+        (exchange := web.ask(url, url, -1, None)).drain()
+    except (FeedlineError, Fault):
+        return None
+    region = exchange.headers.get("x-amz-bucket-region", "")
+    return region if re.fullmatch(r"[a-z0-9-]{1,40}", region) else None
 
 
 @functools.lru_cache(maxsize=1)
@@ -58,7 +96,9 @@ def _options(version: object) -> dict[str, Any]:
         if is_public or os.environ.get("AWS_ACCESS_KEY_ID"):  # Nothing can renew these.
             return options
         if session.get_credentials() is None:
-            raise CredentialsError("no credentials were found")
+            if os.environ.get("AWS_PROFILE"):  # Then it was meant to have some.
+                raise CredentialsError("no credentials were found")
+            return {**options, "skip_signature": True}  # The bucket may be public.
         from obstore.auth.boto3 import Boto3CredentialProvider
 
         provider = Boto3CredentialProvider(session, ttl=_KEPT)

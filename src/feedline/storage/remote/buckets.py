@@ -26,7 +26,7 @@ from feedline.storage.names import (
     too_many_error,
     without_login,
 )
-from feedline.storage.remote import aws
+from feedline.storage.remote import aws, replies
 from feedline.storage.remote.replies import (
     Fault,
     Reply,
@@ -39,6 +39,11 @@ from feedline.storage.remote.replies import (
 _CHUNK_BYTES = 64 * 1024
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")
+_DENIED = re.compile(r"status code: 40[13]")
+_MISDIRECTED = re.compile(
+    r"redirect without LOCATION|AuthorizationHeaderMalformed|IllegalLocationConstraint"
+    r"|performing HEAD .* status code: 400"
+)
 _BUCKET = re.compile(r"[\w.:@-]+", re.ASCII)  # Ceph puts a tenant first, and Azure an account last.
 _PATH_OF_URL = re.compile(r"(://[^/\s]*)/\S*")
 _METADATA_SERVICE = re.compile(r"169\.254\.169\.254|metadata\.google\.internal")
@@ -50,12 +55,15 @@ _SETTINGS = {
     "gs": ("GOOGLE_BASE_URL", "GOOGLE_SERVICE_ACCOUNT_KEY", "GOOGLE_APPLICATION_CREDENTIALS"),
     "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT_KEY"),
 }
+_S3_KEYS = "AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 _CREDENTIALS = {
-    "s3": "AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and AWS_REGION; for a "
-    "public bucket, set AWS_SKIP_SIGNATURE=true",
+    "s3": f"{_S3_KEYS}; for a public bucket, set AWS_SKIP_SIGNATURE=true",
     "gs": "GOOGLE_APPLICATION_CREDENTIALS; for a public bucket, set GOOGLE_SKIP_SIGNATURE=true",
-    "az": "AZURE_STORAGE_ACCOUNT_NAME, and AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN",
+    "az": "AZURE_STORAGE_ACCOUNT_NAME, and AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN; "
+    "for a public container, set AZURE_SKIP_SIGNATURE=true in place of a key",
 }
+
+_regions: dict[tuple[str, str | None], str] = {}  # Of the S3 buckets that have had to name theirs.
 
 
 class _Object(Reply):
@@ -113,9 +121,13 @@ def put(url: str, source: BinaryIO) -> None:
     chunks = iter(lambda: source.read(8 << 20), b"")
     first, second = next(chunks, b""), next(chunks, b"")
     body: Any = itertools.chain([first, second], chunks) if second else first
-    try:
+
+    def attempt() -> None:
         with _translated(url, retried=True):
             obstore.put(*_locate(url, retried=True), body, use_multipart=bool(second))
+
+    try:
+        attempt() if second else replies.retried(url, attempt)
     except Fault as fault:  # The source has been read, so the write cannot start again.
         raise FeedlineError(f"Cannot write to {shown(url)}: {fault}.") from None
 
@@ -139,7 +151,13 @@ def _locate(url: str, *, retried: bool = False) -> tuple[Any, str]:
             "obstore's threads are not there. Start the process with multiprocessing's 'spawn'."
         )
     settings = aws.version() if cloud == "s3" else tuple(map(os.environ.get, _SETTINGS[cloud]))
-    return _client(cloud, bucket, io_retries() if retried else 0, io_timeout(), settings), key
+    retries = io_retries() if retried else 0
+    return _client(cloud, bucket, _regions.get(_home(url)), retries, io_timeout(), settings), key
+
+
+def _home(url: str) -> tuple[str, str | None]:
+    """Two servers may each have a bucket of one name."""
+    return url.split("/")[2], os.environ.get("AWS_ENDPOINT_URL")
 
 
 @functools.cache
@@ -148,7 +166,9 @@ def _first_user() -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _client(cloud: str, bucket: str, retries: int, timeout: float, settings: object) -> Any:
+def _client(
+    cloud: str, bucket: str, region: str | None, retries: int, timeout: float, settings: object
+) -> Any:
     seconds = datetime.timedelta(seconds=timeout)
     client: dict[str, Any] = {"connect_timeout": min(seconds, _TO_CONNECT), "read_timeout": seconds}
     # Plain HTTP is only ever used if the user's endpoint says so.
@@ -160,7 +180,8 @@ def _client(cloud: str, bucket: str, retries: int, timeout: float, settings: obj
         client["root_certificate"] = disk.read_file(authorities, RECORD.value)
     options: dict[str, Any] = {"client_options": client, "retry_config": {"max_retries": retries}}
     if cloud == "s3":
-        return obstore.store.S3Store(bucket, **options, **aws.store_options(settings))
+        options |= aws.store_options(settings) | ({"region": region} if region else {})
+        return obstore.store.S3Store(bucket, **options)
     if cloud == "gs":
         return obstore.store.GCSStore(bucket, **options)
     if "@" in bucket:
@@ -170,12 +191,13 @@ def _client(cloud: str, bucket: str, retries: int, timeout: float, settings: obj
 
 @contextlib.contextmanager
 def _translated(url: str, *, retried: bool = False) -> Iterator[None]:
+    region = _regions.get(_home(url))
     try:
         yield
     except FeedlineError:
         raise
     except Exception as error:
-        raise _failure(url, error, retried) from None
+        raise _unready_error(url, error, region) or _failure(url, error, retried) from None
     except BaseException as error:
         if type(error).__name__ != "PanicException":  # Rust's, which cannot be imported.
             raise
@@ -184,6 +206,31 @@ def _translated(url: str, *, retried: bool = False) -> Iterator[None]:
             "Check that the endpoint starts with https:// or http://, and that no key or token "
             "ends in a line break."
         ) from None
+
+
+def _unready_error(url: str, error: Exception, region: str | None) -> Exception | None:
+    """For a request to S3 that lacked credentials or the right `region`. The next may not."""
+    if CLOUDS[scheme(url)] != "s3":
+        return None
+    if _DENIED.search(text := str(error)) and aws.is_unsigned():
+        cause = f"no credentials were found, and it is not public (set {_S3_KEYS})"
+        return (
+            Fault(cause)
+            if aws.search_again()
+            else FeedlineError(f"Cannot use {shown(url)}: {cause}.")
+        )
+    if not _MISDIRECTED.search(text):
+        return None
+    if (found := aws.region_of(_home(url)[0], text)) and found != region:
+        _regions[_home(url)] = found
+        return Fault(f"its bucket is in another region (set AWS_REGION={found})")
+    if "status code: 400" in text and "<Code>" not in text:  # To a HEAD, that may mean anything.
+        return None
+    fix = f"AWS_REGION={found}" if found else "AWS_REGION to the bucket's region"
+    return FeedlineError(
+        f"Cannot use {shown(url)}: its bucket is in another region. Set {fix}, and check "
+        "AWS_ENDPOINT_URL if that is set."
+    )
 
 
 def _failure(url: str, error: Exception, retried: bool) -> Exception:
