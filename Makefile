@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
 .PHONY: demo test pytest install-dev test-install servers lint fuzz soak
-.PHONY: bench bench-draft bench-scaling bench-service bench-storage bench-archives bench-tools
+.PHONY: bench bench-draft bench-scaling bench-service bench-storage bench-archives bench-tokenizing bench-tools
 
 demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
@@ -54,6 +54,9 @@ bench-storage: $(VENV)/.installed
 
 bench-archives: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/archives.py $(if $(DATA),--images "$(DATA)") $(ARGS)
+
+bench-tokenizing: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/tokenizing.py $(ARGS)
 
 bench-tools: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/broadcast.py $(if $(DATA),--images "$(DATA)")

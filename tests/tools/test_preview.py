@@ -137,8 +137,8 @@ def test_a_warning_cannot_command_the_terminal(tmp_path):
     assert "no samples in" in output and "\\x1b[2J.txt" in output and "\x1b" not in output
 
 
-CHAT = """fl.source([{"talk": [{"role": r, "content": r[::-1]} for r in ("system", "user", "assistant")]}] * 2)\\
-    .tokenize("HuggingFaceTB/SmolLM2-135M-Instruct", "talk")"""
+TALK = [{"role": role, "content": role[::-1]} for role in ("system", "user", "assistant")]
+CHAT = f"fl.source({[{'text': TALK}] * 2}).tokenize('HuggingFaceTB/SmolLM2-135M-Instruct')"
 
 
 @pytest.mark.parametrize(
