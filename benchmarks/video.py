@@ -59,7 +59,9 @@ def ten_seconds(folder: Path, source: str, height: int) -> Path:
 
 def decoded(names: Iterable[Any]) -> fl.Dataset:
     data = fl.source([{"video": str(name)} for name in names])
-    return data.decode_video("video", fl.image.RandomResizedCrop(SIDE), frames=FRAMES, stride=STRIDE)
+    return data.decode_video(
+        "video", fl.image.RandomResizedCrop(SIDE), frames=FRAMES, stride=STRIDE
+    )
 
 
 def by_torchcodec(path: Path, numbers: range) -> Any:

@@ -129,10 +129,18 @@ def halves(folder):
     return [lines(folder, "00{0..2}.txt"), lines(folder, "00{3..4}.txt")]
 
 
+def packed(data):
+    return data.map(tokens).pack("tokens", 8)
+
+
+def endless_parts():
+    return [numbers().shuffle().repeat(), numbers(70, 75).shuffle().repeat()]
+
+
 def lopsided(folder=None):
     if folder:
         return fl.mix([lines(folder, "00{0..3}.txt"), lines(folder, "004.txt")], [1, 1])
-    return fl.mix([numbers(), numbers(70, 75)], [1, 1])
+    return fl.mix([numbers(), numbers(70, 75)], [1, 1], by="samples")
 
 
 SOURCES = {
@@ -191,6 +199,20 @@ CASES = {
     "stream within a group": lambda at: lines(at).batch(3, remainder="pad", multiple_of=4),
     "stream with shared lanes": lambda at: (
         fl.files(at / "*.txt", read_numbers, stream=fl.Streaming(2, 4, 5)).repeat().batch(3)
+    ),
+    "endless pack": lambda at: steps(packed(numbers().filter(is_kept).shuffle().repeat())),
+    "endless pack cut into epochs": lambda at: steps(packed(numbers().shuffle().repeat())).take(3),
+    "mix of packed rows": lambda at: steps(fl.mix(list(map(packed, endless_parts())), [2, 1])),
+    "packed mix of endless parts": lambda at: steps(
+        packed(fl.mix(endless_parts(), [2, 1], by="samples"))
+    ),
+    "packed mix in its first pass": lambda at: steps(
+        packed(
+            fl.mix([numbers(0, 400), numbers(500, 900)], [2, 1], by="samples").shuffle().repeat()
+        )
+    ),
+    "packed mix of streams": lambda at: steps(
+        packed(fl.mix([half.shuffle().repeat() for half in halves(at)], [2, 1], by="samples"))
     ),
     "stream and indexed data": lambda at: steps(
         fl.mix([lines(at), numbers(70, 99)], [2, 1]).shuffle().repeat()

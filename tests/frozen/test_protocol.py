@@ -26,7 +26,7 @@ FOLDER = Path(__file__).parent / "protocol"
 PART = r.Part(b"a/\xff.tar", 1, 2, 3, b"digest", b"note", (4,))
 STEP = r.Step(1, 2, 3, 4, 4, (5,))
 DOCUMENTS = r.Chunk((PART,), 1, b"records", b"passes", False)
-PACKING = r.Packing((1,), ("text", 2), DOCUMENTS, b"lengths", b"spans")
+PACKING = r.Packing((1,), ("text", 2), DOCUMENTS, b"lengths", b"pieces", b"bounds")
 CHUNK = r.Chunk((PART,), 2, b"records", b"passes", True, ((3,),), (STEP,), (PACKING,))
 REQUESTS = [
     r.Listing((1,)),
@@ -37,6 +37,7 @@ REQUESTS = [
     r.Measure(CHUNK, (1,), 2, "a"),
     r.Pull(PART, 1, 2, 3, 4, 5, 6, 7, True, (8, 9), 10),
     r.Call(b"arguments", "subject"),
+    r.Advance((1,), ((2, 3, "place"),), 4, b"digest", b"setting"),
     r.Trial(CHUNK, 1, {2: "crashes"}),
 ]
 OFFER = reports.Offer("identity", "host", 1, 2)

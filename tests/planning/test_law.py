@@ -60,7 +60,17 @@ SOURCES = {
     "arrays": lambda at, how: numbers(66),
     "source": lambda at, how: fl.source(Drawing()),
     "concat": lambda at, how: fl.concat([fl.jsonl(at / "*.jsonl", stream=how), small(at, how)]),
-    "mix": lambda at, how: fl.mix([fl.jsonl(at / "*.jsonl", stream=how), small(at, how)], [3, 1]),
+    "mix": lambda at, how: fl.mix(
+        [fl.jsonl(at / "*.jsonl", stream=how), small(at, how)], [3, 1], by="samples"
+    ),
+    "named mix": lambda at, how: fl.mix(
+        {"a": fl.jsonl(at / "*.jsonl", stream=how), "b": small(at, how)}, [3, 1], by="samples"
+    ),
+    "mix by a field": lambda at, how: fl.mix(
+        [fl.jsonl(at / "*.jsonl", stream=how).map(sample), small(at, how).map(sample)],
+        [3, 1],
+        by="tokens",
+    ),
 }
 STAGES = {
     "split": lambda data: data.split([0.1, 0.9])[1],
@@ -75,7 +85,9 @@ STAGES = {
     ),
     "filter": lambda data: data.filter(lambda s: random.random() < 0.8),
     "flat_map": lambda data: data.flat_map(lambda s: [s] * random.randint(1, 2)),
-    "pack": lambda data: data.map(lambda s: {"tokens": s["tokens"]}).pack("tokens", 3),
+    "pack": lambda data: tokens_of(data).pack("tokens", 3),
+    "pack in lanes": lambda data: tokens_of(data).shuffle().repeat().pack("tokens", 3),
+    "pack whole": lambda data: tokens_of(data).pack("tokens", 3, whole=True, too_long="split"),
     "shuffle": lambda data: data.shuffle(),
     "repeat": lambda data: data.repeat(2),
     "skip": lambda data: data.repeat().skip(7),
@@ -99,6 +111,10 @@ def sample(record):
 
 def as_text(sample):
     return {"text": str(sample["id"])}
+
+
+def tokens_of(data):
+    return data.map(lambda s: {"tokens": s["tokens"]})
 
 
 def listed(samples):

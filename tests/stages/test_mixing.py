@@ -23,7 +23,7 @@ def parts(request, tmp_path):
 
 
 def mixed(big, small):
-    return fl.mix([big, small], [3, 1])
+    return fl.mix([big, small], [3, 1], by="samples")
 
 
 def as_tokens(sample):

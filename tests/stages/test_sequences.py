@@ -198,7 +198,7 @@ def test_a_shuffled_mix_shuffles_a_repeated_part_before_its_repeat():
 
 def test_an_endless_mix_is_packed_as_a_stream():
     parts = [documents([3, 4]).shuffle().repeat(), documents([9]).repeat()]
-    data = fl.mix(parts, [2, 1]).pack("tokens", 16).batch(2).take(5)
+    data = fl.mix(parts, [2, 1], by="samples").pack("tokens", 16).batch(2).take(5)
     for rank in (0, 1):
         batches = run(data, rank=rank, world_size=2)
         assert len(batches) == 5 and all(batch["segment_ids"].all() for batch in batches)
@@ -325,7 +325,7 @@ def test_a_buckets_stand_in_is_never_too_long():
             "in a row with no tokens",
         ),
         (lambda d: d.pack("tokens", 0), "length=0"),
-        (lambda d: d.flat_map(list).pack("tokens", 4).filter(bool), "only map can follow"),
+        (lambda d: d.flat_map(list).pack("tokens", 4).filter(bool), "Only map can follow"),
         (lambda d: d.bucket("tokens", max_total=0, max_size=2), "max_total=0"),
         (lambda d: d.bucket("tokens", max_total=9, max_size=2).batch(2), "batched already"),
         (lambda d: run(d.bucket(lambda s: None, max_total=9, max_size=2)), "None as its length"),

@@ -50,7 +50,7 @@ def _stack_values(values: list[Any], allocate: Allocate, path: str, depth: int) 
         return values.copy()
     if type(None) in types:
         return each_plain(values, allocate, path, depth)
-    if len(types) == 1 and (batch := _stack_alike(values, allocate)) is not None:
+    if len(types) == 1 and (batch := stack_alike(values, allocate)) is not None:
         return batch
     arrays = each_row(lambda value: as_array(value, path), values)
     numeric = [array for array in arrays if array is not None]
@@ -69,7 +69,7 @@ def _stack_values(values: list[Any], allocate: Allocate, path: str, depth: int) 
     return each_plain(values, allocate, path, depth)
 
 
-def _stack_alike(values: list[Any], allocate: Allocate) -> Array | None:
+def stack_alike(values: list[Any], allocate: Allocate) -> Array | None:
     """Arrays or tensors, if they all have one shape and one type, with no Python for each."""
     kind, first = type(values[0]), values[0]
     if kind is getattr(sys.modules.get("torch"), "Tensor", None):

@@ -12,6 +12,7 @@ from feedline.stages.cache import Cache
 from feedline.stages.map import Filter, Map
 from feedline.stages.measure import Counted, Keep
 from feedline.stages.pack import TokenCount
+from feedline.stages.packed_rows import Pack
 from feedline.stages.reorder import Reorder
 from feedline.stages.repeat import Repeat
 from feedline.stages.shuffle import Shuffle
@@ -33,8 +34,8 @@ def transformed(old: Pipeline, stage: Stage) -> Pipeline:
         return replace(old, step_transforms=(*old.step_transforms, stage))
     if type(stage) not in (Map, BatchedMap) and any(inner.packs_here for _, inner in old.walk()):
         raise UsageError(
-            "A stream is packed in the trainer, where only map can follow. Call the other stages "
-            "before pack."
+            "Only map can follow pack on a stream, on a mix or on other samples that change with "
+            "each pass. Call the other stages before pack."
         )
     return replace(old, sample_transforms=(*old.sample_transforms, stage))
 
@@ -56,7 +57,7 @@ def shuffled(old: Pipeline, stage: Shuffle) -> Pipeline:
     if (old.is_mix or old.packs_here) and all(
         isinstance(s, Repeat) and s.times for s in old.sample_order
     ):
-        return old.with_nested([_shuffled_part(part, stage) for part in old.nested])
+        return old.with_nested([shuffled_part(part, stage) for part in old.nested])
     if old.endless:
         raise UsageError(
             "shuffle after an endless repeat has no end to shuffle up to. Write "
@@ -78,12 +79,12 @@ def _with_shuffled_mixes(old: Pipeline) -> Pipeline:
     if not old.goes_on:
         return old
     if old.is_mix:
-        parts = (part if part.varies else _shuffled_part(part, Shuffle()) for part in old.nested)
+        parts = (part if part.varies else shuffled_part(part, Shuffle()) for part in old.nested)
         return old.with_nested(list(parts))
     return old.with_nested([_with_shuffled_mixes(part) for part in old.nested])
 
 
-def _shuffled_part(part: Pipeline, stage: Shuffle) -> Pipeline:
+def shuffled_part(part: Pipeline, stage: Shuffle) -> Pipeline:
     if part.endless and part.varies:
         return part
     if isinstance(part.source, Unrolled) and part.nested[0].endless:  # A mix of endless parts.
@@ -130,11 +131,24 @@ def check_holding_out(old: Pipeline, stage: str) -> None:
         )
 
 
-def packed(old: Pipeline, field: str, length: int) -> Pipeline:
+def packed(old: Pipeline, pack: Pack) -> Pipeline:
+    """The form that any stage can follow. A loader then puts an endless one into lanes."""
+    for _, part in old.walk():
+        if part.weights and part.weights.by is None and len(part.nested) > 1:
+            raise UsageError(
+                "This mix is packed, so it must say what its weights count. Pass "
+                f"by={pack.field!r} to mix for shares of the tokens, or by='samples' for shares "
+                "of the documents, whose lengths then decide the shares of the tokens."
+            )
+    if pack.lanes and (not old.endless or any(s.streaming for s in old.sources().values())):
+        raise UsageError(
+            f"pack got lanes={pack.lanes}, which is for endless indexed data. Call repeat() before "
+            "pack; or for a stream, pass stream=fl.Streaming(lanes=...) to its source."
+        )
     finite, repeats = without_last(old, Repeat) if old.endless else (old, ())
-    if (inner := _measured(finite, TokenCount(field))) is None:
-        return Pipeline(Packed(as_stream(old, cause="pack"), field, length))
-    return reordered(Pipeline(Packed(inner, field, length)), *repeats)
+    if (inner := _measured(finite, TokenCount(pack))) is None:
+        return Pipeline(Packed(as_stream(old, cause="pack"), pack))
+    return reordered(Pipeline(Packed(inner, pack, was_endless=old.endless)), *repeats)
 
 
 def bucketed(old: Pipeline, buckets: Buckets) -> Pipeline:

@@ -14,12 +14,13 @@ from feedline.code.seeding import function_name
 from feedline.core.errors import NoClassesError, NoLengthError, UsageError, one_of, whole_number
 from feedline.core.padding import Alignment, Axes, Side, given_axis
 from feedline.dataset import building
+from feedline.dataset.lanes import in_lanes
 from feedline.image import torch_transforms
 from feedline.image.geometry import BoxFormat
 from feedline.image.ops import Op
 from feedline.pipeline.digests import checked_name
 from feedline.pipeline.pipeline import Packed, Pipeline
-from feedline.pipeline.source import Streaming
+from feedline.pipeline.source import MAX_LANES, Streaming
 from feedline.planning.manifest import Manifest
 from feedline.planning.planning import planned_here
 from feedline.stages import decode_video
@@ -29,6 +30,7 @@ from feedline.stages.bucket import Buckets, Length
 from feedline.stages.cache import Cache
 from feedline.stages.decode_image import DecodeImage
 from feedline.stages.map import Filter, FlatMap, Map
+from feedline.stages.packed_rows import Pack, TooLong
 from feedline.stages.read import OpenFile, ReadFile
 from feedline.stages.reorder import Reorder
 from feedline.stages.repeat import Repeat
@@ -248,16 +250,38 @@ class Dataset:
         opened = self._opened("decode_video", field, root)
         return opened._transformed(decode_video.checked(field, ops, frames, stride, fps, clip))
 
-    def pack(self, field: str, length: int) -> "Dataset":
+    def pack(
+        self,
+        field: str,
+        length: int,
+        *,
+        whole: bool = False,
+        too_long: TooLong | None = None,
+        pad: Mapping[str, float] | None = None,
+        lanes: int | None = None,
+    ) -> "Dataset":
         """Lay the documents' `field` end to end, and cut rows of `length`. No token is dropped.
 
-        Rows get `segment_ids` and `positions`. Fields as long as `field` are packed alike, and
-        the rest are left out.
+        Rows get `segment_ids` and `positions`. Fields as long as `field` are packed alike, and the
+        rest are left out. `pad` gives a field's padding, and says that it must be packed. With
+        `whole`, no document is cut, and `too_long` says what becomes of one that no row can hold.
+        Endless data is packed in `lanes`, by default one for each row of the global batch.
         """
         self._refuse_after_batch("pack", "would get batches, not documents")
         if not isinstance(field, str):
             raise UsageError(f"pack needs a field's name first, not {field!r}.")
-        return Dataset(building.packed(self._pipeline, field, whole_number("length", length, 1)))
+        one_of("whole", whole, (True, False))
+        if too_long is not None:
+            one_of("too_long", too_long, get_args(TooLong))
+            if not whole:
+                raise UsageError(
+                    f"too_long={too_long!r} has no effect, since a document goes on in the next "
+                    "row. Pass whole=True too, or leave it out."
+                )
+        lanes = None if lanes is None else whole_number("lanes", lanes, 1, MAX_LANES)
+        length = whole_number("length", length, 1)
+        pack = Pack(field, length, whole, too_long, lanes, pad=_checked_pad(pad) or {})
+        return Dataset(building.packed(self._pipeline, pack))
 
     def bucket(
         self,
@@ -370,6 +394,7 @@ class Dataset:
         """Samples in an epoch, or after `batch` its steps on one rank. Scans in this process."""
         pipeline = self._pipeline
         refuse_unknown_length(pipeline)
+        pipeline = in_lanes(pipeline)
         with planned_here(pipeline, _manifests.get(pipeline.source)) as (plan, _):
             _manifests[pipeline.source] = plan.survey.manifest
             return known_length(plan.steps)
@@ -382,7 +407,7 @@ class Dataset:
         )
 
     def __repr__(self) -> str:
-        pipeline = self._pipeline
+        pipeline = in_lanes(self._pipeline)
         traits = ["endless"] * pipeline.endless + ["batched"] * bool(pipeline.batch)
         return f"<Dataset: {', '.join([pipeline.kind, *traits])}>"
 
@@ -409,25 +434,19 @@ class Dataset:
             raise UsageError("This dataset is batched already. Call batch or bucket once.")
         if remainder is not None:
             one_of("remainder", remainder, ("keep", "drop", "pad"))
-        if pad is not None and not (
-            isinstance(pad, Mapping)
-            and all(
-                isinstance(name, str) and isinstance(fill, Real | np.bool_)
-                for name, fill in pad.items()
-            )
-        ):
-            raise UsageError(f"pad={pad!r} is not allowed. Pass a dict such as {{'tokens': 0}}.")
+        pad = _checked_pad(pad)
         if pad and collate:
             raise UsageError(
                 "pad is part of the stacking, which collate replaces. Pass one of them."
             )
+        packs = [p.source.pack for _, p in self._pipeline.walk() if isinstance(p.source, Packed)]
         stacker = None if collate is None else Map(collate, _label("collate", collate))
         return {
             "remainder": remainder,
-            "pad": pad and dict(pad),
+            "pad": pad,
             "length_axis": _axes(axes, [*(pad or ()), *measured]),
             "collate": stacker,
-            "is_packed": any(isinstance(p.source, Packed) for _, p in self._pipeline.walk()),
+            "filler": {n: v for pack in packs for n, v in pack.pad.items()} if packs else None,
         }
 
     def _refuse_after_batch(self, stage: str, harm: str) -> None:
@@ -462,6 +481,15 @@ def known_length(steps: int | None) -> int:
             ".repeat() before batch and .take(steps) after it."
         )
     return steps
+
+
+def _checked_pad(pad: Any) -> dict[str, Any] | None:
+    if pad is not None and not (
+        isinstance(pad, Mapping)
+        and all(isinstance(n, str) and isinstance(fill, Real | np.bool_) for n, fill in pad.items())
+    ):
+        raise UsageError(f"pad={pad!r} is not allowed. Pass a dict such as {{'tokens': 0}}.")
+    return None if pad is None else dict(pad)
 
 
 def _check_field(stage: str, field: object) -> None:

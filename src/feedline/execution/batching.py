@@ -53,9 +53,9 @@ def _gather(batch: Batch, columns: Columns, seed: int, step: Step, allocate: All
     if batch.remainder == "pad" or step.masked is not None:
         valid = np.arange(count) < step.valid
         valid[list(step.masked or ())] = False
-        if batch.is_packed and not valid.all():
+        if batch.filler is not None and not valid.all():
             rows = zip(nested.rows(columns, count), valid, strict=True)
-            columns = [row if is_valid else as_filler(row) for row, is_valid in rows]
+            columns = [row if is_valid else as_filler(row, batch.filler) for row, is_valid in rows]
     if batch.collate is None:
         start = perf_counter()
         padding = (batch.pad or {}, batch.length_axis, batch.alignment)

@@ -23,7 +23,7 @@ from feedline.pipeline.source import Places, Source
 from feedline.stages.bad_samples import Fault
 from feedline.stages.cache import Cache
 from feedline.stages.map import Filter, FlatMap, Spread
-from feedline.stages.packed_rows import Piece, packable, packed_row
+from feedline.stages.packed_rows import Pack, Piece, packable, packed_row
 from feedline.stages.reorder import stage_keys
 from feedline.stages.split import HashSplit
 from feedline.stages.stage import NO_FIELDS, Fields, Keyed, Route, Stage
@@ -62,14 +62,11 @@ class RowSpan(NamedTuple):
     fetch: Fetch
     fields: tuple[str | int, ...]
     lengths: Array
-    first: int
-    documents: int
-    offset: int
+    pieces: list[list[int]]  # Each one's document, start and stop.
 
 
 def documents_of(spans: Sequence[RowSpan]) -> Array:
-    wanted = {n for span in spans for n in range(span.first, span.first + span.documents)}
-    return np.array(sorted(wanted), np.int64)
+    return np.array(sorted({piece[0] for span in spans for piece in span.pieces}), np.int64)
 
 
 @dataclass
@@ -85,7 +82,7 @@ class _Bad:
 
 def keyed_transforms(pipeline: Pipeline, route: Route, seed: int) -> list[Keyed]:
     stages = pipeline.at(route).sample_transforms
-    return list(zip(stages, stage_keys(stages, seed, "sample", route), strict=True))
+    return list(zip(stages, stage_keys(stages, seed, "sample", pipeline.named(route)), strict=True))
 
 
 @dataclass
@@ -172,9 +169,9 @@ class Evaluation:
         return blamed
 
     def _input(self, route: Route, rows: Array, lazy: Fields) -> Samples:
-        if isinstance(pack := self.pipeline.at(route).source, Packed):
+        if isinstance(packed := self.pipeline.at(route).source, Packed):
             spans = Samples(self.fetch(route, rows), rows)
-            return self._guarded(spans, lambda block, _: self._packed(route, pack, block))
+            return self._guarded(spans, lambda block, _: self._packed(route, packed.pack, block))
         if not self.pipeline.at(route).nested:
             return self._parsed(route, rows, lazy)
         inner = np.array([self.places[row][0].source[len(route)] for row in rows.tolist()])
@@ -203,7 +200,7 @@ class Evaluation:
         timing.record("decoding", "parsing records", start)
         return samples
 
-    def _packed(self, route: Route, pack: Packed, spans: list[RowSpan]) -> list[Any]:
+    def _packed(self, route: Route, pack: Pack, spans: list[RowSpan]) -> list[Any]:
         names, lengths = spans[0].fields, spans[0].lengths
         wanted = documents_of(spans).tolist()
         inner = self._inner(spans[0])
@@ -224,11 +221,7 @@ class Evaluation:
         documents = dict(zip(wanted, fields, strict=True))
 
         def row(span: RowSpan) -> Any:
-            pieces, start, room = [], span.offset, pack.length
-            for number in range(span.first, span.first + span.documents):
-                pieces.append(Piece(documents[number], start, min(lengths[number], start + room)))
-                start, room = 0, room - (pieces[-1].stop - start)
-            return packed_row(pieces, pack.length)
+            return packed_row([Piece(documents[n], *cut) for n, *cut in span.pieces], pack)
 
         return nested.each_row(row, spans)
 
@@ -311,8 +304,7 @@ class Evaluation:
         if isinstance(self.pipeline.at(part.source).source, Packed):
             (span,) = self.fetch(part.source, np.array([row]))
             inner = self._inner(span)
-            documents = range(span.first, span.first + span.documents)
-            edition = hashed(edition, span.offset, [inner.cache_key(n).name for n in documents])
+            edition = hashed(edition, [(inner.cache_key(n).name, *cut) for n, *cut in span.pieces])
         return Key(b"%d %d %d %b" % (record, part.number, index, edition), record)
 
     def _inner(self, span: RowSpan) -> "Evaluation":

@@ -30,6 +30,7 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import (
     CHUNK_BYTES,
     CHUNK_SECONDS,
+    Advance,
     Block,
     Call,
     Chunk,
@@ -68,7 +69,7 @@ class Executor:
     """If it `lends`, a block may view users' arrays: copy it before the next request is run."""
 
     def __init__(self, pipeline: Pipeline, *, lends: bool = False) -> None:
-        self._pipeline, self._lends = pipeline, lends
+        self.pipeline, self._lends = pipeline, lends
         self._memory, self._readers = Memory(pipeline.run_name), Readers()
         self._threads = ThreadPoolExecutor(2, "feedline-fetch")
         self._on_trial: tuple[Request, Records] | None = None
@@ -79,10 +80,10 @@ class Executor:
 
     def begin(self, request: Request, *, early: bool = False) -> Finish:
         """If `early`, its remote reads start now, in a thread."""
-        begin_run(self._pipeline.run_name, self._pipeline.commits)
+        begin_run(self.pipeline.run_name, self.pipeline.commits)
         records = None
         if isinstance(request, Chunk | Measure):
-            records = IndexedRecords(self._pipeline, chunk := _chunk_of(request))
+            records = IndexedRecords(self.pipeline, chunk := _chunk_of(request))
             if early and self._reads_ahead and not chunk.together_bytes:
                 rows = _rows_of_steps(chunk) or [np.arange(len(records.places))]
                 records.start(self._threads, rows[0])
@@ -106,22 +107,23 @@ class Executor:
         doomed: Mapping[int, str],
     ) -> Any:
         if isinstance(request, Listing):
-            return [tuple(part) for part in self._pipeline.source_at(request.source).list_parts()]
+            return [tuple(part) for part in self.pipeline.source_at(request.source).list_parts()]
         if isinstance(request, Revision):
             from feedline.storage.remote import hub
 
             return hub.latest_commit(request.branch)
         if isinstance(request, Scan):
-            source = self._pipeline.source_at(request.parts[0].source)
+            source = self.pipeline.source_at(request.parts[0].source)
             return source.scan(request.parts, costly=request.costly)
         if isinstance(request, Collate):
             samples, seed, step = pickle.loads(request.samples), request.seed, request.step
-            return Block([assemble(self._pipeline, samples, seed, step, allocate)], 1, [])
+            return Block([assemble(self.pipeline, samples, seed, step, allocate)], 1, [])
         if isinstance(request, Call):
-            source = self._pipeline.source_at(())
-            return source.answer(request.arguments, self._pipeline.worker, allocate)
+            source = self.pipeline.source_at(())
+            return source.answer(request.arguments, self.pipeline.worker, allocate)
         if isinstance(request, Trial):
             return self._trial(request, allocate)
+        assert not isinstance(request, Advance)  # Its flows ask for chunks.
         records = records or self._records(request)
         evaluation = self._evaluation(request, records, allocate, doomed)
         rows = np.arange(len(records.places))
@@ -147,7 +149,8 @@ class Executor:
             columns = plain_columns(refuse_none(samples.columns), allocate)
         except SampleError as error:
             raise evaluation.blame(samples, error) from error.__cause__
-        return Block(columns, len(samples.rows), faults)
+        origins = samples.rows.astype(np.int32).tobytes()
+        return Block(columns, len(samples.rows), faults, origins=origins)
 
     def _batches(
         self,
@@ -181,21 +184,21 @@ class Executor:
 
     def _together(self, chunk: Chunk, allocate: Allocate) -> Block:
         """Small records are read and parsed as one block, which spreads the cost of each file."""
-        records = IndexedRecords(self._pipeline, chunk, _OVERRUN * chunk.together_bytes)
+        records = IndexedRecords(self.pipeline, chunk, _OVERRUN * chunk.together_bytes)
         evaluation = self._evaluation(chunk, records, allocate, {})
         columns = evaluation.output((), np.arange(len(records.places))).columns
         batches, start, began = [], 0, time.perf_counter()
         with timing.Recording():  # One span will do for all of them.
             for step in chunk.steps:
                 own = nested.copied(columns, slice(start, start := start + step.size), allocate)
-                batches.append(assemble(self._pipeline, own, chunk.seed, step, allocate))
+                batches.append(assemble(self.pipeline, own, chunk.seed, step, allocate))
         timing.record("batching", "stacking", began)
         return Block(batches, len(batches), [])
 
     def _batch(self, evaluation: Evaluation, rows: Array, step: Step) -> Block:
         if not (cut := self._cached_steps):
             return self._assembled(evaluation, rows, step)
-        stages = step_stages(self._pipeline, evaluation.places.seed)
+        stages = step_stages(self.pipeline, evaluation.places.seed)
         stage, key = stages[cut - 1]
         assert isinstance(stage, Cache)
         cache, first = self._memory.cache(stage, key), msgspec.structs.replace(step, pass_number=0)
@@ -213,7 +216,7 @@ class Executor:
     def _assembled(
         self, evaluation: Evaluation, rows: Array, step: Step, until: int | None = None
     ) -> Block:
-        pipeline, seed = self._pipeline, evaluation.places.seed
+        pipeline, seed = self.pipeline, evaluation.places.seed
         samples, faults = evaluation.run((), evaluation.stages(()), rows)
         if faults:
             return Block([None], 1, faults)  # The planner asks again, with others in their place.
@@ -223,8 +226,8 @@ class Executor:
 
     def _records(self, request: Chunk | Measure | Pull) -> Records:
         if isinstance(request, Pull):
-            return PulledRecords(self._pipeline, request, self._readers, self._memory)
-        return IndexedRecords(self._pipeline, _chunk_of(request))
+            return PulledRecords(self.pipeline, request, self._readers, self._memory)
+        return IndexedRecords(self.pipeline, _chunk_of(request))
 
     def _evaluation(
         self,
@@ -239,21 +242,22 @@ class Executor:
 
     def _pipeline_for(self, request: Chunk | Measure | Pull) -> Pipeline:
         if not isinstance(request, Measure) or request.field is None:
-            return self._pipeline
-        keep = self._pipeline.sample_order[request.stage]
+            return self.pipeline
+        keep = self.pipeline.sample_order[request.stage]
         assert isinstance(keep, Keep)
         tested = max((after for _, after in keep.tests[:-1]), default=None)
-        return self._pipeline.for_field(request.field, tested)
+        return self.pipeline.for_field(request.field, tested)
 
     def _stages(self, request: Chunk | Measure | Pull) -> tuple[Route, list[Keyed]]:
         """The pipeline whose samples a request wants, and that one's stages up to there."""
         if not isinstance(request, Measure):
             parts = [request.part] if isinstance(request, Pull) else request.parts
-            route = self._pipeline.workers_part(parts[0].source if parts else ())
-            return route, keyed_transforms(self._pipeline, route, request.seed)
+            route = self.pipeline.workers_part(parts[0].source if parts else ())
+            return route, keyed_transforms(self.pipeline, route, request.seed)
         route, seed = request.pipeline, request.chunk.seed
-        order = self._pipeline.at(route).sample_order
-        keep, key = order[request.stage], stage_keys(order, seed, "order", route)[request.stage]
+        order = self.pipeline.at(route).sample_order
+        keys = stage_keys(order, seed, "order", self.pipeline.named(route))
+        keep, key = order[request.stage], keys[request.stage]
         assert isinstance(keep, Keep)
         transforms = keyed_transforms(self._pipeline_for(request), route, seed)
         stages, done = [], 0

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from feedline.code.causes import redacted, shortage, summary, without_signatures
 from feedline.core.errors import BatchError, FeedlineError
 from feedline.pipeline.request import (
+    Advance,
     Call,
     Collate,
     Listing,
@@ -57,6 +58,8 @@ def describe(request: Request) -> str:
         return f"block {request.blocks} of {shown(request.part.path)}"
     if isinstance(request, Collate):
         return f"batch {request.step.number}"
+    if isinstance(request, Advance):
+        return f"the packed rows of lane {request.lanes[0][0]}"
     if isinstance(request, Measure):
         return f"the filter's choice of {describe(request.chunk)}"
     places = place_records(request.parts, request.records, request.passes, request.seed)

@@ -90,11 +90,10 @@ class IndexedRecords:
     def _spans(self, route: Route, rows: Array) -> list[RowSpan]:
         packing, documents = self._packings[route]
         numbers = np.searchsorted(self._rows(route), rows)
-        spans = np.frombuffer(packing.spans, np.int64).reshape(-1, 3)[numbers].tolist()
-        lengths = np.frombuffer(packing.lengths, np.int64)
-        return [
-            RowSpan(documents.places, documents, packing.fields, lengths, *span) for span in spans
-        ]
+        pieces = np.frombuffer(packing.pieces, np.int64).reshape(-1, 3)
+        lengths, bounds = (np.frombuffer(b, np.int64) for b in (packing.lengths, packing.bounds))
+        common = (documents.places, documents, packing.fields, lengths)
+        return [RowSpan(*common, pieces[bounds[n] : bounds[n + 1]].tolist()) for n in numbers]
 
 
 class PulledRecords:
@@ -114,7 +113,7 @@ class PulledRecords:
             for keyed in keyed_transforms(pipeline, part.source[:depth], pull.seed)
         ]
         caches = [memory.cache(s, key) for s, key in stages if isinstance(s, Cache)]
-        file = root_key(part.number, f"file {part.source}")
+        file = root_key(part.number, f"file {pipeline.named(part.source)}")
         if any(isinstance(stage, HashSplit) for stage, _ in stages):
             # A split goes by place, so a reader that shuffles must do so alike in every run.
             key, source = root_key(0, part.digest.hex()).item(), source.in_epoch(0)
@@ -179,8 +178,9 @@ def _joined(pieces: list[Block]) -> Block:
         return pieces[0]
     samples: list[Any] = []
     faults: list[Fault] = []
+    origins = b"".join(piece.origins for piece in pieces)
     while pieces:  # Each is let go of once it is copied.
         piece, before = pieces.pop(0), len(samples)
         faults += [f if f.gap is None else f._replace(gap=f.gap + before) for f in piece.faults]
         samples += nested.rows(piece.columns, piece.size, own=True)
-    return Block(samples, len(samples), faults)
+    return Block(samples, len(samples), faults, origins=origins)

@@ -13,11 +13,12 @@ from feedline.code import generators
 from feedline.core.errors import FeedlineError, UsageError, one_of, whole_number
 from feedline.core.settings import scan_limit
 from feedline.dataset.dataset import Dataset, known_length, refuse_unknown_length
-from feedline.loader import revisions, state
+from feedline.dataset.lanes import in_lanes
+from feedline.loader import parts, revisions, state
 from feedline.loader.field_types import FieldTypes
 from feedline.loader.frameworks import checkpoints, for_lightning, frameworks
 from feedline.loader.frameworks.for_accelerate import Accelerate
-from feedline.loader.migration import measured_otherwise
+from feedline.loader.migration import is_of_measured_pack, measured_otherwise
 from feedline.loader.ranks import RankFinder, Ranks, refuse_torch_workers
 from feedline.loader.runner import Runner
 from feedline.loader.seeds import refuse_other_orders
@@ -54,7 +55,8 @@ class Loader:
     they are ready, and there is no state to save. `sample_timeout` makes a sample bad if one call
     on it takes longer. With mode="parallel_epochs" an epoch is `passes` passes over the data, by
     default one for each worker. Jobs on one service with one `share` name pay once for a sample.
-    `worker_init()` runs once in each worker, for settings of the process.
+    `worker_init()` runs once in each worker, for settings of the process. `remix` is the default of
+    `load_state_dict`, for frameworks that call that themselves.
     """
 
     batch_sampler = None  # Lightning reads this from whatever has a `sampler`.
@@ -80,6 +82,7 @@ class Loader:
         passes: int | None = None,
         share: str | None = None,
         worker_init: Callable[[], object] | None = None,
+        remix: bool = False,
     ) -> None:
         if not isinstance(data, Dataset):
             raise UsageError(
@@ -89,13 +92,15 @@ class Loader:
         one_of("on_error", on_error, ("raise", "replace", "mask"))
         one_of("ordered", ordered, (True, False))
         one_of("uneven", uneven, (True, False))
+        one_of("remix", remix, (True, False))
         max_errors = None if max_errors is None else whole_number("max_errors", max_errors, 0)
         self._policy, self._uneven = Policy(on_error, max_errors, ordered, bool(share)), uneven
         self._pipeline = data._pipeline.for_one_run(worker_init)
         self._seed = whole_number("seed", seed, -(2**63), 2**64 - 1)
         self._ranks, self._accelerate = RankFinder(rank, world_size), Accelerate()
         timeouts = (service_timeout, sample_timeout)
-        self._runner = Runner(self._pipeline, workers, service, *timeouts, share, self._seed)
+        self._in_lanes, self._remix = in_lanes(self._pipeline), remix
+        self._runner = Runner(self._in_lanes, workers, service, *timeouts, share, self._seed)
         self._statistics = Statistics(self._runner.tally)
         one_of("mode", mode, ("distributed_epoch", "parallel_epochs"))
         self._is_parallel = mode == "parallel_epochs"
@@ -186,32 +191,54 @@ class Loader:
             unique = delivery._replace(after=Position(epoch, -1 - step))  # Ranks compare by this.
             return self._handed_over(self._sender(plan)(unique))
 
+    def records_at(self, step: int, epoch: int = 0) -> list[list[dict[str, Any]]]:
+        """For each row of one of this rank's batches: the part, file and record of all in it."""
+        self._ranks.check()
+        plan, epoch = self._planned(), whole_number("epoch", epoch, 0, MAX_EPOCH)
+        step = whole_number("step", step, 0, plan.last_step())
+        with self._turn, self._running() as workers:
+            rows = plan.origins_at(workers, step, epoch)
+        return [parts.described(plan.pipeline, origins) for origins in rows]
+
     def state_dict(self) -> dict[str, Any]:
         """What the trainer has taken so far, as small JSON. Only a stream's differs by rank."""
         own = self._state_at(self._position)
         return checkpoints.to_save(own, self._resolved_ranks(), self._uneven)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Go on from a saved state, or a list of all ranks' states, on any number of ranks."""
+    def load_state_dict(
+        self,
+        state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        *,
+        remix: bool | None = None,
+    ) -> None:
+        """Go on from a saved state, or a list of all ranks' states, on any number of ranks.
+
+        With `remix`, the weights, the named parts and the length of packed rows may be others than
+        the state's. A part that stays keeps its place.
+        """
         self._refuse_if_unordered()
+        one_of("remix", remix := self._remix if remix is None else remix, (True, False))
         state_dict = checkpoints.to_load(state_dict, self._uneven)
-        with self._turn:
+        with self._turn, self._as_saved(state.listed(state_dict)):
             passes = state.saved_passes(state_dict) if self._is_parallel else None
             passes = self._given_passes or passes or self._passes
-            with self._at_commits(revisions.from_states(state.listed(state_dict))) as are_same:
-                is_planned = self._plan is not None and passes == self._passes and are_same
-                plan, passes = (self._planned(), passes) if is_planned else self._make_plan(passes)
-                if measured_otherwise(state.listed(state_dict)[0], plan):
-                    plan, _ = self._make_plan(passes, not plan.survey.whole_samples)
-                self._plan, position = state.restore(plan, state_dict)
+            is_planned = self._plan is not None and passes == self._passes
+            plan, passes = (self._planned(), passes) if is_planned else self._make_plan(passes)
+            if measured_otherwise(state.listed(state_dict)[0], plan):
+                plan, _ = self._make_plan(passes, not plan.survey.whole_samples)
+            self._plan, position = state.restore(plan, state_dict, remix)
             self._passes = passes
             self._epoch_start = Position(0, 0) if position.samples else position
             self._feed, self._position, self._restored = None, position, position
             self._taken, self._has_looked = 0, False
 
     def stats(self) -> dict[str, Any]:
-        """Where the time has gone since the first batch, as JSON, with a verdict."""
-        return self._statistics.report()
+        """Where the time has gone since the first batch, as JSON, with a verdict.
+
+        It also says how far each named part of a mix has come.
+        """
+        progress = parts.progress(self._plan, self._position) if self._plan else {}
+        return {**self._statistics.report(), "parts": {}, "too_long": 0, **progress}
 
     def close(self) -> None:
         """End the workers. Batches already handed over stay valid, and so does `state_dict`."""
@@ -228,6 +255,25 @@ class Loader:
         self._refuse_if_unordered()
         saved = state.save(self._planned(), position, self._passes)
         return saved | revisions.to_state(self._runner.commits)
+
+    @contextlib.contextmanager
+    def _as_saved(self, states: Sequence[Any]) -> Iterator[None]:
+        """A run keeps its commits, and a `pack` that was measured. A refusal changes neither."""
+        runner, before, plan = self._runner, self._runner.pipeline, self._plan
+        commits = runner.commits | revisions.from_states(states)
+        form = self._pipeline if is_of_measured_pack(states[0]) else self._in_lanes
+        if form.source is before.source and commits == runner.commits:
+            yield
+            return
+        self._plan, self._feed = None, None
+        runner.change_to(form)
+        runner.read_at(commits)
+        try:
+            yield
+        except BaseException:
+            self._plan = plan
+            runner.change_to(before)
+            raise
 
     def _next(self) -> Any:
         asked_at = time.perf_counter()
@@ -285,7 +331,7 @@ class Loader:
         """Between loops, the trainer may have changed its dataset or what its functions use."""
         generators.search_again()
         if self._plan:
-            refuse_other_lengths(self._pipeline, self._plan.survey.manifest)
+            refuse_other_lengths(self._runner.pipeline, self._plan.survey.manifest)
         changes = self._runner.notice_changes()
         if changes.samples:
             self._feed = None
@@ -332,13 +378,14 @@ class Loader:
     def _make_plan(
         self, passes: int | None, whole_samples: bool = False
     ) -> tuple[Plan, int | None]:
-        pipeline, ranks = self._pipeline, self._resolved_ranks()
+        ranks = self._resolved_ranks()
         if self._is_parallel and passes is None and ranks.world_size > 1:
             raise UsageError(
                 "On several ranks, mode='parallel_epochs' needs passes=, since each rank could "
                 "find another number of workers."
             )
         manifest = self._scanned()
+        pipeline = self._runner.pipeline
         with self._running() as workers:
             if self._is_parallel:
                 passes = passes or workers.count()
@@ -360,23 +407,10 @@ class Loader:
                     found = dict(zip(loose, workers.run(map(Revision, loose)), strict=True))
                 self._runner.read_at(self._runner.commits | found)
             with self._running() as workers:
-                manifest = scan(self._pipeline, workers, scan_limit())
+                manifest = scan(self._runner.pipeline, workers, scan_limit())
             paths = [part.path for part in manifest.parts]
             if self._runner.commits.keys() >= set(hub_names.branches(paths)):
                 return manifest
-
-    @contextlib.contextmanager
-    def _at_commits(self, saved: dict[str, str]) -> Iterator[bool]:
-        """Says whether they are the loader's own, to which a state that is refused puts it back."""
-        before = self._runner.commits
-        if not (are_same := before | saved == before):
-            self._feed = None
-            self._runner.read_at(before | saved)
-        try:
-            yield are_same
-        except BaseException:
-            self._runner.read_at(before)
-            raise
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[Workers]:

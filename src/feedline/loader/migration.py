@@ -13,6 +13,7 @@ from feedline.planning.indexed.buckets import BucketPlan
 from feedline.planning.manifest import Manifest
 from feedline.planning.plan import Plan, Position
 from feedline.planning.stream.planner import Layout, StreamPlan
+from feedline.planning.stream.shape import IN_LANES
 
 # What an order's text says of the data: how long each part is, and what a filter kept.
 _MEASURES = re.compile(r"\d+:|(?<=filter)\(\d+ kept, \w+\)")
@@ -41,6 +42,13 @@ def measured_otherwise(state: Any, plan: Plan) -> bool:
     is_alike = theirs != ours and _has_same_stages(theirs, ours)
     is_same_data = fingerprint.get("data") == plan.survey.manifest.digest
     return is_alike and is_same_data and plan.survey.policy.tolerant
+
+
+def is_of_measured_pack(state: Any) -> bool:
+    """Whether it was saved by a run that does not pack in lanes, and so must go on that way."""
+    fingerprint = state.get("fingerprint") if isinstance(state, Mapping) else None
+    order = str(fingerprint.get("order")) if isinstance(fingerprint, Mapping) else ""
+    return ".pack(" in order and IN_LANES not in order
 
 
 def has_other_samples(plan: StreamPlan, position: Position) -> bool:

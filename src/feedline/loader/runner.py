@@ -58,7 +58,7 @@ class Runner:
         if pipeline.worker_init is not None:
             _check_init(pipeline.worker_init)
         self._is_initialised = False  # This process, if it is the only worker.
-        self._pipeline, self._share_name, self._seed = pipeline, share, seed
+        self.pipeline, self._share_name, self._seed = pipeline, share, seed
         self._count = None if workers is None else whole_number("workers", workers, 0)
         self._service = None if service is None else Address.parse(service)
         self._service_timeout = seconds("service_timeout", service_timeout)
@@ -73,7 +73,7 @@ class Runner:
     def workers(self, ranks: Ranks) -> Workers:
         if self._started is None and self._count == 0:
             if not self._is_initialised:
-                initialise(self._pipeline)
+                initialise(self.pipeline)
                 self._is_initialised = True
             self._started = Here(self._with_digests(), self.tally)
             self._when_dropped = weakref.finalize(self, self._started.close)
@@ -89,15 +89,17 @@ class Runner:
 
     @property
     def commits(self) -> dict[str, str]:
-        return dict(self._pipeline.commits)
+        return dict(self.pipeline.commits)
 
     def read_at(self, commits: dict[str, str]) -> None:
         """Fix the hub's branches. What workers know of files is good for one run's name only."""
         if commits != self.commits:
-            self.stop()
-            fresh = self._pipeline.for_one_run(self._pipeline.worker_init)
-            self._pipeline = replace(fresh, commits=tuple(sorted(commits.items())))
-            self._job = self._digests = None
+            fresh = self.pipeline.for_one_run(self.pipeline.worker_init)
+            self.change_to(replace(fresh, commits=tuple(sorted(commits.items()))))
+
+    def change_to(self, pipeline: Pipeline) -> None:
+        self.stop()
+        self.pipeline, self._job, self._digests = pipeline, None, None
 
     def notice_changes(self) -> Changes:
         """End workers whose copy of the pipeline, or whose cache, is no longer the trainer's."""
@@ -124,11 +126,11 @@ class Runner:
     def close(self) -> None:
         self.stop()
         self._job = None
-        if self._pipeline.has_cache:
+        if self.pipeline.has_cache:
             cache.sweep()
 
     def _with_digests(self) -> Pipeline:
-        self._digests = self._digests or Digests(self._pipeline)
+        self._digests = self._digests or Digests(self.pipeline)
         return self._digests.applied()
 
     def _packed(self) -> tuple[Job, Share | None]:
@@ -136,8 +138,8 @@ class Runner:
             return Job(self._with_digests()), None
         # A time-out or a limit decides which samples are bad, so it is no one job's own affair.
         settings = (self._share_name, self._seed, self._sample_timeout, versions())
-        alike = (_before_batch(self._pipeline), settings, limits.current())
-        digest = digest_of((alike, modules.not_yet_imported()), self._pipeline.run_name)
+        alike = (_before_batch(self.pipeline), settings, limits.current())
+        digest = digest_of((alike, modules.not_yet_imported()), self.pipeline.run_name)
         common = replace(_before_batch(self._with_digests()), run_name=digest)
         return Job(common), Share(self._share_name, digest)
 

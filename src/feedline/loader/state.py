@@ -1,6 +1,7 @@
 """The saved state: a position, and a fingerprint of what gives that position its meaning."""
 
 import json
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from feedline.core.errors import FeedlineError
+from feedline.loader import remix
 from feedline.loader.migration import has_other_samples, migrated
 from feedline.pipeline.source import MAX_LANES
 from feedline.planning.plan import Plan, Position
@@ -20,6 +22,9 @@ MAX_EPOCH = MAX_PASSES = 2**32 - 1
 
 _Lanes = Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES)]  # Or ranks.
 _Size = Annotated[int, msgspec.Meta(ge=1, lt=2**62)]
+
+_MIXED = ("length", "data", "order")  # What a remix may change in the fingerprint.
+_HEAD = re.compile(r"\w+ \[(\d+),\[([\d,]*)\]")  # A stream's seal, lanes and own lanes.
 
 _SAME_STAGES = "Use the same stages and Streaming settings, and filters that keep the same samples."
 _FIXES = {
@@ -65,7 +70,7 @@ def save(plan: Plan, position: Position, passes: int | None) -> dict[str, Any]:
         # As text, since tools that convert, flatten or shard a checkpoint leave that as it is.
         text = json.dumps([plan.lanes, plan.own_lanes, *entries], separators=(",", ":"))
         state["stream"] = f"{_seal(epoch, samples, text)} {text}"
-    return {**state, "fingerprint": _fingerprint(plan)}
+    return {**state, **remix.entry(plan, position), "fingerprint": _fingerprint(plan)}
 
 
 def _stands_alone(plan: StreamPlan, position: Position) -> bool:
@@ -86,26 +91,48 @@ def saved_passes(given: Any) -> int | None:
     return passes if isinstance(passes, int) and 0 < passes <= MAX_PASSES else None
 
 
-def restore(plan: Plan, given: Any) -> tuple[Plan, Position]:
+def restore(plan: Plan, given: Any, is_remix: bool = False) -> tuple[Plan, Position]:
     """From one state or all ranks': the position, and the plan with the lanes that it had."""
-    try:
-        return _restored(plan, given)
+    try:  # Any part of it may be anything.
+        return _restored(plan, given, is_remix)
     except FeedlineError:
         raise
-    except (TypeError, ValueError, LookupError, RuntimeError) as error:  # Any part may be anything.
+    except (TypeError, ValueError, LookupError, RuntimeError, AttributeError) as error:
         raise _malformed(given) from error
 
 
-def _restored(plan: Plan, given: Any) -> tuple[Plan, Position]:
-    several = listed(given)
-    states = [_parse(state, plan) for state in several]
+def _restored(plan: Plan, given: Any, is_remix: bool) -> tuple[Plan, Position]:
+    several, ours = _needed(listed(given), plan), _fingerprint(plan)
+    # A program that always passes remix=True gets a plain resume while nothing has changed.
+    is_remix = is_remix and any(several[0]["fingerprint"][name] != ours[name] for name in _MIXED)
+    history = remix.history_of(plan, several[0], True) if is_remix else None
+    states = [_parse(state, plan, dict(ours), is_remix) for state in several]
+    history = history or remix.history_of(plan, several[0], False)
     if isinstance(plan, StreamPlan):
         plan = _with_their_lanes(plan, states)
         position = _stream_position(plan, states, several[0]["version"])
+        plan.history, plan.restored = history, position
     else:
         position = _agreed([state.position for state in states])
     plan.check_resumable(position)
+    remix.go_on(plan, history, position, is_remix)
     return plan, position
+
+
+def _needed(several: Sequence[Any], plan: Plan) -> Sequence[Any]:
+    """Of a large job's states, those with this rank's lanes. Reading them all would cost much."""
+    if not (len(several) > 1 and isinstance(plan, StreamPlan) and plan.pipeline.is_dealt):
+        return several
+    heads = [_HEAD.match(state.get("stream", "")) for state in several]
+    counts = {int(head[1]) if head else 0 for head in heads}
+    if plan.lane_length is not None or len(counts) > 1 or not 0 < min(counts) <= MAX_LANES:
+        return several
+    _agreed([Position(state["epoch"], state["samples"]) for state in several])
+    own = set(map(str, plan.with_lanes(min(counts)).own_lanes))
+    lanes = (head[2].split(",") if head else () for head in heads)
+    return [
+        s for s, theirs in zip(several, lanes, strict=True) if own.intersection(theirs)
+    ] or several
 
 
 def _stream_position(plan: StreamPlan, states: list[_State], version: int) -> Position:
@@ -144,7 +171,7 @@ def _seal(epoch: int, samples: int, text: str) -> str:
     return f"{zlib.crc32(f'{epoch} {samples} {text}'.encode()):08x}"
 
 
-def _parse(state: Any, plan: Plan) -> _State:
+def _parse(state: Any, plan: Plan, ours: dict[str, Any], is_remix: bool) -> _State:
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise FeedlineError(
@@ -155,11 +182,12 @@ def _parse(state: Any, plan: Plan) -> _State:
         case {"epoch": int(epoch), "samples": int(samples), "fingerprint": {**old}} if (
             version in range(1, FORMAT_VERSION + 1)
         ):
-            ours, stream = _fingerprint(plan), _stream(state, epoch, samples)
+            stream = _stream(state, epoch, samples)
+            old |= {name: ours[name] for name in _MIXED if is_remix}
             if stream and isinstance(plan, StreamPlan):
                 ours["steps"] = _on_layout(ours["steps"], plan, Layout(*stream.layout))
             theirs = migrated(old, ours, plan) if version == 1 else old
-            _compare(theirs, ours)
+            _compare(theirs, ours, remix.KEY in state)
             is_within = 0 <= epoch <= MAX_EPOCH and 0 <= samples < 2**63
             is_over = plan.steps is not None and samples >= plan.steps * plan.global_size
             if is_over and theirs["length"] != old["length"]:  # The epoch has become shorter.
@@ -208,12 +236,15 @@ def _shown(value: Any) -> str:
         return f"a huge {type(value).__name__}"
 
 
-def _compare(theirs: Mapping[Any, Any], ours: dict[str, Any]) -> None:
+def _compare(theirs: Mapping[Any, Any], ours: dict[str, Any], has_parts: bool) -> None:
     differences = [
-        f"Its {name} is {_shown(theirs.get(name))}, and this loader's is {value!r}. {_FIXES[name]}"
+        f"Its {name} is {_shown(theirs.get(name))}, and this loader's is {_shown(value)}. "
+        + _FIXES[name]
         for name, value in ours.items()
         if theirs.get(name) != value
     ]
+    if has_parts and any(theirs.get(name) != ours[name] for name in _MIXED):
+        differences.append("To go on with other weights, parts or rows, pass remix=True.")
     if differences:
         raise FeedlineError(" ".join(["This state was saved by another loader.", *differences]))
 

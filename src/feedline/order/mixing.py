@@ -38,7 +38,7 @@ class Mixing:
         ends = [
             length // len(turns) * self.period + int(turns[length % len(turns)])
             for length, turns in zip(lengths, self._turns, strict=True)
-            if length is not None
+            if length is not None and len(turns)
         ]
         return min(ends, default=None)
 
@@ -48,11 +48,39 @@ def mixing(counts: tuple[int, ...]) -> Mixing:
     return Mixing(counts)
 
 
+class Phases:
+    """Patterns one after another, each from the position that a schedule gives it."""
+
+    def __init__(self, schedule: Sequence[tuple[int, tuple[int, ...]]]) -> None:
+        self._schedule = schedule
+        self.begin(0, [0] * len(schedule[0][1]))
+
+    def begin(self, position: int, given: Sequence[int]) -> None:
+        """Go on at a position before which the parts have given so many, by whatever weights."""
+        current = [counts for start, counts in self._schedule if start <= position][-1]
+        later = [phase for phase in self._schedule if phase[0] > position]
+        self.start, self._phases = position, [(position, mixing(current), list(given))]
+        for start, counts in later:
+            self._phases.append((start, mixing(counts), self.given(start)))
+
+    def locate(self, positions: Words) -> tuple[np.ndarray, Words]:
+        owners, within = np.zeros(len(positions), np.int64), np.zeros_like(positions)
+        for start, pattern, before in self._phases:
+            rows = positions >= start  # A later phase takes its own from these.
+            owners[rows], earlier = pattern.locate(positions[rows] - np.uint64(start))
+            within[rows] = earlier + np.array(before, np.uint64)[owners[rows]]
+        return owners, within
+
+    def given(self, position: int) -> list[int]:
+        start, pattern, before = [phase for phase in self._phases if phase[0] <= position][-1]
+        return [a + b for a, b in zip(before, pattern.given(position - start), strict=True)]
+
+
 def whole_counts(weights: Sequence[float]) -> tuple[int, ...] | None:
     """The least whole numbers in these proportions, or else the nearest that a period can hold."""
     periods, total = np.arange(1, MAX_PERIOD + 1), sum(weights)
     errors, sums = np.zeros(MAX_PERIOD), np.zeros(MAX_PERIOD)
-    for weight in weights:
+    for weight in filter(None, weights):
         counts = np.rint(weight / total * periods)
         misses = np.where(counts > 0, abs(counts / periods - weight / total), np.inf)
         errors, sums = np.maximum(errors, misses), sums + counts
@@ -69,7 +97,8 @@ def _schedule(counts: Sequence[int]) -> list[int]:
     def release(part: int) -> tuple[int, int]:
         return -(-(given[part] * margin + 1) * period // (counts[part] * margin)), part
 
-    waiting, ready = sorted(map(release, range(len(counts)))), list[tuple[float, int]]()
+    waiting = sorted(release(part) for part, count in enumerate(counts) if count)
+    ready: list[tuple[float, int]] = []
     for time in range(1, period + 1):
         while waiting and waiting[0][0] <= time:
             part = heapq.heappop(waiting)[1]

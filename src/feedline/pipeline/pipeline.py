@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from feedline.pipeline.source import Source, Streaming
 from feedline.stages.batch import Batch
 from feedline.stages.cache import Cache
+from feedline.stages.mix import Weights
+from feedline.stages.packed_rows import Pack
 from feedline.stages.reorder import Reorder
 from feedline.stages.repeat import Repeat
 from feedline.stages.shuffle import Draw, Shuffle
@@ -16,24 +18,21 @@ from feedline.stages.take import Cut, Take
 
 @dataclass(frozen=True, eq=False)
 class Joined:
-    """Pipelines, all indexed or all streams: one after another, or with `counts` interleaved."""
+    """Pipelines, all indexed or all streams: one after another, or with `weights` interleaved."""
 
     pipelines: tuple["Pipeline", ...]
-    counts: tuple[int, ...] | None = None  # How many samples each gives in one period.
+    weights: Weights | None = None
     is_fixed: bool = False  # Whether a mix starts its parts anew in each pass.
 
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """A pipeline's documents, cut into rows: on workers, or for a stream in the trainer."""
+    """A pipeline's documents as rows: by their measured lengths, or in a stream's lanes."""
 
     pipeline: "Pipeline"
-    field: str
-    length: int
-
-    @property
-    def endless(self) -> bool:
-        return self.pipeline.endless
+    pack: Pack
+    was_endless: bool = False  # Whether the `repeat` after it was written before it.
+    in_lanes: bool = False  # See `dataset/lanes.py`.
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +42,7 @@ class Unrolled:
     pipeline: "Pipeline"
     streaming: Streaming
     cause: str = ""  # The stage that needed a stream.
+    is_dealt: bool = False  # If so, it is endless, and its samples go to the lanes one by one.
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Pipeline:
     @property
     def goes_on_itself(self) -> bool:
         source = self.source
-        is_moving = isinstance(source, Joined) and bool(source.counts) and not source.is_fixed
+        is_moving = isinstance(source, Joined) and bool(source.weights) and not source.is_fixed
         return is_moving or any(isinstance(stage, Cut) for stage in self.order)
 
     @property
@@ -126,11 +126,30 @@ class Pipeline:
 
     @property
     def is_mix(self) -> bool:
-        return isinstance(self.source, Joined) and self.source.counts is not None
+        return self.weights is not None
+
+    @property
+    def weights(self) -> Weights | None:
+        return self.source.weights if isinstance(self.source, Joined) else None
+
+    @property
+    def is_dealt(self) -> bool:
+        """Whether all its samples are dealt from indexed data, so that lanes cost little."""
+        if isinstance(self.source, Unrolled):
+            return self.source.is_dealt
+        return bool(self.nested) and all(inner.is_dealt for inner in self.nested)
+
+    @property
+    def main_mix(self) -> Route | None:
+        """The one that all its samples come through."""
+        if self.is_mix:
+            return ()
+        inner = self.nested[0].main_mix if isinstance(self.source, Packed | Unrolled) else None
+        return None if inner is None else (0, *inner)
 
     @property
     def packs_here(self) -> bool:
-        """Whether its source is rows that the trainer makes, which no worker sees."""
+        """Whether its source is rows that lanes make, which the executor never sees."""
         return isinstance(self.source, Packed) and self.streaming is not None
 
     def with_nested(self, nested: Sequence["Pipeline"]) -> "Pipeline":
@@ -163,6 +182,14 @@ class Pipeline:
         yield route, self
         for number, inner in enumerate(self.nested):
             yield from inner.walk((*route, number))
+
+    def named(self, route: Route) -> tuple[int | str, ...]:
+        """For random keys, so that a part draws the same wherever it stands in its mix."""
+        if not route:
+            return ()
+        name = self.weights.names[route[0]] if self.weights and self.weights.names else route[0]
+        own = route[0] if name == str(route[0]) else name
+        return (own, *self.nested[route[0]].named(route[1:]))
 
     def at(self, route: Route) -> "Pipeline":
         return self.nested[route[0]].at(route[1:]) if route else self

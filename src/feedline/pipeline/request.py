@@ -93,7 +93,8 @@ class Packing(msgspec.Struct, frozen=True, array_like=True):
     fields: tuple[str | int, ...]
     documents: Chunk
     lengths: bytes  # As int64: each document's, as it was measured.
-    spans: bytes  # As int64, for each row: its first document, how many, and where it starts.
+    pieces: bytes  # As int64, three for each: its document, and where in that it starts and stops.
+    bounds: bytes  # As int64: each row's first piece, and then the number of pieces.
 
 
 class Collate(_Request, frozen=True):
@@ -139,6 +140,20 @@ class Call(_Request, frozen=True):
     subject: str  # What a message calls it.
 
 
+class Advance(_Request, frozen=True):
+    """Answered by the next packed rows of some lanes, each with its lane's place after it.
+
+    A worker that lacks the `setting` answers None. One that has the lanes where they are wanted
+    goes on with the documents that it has read ahead, and any other reads those again.
+    """
+
+    pipeline: Route
+    lanes: tuple[tuple[int, int, str], ...]  # Each one's number, pass and place.
+    rows: int  # For each, at the most.
+    setting_digest: bytes
+    setting: bytes = b""  # Pickled: the orders and the manifest, which are too large to repeat.
+
+
 class Trial(_Request, frozen=True):
     """A request that has crashed workers: one row of it, or all but the rows that crash alone.
 
@@ -151,7 +166,7 @@ class Trial(_Request, frozen=True):
     doomed: dict[int, str] = msgspec.field(default_factory=dict)  # What to say of each such row.
 
 
-Request = Listing | Revision | Scan | Chunk | Collate | Measure | Pull | Call | Trial
+Request = Listing | Revision | Scan | Chunk | Collate | Measure | Pull | Call | Advance | Trial
 
 
 class Block(NamedTuple):
@@ -163,6 +178,7 @@ class Block(NamedTuple):
     checksum: int = 0  # For a stream: of the file's records so far.
     is_last: bool = True
     mark: tuple[int, ...] = ()
+    origins: bytes = b""  # As int32, for samples: each one's record's row in the request.
 
 
 class Answer(NamedTuple):

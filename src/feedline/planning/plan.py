@@ -1,7 +1,7 @@
 """What a loader needs of a planner. There is one for indexed data, and one for streams."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from feedline.core.errors import UsageError
@@ -10,6 +10,8 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.planning.survey import Survey
 from feedline.planning.workers import Workers
 from feedline.stages.bad_samples import Fault
+from feedline.stages.mix import Progress
+from feedline.stages.origins import Origins
 
 NO_STEP = object()  # The value with which an epoch is found to have no more steps.
 
@@ -30,12 +32,22 @@ class Delivery(NamedTuple):
     faults: Sequence[Fault] = ()
 
 
+class History(NamedTuple):
+    """What a run's remixes have left behind. See `loader/remix.py`."""
+
+    marks: dict[str, str]  # Every part that it has had, in the order in which they came.
+    given: Mapping[str, int] = {}
+    start: int = 0
+    is_remixed: bool = False
+
+
 class Plan(abc.ABC):
     """The steps of any epoch, for one rank."""
 
     steps: int | None = None  # In an epoch, if that is known and finite.
     dropped = 0
     unit = "samples"  # What positions count.
+    history: History | None = None
 
     def __init__(self, survey: Survey, rank: int, world_size: int) -> None:
         self.survey, self.pipeline = survey, survey.pipeline
@@ -51,6 +63,14 @@ class Plan(abc.ABC):
 
     @abc.abstractmethod
     def step_at(self, workers: Workers, step: int, epoch: int) -> Delivery: ...
+
+    @abc.abstractmethod
+    def origins_at(self, workers: Workers, step: int, epoch: int) -> list[Origins]:
+        """For each row of that step."""
+
+    @abc.abstractmethod
+    def progress(self, position: Position) -> dict[str, Progress]:
+        """Of each named part of the main mix, in the whole run. With no mix, the name is empty."""
 
     @abc.abstractmethod
     def check_resumable(self, position: Position) -> None: ...

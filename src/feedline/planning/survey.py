@@ -9,7 +9,6 @@ import numpy as np
 from feedline.core.buffers import Array
 from feedline.core.progress import with_progress
 from feedline.order.keys import Words, root_key
-from feedline.order.mixing import mixing
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline
 from feedline.pipeline.request import Chunk, Measure, Packing, Part, Step
 from feedline.planning.manifest import Manifest
@@ -19,7 +18,7 @@ from feedline.stages.bucket import Buckets, ByLength, Length
 from feedline.stages.concat import Concatenation
 from feedline.stages.measure import Counted, Keep
 from feedline.stages.mix import Mixture
-from feedline.stages.pack import Rows, TokenCount
+from feedline.stages.pack import CutRows, Rows, TokenCount, WholeRows
 from feedline.stages.packed_rows import Census
 from feedline.stages.reorder import Order, Span, stage_keys
 from feedline.stages.shuffle import Draw, Shuffle, WindowedShuffle
@@ -57,8 +56,8 @@ class Survey:
         self.reads_together = pipeline.reads_together and not (
             policy.is_shared or any(is_remote(part.path) for part in manifest.parts)
         )
-        self._windowed: list[Route] = []
-        self._packs: dict[Route, Rows] = {}
+        self.windowed: list[Route] = []
+        self.packs: dict[Route, Rows] = {}
         self._measured: dict[
             Route, tuple[Order, Array]
         ] = {}  # What each `Keep` has left, and lengths.
@@ -73,7 +72,7 @@ class Survey:
         self, records: Words, passes: Words, steps: Sequence[Step] = (), *, tolerant: bool = False
     ) -> Chunk:
         parts, packings = self.manifest.parts_holding(records[records < _FIRST_ROW]), []
-        for route, rows in self._packs.items():
+        for route, rows in self.packs.items():
             if (wanted := (records >= rows.first) & (records < rows.first + _ROWS_APART)).any():
                 digest = rows.digest + self.manifest.digest.encode()
                 parts += (Part(b"", 0, rows.first, rows.length or 0, digest, source=route),)
@@ -94,7 +93,7 @@ class Survey:
             records=records.tobytes(),
             passes=passes.tobytes(),
             tolerant=tolerant or self.policy.tolerant,
-            windowed=tuple(self._windowed),
+            windowed=tuple(self.windowed),
             steps=tuple(steps),
             packings=tuple(packings),
         )
@@ -102,7 +101,8 @@ class Survey:
     def _order(self, route: Route, pipeline: Pipeline, workers: Workers) -> Order:
         order, stages = self._source_order(route, pipeline), pipeline.sample_order
         varies = any(inner.varies for inner in pipeline.nested)
-        for number, key in enumerate(stage_keys(stages, self.seed, "order", route)):
+        keys = stage_keys(stages, self.seed, "order", self.pipeline.named(route))
+        for number, key in enumerate(keys):
             stage = stages[number]
             if isinstance(stage, Keep):
                 stage = self._measure(route, number, stage, order, workers)
@@ -122,18 +122,24 @@ class Survey:
             pipeline.source,
             [self.orders[*route, n] for n in range(len(pipeline.nested))],
         )
-        if isinstance(source, Joined) and source.counts:
-            self.mixes.append(Mixture(inner, mixing(source.counts), source.is_fixed))
+        if isinstance(source, Joined) and source.weights:
+            self.mixes.append(Mixture(inner, source.weights, source.is_fixed))
             return self.mixes[-1]
         if isinstance(source, Joined):
             return Concatenation(inner)
         if isinstance(source, Packed):
             (kept, lengths), first = (
                 self._measured[*route, 0],
-                _FIRST_ROW + _ROWS_APART * len(self._packs),
+                _FIRST_ROW + _ROWS_APART * len(self.packs),
             )
-            self._packs[route] = Rows(inner[0], kept.records(), lengths, source.length, first)
-            return self._packs[route]
+            kind = WholeRows if source.pack.whole else CutRows
+            self.packs[route] = rows = kind(inner[0], kept.records(), lengths, source.pack, first)
+            if isinstance(rows, WholeRows) and source.pipeline.varies:
+                rows.key = root_key(self.seed, f"rows {self.pipeline.named(route)}")
+            if rows.too_long:
+                message = "%d documents are longer than a row, and get too_long=%r."
+                log.warning(message, rows.too_long, source.pack.too_long)
+            return rows
         parts = [self.manifest.parts[n] for n in self.manifest.numbers_under(route)]
         return Span(parts[0].first_record, sum(part.count for part in parts))
 
@@ -168,11 +174,11 @@ class Survey:
         packed = tuple(name for name, count in census.items() if 2 * count.alike > len(positions))
         self._packed_fields[route] = packed
         if isinstance(last_test, TokenCount):
-            census.refuse_losses(last_test.field, packed)
+            census.refuse_losses(last_test.pack.field, packed)
         if length and not len(positions):
             log.warning("None of %d samples is kept. Check what your filter returns.", length)
         found = None if isinstance(last_test, Counted) else np.concatenate(lengths)
-        return replace(keep, positions=positions, lengths=found)
+        return replace(keep, tests=(), positions=positions, lengths=found)
 
     def _in_windows(self, route: Route, stage: Shuffle, before: Order) -> WindowedShuffle | None:
         numbers = self.manifest.numbers_under(route)
@@ -181,11 +187,7 @@ class Survey:
         if window is None and packed > _LARGE_PACKED_SET:
             window = max(2, _PACKED_WINDOW * len(numbers) // packed)
             log.info("These files are compressed, so they are shuffled %d at a time.", window)
-        if (
-            window is None
-            or not before.length
-            or any(r[: len(route)] == route for r in self._packs)
-        ):
+        if window is None or not before.length or any(r[: len(route)] == route for r in self.packs):
             return None
         by_file = None
         if isinstance(before, Span):
@@ -193,5 +195,5 @@ class Survey:
         else:  # Other stages have chosen among the records, so their files must be looked up.
             files = self.manifest.numbers_holding(before.records())
             by_file, sizes = np.argsort(files, kind="stable").astype(np.uint64), np.bincount(files)
-        self._windowed.append(route)
+        self.windowed.append(route)
         return WindowedShuffle(window, np.cumsum([0, *sizes[sizes > 0]]).astype(np.uint64), by_file)

@@ -1,15 +1,17 @@
 """Several datasets as one."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
 from feedline.core.errors import UsageError
-from feedline.dataset.building import as_stream_beside
+from feedline.dataset.building import as_stream, as_stream_beside
 from feedline.dataset.dataset import Dataset
 from feedline.order.mixing import MAX_PERIOD, whole_counts
 from feedline.pipeline.pipeline import Joined, Pipeline
+from feedline.stages.mix import Weights
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
@@ -23,23 +25,83 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     return Dataset(Pipeline(Joined(pipelines)))
 
 
-def mix(datasets: Iterable[Dataset], weights: Iterable[float]) -> Dataset:
-    """Samples of the datasets, interleaved in these proportions until one of them runs out."""
-    pipelines = _parts("mix", datasets)
-    given: list[Any] = list(weights) if isinstance(weights, Iterable) else []
-    is_sound = all(isinstance(weight, Real) and 0 <= float(weight) < math.inf for weight in given)
-    if len(given) != len(pipelines) or not is_sound or not any(given):
+def mix(
+    datasets: Iterable[Dataset] | Mapping[str, Dataset],
+    weights: Iterable[Any] | Mapping[str, float],
+    *,
+    by: str | None = None,
+) -> Dataset:
+    """Samples of the datasets, interleaved in these proportions until one of them runs out.
+
+    Dicts name the parts. `by` is a field whose lengths the weights count, or "samples". `weights`
+    may be a schedule, `[(0, first), (start, second)]`, whose starts are in the same units.
+    """
+    if not (by is None or (isinstance(by, str) and by)):
+        raise UsageError(f"by={by!r} is not allowed. Pass a field's name, or 'samples'.")
+    names = list(datasets) if isinstance(datasets, Mapping) else []
+    if not all(isinstance(name, str) and name for name in names):
+        raise UsageError(f"mix got the names {names!r:.100}. Name each part with a string.")
+    pipelines = _parts("mix", datasets.values() if isinstance(datasets, Mapping) else datasets)
+    schedule = [(at, _listed(each, names, len(pipelines))) for at, each in _phases(weights)]
+    by_samples = by in (None, "samples")
+    if by_samples and not names and len(schedule) == 1:
+        first = schedule[0][1]
+        used = tuple(pipeline for pipeline, weight in zip(pipelines, first, strict=True) if weight)
+        counts = _counts([weight for weight in first if weight])
+        return Dataset(Pipeline(Joined(used, Weights(((0, counts),), by=by))))
+    phases = tuple((at, _counts(each) if by_samples else _shares(each)) for at, each in schedule)
+    if not by_samples:  # No order can say which sample comes next without their lengths.
+        pipelines = tuple(as_stream(pipeline, cause="mix") for pipeline in pipelines)
+    names = names or list(map(str, range(len(pipelines))))
+    return Dataset(Pipeline(Joined(pipelines, Weights(phases, tuple(names), by))))
+
+
+def _phases(weights: Any) -> list[tuple[int, Any]]:
+    if isinstance(weights, Mapping) or not isinstance(weights, Iterable):
+        return [(0, weights)]
+    given = list(weights)
+    if not (given and all(isinstance(each, tuple | list) and len(each) == 2 for each in given)):
+        return [(0, given)]
+    starts = [start for start, _ in given]
+    are_whole = all(isinstance(start, Real) and float(start).is_integer() for start in starts)
+    if not (are_whole and starts[0] == 0 and all(a < b for a, b in itertools.pairwise(starts))):
         raise UsageError(
-            f"weights={weights!r:.100} is not allowed. Pass a number for each of the "
-            f"{len(pipelines)} datasets: none below 0, and some above."
+            f"A schedule's starts are {starts!r:.100}. Pass whole numbers that rise from 0, as in "
+            "[(0, first), (2_000_000_000, second)]."
         )
-    if (counts := whole_counts([float(weight) for weight in given if weight])) is None:
+    return [(int(start), each) for start, each in given]
+
+
+def _listed(weights: Any, names: list[str], count: int) -> list[float]:
+    if isinstance(weights, Mapping) and set(weights) != set(names):
         raise UsageError(
-            f"weights={given} has one below 1 in {MAX_PERIOD:,} of their sum. Raise it, or make "
+            f"The weights are for {list(weights)!r:.200}, but the parts are {names or 'a list'}. "
+            "Pass dicts with the same names, and 0 for a part that is to rest."
+        )
+    given: list[Any] = list(weights) if isinstance(weights, Iterable) else []
+    given = [weights[name] for name in names] if isinstance(weights, Mapping) else given
+    is_sound = all(isinstance(weight, Real) and 0 <= float(weight) < math.inf for weight in given)
+    if len(given) != count or not is_sound or not any(given):
+        raise UsageError(
+            f"weights={weights!r:.100} is not allowed. Pass a number for each of the {count} "
+            "datasets: none below 0, and some above."
+        )
+    return list(map(float, given))
+
+
+def _counts(weights: list[float]) -> tuple[int, ...]:
+    if (counts := whole_counts(weights)) is None:
+        raise UsageError(
+            f"weights={weights} has one below 1 in {MAX_PERIOD:,} of their sum. Raise it, or make "
             "it 0."
         )
-    used = tuple(pipeline for pipeline, weight in zip(pipelines, given, strict=True) if weight)
-    return Dataset(Pipeline(Joined(used, counts)))
+    return counts
+
+
+def _shares(weights: list[float]) -> tuple[float, ...]:
+    """Rounded, so that 6 and 4 are the same as 0.6 and 0.4, and in whatever order."""
+    total = math.fsum(weights)
+    return tuple(float(f"{weight / total:.12g}") for weight in weights)
 
 
 def _parts(name: str, datasets: Iterable[Dataset]) -> tuple[Pipeline, ...]:

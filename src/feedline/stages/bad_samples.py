@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from feedline.code.causes import without_signatures
 from feedline.core.checksum import checksum
-from feedline.core.errors import FeedlineError, SampleError
+from feedline.core.errors import FeedlineError
 
 OnError = Literal["raise", "replace", "mask"]
 log = logging.getLogger("feedline")
@@ -73,11 +73,11 @@ def fault_error(fault: Fault) -> FeedlineError:
     return FeedlineError(f"In {fault.name}: {fault.message}{fault.trace}")
 
 
-def bad_sample(sample: Any, error: SampleError) -> StandIn:
-    """The trainer does not know its file, so it is named by what it holds."""
+def bad_sample(sample: Any, error: Exception, name: str = "") -> StandIn:
+    """If its file is not known, it is named by what it holds."""
     fields = sample if isinstance(sample, Mapping) else {}
     shown = {n: v for n, v in fields.items() if isinstance(v, str | int) and len(str(v)) < 80}
-    name = f"the stream's sample {shown or ''} with the checksum {checksum(sample):08x}"
+    name = name or f"the stream's sample {shown or ''} with the checksum {checksum(sample):08x}"
     return StandIn(None, Fault(0, None, without_signatures(name), str(error)))
 
 

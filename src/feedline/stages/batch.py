@@ -21,5 +21,5 @@ class Batch:
     multiple_of: int
     pad: Mapping[str, Any] | None = None
     length_axis: Axes = None
-    is_packed: bool = False  # Whether its samples are rows that `pack` made.
     alignment: Alignment = _PLAIN
+    filler: Mapping[str, Any] | None = None  # If its samples are rows of `pack`, that one's `pad`.

@@ -33,6 +33,14 @@ class Flow(abc.ABC):
     def renew(self, pass_id: PassId) -> None:
         """Begin another pass. Only what lies within an `Onward` keeps its place."""
 
+    def passes(self) -> float:
+        """How often it has gone through its data, as far as it can tell."""
+        return 0.0
+
+    def name_of_last(self) -> str:
+        """Of the sample that it has just given, if it knows where that lies."""
+        return ""
+
 
 Open = Callable[[PassId, Saved | None], Flow]
 
@@ -77,6 +85,25 @@ class Onward(Flow):
 
     def renew(self, pass_id: PassId) -> None:
         self._is_from_start = 0
+
+    def passes(self) -> float:
+        return self._inner.passes() or float(self._pass_id.turn)
+
+
+class Idle(Flow):
+    """Keeps the place of a mix's part that this run leaves out, for a later one."""
+
+    def __init__(self, pass_id: PassId, saved: Saved | None) -> None:
+        self._saved = saved
+
+    def draw(self, count: int) -> list[Any]:
+        return []
+
+    def save(self) -> Any:
+        return self._saved
+
+    def renew(self, pass_id: PassId) -> None:
+        pass
 
 
 class InTurn(Flow):

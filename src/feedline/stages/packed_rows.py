@@ -1,20 +1,49 @@
 """Lays documents end to end, and cuts rows from them."""
 
+import functools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from feedline.core import nested
 from feedline.core.buffers import Array
-from feedline.core.errors import FeedlineError, SampleError
+from feedline.core.errors import BatchError, FeedlineError, SampleError
 from feedline.core.padding import IGNORED_LABEL
 from feedline.core.values import as_array
 
 _ADDED = ("segment_ids", "positions")
 _LABELS = "labels"
 _NEAR = 2  # A field may lack a token at each end, or be shifted by one.
+
+
+TooLong = Literal["truncate", "split", "drop"]
+
+
+@dataclass(frozen=True)
+class Pack:
+    """The options of `pack`."""
+
+    pad: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    field: str
+    length: int
+    whole: bool = False
+    too_long: TooLong | None = None
+    lanes: int | None = None
+
+    def check_fits(self, size: int) -> None:
+        if self.whole and not self.too_long and size > self.length:
+            raise SampleError(
+                f"field {self.field!r} has {size} tokens, more than a row's {self.length}, and "
+                "whole=True cuts no document. Pass too_long='truncate', 'split' or 'drop' to pack, "
+                "or make the rows longer."
+            )
+
+    def __str__(self) -> str:
+        options = ["whole", self.too_long] if self.whole else []
+        return ", ".join(map(str, filter(None, [self.length, *options])))
 
 
 class Piece(NamedTuple):
@@ -113,16 +142,15 @@ def packable(document: Any, field: str, names: Sequence[Any] | None = None) -> d
     return alike
 
 
-def packed_row(pieces: Sequence[Piece], length: int) -> dict[Any, Array]:
-    sizes = [stop - start for _, start, stop in pieces]
-    columns = {
-        name: [fields[name][start:stop] for fields, start, stop in pieces]
-        for name in pieces[0].fields
-    }
-    columns["segment_ids"] = [np.arange(1, len(sizes) + 1).repeat(sizes)]
-    columns["positions"] = [np.arange(size) for size in sizes]
-    row = {}
-    for name, parts in columns.items():
+def packed_row(pieces: Sequence[Piece], pack: Pack) -> dict[Any, Array]:
+    row, length = {}, pack.length
+    segments, positions, used = np.empty(length, np.int64), np.empty(length, np.int64), 0
+    for number, (_, start, stop) in enumerate(pieces, 1):
+        span = slice(used, used := used + stop - start)
+        segments[span], positions[span] = number, _counting(length)[: stop - start]
+    segments[used:] = positions[used:] = 0
+    for name in pieces[0].fields:
+        parts = [fields[name][start:stop] for fields, start, stop in pieces]
         try:
             joined = np.concatenate(parts)
         except ValueError:
@@ -132,24 +160,41 @@ def packed_row(pieces: Sequence[Piece], length: int) -> dict[Any, Array]:
             ) from None
         if name == _LABELS and joined.dtype.kind in "bu":
             joined = joined.astype(np.int64)
-        row[name] = np.full((length, *joined.shape[1:]), _padding(name), joined.dtype)
-        row[name][: len(joined)] = joined
-    return row
+        if name in pack.pad:
+            _check_holds(joined.dtype, name, pack.pad[name])
+        if used < length:
+            filled = np.full((length, *joined.shape[1:]), _padding(name, pack.pad), joined.dtype)
+            filled[:used], joined = joined, filled
+        row[name] = joined
+    return {**row, "segment_ids": segments, "positions": positions}
 
 
-def as_filler(row: Any) -> Any:
+def as_filler(row: Any, pad: Mapping[str, Any]) -> Any:
     """A row that only fills a step: all of it is padding to whatever heeds segments or labels."""
     if not isinstance(row, Mapping):
         return row
-    arrays = {name: _with_axis(row[name]) for name in (*_ADDED, _LABELS) if name in row}
-    blank = {n: np.full_like(a, _padding(n)) for n, a in arrays.items() if a is not None}
+    arrays = {name: _with_axis(row[name]) for name in (*_ADDED, _LABELS, *pad) if name in row}
+    blank = {n: np.full_like(a, _padding(n, pad)) for n, a in arrays.items() if a is not None}
     if torch := sys.modules.get("torch"):
         blank = {n: torch.from_numpy(a) if torch.is_tensor(row[n]) else a for n, a in blank.items()}
     return {**row, **blank}
 
 
-def _padding(name: Any) -> int:
-    return IGNORED_LABEL if name == _LABELS else 0
+@functools.lru_cache(maxsize=4)
+def _counting(length: int) -> Array:
+    return np.arange(length)
+
+
+def _padding(name: Any, pad: Mapping[str, Any]) -> Any:
+    return pad.get(name, IGNORED_LABEL if name == _LABELS else 0)
+
+
+def _check_holds(dtype: np.dtype[Any], name: str, fill: Any) -> None:
+    if dtype.kind in "biu" and not (np.isfinite(fill) and np.array(fill).astype(dtype) == fill):
+        raise BatchError(
+            f"pad gives {fill!r} for {name!r}, whose type {dtype} cannot hold that. Give the field "
+            "another type with map, or another padding."
+        )
 
 
 def _with_axis(value: Any) -> Array | None:

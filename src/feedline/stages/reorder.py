@@ -10,7 +10,7 @@ import numpy as np
 from feedline.core.buffers import Array
 from feedline.order.keys import Words, root_key
 from feedline.stages.flow import Open
-from feedline.stages.stage import Route, Stage
+from feedline.stages.stage import Stage
 
 
 class Reorder(abc.ABC):
@@ -43,6 +43,7 @@ class Order(abc.ABC):
     """Which record stands at each position of indexed data. Its `str` goes into saved states."""
 
     length: int | None  # None if endless.
+    pass_length: int | None = None  # If it is endless, that of what it repeats.
 
     @abc.abstractmethod
     def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
@@ -58,6 +59,10 @@ class Order(abc.ABC):
 
     def then(self, stage: Reorder, key: Words) -> "Order":
         return Staged(self, stage, key)
+
+    def innermost(self, position: int, pass_number: int) -> tuple["Order", int, int]:
+        """The order before all its stages, and the position and the pass there."""
+        return self, position, pass_number
 
     def stand_ins(self, position: int) -> range:
         """The positions whose samples may take this one's place."""
@@ -83,11 +88,17 @@ class Staged(Order):
     def __init__(self, before: Order, stage: Reorder, key: Words) -> None:
         self._before, self._stage, self._key = before, stage, key
         self.length = stage.length(before.length)
+        self.pass_length = before.length or before.pass_length
         self._text = f"{before}.{stage}".removeprefix(".")
 
     def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
         located = self._stage.locate(positions, passes, self._before.length, self._key)
         return self._before.locate(*located)
+
+    def innermost(self, position: int, pass_number: int) -> tuple[Order, int, int]:
+        positions, passes = np.array([[position], [pass_number]], np.uint64)
+        located = self._stage.locate(positions, passes, self._before.length, self._key)
+        return self._before.innermost(*(int(numbers[0]) for numbers in located))
 
     def __str__(self) -> str:
         return self._text
@@ -112,7 +123,7 @@ def each_pass(positions: Words, passes: Words, locate: Callable[[int, Words], Ar
 
 
 def stage_keys(
-    stages: Sequence[Reorder | Stage], seed: int, scope: str, route: Route = ()
+    stages: Sequence[Reorder | Stage], seed: int, scope: str, route: Sequence[int | str] = ()
 ) -> list[Words]:
     """A key for each stage. Each kind is counted apart, so that other stages can come and go.
 

@@ -64,6 +64,9 @@ class _Repeated(InTurn):
         self._pass_id, self._has_given_up = pass_id, False
         self._begin(0)
 
+    def passes(self) -> float:
+        return float(self._number)
+
     def _begin(self, number: int) -> None:
         self._number = number
         self._inner.renew(self._inner_pass_id())

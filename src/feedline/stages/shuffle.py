@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +42,7 @@ class WindowedShuffle(Shuffle):
 
     def __init__(self, window_files: int, bounds: Words, by_file: Words | None) -> None:
         super().__init__(window_files)
-        self._by_file = by_file
+        self._bounds, self._by_file = bounds, by_file
         self._shuffle = functools.lru_cache(maxsize=2)(
             lambda key: WindowShuffle(bounds, window_files, np.array([key], np.uint64))
         )
@@ -53,6 +54,9 @@ class WindowedShuffle(Shuffle):
             positions, passes, lambda n, rows: self._shuffle(derive(key, n).item()).locate(rows)
         )
         return result if self._by_file is None else self._by_file[result], passes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WindowedShuffle, (self.window_files, self._bounds, self._by_file)
 
     def __str__(self) -> str:
         return f"shuffle(window_files={self.window_files})"

@@ -116,7 +116,7 @@ class Evaluation:
                 keep = keep[keep]
         elif not (settings and (settings.remainder == "pad" or loader._policy.masks)):
             keep = torch.ones(self._accelerate.find_batch_size(batch), dtype=torch.bool)
-        elif settings.is_packed and (labels := self._labels(batch)) is not None:
+        elif settings.filler is not None and (labels := self._labels(batch)) is not None:
             keep = (labels != IGNORED_LABEL).flatten(1).any(1).cpu()  # Its filler has no labels.
         else:
             raise UsageError(

@@ -10,12 +10,17 @@ from feedline.core.errors import FeedlineError
 from feedline.order.keys import Words
 from feedline.order.slices import rank_positions
 from feedline.pipeline.request import Step
-from feedline.planning.indexed.prefetcher import ChunkSize, Planned, Prefetcher
+from feedline.planning.indexed.prefetcher import RECORD, ChunkSize, Planned, Prefetcher
 from feedline.planning.indexed.shared import SharedPrefetcher
+from feedline.planning.origins import origins_in
 from feedline.planning.plan import NO_STEP, Delivery, Plan, Position
 from feedline.planning.survey import Survey
 from feedline.planning.workers import Workers
+from feedline.stages.mix import Mixture, Progress
+from feedline.stages.origins import Origins
 from feedline.stages.reorder import Order, Span, stage_keys
+from feedline.stages.repeat import Repeat
+from feedline.stages.take import Skip, Take
 
 # NumPy's cost per call outweighs its cost per element until arrays are about this long.
 _POSITIONS_AT_ONCE = 4096
@@ -64,6 +69,42 @@ class IndexedPlan(Plan):
         planned = self._planned(epoch, np.array([step], np.uint64))
         prefetcher = self._prefetcher(self.survey, workers, lambda _: iter([planned]))
         return prefetcher.deliver(epoch, Position(0, 0))
+
+    def origins_at(self, workers: Workers, step: int, epoch: int) -> list[Origins]:
+        planned = self._planned(epoch, np.array([step], np.uint64))
+        if self.survey.policy.tolerant:  # Only making it shows which samples have stand-ins.
+            prefetcher = self._prefetcher(self.survey, workers, lambda _: iter([planned]))
+            prefetcher.deliver(epoch, Position(0, 0))
+        return origins_in(self.survey.chunk(*planned.spots[RECORD:]))
+
+    def progress(self, position: Position) -> dict[str, Progress]:
+        if not (self._follows_mix and self.pipeline.weights):
+            return {}
+        mixture, *place = self.mixture_at(position)
+        return dict(zip(self.pipeline.weights.names, mixture.progress(*place), strict=True))
+
+    def given(self, position: Position) -> list[int]:
+        mixture, *place = self.mixture_at(position)
+        return mixture.given(*place)
+
+    @property
+    def mixes_without_end(self) -> bool:
+        return self._follows_mix and self.mixture_at(Position(0, 0))[0].length is None
+
+    def mixture_at(self, position: Position) -> tuple[Mixture, int, int]:
+        """The main mix, with its own position and pass."""
+        step, within = divmod(position.samples, self.global_size)
+        _, step, pass_number = self._steps.innermost(step, position.epoch)
+        mixture, *place = self._samples.innermost(step * self.global_size + within, pass_number)
+        assert isinstance(mixture, Mixture)
+        return mixture, place[0], place[1]
+
+    @property
+    def _follows_mix(self) -> bool:
+        """Whether its samples are those of a named mix, in that one's order."""
+        weights, stages = self.pipeline.weights, self.pipeline.order
+        is_in_order = all(isinstance(stage, Repeat | Take | Skip) for stage in stages)
+        return bool(weights and weights.names and is_in_order and self.steps != 0)
 
     def check_resumable(self, position: Position) -> None:
         end = max(self._samples.length or 0, (self.steps or 0) * self.global_size)

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from feedline.execution.readers import Cursor
 from feedline.order.keys import derive, root_key
 from feedline.order.permutation import permute
 from feedline.pipeline.pipeline import Joined, Pipeline, Unrolled
-from feedline.pipeline.request import Pull, Request
+from feedline.pipeline.request import Block, Pull, Request
 from feedline.pipeline.source import Source, Streaming
+from feedline.planning.origins import traced
 from feedline.planning.survey import Survey
 from feedline.stages.flow import PassId
 from feedline.stages.shuffle import Shuffle
@@ -38,7 +40,7 @@ class FileOrder:
         stages = (stage for _, inner in survey.pipeline.walk() for stage in inner.order)
         is_counted = not self.is_shuffled and any(isinstance(s, Take | Skip) for s in stages)
         self.is_ordered = survey.policy.ordered or is_counted or are_shared
-        self.key = root_key(survey.seed, f"stream {route}")
+        self.key = root_key(survey.seed, f"stream {survey.pipeline.named(route)}")
         self.last_pass = 0  # The furthest that has been asked for.
         each = 2 * rank_lanes  # The next files are opened early.
         of_all_parts = min(each * _open_files(survey.pipeline), _MIX_OPEN_LIMIT)
@@ -90,6 +92,12 @@ class FileOrder:
             at_once=max(1, min(workers, self._most_open)),
         )
 
+    def traced(self, samples: list[Any], request: Request, block: Block) -> list[Any]:
+        pulled = (
+            isinstance(request, Pull) and self.survey.pipeline.at(request.part.source).streaming
+        )
+        return traced(samples, request, block, pulled.block_size if pulled else 0)
+
     def name(self, file: int) -> str:
         _, files, number = self._find(file)
         if isinstance(files, range):
@@ -122,9 +130,9 @@ class FileOrder:
         if not len(positions):
             return self.survey.chunk(positions, positions)
         if self.is_shuffled:  # Indexed data need not settle for shuffling whole runs.
-            positions = permute(
-                positions, runs.stop, derive(self.key, pass_id.pass_number, 1, *route)
-            )
+            numbers = (n for n in self.survey.pipeline.named(route) if isinstance(n, int))
+            key = derive(self.key, pass_id.pass_number, 1, *numbers)
+            positions = permute(positions, runs.stop, key)
         passes = np.full_like(positions, pass_id.pass_number)
         return self.survey.chunk(
             *self.survey.orders[route].locate(positions, passes), tolerant=True

@@ -1,70 +1,112 @@
-"""Builds the flow of each lane from a stream's pipeline."""
+"""Builds a lane's flow from a pipeline, in the trainer or on a worker."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from feedline.execution.evaluation import keyed_transforms
-from feedline.order.keys import derive, root_key
+from feedline.order.keys import derive
 from feedline.order.mixing import mixing
-from feedline.pipeline.pipeline import Joined, Packed
-from feedline.planning.stream.budget import Budget
-from feedline.planning.stream.file_order import FileOrder
-from feedline.planning.stream.lane import Lane
+from feedline.order.shares import Shares
+from feedline.pipeline.pipeline import Joined, Packed, Pipeline, Unrolled
+from feedline.planning.stream.dealt import Ask, Deal, Dealt
 from feedline.planning.stream.shape import goes_on
-from feedline.planning.survey import Survey
-from feedline.planning.workers import Workers
-from feedline.stages.bucket import Bucketed, Buckets
+from feedline.stages.bad_samples import Policy
 from feedline.stages.concat import Chained
-from feedline.stages.flow import Open
-from feedline.stages.mix import Mixed
-from feedline.stages.pack import PackedRows
+from feedline.stages.flow import Flow, Idle, Open, PassId, Saved
+from feedline.stages.mix import Mixed, Pattern, Turns
+from feedline.stages.packer import Packer, Packing
 from feedline.stages.reorder import Reorder
 from feedline.stages.shuffle import Shuffle
 from feedline.stages.stage import Route
 
 
-class LaneFlows:
-    """Opens `count` of a stream's lanes. If they `are_shared`, other ranks read some too."""
+class Flows:
+    """The main mix has a slot in a lane's place for each of `slots`, which a remix may add to."""
+
+    traces = False  # Whether samples carry their origins.
 
     def __init__(
-        self, survey: Survey, workers: Workers, lanes: int, count: int, are_shared: bool
+        self,
+        pipeline: Pipeline,
+        deal: Deal,
+        ask: Ask,
+        policy: Policy,
+        slots: Sequence[str],
+        is_remixed: bool,
     ) -> None:
-        self._survey, self._budget, self._lanes = survey, Budget(workers), lanes
-        self._new_file_order = functools.partial(FileOrder, survey, lanes, count, are_shared)
-        self.file_orders: dict[Route, FileOrder] = {}
+        self._pipeline, self._deal, self._ask, self._policy = pipeline, deal, ask, policy
+        self._slots, self._is_remixed, self._main = slots, is_remixed, pipeline.main_mix
+        self.opened: dict[tuple[Route, int], Mixed | Packer] = {}  # The latest, by route and lane.
 
-    def opener(self, lane: int) -> Open:
-        """For a lane's samples, or with `bucket` its batches."""
-        survey, samples = self._survey, self._samples((), lane)
-        if not isinstance(buckets := survey.pipeline.batch, Buckets):
-            return samples
-        key, is_shuffled = derive(root_key(survey.seed, "buckets"), lane), survey.pipeline.varies
-        return functools.partial(Bucketed, samples, buckets, key, is_shuffled, survey.policy)
+    def samples(self, route: Route, lane: int) -> Open:
+        order = self._pipeline.at(route).sample_order
+        return staged(self.source(route, lane), order, lane, self._deal.lanes)
 
-    def _samples(self, route: Route, lane: int) -> Open:
-        whole = self._survey.pipeline
-        pipeline = whole.at(route)
+    def source(self, route: Route, lane: int) -> Open:
+        pipeline = self._pipeline.at(route)
         source = pipeline.source
-        inner: Open
-        parts = (self._samples((*route, n), lane) for n in range(len(pipeline.nested)))
         if isinstance(source, Packed):
-            # Its rows never reach a worker, so the stages of all that holds it run here too.
-            stages = [
-                (stage, derive(key, lane))
-                for depth in reversed(range(len(whole.workers_part(route)), len(route) + 1))
-                for stage, key in keyed_transforms(whole, route[:depth], self._survey.seed)
-            ]
-            inner = functools.partial(PackedRows, next(parts), source, stages, self._survey.policy)
-        elif isinstance(source, Joined) and source.counts:
-            inner = functools.partial(Mixed, list(parts), mixing(source.counts), source.is_fixed)
-        elif isinstance(source, Joined) and Shuffle() not in pipeline.sample_order:
+            return self._noted(route, lane, Packer, self._packing(route, source, lane))
+        if isinstance(source, Joined) and source.weights:
+            parts, turns = self._mix(route, lane, 1)
+            return self._noted(route, lane, Mixed, parts, turns, source.weights, source.is_fixed)
+        if isinstance(source, Joined) and Shuffle() not in pipeline.sample_order:
+            parts = [self.samples((*route, n), lane) for n in range(len(pipeline.nested))]
             lasting = {n for n, part in enumerate(pipeline.nested) if goes_on(part)}
-            inner = functools.partial(Chained, list(parts), lasting)
+            return functools.partial(Chained, parts, lasting)
+        if isinstance(source, Unrolled) and source.is_dealt:
+            return functools.partial(Dealt, self._deal, (*route, 0), self._ask, lane, self.traces)
+        return self.files(route, lane)
+
+    def files(self, route: Route, lane: int) -> Open:
+        raise NotImplementedError  # Only the trainer has lanes of files.
+
+    def _noted(self, route: Route, lane: int, kind: type[Mixed | Packer], *settings: Any) -> Open:
+        opened = self.opened  # Not `self`, which would keep the workers for as long as any flow.
+
+        def open_flow(pass_id: PassId, saved: Saved | None) -> Flow:
+            flow = opened[route, lane] = kind(*settings, pass_id, saved)  # type: ignore[call-arg]
+            return flow
+
+        return open_flow
+
+    def _mix(self, route: Route, lane: int, unit: int) -> tuple[list[Open], Callable[[Any], Turns]]:
+        weights = self._pipeline.at(route).weights
+        assert weights is not None
+        parts = [self.samples((*route, n), lane) for n in range(len(weights.first))]
+        if not weights.names:
+            return parts, functools.partial(Pattern, mixing(weights.first))
+        numbers = {name: number for number, name in enumerate(weights.names)}
+        slots = [*map(numbers.get, self._slots if self._slots and route == self._main else numbers)]
+        schedule = [
+            (start, [0 if n is None else each[n] for n in slots])
+            for start, each in weights.schedule
+        ]
+        turns = functools.partial(Shares, schedule, unit, lane, self._deal.lanes)
+        return [Idle if n is None else parts[n] for n in slots], turns
+
+    def _packing(self, route: Route, source: Packed, lane: int) -> Packing:
+        whole, documents, pack = self._pipeline, source.pipeline, source.pack
+        # Its rows never reach the executor, so the stages of all that holds it run here too.
+        stages = [
+            (stage, derive(key, lane))
+            for depth in reversed(range(len(whole.workers_part(route)), len(route) + 1))
+            for stage, key in keyed_transforms(whole, route[:depth], self._deal.seed)
+        ]
+        if mixes_itself(source) and documents.weights:
+            by = documents.weights.field
+            parts, turns = self._mix((*route, 0), lane, pack.length if by == pack.field else 1)
         else:
-            if route not in self.file_orders:
-                self.file_orders[route] = self._new_file_order(route)
-            inner = functools.partial(Lane, self.file_orders[route], self._budget, lane)
-        return staged(inner, pipeline.sample_order, lane, self._lanes)
+            by, parts = None, [self.samples((*route, 0), lane)]
+            turns = functools.partial(Shares, [(0, [1])], 1, 0, 1)
+        traits = (documents.endless, source.in_lanes, self._is_remixed)
+        return Packing(pack, parts, turns, by, stages, self._policy, *traits)
+
+
+def mixes_itself(source: Packed) -> bool:
+    """Whether its packer draws from a mix's parts, and not from the mix."""
+    return source.in_lanes and source.pipeline.is_mix and not source.pipeline.sample_order
 
 
 def staged(inner: Open, stages: Sequence[Reorder], lane: int = 0, lanes: int = 1) -> Open:

@@ -57,11 +57,12 @@ class Lane(Flow):
         file_order: FileOrder,
         budget: Budget,
         lane: int,
+        traces: bool,
         pass_id: PassId,
         saved: Saved | None,
     ) -> None:
         self._file_order, self._budget, self._lane = file_order, budget, lane
-        self._policy = file_order.survey.policy
+        self._policy, self._traces = file_order.survey.policy, traces
         self._start(pass_id, saved)
 
     def _start(self, pass_id: PassId, saved: Saved | None) -> None:
@@ -111,17 +112,22 @@ class Lane(Flow):
         if self._taken and proof != self._proof:
             raise replay_error(" or ".join(self._file_order.name(file.number) for file in files))
         key = derive(self._file_order.key, self._pass_id.pass_number, 2, self._lane, self._round)
-        samples = self._with_stand_ins(blocks, key)
+        listed = [nested.rows(block.columns, block.size) for block in blocks]
+        if self._traces:
+            made = zip(listed, files, blocks, strict=True)
+            listed = [self._file_order.traced(s, f.tasks[0].request, b) for s, f, b in made]
+        samples = self._with_stand_ins(listed, blocks, key)
         self._empty_rounds = 0 if samples else self._empty_rounds + 1
         if self._empty_rounds == _SUSPICIOUS_ROUNDS:
             log.warning("A stream has long given no samples. Check its filter and flat_map.")
         if self._file_order.is_shuffled:
             samples = [samples[place] for place in random_order(len(samples), key)]
-        self._are_views = any(_gives_views(block.columns) for block in blocks)
+        self._are_views = not self._traces and any(_gives_views(b.columns) for b in blocks)
         self._in_round, self._samples, self._proof = files, samples, proof
 
-    def _with_stand_ins(self, blocks: list[Block], key: Words) -> list[Any]:
-        listed = [nested.rows(block.columns, block.size) for block in blocks]
+    def _with_stand_ins(
+        self, listed: list[list[Any]], blocks: list[Block], key: Words
+    ) -> list[Any]:
         good = [sample for samples in listed for sample in samples]
         faults = [(number, fault) for number, block in enumerate(blocks) for fault in block.faults]
         if self._policy.tolerant:

@@ -12,19 +12,23 @@ from typing import NamedTuple
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.execution.readers import REPLAY_FAULT
 from feedline.order.lanes import RowRange
+from feedline.pipeline.pipeline import Packed
 from feedline.pipeline.request import Scan
 from feedline.pipeline.source import Scanned
 from feedline.planning.here import Here
 from feedline.planning.plan import NO_STEP, Delivery, Plan, Position
 from feedline.planning.stream import shape
 from feedline.planning.stream.collating import batched, delivery
-from feedline.planning.stream.flows import LaneFlows, staged
+from feedline.planning.stream.flows import mixes_itself, staged
+from feedline.planning.stream.rank_flows import RankFlows
 from feedline.planning.stream.shape import Length, Unknown
 from feedline.planning.stream.steps import Drawn, Steps, joined_place, lanes_in
 from feedline.planning.survey import Survey
 from feedline.planning.workers import Workers
 from feedline.stages.bucket import Buckets
 from feedline.stages.flow import Flow, PassId, Saved
+from feedline.stages.mix import Progress, before_remix, summed
+from feedline.stages.origins import Origins, origins_of
 from feedline.storage.files import is_pipe, shown
 
 log = logging.getLogger("feedline")
@@ -47,7 +51,8 @@ class StreamPlan(Plan):
         pipeline = self.pipeline
         assert pipeline.streaming is not None
         self._uneven = uneven
-        self.lanes = lanes or pipeline.streaming.lanes or world_size
+        usual = self.global_size if pipeline.is_dealt else world_size
+        self.lanes = lanes or pipeline.streaming.lanes or usual
         self.lane_length = shape.lane_length(pipeline, 0, self.lanes)
         if isinstance(pipeline.batch, Buckets) and self.lane_length is not None:
             self.lane_length = Unknown.FINITE
@@ -68,6 +73,7 @@ class StreamPlan(Plan):
         self.counts_steps = bool(pipeline.step_order) or self.group > 1 or self._limit is not None
         self._is_one_pass = shape.is_one_pass(pipeline)
         self.reached = Position(0, 0)  # The latest known, from which later epochs can be found.
+        self.restored: Position | None = None  # From which later steps can be found.
         self.first_layout: Layout | None = None  # That of a restored state of version 1.
         self.moved_in: int | None = None  # The epoch in which it last went on with another layout.
 
@@ -100,6 +106,28 @@ class StreamPlan(Plan):
         alone = iter([self._deliver(drawn[0], epoch, Position(0, 0))])
         return next(batched(self.survey, workers, alone))
 
+    def origins_at(self, workers: Workers, step: int, epoch: int) -> list[Origins]:
+        place, flows = self._replayed(workers, epoch, step).save(), self._flows(workers)
+        flows.traces = True
+        if not (drawn := self._open(flows, epoch, place).draw(1)):
+            raise UsageError(f"step={step} is past the end of this stream's epoch.")
+        samples = drawn[0].samples
+        samples = samples[0] if isinstance(self.pipeline.batch, Buckets) else samples
+        return [origins_of(sample) or Origins(()) for sample in samples]
+
+    def progress(self, position: Position) -> dict[str, Progress]:
+        """This rank's lanes stand for all."""
+        source, route = self.pipeline.source, self.pipeline.main_mix
+        weights = None if route is None else self.pipeline.at(route).weights
+        names = list(self.history.marks) if self.history else weights.names if weights else ()
+        if isinstance(source, Packed) and (mixes_itself(source) or not any(names)):
+            route, names = (), names or [""]
+        if not names or isinstance(position.place, Layout):
+            return {}
+        opened = self._opened(position).opened
+        lanes = [flow.progress() for (at, _), flow in opened.items() if at == route]
+        return {name: summed(each, self.lanes) for name, *each in zip(names, *lanes, strict=False)}
+
     def check_resumable(self, position: Position) -> None:
         epoch, samples, place = position
         if isinstance(self.lane_length, int) and self.steps and samples % self.global_size:
@@ -112,6 +140,11 @@ class StreamPlan(Plan):
             self.last_pass(position)  # Flows check their counters as they open.
         is_lacking = is_replay or (place and not lanes_in(place) >= set(self.own_lanes))
         if is_lacking and (samples or epoch * self.goes_on):
+            if self._is_remixed:
+                raise FeedlineError(
+                    "This state lacks some of this rank's lanes, and across a remix they cannot be "
+                    "read again. Pass a list of all ranks' states."
+                )
             warnings.warn(
                 "This state lacks some of this rank's lanes, so the stream is read again up to "
                 f"step {samples // (place if is_replay else self).global_size} of epoch {epoch}. "
@@ -121,9 +154,8 @@ class StreamPlan(Plan):
 
     def last_pass(self, position: Position) -> int:
         """The furthest pass that a position's lanes are in. Nothing is read to learn it."""
-        with contextlib.closing(Here(self.pipeline)) as idle:
-            self._open(flows := self._flows(idle), position.epoch, position.place)
-        return max((each.last_pass for each in flows.file_orders.values()), default=0)
+        file_orders = self._opened(position).file_orders
+        return max((each.last_pass for each in file_orders.values()), default=0)
 
     def resized(self, position: Position, old: Layout) -> Position:
         """Where steps are counted, a run on other ranks goes on at the same step."""
@@ -138,6 +170,15 @@ class StreamPlan(Plan):
         buckets = f".{self.pipeline.batch}" if isinstance(self.pipeline.batch, Buckets) else ""
         steps = self._describe_steps() if self.counts_steps else ""
         return shape.describe(self.survey) + buckets, steps
+
+    @property
+    def _is_remixed(self) -> bool:
+        return bool(self.history and self.history.is_remixed)
+
+    def _opened(self, position: Position) -> RankFlows:
+        with contextlib.closing(Here(self.pipeline)) as idle:
+            self._open(flows := self._flows(idle), position.epoch, position.place)
+        return flows
 
     def _rows(self, rank: int | None = None) -> RowRange:
         """Those that a rank draws: its own, or if lanes can end its team's."""
@@ -246,15 +287,25 @@ class StreamPlan(Plan):
         most = max(place[-2] for place in places)  # A team that had ended took fewer rows.
         return joined_place([(*p[:-2], most, p[-1]) for p in places], self.own_lanes, {})
 
-    def _way_to(self, epoch: int) -> Position:
-        """The nearest known position from which that epoch's start can be reached."""
-        if not self.goes_on:
-            return Position(epoch, 0)
-        is_known = self.reached.place and not isinstance(self.reached.place, Layout)
-        return self.reached if is_known and self.reached[:2] <= (epoch, 0) else Position(0, 0)
+    def _way_to(self, epoch: int, steps: int = 0) -> Position:
+        """The nearest known position from which that step can be reached."""
+        start = Position(0 if self.goes_on else epoch, 0)
+        known = [self.reached] if self.goes_on and self.reached[:2] <= (epoch, 0) else []
+        if self.restored and self.lane_length is None:  # No lane's place depends on the ranks.
+            is_before = (self.restored.epoch, self.restored.samples // self.global_size) <= (
+                epoch,
+                steps,
+            )
+            known += [self.restored] * (is_before and self.restored.epoch >= start.epoch)
+        known = [each for each in known if each.place and not isinstance(each.place, Layout)]
+        is_lost = self.restored and self.restored.place and self.restored.epoch >= start.epoch
+        if self._is_remixed and is_lost and not known:
+            raise before_remix()
+        return max(known, key=lambda each: each[:2], default=start)
 
     def _replayed(self, workers: Workers, epoch: int, steps: int) -> Flow:
-        first, _, place = self._way_to(epoch)
+        first, samples, place = self._way_to(epoch, steps)
+        steps -= samples // self.global_size if first == epoch else 0
         flow = self._open(self._flows(workers), first, place)
         for passed in range(first, epoch):
             while flow.draw(1):
@@ -264,11 +315,12 @@ class StreamPlan(Plan):
             steps -= 1
         return flow
 
-    def _flows(self, workers: Workers) -> LaneFlows:
-        are_shared = bool(self.lanes % self.world_size)
-        return LaneFlows(self.survey, workers, self.lanes, len(self.own_lanes), are_shared)
+    def _flows(self, workers: Workers) -> RankFlows:
+        lanes = (self.lanes, len(self.own_lanes), bool(self.lanes % self.world_size))
+        slots = list(self.history.marks) if self.history else []
+        return RankFlows(self.survey, workers, *lanes, slots, self._is_remixed)
 
-    def _open(self, flows: LaneFlows, epoch: int, place: Saved | None) -> Flow:
+    def _open(self, flows: RankFlows, epoch: int, place: Saved | None) -> Flow:
         lanes = {lane: flows.opener(lane) for lane in self.own_lanes}
         steps = functools.partial(Steps, self, lanes, self._rows(), self.group, self._limit)
         return staged(steps, self.pipeline.step_order)(self._pass_id(epoch), place)

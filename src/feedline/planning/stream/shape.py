@@ -16,6 +16,8 @@ from feedline.stages.split import HashSplit
 from feedline.stages.stage import Route
 from feedline.stages.take import Skip, Take
 
+IN_LANES = ".lanes()"  # In a state's order, after a `pack` that needed no measuring pass.
+
 
 class Unknown(Enum):
     """A length is known only where `take` cuts a stream that is endless."""
@@ -81,18 +83,27 @@ def refuse_skip(pipeline: Pipeline, lanes: int) -> None:
 def describe(survey: Survey, route: Route = ()) -> str:
     """What decides the order of the samples, as a saved state has it."""
     pipeline = survey.pipeline.at(route)
-    streaming = pipeline.streaming
+    choices = (s for s in pipeline.sample_transforms if isinstance(s, Spread | HashSplit))
+    return ".".join(map(str, (describe_source(survey, route), *choices, *pipeline.sample_order)))
+
+
+def describe_source(survey: Survey, route: Route) -> str:
+    pipeline = survey.pipeline.at(route)
+    source, streaming = pipeline.source, pipeline.streaming
     assert streaming is not None
     settings = f"open_files={streaming.open_files}, block_size={streaming.block_size}"
-    if isinstance(pipeline.source, Joined):
-        inner = (describe(survey, (*route, n)) for n in range(len(pipeline.nested)))
-        kind = f"mix{list(pipeline.source.counts)}" if pipeline.source.counts else "concat"
-        start = f"{kind}({', '.join(inner)})"
-    elif isinstance(pipeline.source, Packed):
-        start = f"{describe(survey, (*route, 0))}.pack({pipeline.source.length})"
-    elif isinstance(pipeline.source, Unrolled):
-        start = f"{survey.orders[*route, 0]}.stream({settings})".removeprefix(".")
-    else:
-        start = f"stream({settings})"
-    choices = (s for s in pipeline.sample_transforms if isinstance(s, Spread | HashSplit))
-    return ".".join(map(str, (start, *choices, *pipeline.sample_order)))
+    if isinstance(source, Joined):
+        inner = ", ".join(describe(survey, (*route, n)) for n in range(len(pipeline.nested)))
+        if not (weights := source.weights):
+            return f"concat({inner})"
+        labels = ", ".join(map(weights.label, range(len(pipeline.nested))))
+        return f"mix[{labels}{f' by {weights.field}' if weights.field else ''}]({inner})"
+    if isinstance(source, Packed):
+        return f"{describe(survey, (*route, 0))}.pack({source.pack}){IN_LANES * source.in_lanes}"
+    if isinstance(source, Unrolled):
+        order = survey.orders[*route, 0]
+        if not source.is_dealt:
+            return f"{order}.stream({settings})".removeprefix(".")
+        stages = (s for _, p in source.pipeline.walk() for s in p.sample_transforms)
+        return ".".join(map(str, (order, *(s for s in stages if isinstance(s, Spread)))))
+    return f"stream({settings})"

@@ -21,7 +21,7 @@ from feedline.stages.flow import Flow, Open, PassId, Saved, unpacked
 _ENDED = "ended"  # Its rank had finished the epoch, so the place is in the next.
 _USED = "used"  # With a count: the rows after that place which the steps so far have taken.
 
-_SKIPPED_AT_ONCE = 64
+_SKIPPED_AT_ONCE = 16
 
 log = logging.getLogger("feedline")
 
@@ -138,11 +138,12 @@ class Steps(Flow):
         return bool(self._waiting)
 
     def _catch_up(self) -> bool:
-        while self._behind:
-            lane, count = self._behind.popitem()
-            for left in range(count, 0, -_SKIPPED_AT_ONCE):
-                if not self._lanes[lane].draw(min(left, _SKIPPED_AT_ONCE)):
+        while self._behind:  # Side by side, as workers make them.
+            for lane, left in list(self._behind.items()):
+                if left and not self._lanes[lane].draw(min(left, _SKIPPED_AT_ONCE)):
                     return False
+                self._behind[lane] = left - _SKIPPED_AT_ONCE
+            self._behind = {lane: left for lane, left in self._behind.items() if left > 0}
         return True
 
     def _draw_batches(self, done: int) -> tuple[list[list[Any]], list[dict[int, int]]]:

@@ -22,14 +22,16 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from feedline.core import timing, watchdog
+from feedline.core.buffers import Allocate
 from feedline.core.errors import FeedlineError
 from feedline.core.shortage import start_thread
 from feedline.execution.executor import Executor, Finish
-from feedline.pipeline.request import Trial
+from feedline.pipeline.request import Advance, Trial
 from feedline.storage import first_read
 from feedline.workers.job import Packed
 from feedline.workers.process.isolation import answer_safely
@@ -114,6 +116,7 @@ class _Process:
         self._core_lock, self._is_draining = core_lock, threading.Event()
         self._loaded: Future[tuple[Packed, Executor]] = Future()
         self._answers: Answers | None = None  # Kept only if jobs share this process.
+        self._lanes: Any = None
         self._forwarder = _LogForwarder(logging.WARNING)
         logging.getLogger("feedline").addHandler(self._forwarder)
 
@@ -164,12 +167,21 @@ class _Process:
             peer.send(work.ticket, known)
             return
         # Remote reads start now, and so overlap the work on the request before.
-        finish: Finish = (
-            (lambda *_, **__: answer_safely(job, work.request, work.timeout))
-            if work.is_suspect
-            else executor.begin(work.request, early=True)
-        )
+        finish: Finish
+        if isinstance(request := work.request, Advance):
+            finish = functools.partial(self._advance, executor, request)
+        elif work.is_suspect:
+            finish = lambda *_, **__: answer_safely(job, request, work.timeout)  # noqa: E731
+        else:
+            finish = executor.begin(request, early=True)
         self.calls.put(lambda: peer.guard(lambda: self._answer(peer, work, finish)))
+
+    def _advance(self, executor: Executor, request: Advance, allocate: Allocate, *_: Any) -> Any:
+        # Few pipelines need the planner's modules, and each import delays every worker's start.
+        from feedline.planning.stream.worker_lanes import WorkerLanes
+
+        self._lanes = self._lanes or WorkerLanes(executor)
+        return self._lanes.answer(request, allocate)
 
     def _answer(self, peer: Peer, work: Work, finish: Finish) -> None:
         if peer.is_gone:

@@ -1,0 +1,308 @@
+"""`pack` within one lane, with no measuring pass.
+
+The lane takes pieces of documents from its parts. If a mix counts the packed tokens, a document
+that is cut at a row's end waits for its part's next turn, so that even a book keeps to the shares.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from feedline.code import seeding
+from feedline.core.buffers import Array
+from feedline.core.checksum import checksum
+from feedline.core.errors import BatchError, FeedlineError, SampleError
+from feedline.core.values import plain
+from feedline.order import packing
+from feedline.order.keys import derive
+from feedline.stages import origins
+from feedline.stages.bad_samples import Policy, bad_sample, is_good
+from feedline.stages.flow import Flow, Idle, Open, PassId, Saved, unpacked
+from feedline.stages.mix import Progress, Turns, amount_of
+from feedline.stages.packed_rows import Census, Pack, Piece, packable, packed_row
+from feedline.stages.stage import Keyed
+
+_MAX_EMPTY = 10_000
+
+
+class Packing(NamedTuple):
+    """All that a lane's packer is given."""
+
+    pack: Pack
+    parts: Sequence[Open]
+    turns: Callable[[Any], Turns]
+    by: str | None  # The field that the turns count, or None for documents.
+    stages: Sequence[Keyed]  # For each row.
+    policy: Policy
+    is_endless: bool
+    is_plain: bool  # Whether its rows must be fit to travel.
+    is_remixed: bool  # If so, random stages may have made other documents of the same records.
+
+
+class _Document(NamedTuple):
+    """One that a lane has drawn, and not yet used up."""
+
+    fields: dict[Any, Array]
+    size: int  # Of what is to be packed.
+    number: int  # Among those that its part has drawn.
+    before: Saved  # The part's place before it.
+    origins: origins.Origins | None
+
+
+class _Piece(NamedTuple):
+    """A stretch of a document, from the part with that number."""
+
+    part: int
+    document: _Document
+    start: int
+    stop: int
+
+
+class _Part:
+    """A lane's documents from one part.
+
+    It saves its place before the oldest that is still needed, from which those are drawn again.
+    """
+
+    def __init__(self, opener: Open, pass_id: PassId, saved: Saved | None) -> None:
+        counters, rest = unpacked(saved, 6)
+        self.oldest, self.drawn, self.taken, self.samples, self.tokens, self.too_long = counters
+        self.flow = opener(pass_id, rest[0] if rest else None)
+        self.current: _Document | None = None  # The latest, if `taken` of it are used.
+        self.is_ready = self.oldest == self.drawn
+
+    def save(self, waiting: _Document | None) -> Saved:
+        first = waiting or self.current
+        oldest = first.number if first else self.drawn if self.is_ready else self.oldest
+        counters = (oldest, self.drawn, self.taken, self.samples, self.tokens, self.too_long)
+        return (*counters, first.before if first else self.flow.save())
+
+
+class Packer(Flow):
+    """A lane's rows. Its first document decides which fields are packed.
+
+    It saves one text, which is cheap to send with every row: those fields, the rows so far, the
+    turns, each part, and with `whole` the pieces that wait for a row.
+    """
+
+    def __init__(self, packing: Packing, pass_id: PassId, saved: Saved | None) -> None:
+        self._packing, self._pack, self._pass_id = packing, packing.pack, pass_id
+        self._fields, rows, turns, parts, waiting = _decoded(saved)
+        if self._fields is not None and self._pack.field not in frozenset(self._fields):
+            raise ValueError("these are not the packed fields")
+        (self._rows,), self._turns = unpacked([rows], 1)[0], packing.turns(turns)
+        places = itertools.chain(parts, itertools.repeat(None))
+        self._parts = [_Part(opener, pass_id, next(places)) for opener in packing.parts]
+        self._saved = [part.save(None) for part in self._parts]
+        self._changed: set[int] = set()
+        self._waiting: list[_Piece] = []
+        self._unread = [tuple(unpacked(piece, 4)[0]) for piece in waiting]  # As they were saved.
+        self._is_ready, self._census = False, Census()
+        self._cut: int | None = None  # The part whose document goes on before any other's.
+
+    def draw(self, count: int) -> list[Any]:
+        if not self._is_ready:
+            self._read_again()
+        rows: list[Any] = []
+        bad = 0
+        while len(rows) < count and (pieces := self._whole() if self._pack.whole else self._next()):
+            try:
+                rows.append(self._row(pieces))
+            except (SampleError, BatchError) as error:
+                can_skip = isinstance(error, SampleError) and self._packing.policy.tolerant
+                if not can_skip or (bad := bad + 1) > _MAX_EMPTY:
+                    raise FeedlineError(f"In packed row {self._rows}: {error}") from error.__cause__
+                mark = checksum(pieces[0].document.fields)  # Other lanes have rows of that number.
+                name = f"packed row {self._rows} with the checksum {mark:08x}"
+                is_good(bad_sample(None, error, name), self._packing.policy)
+            self._rows += 1
+        return rows
+
+    def save(self) -> Saved:
+        oldest = {piece.part: piece.document for piece in reversed(self._waiting)}
+        while self._changed:
+            number = self._changed.pop()
+            self._saved[number] = self._parts[number].save(oldest.get(number))
+        waiting = [(n, document.number, start, stop) for n, document, start, stop in self._waiting]
+        own = (self._fields, self._rows, self._turns.save(), self._saved, self._unread + waiting)
+        return (msgspec.json.encode(own).decode(),)
+
+    def renew(self, pass_id: PassId) -> None:
+        for part in self._parts:
+            part.flow.renew(pass_id)
+            part.drawn = part.taken = part.samples = part.tokens = part.too_long = 0
+            part.current, part.is_ready = None, True
+        self._pass_id, self._rows, self._turns = pass_id, 0, self._packing.turns(None)
+        self._waiting, self._unread, self._cut = [], [], None
+        self._changed.update(range(len(self._parts)))
+
+    def progress(self) -> list[Progress]:
+        return [Progress(p.samples, p.tokens, p.flow.passes(), p.too_long) for p in self._parts]
+
+    def _next(self) -> list[_Piece]:
+        """The pieces of a row that is cut."""
+        pieces, room = [], self._pack.length
+        while room and (piece := self._piece(room)):
+            pieces.append(piece)
+            room -= piece.stop - piece.start
+        return pieces
+
+    def _whole(self) -> list[_Piece]:
+        """The pieces of a row that is filled from those that wait."""
+        waiting, length = self._waiting, self._pack.length
+        while len(waiting) < packing.POOL and (piece := self._piece(length)):
+            waiting.append(piece)
+        sizes = [stop - start for _, _, start, stop in waiting]
+        pieces = [waiting.pop(n) for n in packing.next_row(sizes, length)[::-1]] if sizes else []
+        self._changed.update(piece.part for piece in pieces)
+        return pieces[::-1]
+
+    def _piece(self, room: int) -> _Piece | None:
+        is_by_tokens = self._packing.by == self._pack.field
+        part = self._parts[number := self._turns.next() if self._cut is None else self._cut]
+        self._changed.add(number)
+        if not part.is_ready:
+            self._redrawn(part, set())
+        if (document := part.current or self._next_document(part)) is None:
+            return None
+        start, stop = part.taken, min(document.size, part.taken + room)
+        part.current, part.taken = (document, stop) if stop < document.size else (None, 0)
+        part.tokens += stop - start
+        if is_by_tokens:
+            self._turns.give(stop - start)
+        else:
+            self._cut = number if part.current else None
+        return _Piece(number, document, start, stop)
+
+    def _next_document(self, part: _Part) -> _Document | None:
+        pack, policy = self._pack, self._packing.policy
+        for _ in range(_MAX_EMPTY) if self._packing.is_endless else itertools.count():
+            before = part.flow.save()
+            if not (drawn := part.flow.draw(1)):
+                self._census.refuse_losses(pack.field, self._fields or ())
+                return None
+            part.drawn += 1
+            try:
+                if not is_good(drawn[0], policy):
+                    continue
+                document = self._document(drawn[0], part.drawn - 1, before)
+            except SampleError as error:
+                is_good(bad_sample(drawn[0], error, part.flow.name_of_last()), policy)
+                continue
+            part.too_long += pack.whole and len(document.fields[pack.field]) > pack.length
+            if document.size:
+                part.samples += 1
+                if self._packing.by != pack.field:
+                    self._turns.give(amount_of(drawn[0], self._packing.by))
+                return document
+        raise FeedlineError(
+            f"pack has met {_MAX_EMPTY:,} documents in a row with no tokens to pack in "
+            f"{pack.field!r}, on data without end. Check what makes that field."
+        )
+
+    def _document(self, sample: Any, number: int, before: Saved) -> _Document:
+        pack, fields = self._pack, self._packable(sample)
+        pack.check_fits(size := len(fields[pack.field]))
+        if pack.whole and size > pack.length and pack.too_long != "split":
+            size = pack.length if pack.too_long == "truncate" else 0
+        return _Document(fields, size, number, before, sample.get(origins.FIELD))
+
+    def _packable(self, sample: Any) -> dict[Any, Array]:
+        field = self._pack.field
+        if _is_ready_made(sample, field, self._fields):
+            return sample  # type: ignore[no-any-return]
+        if not (census := Census.of(sample, field)):
+            return {field: np.empty(0)}
+        if self._pack.pad:
+            packable(sample, field, list(self._pack.pad))
+        fields = packable(sample, field, self._fields)
+        self._fields = tuple(fields)
+        self._census.add(census)
+        if self._census[field].present > 1:  # One document says little.
+            self._census.refuse_losses(field, self._fields)
+        return fields
+
+    def _read_again(self) -> None:
+        """Draw the documents of the pieces that waited when the place was saved."""
+        used = {n for n, opener in enumerate(self._packing.parts) if opener is not Idle}
+        pieces = [piece for piece in self._unread if piece[0] in used]
+        found = {
+            n: self._redrawn(self._parts[n], {number for part, number, *_ in pieces if part == n})
+            for n in sorted({piece[0] for piece in pieces})
+        }
+        self._waiting = [
+            _Piece(n, document, start, min(stop, document.size))
+            for n, number, start, stop in pieces
+            if (document := found[n].get(number)) and self._still_holds(document, start, stop)
+        ]
+        self._unread = [piece for piece in self._unread if piece[0] not in used]
+        if self._packing.by != self._pack.field:
+            self._cut = next((n for n in sorted(used) if self._parts[n].taken), None)
+            if self._cut is not None and not (part := self._parts[self._cut]).is_ready:
+                self._redrawn(part, set())
+            if self._cut is not None and not self._parts[self._cut].current:
+                self._cut = None
+        self._is_ready = True
+
+    def _redrawn(self, part: _Part, wanted: set[int]) -> dict[int, _Document]:
+        found, last = {}, part.drawn - 1
+        for number in range(part.oldest, part.drawn):
+            before, drawn = part.flow.save(), part.flow.draw(1)
+            if number in wanted or (number == last and part.taken):
+                found[number] = _Document({}, 0, number, before, None)
+                with contextlib.suppress(SampleError):  # Then it has no tokens, and that is told.
+                    if drawn and is_good(drawn[0], self._packing.policy):
+                        found[number] = self._document(drawn[0], number, before)
+        if part.taken and self._still_holds(found[last], part.taken, part.taken + 1):
+            part.current = found[last]
+        else:
+            part.taken = 0
+        part.is_ready = True
+        return found
+
+    def _still_holds(self, document: _Document, start: int, stop: int) -> bool:
+        if stop > document.size and not self._packing.is_remixed:
+            raise FeedlineError(
+                f"This state is {stop - 1} tokens into a document, which now has {document.size}. "
+                "Keep the functions before pack as they were when it was saved."
+            )
+        return start < document.size
+
+    def _row(self, pieces: list[_Piece]) -> Any:
+        def transformed() -> Any:
+            block: Any = [row]
+            for stage, key in self._packing.stages:
+                keys = derive(key, self._pass_id.pass_number, self._rows).tolist()
+                block = stage.apply(block, keys, np.empty)
+            return plain(block[0], np.empty) if self._packing.is_plain else block[0]
+
+        row = packed_row([Piece(p.document.fields, p.start, p.stop) for p in pieces], self._pack)
+        result = seeding.as_on_a_worker(transformed) if self._packing.stages else row
+        if pieces[0].document.origins is None:
+            return result
+        each = (piece.document.origins for piece in pieces)
+        return origins.tagged(result, origins.Origins(sum((o.records for o in each if o), ())))
+
+
+def _is_ready_made(sample: Any, field: str, names: Sequence[Any] | None) -> bool:
+    """Whether it holds arrays of the packed fields and nothing else, as token files give."""
+    if type(sample) is not dict or names is None or list(sample) != list(names):
+        return False
+    shape = getattr(sample[field], "shape", None)
+    return bool(shape) and all(type(a) is np.ndarray and a.shape == shape for a in sample.values())
+
+
+def _decoded(saved: Saved | None) -> Any:
+    if saved is None:
+        return None, 0, None, (), ()
+    if isinstance(saved[0], str):
+        try:
+            return msgspec.json.decode(saved[0])
+        except msgspec.DecodeError as error:
+            raise ValueError(error) from None
+    fields, rows, taken, *place = saved  # States up to version 2, with one part.
+    return fields, rows, None, [(0, int(taken > 0), taken, 0, 0, 0, place)], ()
