@@ -106,8 +106,8 @@ def plain_decode(data):
     return [f.to_ndarray(format="rgb24", threads=1) for f in frames], [f.time for f in frames]
 
 
-def write_classes(folder, count=12, classes=("jump", "run", "swim"), **options):
-    videos = [encoded(seed=seed, **options) for seed in range(len(classes))]
+def write_classes(folder, count=12, classes=("jump", "run", "swim")):
+    videos = [encoded(seed=seed) for seed in range(len(classes))]
     for n, (name, data) in zip(range(count), itertools.cycle(zip(classes, videos, strict=True))):
         (folder / name).mkdir(parents=True, exist_ok=True)
         (folder / name / f"{n:02}.mp4").write_bytes(data)

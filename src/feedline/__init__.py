@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from feedline.sources.coco import coco
     from feedline.sources.csv_files import csv
     from feedline.sources.files import files
-    from feedline.sources.image_folder import image_folder
+    from feedline.sources.image_folder import image_folder, video_folder
     from feedline.sources.indexable import source
     from feedline.sources.iterable import iterable
     from feedline.sources.joining import concat, mix
@@ -68,6 +68,7 @@ else:
         "text_lines": "sources.text",
         "tfrecord": "sources.tfrecord",
         "tokens": "sources.tokens",
+        "video_folder": "sources.image_folder",
         "webdataset": "sources.webdataset",
     }
 
@@ -117,5 +118,6 @@ __all__ = [
     "text_lines",
     "tfrecord",
     "tokens",
+    "video_folder",
     "webdataset",
 ]

@@ -1,6 +1,7 @@
 """Wherever a video lies and whoever decodes it, a clip has the same bytes, from a part of it."""
 
 import os
+import shutil
 import zipfile
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import feedline as fl
 from feedline.video import render
 from support import frozen, run, wait_until, worker_processes, write_tar
-from videos import clips, encoded, remuxed
+from videos import clips, encoded, remuxed, write_classes
 
 CROP = fl.image.RandomResizedCrop(16)
 
@@ -46,6 +47,26 @@ def test_every_place_gives_the_same_clips_with_an_index_or_without(tmp_path, pub
     assert all(only_clips(run(data)) == expected for data in places)
     monkeypatch.setattr(render, "scan", lambda _: pytest.fail("The index was made again"))
     assert all(only_clips(run(data)) == expected for data in places)
+
+
+def test_class_folders_on_a_disk_and_in_an_archive(tmp_path):
+    folder = write_classes(tmp_path / "actions", 6)
+    (folder / "run" / "poster.jpg").write_bytes(b"")
+    archive = shutil.make_archive(tmp_path / "actions", "zip", tmp_path, "actions")
+    options = {"frames": 3, "clip": "uniform"}
+    expected = [
+        {"video": sample["video"], "label": label, "video_times": sample["video_times"]}
+        for label in range(3)
+        for sample in clips(encoded(seed=label), 2, **options)
+    ]
+    for data in map(fl.video_folder, (folder, archive)):
+        assert data.classes == ["jump", "run", "swim"]
+        assert frozen(run(data.decode_video("video", **options))) == frozen(expected)
+    with pytest.raises(fl.FeedlineError, match=r"has no images.* fl\.video_folder"):
+        len(fl.image_folder(folder))
+    (folder / "walk").mkdir()
+    with pytest.raises(fl.FeedlineError, match=r"walk has no videos.* fl\.video_folder\(root"):
+        len(fl.video_folder(folder))
 
 
 def test_a_file_that_is_replaced_gets_a_new_index(tmp_path):

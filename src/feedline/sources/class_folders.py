@@ -1,9 +1,10 @@
-"""Which folders are an image folder's classes, or why its labels would mislead."""
+"""Which folders are the classes of some images or videos, or why their labels would mislead."""
 
 import functools
 import itertools
 import os
 from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.storage.archives import paths as archives
@@ -11,6 +12,16 @@ from feedline.storage.files import File, shown
 from feedline.storage.listing import listing, selection, splits
 from feedline.storage.listing.folders import files_in, has_suffix, is_litter
 from feedline.storage.names import location
+
+
+class Kind(NamedTuple):
+    """What the folders hold."""
+
+    field: str  # Also its word in messages, and the start of its source's name.
+    suffixes: tuple[str, ...]  # The most usual one first.
+
+
+VIDEOS = Kind("video", (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".flv", ".ogv", ".3gp"))
 
 
 def class_names(classes: Iterable[str]) -> tuple[str, ...]:
@@ -41,28 +52,29 @@ def unwrapped(root: str, suffixes: tuple[str, ...], classes: Collection[str] = (
     return root
 
 
-def found_in(root: str, suffixes: tuple[str, ...]) -> list[str]:
+def found_in(root: str, kind: Kind) -> list[str]:
     """The class folders; or if `root` has only images, itself, in the way that `is_flat` knows."""
-    root = unwrapped(root, suffixes)
+    root = unwrapped(root, kind.suffixes)
     if not (folders := listing.subfolders(root)):
-        if any(listing.walk_files(root, suffixes)):
+        if any(listing.walk_files(root, kind.suffixes)):
             return [os.path.join(root, "")]
         raise FeedlineError(
-            f"{shown(root)} has no class folders. Lay the images out as "
-            "ROOT/CLASS/NAME.jpg, and pass ROOT."
+            f"{shown(root)} has no class folders. Lay the {kind.field}s out as "
+            f"ROOT/CLASS/NAME{kind.suffixes[0]}, and pass ROOT."
         )
     names = [f"{os.path.basename(folder)}/" for folder in folders]
     if (found := splits.mixed(names)) or splits.are_splits([name[:-1] for name in names]):
         examples = " and ".join(each[0] for each in found.values()) or " and ".join(names[:2])
         raise _refusal(
+            kind,
             f"{shown(root)} holds {examples}, which would make a class of a split. Pass the folder "
-            "of one split"
+            "of one split",
         )
     if listing.is_disk_folder(root):
         real = sorted((os.path.join(os.path.realpath(folder), ""), folder) for folder in folders)
         for (outer, first), (inner, second) in itertools.pairwise(real):
             if inner.startswith(outer):
-                raise _repeat_error(first, second)
+                raise _repeat_error(kind, first, second)
     return folders
 
 
@@ -71,70 +83,75 @@ def is_flat(folder: str) -> bool:
     return folder.endswith("/")
 
 
-def named_in(root: str, classes: Sequence[str], suffixes: tuple[str, ...]) -> list[str]:
+def named_in(root: str, classes: Sequence[str], kind: Kind) -> list[str]:
     """A class needs no folder, since a bucket keeps none that is empty."""
-    root = unwrapped(root, suffixes, wanted := set(classes))
+    root = unwrapped(root, suffixes := kind.suffixes, wanted := set(classes))
     for folder in listing.subfolders(root):
         if os.path.basename(folder) not in wanted and any(listing.walk_files(folder, suffixes)):
             raise FeedlineError(
-                f"{shown(folder)} holds images, but classes= does not name it. Add it there, or "
-                "move the folder away."
+                f"{shown(folder)} holds {kind.field}s, but classes= does not name it. Add it "
+                "there, or move the folder away."
             )
     return [os.path.join(root, name) for name in classes]
 
 
-def empty_error(folder: str) -> FeedlineError:
+def empty_error(folder: str, kind: Kind) -> FeedlineError:
+    if kind != VIDEOS and any(listing.walk_files(folder, VIDEOS.suffixes)):
+        return FeedlineError(f"{shown(folder)} has no images, but videos. Use fl.video_folder.")
     return _refusal(
-        f"{shown(folder)} has no images, but would take a label. A copy in a bucket may lack the "
-        "folder, and the labels after it would then differ. Remove it if it is no class"
+        kind,
+        f"{shown(folder)} has no {kind.field}s, but would take a label. A copy in a bucket may "
+        "lack the folder, and the labels after it would then differ. Remove it if it is no class",
     )
 
 
-def check_on_disk(folder: str, entries: Sequence[os.DirEntry[str]]) -> None:
+def check_on_disk(folder: str, entries: Sequence[os.DirEntry[str]], kind: Kind) -> None:
     """`entries` are a class's images, whose status has been asked for already."""
-    refuse_splits(folder, (entry.path for entry in entries))
+    refuse_splits(folder, (entry.path for entry in entries), kind)
     real_folder = functools.cache(lambda path: os.path.join(os.path.realpath(path), ""))
     root, own = real_folder(os.path.dirname(folder)), real_folder(folder)
     seen: dict[Hashable, str] = {}
     for entry in entries:
         path = entry.path
         if (first := seen.setdefault(selection.identity(path, entry.stat()), path)) != path:
-            raise _repeat_error(first, path)
+            raise _repeat_error(kind, first, path)
         above = path.rpartition("/")[0]
         if entry.is_symlink():
             above = os.path.dirname(os.path.join(above, os.readlink(path)))
         if above != folder and not (place := real_folder(above)).startswith(own):
             other = place.removeprefix(root).partition("/")[0]
             if other and not is_litter(other):
-                raise _repeat_error(root + other, path)
+                raise _repeat_error(kind, root + other, path)
 
 
-def check_in_bucket(folder: str, files: Sequence[File]) -> None:
-    refuse_splits(folder, (file.path for file in files))
+def check_in_bucket(folder: str, files: Sequence[File], kind: Kind) -> None:
+    refuse_splits(folder, (file.path for file in files), kind)
     if twins := selection.repeated_folders(files):
-        raise _repeat_error(*twins[0])
+        raise _repeat_error(kind, *twins[0])
 
 
-def refuse_splits(folder: str, paths: Iterable[str]) -> None:
+def refuse_splits(folder: str, paths: Iterable[str], kind: Kind) -> None:
     """Only folders count. An image often keeps its name when it is moved to another split."""
     inner = sorted({path[len(folder) + 1 : path.rfind("/") + 1] for path in paths})
     if found := splits.mixed(inner):
         examples = " and ".join(each[0] for each in found.values())
         raise _refusal(
-            f"{shown(folder)} holds {examples}, so splits would be mixed. Lay the images out as "
-            "SPLIT/CLASS/NAME.jpg, and pass the folder of one split"
+            kind,
+            f"{shown(folder)} holds {examples}, so splits would be mixed. Lay the {kind.field}s "
+            f"out as SPLIT/CLASS/NAME{kind.suffixes[0]}, and pass the folder of one split",
         )
 
 
-def _repeat_error(first: str, second: str) -> FeedlineError:
+def _repeat_error(kind: Kind, first: str, second: str) -> FeedlineError:
     return _refusal(
-        f"{shown(second)} repeats {shown(first)} or a part of it, so images would come twice. "
-        "Remove the link or the copy"
+        kind,
+        f"{shown(second)} repeats {shown(first)} or a part of it, so {kind.field}s would come "
+        "twice. Remove the link or the copy",
     )
 
 
-def _refusal(cause: str) -> FeedlineError:
+def _refusal(kind: Kind, cause: str) -> FeedlineError:
     return FeedlineError(
         f"{cause}. To read the folders as they are, name the classes one by one, as in "
-        "fl.image_folder(root, classes=[...])."
+        f"fl.{kind.field}_folder(root, classes=[...])."
     )

@@ -1,4 +1,4 @@
-"""Images in one folder for each class, as torchvision's ImageFolder has them."""
+"""Images or videos in one folder for each class, as torchvision's ImageFolder has them."""
 
 import functools
 import hashlib
@@ -18,7 +18,7 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources import class_folders
-from feedline.sources.class_folders import is_flat
+from feedline.sources.class_folders import VIDEOS, Kind, is_flat
 from feedline.sources.names import streamed
 from feedline.storage import recent, stamps
 from feedline.storage.archives import paths as archives
@@ -35,6 +35,7 @@ SUFFIXES = (
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
     *(".avif", ".heic", ".jp2", ".jxl", ".qoi", ".tga"),
 )
+IMAGES = Kind("image", SUFFIXES)
 
 Record = tuple[Handle | bytes, int | None]  # An image, and its label if it has one.
 
@@ -54,13 +55,29 @@ def image_folder(
     `classes`, they number those names, whose folders are read as they are and may be absent.
     A `root` with images and no folders gives only `image`.
     """
+    return _by_class(root, classes, stream, IMAGES)
+
+
+def video_folder(
+    root: listing.PathLike,
+    *,
+    classes: Sequence[str] | None = None,
+    stream: bool | Streaming = False,
+) -> Dataset:
+    """Like `image_folder`, for `root/CLASS/.../NAME.mp4`. Samples have `video` and `label`."""
+    return _by_class(root, classes, stream, VIDEOS)
+
+
+def _by_class(
+    root: listing.PathLike, classes: Sequence[str] | None, stream: bool | Streaming, kind: Kind
+) -> Dataset:
     names = None if classes is None else class_folders.class_names(classes)
-    kind = ClassFolders
+    source = ClassFolders
     if archives.readings(root := listing.absolute(root)):
         from feedline.sources.zipped_images import ZippedClasses
 
-        kind = ZippedClasses
-    return streamed(Dataset(Pipeline(kind(root, names))), stream)
+        source = ZippedClasses
+    return streamed(Dataset(Pipeline(source(root, names, kind=kind))), stream)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,11 +87,12 @@ class ClassFolders(Source):
     root: str
     classes: tuple[str, ...] | None = None
     allows_empty: bool = False
+    kind: Kind = IMAGES
 
     def list_parts(self) -> list[Listed]:
         if self.classes:
-            return list(map(Listed, class_folders.named_in(self.root, self.classes, SUFFIXES)))
-        return list(map(Listed, class_folders.found_in(self.root, SUFFIXES)))
+            return list(map(Listed, class_folders.named_in(self.root, self.classes, self.kind)))
+        return list(map(Listed, class_folders.found_in(self.root, self.kind)))
 
     def class_names(self) -> list[str] | None:
         paths = [part.path for part in self.list_parts()]
@@ -88,10 +106,11 @@ class ClassFolders(Source):
         parts, _ = places.by_part()
         known = recent.indexes.get_each(list(map(_key, parts)))
         unknown = [part for part, table in zip(parts, known, strict=True) if table is None]
-        made = iter(for_files(_index, unknown, [part.path for part in unknown]))
+        index_of = functools.partial(_index, kind=self.kind)
+        made = iter(for_files(index_of, unknown, [part.path for part in unknown]))
         found = {part.number: t or next(made) for part, t in zip(parts, known, strict=True)}
         rows = [places[row] for row in range(len(places))]
-        read = open_versions if "image" in places.lazy else read_versions
+        read = open_versions if self.kind.field in places.lazy else read_versions
         images = read([_path(part, found[part.number], index) for part, index in rows])
         for (_, file, _), (part, index) in zip(images, rows, strict=True):
             listed = tuple(found[part.number]["stamps"][4 * index : 4 * index + 4].tolist())
@@ -103,21 +122,21 @@ class ClassFolders(Source):
 
     def parse(self, records: list[Record]) -> Columns:
         images, labels = [image for image, _ in records], [label for _, label in records]
-        return {"image": images} if None in labels else {"image": images, "label": labels}
+        return {self.kind.field: images, **({} if None in labels else {"label": labels})}
 
     def describe(self, part: Part, index: int, record: Any) -> str:
-        return shown(_path(part, _index(part), index))
+        return shown(_path(part, _index(part, self.kind), index))
 
     def edition(self, part: Part) -> bytes | None:
-        folder = File(part.path, part.count, _index(part)["edition"].tobytes().hex())
+        folder = File(part.path, part.count, _index(part, self.kind)["edition"].tobytes().hex())
         return part.digest + os.fsencode(identity(folder))
 
     def _scan(self, folder: str) -> Scanned:
         # A folder's dates say nothing of the files below it, so it is listed at every start.
-        table, digest = _list_images(folder, is_checked=not (self.classes or is_flat(folder)))
+        table, digest = _list_images(folder, self.kind, not (self.classes or is_flat(folder)))
         count, edition = len(table["stamps"]) // 4, table["edition"].tobytes()
         if not (count or self.classes or self.allows_empty):
-            raise class_folders.empty_error(folder)
+            raise class_folders.empty_error(folder, self.kind)
         tables.load_or_build(_cache_key(digest, edition.hex()), lambda: table)
         return Scanned(count, digest, _encode((edition, stamps.viewpoint(folder))))
 
@@ -138,14 +157,15 @@ def _refuse_if_written(file: File, listed: stamps.Stamp) -> None:
         raise stamps.written_error(file.path)
 
 
-def _index(part: Part) -> Table:
+def _index(part: Part, kind: Kind) -> Table:
     table: Table | None = recent.indexes.get(key := _key(part))
     if table is None:
         edition, viewpoint = _decode(part.note)
         if stamps.sees_the_same(part.path, viewpoint):
-            name, build = edition.hex(), functools.partial(_list_again, part, edition)
+            name, build = edition.hex(), functools.partial(_list_again, part, kind, edition)
         else:  # This host's copy has dates of its own, which are good for this run.
-            name, build = f"{this_run()} {part.path}", functools.partial(_list_again, part, None)
+            name = f"{this_run()} {part.path}"
+            build = functools.partial(_list_again, part, kind, None)
         table = tables.load_or_build(_cache_key(part.digest, name), build)
         recent.indexes.put(key, table)
     return table
@@ -155,9 +175,9 @@ def _key(part: Part) -> tuple[object, ...]:
     return mapped.losses(), this_run(), part.encoded_path, part.digest, part.note
 
 
-def _list_again(part: Part, edition: bytes | None) -> Table:
+def _list_again(part: Part, kind: Kind, edition: bytes | None) -> Table:
     """Another host scanned the folder, or the cache is gone."""
-    table, digest = _list_images(part.path)
+    table, digest = _list_images(part.path, kind)
     if digest != part.digest:
         raise changed_error(part.path)
     if edition not in (None, table["edition"].tobytes()):
@@ -165,19 +185,19 @@ def _list_again(part: Part, edition: bytes | None) -> Table:
     return table
 
 
-def _list_images(folder: str, is_checked: bool = False) -> tuple[Table, bytes]:
+def _list_images(folder: str, kind: Kind, is_checked: bool = False) -> tuple[Table, bytes]:
     """The digest is the same for every copy of the folder, and the table's edition is not."""
     name, folder = os.path.basename(folder), folder.removesuffix("/")
     if not listing.is_disk_folder(folder):
-        files = list(listing.walk_files(folder, SUFFIXES))
+        files = list(listing.walk_files(folder, kind.suffixes))
         found = [(file.path, stamps.of_version(file)) for file in files]
         if is_checked:
-            class_folders.check_in_bucket(folder, files)
+            class_folders.check_in_bucket(folder, files, kind)
     else:  # This spares a part of the work for each of millions of files.
-        entries = list(listing.walk(folder, SUFFIXES)) if os.path.lexists(folder) else []
+        entries = list(listing.walk(folder, kind.suffixes)) if os.path.lexists(folder) else []
         found = [(entry.path, stamps.of_status(selection.status_of(entry))) for entry in entries]
         if is_checked:
-            class_folders.check_on_disk(folder, entries)
+            class_folders.check_on_disk(folder, entries, kind)
     text, bounds = tables.pack_names([os.fsencode(path[len(folder) + 1 :]) for path, _ in found])
     numbers = itertools.chain.from_iterable(stamp for _, stamp in found)
     every = np.fromiter(numbers, "<i8", 4 * len(found))

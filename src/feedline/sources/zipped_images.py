@@ -13,7 +13,8 @@ from feedline.core.buffers import Array
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Scanned
 from feedline.sources import class_folders
-from feedline.sources.image_folder import SUFFIXES, ClassFolders, Record, label_of
+from feedline.sources.class_folders import Kind
+from feedline.sources.image_folder import ClassFolders, Record, label_of
 from feedline.storage import recent
 from feedline.storage.archives import members, paths
 from feedline.storage.archives.archive import Archive, opened
@@ -39,24 +40,24 @@ class ZippedClasses(ClassFolders):
             return super().scan(parts, costly=costly)
         scanned: list[Scanned | int] = []
         for part in parts:
-            found = _list_class(part.path, is_checked=not self.classes)
+            found = _list_class(part.path, self.kind, is_checked=not self.classes)
             if not (len(found.rows) or self.classes):
-                raise class_folders.empty_error(part.path)
-            recent.indexes.put(_key(part), found)
+                raise class_folders.empty_error(part.path, self.kind)
+            recent.indexes.put(_key(part, self.kind), found)
             scanned.append(Scanned(len(found.rows), found.digest, found.edition))
         return scanned
 
     def fetch(self, places: Places) -> list[Record]:
         if not paths.split(self.root):
             return super().fetch(places)
-        classes, numbers = _classes(places.parts), places.part_of.tolist()
+        classes, numbers = _classes(places.parts, self.kind), places.part_of.tolist()
         archive = classes[0].archive
         if any(each.archive.file != archive.file for each in classes):
             raise changed_error(archive.file.path)
         pairs = zip(numbers, places.indexes.tolist(), strict=True)
         rows = [classes[number].rows.item(index) for number, index in pairs]
         images: Sequence[Handle | bytes]
-        if "image" in places.lazy:
+        if self.kind.field in places.lazy:
             images = [image for image, _, _ in open_versions(list(map(archive.path_of, rows)))]
         else:
             images = members.read_rows(archive, rows)
@@ -67,34 +68,34 @@ class ZippedClasses(ClassFolders):
     def describe(self, part: Part, index: int, record: Any) -> str:
         if not paths.split(self.root):
             return super().describe(part, index, record)
-        ((archive, rows, _, _),) = _classes([part])
+        ((archive, rows, _, _),) = _classes([part], self.kind)
         return shown(archive.path_of(rows[index]))
 
     def edition(self, part: Part) -> bytes | None:
         return part.digest + part.note if paths.split(self.root) else super().edition(part)
 
 
-def _classes(parts: Sequence[Part]) -> list[_Class]:
-    found = []
-    for part, known in zip(parts, recent.indexes.get_each(list(map(_key, parts))), strict=True):
+def _classes(parts: Sequence[Part], kind: Kind) -> list[_Class]:
+    found, keys = [], [_key(part, kind) for part in parts]
+    for part, key, known in zip(parts, keys, recent.indexes.get_each(keys), strict=True):
         if known is None:
-            recent.indexes.put(_key(part), known := _list_class(part.path))
+            recent.indexes.put(key, known := _list_class(part.path, kind))
         if known.digest != part.digest or known.edition != part.note:
             raise changed_error(part.path)
         found.append(known)
     return found
 
 
-def _key(part: Part) -> tuple[object, ...]:
-    return mapped.losses(), this_run(), part.encoded_path
+def _key(part: Part, kind: Kind) -> tuple[object, ...]:
+    return mapped.losses(), this_run(), part.encoded_path, kind.field
 
 
-def _list_class(folder: str, is_checked: bool = False) -> _Class:
+def _list_class(folder: str, kind: Kind, is_checked: bool = False) -> _Class:
     if not (inside := paths.split(folder)):
         raise changed_error(folder)
-    names, rows = (archive := opened(inside[0])).walk(inside[1], SUFFIXES)
+    names, rows = (archive := opened(inside[0])).walk(inside[1], kind.suffixes)
     if is_checked:
-        class_folders.refuse_splits(folder, (f"{folder}/{n}" for n in names if "/" in n))
+        class_folders.refuse_splits(folder, (f"{folder}/{n}" for n in names if "/" in n), kind)
     archive.refuse_links(rows)
     _, _, _, _, sizes, crcs, _ = archive.entries[rows].T
     arrays = *tables.pack_names(list(map(os.fsencode, names))), sizes

@@ -52,7 +52,7 @@ class _Units:
         self._has_ended = False
 
     def parse(self, packet: bytes, is_key: bool) -> Facts:
-        if packet.startswith(_HOLE):
+        if (has_zeros := _HOLE in packet) and packet.startswith(_HOLE):
             raise ValueError
         sets, pictures, others = set(), [], []
         for unit in _split(packet, self._width):
@@ -61,7 +61,7 @@ class _Units:
                 sets.add(kind)
                 self._has_new_sets |= bytes(unit) not in self._extradata
             elif kind < 32 if self._is_hevc else 1 <= kind <= 5:
-                if _HOLE in bytes(unit).rstrip(b"\0"):
+                if has_zeros and _HOLE in bytes(unit).rstrip(b"\0"):
                     raise ValueError
                 pictures.append((kind, unit))
             else:

@@ -6,13 +6,13 @@ FFmpeg passes over damage in silence, and takes a file that was cut short for a 
 from collections.abc import Iterator
 
 from feedline.core.errors import SampleError
-from feedline.storage.handles import Handle
+from feedline.video.plain import FIX, Buffered
 
 _SEGMENT, _CLUSTER, _GROUP = 0x18538067, 0x1F43B675, 0xA0
 _BLOCKS = (0xA3, 0xA1)
 
 
-def blocks(file: Handle) -> Iterator[int]:
+def blocks(file: Buffered) -> Iterator[int]:
     """Where each block ends, of any track. That is also where its packet does."""
     at, ends, has_begun = 0, [file.size], False
     while True:
@@ -42,7 +42,4 @@ def blocks(file: Handle) -> Iterator[int]:
 
 
 def _damaged(at: int) -> SampleError:
-    return SampleError(
-        f"the video is cut short, or damaged at byte {at:,}. Replace it, or leave it out with "
-        "filter."
-    )
+    return SampleError(f"the video is cut short, or damaged at byte {at:,}. {FIX}")

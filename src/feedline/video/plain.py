@@ -13,7 +13,7 @@ from feedline.core.errors import SampleError
 from feedline.image.geometry import Size
 from feedline.media.containers import open_container
 from feedline.storage.handles import Handle
-from feedline.storage.ranges import Pairs
+from feedline.storage.seekable import Seekable
 
 Frames = Generator[av.VideoFrame, None, None]
 
@@ -22,25 +22,26 @@ FIX = "Replace it, or leave it out with filter."
 _CHUNK_BYTES = 4 << 20
 
 
-def buffered(file: Handle) -> Handle:
-    """For readers that go through the file side by side, in small steps. Each read is a request."""
-    chunk = functools.lru_cache(3)(lambda n: file.piece(n * _CHUNK_BYTES, _CHUNK_BYTES))
+class Buffered(Seekable):
+    """For readers that go through a file side by side, in small steps. Each chunk is a request."""
 
-    def piece(offset: int, size: int) -> bytes:
+    def __init__(self, file: Handle) -> None:
+        self.size = file.size
+        self._chunk = functools.lru_cache(3)(lambda n: file.piece(n * _CHUNK_BYTES, _CHUNK_BYTES))
+
+    def length(self) -> int:
+        return self.size
+
+    def piece(self, offset: int, size: int) -> bytes:
         number, start = divmod(offset, _CHUNK_BYTES)
-        if start + size > _CHUNK_BYTES:
-            numbers = range(number, (offset + size - 1) // _CHUNK_BYTES + 1)
-            return b"".join(map(chunk, numbers))[start : start + size]
-        return chunk(number)[start : start + size]
-
-    def read(ranges: Pairs) -> list[bytes]:
-        return [piece(*each) for each in ranges]
-
-    return Handle(file.size, read)
+        if start + size <= _CHUNK_BYTES:
+            return self._chunk(number)[start : start + size]
+        numbers = range(number, min(offset + size - 1, self.size) // _CHUNK_BYTES + 1)
+        return b"".join(map(self._chunk, numbers))[start : start + size]
 
 
 @contextlib.contextmanager
-def open_stream(file: Handle) -> Iterator[av.VideoStream]:
+def open_stream(file: Buffered) -> Iterator[av.VideoStream]:
     """The stream that a player would show, ready to decode."""
     with open_container(file, max_pixels=_most_pixels()) as container:
         stream: Any = container.streams.best("video")
@@ -76,7 +77,7 @@ def packets(stream: av.VideoStream) -> Iterator["av.Packet[av.VideoStream]"]:
 
 
 def frames(file: Handle) -> Frames:
-    with open_stream(buffered(file)) as stream:
+    with open_stream(Buffered(file)) as stream:
         for packet in packets(stream):
             yield from map(checked, packet.decode())
 

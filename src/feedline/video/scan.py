@@ -41,12 +41,11 @@ class _Pass(NamedTuple):
 
 
 def scan(file: Handle) -> Index:
-    file = plain.buffered(file)
-    with plain.open_stream(file) as stream:
+    with plain.open_stream(buffered := plain.Buffered(file)) as stream:
         decoder, tick = stream.codec_context, stream.time_base or 1
         rate = float(stream.guessed_rate or 25)
         colours = decoder.colorspace, decoder.color_range
-        first, rows, preface = _read(stream, file)
+        first, rows, preface = _read(stream, buffered)
         start = decoder.name, decoder.extradata or b"", preface, *colours
         depth = decoder.reorder_depth
     if first is None:
@@ -75,11 +74,11 @@ def scan(file: Handle) -> Index:
     return Index(*picture, Setup(*start, min(depth, 16)), frames, packets)
 
 
-def _read(stream: av.VideoStream, file: Handle) -> _Pass:
+def _read(stream: av.VideoStream, file: plain.Buffered) -> _Pass:
     decoder, container = stream.codec_context, stream.container.format.name.partition(",")[0]
     codec, extradata = decoder.codec.canonical_name, decoder.extradata or b""
     parse = bitstream.parser(codec, extradata) if container in ("mov", "matroska") else None
-    ends = matroska.blocks(Handle(file.size, file.read_ranges)) if container == "matroska" else None
+    ends = matroska.blocks(file) if container == "matroska" else None
     first, preface, end = None, b"", 0
     rows: list[tuple[Any, ...]] = []
     for packet in plain.packets(stream):
@@ -92,7 +91,8 @@ def _read(stream: av.VideoStream, file: Handle) -> _Pass:
                 end = next(ends, file.size + 1)
             offset = max(0, end - len(data))
         is_a_range = offset is not None and file.piece(offset, len(data)) == data
-        if not is_a_range or packet.pts is None or packet.has_sidedata("new_extradata"):
+        has_new_header = packet.is_keyframe and packet.has_sidedata("new_extradata")
+        if not is_a_range or packet.pts is None or has_new_header:
             parse = None
             continue
         try:
@@ -109,7 +109,7 @@ def _read(stream: av.VideoStream, file: Handle) -> _Pass:
     return _Pass(first, np.array(rows, _ROW) if parse and rows else None, preface)
 
 
-def _stated_size(stream: av.VideoStream, file: Handle, container: str) -> int:
+def _stated_size(stream: av.VideoStream, file: plain.Buffered, container: str) -> int:
     """The least that the header promises. FFmpeg does not mind a cut between two packets."""
     if container == "avi":
         size = int.from_bytes(file.piece(4, 4), "little")
