@@ -111,6 +111,6 @@ def _columns(data: Sequence[bytes], *plan: bytes) -> dict[str, Any]:
         except (ValueError, KeyError):
             raise SampleError(
                 f"the column {name!r} holds {cells[place][0]!r:.60}, which is no "
-                f"{how.rstrip('.,?')}. Mend the row, or name another type in types=."
+                f"{how.strip('$.,?')}. Mend the row, or name another type in types=."
             ) from None
     return columns

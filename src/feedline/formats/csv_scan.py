@@ -17,7 +17,7 @@ import xxhash
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.limits import RECORD
 from feedline.formats.base import index_table
-from feedline.formats.csv_types import Evidence, is_number
+from feedline.formats.csv_types import Evidence, is_missing, is_number
 from feedline.formats.lines import BOM, TextLines, decode_line
 from feedline.formats.refusals import too_large, wrong_kind
 from feedline.storage.cache.tables import Table
@@ -28,6 +28,8 @@ _HEAD_LINES = 32
 _MAX_COLUMNS = 100_000
 _DELIMITERS = "\t,;|"
 _MARK = BOM.decode("latin-1")
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
+_STARTS_A_VALUE = re.compile(r"\D{0,4}\d|\s*(true|false|-?inf)", re.IGNORECASE)
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?\s*')
 _WORKBOOK = re.compile(
     rb"PK\x03\x04.{26}(\[Content_T|xl/|docProps/|_rels/|mimetype)|\xd0\xcf\x11", re.S
@@ -40,8 +42,12 @@ class Options(msgspec.Struct, frozen=True):
 
     delimiter: str | None = None
     header: tuple[str, ...] | bool | None = None
-    skip_lines: int = 0
+    skip_lines: int | tuple[int, ...] | None = None
     quotes: bool = True
+
+    def skips(self, line: int) -> bool:
+        lines = self.skip_lines
+        return line <= lines if isinstance(lines, int) else line in (lines or ())
 
 
 class Layout(msgspec.Struct):
@@ -109,25 +115,51 @@ def index(file: BinaryIO, path: str, options: Options) -> Table:
     digest = xxhash.xxh3_128(msgspec.msgpack.encode(options))
     lines = _Lines(file, path, digest)
     layout = _layout(lines, path, options)
-    rows, is_named = layout.rows(lines), isinstance(options.header, tuple)
-    places, header = array.array("q"), []  # For each row: its start, its stop and its line.
+    rows = _rows(lines, layout, path)
+    header = [] if isinstance(options.header, tuple) else _cells(next(rows, (0, 0, []))[2])
+    layout.names = _names(header, path, options)
+    columns, block = _Columns(header, width := len(layout.names)), []
+    places, misfits, last = array.array("q"), 0, (0, [""])  # Each row's start, stop and line.
+    first = header[0] if len(header) > 1 else None
+    skipped = set(options.skip_lines if isinstance(options.skip_lines, tuple) else ())
+    for start, line, row in rows:
+        is_usual = len(row) == width and (cell := row[0].strip()) and cell != first
+        if line in skipped or not (
+            (is_usual and cell[0] != _MARK[0]) or _is_sample(row, header, width)
+        ):
+            continue
+        places.extend((start, lines.offset, line))
+        if len(row) == width or layout.fits(row):
+            block.append((line, *row[:width]))
+        elif (misfits := misfits + 1) == len(places) // 3 or 2 < misfits > len(places) // 6:
+            raise _unfit_header(path, line, layout.misfit(row))
+        if len(block) * width >= _BLOCK_CELLS:
+            columns.add(block)
+        last = line, row
+    columns.add(block)
+    if not isinstance(options.skip_lines, tuple):
+        columns.refuse_units(path)
+        _refuse_a_total(*last, path)
+    columns.finish()
+    if options.header is None:
+        columns.refuse_no_header(path)
+    for n, each in enumerate(columns.evidence):  # As pandas calls the index that it wrote.
+        layout.names[n] = layout.names[n] or f"Unnamed: {n}" * each.has_values
+    starts, stops, numbers = (
+        np.array(places, "<u4" if lines.offset < 2**32 else "<i8").reshape(-1, 3).T
+    )
+    found = {"layout": layout, "evidence": columns.evidence}
+    packed = {name: np.frombuffer(msgspec.msgpack.encode(it), "u1") for name, it in found.items()}
+    arrays = {"starts": starts.copy(), "stops": stops.copy(), "lines": numbers.copy()}
+    return index_table(len(starts), digest.digest(), **arrays, **packed)
+
+
+def _rows(lines: _Lines, layout: Layout, path: str) -> Iterator[tuple[int, int, list[str]]]:
+    """Each one's offset, its first line and its cells."""
     start, line = lines.offset, lines.number + 1
     try:
-        header = [] if is_named else _cells(next(rows, []))
-        layout.names = _names(header, path, options)
-        columns, block = _Columns(header, width := len(layout.names)), []
-        first = header[0] if len(header) > 1 else None
-        start, line = lines.offset, lines.number + 1
-        for row in rows:
-            is_usual = len(row) == width and (cell := row[0].strip()) and cell != first
-            if (is_usual and cell[0] != _MARK[0]) or _is_sample(row, header, width):
-                places.extend((start, lines.offset, line))
-                if len(row) == width or layout.fits(row):
-                    block.append((line, *row[:width]))
-                elif len(places) == 3:
-                    raise _unfit_header(path, line, layout.misfit(row))
-                if len(block) * width >= _BLOCK_CELLS:
-                    columns.add(block)
+        for row in layout.rows(lines):
+            yield start, line, row
             start, line = lines.offset, lines.number + 1
     except csv.Error as error:
         raise FeedlineError(
@@ -135,25 +167,22 @@ def index(file: BinaryIO, path: str, options: Options) -> Table:
             f"its cell ends ({error}). Copy the file again if it is cut short. If its quotes are "
             'plain text, pass quotes=False; within a quoted cell, write a quote as "".'
         ) from None
-    columns.add(block)
-    if options.header is None:
-        columns.refuse_no_header(path)
-    for n, each in enumerate(columns.evidence):  # As pandas calls the index that it wrote.
-        layout.names[n] = layout.names[n] or f"Unnamed: {n}" * each.has_values
-    starts, stops, numbers = np.array(places, "<u4" if start < 2**32 else "<i8").reshape(-1, 3).T
-    found = {"layout": layout, "evidence": columns.evidence}
-    packed = {name: np.frombuffer(msgspec.msgpack.encode(it), "u1") for name, it in found.items()}
-    arrays = {"starts": starts.copy(), "stops": stops.copy(), "lines": numbers.copy()}
-    return index_table(len(starts), digest.digest(), **arrays, **packed)
 
 
 class _Columns:
+    """The first row is held back until `finish`, to see whether it is like the others."""
+
     def __init__(self, header: list[str], width: int) -> None:
         self.evidence = [Evidence() for _ in range(width)]
         self._header, self._is_in_its_column = header, False
+        self._first: tuple[Any, ...] = ()
+        self._others = 0
 
     def add(self, block: list[tuple[Any, ...]]) -> None:
         """Take the rows out of `block`. Each starts with its line."""
+        if block and not self._first:
+            self._first = block.pop(0)
+        self._others += len(block)
         if block:
             lines, *columns = zip(*block, strict=True)
             for evidence, cells in zip(self.evidence, columns, strict=True):
@@ -161,6 +190,20 @@ class _Columns:
             pairs = zip(self._header, columns, strict=False)
             self._is_in_its_column |= any(name and name in cells for name, cells in pairs)
         block.clear()
+
+    def finish(self) -> None:
+        self.add([self._first] if self._first else [])
+
+    def refuse_units(self, path: str) -> None:
+        """A row of units or of types would turn every column of numbers into text."""
+        pairs = zip(self._first[1:], self.evidence, strict=False)
+        cells = [cell for cell, each in pairs if each.is_numbers]
+        has_words = not (all(map(is_missing, cells)) or any(map(_STARTS_A_VALUE.match, cells)))
+        if has_words and self._others > 2 and len(self._header) > 1:
+            cause = (
+                f"has words above the columns of numbers, as a row of units does: {cells!r:.200}"
+            )
+            raise _no_sample(path, self._first[0], cause)
 
     def refuse_no_header(self, path: str) -> None:
         """A word above a column of numbers shows a header, as do pandas' 0, 1, 2."""
@@ -173,6 +216,19 @@ class _Columns:
                 f"{names!r:.200}. If the file has no header, pass the names as header=[...]. If "
                 "these are the names, pass header=True."
             )
+
+
+def _refuse_a_total(line: int, row: list[str], path: str) -> None:
+    word, *rest = [cell.strip() for cell in row if cell.strip()] or [""]
+    if _TOTAL.fullmatch(word) and rest and all(map(is_number, rest)):
+        raise _no_sample(path, line, f"looks like a total of the others: {row!r:.200}")
+
+
+def _no_sample(path: str, line: int, cause: str) -> FeedlineError:
+    return FeedlineError(
+        f"In {path}, line {line:,} {cause}. Pass skip_lines=[{line}] to leave it out, or "
+        "skip_lines=[] if it is a sample."
+    )
 
 
 def _check_head(head: bytes, path: str) -> None:
@@ -189,7 +245,7 @@ def _layout(lines: _Lines, path: str, options: Options) -> Layout:
     while head := lines.peek():
         if hint := _EXCELS_HINT.fullmatch(head[0]):
             delimiter = delimiter or hint[1]
-        elif lines.number >= options.skip_lines and head[0].strip(f" \r\n{_DELIMITERS}"):
+        elif not options.skips(lines.number + 1) and head[0].strip(f" \r\n{_DELIMITERS}"):
             break
         lines.skip()
     layout = Layout(delimiter or _delimiter(head, path, options.quotes), options.quotes)
@@ -250,7 +306,7 @@ def _is_sample(row: list[str], header: list[str], width: int) -> bool:
 
 def _unfit_header(path: str, line: int, cause: str) -> FeedlineError:
     return FeedlineError(
-        f"In {path}, the first row, on line {line:,}, {cause}. If titles or comments come before "
+        f"In {path}, the row on line {line:,} {cause}. If titles or comments come before "
         "the header, pass their number of lines as skip_lines=. Otherwise check delimiter=, and "
         "put quotes around cells that hold it."
     )

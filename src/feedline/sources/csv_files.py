@@ -29,7 +29,7 @@ def csv(
     *,
     types: Mapping[str, type] | None = None,
     header: Sequence[str] | bool | None = None,
-    skip_lines: int = 0,
+    skip_lines: int | Sequence[int] | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,
     quotes: bool = True,
@@ -54,8 +54,14 @@ def csv(
             f"types={types!r} is not allowed. Pass a dict such as {{'zip': str}}, with str, int, "
             "float or bool for each column that it names."
         )
-    options = Options(delimiter, _header(header), whole_number("skip_lines", skip_lines, 0), quotes)
+    options = Options(delimiter, _header(header), _skipped(skip_lines), quotes)
     return _CsvFiles.dataset(files, Csv(options, selection, dict(types or {}), decimal), stream)
+
+
+def _skipped(lines: object) -> int | tuple[int, ...] | None:
+    if isinstance(lines, list | tuple | range):
+        return tuple(sorted({whole_number("skip_lines", line, 1) for line in lines}))
+    return None if lines is None else whole_number("skip_lines", lines, 0)
 
 
 def _header(header: object) -> tuple[str, ...] | bool | None:
