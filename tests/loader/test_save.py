@@ -121,6 +121,14 @@ def test_another_pipelines_shards_are_never_taken(tmp_path, caplog):
     assert contents(out) == before
 
 
+def test_a_note_of_version_1_is_read_and_a_later_one_is_refused(tmp_path):
+    note = '{"version":%d,"identity":"0","shards":1,"samples":3,"state":null}'
+    for version, message in (1, "has lost part-000000.parquet"), (2, "later release"):
+        (tmp_path / "_feedline.json").write_text(note % version)
+        with pytest.raises(fl.FeedlineError, match=message):
+            numbers(3).save(tmp_path, workers=0)
+
+
 def test_what_cannot_be_saved(tmp_path):
     for number, (data, message) in enumerate(
         [

@@ -22,8 +22,24 @@ TALK = [
 
 
 @pytest.fixture(scope="module")
-def smol():
-    return transformers.AutoTokenizer.from_pretrained(CHAT_MODEL)
+def real():
+    return transformers.PreTrainedTokenizerFast.from_pretrained(CHAT_MODEL)
+
+
+@pytest.fixture(scope="module")
+def smol(real):
+    """With the model's template and special tokens, but few words, so that it loads at once."""
+    backend = tokenizers.ByteLevelBPETokenizer()
+    specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    texts = [message["content"] for message in TALK] * 2
+    backend.train_from_iterator(texts, 300, special_tokens=specials, show_progress=False)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(backend.to_str()),
+        chat_template=real.chat_template,
+        bos_token=real.bos_token,
+        eos_token=real.eos_token,
+        pad_token=real.pad_token,
+    )
 
 
 def words(*vocabulary, specials=("<unk>", "<s>", "</s>")):
@@ -49,16 +65,23 @@ def chat(tokenizer, messages, eos=True, **fields):
     return sample["tokens"].tolist(), [tokenizer.decode(each) for each in stretches if each]
 
 
-def test_every_form_of_a_tokenizer_gives_its_own_tokens(smol, tmp_path):
+def test_a_real_models_name_gives_the_tokens_of_transformers(real):
+    expected = [[*ids, real.eos_token_id] for ids in real(TEXTS)["input_ids"]]
+    talk = real.apply_chat_template(TALK)["input_ids"]
+    assert tokens([*TEXTS, TALK], CHAT_MODEL) == [*expected, talk]
+
+
+def test_a_tokenizers_settings_cut_nothing_and_leave_it_the_same(smol, tmp_path):
     expected = [[*ids, smol.eos_token_id] for ids in smol(TEXTS)["input_ids"]]
+    first = fl.source(TEXTS).tokenize(smol)._pipeline.sample_transforms[-1]
     smol(TEXTS, truncation=True, max_length=2, padding=True)  # It keeps these settings.
     smol.save_pretrained(tmp_path)
     assert smol.backend_tokenizer.truncation
-    forms = smol, CHAT_MODEL, tmp_path
-    stages = [fl.source(TEXTS).tokenize(form)._pipeline.sample_transforms[-1] for form in forms]
-    assert len(set(map(str, stages))) == 1
-    for form in forms:
+    for form in smol, tmp_path:
         assert tokens(TEXTS, form) == expected
+        stage = fl.source(TEXTS).tokenize(form)._pipeline.sample_transforms[-1]
+        assert str(stage) == str(first)
+        assert stage.tokenizer is first.tokenizer
     assert tokens(TEXTS, smol, eos=False) == [ids[:-1] for ids in expected]
 
 
@@ -195,6 +218,7 @@ def test_a_prompt_is_left_open_without_eos(smol):
 def test_tool_calls_are_learnt_and_their_results_are_not(smol, monkeypatch):
     template = (
         "{{ tools | tojson }}" + EACH + "<|im_start|>{{ m.role + '\n' }}"
+        "{% if m.role == 'tool' %}{{ loop.previtem.tool_calls[0].name }}: {% endif %}"
         "{% if 'tool_calls' in m %}{{ m.tool_calls | tojson }}<|endoftext|>"
         "{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}" + OPENING
     )

@@ -34,7 +34,7 @@ class Tokenize(Stage):
                 raise UsageError(f"tokenize got {name}={value!r:.80}. Pass a string.")
         tokenizer = tokenizer_of(given)
         end = end_token(tokenizer, eos)
-        terms = (encoder_of(tokenizer).behaviour(), end, eos is False, tokenizer.template)
+        terms = (encoder_of(tokenizer).behaviour, end, eos is False, tokenizer.template)
         identity = xxhash.xxh3_64_hexdigest(ascii(terms).encode())
         return cls(tokenizer, field, end, eos is False, prefix, identity)
 

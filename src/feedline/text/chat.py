@@ -145,23 +145,31 @@ class Chat:
         for number, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
-            is_in_parts = isinstance(message.get("content"), list)
-            stand_in = [{"type": "text", "text": ANSWER}] if is_in_parts else ANSWER
-            exchanged = [*messages[:number], _ANSWER | {"content": stand_in}]
-            other = self._render([*exchanged, *messages[number + 1 :]], tools)
-            if ANSWER not in other:
-                raise SampleError(
-                    f"the chat template leaves out message {number}, the assistant's. Mend the "
-                    "conversation, or mark the turns in the template with {% generation %}."
-                )
-            start = _common(text, other)
-            stop = len(text) - _common(text[start:][::-1], other[start:][::-1])
+            span = None
+            if message.get("tool_calls"):  # How their results are written may depend on them.
+                head = self._render(messages[: number + 1], tools)
+                span = self._written(head, messages[: number + 1], number, tools)
+                span = span if text.startswith(head[: span[1]]) else None
+            start, stop = span or self._written(text, messages, number, tools)
             if number and self._opening and not text.endswith(self._opening, 0, start):
                 # The model also writes what the template puts between the opening and the answer.
                 prompt = self._render(messages[:number], tools, is_open=True)
                 start = min(start, len(prompt)) if text.startswith(prompt) else start
             closing = self._closing.match(text, stop)
             yield start, closing.end() if closing else stop
+
+    def _written(self, text: str, messages: list[Message], number: int, tools: Any) -> Span:
+        """What changes in these messages' text if one of them is exchanged."""
+        is_in_parts = isinstance(messages[number].get("content"), list)
+        content = [{"type": "text", "text": ANSWER}] if is_in_parts else ANSWER
+        exchanged = [*messages[:number], {**_ANSWER, "content": content}, *messages[number + 1 :]]
+        if ANSWER not in (other := self._render(exchanged, tools)):
+            raise SampleError(
+                f"the chat template leaves out message {number}, the assistant's. Mend the "
+                "conversation, or mark the turns in the template with {% generation %}."
+            )
+        start = _common(text, other)
+        return start, len(text) - _common(text[start:][::-1], other[start:][::-1])
 
     def _labelled(self, text: str, spans: list[Span]) -> tuple[Array, Array]:
         encoder, found = self._encoder, list(self._special.finditer(text))

@@ -72,6 +72,7 @@ class Encoder:
     def has(self, token: int) -> bool:
         return 0 <= token < 2**31 and self._library.id_to_token(token) is not None
 
+    @functools.cached_property
     def behaviour(self) -> bytes:
         """A digest that, unlike the definition's text, stays the same in the library's releases."""
         hidden = _hidden_names(self.specials, self.gap).values()

@@ -3,6 +3,7 @@
 Workers get this in place of the user's object, so they need neither transformers nor the hub.
 """
 
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,10 @@ class Tokenizer:
     definition: bytes  # As in tokenizer.json, but with no truncation and no padding.
     template: str | None = None
     names: tuple[tuple[str, str], ...] = ()  # Such as ("eos_token", "</s>").
+
+
+# The hundreds of parts of a mix then hold one copy, and send one to the workers.
+_shared = functools.lru_cache(maxsize=8)(Tokenizer)
 
 
 def tokenizer_of(given: Any) -> Tokenizer:
@@ -66,6 +71,7 @@ def _located(given: str | os.PathLike[str]) -> Path:
     return path
 
 
+@functools.cache
 def _downloaded(name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
@@ -117,7 +123,8 @@ def _parsed(text: str | bytes, name: str) -> dict[str, Any]:
         ) from None
 
 
-def _described(text: str | bytes, settings: dict[str, Any], name: str) -> Tokenizer:
+@functools.lru_cache(maxsize=4)
+def _definition(text: str | bytes, name: str) -> bytes:
     definition = _parsed(text, name)
     if not isinstance(model := definition.get("model"), dict):
         raise UsageError(f"{name} defines no tokenizer. Pass a {_DEFINITION}, or its folder.")
@@ -126,6 +133,10 @@ def _described(text: str | bytes, settings: dict[str, Any], name: str) -> Tokeni
             f"{name} has dropout={model['dropout']}, whose draws cannot be seeded, so no run could "
             "be repeated or resumed. Set its model's dropout to None."
         )
+    return msgspec.json.encode(definition | {"truncation": None, "padding": None})
+
+
+def _described(text: str | bytes, settings: dict[str, Any], name: str) -> Tokenizer:
     template = settings.get("chat_template")
     if isinstance(template, list):
         template = {each["name"]: each["template"] for each in template}
@@ -134,8 +145,8 @@ def _described(text: str | bytes, settings: dict[str, Any], name: str) -> Tokeni
         for key, value in settings.items()
         if key.endswith("_token") and isinstance(value, str | dict)
     }
-    return Tokenizer(
-        msgspec.json.encode(definition | {"truncation": None, "padding": None}),
+    return _shared(
+        _definition(text, name),
         template.get("default") if isinstance(template, dict) else template,
         tuple(sorted(names.items())),
     )
