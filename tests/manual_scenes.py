@@ -141,14 +141,11 @@ def _(stage):
     assert [line[:8] for line in stage.again()] == ["Epoch 1:"]
 
 
-@scene("moving.md#from-torchs-dataloader")
+@scene("moving.md#from-a-dataloader-to-a-pipeline")
 def _(stage):
-    stage.names["dataset"] = [(np.full(3, n, np.float32), n) for n in range(130)]
-    stage.names["collate"] = lambda samples: tuple(map(np.array, zip(*samples, strict=True)))
     yield
     batches = list(stage.names["loader"])
-    assert [(tuple(x.shape), type(x).__name__) for x, _ in batches] == [((64, 3), "Tensor")] * 2
-    assert len({int(n) for _, y in batches for n in y}) == 128
+    assert [(tuple(x.shape), type(x).__name__) for x, _ in batches] == [((64, 8), "Tensor")] * 4
 
 
 @scene("moving.md#from-tfdata-service")

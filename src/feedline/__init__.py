@@ -13,6 +13,7 @@ from feedline.core.text import make_printable
 if TYPE_CHECKING:
     from feedline import broadcast, image, presets, text
     from feedline.core.errors import FeedlineError
+    from feedline.dataloader.loader import DataLoader
     from feedline.dataset.dataset import Dataset
     from feedline.loader.frameworks.for_keras import for_keras
     from feedline.loader.frameworks.for_transformers import TrainerMixin
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 else:
     # Each name is imported when it is first used: a worker or a command needs few of them.
     _HOMES = {
+        "DataLoader": "dataloader.loader",
         "Dataset": "dataset.dataset",
         "FeedlineError": "core.errors",
         "Loader": "loader.loader",
@@ -87,6 +89,7 @@ logging.getLogger("feedline").addFilter(make_printable)
 __version__ = VERSION
 
 __all__ = [
+    "DataLoader",
     "Dataset",
     "FeedlineError",
     "Loader",

@@ -72,3 +72,11 @@ def test_a_torchrun_job_killed_and_resumed_ends_with_the_same_weights(launch):
 
 def test_iterable_datasets_on_two_ranks(passes):
     passes("torch", "iterables", ranks=2)
+
+
+def test_dataloader(passes):
+    passes("torch", "dataloader")
+
+
+def test_dataloader_on_two_ranks(passes):
+    passes("torch", "dataloader_ranks", ranks=2)

@@ -4,6 +4,7 @@ After an addition, `python tests/project/test_interface.py` writes interface.txt
 """
 
 import dataclasses
+import importlib.util
 import inspect
 import re
 from pathlib import Path
@@ -19,6 +20,7 @@ PROTOCOLS = {"__enter__", "__iter__", "__len__", "__next__"}
 MADE_BY_FEEDLINE = {"Dataset", "Preset"}  # Their constructors are private.
 ONLY_PASSED_ON = {"Recipe", "Streaming", "TrainerMixin", *feedline.image.__all__}
 FOR_FRAMEWORKS = {"batch_sampler"}  # It may go when they no longer ask for it.
+ABSENT = () if importlib.util.find_spec("torch") else ("feedline.DataLoader",)
 
 
 def arguments(function):
@@ -42,6 +44,8 @@ def members(kind):
 
 def names(module):
     for name in module.__all__:
+        if f"{module.__name__}.{name}" in ABSENT:
+            continue
         value, path = getattr(module, name), f"{module.__name__}.{name}"
         if inspect.ismodule(value):
             yield from names(value)
@@ -72,7 +76,8 @@ def interface():
 
 
 def test_the_public_interface_is_the_pinned_one():
-    assert interface() == PINNED.read_text().splitlines()
+    pinned = PINNED.read_text().splitlines()
+    assert interface() == [line for line in pinned if not line.startswith(ABSENT)]
 
 
 if __name__ == "__main__":

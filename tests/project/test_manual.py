@@ -145,6 +145,7 @@ def test_the_reference_has_every_public_name_and_setting_and_no_other():
         "fl": "feedline",
         "data": "feedline.Dataset",
         "loader": "feedline.Loader",
+        "dataloader": "feedline.DataLoader",
         "service": "feedline.Service",
         "preset": "feedline.presets.Preset",
         "sender": "feedline.broadcast.Sender",

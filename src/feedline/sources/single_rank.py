@@ -13,7 +13,7 @@ from typing import Any
 
 _RANKS = ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_PROCID", "HOROVOD_RANK")
 _SIZES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS", "HOROVOD_SIZE")
-_VARIABLES = {
+VARIABLES = {
     **dict.fromkeys([*_RANKS, "OMPI_COMM_WORLD_RANK", "PMI_RANK"], "0"),
     **dict.fromkeys([*_SIZES, "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"], "1"),
 }
@@ -34,8 +34,8 @@ def as_the_only_rank() -> Iterator[None]:
 
 def _replacements() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     """Each function's owner and name, and what to make of its result and its arguments."""
-    if any(os.environ.get(name, value) != value for name, value in _VARIABLES.items()):
-        yield type(os.environ), "__getitem__", lambda real, _, name: _VARIABLES.get(name, real)
+    if any(os.environ.get(name, value) != value for name, value in VARIABLES.items()):
+        yield type(os.environ), "__getitem__", lambda real, _, name: VARIABLES.get(name, real)
     torch = sys.modules.get("torch.distributed")
     if torch and torch.is_available() and torch.is_initialized():
         # All of torch's functions ask here, under whichever names they were imported.

@@ -1,0 +1,173 @@
+"""`DataLoader`: torch's own class, with another way to run a loop."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import msgspec
+from torch.utils import data
+
+from feedline.core.callers import lightning_trainer
+from feedline.core.errors import UsageError, one_of
+from feedline.dataloader import for_accelerate, for_lightning, inherited, state
+from feedline.dataloader.crew import Crew
+from feedline.dataloader.fetchers import Recipe
+from feedline.dataloader.loop import Loop, Start
+from feedline.dataloader.state import Causes, Place
+from feedline.dataset.dataset import Dataset
+from feedline.loader.loader import Loader
+from feedline.service.net.listener import Address
+
+_RUNNING = ("_crew", "_causes", "_place")
+
+
+class DataLoader(data.DataLoader):  # type: ignore[misc]
+    """torch's DataLoader, with its arguments, its attributes and its batches.
+
+    It also survives the death of a worker, has `state_dict`, and draws the same random numbers
+    for a map-style dataset with any number of workers. `service` is a dispatcher's address, whose
+    workers then do the work. They can send only data, unless `trust_service` lets them send
+    pickles, which can run any code in this process.
+    """
+
+    _crew: Crew | None = None
+    _causes: Causes | None = None
+    _place: Place | None = None  # Of the latest loop.
+    _loaded: Place | None = None  # Until a loop has gone on from it.
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], object] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Any = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        service: str | None = None,
+        trust_service: bool = False,
+    ) -> None:
+        _check_dataset(dataset)
+        one_of("trust_service", trust_service, (True, False))
+        if service is not None:
+            Address.parse(service)
+        self.service, self.trust_service = service, trust_service
+        super().__init__(
+            *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn),
+            *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+
+    def __iter__(self) -> Loop:
+        recipe = Recipe(
+            *(self.dataset, self.collate_fn, self.worker_init_fn, self.num_workers),
+            *(self.batch_size, self._auto_collation, self.drop_last),
+        )
+        crew, saved = self._crew_for(recipe), self._loaded
+        self._causes = causes = Causes(self, runs_here=crew is None)
+        place = self._new_place(causes)
+        start, place.is_over = Start(self, recipe, crew, place), False
+        if saved and not saved.is_over:
+            feed = start.resumed(saved)
+        else:
+            if saved and saved.now and saved.is_like(place):
+                causes.set_generators(saved.now)
+            feed = start.anew(saved or self._place or place)
+        # After a checkpoint, Lightning starts a loop before it sets the sampler's epoch.
+        if self.num_workers and not (saved and lightning_trainer()):
+            feed.fill()
+        self._place = place
+        return Loop(self, feed, place, crew)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the trainer has taken of the latest loop, as JSON. Each rank has its own."""
+        if (place := self._loaded) is None:
+            causes = self._causes or Causes(self, runs_here=not (self.num_workers or self.service))
+            place = self._place or self._new_place(causes)
+            place = msgspec.structs.replace(place, now=causes.snapshot())
+        return state.save(for_lightning.places(place, has_length=self._length() is not None))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """The next loop gives the rest of the saved one, or if that was over the one after it."""
+        saved = state.load(state_dict, _rank())
+        if saved.is_over and saved.now:  # Now, so that the program's own `set_epoch` comes later.
+            Causes(self, runs_here=False).set_epochs(saved.now)
+        self._loaded = saved
+
+    def close(self) -> None:
+        """End the workers now, and not when the loader is dropped. Another loop starts new ones."""
+        if self._crew:
+            self._crew.stop()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _RUNNING}
+
+    @property
+    def multiprocessing_context(self) -> Any:
+        """It has no effect, since workers are always fresh interpreters."""
+        for_accelerate.follow()  # It reads this just before it builds its copy.
+        return super().multiprocessing_context
+
+    @multiprocessing_context.setter
+    def multiprocessing_context(self, context: Any) -> None:
+        data.DataLoader.multiprocessing_context.fset(self, context)
+
+    def _like_this(self, *arguments: Any, **options: Any) -> "DataLoader":
+        new = DataLoader(*arguments, **options, service=self.service)
+        new.trust_service, new._loaded = self.trust_service, self._loaded
+        return new
+
+    def _crew_for(self, recipe: Recipe) -> Crew | None:
+        options = self.num_workers, self.service, self.service is None or self.trust_service
+        if not (self.num_workers or self.service):
+            self._crew = None
+            return None
+        if self._crew is None or self._crew.options != options:
+            self._crew = Crew(recipe, *options[1:])
+        self._crew.timeout = self.timeout
+        self._crew.ahead = self.num_workers * (self.prefetch_factor or 2)
+        return self._crew
+
+    def _new_place(self, causes: Causes) -> Place:
+        shape = f"batch_size={self.batch_size}"
+        if isinstance(self.dataset, data.IterableDataset):
+            shape += f" and num_workers={self.num_workers}"
+        else:
+            shape += f" and {self._length() or 'no count of'} batches"
+        return Place(_rank(), shape, causes.main.initial_seed())
+
+    def _length(self) -> int | None:
+        try:
+            return len(self)
+        except (TypeError, NotImplementedError):
+            return None
+
+
+def _rank() -> int:
+    return (inherited.ranks() or (0, 1))[0]
+
+
+def _check_dataset(dataset: object) -> None:
+    if isinstance(dataset, Dataset | Loader):
+        raise UsageError(
+            f"DataLoader takes torch's datasets, not a {type(dataset).__name__} of Feedline's own. "
+            "Run a pipeline with fl.Loader(data, to='torch')."
+        )
+    if isinstance(dataset, data.IterDataPipe):
+        raise UsageError(
+            f"DataLoader cannot shard or shuffle a DataPipe such as {type(dataset).__name__}. Put "
+            "it in an IterableDataset that shards itself by get_worker_info()."
+        )
