@@ -330,6 +330,8 @@ def _uncopied(stages: list[Keyed]) -> list[Keyed]:
 
 def _lengths(measured: list[Any]) -> tuple[Array, dict[Any, tuple[int, ...]]]:
     """With a census of the samples' fields, for `pack`."""
+    if tuple not in set(map(type, measured)):
+        return np.array(measured, float), {}
     pairs = [value if isinstance(value, tuple) else (value, {}) for value in measured]
     census = Census()
     for _, fields in pairs:

@@ -41,8 +41,21 @@ class Length(Stage):
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> list[float]:
         if isinstance(self.of, Map):
             return nested.each_row(self._checked, self.of.apply(columns, keys, allocate))
+        if (numbers := self._plain_numbers(columns)) is not None:
+            return numbers
         samples = nested.rows(columns, len(keys))
         return nested.each_row(lambda s: self._checked(nested.field_of(s, self.of)), samples)
+
+    def _plain_numbers(self, columns: Columns) -> list[float] | None:
+        """A manifest has millions of durations, which are checked a block at a time."""
+        values: Any = columns.get(self.of) if isinstance(columns, dict) else None
+        if isinstance(columns, list) and set(map(type, columns)) == {dict}:
+            values = [sample.get(self.of) for sample in columns]
+        if not (isinstance(values, list) and set(map(type, values)) <= {int, float}):
+            return None
+        numbers = np.array(values)  # Of objects, if one is too large for any other type.
+        is_good = ((numbers >= 0) & (numbers <= self.limit)).all()
+        return numbers.astype(float).tolist() if is_good else None
 
     def _checked(self, value: Any) -> float:
         if getattr(value, "ndim", None) == 0:
