@@ -18,7 +18,7 @@ def kernel(package: str) -> Extension:
 
 
 setup(
-    ext_modules=[kernel("formats"), kernel("image"), kernel("storage"), kernel("video")],
+    ext_modules=[kernel(name) for name in ("audio", "formats", "image", "storage", "video")],
     exclude_package_data={"": ["*.c", "*.h"]},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -97,6 +97,14 @@ def write_files(folder):
     new("files.txt").write_text(f"{len(lines)} corpus.txt\n")
 
 
+@scene("speech.md#speech-and-other-sound")
+def _(stage):
+    from sounds import write_manifests
+
+    write_manifests(Path())
+    yield
+
+
 @scene("video.md#video")
 def _(stage):
     from videos import write_classes

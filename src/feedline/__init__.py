@@ -11,7 +11,7 @@ from feedline.core.settings import VERSION
 from feedline.core.text import make_printable
 
 if TYPE_CHECKING:
-    from feedline import broadcast, image, presets, text
+    from feedline import audio, broadcast, image, presets, text
     from feedline.core.errors import FeedlineError
     from feedline.dataloader.loader import DataLoader
     from feedline.dataset.dataset import Dataset
@@ -99,6 +99,7 @@ __all__ = [
     "array_record",
     "arrays",
     "arrow",
+    "audio",
     "broadcast",
     "byte_windows",
     "coco",

@@ -22,7 +22,9 @@ from videos import write_classes
 
 SIZE, STEPS = 6, 14  # That is more than one pass over any source.
 COCO = "coco/annotations/instances_train2017.json"
+SOUND = os.path.join(os.path.dirname(TABLE), "sound_index.mp3")
 VIDEO = os.path.join(os.path.dirname(TABLE), "video_index.mp4")
+SOUND_OPS = fl.audio.RandomCrop(0.1), fl.audio.LogMel(), fl.audio.SpecAugment()
 LANES = fl.Streaming(open_files=2, block_size=4, lanes=3)
 LETTERS = tokenizers.Tokenizer(tokenizers.models.BPE({str(n): n for n in range(10)}, []))
 
@@ -82,6 +84,9 @@ STAGES = {
     "cache": lambda data: data.cache(),
     "map": lambda data: data.map(lambda s: {**s, "id": random.getrandbits(32)}, keeps="tokens"),
     "decode_image": lambda data: data.decode_image("image", fl.image.RandomCrop(2)),
+    "decode_audio": lambda data: (
+        data.map(lambda s: {**s, "mp3": SOUND}).decode_audio("mp3", *SOUND_OPS).map(sample)
+    ),
     "decode_video": lambda data: (
         data.map(lambda s: {**s, "mp4": VIDEO}).decode_video("mp4", frames=2).map(sample)
     ),

@@ -18,7 +18,8 @@ PINNED = Path(__file__).parents[1] / "interface.txt"
 PROTOCOLS = {"__enter__", "__iter__", "__len__", "__next__"}
 
 MADE_BY_FEEDLINE = {"Dataset", "Preset"}  # Their constructors are private.
-ONLY_PASSED_ON = {"Recipe", "Streaming", "TrainerMixin", *feedline.image.__all__}
+OPS = {*feedline.audio.__all__, *feedline.image.__all__}
+ONLY_PASSED_ON = {"Recipe", "Streaming", "TrainerMixin", *OPS}
 FOR_FRAMEWORKS = {"batch_sampler"}  # It may go when they no longer ask for it.
 ABSENT = () if importlib.util.find_spec("torch") else ("feedline.DataLoader",)
 

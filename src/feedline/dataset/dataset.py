@@ -1,5 +1,6 @@
 """`Dataset`: the methods that users chain, and the checks that refuse a mistake at its line."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,6 +11,8 @@ from typing import Any, Literal, NoReturn, get_args
 
 import numpy as np
 
+from feedline.audio import manifests
+from feedline.audio import ops as audio_ops
 from feedline.code.seeding import function_name
 from feedline.core.errors import NoClassesError, NoLengthError, UsageError, one_of, whole_number
 from feedline.core.padding import Alignment, Axes, Side, given_axis
@@ -28,6 +31,7 @@ from feedline.stages.batch import Batch
 from feedline.stages.batched_map import BatchedMap
 from feedline.stages.bucket import Buckets, Length
 from feedline.stages.cache import Cache
+from feedline.stages.decode_audio import DecodeAudio, OpenClip
 from feedline.stages.decode_image import DecodeImage
 from feedline.stages.map import Filter, FlatMap, Map
 from feedline.stages.packed_rows import Pack, TooLong
@@ -250,6 +254,34 @@ class Dataset:
         opened = self._opened("decode_video", field, root)
         return opened._transformed(decode_video.checked(field, ops, frames, stride, fps, clip))
 
+    def decode_audio(
+        self,
+        field: Field,
+        *ops: audio_ops.Op,
+        rate: int | None = None,
+        mono: bool = True,
+        offset: Field | None = None,
+        duration: Field | None = None,
+        root: listing.PathLike | None = None,
+    ) -> "Dataset":
+        """Turn a field's bytes, path or URL into float32 samples, through ops of `feedline.audio`.
+
+        The shape is (samples,), or unless `mono` (samples, channels). `offset` and `duration` name
+        fields that hold seconds, and only that segment is read; NeMo's and Lhotse's are found
+        unasked. Without a `rate`, each file keeps its own, which goes in `<field>_rate`.
+        """
+        for option, name in (("offset", offset), ("duration", duration)):
+            if name is not None and (not isinstance(name, type(field)) or name == field):
+                raise UsageError(
+                    f"{option}={name!r} is not allowed. Name the field that holds each sample's "
+                    f'seconds, as in {option}="{option}". RandomCrop gives clips of one length.'
+                )
+        one_of("mono", mono, (True, False))
+        rate, offset = audio_ops.checked_rate(ops, rate), manifests.offset_field(field, offset)
+        opener = functools.partial(OpenClip, offset=offset, duration=duration)
+        opened = self._opened("decode_audio", field, root, opener)
+        return opened._transformed(DecodeAudio(field, ops, rate, mono, offset))
+
     def pack(
         self,
         field: str,
@@ -420,11 +452,17 @@ class Dataset:
     def _transformed(self, stage: Stage) -> "Dataset":
         return Dataset(building.transformed(self._pipeline, stage))
 
-    def _opened(self, stage: str, field: Field, root: listing.PathLike | None) -> "Dataset":
+    def _opened(
+        self,
+        stage: str,
+        field: Field,
+        root: listing.PathLike | None,
+        opener: Callable[..., Stage] = OpenFile,
+    ) -> "Dataset":
         """Ready for a decoder of sound or video, whose field holds bytes, a path or a URL."""
         self._refuse_after_batch(stage, "would get a batch, not a file")
         _check_field(stage, field)
-        return self._transformed(OpenFile(field, listing.absolute("." if root is None else root)))
+        return self._transformed(opener(field, listing.absolute("." if root is None else root)))
 
     def _stacking(
         self, remainder: Any, pad: Any, axes: Any, collate: Any, *measured: str

@@ -7,7 +7,7 @@ from feedline.core.buffers import Allocate
 from feedline.core.errors import SampleError
 from feedline.core.nested import Columns
 from feedline.pipeline.pipeline import Packed, Pipeline
-from feedline.stages.read import is_bytes_and_path
+from feedline.stages.read import Bundle, is_bytes_and_path
 from feedline.stages.stage import NO_FIELDS, Fields, Route, Stage
 from feedline.storage.handles import Handle, as_handle
 
@@ -36,7 +36,9 @@ def apply_stage(stage: Stage, columns: Columns, keys: list[int], allocate: Alloc
         return stage.apply(columns, keys, allocate)
     given: list[Handle] = []
 
-    def opened(value: Any) -> Handle:
+    def opened(value: Any) -> Handle | Bundle:
+        if isinstance(value, Bundle):
+            return Bundle(list(map(opened, value.files)), value.about)
         if (handle := as_handle(value["bytes"] if is_bytes_and_path(value) else value)) is None:
             raise SampleError(
                 f"field {field!r} holds {value!r:.60}, and not a file's bytes. If it names a file, "
@@ -45,7 +47,7 @@ def apply_stage(stage: Stage, columns: Columns, keys: list[int], allocate: Alloc
         given.append(handle)
         return handle
 
-    def handles(column: Columns) -> list[Handle]:
+    def handles(column: Columns) -> list[Handle | Bundle]:
         return nested.each_row(opened, nested.rows(column, len(keys)))
 
     try:

@@ -22,6 +22,14 @@ def is_bytes_and_path(value: Any) -> bool:
 
 
 @dataclass(frozen=True)
+class Bundle:
+    """A field that stands for several files, each of which a decoder gets as a handle."""
+
+    files: list[Any]
+    about: Any
+
+
+@dataclass(frozen=True)
 class ReadFile(Stage):
     """Replaces a path or a URL by that file's bytes."""
 

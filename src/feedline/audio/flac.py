@@ -1,0 +1,81 @@
+"""Reads a part of a FLAC file with the kernel's decoder, which finds it without a seek table."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.audio import _kernel
+from feedline.audio.read_ahead import ReadAhead
+from feedline.audio.recording import damaged
+from feedline.core.buffers import Array
+
+_HEAD = 42  # The signature, a block's header, and STREAMINFO.
+_MOST_BLOCKS = 1000
+_MOST_AT_ONCE = 16 << 20
+_NEAR = 4  # Frames that are quicker to decode than to search past.
+
+
+class _Place(NamedTuple):
+    offset: int
+    sample: int
+
+
+class Flac:
+    """Every frame says which sample it starts at, and has a checksum."""
+
+    def __init__(self, file: ReadAhead) -> None:
+        self._file, head = file, file.piece(0, _HEAD)
+        self._block, fields = int.from_bytes(head[10:12]), int.from_bytes(head[18:26])
+        self.rate, self.length = fields >> 44, fields & (1 << 36) - 1
+        self.channels, self._bits = (fields >> 41 & 7) + 1, (fields >> 36 & 31) + 1
+        self._stream = (self.channels, self._bits, self._block)
+        # A frame is stored plainly if coding would make it larger, unless the header says more.
+        plain = self._block * self.channels * (self._bits + 1) // 8 + 64
+        self._largest = max(plain, int.from_bytes(head[15:18]))
+
+    @property
+    def is_usual(self) -> bool:
+        """One that was written to a pipe has no length, and is left to FFmpeg."""
+        return bool(self.length and self.rate and self._block) and self._bits <= _kernel.MAX_BITS
+
+    def read(self, start: int, stop: int) -> Array:
+        samples = np.empty((stop - start, self.channels), np.float32)
+        first = _Place(self._after_metadata(), 0)
+        offset, sample = self._before(start, first, _Place(self._file.size, self.length))
+        density = (self._file.size - first.offset) / self.length
+        while sample < stop:
+            size = min(int((stop - sample) * density * 1.1), _MOST_AT_ONCE) + self._largest
+            data = self._file.piece(offset, size)
+            used, sample = _kernel.decode_frames(self._stream, data, sample, samples, start)
+            if not used:
+                raise damaged(
+                    f"it has no valid frame at {sample / self.rate:.2f} s, though its header "
+                    f"promises {self.length / self.rate:.2f} s"
+                )
+            offset += used
+        return samples
+
+    def _after_metadata(self) -> int:
+        offset = 4
+        for _ in range(_MOST_BLOCKS):
+            if len(header := self._file.piece(offset, 4)) < 4:
+                break
+            offset += 4 + int.from_bytes(header[1:])
+            if header[0] & 0x80:
+                return offset
+        raise damaged("its metadata does not end")
+
+    def _before(self, sample: int, low: _Place, high: _Place) -> _Place:
+        """A frame shortly before a sample. No frame from `high.offset` on is of use."""
+        turn = 0
+        while sample - low.sample > _NEAR * self._block and high.offset - low.offset > 1:
+            share = (sample - 2 * self._block - low.sample) / (high.sample - low.sample)
+            if (turn := turn + 1) > 4 and turn % 2:  # Long silences can mislead every guess.
+                share = 0.5
+            guess = low.offset + max(1, int(share * (high.offset - low.offset)))
+            found = _kernel.find_frame(self._stream, self._file.piece(guess, 2 * self._largest))
+            if found and low.sample < found[1] <= sample:
+                low = _Place(guess + found[0], found[1])
+            else:
+                high = _Place(guess, found[1] if found and found[1] > sample else high.sample)
+        return low

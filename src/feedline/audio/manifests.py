@@ -1,0 +1,108 @@
+"""What a manifest's line says of its clip: NeMo's and Lhotse's, or one with fields of its own."""
+
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from feedline.core import nested
+from feedline.core.errors import SampleError
+
+Field = str | int
+
+NEMO = "audio_filepath"
+_SOURCE_KINDS = ("file", "url")
+
+
+class Clip(NamedTuple):
+    files: list[Any]  # Their channels lie side by side.
+    columns: tuple[int, ...] = ()  # The channels to keep, if not all.
+    rate: int | None = None  # If not the files' own.
+    offset: float | None = None  # None for all of a file, whose length `duration` then states.
+    duration: float | None = None
+
+
+def is_lhotse(value: Any) -> bool:
+    """Whether it is a recording's `sources`, or a cut's `recording`."""
+    sources = value.get("sources") if isinstance(value, Mapping) else value
+    return isinstance(sources, list) and all(
+        isinstance(each, Mapping) and "source" in each for each in sources or [None]
+    )
+
+
+def offset_field(field: Field, given: Field | None) -> Field | None:
+    return "offset" if given is None and field == NEMO else given
+
+
+def clip_of(sample: Any, field: Field, offset: Field | None, duration: Field | None) -> Clip:
+    """`offset` and `duration` are fields. A line that has a duration may lack its offset."""
+    value = nested.field_of(sample, field)
+    if is_lhotse(value) and isinstance(sample, Mapping):
+        recording = value if isinstance(value, Mapping) else {**sample, "sources": value}
+        clip = _from_lhotse(recording, sample if recording is value and "start" in sample else None)
+    else:  # NeMo lists a file for each channel.
+        clip = Clip(value if isinstance(value, list) and value else [value])
+    if duration is not None:
+        nested.field_of(sample, duration)
+    if duration is not None or field == NEMO:
+        clip = clip._replace(
+            duration=_seconds(sample, "duration" if duration is None else duration)
+        )
+    if offset is not None and clip.duration is None and field != NEMO:
+        nested.field_of(sample, offset)
+    return clip if offset is None else clip._replace(offset=_seconds(sample, offset))
+
+
+def _from_lhotse(recording: Mapping[str, Any], cut: Mapping[str, Any] | None) -> Clip:
+    transforms = recording.get("transforms") or []
+    for transform in transforms if isinstance(transforms, list) else [transforms]:
+        if (name := transform.get("name") if isinstance(transform, Mapping) else "") != "Resample":
+            raise SampleError(
+                f"its recording has the transform {name!r:.40}, which only Lhotse applies. Use the "
+                "manifest from before it was added. RandomSpeed does what perturb_speed does."
+            )
+    sources = recording["sources"]
+    listed = [_channels(source.get("channels", 0)) for source in sources]
+    chosen = cut.get("channel") if cut else recording.get("channel_ids")
+    wanted = sorted({n for each in listed for n in each}) if chosen is None else _channels(chosen)
+    files, held = [], []
+    for source, channels in zip(sources, listed, strict=True):
+        if set(channels) & set(wanted):
+            files.append(_name(source))
+            held += channels
+    if not set(wanted) <= set(held):
+        raise SampleError(f"no source of its recording has the channels {wanted}. Mend the line.")
+    rate = recording.get("sampling_rate") if transforms else None
+    return Clip(
+        files,
+        tuple(held.index(channel) for channel in wanted),
+        rate if isinstance(rate, int) and rate > 0 else None,
+        _seconds(cut, "start") if cut else None,
+        _seconds(cut or recording, "duration"),
+    )
+
+
+def _name(source: Mapping[str, Any]) -> Any:
+    if (kind := source.get("type", "file")) not in _SOURCE_KINDS:
+        raise SampleError(
+            f"its recording has a source of the type {kind!r:.20}, and Feedline reads only files "
+            "and URLs: data may not run commands. Name the file itself."
+        )
+    return source["source"]
+
+
+def _channels(value: Any) -> list[int]:
+    channels = value if isinstance(value, list) else [value]
+    if not (channels and all(isinstance(each, Integral) for each in channels)):
+        raise SampleError(f"its channels are {value!r:.40}, and not numbers. Mend the line.")
+    return channels
+
+
+def _seconds(sample: Any, field: Field) -> float | None:
+    is_absent = isinstance(sample, Mapping) and field not in sample
+    value = None if is_absent else nested.field_of(sample, field)
+    value = value.item() if getattr(value, "ndim", None) == 0 else value  # type: ignore[union-attr]
+    if value is None:
+        return None
+    if isinstance(value, Real) and not isinstance(value, bool) and 0 <= value < 1e9:  # type: ignore[operator]
+        return float(value)
+    raise SampleError(f"field {field!r} holds {value!r:.40}, and not seconds. Make it a number.")

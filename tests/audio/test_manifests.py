@@ -1,0 +1,154 @@
+"""NeMo's and Lhotse's manifests, and bucketing by their durations."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from feedline.audio import LogMel, RandomSpeed, SpecAugment
+from feedline.stages.decode_audio import OpenClip
+from sounds import decoded, signal, written
+from support import frozen, run, worker_processes
+
+RATE = 16000
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    samples = signal(4, channels=3)
+    (tmp_path / "left.flac").write_bytes(written(samples[:, 0], format="FLAC"))
+    (tmp_path / "pair.wav").write_bytes(written(samples[:, 1:]))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def manifest(lines, name="manifest.jsonl.gz"):
+    with gzip.open(name, "wt") as file:
+        file.writelines(json.dumps(line) + "\n" for line in lines)
+    return fl.jsonl(name)
+
+
+def recording(**changes):
+    sources = [
+        {"type": "file", "channels": [1, 2], "source": "pair.wav"},
+        {"type": "file", "channels": [0], "source": "left.flac"},
+    ]
+    sizes = {"sampling_rate": RATE, "num_samples": 4 * RATE, "duration": 4.0}
+    return {"id": "a", "sources": sources, **sizes, "channel_ids": [0, 1, 2], **changes}
+
+
+def cut(channel=0, start=1.5, **changes):
+    times = {"id": "c", "start": start, "duration": 0.5, "channel": channel}
+    said = {**times, "recording_id": "a", "start": 0, "text": "some words"}
+    return {**times, "supervisions": [said], "recording": recording(**changes), "type": "MonoCut"}
+
+
+def test_nemos_lines_with_and_without_offsets_make_one_batch(folder):
+    whole = decoded("left.flac")
+    data = manifest(
+        [
+            {"audio_filepath": "left.flac", "duration": 3.99, "text": "all"},
+            {"audio_filepath": "left.flac", "duration": 1, "offset": 2, "text": "a part"},
+            {"audio_filepath": "left.flac", "duration": 1.1, "offset": 3.0, "text": "the end"},
+        ]
+    )
+    for named in ({}, {"offset": "offset", "duration": "duration"}):
+        clips = data.decode_audio("audio_filepath", rate=RATE, **named)
+        (batch,) = run(clips.batch(3, pad={"audio_filepath": 0}))
+        assert batch["audio_filepath_length"].tolist() == [64000, 16000, 16000]
+        np.testing.assert_array_equal(batch["audio_filepath"][0], whole)
+        np.testing.assert_array_equal(batch["audio_filepath"][1:, :RATE].ravel(), whole[32000:])
+    several = manifest([{"audio_filepath": ["left.flac", "pair.wav"]}], "several.jsonl.gz")
+    (sample,) = run(several.decode_audio("audio_filepath", mono=False))
+    assert sample["audio_filepath"].shape == (64000, 3)
+
+
+def test_lhotses_recordings_and_cuts(folder):
+    whole = np.hstack([decoded(name, mono=False) for name in ("left.flac", "pair.wav")])
+    (batch,) = run(manifest([recording()] * 2).decode_audio("sources", mono=False).batch(2))
+    np.testing.assert_array_equal(batch["sources"], [whole] * 2)
+    cuts = manifest([cut(0), cut(2), cut([1, 0])], "cuts.jsonl.gz")
+    found = [sample["recording"] for sample in run(cuts.decode_audio("recording", mono=False))]
+    assert frozen(found) == frozen([whole[24000:32000, n] for n in ([0], [2], [1, 0])])
+    resampled = [{"name": "Resample", "kwargs": {"target_sampling_rate": 8000}}]
+    cuts = manifest([cut(sampling_rate=8000, transforms=resampled)], "8k.jsonl.gz")
+    (sample,) = run(cuts.decode_audio("recording"))
+    assert (sample["recording"].shape, sample["recording_rate"]) == ((4000,), 8000)
+
+
+def nemo(**fields):
+    return "audio_filepath", {"audio_filepath": "left.flac", **fields}
+
+
+@pytest.mark.parametrize(
+    ("field", "line", "message"),
+    [
+        (*nemo(duration=4.3), r"given as 4\.3 s, but the file lasts 4\.000 s"),
+        (*nemo(duration=2), "add an offset of 0"),
+        (*nemo(duration=1.5, offset=3), r"from 3 s to 4\.5 s, but"),
+        (*nemo(offset=16000), "must be in seconds"),
+        (*nemo(duration=0, offset=1), "holds no samples"),
+        (*nemo(duration="4.0"), "holds '4.0', and not seconds"),
+        (*nemo(duration=1, offset=-1), "holds -1, and not seconds"),
+        ("sources", recording(duration=5), "given as 5 s"),
+        ("recording", cut(start=3.9), r"to 4\.4 s, but"),
+        ("recording", cut(7), r"has the channels \[7\]"),
+        ("recording", cut(transforms=[{"name": "Speed"}]), "the transform 'Speed'"),
+        ("recording", cut(sources=[{"type": "command", "source": "true"}]), "may not run"),
+        ("recording", cut(1, sources=[{"channels": [0, 1], "source": "left.flac"}]), "more chan"),
+    ],
+)
+def test_a_line_that_its_file_contradicts_is_a_bad_sample(folder, field, line, message):
+    with pytest.raises(fl.FeedlineError, match=f"In .*manifest.*{message}"):
+        run(data := manifest([line]).decode_audio(field))
+    assert run(data.filter(bool), on_error="replace") == []
+
+
+def test_a_mistyped_field_is_not_taken_for_a_whole_file(folder):
+    data = fl.source([{"path": "left.flac", "start": 1, "seconds": 1}])
+    with pytest.raises(fl.FeedlineError, match="there is no field 'offset'"):
+        run(data.decode_audio("path", offset="offset"))
+    with pytest.raises(fl.FeedlineError, match="there is no field 'duration'"):
+        run(data.decode_audio("path", offset="start", duration="duration"))
+    with pytest.raises(fl.FeedlineError, match="given as 1 s"):
+        run(data.decode_audio("path", offset="offset", duration="seconds"))
+
+
+def bucketed(durations, *ops):
+    lines = [{"audio_filepath": "left.flac", "offset": 0.5, "duration": d} for d in durations]
+    clips = manifest(lines).shuffle().decode_audio("audio_filepath", *ops, rate=RATE)
+    return clips.bucket("duration", max_total=8, max_size=32, pad={"audio_filepath": 0})
+
+
+def test_bucketing_opens_no_file_before_its_batch_and_pads_little(folder, monkeypatch):
+    opened, apply = [], OpenClip.apply
+    monkeypatch.setattr(OpenClip, "apply", lambda *a: opened.extend(a[2]) or apply(*a))
+    data = bucketed(np.random.default_rng(0).uniform(0.2, 2, 20_000).round(2).tolist())
+    with fl.Loader(data, workers=0) as loader:
+        assert len(loader) > 2000
+        assert not opened
+        batches = [loader.batch_at(step) for step in range(0, 200, 10)]
+    assert len(opened) == sum(len(batch["duration"]) for batch in batches)
+    heard = sum(batch["audio_filepath_length"].sum() for batch in batches)
+    assert heard / sum(batch["audio_filepath"].size for batch in batches) > 0.95
+
+
+@pytest.mark.parametrize("wrong", [9, -1, 10**30, float("nan"), None, "1"])
+def test_bucket_names_the_line_whose_duration_it_cannot_use(folder, wrong):
+    with pytest.raises(fl.FeedlineError, match="line 300 of"):
+        run(bucketed([1] * 299 + [wrong] + [1.5] * 20))
+
+
+def test_the_same_bytes_through_a_killed_worker_and_with_a_stand_in(folder):
+    data = bucketed(
+        [3.9, *np.linspace(0.5, 3, 60).tolist()], RandomSpeed(), LogMel(), SpecAugment()
+    )
+    expected, before = run(data, on_error="replace"), set(worker_processes())
+    with fl.Loader(data, workers=1, on_error="replace") as loader:
+        found = [next(batches := iter(loader))]
+        (worker,) = set(worker_processes()) - before
+        worker.kill()
+        assert frozen([*found, *batches]) == frozen(expected)
+    assert all(batch["duration"].max() < 3.9 for batch in expected)
