@@ -12,6 +12,7 @@ TORCH = ["torch==2.14.1", "torchvision==0.29.1", "webdataset"]
 PEERS = {
     "torch": ("torch", TORCH),
     "ffcv": ("torch", [*TORCH, "ffcv", "numba", "opencv-python-headless"]),
+    "lhotse": ("torch", [*TORCH, "lhotse"]),
     "dali": ("dali", ["nvidia-dali-cuda120"]),
     "tensorflow": ("tensorflow", ["tensorflow-cpu"]),
 }
