@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from feedline.core.errors import FeedlineError
 from feedline.sources.class_folders import unwrapped
-from feedline.sources.image_folder import SUFFIXES, image_folder
+from feedline.sources.image_folder import image_folder, video_folder
 from feedline.storage.listing import listing, selection, splits
 from feedline.storage.listing.listing import FileNames
 from feedline.storage.listing.selection import SelectionError
-from feedline.tools.recognise import IMAGES, Found, as_pattern, as_typed, is_there
+from feedline.tools.recognise import IMAGES, VIDEOS, Found, as_pattern, as_typed, is_there
 
 
 class Choice(NamedTuple):
@@ -20,7 +20,7 @@ class Choice(NamedTuple):
 
 
 def choose(found: Found) -> Choice:
-    return _of_images(found) if found.kind is IMAGES else _of_files(found)
+    return _of_classes(found) if found.kind in (IMAGES, VIDEOS) else _of_files(found)
 
 
 def _of_files(found: Found) -> Choice:
@@ -46,21 +46,22 @@ def _of_files(found: Found) -> Choice:
     return Choice(found._replace(files=files), None, refusal, all_files)
 
 
-def _of_images(found: Found) -> Choice:
+def _of_classes(found: Found) -> Choice:
     assert isinstance(found.files, str)
+    source, suffixes = image_folder if found.kind is IMAGES else video_folder, found.kind.suffixes
     try:
-        len(image_folder(found.files))
+        len(source(found.files))
         return Choice(found)
     except FeedlineError as error:
         refusal = str(error)
-    folders = listing.subfolders(unwrapped(listing.absolute(found.files), SUFFIXES))
-    with_images = [folder for folder in folders if any(listing.walk_files(folder, SUFFIXES))]
-    if not (names := list(map(os.path.basename, with_images))):
+    folders = listing.subfolders(unwrapped(listing.absolute(found.files), suffixes))
+    filled = [folder for folder in folders if any(listing.walk_files(folder, suffixes))]
+    if not (names := list(map(os.path.basename, filled))):
         raise FeedlineError(refusal)
     by_split = splits.mixed([f"{name}/" for name in names])
     if by_split or splits.are_splits(names):
         name = by_split.get(splits.TRAIN, [*filter(splits.is_split, names), *names])[0].rstrip("/")
-        if listing.subfolders(with_images[names.index(name)]):
+        if listing.subfolders(filled[names.index(name)]):
             inner = found._replace(files=os.path.join(found.files, name))
-            return _of_images(inner)._replace(refusal=refusal)
+            return _of_classes(inner)._replace(refusal=refusal)
     return Choice(found, names, refusal)

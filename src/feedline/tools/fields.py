@@ -1,5 +1,6 @@
 """What some samples hold, in words."""
 
+import importlib.util
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from feedline.tools import videos
 from feedline.tools.recognise import is_picture
 from feedline.tools.terminal import unsigned
 
@@ -24,7 +26,17 @@ class Field(NamedTuple):
         return [each for each in found if each] if all(found) else []
 
     @property
+    def video_headers(self) -> list[videos.Header]:
+        """Of the first values, if they are encoded videos. Some may be damaged."""
+        if not importlib.util.find_spec("av"):  # A shard can still be described.
+            return []
+        found = list(map(videos.header_of, self.values[:8]))
+        return [each for each in found if each] if 2 * found.count(None) <= len(found) else []
+
+    @property
     def type(self) -> str:
+        if headers := self.video_headers:
+            return f"video: {videos.described(headers)}"
         if pictures := self.pictures:
             formats, widths, heights = zip(*pictures, strict=True)
             return f"bytes: {_any_of(formats)}, {_span(widths)} x {_span(heights)}"
@@ -55,7 +67,7 @@ def brief(value: Any) -> str:
 
 
 def _literal(value: Any) -> str:
-    if _picture(value):
+    if _picture(value) or (isinstance(value, bytes) and Field("", [value]).video_headers):
         return f"<{len(value):,} bytes>"
     if isinstance(value, np.ndarray) and value.ndim:
         value = list(value.flat[:_VALUE_WIDTH])

@@ -19,7 +19,8 @@ from feedline.sources.contents import HEAD_BYTES
 from feedline.sources.records import RecordFiles
 from feedline.sources.tokens import index_beside
 from feedline.storage.files import for_files, is_pipe, is_remote, open_file, shown, stat
-from feedline.tools import recognise, token_files
+from feedline.storage.listing import listing
+from feedline.tools import recognise, token_files, videos
 from feedline.tools.choices import Choice, choose
 from feedline.tools.fields import Field, brief, fields_of
 from feedline.tools.terminal import counted, say, say_columns, shell_word
@@ -43,6 +44,9 @@ def run_inspect(names: Sequence[str]) -> None:
     say(choice.found.kind.title, bold=True)
     if choice.found.kind is recognise.TOKENS:
         _describe_tokens(choice)
+        return
+    if choice.found.kind in (recognise.VIDEOS, recognise.VIDEO_FILES):
+        _describe_videos(choice)
         return
     census = _census(choice)
     say_columns(census.rows, "  ")
@@ -90,6 +94,41 @@ def _describe_tokens(choice: Choice) -> None:
     say(*found.reminder, *_around([f"fl.tokens({', '.join(arguments)}){hint}", *stages]))
 
 
+def _describe_videos(choice: Choice) -> None:
+    """No sample is read, since that would be a whole video."""
+    found, above = choice.found, []
+    if isinstance(found.files, str) and found.kind is recognise.VIDEOS:
+        files = listing.walk_files(listing.absolute(found.files), found.kind.suffixes)
+        rows, paths = (
+            _census(choice).rows,
+            [file.path for file in itertools.islice(files, _SAMPLES)],
+        )
+        classes = f", classes={_literal(choice.classes)}" * bool(choice.classes)
+        source = f"fl.video_folder({_literal(found.shown_files)}{classes})"
+    else:
+        paths = listing.FileNames.of(found.files).resolve(found.kind.suffixes)
+        size = sum(file.size for file in for_files(stat, paths, paths))
+        rows = [("Files", f"{len(paths):,} ({size_text(size)})")]
+        names = _literal([shown(path).removeprefix(f"{os.getcwd()}/") for path in paths])
+        if pattern := videos.as_glob(found.files, paths):
+            above, names = (
+                ["import glob", ""],
+                f"sorted(glob.glob({_literal(pattern)}, recursive=True))",
+            )
+        source = f'fl.source([{{"video": name}} for name in {names}])'
+    say_columns([*rows, *videos.rows_for(paths)], "  ")
+    if choice.refusal:
+        say("", f"A source would refuse this as it is named: {choice.refusal}")
+    say("", "A pipeline to start from", "", bold=True)
+    stages = [source, ".shuffle()", _decode_video("video"), ".batch(8)"]
+    say(*found.reminder, *above, *_around(stages))
+
+
+def _decode_video(field: str, root: str = "") -> str:
+    more = f", root={_literal(root)}" * bool(root)
+    return f".decode_video({_literal(field)}, fl.image.RandomResizedCrop(224), stride=4{more})"
+
+
 def _dataset(choice: Choice, **options: Any) -> Dataset:
     found = choice.found
     if choice.classes:
@@ -102,12 +141,12 @@ def _dataset(choice: Choice, **options: Any) -> Dataset:
 def _census(choice: Choice) -> _Census:
     found = choice.found
     dataset = _dataset(choice._replace(found=found._replace(files=choice.all_files or found.files)))
-    if found.kind is recognise.IMAGES:
-        classes = dataset.classes
+    if found.kind in (recognise.IMAGES, recognise.VIDEOS):
+        count = ("Images" if found.kind is recognise.IMAGES else "Videos", f"{len(dataset):,}")
+        if not (classes := getattr(dataset, "classes", None)):
+            return _Census([count])
         listed = ", ".join(classes[:_SHOWN_CLASSES]) + ", ..." * (len(classes) > _SHOWN_CLASSES)
-        return _Census(
-            [("Classes", f"{len(classes):,}: {listed}"), ("Images", f"{len(dataset):,}")]
-        )
+        return _Census([("Classes", f"{len(classes):,}: {listed}"), count])
     source = dataset._pipeline.source_at(())
     parts = [Part(os.fsencode(path), 0, note=note) for path, note in source.list_parts()]
     paths = [part.path for part in parts]
@@ -173,6 +212,13 @@ def _program(choice: Choice, samples: list[Any], fields: list[Field], stream: bo
         is_small = len(sizes) == 1 and max(sizes.pop()) <= _SMALL_SIDE
         ops = "" if is_small else ", fl.image.RandomResizedCrop(224)"
         stages.append(f".decode_image({_literal(field.name)}{ops})")
+    manifest = found.shown_files if isinstance(found.shown_files, str) else found.shown_files[0]
+    for field in (field for field in fields if len(field.values) == len(samples)):
+        if (
+            root := "" if field.video_headers else videos.root_for(field.values, manifest)
+        ) is not None:
+            stages.append(_decode_video(field.name, root))
+            samples = [{**sample, field.name: 0} for sample in samples]  # Clips can be stacked.
     batch = ".batch(32)"
     if not _can_be_stacked(samples):
         batch = ".batch(32, collate=list)  # The samples differ in their fields or shapes."

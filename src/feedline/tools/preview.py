@@ -16,7 +16,7 @@ from feedline.image.boxes import in_pixels
 from feedline.loader.loader import Loader
 from feedline.stages.batch import Batch
 from feedline.stages.decode_image import DecodeImage
-from feedline.tools import rows_as_text, sheet
+from feedline.tools import rows_as_text, sheet, videos
 from feedline.tools.fields import Field, brief, fields_of
 from feedline.tools.pipelines import load_pipeline
 from feedline.tools.terminal import counted, say, say_columns, unsigned
@@ -144,6 +144,10 @@ def _cells(
     cells, boxes = [sheet.Cell([], [], []) for _ in samples], []
     for name in dict.fromkeys(name for sample in samples for name in sample):
         values = [sample.get(name) for sample in samples]
+        if strips := _film_strips(values):
+            for cell, strip in zip(cells, strips, strict=True):
+                cell.pictures.extend(strip)
+            continue
         pixels = [found for value in values if (found := sheet.as_pixels(value)) is not None]
         if len(pixels) == len(values):
             is_mask = cells[0].pictures and all(_is_mask(each) for each in pixels)
@@ -163,6 +167,16 @@ def _cells(
     for cell, value, format in boxes:
         cell.boxes.append(in_pixels(value, cell.pictures[0].size[::-1], format))
     return cells
+
+
+def _film_strips(values: Sequence[Any]) -> list[list[Image.Image]]:
+    """Empty, unless each value is a stack of pictures."""
+    strips = [list(map(sheet.as_pixels, videos.film_strip(value) or [None])) for value in values]
+    frames = [frame for strip in strips for frame in strip if frame is not None]
+    if len(frames) < sum(map(len, strips)):
+        return []
+    pictures = iter(sheet.as_photographs(frames))
+    return [list(itertools.islice(pictures, len(strip))) for strip in strips]
 
 
 def _is_mask(pixels: np.ndarray) -> bool:

@@ -17,7 +17,7 @@ from feedline.formats.lines import TextLines
 from feedline.formats.refusals import wrong_kind
 from feedline.formats.tfrecord import TFRecords, is_record
 from feedline.formats.webdataset import Shards
-from feedline.sources import side_files
+from feedline.sources import class_folders, side_files
 from feedline.sources.contents import open_in_order
 from feedline.sources.image_folder import SUFFIXES as IMAGE_SUFFIXES
 from feedline.sources.parquet import SUFFIXES as PARQUET_SUFFIXES
@@ -29,7 +29,7 @@ from feedline.storage.listing import listing
 from feedline.storage.listing.folders import has_suffix
 from feedline.storage.listing.listing import FileNames
 from feedline.storage.names import is_web
-from feedline.tools import token_files
+from feedline.tools import token_files, videos
 
 _HEAD_BYTES = 1 << 16
 _FILES_TO_WEIGH = 1000
@@ -59,7 +59,9 @@ PARQUET = Kind("Parquet files", "parquet", PARQUET_SUFFIXES)
 ARRAYS = Kind("NumPy arrays", "byte_windows", (".npy",))
 TOKENS = Kind("Tokenised documents", "tokens", TOKEN_SUFFIXES)  # Other files end in .bin too.
 IMAGES = Kind("A folder of images, by class", "image_folder", IMAGE_SUFFIXES)
-_KINDS = (WEBDATASET, TFRECORD, PARQUET, JSONL, ARRAYS, IMAGES, TEXT)
+VIDEOS = Kind("A folder of videos", "video_folder", class_folders.VIDEOS.suffixes)
+VIDEO_FILES = Kind("Videos", "source", VIDEOS.suffixes)
+_KINDS = (VIDEOS, WEBDATASET, TFRECORD, PARQUET, JSONL, ARRAYS, IMAGES, TEXT)
 
 
 class Found(NamedTuple):
@@ -132,8 +134,8 @@ def _in_folder(name: str) -> Found | None:
             return None  # It may be an object.
         raise FeedlineError(f"The folder {shown(folder)} holds no files. Check the path.")
     group = max(weights, key=lambda each: (isinstance(each, Kind) and each != TEXT, weights[each]))
-    if group == IMAGES:
-        return Found(IMAGES, name)
+    if isinstance(group, Kind) and group in (IMAGES, VIDEOS):
+        return Found(group, name)
     kind = _by_content(groups[group])
     if kind == group and kind != ARRAYS:  # For byte_windows a folder stands for its text too.
         return Found(kind, name)
@@ -168,6 +170,8 @@ def _by_head(head: bytes, path: str) -> Kind:
         return TFRECORD
     if head.startswith(b"PAR1\x15"):
         return PARQUET
+    if videos.is_video(head, path):
+        return VIDEO_FILES
     if token_files.guessed(head, path) is not None:
         return TOKENS
     if head.startswith(npy.MAGIC):

@@ -63,7 +63,8 @@ def as_masks(column: Sequence[Array]) -> list[Image.Image]:
 
 def draw(cells: Sequence[Cell]) -> Image.Image:
     longest = max(max(picture.size) for cell in cells for picture in cell.pictures)
-    side, font = min(_LARGE, longest * math.ceil(_SMALL / longest)), _font()
+    room = max(_LEAST_SIDE, _WIDTH // max(len(cell.pictures) for cell in cells) - 2)
+    side, font = min(_LARGE, longest * math.ceil(_SMALL / longest), room), _font()
     pictures = [
         [_fitted(each, side, [] if n else cell.boxes) for n, each in enumerate(cell.pictures)]
         for cell in cells
