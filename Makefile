@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
 .PHONY: demo test pytest install-dev test-install servers lint fuzz soak
-.PHONY: bench bench-draft bench-scaling bench-service bench-speech bench-storage bench-archives bench-tokenizing bench-tools
+.PHONY: bench bench-draft bench-scaling bench-service bench-speech bench-storage bench-archives bench-tokenizing bench-tools bench-video
 
 demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
@@ -51,6 +51,9 @@ bench-service: $(VENV)/.installed
 
 bench-speech: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/speech.py $(ARGS)
+
+bench-video: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/video.py $(ARGS)
 
 bench-storage: $(VENV)/.installed
 	$(BIN)/python benchmarks/storage.py $(if $(DATA),--images "$(DATA)") $(ARGS)

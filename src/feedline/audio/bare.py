@@ -13,9 +13,9 @@ import numpy as np
 
 from feedline.audio.ffmpeg import Placed, Track, between, counted, decoded
 from feedline.audio.frame_indexes import FrameIndexes
-from feedline.audio.read_ahead import ReadAhead
 from feedline.audio.recording import PREROLL, TOLERANCE, damaged
 from feedline.core.buffers import Array
+from feedline.media.read_ahead import ReadAhead
 
 _FRAMES_APART = 32
 _PIECE = 1 << 16

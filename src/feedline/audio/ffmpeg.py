@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 
-from feedline.audio.read_ahead import ReadAhead
 from feedline.audio.recording import TOLERANCE, Decoded, damaged, refuse_long
 from feedline.core.buffers import Array
 from feedline.core.errors import SampleError
 from feedline.media.containers import open_container
+from feedline.media.read_ahead import ReadAhead
 
 BARE = ("mp3", "aac")  # Formats that are only a row of frames, with no times and no index.
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.audio import _kernel
-from feedline.audio.read_ahead import ReadAhead
 from feedline.audio.recording import damaged
 from feedline.core.buffers import Array
+from feedline.media.read_ahead import ReadAhead
 
 _HEAD = 42  # The signature, a block's header, and STREAMINFO.
 _MOST_BLOCKS = 1000

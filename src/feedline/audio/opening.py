@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from feedline.audio import sndfile
 from feedline.audio.flac import Flac
 from feedline.audio.frame_indexes import FrameIndexes
-from feedline.audio.read_ahead import ReadAhead
 from feedline.audio.recording import Recording
+from feedline.media.read_ahead import ReadAhead
 from feedline.storage.handles import Handle
 
 # Of a file that it does not know, libsndfile would look for a resource fork in other files.

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import soundfile
 
-from feedline.audio.read_ahead import ReadAhead
 from feedline.audio.recording import PREROLL, damaged
 from feedline.core.buffers import Array
+from feedline.media.read_ahead import ReadAhead
 
 _NO_LENGTH = 2**63 - 1
 # libsndfile reads a file that was cut short as if it were whole, and says so only in its log.

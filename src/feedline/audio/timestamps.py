@@ -10,9 +10,9 @@ from typing import TypeVar
 import av
 
 from feedline.audio.ffmpeg import Placed, Track, between, counted, open_track
-from feedline.audio.read_ahead import ReadAhead
 from feedline.audio.recording import PREROLL
 from feedline.core.buffers import Array
+from feedline.media.read_ahead import ReadAhead
 
 T = TypeVar("T")
 

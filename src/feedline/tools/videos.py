@@ -11,6 +11,7 @@ import numpy as np
 from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.media.extras import importing
+from feedline.media.read_ahead import ReadAhead
 from feedline.sources.class_folders import VIDEOS
 from feedline.stages.read import is_bytes_and_path
 from feedline.storage.files import is_pipe, shown
@@ -41,7 +42,7 @@ def header_of(value: Any) -> Header | None:
     with importing("video"):
         from feedline.video import plain
     try:
-        with plain.open_stream(plain.Buffered(file)) as stream:
+        with plain.open_stream(ReadAhead(file, is_whole=False)) as stream:
             codec, rate = stream.codec_context.codec.canonical_name, stream.guessed_rate or 0
             length = getattr(stream.container, "duration", None)
             return Header(codec, stream.width, stream.height, length and length / 1e6, float(rate))

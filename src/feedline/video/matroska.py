@@ -6,13 +6,14 @@ FFmpeg passes over damage in silence, and takes a file that was cut short for a 
 from collections.abc import Iterator
 
 from feedline.core.errors import SampleError
-from feedline.video.plain import FIX, Buffered
+from feedline.media.read_ahead import ReadAhead
+from feedline.video.plain import FIX
 
 _SEGMENT, _CLUSTER, _GROUP = 0x18538067, 0x1F43B675, 0xA0
 _BLOCKS = (0xA3, 0xA1)
 
 
-def blocks(file: Buffered) -> Iterator[int]:
+def blocks(file: ReadAhead) -> Iterator[int]:
     """Where each block ends, of any track. That is also where its packet does."""
     at, ends, has_begun = 0, [file.size], False
     while True:

@@ -1,7 +1,6 @@
 """A plain decode from the start, through the container. It defines what a video's frames are."""
 
 import contextlib
-import functools
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -12,38 +11,18 @@ from feedline.core import limits
 from feedline.core.errors import SampleError
 from feedline.image.geometry import Size
 from feedline.media.containers import open_container
+from feedline.media.read_ahead import ReadAhead
 from feedline.storage.handles import Handle
-from feedline.storage.seekable import Seekable
 
 Frames = Generator[av.VideoFrame, None, None]
 
 FIX = "Replace it, or leave it out with filter."
 
-_CHUNK_BYTES = 4 << 20
-
-
-class Buffered(Seekable):
-    """For readers that go through a file side by side, in small steps. Each chunk is a request."""
-
-    def __init__(self, file: Handle) -> None:
-        self.size = file.size
-        self._chunk = functools.lru_cache(3)(lambda n: file.piece(n * _CHUNK_BYTES, _CHUNK_BYTES))
-
-    def length(self) -> int:
-        return self.size
-
-    def piece(self, offset: int, size: int) -> bytes:
-        number, start = divmod(offset, _CHUNK_BYTES)
-        if start + size <= _CHUNK_BYTES:
-            return self._chunk(number)[start : start + size]
-        numbers = range(number, min(offset + size - 1, self.size) // _CHUNK_BYTES + 1)
-        return b"".join(map(self._chunk, numbers))[start : start + size]
-
 
 @contextlib.contextmanager
-def open_stream(file: Buffered) -> Iterator[av.VideoStream]:
+def open_stream(file: ReadAhead) -> Iterator[av.VideoStream]:
     """The stream that a player would show, ready to decode."""
-    with open_container(file, max_pixels=_most_pixels()) as container:
+    with open_container(file.file(), max_pixels=_most_pixels()) as container:
         stream: Any = container.streams.best("video")
         if stream is None or stream.disposition & Disposition.attached_pic:
             raise SampleError(f"the file holds no video. {FIX}")
@@ -77,7 +56,7 @@ def packets(stream: av.VideoStream) -> Iterator["av.Packet[av.VideoStream]"]:
 
 
 def frames(file: Handle) -> Frames:
-    with open_stream(Buffered(file)) as stream:
+    with open_stream(ReadAhead(file, is_whole=False)) as stream:
         for packet in packets(stream):
             yield from map(checked, packet.decode())
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from feedline.core.buffers import Array
 from feedline.core.errors import SampleError
+from feedline.media.read_ahead import ReadAhead
 from feedline.storage.handles import Handle
 from feedline.video import bitstream, matroska, plain
 from feedline.video.index import FRAME, PACKET, Index, Setup
@@ -41,7 +42,7 @@ class _Pass(NamedTuple):
 
 
 def scan(file: Handle) -> Index:
-    with plain.open_stream(buffered := plain.Buffered(file)) as stream:
+    with plain.open_stream(buffered := ReadAhead(file, is_whole=True)) as stream:
         decoder, tick = stream.codec_context, stream.time_base or 1
         rate = float(stream.guessed_rate or 25)
         colours = decoder.colorspace, decoder.color_range
@@ -74,7 +75,7 @@ def scan(file: Handle) -> Index:
     return Index(*picture, Setup(*start, min(depth, 16)), frames, packets)
 
 
-def _read(stream: av.VideoStream, file: plain.Buffered) -> _Pass:
+def _read(stream: av.VideoStream, file: ReadAhead) -> _Pass:
     decoder, container = stream.codec_context, stream.container.format.name.partition(",")[0]
     codec, extradata = decoder.codec.canonical_name, decoder.extradata or b""
     parse = bitstream.parser(codec, extradata) if container in ("mov", "matroska") else None
@@ -109,7 +110,7 @@ def _read(stream: av.VideoStream, file: plain.Buffered) -> _Pass:
     return _Pass(first, np.array(rows, _ROW) if parse and rows else None, preface)
 
 
-def _stated_size(stream: av.VideoStream, file: plain.Buffered, container: str) -> int:
+def _stated_size(stream: av.VideoStream, file: ReadAhead, container: str) -> int:
     """The least that the header promises. FFmpeg does not mind a cut between two packets."""
     if container == "avi":
         size = int.from_bytes(file.piece(4, 4), "little")
