@@ -2,6 +2,7 @@
 
 Each side opens the archive and takes one epoch of bytes, in batches of 256, and both are timed.
 Feedline's cache is emptied first, so it reads the archive's directory every time, as zipfile does.
+For `read`, Feedline also scans and parses a CSV of the names, which zipfile is given as a list.
 From a URL, nginx serves the archive, and zipfile reads it through fsspec with a block that holds
 a usual file, so that each takes one request.
 """
@@ -86,7 +87,8 @@ def main() -> None:
             names = write(path, contents, count, method)
             size = sum(len(contents[n % len(contents)]) for n in range(count))
             place = nginx.publish(path) if is_remote else str(path)
-            named = fl.source([{"image": name} for name in names]).read("image", root=place)
+            (table := scratch / f"{number}.csv").write_text("\n".join(["image", *names]))
+            named = fl.csv(table).read("image", root=place)
             reads = [
                 functools.partial(with_zipfile, place, names, 2 * size // count),
                 functools.partial(with_feedline, fl.image_folder(place), scratch),
@@ -98,7 +100,7 @@ def main() -> None:
                 [title, f"{statistics.median(theirs):,.0f}", *(ratio(o, theirs) for o in ours)]
             )
             path.unlink()
-    print_table(["Archive", "zipfile, files/s", "image_folder", "read"], rows)
+    print_table(["Archive", "zipfile, files/s", "image_folder", "csv and read"], rows)
 
 
 if __name__ == "__main__":

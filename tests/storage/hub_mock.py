@@ -1,4 +1,4 @@
-"""The Hugging Face Hub on loopback, with its limits: one host resolves, and another has the data."""
+"""The Hugging Face Hub on loopback, with its limits: one host resolves, another has the data."""
 
 import hashlib
 import http.server

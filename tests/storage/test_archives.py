@@ -4,6 +4,7 @@ import io
 import json
 import os
 import random
+import shutil
 import struct
 import subprocess
 import unicodedata
@@ -16,7 +17,9 @@ import pytest
 import feedline as fl
 from feedline.storage import files, handles
 from feedline.tools.inspect import run_inspect
-from support import capped, run
+from frozen.test_loader_states import TABLE, write_data
+from packed_by_others import write_all
+from support import capped, frozen, run
 
 NOISE = random.Random(0).randbytes(300_000)
 PHOTOS = {
@@ -183,6 +186,42 @@ def test_files_of_records_are_read_within_it(place, method, tmp_path, publish, m
     assert run(fl.jsonl(f"{root}/train/a.jsonl", stream=True)) == rows[:150]
     with pytest.raises(fl.FeedlineError, match="mixes splits"):
         run(fl.jsonl(root))
+
+
+def test_every_source_reads_its_folder_in_a_zip(tmp_path, nginx):
+    (at := tmp_path / "data").mkdir()
+    write_all(write_data(at))
+    shutil.copy(TABLE, at / "a.parquet")
+    with_zip()(path := tmp_path / "all.zip", at)
+    url = nginx.publish(path)
+    sources = [
+        lambda name: fl.webdataset(name("*.tar"), fields=["txt"]),
+        lambda name: fl.tfrecord(name("*.tfrecord")),
+        lambda name: fl.parquet(name("a.parquet")),
+        lambda name: fl.csv(name("rows")),
+        lambda name: fl.arrow(name("arrow")),
+        lambda name: fl.mds(name("mds")),
+        lambda name: fl.array_record(name("array_record")),
+        lambda name: fl.tokens(name("*.bin"), "uint8", max_length=8),
+        lambda name: fl.coco(
+            name("coco/annotations/instances_train2017.json"), name("coco/train2017")
+        ),
+        lambda name: fl.image_folder(name("photos/class0")),
+    ]
+    for source in sources:
+        found = [
+            frozen(
+                [
+                    {k: v for k, v in s.items() if k != "__url__"}
+                    for s in run(data.shuffle().take(4))
+                ]
+            )
+            for data in (
+                source(form.format)
+                for form in (f"{at}/{{}}", f"{path}/{{}}", f"{url}/{{}}?key=a/b")
+            )
+        ]
+        assert found[0] == found[1] == found[2]
 
 
 def test_archives_may_be_shards_or_lie_in_one_another(tmp_path):

@@ -106,7 +106,7 @@ def test_a_run_and_its_state_keep_their_commit(kind, hub, tmp_path):
 def test_the_token_goes_to_the_hub_alone(hub, tmp_path, monkeypatch):
     hub.push(shards() | {"small.jsonl": b'{"id": 40}'})
     hub.token, data = "hf_secret_of_the_test", fl.jsonl(SET)
-    with pytest.raises(fl.FeedlineError, match="gated.*HF_TOKEN"):
+    with pytest.raises(fl.FeedlineError, match=r"gated.*HF_TOKEN"):
         run(data)
     for wrong, words in {"hf_wrong_secret": "gated", "hf_secret\r\nX: y": "odd characters"}.items():
         monkeypatch.setenv("HF_TOKEN", wrong)

@@ -30,8 +30,8 @@ def from_states(states: Sequence[Any]) -> Commits:
     texts = {str(state.get(_KEY, "{}")) for state in states if isinstance(state, Mapping)}
     if len(texts) > 1:
         raise FeedlineError(
-            f"These states are of different commits on the hub: {' and '.join(sorted(texts)):.600}. "
-            "Pass the states of one run."
+            "These states are of different commits on the hub: "
+            f"{' and '.join(sorted(texts)):.600}. Pass the states of one run."
         )
     try:
         commits = msgspec.json.decode(text := texts.pop() if texts else "{}", type=Commits)

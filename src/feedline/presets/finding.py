@@ -9,6 +9,8 @@ from feedline.core.errors import FeedlineError
 from feedline.presets import layouts
 from feedline.presets.layouts import LAYOUTS, SHARDED, UNLABELLED, Found, base_name
 from feedline.presets.origin import Origin, is_plain, split_at_end, version_in
+from feedline.storage.archives import paths as archives
+from feedline.storage.archives.archive import opened
 from feedline.storage.listing import folders, selection
 from feedline.storage.listing.listing import FileNames
 from feedline.storage.listing.selection import Selection
@@ -83,6 +85,8 @@ def _check_shards(shards: set[str], selections: Sequence[Selection]) -> None:
 
 
 def _is_folder(path: str) -> bool:
+    if found := archives.split(path):
+        return opened(found[0]).is_folder(found[1])
     if not is_remote(path):
         return os.path.isdir(path)
     from feedline.storage.remote import remote

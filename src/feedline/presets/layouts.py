@@ -11,9 +11,10 @@ from feedline.formats.tfrecord import TFRecords
 from feedline.formats.webdataset import Shards
 from feedline.presets.origin import Origin, split_at_end, split_in
 from feedline.sources.image_folder import SUFFIXES
-from feedline.storage.listing import folders, selection
+from feedline.storage.archives.paths import as_folder
+from feedline.storage.listing import folders, globs, selection
 from feedline.storage.listing.splits import SPLITS, TEST, TRAIN
-from feedline.storage.names import is_remote, location
+from feedline.storage.names import location
 
 # The quickest to read comes first.
 LAYOUTS = ("idx", "cifar", "npz", "archive", "tfrecord", "webdataset", "folders")
@@ -44,8 +45,8 @@ def base_name(path: str) -> str:
 
 def children(folder: str) -> tuple[list[str], list[str]]:
     """The files and the folders in a folder."""
-    if is_remote(folder):
-        files, inner = folders.matches(f"{folder.rstrip('/')}/*", "/")
+    if not folders.is_disk_folder(folder):
+        files, inner = globs.matches(f"{as_folder(folder).rstrip('/')}/*", "/")
         return sorted(file.path for file in files), sorted(inner)
     entries = folders.entries(folder)
     return [e.path for e in entries if not e.is_dir()], [e.path for e in entries if e.is_dir()]
@@ -148,7 +149,8 @@ def are_classes(paths: Sequence[str], is_in_split: bool) -> bool:
 
 def _files_in(folder: str) -> list[str]:
     # A folder of someone else's may lie beside the data.
-    return children(folder)[0] if is_remote(folder) or os.access(folder, os.R_OK) else []
+    is_closed = folders.is_disk_folder(folder) and not os.access(folder, os.R_OK)
+    return [] if is_closed else children(folder)[0]
 
 
 def _has_images(files: Sequence[str]) -> bool:

@@ -14,6 +14,7 @@ from feedline.sources.fields import Fields, stored_names
 from feedline.sources.names import from_files
 from feedline.sources.records import RecordFiles
 from feedline.sources.sidecars import Counted, stat_if_there
+from feedline.storage.archives.paths import as_folder
 from feedline.storage.files import MissingError, read_files, shown
 from feedline.storage.listing.listing import FileNames, PathLike, absolute
 
@@ -53,7 +54,7 @@ class _Shards(RecordFiles):
     names: FileNames
 
     def list_parts(self) -> list[Listed]:
-        (folder,) = self.names.names
+        folder = as_folder(self.names.names[0])
         shards = _listed_shards(index := f"{folder}/{INDEX_NAME}")
         stored = [shard.zip_data or shard.raw_data for shard in shards]
         # Mosaic's reader leaves the shards unpacked in its local folder, and deletes the others.

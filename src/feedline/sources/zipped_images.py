@@ -61,9 +61,8 @@ class ZippedClasses(ClassFolders):
             images = [image for image, _, _ in open_versions(list(map(archive.path_of, rows)))]
         else:
             images = members.read_rows(archive, rows)
-        return list(
-            zip(images, [label_of(places.parts[number]) for number in numbers], strict=True)
-        )
+        labels = list(map(label_of, places.parts))
+        return list(zip(images, map(labels.__getitem__, numbers), strict=True))
 
     def describe(self, part: Part, index: int, record: Any) -> str:
         if not paths.split(self.root):

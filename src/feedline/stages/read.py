@@ -53,7 +53,7 @@ class ReadFile(Stage):
         return "storage", f"read({self.field!r})"
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
-        stage = replace(self, root=archives.as_folder(self.root))
+        stage = replace(self, root=os.path.join(archives.as_folder(self.root), ""))
 
         def contents(column: Columns) -> list[bytes]:
             values = nested.rows(column, len(keys))
@@ -81,7 +81,7 @@ class ReadFile(Stage):
             raise SampleError(
                 f"field {self.field!r} holds a pipe: command, which data may not run. Name a file."
             )
-        return path if "://" in path else os.path.join(self.root, path)
+        return path if path[0] == "/" or "://" in path else self.root + path
 
 
 @dataclass(frozen=True)

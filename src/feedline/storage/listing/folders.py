@@ -4,12 +4,10 @@ import fnmatch
 import functools
 import glob
 import heapq
-import itertools
-import operator
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from feedline.core.errors import FeedlineError
 from feedline.core.limits import NAMES
@@ -28,9 +26,6 @@ from feedline.storage.names import (
     shown,
     too_many_error,
 )
-from feedline.storage.parallel import in_parallel
-
-Matches = tuple[list[File], list[str]]  # Files and folders.
 
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{0,7}$")
 _LITTER = frozenset(
@@ -54,7 +49,7 @@ def has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
 
 def entries(folder: str) -> list[os.DirEntry[str]]:
     """What a folder on disk holds, by name, less the litter."""
-    kept = [entry for entry in _all_entries(folder) if not is_litter(entry.name)]
+    kept = [entry for entry in all_entries(folder) if not is_litter(entry.name)]
     return sorted(kept, key=lambda entry: entry.name)
 
 
@@ -63,7 +58,7 @@ def walk(folder: str, suffixes: tuple[str, ...]) -> Iterator[os.DirEntry[str]]:
 
     Links to nothing that may stand for folders come too, so that the caller stumbles on them.
     """
-    for entry, is_folder in _tree(folder):
+    for entry, is_folder in tree(folder):
         if not is_folder and (
             has_suffix(entry.name, suffixes) or (entry.is_symlink() and is_lost(entry.path))
         ):
@@ -77,7 +72,7 @@ def walk_files(folder: str, suffixes: tuple[str, ...]) -> Iterator[File]:
     """
     if not is_disk_folder(folder := archives.as_folder(folder)):
         start = len(folder.rstrip("/")) + 1
-        for file in _below(folder):
+        for file in files_below(folder):
             names = file.path[start:].split("/")
             if has_suffix(names[-1], suffixes) and not any(map(is_litter, names)):
                 yield file
@@ -97,7 +92,7 @@ def unlisted(path: str) -> File:
 def subfolders(folder: str) -> list[str]:
     """The paths of the folders in a folder of any scheme, by name."""
     if not is_disk_folder(folder):
-        return sorted(path for path in _children(folder)[1] if not is_litter(_base(path)))
+        return sorted(path for path in children(folder)[1] if not is_litter(base_name(path)))
     found = entries(on_disk(folder))
     for entry in found:
         if entry.is_symlink() and not os.path.exists(entry.path):
@@ -110,55 +105,7 @@ def subfolders(folder: str) -> list[str]:
 
 def files_in(folder: str) -> list[File]:
     """Those of a folder that is not on a disk, less those of the folders in it."""
-    return [file for file in _children(folder)[0] if not is_litter(_base(file.path))]
-
-
-def matches(pattern: str, working_directory: str) -> Matches:
-    """The files, as `walk_files` gives them, and the folders. No wildcard matches litter."""
-    if found := _archive_matches(pattern, working_directory):
-        return found
-    if not is_remote(pattern):
-        return _disk_matches(pattern, working_directory)
-    start, _, rest = pattern.partition("://")
-    host, *parts = rest.split("/")
-    return _listed_matches([f"{start}://{host}"], parts)
-
-
-def _archive_matches(pattern: str, working_directory: str) -> Matches | None:
-    """None unless the pattern leads into archives, whose own names may have wildcards too."""
-    for outer, inner in filter(operator.itemgetter(1), archives.readings(pattern)):
-        path = outer if is_remote(outer) else os.path.join(working_directory, outer)
-        if archives.is_archive(path) or (is_web(path) and "*" not in path):
-            return _matches_within(archives.joined(path), inner)
-        files, folders = matches(outer, working_directory) if glob.has_magic(outer) else ([], [])
-        if files:
-            roots = [file.path for file in files] + list(filter(is_remote, folders))
-            found = [_matches_within(root, inner) for root in roots]
-            found += [_disk_matches(inner, each) for each in folders if not is_remote(each)]
-            return [f for each, _ in found for f in each], [f for _, each in found for f in each]
-    return None
-
-
-def _matches_within(archive: str, pattern: str) -> Matches:
-    """A pattern, like a name, may leave out a folder that has no sibling."""
-    found = _listed_matches([archive], pattern.split("/"))
-    if not any(found) and len(inner := subfolders(archive)) == 1:
-        return _matches_within(inner[0], pattern)
-    return found
-
-
-def _disk_matches(pattern: str, working_directory: str) -> Matches:
-    # `glob.glob` would pass over a folder that it cannot read, and follow links in circles.
-    files: set[str] = set()
-    lost: set[str] = set()
-    folders = ["/" if os.path.isabs(pattern) else working_directory]
-    for part in pattern.split("/"):
-        lost.update(filter(is_lost, files))
-        found = (path for folder in folders for path in _local_matches(folder, part))
-        paths = _named(folders, part) or set(limited(found, f"The pattern {shown(pattern)}"))
-        folders = list(filter(_is_folder, sorted(paths)))
-        files = paths.difference(folders)
-    return list(map(unlisted, files | lost)), folders
+    return [file for file in children(folder)[0] if not is_litter(base_name(file.path))]
 
 
 def is_lost(path: str) -> bool:
@@ -170,33 +117,7 @@ def is_named_like_a_file(path: str) -> bool:
     return _FILE_SUFFIX.search(path) is not None
 
 
-def _named(folders: list[str], part: str) -> set[str]:
-    """A name that exists, such as `set[v2]`, is no pattern. But a `*` is always a wildcard."""
-    if "*" in part or not glob.has_magic(part):
-        return set()
-    return set(filter(os.path.lexists, (os.path.join(folder, part) for folder in folders)))
-
-
-def _local_matches(folder: str, part: str) -> list[str]:
-    if not part:
-        return [folder]
-    if part == "**":
-        return [folder, *(entry.path for entry, _ in _tree(folder))]
-    if not glob.has_magic(part):
-        return [path] if _exists(path := os.path.join(folder, part)) else []
-    return [entry.path for entry in _all_entries(folder) if _is_match(entry.name, part)]
-
-
-def _exists(path: str) -> bool:
-    try:
-        with disk.explained(path):
-            os.lstat(path)
-    except MissingError:
-        return False
-    return True
-
-
-def _is_folder(path: str) -> bool:
+def leads_to_folder(path: str) -> bool:
     """`os.path.isdir` says no to a folder that it cannot reach, whose files would be lost."""
     with disk.explained(path):
         try:
@@ -207,12 +128,12 @@ def _is_folder(path: str) -> bool:
     return False
 
 
-def _all_entries(folder: str) -> list[os.DirEntry[str]]:
+def all_entries(folder: str) -> list[os.DirEntry[str]]:
     with disk.explained(folder), os.scandir(folder) as found:
         return limited(found, f"The folder {shown(folder)}")
 
 
-def _tree(folder: str) -> Iterator[tuple[os.DirEntry[str], bool]]:
+def tree(folder: str) -> Iterator[tuple[os.DirEntry[str], bool]]:
     """Each entry below a folder on disk and whether it is one, by its folder's path and name."""
     waiting: list[tuple[str, tuple[str, ...]]] = [(folder, (f"{os.path.realpath(folder)}/",))]
     room = NAMES.value
@@ -222,7 +143,7 @@ def _tree(folder: str) -> Iterator[tuple[os.DirEntry[str], bool]]:
         if (room := room - len(found)) < 0:
             raise too_many_error(f"The folder {shown(folder)}")
         for entry in found:
-            if is_folder := _is_folder(entry.path) if entry.is_symlink() else entry.is_dir():
+            if is_folder := leads_to_folder(entry.path) if entry.is_symlink() else entry.is_dir():
                 real = os.path.join(os.path.realpath(entry.path), "")
                 if any(each.startswith(real) for each in above):  # A link back up the tree.
                     continue
@@ -230,60 +151,7 @@ def _tree(folder: str) -> Iterator[tuple[os.DirEntry[str], bool]]:
             yield entry, is_folder
 
 
-def _listed_matches(roots: list[str], parts: list[str]) -> Matches:
-    literal = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
-    folders = ["/".join([root, *parts[:literal]]) for root in roots]
-    files: list[File] = []
-    for number, part in enumerate(parts[literal:], literal):
-        if part == "**":  # One listing of all below costs less than one for each folder.
-            return _deep_matches(folders, parts[number:])
-        if not part:
-            files = []
-            continue
-        listed = in_parallel(_children, folders)
-        files = [file for found, _ in listed for file in found]
-        folders = [path for _, found in listed for path in found]
-        part = _literal_if_there(part, map(_base, [*folders, *(file.path for file in files)]))
-        files = [file for file in files if _is_match(_base(file.path), part)]
-        folders = [path for path in folders if _is_match(_base(path), part)]
-    return files, folders
-
-
-def _literal_if_there(part: str, names: Iterable[str]) -> str:
-    """A name that exists is never a pattern, whatever characters it has."""
-    return glob.escape(part) if part != "**" and part in names else part
-
-
-def _is_match(name: str, part: str) -> bool:
-    is_asked_for = name == part or part.startswith(".")
-    return fnmatch.fnmatchcase(name, part) and (is_asked_for or not is_litter(name))
-
-
-def _deep_matches(roots: list[str], parts: list[str]) -> tuple[list[File], list[str]]:
-    files = []
-    folders: set[str] = set()
-    only_folders, parts = not parts[-1], [part for part in parts if part]
-    for root, below in zip(roots, in_parallel(_below, roots), strict=True):
-        routes = {tuple(file.path[len(root) + 1 :].split("/")): file for file in below}
-        above = {names[:depth] for names in routes for depth in range(len(names))}
-        wanted = [_literal_if_there(part, itertools.chain.from_iterable(routes)) for part in parts]
-        if not only_folders:
-            files += [file for names, file in routes.items() if _fits(names, wanted)]
-        folders.update("/".join([root, *names]) for names in above if _fits(names, wanted))
-    return files, list(folders)
-
-
-def _fits(names: tuple[str, ...], parts: list[str]) -> bool:
-    if not parts:
-        return not names
-    if parts[0] == "**":
-        if _fits(names, parts[1:]):
-            return True
-        return bool(names) and not is_litter(names[0]) and _fits(names[1:], parts)
-    return bool(names) and _is_match(names[0], parts[0]) and _fits(names[1:], parts[1:])
-
-
-def _children(folder: str) -> tuple[list[File], list[str]]:
+def children(folder: str) -> tuple[list[File], list[str]]:
     files, folders = _listed(folder.rstrip("/"), deep=False)
     markers = set(folders)
     return [file for file in files if file.size or file.path not in markers], folders
@@ -303,7 +171,7 @@ def _listed(url: str, *, deep: bool) -> tuple[list[File], list[str]]:
     return files, folders
 
 
-def _below(folder: str) -> list[File]:
+def files_below(folder: str) -> list[File]:
     folder = folder.rstrip("/")
     try:
         files, _ = _listed(folder, deep=True)
@@ -321,7 +189,7 @@ def _below(folder: str) -> list[File]:
     return sorted(kept, key=lambda file: file.path.rpartition("/"))
 
 
-def _base(path: str) -> str:
+def base_name(path: str) -> str:
     return path.rpartition("/")[2]
 
 

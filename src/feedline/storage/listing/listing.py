@@ -16,12 +16,12 @@ from feedline.storage.listing.folders import (
     entries,
     has_suffix,
     is_disk_folder,
-    matches,
     subfolders,
     unlisted,
     walk,
     walk_files,
 )
+from feedline.storage.listing.globs import matches
 from feedline.storage.listing.list_files import read_list
 from feedline.storage.listing.selection import Selection
 from feedline.storage.names import (

@@ -60,7 +60,7 @@ def ask(url: str, target: str, start: int = -1, stop: int | None = None) -> web.
 
 
 def follow(url: str, target: str) -> tuple[str, web.Exchange]:
-    """Where the hub's redirects end, and its last reply: the data, or a redirect to another host."""
+    """Where the hub's redirects end, and its last reply: the data, or the way to another host."""
     for _ in range(web.MAX_REDIRECTS):
         if web.is_data(exchange := ask(url, target)):
             return target, exchange
