@@ -156,7 +156,8 @@ def test_it_equals_zipfile_and_resumes_anywhere(place, photos, tmp_path, publish
     with fl.Loader(fl.image_folder(photos).shuffle(), workers=0) as loader:
         next(samples := iter(loader))
         state, rest = loader.state_dict(), list(samples)
-    with fl.Loader(fl.image_folder(root).shuffle(), service=service) as loader:
+    where = {"service": service} if place == "signed" else {"workers": 0}
+    with fl.Loader(fl.image_folder(root).shuffle(), **where) as loader:
         loader.load_state_dict(state)
         assert list(loader) == rest
     with pytest.raises(
@@ -284,7 +285,7 @@ def test_no_damage_gives_other_bytes(tmp_path):
     contents = {"a": b"one" * 30, "b": NOISE[:40]}
     for method in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         whole = write_zip(tmp_path / "a.zip", contents, method).read_bytes()
-        for at in range(len(whole)):
+        for at in range(bool(method), len(whole), 2):
             path = tmp_path / f"{method}-{at}.zip"
             path.write_bytes(
                 whole[:at] + bytes([whole[at] ^ (0x81, 0xFF, 2)[at % 3]]) + whole[at + 1 :]

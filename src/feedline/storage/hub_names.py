@@ -10,7 +10,7 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 _KIND = r"(?:(datasets|spaces|models)/|(?!(?:datasets|spaces|models)/))"
 _NAME = re.compile(
     rf"(?i:hf)://{_KIND}(\w[\w.-]*/\w[\w.-]*)"
-    r"(?:@(refs/(?:convert/[\w.-]+|pr/\d+)|[^/]+))?(?:/(.*))?",
+    r"(?:@(refs/(?:convert/[\w.-]+|pr/\d+)|[^/{]+))?(?:/(.*))?",
     re.ASCII | re.DOTALL,
 )
 
