@@ -266,7 +266,8 @@ def test_inspect_makes_no_glob_that_would_be_refused(command, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("folders", "expected"), [("train/a train/b val/a", [0, 1]), ("train test", [0, 1]), ("b", [0])]
+    ("folders", "expected"),
+    [("train/a train/b val/a", [0, 1]), ("a b", [0, 1]), ("train test", [])],
 )
 def test_inspect_finds_classes_to_read(folders, expected, command, photographs, tmp_path):
     for folder in folders.split():
@@ -274,7 +275,7 @@ def test_inspect_finds_classes_to_read(folders, expected, command, photographs, 
         (tmp_path / folder / "0.jpg").write_bytes(Path(photographs[0]).read_bytes())
     (tmp_path / "annotations").mkdir()
     said = command("inspect", tmp_path)
-    assert "would refuse" in said and sorted(pasted(said)["label"]) == expected
+    assert "would refuse" in said and sorted(pasted(said).get("label", [])) == expected
 
 
 def test_serve_and_demo_refuse_too(command, tmp_path):

@@ -6,10 +6,32 @@ from typing import NamedTuple
 from feedline.core.errors import FeedlineError
 from feedline.sources.class_folders import unwrapped
 from feedline.sources.image_folder import image_folder, video_folder
+from feedline.storage.archives.paths import as_folder
 from feedline.storage.listing import listing, selection, splits
 from feedline.storage.listing.listing import FileNames
 from feedline.storage.listing.selection import SelectionError
-from feedline.tools.recognise import IMAGES, VIDEOS, Found, as_pattern, as_typed, is_there
+from feedline.tools.recognise import (
+    FLAT_IMAGES,
+    IMAGES,
+    VIDEOS,
+    Found,
+    as_pattern,
+    as_typed,
+    is_there,
+)
+
+
+class Named(NamedTuple):
+    """Where the images lie that a table names."""
+
+    column: str
+    root: str
+    suffix: str  # Which the names lack.
+
+    @property
+    def field(self) -> str:
+        """An id that is no file's name is of use besides the image."""
+        return "image" if self.suffix else self.column
 
 
 class Choice(NamedTuple):
@@ -17,6 +39,8 @@ class Choice(NamedTuple):
     classes: list[str] | None = None
     refusal: str | None = None  # Of what was named.
     all_files: list[str] | None = None  # What that stands for, if it is refused.
+    named: Named | None = None
+    texts: tuple[str, ...] = ()  # A CSV's columns that are read only once their type is stated.
 
 
 def choose(found: Found) -> Choice:
@@ -47,21 +71,28 @@ def _of_files(found: Found) -> Choice:
 
 
 def _of_classes(found: Found) -> Choice:
-    assert isinstance(found.files, str)
+    root = found.files
+    assert isinstance(root, str)
     source, suffixes = image_folder if found.kind is IMAGES else video_folder, found.kind.suffixes
+    refusal = None
     try:
-        len(source(found.files))
-        return Choice(found)
+        len(data := source(root))
+        if not (classes := getattr(data, "classes", ())):
+            return Choice(found._replace(kind=FLAT_IMAGES) if found.kind is IMAGES else found)
+        if len(classes) > 1:
+            return Choice(found)
     except FeedlineError as error:
         refusal = str(error)
-    folders = listing.subfolders(unwrapped(listing.absolute(found.files), suffixes))
+    whole = as_folder(listing.absolute(root))
+    folders = listing.subfolders(unwrapped(whole, suffixes))
     filled = [folder for folder in folders if any(listing.walk_files(folder, suffixes))]
     if not (names := list(map(os.path.basename, filled))):
         raise FeedlineError(refusal)
     by_split = splits.mixed([f"{name}/" for name in names])
-    if by_split or splits.are_splits(names):
+    # Neither a split nor a folder that stands alone is a class.
+    if by_split or splits.are_splits(names) or len(names) == 1:
         name = by_split.get(splits.TRAIN, [*filter(splits.is_split, names), *names])[0].rstrip("/")
-        if listing.subfolders(filled[names.index(name)]):
-            inner = found._replace(files=os.path.join(found.files, name))
-            return _of_classes(inner)._replace(refusal=refusal)
+        below = filled[names.index(name)][len(whole.rstrip("/")) :]
+        inner = _of_classes(found._replace(files=as_folder(root).rstrip("/") + below))
+        return inner._replace(refusal=refusal or inner.refusal)
     return Choice(found, names, refusal)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from feedline.stages.read import is_bytes_and_path
 from feedline.tools import videos
 from feedline.tools.recognise import is_picture
 from feedline.tools.terminal import unsigned
@@ -68,7 +69,7 @@ def brief(value: Any) -> str:
 
 def _literal(value: Any) -> str:
     if _picture(value) or (isinstance(value, bytes) and Field("", [value]).video_headers):
-        return f"<{len(value):,} bytes>"
+        return f"<{len(value['bytes'] if isinstance(value, dict) else value):,} bytes>"
     if isinstance(value, np.ndarray) and value.ndim:
         value = list(value.flat[:_VALUE_WIDTH])
     if isinstance(value, list | tuple):
@@ -81,6 +82,7 @@ def _literal(value: Any) -> str:
 
 
 def _picture(value: Any) -> tuple[str, int, int] | None:
+    value = value["bytes"] if is_bytes_and_path(value) else value
     if not (isinstance(value, bytes) and is_picture(value)):
         return None
     try:

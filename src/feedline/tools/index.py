@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Sequence
 from typing import BinaryIO
 
+import feedline
 from feedline.core.errors import FeedlineError, UsageError, one_of
 from feedline.core.progress import with_progress
 from feedline.core.settings import cache_folder, size_text
@@ -29,7 +30,7 @@ from feedline.storage.cache import tables
 from feedline.storage.files import for_files, shown, write_file
 from feedline.storage.listing import listing
 from feedline.storage.listing.listing import FileNames
-from feedline.tools import cache, recognise, seek_tables
+from feedline.tools import cache, layouts, recognise, seek_tables
 from feedline.tools.recognise import Found
 from feedline.tools.terminal import counted, say
 
@@ -58,10 +59,14 @@ def run_index(
         _check_output(output)
     if format is not None:
         one_of("--format", format, tuple(FORMATS))
-    given = recognise.recognise(names) if format is None else _as_given(names, format)
+    laid_out = layouts.laid_out(names[0]) if len(names) == 1 and not format else None
+    if laid_out and laid_out.found.kind is not recognise.JSONL:
+        given = laid_out.found
+    else:
+        given = recognise.recognise(names) if format is None else _as_given(names, format)
     kind = given.kind
     if output and not kind.format:
-        raise UsageError(f"fl.{kind.source} needs no scan and takes no index. Drop --output.")
+        raise UsageError(f"fl.{kind.source} takes no index. Drop --output.")
     if with_seek_tables:
         seek_tables.check(given)
     has_cache = cache.is_usable()
@@ -70,11 +75,28 @@ def run_index(
     if kind.format:
         # With no cache, what a worker scanned would be lost with it.
         _index(given, output, workers if has_cache else 0)
+    elif kind in (recognise.CSV, recognise.COCO, recognise.ARROW, recognise.RECORDS):
+        _index_in_cache(given, workers, has_cache)
     elif not with_seek_tables:
         say(f"{kind.title}: fl.{kind.source} needs no scan, so there is nothing to do.")
     if with_seek_tables:
         options = {"key_ends": "last_dot"} if isinstance(kind.format, DottedShards) else {}
         seek_tables.make_seek_tables(given, workers, **options)
+
+
+def _index_in_cache(given: Found, workers: int | None, has_cache: bool) -> None:
+    """For a source that takes no `index=`."""
+    if not has_cache:
+        raise _not_kept("Set FEEDLINE_CACHE to a writable folder", True)
+    kind, files = given
+    pipeline = getattr(feedline, kind.source)(files, *["."] * (kind is recognise.COCO))._pipeline
+    with contextlib.closing(Runner(pipeline, workers)) as runner:
+        found = manifest.scan(pipeline, runner.workers(Ranks(0, 1)), None)
+    say(
+        f"Indexed {counted(found.length, 'sample')} in {counted(len(found.parts), 'file')}",
+        bold=True,
+    )
+    say(f"Loaders on this host find the result in {cache_folder()}.")
 
 
 def _index(given: Found, output: str | None, workers: int | None) -> None:

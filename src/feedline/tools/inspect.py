@@ -20,17 +20,16 @@ from feedline.sources.records import RecordFiles
 from feedline.sources.tokens import index_beside
 from feedline.storage.files import for_files, is_pipe, is_remote, open_file, shown, stat
 from feedline.storage.listing import listing
-from feedline.tools import recognise, token_files, videos
-from feedline.tools.choices import Choice, choose
+from feedline.tools import first_rows, layouts, recognise, token_files, videos
+from feedline.tools.choices import Choice, Named, choose
 from feedline.tools.fields import Field, brief, fields_of
 from feedline.tools.terminal import counted, say, say_columns, shell_word
 
-_SAMPLES = 64
-_SAMPLE_BYTES = 64 << 20
 _QUICK_SCAN_BYTES = 100_000_000
 _WINDOW = 1024
 _SHOWN_CLASSES = 5
 _SMALL_SIDE = 96  # Images of one size, up to this, are used as they are.
+_WITHOUT_IMAGES = ["image_id", "file_name"]
 _IMAGE_FIELDS = ("jpg", "jpeg", "png", "webp")
 
 
@@ -40,7 +39,7 @@ class _Census(NamedTuple):
 
 
 def run_inspect(names: Sequence[str]) -> None:
-    choice = choose(recognise.recognise(list(map(recognise.as_typed, names))))
+    choice = _chosen(list(map(recognise.as_typed, names)))
     say(choice.found.kind.title, bold=True)
     if choice.found.kind is recognise.TOKENS:
         _describe_tokens(choice)
@@ -48,9 +47,13 @@ def run_inspect(names: Sequence[str]) -> None:
     if choice.found.kind in (recognise.VIDEOS, recognise.VIDEO_FILES):
         _describe_videos(choice)
         return
+    first = None
+    if choice.found.kind is recognise.CSV:
+        first, texts = first_rows.of_csv(_paths(choice))
+        choice = choice._replace(texts=texts)
     census = _census(choice)
     say_columns(census.rows, "  ")
-    samples = _first_samples(choice)
+    samples = _first_samples(choice, first)
     fields = fields_of(samples)
     say("", f"Fields, from the first {counted(len(samples), 'sample')}", bold=True)
     rows = [("name", "type", "first value")]
@@ -65,9 +68,18 @@ def run_inspect(names: Sequence[str]) -> None:
     say(*choice.found.reminder, *_program(choice, samples, fields, census.needs_stream))
 
 
+def _chosen(names: list[str]) -> Choice:
+    by_layout = layouts.laid_out(names[0]) if len(names) == 1 else None
+    return by_layout or choose(layouts.alike(recognise.recognise(names)))
+
+
+def _paths(choice: Choice) -> list[str]:
+    return [path for path, _ in _dataset(choice)._pipeline.source_at(()).list_parts()]
+
+
 def _describe_tokens(choice: Choice) -> None:
     found = choice.found
-    paths = [path for path, _ in _dataset(choice)._pipeline.source_at(()).list_parts()]
+    paths = _paths(choice)
     guesses = (token_files.guessed(recognise.head_of(path), path) for path in paths)
     options = next((each for each in guesses if each is not None), {})
     size = sum(file.size for file in for_files(stat, paths, paths))
@@ -101,7 +113,7 @@ def _describe_videos(choice: Choice) -> None:
         files = listing.walk_files(listing.absolute(found.files), found.kind.suffixes)
         rows, paths = (
             _census(choice).rows,
-            [file.path for file in itertools.islice(files, _SAMPLES)],
+            [file.path for file in itertools.islice(files, first_rows.SAMPLES)],
         )
         classes = f", classes={_literal(choice.classes)}" * bool(choice.classes)
         source = f"fl.video_folder({_literal(found.shown_files)}{classes})"
@@ -133,20 +145,32 @@ def _dataset(choice: Choice, **options: Any) -> Dataset:
     found = choice.found
     if choice.classes:
         options["classes"] = choice.classes
-    arguments = (_WINDOW,) if found.kind is recognise.ARRAYS else ()
-    dataset: Dataset = getattr(feedline, found.kind.source)(found.files, *arguments, **options)
+    if choice.texts:
+        options["types"] = dict.fromkeys(choice.texts, str)
+    if found.kind is recognise.COCO and not choice.named:
+        options["fields"] = _WITHOUT_IMAGES
+    source = getattr(feedline, found.kind.source)
+    dataset: Dataset = source(found.files, *_second_argument(choice), **options)
     return dataset
+
+
+def _second_argument(choice: Choice) -> list[Any]:
+    if choice.found.kind is recognise.COCO:
+        return [choice.named.root if choice.named else "."]
+    return [_WINDOW] * (choice.found.kind is recognise.ARRAYS)
 
 
 def _census(choice: Choice) -> _Census:
     found = choice.found
     dataset = _dataset(choice._replace(found=found._replace(files=choice.all_files or found.files)))
-    if found.kind in (recognise.IMAGES, recognise.VIDEOS):
-        count = ("Images" if found.kind is recognise.IMAGES else "Videos", f"{len(dataset):,}")
-        if not (classes := getattr(dataset, "classes", None)):
-            return _Census([count])
+    more = [("Images in", shown(choice.named.root))] if choice.named else []
+    if classes := [*filter(None, getattr(dataset, "classes", ()))]:
         listed = ", ".join(classes[:_SHOWN_CLASSES]) + ", ..." * (len(classes) > _SHOWN_CLASSES)
-        return _Census([("Classes", f"{len(classes):,}: {listed}"), count])
+        more.append(("Classes", f"{len(classes):,}: {listed}"))
+    if found.kind in (recognise.IMAGES, recognise.FLAT_IMAGES, recognise.VIDEOS):
+        return _Census(
+            [*more, ("Videos" if found.kind is recognise.VIDEOS else "Images", f"{len(dataset):,}")]
+        )
     source = dataset._pipeline.source_at(())
     parts = [Part(os.fsencode(path), 0, note=note) for path, note in source.list_parts()]
     paths = [part.path for part in parts]
@@ -156,9 +180,15 @@ def _census(choice: Choice) -> _Census:
         return _Census([*rows, ("Samples", "not counted: a pipe is read as a stream")])
     size = sum(file.size for file in for_files(stat, paths, paths))
     rows.insert(0, ("Files", f"{len(paths):,} ({size_text(size)})"))
-    unread = (
-        sum(for_files(source.scan_size, parts, paths)) if isinstance(source, RecordFiles) else 0
-    )
+    rows += more
+    unread = 0
+    if isinstance(source, RecordFiles):
+        unread = sum(for_files(source.scan_size, parts, paths))
+    elif found.kind is recognise.CSV and size > first_rows.WHOLE_CSV_BYTES:
+        return _Census([*rows, ("Samples", f"not counted: a scan would read {size_text(size)}")])
+    elif found.kind is recognise.ARROW and is_remote(paths[0]) and size > _QUICK_SCAN_BYTES:
+        rows.append(("Samples", f"not counted: that would download {size_text(size)}"))
+        return _Census(rows, size > scan_limit())
     if unread <= min(_QUICK_SCAN_BYTES, scan_limit()):
         title = f"Windows of {_WINDOW}" if found.kind is recognise.ARRAYS else "Samples"
         return _Census([*rows, (title, f"{len(dataset):,}")])
@@ -172,27 +202,37 @@ def _census(choice: Choice) -> _Census:
     return _Census(rows, bool(is_costly) and unread > scan_limit())
 
 
-def _first_samples(choice: Choice) -> list[dict[str, Any]]:
-    if choice.found.kind is recognise.IMAGES:
+def _first_samples(choice: Choice, rows: list[dict[str, Any]] | None) -> list[dict[str, Any]]:
+    """`rows` are those of a table, if they have been read already."""
+    kind = choice.found.kind
+    if rows:
+        dataset = feedline.source(rows)
+    elif kind.source == recognise.IMAGES.source:
         dataset = _dataset(choice)
     else:
-        stride = {"stride": _WINDOW} if choice.found.kind is recognise.ARRAYS else {}
+        stride = {"stride": _WINDOW} if kind is recognise.ARRAYS else {}
         dataset = _dataset(choice, stream=Streaming(open_files=4, block_size=8), **stride)
-    samples, size = [], 0
-    with Loader(dataset, workers=0, rank=0, world_size=1) as loader:
-        for sample in itertools.islice(loader, _SAMPLES):
-            samples.append(sample)
-            size += sum(len(value) for value in sample.values() if isinstance(value, bytes))
-            if size > _SAMPLE_BYTES:
-                break
-    if not samples:
+    if (named := choice.named) and kind is not recognise.COCO:
+        dataset = dataset.map(
+            lambda row: {**row, named.field: f"{row[named.column]}{named.suffix}"}
+        )
+        dataset = dataset.read(named.field, named.root)
+    if not (samples := first_rows.of(dataset)):
         raise FeedlineError("There are no samples in these files. Check the path.")
     return samples
 
 
+def _reading(named: Named) -> list[str]:
+    """The stages that fetch the images which a table names."""
+    field, column, suffix = map(_literal, (named.field, named.column, named.suffix))
+    naming = f".map(lambda row: {{**row, {field}: str(row[{column}]) + {suffix}}})"
+    return [*[naming] * bool(named.suffix), f".read({field}, root={_literal(shown(named.root))})"]
+
+
 def _program(choice: Choice, samples: list[Any], fields: list[Field], stream: bool) -> list[str]:
     found = choice.found
-    arguments = [_literal(found.shown_files)] + [str(_WINDOW)] * (found.kind is recognise.ARRAYS)
+    arguments = [_literal(found.shown_files)]
+    arguments += [_literal(shown(a) if isinstance(a, str) else a) for a in _second_argument(choice)]
     if found.kind is recognise.WEBDATASET and (chosen := _with_one_image(samples, fields)):
         arguments.append(f"fields={_literal(chosen)}")
         samples = [
@@ -205,12 +245,22 @@ def _program(choice: Choice, samples: list[Any], fields: list[Field], stream: bo
         fields = fields_of(samples)
     arguments += [f"classes={_literal(choice.classes)}"] * bool(choice.classes)
     arguments += ["stream=True"] * stream
-    stages = [f"fl.{found.kind.source}({', '.join(arguments)})", ".shuffle()"]
+    is_coco, hint = found.kind is recognise.COCO, ""
+    if choice.texts:
+        arguments.append(f"types={{{', '.join(f'{_literal(n)}: str' for n in choice.texts)}}}")
+        hint = "  # For numbers, state float, and perhaps decimal=."
+    if is_coco and not choice.named:
+        arguments.append(f"fields={_literal(_WITHOUT_IMAGES)}")
+        hint = "  # Its images were not found. Name their folder, and drop fields=."
+    stages = [f"fl.{found.kind.source}({', '.join(arguments)}){hint}", ".shuffle()"]
+    stages += _reading(choice.named) if choice.named and not is_coco else []
     pictures = [field for field in fields if field.pictures and len(field.values) == len(samples)]
     for field in pictures:
         sizes = {(width, height) for _, width, height in field.pictures}
         is_small = len(sizes) == 1 and max(sizes.pop()) <= _SMALL_SIDE
         ops = "" if is_small else ", fl.image.RandomResizedCrop(224)"
+        if is_coco and "boxes" in samples[0]:
+            ops = ', fl.image.RandomFlip(), boxes=["boxes"]'
         stages.append(f".decode_image({_literal(field.name)}{ops})")
     manifest = found.shown_files if isinstance(found.shown_files, str) else found.shown_files[0]
     for field in (field for field in fields if len(field.values) == len(samples)):
@@ -220,7 +270,7 @@ def _program(choice: Choice, samples: list[Any], fields: list[Field], stream: bo
             stages.append(_decode_video(field.name, root))
             samples = [{**sample, field.name: 0} for sample in samples]  # Clips can be stacked.
     batch = ".batch(32)"
-    if not _can_be_stacked(samples):
+    if is_coco or not _can_be_stacked(samples):
         batch = ".batch(32, collate=list)  # The samples differ in their fields or shapes."
     return _around([*stages, batch])
 

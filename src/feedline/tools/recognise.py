@@ -10,14 +10,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from feedline.core.errors import FeedlineError
-from feedline.formats import index_file, npy, tar
+from feedline.formats import index_file, npy, riegeli, tar
+from feedline.formats.array_record import ArrayRecords
 from feedline.formats.base import Format
+from feedline.formats.csv_rows import Csv
 from feedline.formats.jsonl import JsonLines
 from feedline.formats.lines import TextLines
 from feedline.formats.refusals import wrong_kind
 from feedline.formats.tfrecord import TFRecords, is_record
 from feedline.formats.webdataset import Shards
 from feedline.sources import class_folders, side_files
+from feedline.sources.arrow import SUFFIXES as ARROW_SUFFIXES
 from feedline.sources.contents import open_in_order
 from feedline.sources.image_folder import SUFFIXES as IMAGE_SUFFIXES
 from feedline.sources.parquet import SUFFIXES as PARQUET_SUFFIXES
@@ -28,7 +31,7 @@ from feedline.storage.files import is_on_disk, is_pipe, is_remote, shown, stat
 from feedline.storage.listing import listing
 from feedline.storage.listing.folders import has_suffix
 from feedline.storage.listing.listing import FileNames
-from feedline.storage.names import is_web
+from feedline.storage.names import is_web, location
 from feedline.tools import token_files, videos
 
 _HEAD_BYTES = 1 << 16
@@ -37,7 +40,8 @@ _FILES_TO_OPEN = 8
 _PICTURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
 _EXPANDED = re.compile(r"[{}]|::")  # In a pattern, with no way to escape it.
 _NOT_A_PATH = re.compile(r"[-~]|[^/]*:")
-_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{[ \t]*["}]')
+_JSON_ROWS = re.compile(rb'(\xef\xbb\xbf)?\s*(\{[ \t]*|\[\s*\{\s*)["}]')
+_ARROW = re.compile(rb"ARROW1\0|\xff{4}...\0.\0\0\0", re.DOTALL)
 
 
 class Kind(NamedTuple):
@@ -61,7 +65,13 @@ TOKENS = Kind("Tokenised documents", "tokens", TOKEN_SUFFIXES)  # Other files en
 IMAGES = Kind("A folder of images, by class", "image_folder", IMAGE_SUFFIXES)
 VIDEOS = Kind("A folder of videos", "video_folder", class_folders.VIDEOS.suffixes)
 VIDEO_FILES = Kind("Videos", "source", VIDEOS.suffixes)
-_KINDS = (VIDEOS, WEBDATASET, TFRECORD, PARQUET, JSONL, ARRAYS, IMAGES, TEXT)
+FLAT_IMAGES = IMAGES._replace(title="A folder of images, with no labels")
+CSV = Kind("CSV files", "csv", Csv.suffixes)
+ARROW = Kind("Arrow files", "arrow", ARROW_SUFFIXES)
+RECORDS = Kind("ArrayRecord files", "array_record", ArrayRecords.suffixes)
+MDS = Kind("MDS shards", "mds", ())  # These two are known by their layout.
+COCO = Kind("Images with COCO's annotations", "coco", ())
+_KINDS = (VIDEOS, WEBDATASET, RECORDS, TFRECORD, PARQUET, ARROW, JSONL, CSV, ARRAYS, IMAGES, TEXT)
 
 
 class Found(NamedTuple):
@@ -101,12 +111,17 @@ def is_picture(data: bytes) -> bool:
     return _PICTURE.match(data) is not None
 
 
+def is_json_rows(head: bytes) -> bool:
+    """JSON lines, or one array of objects."""
+    return _JSON_ROWS.match(head) is not None
+
+
 def is_there(path: str) -> bool:
     """A link to nothing is for the source to refuse."""
     return is_pipe(path) or not is_on_disk(path) or os.path.exists(path)
 
 
-def _may_be_folder(name: str) -> bool:
+def may_be_folder(name: str) -> bool:
     if found := archives.split(name):
         return opened(found[0]).is_folder(found[1])
     if is_remote(name):
@@ -116,7 +131,7 @@ def _may_be_folder(name: str) -> bool:
 
 def _in_folder(name: str) -> Found | None:
     """The kind with the most bytes, since folders hold labels and notes as well."""
-    if not _may_be_folder(name):
+    if not may_be_folder(name):
         return None
     folder = listing.absolute(name).rstrip("/") or "/"
     there = (file for file in listing.walk_files(folder, ()) if is_there(file.path))
@@ -133,7 +148,13 @@ def _in_folder(name: str) -> Found | None:
         if is_remote(name) and not name.endswith("/"):
             return None  # It may be an object.
         raise FeedlineError(f"The folder {shown(folder)} holds no files. Check the path.")
-    group = max(weights, key=lambda each: (isinstance(each, Kind) and each != TEXT, weights[each]))
+    # Text and CSV files are as often the notes on a set as the set itself.
+    group = max(weights, key=lambda g: (isinstance(g, Kind) and g not in (TEXT, CSV), weights[g]))
+    if group == ".zip":
+        largest = max(
+            groups[group], key=lambda path: ("train" in path[len(folder) :], stat(path).size)
+        )
+        return _in_folder(name.rstrip("/") + largest[len(folder) :])
     if isinstance(group, Kind) and group in (IMAGES, VIDEOS):
         return Found(group, name)
     kind = _by_content(groups[group])
@@ -155,11 +176,11 @@ def _by_content(paths: Sequence[str]) -> Kind:
 
 
 def head_of(path: str) -> bytes:
-    with open_in_order(path, _compression) as file:
+    with open_in_order(path, compression) as file:
         return file.read(_HEAD_BYTES)
 
 
-def _compression(head: bytes) -> str | None:
+def compression(head: bytes) -> str | None:
     return None if tar.is_header(head) else TFRecords().compression(head)
 
 
@@ -170,6 +191,10 @@ def _by_head(head: bytes, path: str) -> Kind:
         return TFRECORD
     if head.startswith(b"PAR1\x15"):
         return PARQUET
+    if _ARROW.match(head):
+        return ARROW
+    if head.startswith(riegeli.MAGIC):
+        return RECORDS
     if videos.is_video(head, path):
         return VIDEO_FILES
     if token_files.guessed(head, path) is not None:
@@ -181,16 +206,18 @@ def _by_head(head: bytes, path: str) -> Kind:
     if head.startswith(index_file.MAGIC):
         fix = "It is an index, for index=. Name the files that it describes."
     elif is_picture(head):
-        fix = "It is an image. Name the folder that holds the class folders."
+        fix = "It is an image. Name the folder that holds the images, or their class folders."
     elif head[:512].count(0) > 1:
         fix = (
             "If it is raw tokens, read it with fl.tokens(files, dtype) or "
             "fl.byte_windows(files, length, dtype). If it is text in UTF-16, convert it to UTF-8."
         )
     else:
+        if has_suffix(location(path), CSV.suffixes) and not (is_pipe(path) or is_json_rows(head)):
+            return CSV
         TextLines().check_head(head, shown(path))
-        return JSONL if _OBJECT.match(head) else TEXT
-    raise wrong_kind(shown(path), "tar, TFRecord, Parquet, .npy or text", head, fix)
+        return JSONL if is_json_rows(head) else TEXT
+    raise wrong_kind(shown(path), "in a format that Feedline knows", head, fix)
 
 
 def as_pattern(names: Sequence[str], paths: list[str], kind: Kind) -> str | None:
