@@ -77,6 +77,8 @@ SOURCES = {
     ),
 }
 STAGES = {
+    "sample": lambda data: data if data._pipeline.streaming else data.sample("id"),
+    "repeat_each": lambda data: data if data._pipeline.streaming else data.repeat_each(2),
     "split": lambda data: data.split([0.1, 0.9])[1],
     "read": lambda data: data.map(lambda s: {**s, "file": __file__}).read("file").map(sample),
     "map batched": lambda data: data.map(lambda b: {**b, "id": np.add(b["id"], 1)}, batched=True),

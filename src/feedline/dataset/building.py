@@ -1,8 +1,12 @@
 """Where a new stage goes in a pipeline, when that is not simply the end."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
+from feedline.core.buffers import Array
 from feedline.core.errors import UsageError
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline, Unrolled, without_last
 from feedline.pipeline.source import Source, Streaming
@@ -15,7 +19,8 @@ from feedline.stages.pack import TokenCount
 from feedline.stages.packed_rows import Pack
 from feedline.stages.reorder import Reorder
 from feedline.stages.repeat import Repeat
-from feedline.stages.shuffle import Shuffle
+from feedline.stages.sample import RepeatEach, Sample, Value
+from feedline.stages.shuffle import Draw, Shuffle
 from feedline.stages.stage import Stage
 from feedline.stages.take import Cut, Skip, Take
 
@@ -182,6 +187,44 @@ def filtered(old: Pipeline, test: Filter, name: str | None) -> Pipeline:
             "or a choice of samples that changes. Leave the name out, or filter earlier."
         )
     return transformed(as_stream(old, cause="filter"), test)
+
+
+def sampled(old: Pipeline, by: str | int | Array, count: int | None, replaces: bool) -> Pipeline:
+    """`by` is a field, or the weights."""
+    if old.streaming or old.endless:
+        raise UsageError(
+            "sample needs indexed data of a known length. Leave out stream=True, and call it "
+            "before repeat and flat_map. To weigh streams, use fl.mix."
+        )
+    if old.varies or old.goes_on:
+        raise UsageError(
+            "sample after shuffle, sample or mix would give each weight to another sample in every "
+            "epoch. Call it first: its draws come in a random order already."
+        )
+    if isinstance(by, np.ndarray):
+        return reordered(old, Sample(by, count, replaces))
+    if any(isinstance(stage, Repeat) for stage in old.sample_order[-1:]):
+        raise UsageError("sample by a field cannot follow repeat. Pass n, or repeat afterwards.")
+    counted = _measured(old, Value(by, math.inf))
+    assert counted is not None
+    return reordered(counted, Sample(None, count, replaces))
+
+
+def each_repeated(old: Pipeline, times: int) -> Pipeline:
+    if old.streaming:
+        raise UsageError(
+            "repeat_each needs indexed data. On a stream, write "
+            f".flat_map(lambda sample: [sample] * {times}) before the augmentation."
+        )
+    for _, inner in old.walk():
+        is_drawn = any(isinstance(stage, Draw) for stage in inner.sample_order)
+        if is_drawn or (isinstance(inner.source, Packed) and inner.nested[0].varies):
+            raise UsageError(
+                "repeat_each cannot follow random byte windows or a pack of shuffled documents, "
+                "since each copy would be cut anew. Give byte_windows a stride, or shuffle after "
+                "pack."
+            )
+    return reordered(old, RepeatEach(times))
 
 
 def check_stream_order(pipeline: Pipeline, stage: str) -> None:

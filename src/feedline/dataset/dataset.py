@@ -10,6 +10,7 @@ from numbers import Real
 from typing import Any, Literal, NoReturn, get_args
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from feedline.audio import manifests
 from feedline.audio import ops as audio_ops
@@ -38,6 +39,7 @@ from feedline.stages.packed_rows import Pack, TooLong
 from feedline.stages.read import OpenFile, ReadFile
 from feedline.stages.reorder import Reorder
 from feedline.stages.repeat import Repeat
+from feedline.stages.sample import RepeatEach, checked_weights
 from feedline.stages.shuffle import Shuffle
 from feedline.stages.split import HashSplit, Split
 from feedline.stages.stage import Stage
@@ -81,6 +83,29 @@ class Dataset:
         times = None if times is None else whole_number("times", times, 1)
         return self if self._pipeline.endless else self._reordered(Repeat(times))
 
+    def sample(
+        self, weights: Field | ArrayLike, n: int | None = None, *, replace: bool = True
+    ) -> "Dataset":
+        """Draw `n` samples in each pass, by default as many as there are, in place of `shuffle`.
+
+        `weights` has a number for each sample. Or it names a field, whose values then come equally
+        often. A sample that is drawn twice is augmented twice.
+        """
+        self._refuse_after_batch("sample", "would draw whole batches, not samples")
+        one_of("replace", replace, (True, False))
+        n = None if n is None else whole_number("n", n, 1)
+        by = (
+            weights
+            if isinstance(weights, str) or type(weights) is int
+            else checked_weights(weights)
+        )
+        return Dataset(building.sampled(self._pipeline, by, n, replace))
+
+    def repeat_each(self, n: int) -> "Dataset":
+        """Give each sample `n` times in a row, each time with its own augmentation."""
+        self._refuse_after_batch("repeat_each", "would repeat whole batches")
+        return Dataset(building.each_repeated(self._pipeline, whole_number("n", n, 1, 2**20)))
+
     def take(self, n: int) -> "Dataset":
         """Keep the first `n` samples, or after `batch` the first `n` steps."""
         return Dataset(building.taken(self._pipeline, whole_number("n", n, 0)))
@@ -97,7 +122,7 @@ class Dataset:
         self._refuse_after_shuffle("split")
         building.check_stream_order(self._pipeline, "split")
         inside = [inner for _, inner in self._pipeline.walk()]
-        if any(isinstance(stage, Repeat) for inner in inside for stage in inner.order):
+        if any(isinstance(stage, Repeat | RepeatEach) for inner in inside for stage in inner.order):
             raise UsageError(
                 "split after repeat would put copies of a sample in different parts. Split first."
             )
@@ -494,7 +519,7 @@ class Dataset:
     def _refuse_after_shuffle(self, stage: str, harm: str = _OTHER_SAMPLES) -> None:
         if self._pipeline.varies:
             raise UsageError(
-                f"{stage} after shuffle {harm}. Call {stage} before shuffle, and give "
+                f"{stage} after shuffle {harm}. Call {stage} before shuffle and sample, and give "
                 "byte_windows a stride."
             )
 

@@ -11,7 +11,6 @@ from feedline.stages.mix import Weights
 from feedline.stages.packed_rows import Pack
 from feedline.stages.reorder import Reorder
 from feedline.stages.repeat import Repeat
-from feedline.stages.shuffle import Draw, Shuffle
 from feedline.stages.stage import Route, Stage
 from feedline.stages.take import Cut, Take
 
@@ -85,7 +84,7 @@ class Pipeline:
     @property
     def varies(self) -> bool:
         """Whether a position may hold another record in each pass."""
-        return any(isinstance(s, Shuffle | Draw) for _, p in self.walk() for s in p.sample_order)
+        return any(s.varies for _, p in self.walk() for s in p.sample_order)
 
     @property
     def goes_on(self) -> bool:

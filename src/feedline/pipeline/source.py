@@ -128,6 +128,10 @@ class Source(abc.ABC):
         """The parts, in order. A source in memory has one, with no path."""
         return [Listed("")]
 
+    def field_of_parts(self, first: Part) -> str | None:
+        """A field that has one value throughout each part, and another in every other."""
+        return None
+
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         """What each part holds; or unless `costly`, the bytes to download or unpack to learn it."""
         raise NotImplementedError

@@ -11,6 +11,7 @@ from feedline.core.progress import with_progress
 from feedline.order.keys import Words, root_key
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline
 from feedline.pipeline.request import Chunk, Measure, Packing, Part, Step
+from feedline.planning.indexed.values import by_parts
 from feedline.planning.manifest import Manifest
 from feedline.planning.workers import Workers
 from feedline.stages.bad_samples import Policy
@@ -21,7 +22,7 @@ from feedline.stages.mix import Mixture
 from feedline.stages.pack import CutRows, Rows, TokenCount, WholeRows
 from feedline.stages.packed_rows import Census
 from feedline.stages.reorder import Order, Span, stage_keys
-from feedline.stages.shuffle import Draw, Shuffle, WindowedShuffle
+from feedline.stages.shuffle import Shuffle, WindowedShuffle
 from feedline.stages.stage import Route
 from feedline.storage.names import is_remote
 
@@ -105,10 +106,11 @@ class Survey:
         for number, key in enumerate(keys):
             stage = stages[number]
             if isinstance(stage, Keep):
-                stage = self._measure(route, number, stage, order, workers)
+                known = by_parts(pipeline, stage, order, self.manifest, route)
+                stage = known or self._measure(route, number, stage, order, workers)
             elif isinstance(stage, Shuffle) and not varies:
                 stage = self._in_windows(route, stage, order) or stage
-            varies = varies or isinstance(stage, Shuffle | Draw)
+            varies = varies or stage.varies
             order = order.then(stage, key)
             if isinstance(stage, Keep) and stage.lengths is not None:
                 self._measured[route] = (order, stage.lengths)

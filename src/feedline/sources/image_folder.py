@@ -98,6 +98,9 @@ class ClassFolders(Source):
         paths = [part.path for part in self.list_parts()]
         return None if is_flat(paths[0]) else list(map(os.path.basename, paths))
 
+    def field_of_parts(self, first: Part) -> str | None:
+        return None if is_flat(first.path) else "label"
+
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         folders = [part.path for part in parts]
         return [*for_files(self._scan, folders, folders)]

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from feedline.core.buffers import Array
-from feedline.order.keys import Words, root_key
+from feedline.order.keys import Words, derive, root_key
 from feedline.stages.flow import Open
 from feedline.stages.stage import Stage
 
@@ -21,6 +21,7 @@ class Reorder(abc.ABC):
     """
 
     key_name: ClassVar[str] = ""  # See `stage_keys`.
+    varies: ClassVar[bool] = False  # Whether a position may hold another record in each pass.
 
     @abc.abstractmethod
     def length(self, before: int | None) -> int | None: ...
@@ -29,6 +30,14 @@ class Reorder(abc.ABC):
     def locate(
         self, positions: Words, passes: Words, before: int | None, key: Words
     ) -> tuple[Words, Words]: ...
+
+    def following(self, previous: "Reorder | None", length: int | None) -> "Reorder":
+        """The stage to use, once its input and the stage that made that are known."""
+        return self
+
+    def copies(self, positions: Words) -> Words | None:
+        """If a record can come twice in a pass, a number that tells those times apart."""
+        return None
 
     def flow(self, inner: Open, lane: int, lanes: int) -> Open:
         """What it makes of one of a stream's lanes."""
@@ -86,14 +95,20 @@ class Staged(Order):
     """An order with one more stage."""
 
     def __init__(self, before: Order, stage: Reorder, key: Words) -> None:
-        self._before, self._stage, self._key = before, stage, key
+        previous = before._stage if isinstance(before, Staged) else None
+        stage = stage.following(previous, before.length)
+        self._stage: Reorder = stage
+        self._before, self._key = before, key
         self.length = stage.length(before.length)
         self.pass_length = before.length or before.pass_length
         self._text = f"{before}.{stage}".removeprefix(".")
 
     def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
         located = self._stage.locate(positions, passes, self._before.length, self._key)
-        return self._before.locate(*located)
+        records, own = self._before.locate(*located)
+        if (copies := self._stage.copies(positions)) is None:
+            return records, own
+        return records, derive(self._key, own, copies)  # Each is augmented as if in its own pass.
 
     def innermost(self, position: int, pass_number: int) -> tuple[Order, int, int]:
         positions, passes = np.array([[position], [pass_number]], np.uint64)

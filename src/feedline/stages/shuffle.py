@@ -17,6 +17,7 @@ class Shuffle(Reorder):
     """A new permutation for each pass. A stream's lanes shuffle its files and blocks instead."""
 
     key_name = "Shuffle"
+    varies = True
 
     window_files: int | None = None
 
@@ -67,6 +68,7 @@ class Draw(Reorder):
     """One record in `every`, drawn anew for each pass."""
 
     key_name = "Draw"
+    varies = True
 
     every: int
 
