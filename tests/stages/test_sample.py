@@ -47,6 +47,11 @@ def test_a_fields_values_come_equally_often(values):
     assert counts == pytest.approx(dict.fromkeys(values, 500), abs=60)
 
 
+def test_counting_runs_no_stage_that_keeps_the_field():
+    balanced = numbers(4).map(lambda _: 1 / 0, keeps="id").sample("id").map(dict)
+    assert len(fl.concat([numbers(2), balanced])) == 6
+
+
 def test_an_image_folders_labels_are_counted_without_reading(tmp_path, monkeypatch):
     for name, count in {"cat": 30, "dog": 2}.items():
         (tmp_path / name).mkdir()

@@ -243,10 +243,12 @@ class Executor:
     def _pipeline_for(self, request: Chunk | Measure | Pull) -> Pipeline:
         if not isinstance(request, Measure) or request.field is None:
             return self.pipeline
-        keep = self.pipeline.sample_order[request.stage]
+        inner = self.pipeline.at(request.pipeline)
+        keep = inner.sample_order[request.stage]
         assert isinstance(keep, Keep)
         tested = max((after for _, after in keep.tests[:-1]), default=None)
-        return self.pipeline.for_field(request.field, tested)
+        inner = replace(inner, sample_transforms=inner.sample_transforms[: keep.tests[-1][1]])
+        return self.pipeline.with_at(request.pipeline, inner.for_field(request.field, tested))
 
     def _stages(self, request: Chunk | Measure | Pull) -> tuple[Route, list[Keyed]]:
         """The pipeline whose samples a request wants, and that one's stages up to there."""

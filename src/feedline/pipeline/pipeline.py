@@ -158,6 +158,13 @@ class Pipeline:
             return replace(self, source=replace(self.source, pipeline=nested[0]))
         return self
 
+    def with_at(self, route: Route, new: "Pipeline") -> "Pipeline":
+        if not route:
+            return new
+        nested = list(self.nested)
+        nested[route[0]] = nested[route[0]].with_at(route[1:], new)
+        return self.with_nested(nested)
+
     def workers_part(self, route: Route) -> Route:
         """The outermost pipeline on the way to a source whose stages run on workers."""
         depths = (depth + 1 for depth in range(len(route)) if self.at(route[:depth]).packs_here)
