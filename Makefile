@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
 .PHONY: demo test pytest install-dev test-install servers lint fuzz soak
-.PHONY: bench bench-draft bench-scaling bench-service bench-speech bench-storage bench-archives bench-tokenizing bench-tools bench-video
+.PHONY: bench bench-dataloader bench-draft bench-scaling bench-service bench-speech bench-storage bench-archives bench-tokenizing bench-tools bench-video
 
 demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
@@ -37,6 +37,9 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/compare.py $(if $(DATA),--images "$(DATA)") $(ARGS)
+
+bench-dataloader: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/dataloader.py "$(or $(DATA),../shared/data/imagenet/images)" $(ARGS)
 
 bench-draft: $(VENV)/.installed
 	$(BIN)/python benchmarks/draft.py "$(or $(DATA),../shared/data/imagenet/images)"
