@@ -6,10 +6,13 @@ import itertools
 import json
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import feedline as fl
+from feedline.core.job_store import JobStore
+from feedline.loader import revisions
 from feedline.storage import files, hub_names
 from feedline.storage.remote import replies, web
 from storage.hub_mock import Hub
@@ -101,6 +104,19 @@ def test_a_run_and_its_state_keep_their_commit(kind, hub, tmp_path):
             loader.load_state_dict([state, newer])
         with pytest.raises(fl.FeedlineError, match="not a loader's state"):
             loader.load_state_dict({**state, "commits": f'{{"{SET}@main": "../x"}}'})
+
+
+def test_ranks_take_the_commit_that_the_first_found(hub, monkeypatch):
+    def compare_set(key, _, value):
+        return values.setdefault(key, value.encode())
+
+    values, store = {}, JobStore(SimpleNamespace(compare_set=compare_set), 0, 2)
+    monkeypatch.setattr(revisions, "job_store", lambda: store)
+    found = []
+    for rank in (0, 1):
+        hub.push(shards(100 * rank))
+        found += ids(run(fl.jsonl(SET), rank=rank, world_size=2))
+    assert sorted(found) == list(range(40))
 
 
 def test_the_token_goes_to_the_hub_alone(hub, tmp_path, monkeypatch):

@@ -405,7 +405,7 @@ class Loader:
             if loose := [b for b in hub_names.branches(paths) if b not in self._runner.commits]:
                 with self._running() as workers:
                     found = dict(zip(loose, workers.run(map(Revision, loose)), strict=True))
-                self._runner.read_at(self._runner.commits | found)
+                self._runner.read_at(self._runner.commits | revisions.agreed(found))
             with self._running() as workers:
                 manifest = scan(self._runner.pipeline, workers, scan_limit())
             paths = [part.path for part in manifest.parts]

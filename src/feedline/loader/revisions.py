@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from feedline.core.errors import FeedlineError
+from feedline.core.job_store import job_store
 from feedline.pipeline.pipeline import Pipeline
 from feedline.storage import hub_names
 
@@ -19,6 +20,14 @@ _KEY = "commits"
 def names_in(pipeline: Pipeline) -> list[str]:
     """Those on the hub that the program gives: to a source, as a `root`, or in any argument."""
     return list(filter(hub_names.is_hub, _texts(pipeline)))
+
+
+def agreed(found: Commits) -> Commits:
+    """A branch may move while the ranks start. What the first of them found holds for the job."""
+    if not (job := job_store()):
+        return found
+    first = job.values.compare_set
+    return {branch: first(job.key(branch), "", commit).decode() for branch, commit in found.items()}
 
 
 def to_state(commits: Commits) -> dict[str, str]:
