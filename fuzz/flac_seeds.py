@@ -13,7 +13,9 @@ KERNEL = "src/feedline/audio/kernel"
 def write_seeds(folder: Path) -> None:
     draw = np.random.default_rng(0)
     modes = ["left_side", "right_side", "mid_side", "indep"]
-    for number, (mode, order, noise) in enumerate(itertools.product(modes, (1, 9, 32), (0, 9, 9e3))):
+    for number, (mode, order, noise) in enumerate(
+        itertools.product(modes, (1, 9, 32), (0, 9, 9e3))
+    ):
         tone = np.sin(np.arange(1400) / (3 + number)) * 9000 * (number % 5 > 0)
         samples = (tone + draw.uniform(-noise, noise, tone.shape)).astype(np.int16)
         options = {"ch_mode": mode, "frame_size": "256", "max_prediction_order": str(order)}

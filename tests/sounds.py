@@ -109,3 +109,11 @@ def write_manifests(folder):
             print(json.dumps(line), file=nemo)
             cut = {"id": text, "start": number, "duration": 2.0, "channel": 0, "type": "MonoCut"}
             print(json.dumps({**cut, "recording": recording}), file=cuts)
+
+
+def write_classes(folder, count):
+    for number in range(count):
+        (path := folder / ("cat", "dog", "owl")[number % 3] / f"{number:02}.wav").parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        path.write_bytes(written(signal(0.1 + number / 50)))

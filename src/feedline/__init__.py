@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from feedline.sources.coco import coco
     from feedline.sources.csv_files import csv
     from feedline.sources.files import files
-    from feedline.sources.image_folder import image_folder, video_folder
+    from feedline.sources.image_folder import audio_folder, image_folder, video_folder
     from feedline.sources.indexable import source
     from feedline.sources.iterable import iterable
     from feedline.sources.joining import concat, mix
@@ -52,6 +52,7 @@ else:
         "array_record": "sources.array_record",
         "arrays": "sources.arrays",
         "arrow": "sources.arrow",
+        "audio_folder": "sources.image_folder",
         "byte_windows": "sources.byte_windows",
         "coco": "sources.coco",
         "concat": "sources.joining",
@@ -100,6 +101,7 @@ __all__ = [
     "arrays",
     "arrow",
     "audio",
+    "audio_folder",
     "broadcast",
     "byte_windows",
     "coco",

@@ -14,6 +14,7 @@ import pytest
 import tokenizers
 
 import feedline as fl
+import sounds
 from feedline.core.checksum import checksum
 from frozen.test_loader_states import TABLE, Drawing, write_data
 from packed_by_others import write_all
@@ -55,6 +56,7 @@ SOURCES = {
     "image_folder": lambda at, how: fl.image_folder(at / "photos", stream=how),
     "a zip of images": lambda at, how: fl.image_folder(at / "photos.zip", stream=how),
     "a zip of records": lambda at, how: fl.jsonl(at / "all.zip", stream=how),
+    "audio_folder": lambda at, how: fl.audio_folder(at / "sounds", stream=how),
     "video_folder": lambda at, how: fl.video_folder(at / "actions", stream=how),
     "byte_windows": lambda at, how: fl.byte_windows(at / "*.bin", 8, stride=8, stream=how),
     "tokens": lambda at, how: fl.tokens(at / "*.bin", "uint8", max_length=8, stream=how),
@@ -182,6 +184,7 @@ def rows_of(steps):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     at = write_all(write_data(tmp_path_factory.mktemp("data")))
+    sounds.write_classes(at / "sounds", 45)
     write_classes(at / "actions", 45)
     zipfile.main(["-c", str(at / "photos.zip"), str(at / "photos")])
     zipfile.main(["-c", str(at / "all.zip"), *map(str, at.glob("*.jsonl"))])

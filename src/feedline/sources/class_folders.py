@@ -1,4 +1,4 @@
-"""Which folders are the classes of some images or videos, or why their labels would mislead."""
+"""Which folders are the classes of some files, or why their labels would mislead."""
 
 import functools
 import itertools
@@ -17,10 +17,31 @@ from feedline.storage.names import location
 class Kind(NamedTuple):
     """What the folders hold."""
 
-    field: str  # Also its word in messages, and the start of its source's name.
+    field: str  # Also the start of its source's name.
     suffixes: tuple[str, ...]  # The most usual one first.
 
+    @property
+    def plural(self) -> str:
+        return "sound files" if self.field == "audio" else f"{self.field}s"
 
+
+SOUNDS = Kind(
+    "audio",
+    (
+        ".wav",
+        ".flac",
+        ".mp3",
+        ".ogg",
+        ".oga",
+        ".opus",
+        ".sph",
+        ".m4a",
+        ".aac",
+        ".aif",
+        ".aiff",
+        ".au",
+    ),
+)
 VIDEOS = Kind("video", (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".flv", ".ogv", ".3gp"))
 
 
@@ -59,7 +80,7 @@ def found_in(root: str, kind: Kind) -> list[str]:
         if any(listing.walk_files(root, kind.suffixes)):
             return [os.path.join(root, "")]
         raise FeedlineError(
-            f"{shown(root)} has no class folders. Lay the {kind.field}s out as "
+            f"{shown(root)} has no class folders. Lay the {kind.plural} out as "
             f"ROOT/CLASS/NAME{kind.suffixes[0]}, and pass ROOT."
         )
     names = [f"{os.path.basename(folder)}/" for folder in folders]
@@ -89,18 +110,22 @@ def named_in(root: str, classes: Sequence[str], kind: Kind) -> list[str]:
     for folder in listing.subfolders(root):
         if os.path.basename(folder) not in wanted and any(listing.walk_files(folder, suffixes)):
             raise FeedlineError(
-                f"{shown(folder)} holds {kind.field}s, but classes= does not name it. Add it "
+                f"{shown(folder)} holds {kind.plural}, but classes= does not name it. Add it "
                 "there, or move the folder away."
             )
     return [os.path.join(root, name) for name in classes]
 
 
 def empty_error(folder: str, kind: Kind) -> FeedlineError:
-    if kind != VIDEOS and any(listing.walk_files(folder, VIDEOS.suffixes)):
-        return FeedlineError(f"{shown(folder)} has no images, but videos. Use fl.video_folder.")
+    for other in (VIDEOS, SOUNDS):
+        if other != kind and any(listing.walk_files(folder, other.suffixes)):
+            return FeedlineError(
+                f"{shown(folder)} has no {kind.plural}, but {other.plural}. Use "
+                f"fl.{other.field}_folder."
+            )
     return _refusal(
         kind,
-        f"{shown(folder)} has no {kind.field}s, but would take a label. A copy in a bucket may "
+        f"{shown(folder)} has no {kind.plural}, but would take a label. A copy in a bucket may "
         "lack the folder, and the labels after it would then differ. Remove it if it is no class",
     )
 
@@ -137,7 +162,7 @@ def refuse_splits(folder: str, paths: Iterable[str], kind: Kind) -> None:
         examples = " and ".join(each[0] for each in found.values())
         raise _refusal(
             kind,
-            f"{shown(folder)} holds {examples}, so splits would be mixed. Lay the {kind.field}s "
+            f"{shown(folder)} holds {examples}, so splits would be mixed. Lay the {kind.plural} "
             f"out as SPLIT/CLASS/NAME{kind.suffixes[0]}, and pass the folder of one split",
         )
 
@@ -145,7 +170,7 @@ def refuse_splits(folder: str, paths: Iterable[str], kind: Kind) -> None:
 def _repeat_error(kind: Kind, first: str, second: str) -> FeedlineError:
     return _refusal(
         kind,
-        f"{shown(second)} repeats {shown(first)} or a part of it, so {kind.field}s would come "
+        f"{shown(second)} repeats {shown(first)} or a part of it, so {kind.plural} would come "
         "twice. Remove the link or the copy",
     )
 

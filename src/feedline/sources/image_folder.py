@@ -1,4 +1,4 @@
-"""Images or videos in one folder for each class, as torchvision's ImageFolder has them."""
+"""Images, videos or sounds in one folder for each class, as torchvision's ImageFolder has them."""
 
 import functools
 import hashlib
@@ -18,7 +18,7 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources import class_folders
-from feedline.sources.class_folders import VIDEOS, Kind, is_flat
+from feedline.sources.class_folders import SOUNDS, VIDEOS, Kind, is_flat
 from feedline.sources.names import streamed
 from feedline.storage import recent, stamps
 from feedline.storage.archives import paths as archives
@@ -66,6 +66,16 @@ def video_folder(
 ) -> Dataset:
     """Like `image_folder`, for `root/CLASS/.../NAME.mp4`. Samples have `video` and `label`."""
     return _by_class(root, classes, stream, VIDEOS)
+
+
+def audio_folder(
+    root: listing.PathLike,
+    *,
+    classes: Sequence[str] | None = None,
+    stream: bool | Streaming = False,
+) -> Dataset:
+    """Like `image_folder`, for `root/CLASS/.../NAME.wav`. Samples have `audio` and `label`."""
+    return _by_class(root, classes, stream, SOUNDS)
 
 
 def _by_class(

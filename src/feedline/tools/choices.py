@@ -4,16 +4,16 @@ import os
 from typing import NamedTuple
 
 from feedline.core.errors import FeedlineError
+from feedline.sources import image_folder
 from feedline.sources.class_folders import unwrapped
-from feedline.sources.image_folder import image_folder, video_folder
 from feedline.storage.archives.paths import as_folder
 from feedline.storage.listing import listing, selection, splits
 from feedline.storage.listing.listing import FileNames
 from feedline.storage.listing.selection import SelectionError
 from feedline.tools.recognise import (
+    BY_CLASS,
     FLAT_IMAGES,
     IMAGES,
-    VIDEOS,
     Found,
     as_pattern,
     as_typed,
@@ -44,7 +44,7 @@ class Choice(NamedTuple):
 
 
 def choose(found: Found) -> Choice:
-    return _of_classes(found) if found.kind in (IMAGES, VIDEOS) else _of_files(found)
+    return _of_classes(found) if found.kind in BY_CLASS else _of_files(found)
 
 
 def _of_files(found: Found) -> Choice:
@@ -73,7 +73,7 @@ def _of_files(found: Found) -> Choice:
 def _of_classes(found: Found) -> Choice:
     root = found.files
     assert isinstance(root, str)
-    source, suffixes = image_folder if found.kind is IMAGES else video_folder, found.kind.suffixes
+    source, suffixes = getattr(image_folder, found.kind.source), found.kind.suffixes
     refusal = None
     try:
         len(data := source(root))

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from feedline.stages.read import is_bytes_and_path
-from feedline.tools import videos
+from feedline.tools import sounds, videos
 from feedline.tools.recognise import is_picture
 from feedline.tools.terminal import unsigned
 
@@ -35,7 +35,17 @@ class Field(NamedTuple):
         return [each for each in found if each] if 2 * found.count(None) <= len(found) else []
 
     @property
+    def sound_headers(self) -> list[sounds.Header]:
+        """Likewise, if they are sound files."""
+        if not importlib.util.find_spec("soundfile") or self.video_headers:
+            return []
+        found = list(map(sounds.header_of, self.values[:8]))
+        return [each for each in found if each] if 2 * found.count(None) <= len(found) else []
+
+    @property
     def type(self) -> str:
+        if sound := self.sound_headers:
+            return f"sound: {sounds.described(sound)}"
         if headers := self.video_headers:
             return f"video: {videos.described(headers)}"
         if pictures := self.pictures:
@@ -68,7 +78,7 @@ def brief(value: Any) -> str:
 
 
 def _literal(value: Any) -> str:
-    if _picture(value) or (isinstance(value, bytes) and Field("", [value]).video_headers):
+    if _picture(value) or (isinstance(value, bytes) and Field("", [value]).type != "bytes"):
         return f"<{len(value['bytes'] if isinstance(value, dict) else value):,} bytes>"
     if isinstance(value, np.ndarray) and value.ndim:
         value = list(value.flat[:_VALUE_WIDTH])

@@ -20,7 +20,7 @@ from feedline.sources.records import RecordFiles
 from feedline.sources.tokens import index_beside
 from feedline.storage.files import for_files, is_pipe, is_remote, open_file, shown, stat
 from feedline.storage.listing import listing
-from feedline.tools import first_rows, layouts, recognise, token_files, videos
+from feedline.tools import first_rows, layouts, recognise, sounds, token_files, videos
 from feedline.tools.choices import Choice, Named, choose
 from feedline.tools.fields import Field, brief, fields_of
 from feedline.tools.terminal import counted, say, say_columns, shell_word
@@ -31,6 +31,10 @@ _SHOWN_CLASSES = 5
 _SMALL_SIDE = 96  # Images of one size, up to this, are used as they are.
 _WITHOUT_IMAGES = ["image_id", "file_name"]
 _IMAGE_FIELDS = ("jpg", "jpeg", "png", "webp")
+_CLIP_FIELDS = {
+    **dict.fromkeys([recognise.VIDEOS, recognise.VIDEO_FILES], "video"),
+    **dict.fromkeys([recognise.SOUNDS, recognise.SOUND_FILES], "audio"),
+}
 
 
 class _Census(NamedTuple):
@@ -44,8 +48,8 @@ def run_inspect(names: Sequence[str]) -> None:
     if choice.found.kind is recognise.TOKENS:
         _describe_tokens(choice)
         return
-    if choice.found.kind in (recognise.VIDEOS, recognise.VIDEO_FILES):
-        _describe_videos(choice)
+    if choice.found.kind in _CLIP_FIELDS:
+        _describe_clips(choice)
         return
     first = None
     if choice.found.kind is recognise.CSV:
@@ -106,17 +110,17 @@ def _describe_tokens(choice: Choice) -> None:
     say(*found.reminder, *_around([f"fl.tokens({', '.join(arguments)}){hint}", *stages]))
 
 
-def _describe_videos(choice: Choice) -> None:
-    """No sample is read, since that would be a whole video."""
-    found, above = choice.found, []
-    if isinstance(found.files, str) and found.kind is recognise.VIDEOS:
+def _describe_clips(choice: Choice) -> None:
+    """No sample is read, since that would be a whole video or recording."""
+    found, field, above = choice.found, _CLIP_FIELDS[choice.found.kind], []
+    if isinstance(found.files, str) and found.kind in recognise.BY_CLASS:
         files = listing.walk_files(listing.absolute(found.files), found.kind.suffixes)
         rows, paths = (
             _census(choice).rows,
             [file.path for file in itertools.islice(files, first_rows.SAMPLES)],
         )
         classes = f", classes={_literal(choice.classes)}" * bool(choice.classes)
-        source = f"fl.video_folder({_literal(found.shown_files)}{classes})"
+        source = f"fl.{found.kind.source}({_literal(found.shown_files)}{classes})"
     else:
         paths = listing.FileNames.of(found.files).resolve(found.kind.suffixes)
         size = sum(file.size for file in for_files(stat, paths, paths))
@@ -127,18 +131,35 @@ def _describe_videos(choice: Choice) -> None:
                 ["import glob", ""],
                 f"sorted(glob.glob({_literal(pattern)}, recursive=True))",
             )
-        source = f'fl.source([{{"video": name}} for name in {names}])'
-    say_columns([*rows, *videos.rows_for(paths)], "  ")
+        source = f'fl.source([{{"{field}": name}} for name in {names}])'
+    if field == "video":
+        headers, stages = videos.rows_for(paths), [_decode_video(field), ".batch(8)"]
+    else:
+        clips, headers = sounds.of_files(paths)
+        stages = [_decode_audio(clips), _batch_of_sound([clips])]
+    say_columns([*rows, *headers], "  ")
     if choice.refusal:
         say("", f"A source would refuse this as it is named: {choice.refusal}")
     say("", "A pipeline to start from", "", bold=True)
-    stages = [source, ".shuffle()", _decode_video("video"), ".batch(8)"]
-    say(*found.reminder, *above, *_around(stages))
+    say(*found.reminder, *above, *_around([source, ".shuffle()", *stages]))
 
 
 def _decode_video(field: str, root: str = "") -> str:
     more = f", root={_literal(root)}" * bool(root)
     return f".decode_video({_literal(field)}, fl.image.RandomResizedCrop(224), stride=4{more})"
+
+
+def _decode_audio(clips: sounds.Clips) -> str:
+    root = [f"root={_literal(clips.root)}"] * bool(clips.root)
+    return f".decode_audio({', '.join([_literal(clips.field), *clips.arguments(), *root])})"
+
+
+def _batch_of_sound(sound: list[sounds.Clips]) -> str:
+    if not (pad := {clips.field: 0.0 for clips in sound if not clips.is_cropped}):
+        return ".batch(32)"
+    if any(clips.has_durations for clips in sound):
+        return f'.bucket("duration", max_total=200, max_size=64, pad={_literal(pad)})'
+    return f".batch(32, pad={_literal(pad)})"
 
 
 def _dataset(choice: Choice, **options: Any) -> Dataset:
@@ -167,10 +188,8 @@ def _census(choice: Choice) -> _Census:
     if classes := [*filter(None, getattr(dataset, "classes", ()))]:
         listed = ", ".join(classes[:_SHOWN_CLASSES]) + ", ..." * (len(classes) > _SHOWN_CLASSES)
         more.append(("Classes", f"{len(classes):,}: {listed}"))
-    if found.kind in (recognise.IMAGES, recognise.FLAT_IMAGES, recognise.VIDEOS):
-        return _Census(
-            [*more, ("Videos" if found.kind is recognise.VIDEOS else "Images", f"{len(dataset):,}")]
-        )
+    if found.kind in (*recognise.BY_CLASS, recognise.FLAT_IMAGES):
+        return _Census([*more, (recognise.BY_CLASS.get(found.kind, "Images"), f"{len(dataset):,}")])
     source = dataset._pipeline.source_at(())
     parts = [Part(os.fsencode(path), 0, note=note) for path, note in source.list_parts()]
     paths = [part.path for part in parts]
@@ -263,13 +282,22 @@ def _program(choice: Choice, samples: list[Any], fields: list[Field], stream: bo
             ops = ', fl.image.RandomFlip(), boxes=["boxes"]'
         stages.append(f".decode_image({_literal(field.name)}{ops})")
     manifest = found.shown_files if isinstance(found.shown_files, str) else found.shown_files[0]
+    sound = []
     for field in (field for field in fields if len(field.values) == len(samples)):
-        if (
+        if clips := (
+            sounds.of_headers(field.name, headers)
+            if (headers := field.sound_headers)
+            else sounds.in_manifest(field.name, samples, manifest)
+        ):
+            sound.append(clips)
+            stages.append(_decode_audio(clips))
+            samples = [{"offset": 0, **sample, field.name: 0} for sample in samples]
+        elif (
             root := "" if field.video_headers else videos.root_for(field.values, manifest)
         ) is not None:
             stages.append(_decode_video(field.name, root))
             samples = [{**sample, field.name: 0} for sample in samples]  # Clips can be stacked.
-    batch = ".batch(32)"
+    batch = _batch_of_sound(sound)
     if is_coco or not _can_be_stacked(samples):
         batch = ".batch(32, collate=list)  # The samples differ in their fields or shapes."
     return _around([*stages, batch])

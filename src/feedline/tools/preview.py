@@ -16,7 +16,7 @@ from feedline.image.boxes import in_pixels
 from feedline.loader.loader import Loader
 from feedline.stages.batch import Batch
 from feedline.stages.decode_image import DecodeImage
-from feedline.tools import rows_as_text, sheet, videos
+from feedline.tools import rows_as_text, sheet, sound_pictures, videos
 from feedline.tools.fields import Field, brief, fields_of
 from feedline.tools.pipelines import load_pipeline
 from feedline.tools.terminal import counted, say, say_columns, unsigned
@@ -60,7 +60,7 @@ def run_preview(
     say_columns([(field.name, field.type, _range(field.values)) for field in fields], indent="  ")
     say()
     classes = [] if service else _classes(data)
-    if cells := _cells(samples[: count or _PICTURES], classes, _box_formats(data)):
+    if cells := _cells(samples[: count or _PICTURES], classes, data):
         _save(sheet.draw(cells), output)
         say(f"Drew {len(cells)} of them in {output}")
         return
@@ -137,13 +137,19 @@ def _box_formats(data: Dataset) -> dict[str, str]:
     return {str(name): each.box_format or "xyxy" for each in decoders for name in each.boxes}
 
 
-def _cells(
-    samples: Sequence[Sample], classes: Sequence[str], box_formats: Mapping[str, str]
-) -> list[sheet.Cell]:
+def _cells(samples: Sequence[Sample], classes: Sequence[str], data: Dataset) -> list[sheet.Cell]:
     """Empty, unless some field is a picture in every sample."""
     cells, boxes = [sheet.Cell([], [], []) for _ in samples], []
+    box_formats, batch = _box_formats(data), data._pipeline.batch
     for name in dict.fromkeys(name for sample in samples for name in sample):
         values = [sample.get(name) for sample in samples]
+        unpadded = [
+            _unpadded(sample, name, batch) if name in sample else None for sample in samples
+        ]
+        if sounds := sound_pictures.pictures(name, unpadded, sound_pictures.decoders_of(data)):
+            for cell, picture in zip(cells, sounds, strict=True):
+                cell.pictures.append(picture)
+            continue
         if strips := _film_strips(values):
             for cell, strip in zip(cells, strips, strict=True):
                 cell.pictures.extend(strip)

@@ -32,7 +32,7 @@ from feedline.storage.listing import listing
 from feedline.storage.listing.folders import has_suffix
 from feedline.storage.listing.listing import FileNames
 from feedline.storage.names import is_web, location
-from feedline.tools import token_files, videos
+from feedline.tools import sounds, token_files, videos
 
 _HEAD_BYTES = 1 << 16
 _FILES_TO_WEIGH = 1000
@@ -65,13 +65,19 @@ TOKENS = Kind("Tokenised documents", "tokens", TOKEN_SUFFIXES)  # Other files en
 IMAGES = Kind("A folder of images, by class", "image_folder", IMAGE_SUFFIXES)
 VIDEOS = Kind("A folder of videos", "video_folder", class_folders.VIDEOS.suffixes)
 VIDEO_FILES = Kind("Videos", "source", VIDEOS.suffixes)
+SOUNDS = Kind("A folder of sound files", "audio_folder", class_folders.SOUNDS.suffixes)
+SOUND_FILES = Kind("Sound files", "source", SOUNDS.suffixes)
+BY_CLASS = {IMAGES: "Images", VIDEOS: "Videos", SOUNDS: "Clips"}  # With the word for their files.
 FLAT_IMAGES = IMAGES._replace(title="A folder of images, with no labels")
 CSV = Kind("CSV files", "csv", Csv.suffixes)
 ARROW = Kind("Arrow files", "arrow", ARROW_SUFFIXES)
 RECORDS = Kind("ArrayRecord files", "array_record", ArrayRecords.suffixes)
 MDS = Kind("MDS shards", "mds", ())  # These two are known by their layout.
 COCO = Kind("Images with COCO's annotations", "coco", ())
-_KINDS = (VIDEOS, WEBDATASET, RECORDS, TFRECORD, PARQUET, ARROW, JSONL, CSV, ARRAYS, IMAGES, TEXT)
+_KINDS = (
+    *(VIDEOS, SOUNDS, WEBDATASET, RECORDS, TFRECORD, PARQUET, ARROW, JSONL, CSV),
+    *(ARRAYS, IMAGES, TEXT),
+)
 
 
 class Found(NamedTuple):
@@ -155,7 +161,7 @@ def _in_folder(name: str) -> Found | None:
             groups[group], key=lambda path: ("train" in path[len(folder) :], stat(path).size)
         )
         return _in_folder(name.rstrip("/") + largest[len(folder) :])
-    if isinstance(group, Kind) and group in (IMAGES, VIDEOS):
+    if isinstance(group, Kind) and group in BY_CLASS:
         return Found(group, name)
     kind = _by_content(groups[group])
     if kind == group and kind != ARRAYS:  # For byte_windows a folder stands for its text too.
@@ -197,6 +203,8 @@ def _by_head(head: bytes, path: str) -> Kind:
         return RECORDS
     if videos.is_video(head, path):
         return VIDEO_FILES
+    if sounds.is_sound(head, path):
+        return SOUND_FILES
     if token_files.guessed(head, path) is not None:
         return TOKENS
     if head.startswith(npy.MAGIC):

@@ -64,9 +64,9 @@ def described(headers: Sequence[Header]) -> str:
     """Such as `h264, 640..1280 x 360..720, 9.5..10 s at 30 fps`."""
     codecs, widths, heights, lengths, rates = zip(*headers, strict=True)
     known = [round(each, 1) for each in lengths if each]
-    length = f"{_span(known)} s " if known else ""
-    sides = f"{_span(widths)} x {_span(heights)}"
-    return f"{' or '.join(dict.fromkeys(codecs))}, {sides}, {length}at {_span(rates)} fps"
+    length = f"{span(known)} s " if known else ""
+    sides = f"{span(widths)} x {span(heights)}"
+    return f"{' or '.join(dict.fromkeys(codecs))}, {sides}, {length}at {span(rates)} fps"
 
 
 def rows_for(paths: Sequence[str]) -> list[tuple[str, str]]:
@@ -89,12 +89,12 @@ def as_glob(files: str | list[str], paths: Sequence[str]) -> str | None:
     )
 
 
-def root_for(values: Sequence[Any], manifest: str) -> str | None:
-    """If the values name videos: the folder beside the manifest that they start from, or ""."""
+def root_for(
+    values: Sequence[Any], manifest: str, suffixes: tuple[str, ...] = VIDEOS.suffixes
+) -> str | None:
+    """If the values name such files: the folder beside the manifest that they start from, or ""."""
     names = [value["path"] if is_bytes_and_path(value) else value for value in values]
-    if not all(
-        isinstance(n, str) and has_suffix(n.partition("?")[0], VIDEOS.suffixes) for n in names
-    ):
+    if not all(isinstance(n, str) and has_suffix(n.partition("?")[0], suffixes) for n in names):
         return None
     if "://" in (name := names[0]) or os.path.exists(name):
         return ""
@@ -113,6 +113,6 @@ def film_strip(value: Any) -> list[Array] | None:
     return list(value[np.linspace(0, len(value) - 1, count).round().astype(int)])
 
 
-def _span(numbers: Sequence[float]) -> str:
+def span(numbers: Sequence[float]) -> str:
     low, high = f"{min(numbers):.5g}", f"{max(numbers):.5g}"
     return low if low == high else f"{low}..{high}"

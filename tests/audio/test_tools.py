@@ -1,0 +1,109 @@
+"""`inspect` writes a pipeline that decodes sound, `preview` draws it, and the example learns."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import feedline as fl
+from feedline.tools.inspect import run_inspect
+from feedline.tools.preview import run_preview
+from sounds import sound, write_classes, write_manifests, written
+from support import write_tar
+
+EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "speech_ctc.py"
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_classes(Path("sounds"), 6)
+    write_manifests(Path())
+    for name in ("speech.jsonl", "cuts.jsonl.gz"):
+        Path(name).rename(f"recordings/{name}")
+    write_tar("clips.tar", {"a.mp3": sound("mp3", 6), "a.txt": b"hi"})
+    for name, duration in ("seconds", 6), ("milliseconds", 6000):
+        Path(f"recordings/{name}.jsonl").write_text(
+            json.dumps({"wav": "a.flac", "duration": duration})
+        )
+    Path("a.m4a").write_bytes(sound("m4a", 6))
+    Path("long").write_bytes(written(np.zeros(70_000), 1000))
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("sounds", ["3: cat, dog, owl", "16000 Hz, mono, 0.1..0.2 s", 'fl.audio_folder("sounds")']),
+        ("sounds/*/*.wav", ["The first 6", 'glob.glob("sounds/*/*.wav"']),
+        ("a.m4a", ["Sound files", "16000 Hz, mono, 6 s"]),
+        ("long", ["70 s", "RandomCrop(10), rate=1000)"]),
+        ("clips.tar", ["sound: 16000 Hz, mono, 6 s", 'decode_audio("mp3"']),
+        ("recordings/speech.jsonl", ['root="recordings"', '.bucket("duration"']),
+        ("recordings/cuts.jsonl.gz", ['decode_audio("recording"', '.bucket("duration"']),
+        ("recordings/seconds.jsonl", ['duration="duration"', '.bucket("duration"']),
+        ("recordings/milliseconds.jsonl", ['.batch(32, pad={"wav": 0.0})']),
+    ],
+)
+def test_the_pipeline_that_inspect_writes_gives_sound(name, said, files, capsys):
+    run_inspect([name])
+    output = capsys.readouterr().out
+    assert all(words in output for words in said), output
+    program = output[output.index("import ") :].replace("Loader(data", "Loader(data, workers=0")
+    exec(program, names := {})
+    assert any(getattr(value, "dtype", None) == np.float32 for value in names["batch"].values())
+
+
+def test_a_damaged_file_and_a_folder_of_another_kind_are_named(files, capsys):
+    Path("sounds/cat/00.wav").write_bytes(sound("wav")[:2000])
+    run_inspect(["sounds"])
+    assert "cat/00.wav" in capsys.readouterr().out.partition("Damaged")[2]
+    with pytest.raises(
+        fl.FeedlineError, match=r"no images, but sound files\. Use fl\.audio_folder"
+    ):
+        len(fl.image_folder("sounds"))
+
+
+def drawn(ops, monkeypatch):
+    """The first two pictures for a second of a high tone, and half a second that starts silent."""
+    tone = np.sin(np.arange(16000) * 2 * np.pi * 6000 / 16000) / 2
+    Path("a.wav").write_bytes(written(tone))
+    Path("b.wav").write_bytes(written(tone[:8000] * (np.arange(8000) >= 4000)))
+    Path("train.py").write_text(
+        "import feedline as fl\n"
+        f"clips = fl.source([{{'a': 'a.wav'}}, {{'a': 'b.wav'}}]).decode_audio('a', {ops})\n"
+        "data = clips.map(lambda s: {'input': s['a']}).batch(2, pad={'input': 0.0})\n"
+    )
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    run_preview("train.py:data", "out.png", None, 0, 0, 0, None)
+    sheet = np.asarray(Image.open("out.png"))[8:104].mean(axis=2)
+    return sheet[:, 8:264], sheet[:, 272:528]
+
+
+def test_preview_draws_waveforms(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = drawn("rate=16000", monkeypatch)
+    assert (first < 100).all()
+    heights = (second < 100).sum(axis=0)
+    assert [set(heights[a:b]) for a, b in [(66, 128), (128, 256)]] == [{96}, {0}]
+    assert heights[:62].max() <= 2
+
+
+def test_preview_draws_spectrograms(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = drawn("fl.audio.LogMel()", monkeypatch)
+    assert set(first.argmax(axis=0)) <= set(range(7, 14))  # 6 kHz is a tenth from the top.
+    assert second[:, :50].max() < 20
+    assert (second[:, 128:] == 225).all()
+
+
+def test_the_example_learns(files, start_with):
+    options = ["--root", "recordings", "--epochs", 6]
+    one_worker = {"LOCAL_WORLD_SIZE": "1000"}
+    program = start_with("torch", EXAMPLE, "recordings/speech.jsonl", *options, env=one_worker)
+    output = program.communicate()[0]
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert len(losses) == 6 and losses[-1] < losses[0] / 2, output
