@@ -94,7 +94,7 @@ class _Lines:
         for line in itertools.chain(self._ahead, self._rest):
             self.offset += len(line)
             self.number += 1
-            yield line
+            yield line.removeprefix(_MARK)
 
     def _blocks(self) -> Iterator[list[str]]:
         data, last = self._file.read(_BLOCK_BYTES), b""
@@ -123,10 +123,8 @@ def index(file: BinaryIO, path: str, options: Options) -> Table:
     first = header[0] if len(header) > 1 else None
     skipped = set(options.skip_lines if isinstance(options.skip_lines, tuple) else ())
     for start, line, row in rows:
-        is_usual = len(row) == width and (cell := row[0].strip()) and cell != first
-        if line in skipped or not (
-            (is_usual and cell[0] != _MARK[0]) or _is_sample(row, header, width)
-        ):
+        is_usual = len(row) == width and row[0].strip() not in ("", first)
+        if line in skipped or not (is_usual or _is_sample(row, header, width)):
             continue
         places.extend((start, lines.offset, line))
         if len(row) == width or layout.fits(row):
@@ -277,7 +275,7 @@ def _delimiter(head: list[str], path: str, quotes: bool) -> str:
 
 def _cells(row: list[str]) -> list[str]:
     """Without the spaces around them, and the empty ones at the end."""
-    cells = [cell.removeprefix(_MARK).strip(" \t") for cell in row]
+    cells = [cell.strip(" \t") for cell in row]
     while cells and not cells[-1]:
         cells.pop()
     return cells

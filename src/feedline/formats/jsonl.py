@@ -93,7 +93,8 @@ class JsonLines(TextLines):
         deepest = NESTING.value
         with contextlib.suppress(ValueError, RecursionError):
             samples = list(map(_decode_object, lines))
-            if longest > 2 * deepest:  # A level takes two brackets.
+            # A level takes two brackets.
+            if longest > 2 * deepest and not _are_flat(records):
                 refuse_deep(samples, deepest)
             return samples
         return each_row(functools.partial(_sample, deepest), records)
@@ -126,6 +127,13 @@ class _Peeked:
     def read(self, size: int) -> bytes:
         data, self._head = self._head[:size], self._head[size:]
         return data or self._read(size)
+
+
+def _are_flat(records: Sequence[Record] | Slices) -> bool:
+    """Whether one look at a whole block of objects shows that none has another bracket."""
+    if not isinstance(records, Slices):
+        return False
+    return b"[" not in records.data and records.data.count(b"{") == len(records)
 
 
 def _read_items(picks: Picks, reader: Reader) -> Slices:
