@@ -305,6 +305,7 @@ def _(stage):
     assert (int(model.optimizer.iterations), loader.epoch) == (4, 90)
 
 
+@scene("augmentation.md#several-views")
 @scene("images.md#images")
 @scene("images.md#masks-and-boxes")
 def _(stage):

@@ -1,7 +1,9 @@
 /* Runs the kernel without Python, under sanitizers or an emulator.
  *
- * Its argument is "splice", "decode", or a path of the resampler. It reads jobs from standard input,
- * and writes their results. Buffers have their exact size, so any overrun is seen.
+ * Its argument is "splice", "decode" or a path, which "retouch" or "warp" may follow. It reads jobs
+ * from standard input, and writes their results.
+ *
+ * Buffers have their exact size, so any overrun is seen.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -84,14 +86,62 @@ static int resample_all(const Path *path)
     return 0;
 }
 
+static void *read_exactly(size_t size)
+{
+    void *bytes = malloc(size ? size : 1);
+    if (fread(bytes, 1, size, stdin) != size)
+        exit(1);
+    return bytes;
+}
+
+/* A job is seven int64 (the shape, depth, planar, two sizes), the source, edits and levels. */
+static int retouch_all(const Path *path)
+{
+    int64_t n[7];
+    while (fread(n, sizeof n, 1, stdin) == 1) {
+        size_t size = n[0] * n[1] * n[2];
+        void *source = read_exactly(size), *edits = read_exactly(n[5]), *levels = read_exactly(n[6]);
+        Retouch job = {source, malloc(size * n[3]), n[0], n[1], n[1] * n[2],
+                       n[1] * n[3] * (n[4] ? 1 : n[2]), n[4] * n[0] * n[1] * n[3], (int)n[2],
+                       (int)n[3], levels, edits, n[5] / 4, NULL};
+        job.seconds = calloc(count_edits(edits, job.length) + 1, sizeof(double));
+        if (!path->retouch(&job))
+            return 1;
+        hand_over((Bytes){job.target, size * n[3]});
+        free(source), free(edits), free(levels), free(job.seconds);
+    }
+    return 0;
+}
+
+/* A job is twelve int64 (two sizes, channels, radius, the map), the source, the fill, and rows and
+ * columns to pick. */
+static int warp_all(const Path *path)
+{
+    int64_t n[12];
+    while (fread(n, sizeof n, 1, stdin) == 1) {
+        size_t size = n[2] * n[3] * n[4];
+        uint8_t *source = read_exactly(n[0] * n[1] * n[4]), *fill = read_exactly(n[4]);
+        int64_t *rows = read_exactly(8 * n[2]), *columns = read_exactly(8 * n[3]);
+        Warp job = {{source, n[0], n[1], n[1] * n[4]}, {malloc(size), n[2], n[3], n[3] * n[4]},
+                    n[4], (int)n[5], {n[6], n[7], n[8]}, {n[9], n[10], n[11]}, fill};
+        if (!path->warp(&job))
+            return 1;
+        fwrite(job.target.pixels, 1, size, stdout);
+        pick_pixels(job.source, job.target, job.channels, rows, columns);
+        hand_over((Bytes){job.target.pixels, size});
+        free(source), free(fill), free(rows), free(columns);
+    }
+    return 0;
+}
+
 int main(int argc, char **argv)
 {
     if (argc == 2 && strcmp(argv[1], "splice") == 0)
         return crop_all(splice);
     if (argc == 2 && strcmp(argv[1], "decode") == 0)
         return crop_all(decode);
-    for (const Path *path = usable_paths(); argc == 2 && path->name; path++)
+    for (const Path *path = usable_paths(); argc >= 2 && path->name; path++)
         if (strcmp(path->name, argv[1]) == 0)
-            return resample_all(path);
+            return (argc == 2 ? resample_all : *argv[2] == 'r' ? retouch_all : warp_all)(path);
     return 2;
 }

@@ -13,8 +13,8 @@ JPEG_SIZES = [(1, 1), (8, 8), (3, 70), (70, 3), (17, 35), (36, 20), (75, 53), (6
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
 
-def draw(value, *ops, key=0, gray=False, exif=False, draft=False, out=None):
-    return render(value, ops, key, Options(gray, exif, draft), out)
+def draw(value, *ops, key=0, gray=False, exif=False, draft=False, alpha=False, out=None):
+    return render(value, ops, key, Options(gray, exif, draft, alpha=alpha), out)
 
 
 def noise(*shape, seed=0):

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from feedline.image import _kernel
+from feedline.image import _kernel, edits, values
+from feedline.image.geometry import Levels
 from feedline.image.jpeg import open_jpeg
 from image.pictures import FILTERS, difference, jpegs_of_every_kind, noise
 
@@ -53,7 +54,7 @@ def jobs():
     for seed, (y, x) in enumerate(pairs):
         interpolation = rng.choice(list(FILTERS))
         shape = [_kernel.reach(axis, interpolation)[1] for axis in (y, x)]
-        source = noise(*shape, rng.choice([1, 3, 3]), seed=seed)
+        source = noise(*shape, rng.choice([1, 3, 3, 4]), seed=seed)
         source = source // 128 * 255 if seed % 2 else source  # Hard edges make cubics overshoot.
         made.append((source, y, x, interpolation, rng.random() < 0.5))
     return made
@@ -76,6 +77,61 @@ def crops():
         jobs = [(sound, right), (damaged(sound), right), (cut, right), (sound, damaged(right))]
         made += [(data, table, box) for data, table in jobs]
     return made
+
+
+SIZES = [*itertools.product(range(1, 8), repeat=2), *((3, n) for n in range(8, 100)), (130, 131)]
+
+
+@pytest.fixture(scope="module")
+def retouches():
+    """What the driver reads, and what the portable path makes of it."""
+    rng, given, expected = random.Random(0), [], []
+    tops = [edits.MAX_FACTOR] * 4 + [1, 256, 256, 8, 0, 0]
+    for size, kind in itertools.product(SIZES, range(12)):
+        if kind < 10:
+            amount = rng.choice([0, tops[kind], min(tops[kind], 2) * rng.random()])
+            chosen = [
+                edits.edit("", kind, amount if kind <= edits.HUE else rng.randint(0, tops[kind]))
+            ]
+        else:
+            radii = rng.choice([0, 1, 11, edits.MAX_RADIUS]), rng.choice([0, 4, edits.MAX_RADIUS])
+            chosen = [edits.blur("", rng.choice([0.1, 2, 99]), radii)] * (11 - kind)
+        channels, is_planar = rng.choice([1, 3, 3, 4]), rng.random() < 0.5
+        dtype, code = rng.choice(["uint8", "float16", "float32"]), b"".join(e.code for e in chosen)
+        source = noise(*size, channels, seed=kind) // (step := rng.choice([1, 1, 255])) * step
+        levels = values.for_kernel(Levels((0.4,), (0.3,), dtype), channels) * (dtype != "uint8")
+        out = np.empty((channels, *size) if is_planar else source.shape, dtype)
+        _kernel.retouch(
+            source, out.transpose(1, 2, 0) if is_planar else out, code, levels, "portable"
+        )
+        numbers = [*source.shape, out.itemsize, is_planar, len(code), len(levels)]
+        given += [np.int64(numbers).tobytes(), source.tobytes(), code, levels]
+        expected.append(out.tobytes())
+    return b"".join(given), b"".join(expected)
+
+
+@pytest.fixture(scope="module")
+def warps():
+    rng, given, expected = random.Random(0), [], []
+    for size, radius, reach in itertools.product(SIZES, range(3), [2**31, 2**33, 2**63 - 1]):
+        channels = rng.choice([1, 3, 4] if radius else [1, 2, 3, 4, 8])
+        source = noise(*size, channels) // (step := rng.choice([1, 255])) * step
+        out, fill = np.empty((*rng.choice(SIZES), channels), np.uint8), rng.randbytes(channels)
+        x, y = (
+            (rng.randrange(n << 32), *(rng.randint(-reach, reach) for _ in "ij"))
+            for n in size[::-1]
+        )
+        picks = [
+            np.int64(rng.choices(range(-1, n + 1), k=k))
+            for n, k in zip(size, out.shape, strict=False)
+        ]
+        numbers = np.int64([*size, *out.shape, radius, *x, *y])
+        given += [numbers.tobytes(), source.tobytes(), fill, *map(bytes, picks)]
+        _kernel.warp(source, out, x, y, radius, fill, "portable")
+        expected.append(out.tobytes())
+        _kernel.pick(source, out, *map(bytes, picks))
+        expected.append(out.tobytes())
+    return b"".join(given), b"".join(expected)
 
 
 def spliced(data, table, box):
@@ -129,19 +185,48 @@ def test_vector_paths_give_the_portable_bytes(jobs):
         assert np.array_equal(resample(*job, path), resample(*job, portable)), job[1:]
 
 
-def test_arm_gives_the_same_bytes(jobs, crops, program, tmp_path):
+def test_the_fastest_path_retouches_as_the_portable_one():
+    """The sanitizers' build is not vectorised, and the module's is."""
+    amounts = [0.6, 1.4, 1.9, 0.3, 0.37, 99, 50, 3, 0, 0]
+    codes = [edits.edit("", *pair).code for pair in enumerate(amounts)]
+    levels = values.for_kernel(Levels((0.4,), (0.3,), "float32"), 3)
+    for code, width in itertools.product(
+        [*codes, edits.blur("", 2, (4, 9)).code], range(1, 140, 3)
+    ):
+        source, outs = noise(5, width, 3) // 2 + width % 99, np.empty((2, 5, width, 3), np.float32)
+        for out, path in zip(outs, [None, "portable"], strict=True):
+            _kernel.retouch(source, out, code, levels, path)
+        assert np.array_equal(*outs)
+
+
+def test_flat_stays_flat_through_blurs_and_warps():
+    for level in range(0, 256, 5):
+        flat, out = np.full((9, 70, 3), level, np.uint8), np.empty((9, 70, 3), np.uint8)
+        _kernel.retouch(flat, out, edits.blur("", 0.1 + level / 30, (99, 99)).code, b"")
+        assert (out == level).all()
+        for radius in (1, 2):
+            _kernel.warp(flat, out, (0, 3**20, 5**9), (0, 7**10, 3**20), radius, bytes([level] * 3))
+            assert (out == level).all()
+
+
+def test_arm_gives_the_same_bytes(jobs, crops, retouches, warps, program, tmp_path):
     flags = ["-O3", "-static", "-ffp-contract=fast"]
     driver = build_driver(program("aarch64-linux-gnu-gcc"), tmp_path, *flags)
     for path in ("neon", "portable"):
         check_resampler([program("qemu-aarch64"), driver, path], jobs)
+        check_driver([program("qemu-aarch64"), driver, path, "warp"], *warps)
+    check_driver([program("qemu-aarch64"), driver, "neon", "retouch"], *retouches)
     check_cropper([program("qemu-aarch64"), driver, "splice"], crops, spliced)
 
 
-def test_sanitizers_find_nothing(jobs, crops, program, tmp_path):
+def test_sanitizers_find_nothing(jobs, crops, retouches, warps, program, tmp_path):
     flags = ["-O1", "-g", "-fsanitize=address,undefined,float-cast-overflow"]
+    flags.append("-Dflatten=used")  # Inlining it all for each path would take seconds.
     driver = build_driver(program("gcc"), tmp_path, *flags, "-fno-sanitize-recover=all")
     for path in _kernel.paths():
         check_resampler([driver, path], jobs)
+        check_driver([driver, path, "retouch"], *retouches)
+        check_driver([driver, path, "warp"], *warps)
     check_cropper([driver, "splice"], crops, spliced)
     if _kernel.DECODES:
         check_cropper([driver, "decode"], crops, decoded)
@@ -207,7 +292,7 @@ def test_other_threads_run_meanwhile():
     [
         {"source": noise(7, 8, 3)},
         {"source": noise(8, 8)},
-        {"source": noise(8, 8, 4), "target": noise(4, 4, 4)},
+        {"source": noise(8, 8, 2), "target": noise(4, 4, 2)},
         {"source": noise(8, 16, 3)[:, ::2]},
         {"source": noise(8, 8, 3)[:, :, ::-1]},
         {"source": noise(8, 8, 3).view(np.int8)},

@@ -53,8 +53,10 @@ def test_a_path_that_lies_elsewhere_needs_read(tmp_path, publish, scheme):
 
 @pytest.mark.parametrize("transform", [FLIP, transforms.RandomHorizontalFlip(1)])
 def test_the_advice_for_a_transform_works(transform):
-    with pytest.raises(fl.FeedlineError, match="not an image op") as raised:
-        SAMPLES.decode_image("image", transform)
+    (batch,) = run(SAMPLES.decode_image("image", transform).batch(1))
+    assert np.array_equal(batch["image"][0], PICTURE[:, ::-1])
+    with pytest.raises(fl.FeedlineError, match="among the ops of decode_image") as raised:
+        run(DECODED.map(lambda sample: transform(sample["image"])))
     (advice,) = re.findall(r"\.map\(.*\)", str(raised.value))
     (batch,) = run(eval(f"DECODED{advice}", {**globals(), "transform": transform}).batch(1))
     assert np.array_equal(batch["image"][0], PICTURE[:, ::-1].transpose(2, 0, 1))

@@ -223,6 +223,6 @@ def test_bad_arguments_are_refused_with_value_and_fix(build, shown):
 
 
 def test_the_ops_are_exported_without_a_decoder():
-    assert len(feedline.image.__all__) == 6
+    assert len(feedline.image.__all__) == 20
     code = "import sys, feedline.image; print({'PIL', 'simplejpeg'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

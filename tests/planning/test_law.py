@@ -78,6 +78,12 @@ SOURCES = {
         by="tokens",
     ),
 }
+IMAGE_OPS = (
+    fl.image.RandAugment("rand-m9-p1"),
+    lambda image: image.rotate(90 * random.randrange(4)),
+    fl.image.RandomApply([fl.image.ColorJitter(0.4, 0.4, 0.4, 0.1), fl.image.GaussianBlur(3)]),
+    fl.image.RandomErasing(value="random"),
+)
 STAGES = {
     "sample": lambda data: data if data._pipeline.streaming else data.sample("id"),
     "repeat_each": lambda data: data if data._pipeline.streaming else data.repeat_each(2),
@@ -91,6 +97,10 @@ STAGES = {
     "decode_audio": lambda data: (
         data.map(lambda s: {**s, "mp3": SOUND}).decode_audio("mp3", *SOUND_OPS).map(sample)
     ),
+    "image ops": lambda data: data.decode_image("image", *IMAGE_OPS),
+    "views": lambda data: data.decode_image(
+        "image", views={"image": [IMAGE_OPS[:2]], "more": [IMAGE_OPS[2:]] * 2}
+    ).map(lambda s: {**s, "image": s["image"][0]}),
     "decode_video": lambda data: (
         data.map(lambda s: {**s, "mp4": VIDEO}).decode_video("mp4", frames=2).map(sample)
     ),

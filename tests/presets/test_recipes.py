@@ -233,7 +233,7 @@ flowers = fl.presets.Recipe("flowers", (8, 8, 3), 2, eval_ops=[fl.image.Resize((
 def test_users_presets_by_name(cifar, tmp_path, monkeypatch):
     monkeypatch.setattr(fl.presets.catalogue, "_known", dict(fl.presets.catalogue._known))
     assert fl.presets.get("CIFAR-10") is cifar10
-    with pytest.raises(fl.FeedlineError, match="only cifar10, imagenet, mnist. Add"):  # noqa: RUF043
+    with pytest.raises(fl.FeedlineError, match="only cifar10, deit, imagenet, mnist. Add"):  # noqa: RUF043
         fl.presets.get("flowers")
     fl.presets.register("flowers", flowers)
     b.write_folders(tmp_path / "flowers/val", map(b.png, cifar["test"][0][:2]), ["iris", "rose"])
@@ -266,3 +266,13 @@ def test_users_presets_by_name(cifar, tmp_path, monkeypatch):
 def test_a_wrong_recipe_is_refused(changes, message):
     with pytest.raises(fl.FeedlineError, match=message):
         dataclasses.replace(flowers, **changes)
+
+
+def test_deit_mixes_its_training_batches_only():
+    image = np.random.default_rng(0).integers(0, 256, (50, 60, 3), np.uint8)
+    samples = fl.source([{"image": image, "label": label} for label in (3, 7)])
+    presets = [fl.presets.get("DeiT")(samples, split, 2) for split in ("train", "val")]
+    train, validation = (next(iter(fl.Loader(preset.data, workers=0))) for preset in presets)
+    assert presets[0].on_device(train["image"]).shape == (2, 224, 224, 3)
+    np.testing.assert_allclose(train["label"][:, [3, 7]].sum(1), 0.9002, atol=1e-5)
+    assert validation["label"].tolist() == [3, 7]

@@ -201,7 +201,7 @@ def test_an_epoch_with_no_steps_is_reported_and_ends(caplog, anywhere):
         (lambda d: next(iter(d)), r"Run it with fl\.Loader"),
         (fl.source, "Use that as it is"),
         (lambda d: d.decode_image(fl.image.RandomFlip()), "field's name first"),
-        (lambda d: d.decode_image("id", abs), "not an image op"),
+        (lambda d: d.decode_image("id", 224), "not an image op"),
         (lambda d: d.decode_image("id", mode="L"), "'rgb' or 'gray'"),
         (lambda d: len(d.repeat()), "no length"),
         (lambda d: run(d.take(0).repeat()), "nothing to repeat"),

@@ -45,6 +45,14 @@ def test_images_of_any_layout_are_drawn_in_their_own_colours(preview, expression
     assert preview(expression)[1] >= {(255, 0, 0), (0, 0, 255), (255, 255, 0)}
 
 
+def test_views_lie_side_by_side(preview, tmp_path):
+    views = "{'a': [[lambda image: image.point(lambda v: v // 2)]], 'b': [[], []]}"
+    colours = preview(f"fl.arrays({{'x': images[:1]}}).decode_image('x', views={views})")[1]
+    with Image.open(tmp_path / "out.png") as picture:
+        row = [picture.getpixel((x, 50)) for x in (70, 200, 330)]
+    assert row == [(127, 0, 0), (255, 0, 0), (255, 0, 0)] and (0, 0, 255) not in colours
+
+
 def test_step_and_count_choose_the_samples(preview):
     output, colours = preview("fl.arrays({'x': images}).repeat(2).batch(2)", count=1, step=1)
     assert "uint8 (2, 16, 16, 3)  0 to 255" in output and "Drew 1 of them" in output
@@ -56,6 +64,12 @@ def test_masks_and_boxes_are_drawn(preview):
         "'x': images, 'mask': np.ones((3, 16, 16), 'u1'), 'boxes': np.array([[[2, 2, 9, 9]]] * 3)"
     )
     assert preview(f"fl.arrays({{{fields}}}).batch(3)")[1] >= {(97, 57, 173), (0, 255, 80)}
+
+
+def test_objects_masks_and_soft_labels_are_drawn(preview):
+    masks = "np.repeat(np.eye(2, dtype='u1'), 8, 1)[None, :, :, None].repeat(16, 3).repeat(3, 0)"
+    data = f"fl.arrays({{'image': images, 'masks': {masks}, 'label': np.arange(3)}}).batch(3)"
+    assert preview(f"{data}.map(fl.image.mixup(100))")[1] >= {(97, 57, 173), (194, 114, 90)}
 
 
 def test_boxes_are_drawn_in_one_place_whatever_their_format(preview, tmp_path):

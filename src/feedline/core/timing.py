@@ -11,6 +11,7 @@ Span = tuple[Kind, str, float, float]  # With a name, its start within the reque
 class _Current(threading.local):
     spans: list[Span] | None = None
     began = 0.0
+    parts: dict[tuple[Kind, str], float]  # Of the span that is under way.
 
 
 _current = _Current()
@@ -22,7 +23,7 @@ class Recording:
     def __enter__(self) -> list[Span]:
         self._outer = _current.spans, _current.began
         spans: list[Span] = []
-        _current.spans, _current.began = spans, perf_counter()
+        _current.spans, _current.began, _current.parts = spans, perf_counter(), {}
         return spans
 
     def __exit__(self, *exception: object) -> None:
@@ -32,4 +33,15 @@ class Recording:
 def record(kind: Kind, name: str, start: float) -> None:
     """Note something that began at the `perf_counter` time `start`, and ends now."""
     if (spans := _current.spans) is not None:
-        spans.append((kind, name, start - _current.began, perf_counter() - start))
+        parts, start, end = _current.parts, start - _current.began, perf_counter() - _current.began
+        while parts:
+            (its_kind, its_name), seconds = parts.popitem()
+            seconds = min(max(0.0, seconds), end - start)
+            spans.append((its_kind, f"{name}: {its_name}", end := end - seconds, seconds))
+        spans.append((kind, name, start, end - start))
+
+
+def add_part(kind: Kind, name: str, seconds: float) -> None:
+    """Give a name of its own to some of the time of what will be recorded next."""
+    if _current.spans is not None:
+        _current.parts[kind, name] = _current.parts.get((kind, name), 0.0) + seconds

@@ -19,21 +19,19 @@ from feedline.core.errors import NoClassesError, NoLengthError, UsageError, one_
 from feedline.core.padding import Alignment, Axes, Side, given_axis
 from feedline.dataset import building
 from feedline.dataset.lanes import in_lanes
-from feedline.image import torch_transforms
+from feedline.image.compose import Transform
 from feedline.image.geometry import BoxFormat
-from feedline.image.ops import Op
 from feedline.pipeline.digests import checked_name
 from feedline.pipeline.pipeline import Packed, Pipeline
 from feedline.pipeline.source import MAX_LANES, Streaming
 from feedline.planning.manifest import Manifest
 from feedline.planning.planning import planned_here
-from feedline.stages import decode_video
+from feedline.stages import decode_image, decode_video
 from feedline.stages.batch import Batch
 from feedline.stages.batched_map import BatchedMap
 from feedline.stages.bucket import Buckets, Length
 from feedline.stages.cache import Cache
 from feedline.stages.decode_audio import DecodeAudio, OpenClip
-from feedline.stages.decode_image import DecodeImage
 from feedline.stages.map import Filter, FlatMap, Map
 from feedline.stages.packed_rows import Pack, TooLong
 from feedline.stages.read import OpenFile, ReadFile
@@ -213,9 +211,10 @@ class Dataset:
 
     def decode_image(
         self,
-        field: Field,
-        *ops: Op,
-        mode: Literal["rgb", "gray"] = "rgb",
+        field: Field | Sequence[Field],
+        *ops: Transform,
+        views: Mapping[str, Sequence[Sequence[Transform]]] | None = None,
+        mode: Literal["rgb", "gray", "rgba"] = "rgb",
         exif: bool = False,
         draft: bool = False,
         masks: Field | Iterable[Field] = (),
@@ -224,29 +223,22 @@ class Dataset:
     ) -> "Dataset":
         """Turn a field into uint8 (height, width, channels), through ops of `feedline.image`.
 
+        An op may also be any function of a Pillow image. Several fields share one draw of the ops.
+        `views` replaces the field by one for each name, with a row for each of its lists of ops.
+
         The fields named in `masks` and `boxes` go through the same geometry. Boxes come and go in
         `box_format`: by default "xyxy" in pixels, or the one that BoundingBoxes state. With
         `draft`, a JPEG that is to shrink by half or more is decoded at a smaller scale: faster,
         but not exact.
         """
         self._refuse_after_batch("decode_image", "would get a batch, not an image")
-        _check_field("decode_image", field)
-        masks, boxes = _fields("masks=", masks), _fields("boxes=", boxes)
-        if len(set(every := [field, *masks, *boxes])) < len(every):
-            raise UsageError(f"decode_image got the fields {every}. Name each only once.")
-        for op in ops:
-            if not isinstance(op, Op):
-                raise UsageError(
-                    f"{op!r} is not an image op. Pass ops such as fl.image.Resize(256), one by "
-                    f"one. {torch_transforms.ADVICE}"
-                )
-        one_of("mode", mode, ("rgb", "gray"))
-        if box_format is not None:
-            one_of("box_format", box_format, get_args(BoxFormat))
-            if not boxes:
-                raise UsageError(f"box_format={box_format!r} has no effect. Name fields in boxes=.")
-        stage = DecodeImage(field, ops, mode == "gray", exif, masks, boxes, bool(draft), box_format)
-        return self._transformed(stage)
+        fields = tuple(field) if isinstance(field, list | tuple) else (field,)
+        for each in fields:
+            _check_field("decode_image", each)
+        marks = _fields("masks=", masks), _fields("boxes=", boxes)
+        return self._transformed(
+            decode_image.checked(fields, ops, views, mode, exif, draft, *marks, box_format)
+        )
 
     def tokenize(
         self, tokenizer: Any, field: str = "text", *, eos: bool | str | int = True, prefix: str = ""
@@ -263,7 +255,7 @@ class Dataset:
     def decode_video(
         self,
         field: Field,
-        *ops: Op,
+        *ops: Transform,
         frames: int = 16,
         stride: int = 1,
         fps: float | None = None,

@@ -1,5 +1,32 @@
-"""The ops that `Dataset.decode_image` applies. Importing them loads no decoder."""
+"""The ops that `Dataset.decode_image` applies, and `mixup`. Importing them loads no decoder."""
 
+from feedline.image.affine import RandomAffine, RandomRotation
+from feedline.image.colour import ColorJitter, GaussianBlur, RandomGrayscale, RandomSolarize
+from feedline.image.compose import RandomApply, RandomChoice
+from feedline.image.last import ChannelsFirst, Normalize, RandomErasing
+from feedline.image.mixing import mixup
 from feedline.image.ops import CenterCrop, Pad, RandomCrop, RandomFlip, RandomResizedCrop, Resize
+from feedline.image.policies import RandAugment, TrivialAugmentWide
 
-__all__ = ["CenterCrop", "Pad", "RandomCrop", "RandomFlip", "RandomResizedCrop", "Resize"]
+__all__ = [
+    "CenterCrop",
+    "ChannelsFirst",
+    "ColorJitter",
+    "GaussianBlur",
+    "Normalize",
+    "Pad",
+    "RandAugment",
+    "RandomAffine",
+    "RandomApply",
+    "RandomChoice",
+    "RandomCrop",
+    "RandomErasing",
+    "RandomFlip",
+    "RandomGrayscale",
+    "RandomResizedCrop",
+    "RandomRotation",
+    "RandomSolarize",
+    "Resize",
+    "TrivialAugmentWide",
+    "mixup",
+]

@@ -1,5 +1,6 @@
 from typing import TypeAlias
 
+from feedline.core.buffers import Array
 from feedline.image.geometry import Interpolation, Pixels
 
 # (length, scaled, first, count): `length` pixels are resized to `scaled`, and `count` of those are
@@ -27,6 +28,29 @@ def resample(
     /,
 ) -> None:
     """Fill `target` from `source`, which is exactly the reach of both axes. Releases the GIL."""
+
+def retouch(
+    source: Pixels, target: Array, edits: bytes, levels: bytes, path: str | None = None, /
+) -> bytes:
+    """Fill `target`, of the same shape, through the edits. Gives the seconds of each, as doubles.
+
+    `kernel/retouch.h` describes the edits and the levels. The target may be a view of planes.
+    """
+
+def warp(
+    source: Pixels,
+    target: Pixels,
+    x: tuple[int, ...],
+    y: tuple[int, ...],
+    radius: int,
+    fill: bytes,
+    path: str | None = None,
+    /,
+) -> None:
+    """Fill `target` by an affine map, which `kernel/warp.h` describes."""
+
+def pick(source: Pixels, target: Pixels, rows: bytes, columns: bytes, /) -> None:
+    """Fill `target` from these rows and columns, which are int64. Any outside give zeros."""
 
 def walk(data: bytes, tables: bytes, bit: int, limit: int, /) -> tuple[int, int]:
     """Pass up to `limit` sound units of a baseline scan: how many, and the bit after the last.

@@ -13,6 +13,7 @@ from feedline.image.geometry import (
     Scaled,
     Size,
     View,
+    Warped,
     Whole,
     Window,
     directions,
@@ -78,8 +79,19 @@ def _on(view: View, corners: Corners) -> Corners:
             corners = corners * view.size[::-1] / view.parent.size[::-1]
         case Mirrored():
             corners = _mirrored(corners, 0, view.size[1])
+        case Warped():
+            corners = _hull(corners, view)
     # At every step, or padding would bring back the part of a box that a crop had cut off.
     return corners.clip(0, view.size[::-1])
+
+
+def _hull(corners: Corners, view: Warped) -> Corners:
+    """The upright box around the four corners. One that had no area gets none."""
+    a, b, c, d, e, f = view.matrix
+    x, y = corners[:, :, None, 0] - c, corners[:, None, :, 1] - f
+    points = np.stack([e * x - b * y, a * y - d * x], -1).reshape(-1, 4, 2) / (a * e - b * d)
+    first, has_area = points.min(1), (corners[:, 1] > corners[:, 0]).all(1)
+    return np.stack([first, np.where(has_area[:, None], points.max(1), first)], 1)
 
 
 def _mirrored(corners: Corners, axis: int, length: int) -> Corners:

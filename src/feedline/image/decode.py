@@ -1,5 +1,6 @@
 """Whatever holds an image becomes a source: something with a size, whose pixels can be read."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,6 +10,9 @@ from PIL import Image
 from feedline.core.errors import SampleError
 from feedline.image import jpeg, levels, pillow
 from feedline.image.geometry import Box, Pixels, Size, upright
+
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_PICTURES = {alpha: functools.partial(levels.picture, alpha=alpha) for alpha in (False, True)}
 
 
 class Source(Protocol):
@@ -31,14 +35,18 @@ class Decoded:
         return box.of(self.pixels)
 
 
-def open_source(value: object, exif: bool, seek_table: jpeg.SeekTable | None) -> tuple[Source, int]:
+def open_source(
+    value: object, exif: bool, seek_table: jpeg.SeekTable | None, alpha: bool = False
+) -> tuple[Source, int]:
     """The image as it is stored, and its EXIF orientation, which is 1 without `exif`."""
     if isinstance(value, bytes | bytearray | memoryview):
-        return _open_bytes(bytes(value), exif, seek_table)
+        return _open_bytes(bytes(value), exif, seek_table, alpha)
     if isinstance(value, np.ndarray):
         return Decoded(_checked_array(value)), 1
     if isinstance(value, Image.Image):
-        return Decoded(pillow.load(value, levels.picture)), pillow.orientation(value) if exif else 1
+        return Decoded(pillow.load(value, _PICTURES[alpha])), pillow.orientation(
+            value
+        ) if exif else 1
     fix = (
         "If it is a path, read the file's bytes first."
         if isinstance(value, str) or hasattr(value, "__fspath__")
@@ -53,20 +61,27 @@ def turned(source: Source, orientation: int) -> Source:
     return Decoded(upright(source.read(Box(0, 0, *source.size)), orientation))
 
 
-def to_mode(pixels: Pixels, *, gray: bool) -> Pixels:
-    """One channel or three, as Pillow converts them, with no gaps within a row."""
-    channels = pixels.shape[2]
-    if channels != (1 if gray else 3):
-        image = Image.fromarray(pixels[:, :, 0] if channels == 1 else pixels)
-        return np.atleast_3d(np.asarray(image.convert("L" if gray else "RGB")))
+def to_mode(pixels: Pixels, channels: int) -> Pixels:
+    """With so many channels, as Pillow converts them, and no gaps within a row."""
+    if pixels.shape[2] != channels:
+        return np.atleast_3d(np.asarray(as_pillow(pixels).convert(_MODES[channels])))
     return pixels if pixels[0].flags.c_contiguous else np.ascontiguousarray(pixels)
 
 
-def _open_bytes(data: bytes, exif: bool, seek_table: jpeg.SeekTable | None) -> tuple[Source, int]:
+def as_pillow(pixels: Pixels) -> Image.Image:
+    return Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
+
+
+def _open_bytes(
+    data: bytes,
+    exif: bool,
+    seek_table: jpeg.SeekTable | None,
+    alpha: bool,
+) -> tuple[Source, int]:
     if data.startswith(jpeg.SIGNATURE) and (source := jpeg.open_jpeg(data, seek_table)):
         pillow.check_size(source.size)
         return source, pillow.jpeg_orientation(source.metadata()) if exif else 1
-    pixels, orientation = pillow.decode(data, levels.picture, exif=exif)
+    pixels, orientation = pillow.decode(data, _PICTURES[alpha], exif=exif, alpha=alpha)
     return Decoded(pixels), orientation
 
 

@@ -1,12 +1,13 @@
 """What ops do to an image, described without its pixels.
 
-A view is the whole image, or a window, a scaling or a mirror of another view. It holds no chance
-any more, so anything that lies on the image can follow it.
+A view is the whole image, or something made of another view, such as a window or a scaling. It
+holds no chance any more, so anything that lies on the image can follow it.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 Size: TypeAlias = tuple[int, int]  # (height, width)
 Colour: TypeAlias = tuple[int, int, int]
 Interpolation: TypeAlias = Literal["bilinear", "bicubic"]
+Sampling: TypeAlias = Literal["nearest", "bilinear", "bicubic"]
+# (a, b, c, d, e, f): the point (x, y) shows its parent's (ax + by + c, dx + ey + f).
+Matrix: TypeAlias = tuple[float, float, float, float, float, float]
 BoxFormat: TypeAlias = Literal[
     "xyxy", "xywh", "cxcywh", "xyxy_fraction", "xywh_fraction", "cxcywh_fraction"
 ]
@@ -48,6 +52,8 @@ class Box(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Whole:
     size: Size
+    # Gives the pixels of a view of it, for an op that cannot do without them.
+    show: Callable[[View], Pixels] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +72,7 @@ class Scaled:
     parent: View
     size: Size
     interpolation: Interpolation
+    op: str = "Resize"  # Whose time it counts as.
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +83,100 @@ class Mirrored:
     size: Size
 
 
-View: TypeAlias = Whole | Window | Scaled | Mirrored
+@dataclass(frozen=True, slots=True)
+class Warped:
+    parent: View
+    size: Size
+    matrix: Matrix
+    sampling: Sampling
+    fill: Colour
+    op: str
+
+
+class Edit(NamedTuple):
+    op: str
+    code: bytes  # For the kernel.
+
+
+@dataclass(frozen=True, slots=True)
+class Retouched:
+    """Edits that move no pixel. Those that follow each other are one call of the kernel."""
+
+    parent: View
+    size: Size
+    edits: tuple[Edit, ...]
+
+
+class Patch(NamedTuple):
+    box: Box
+    value: tuple[float, ...] | None  # Without one, noise.
+    seed: int
+
+
+@dataclass(frozen=True, slots=True)
+class Erased:
+    parent: View
+    size: Size
+    patch: Patch
+
+
+@dataclass(frozen=True, slots=True)
+class Replaced:
+    """What a user's function made of its parent: pixels or, if `is_final`, any array or tensor."""
+
+    parent: View
+    size: Size
+    value: Any
+    is_final: bool
+
+
+class Levels(NamedTuple):
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    dtype: str
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    """In the form that a model takes. Only patches may follow, and so it is always the last."""
+
+    parent: View
+    size: Size
+    levels: Levels | None = None
+    channels_first: bool = False
+    patches: tuple[Patch, ...] = ()
+
+
+View: TypeAlias = (
+    Whole | Window | Scaled | Mirrored | Warped | Retouched | Erased | Replaced | Finished
+)
+
+
+def root_of(view: View) -> Whole:
+    while not isinstance(view, Whole):
+        view = view.parent
+    return view
+
+
+def enlarged(view: View, times: int) -> View:
+    """The same view of an image that has so many times as many rows and columns."""
+
+    def larger(patch: Patch) -> Patch:
+        return patch._replace(box=Box(*(times * number for number in patch.box)))
+
+    changes: dict[str, Any] = {"size": (times * view.size[0], times * view.size[1])}
+    if not isinstance(view, Whole):
+        changes["parent"] = enlarged(view.parent, times)
+    match view:
+        case Window():
+            changes |= {"top": times * view.top, "left": times * view.left}
+        case Warped(matrix=(a, b, c, d, e, f)):
+            changes["matrix"] = a, b, times * c, d, e, times * f
+        case Erased():
+            changes["patch"] = larger(view.patch)
+        case Finished():
+            changes["patches"] = tuple(map(larger, view.patches))
+    return replace(view, **changes)
 
 
 def directions(orientation: int) -> tuple[bool, int, int]:

@@ -15,19 +15,23 @@ _CODESTREAM = re.compile(rb"\xff\x4f\xff\x51.{38}(.)", re.DOTALL)  # To JPEG 200
 _WHITE_IS_ZERO, _SIGNED, _PREMULTIPLIED, _IN_PLANES = 0, 2, 1, 2
 
 
-def picture(image: Image.Image) -> Pixels:
-    """Grey or RGB, from black at 0 to white at 255."""
+def picture(image: Image.Image, alpha: bool = False) -> Pixels:
+    """Grey or RGB, from black at 0 to white at 255. With `alpha`, RGBA if it has any."""
     bits, is_signed = _jpeg_2000_depth(image)
     if is_signed or _SIGNED in _tag(image, Tag.SampleFormat):
         raise _no_white("signed integers", image)
     if image.mode.startswith(("I", "F")):  # Deep grey, which Pillow's own conversion would clip.
         pixels = _scaled(np.asarray(image), _white(image))
+        if alpha and isinstance(clear := image.info.get("transparency"), int):
+            return np.dstack([*[pixels] * 3, (np.asarray(image) != clear) * np.uint8(255)])
         return ~pixels if _is_white_zero(image) else pixels
     if image.mode == "La" and _IN_PLANES not in _tag(image, Tag.PlanarConfiguration):
         image = image.convert("LA")  # From planes Pillow loses the alpha, and so fails below.
-    pixels = np.atleast_3d(
-        np.asarray(image if image.mode in ("L", "RGB") else image.convert("RGB"))
-    )
+    if alpha and image.has_transparency_data:
+        image = image.convert("RGBA")
+    elif image.mode not in ("L", "RGB"):
+        image = image.convert("RGB")
+    pixels = np.atleast_3d(np.asarray(image))
     return _scaled(pixels, 256 - (256 >> bits)) if 0 < bits < 8 else pixels
 
 

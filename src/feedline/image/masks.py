@@ -3,14 +3,25 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from feedline.core.buffers import Array
 from feedline.core.errors import SampleError
-from feedline.image import jpeg, levels, pillow
+from feedline.image import _kernel, jpeg, levels, pillow
 from feedline.image.arrays import as_numbers
-from feedline.image.geometry import Box, Mirrored, Scaled, Size, View, Whole, Window, upright
+from feedline.image.geometry import (
+    Box,
+    Mirrored,
+    Pixels,
+    Scaled,
+    Size,
+    View,
+    Warped,
+    Whole,
+    Window,
+    upright,
+)
+from feedline.image.painter import warp
 
 _ENCODED = bytes | bytearray | memoryview
 _KINDS = (
@@ -27,24 +38,39 @@ def follow_mask(value: Any, size: Size, orientation: int, view: View) -> Any:
         moved = [follow_mask(item, size, orientation, view) for item in value]
         return tuple(moved) if isinstance(value, tuple) else moved
     labels, stacked = _open(value, size)
-    if stacked:
-        labels = np.moveaxis(labels, 0, 2)
-    labels = upright(labels, orientation)
-    rows, columns = _origins(view, 0), _origins(view, 1)
-    if stacked:
-        result = np.moveaxis(labels, 2, 0)[:, rows].take(columns, 2)
-        result[:, rows < 0] = result[:, :, columns < 0] = 0
-    else:
-        result = labels[rows].take(columns, 1)
-        result[rows < 0] = result[:, columns < 0] = 0
-    return result.astype(result.dtype.newbyteorder("="), copy=False)
+    if not labels.size:
+        return np.empty((0, *view.size) if stacked else (*view.size, 0), labels.dtype)
+    labels = labels.astype(labels.dtype.newbyteorder("="), copy=False)
+    layers = [_bytes_of(upright(each, orientation)) for each in (labels if stacked else [labels])]
+    shape = (len(layers), *view.size) if stacked else (*view.size, *labels.shape[2:])
+    return _on(view, layers).view(labels.dtype).reshape(shape)
 
 
-def _origins(view: View, axis: int) -> NDArray[np.intp]:
-    """For each row or column of the view, the one of the image that it shows, or -1 for padding."""
+def _bytes_of(labels: Array) -> Pixels:
+    return np.ascontiguousarray(labels).reshape(*labels.shape[:2], -1).view(np.uint8)
+
+
+def _on(view: View, layers: Any) -> Array:
+    """Each layer is (height, width, bytes), and so is each row of the result."""
+    depth = layers[0].shape[2]
+    result = np.empty((len(layers), *view.size, depth), np.uint8)
+    if isinstance(view, Warped):
+        for layer, out in zip(_on(view.parent, layers), result, strict=True):
+            warp(layer, out, view.matrix, "nearest", bytes(depth))
+        return result
+    (rows, base), (columns, _) = _origins(view, 0), _origins(view, 1)
+    for layer, out in zip(
+        _on(base, layers) if isinstance(base, Warped) else layers, result, strict=True
+    ):
+        _kernel.pick(layer, out, rows, columns)
+    return result
+
+
+def _origins(view: View, axis: int) -> tuple[bytes, Whole | Warped]:
+    """For each row or column, the one it shows of the image or its last warp; -1 is padding."""
     places = np.arange(view.size[axis])
     padding = np.zeros(len(places), bool)
-    while not isinstance(view, Whole):
+    while not isinstance(view, Whole | Warped):
         length = view.parent.size[axis]
         match view:
             case Window():
@@ -58,7 +84,7 @@ def _origins(view: View, axis: int) -> NDArray[np.intp]:
             case Mirrored() if axis == 1:
                 places = length - 1 - places
         places, view = places.clip(0, length - 1), view.parent
-    return np.where(padding, -1, places)
+    return np.where(padding, -1, places).astype(np.int64).tobytes(), view
 
 
 def _is_table(items: Any) -> bool:

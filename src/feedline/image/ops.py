@@ -1,19 +1,22 @@
-"""The image ops, with torchvision's geometry. Each turns one view into the next."""
+"""What an op is, and those that crop, resize and flip. Each turns one view into the next."""
 
+import bisect
+import itertools
 import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from numbers import Real
-from typing import Any, TypeAlias, get_args
+from typing import ClassVar, TypeAlias
 
-from feedline.core.errors import SampleError, UsageError, one_of, whole_number
+from feedline.core.errors import BatchError, SampleError, UsageError, whole_number
+from feedline.image import arguments
 from feedline.image.geometry import (
     Box,
     Colour,
     Interpolation,
     Mirrored,
+    Replaced,
     Scaled,
     Size,
     View,
@@ -29,13 +32,21 @@ Sides: TypeAlias = tuple[int, int, int, int]  # (left, top, right, bottom)
 class Op(ABC):
     """Ops keep their arguments in one canonical form, so equal ops print and hash alike."""
 
+    takes_tensors: ClassVar[bool] = False  # It may follow a function that gives no picture.
+
     @abstractmethod
     def apply(self, view: View, draw: Draw) -> View: ...
 
-    def fixed_size(self) -> Size | None:
-        """The size of every result. An op without one must not let chance choose the size."""
-        size = getattr(self, "size", None)
-        return size if isinstance(size, tuple) else None
+    def size_after(self, size: Size | None) -> Size | None:
+        """The size of every result, for images of `size` (None for any), unless it varies."""
+        if isinstance(own := getattr(self, "size", None), tuple):
+            return own
+        return size and self.apply(Whole(size), lambda: 0.0).size
+
+
+class SizeKeeping(Op):
+    def size_after(self, size: Size | None) -> Size | None:
+        return size
 
 
 @dataclass(frozen=True, init=False)
@@ -58,15 +69,16 @@ class RandomResizedCrop(Op):
         interpolation: Interpolation = "bilinear",
     ) -> None:
         vars(self).update(
-            size=_size(size),
-            scale=_bounds("scale", scale, allow_zero=True),
-            ratio=_bounds("ratio", ratio, allow_zero=False),
-            interpolation=_interpolation(interpolation),
+            size=arguments.size(size),
+            scale=arguments.bounds("scale", scale, allow_zero=True),
+            ratio=arguments.bounds("ratio", ratio, allow_zero=False),
+            interpolation=arguments.interpolation(interpolation),
         )
 
     def apply(self, view: View, draw: Draw) -> View:
         top, left, height, width = self.box(view.size, draw)
-        return Scaled(Window(view, (height, width), top, left), self.size, self.interpolation)
+        crop = Window(view, (height, width), top, left)
+        return Scaled(crop, self.size, self.interpolation, "RandomResizedCrop")
 
     def box(self, size: Size, draw: Draw) -> Box:
         rows, columns = size
@@ -76,9 +88,7 @@ class RandomResizedCrop(Op):
             ratio = narrowest * (widest / narrowest) ** draw()
             height, width = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < height <= rows and 0 < width <= columns:
-                return Box(
-                    _up_to(rows - height, draw), _up_to(columns - width, draw), height, width
-                )
+                return Box(up_to(rows - height, draw), up_to(columns - width, draw), height, width)
         # Nothing fitted: take the largest central box whose ratio is allowed.
         height = max(1, min(rows, round(columns / narrowest)))
         width = max(1, min(columns, round(rows * widest)))
@@ -87,16 +97,27 @@ class RandomResizedCrop(Op):
 
 @dataclass(frozen=True, init=False)
 class Resize(Op):
-    """Resize to (height, width), or keep the ratio and make the short side `size`."""
+    """Resize to (height, width), or keep the ratio and make the short side `size`.
+
+    If the long side would then exceed `max_size`, that side is made `max_size`.
+    """
 
     size: int | Size
     interpolation: Interpolation
+    max_size: int | None
 
-    def __init__(self, size: Numbers, interpolation: Interpolation = "bilinear") -> None:
-        sides = _whole_numbers("size", size, (1, 2), 1, "the short side, or (height, width)")
+    def __init__(
+        self, size: Numbers, interpolation: Interpolation = "bilinear", max_size: int | None = None
+    ) -> None:
+        sides = arguments.whole_numbers(
+            "size", size, (1, 2), 1, "the short side, or (height, width)"
+        )
+        if max_size is not None and len(sides) == 2:
+            raise UsageError(f"max_size has no effect with size={size!r}. Pass the short side.")
         vars(self).update(
             size=sides[0] if len(sides) == 1 else sides,
-            interpolation=_interpolation(interpolation),
+            max_size=None if max_size is None else whole_number("max_size", max_size, sides[0]),
+            interpolation=arguments.interpolation(interpolation),
         )
 
     def apply(self, view: View, draw: Draw) -> View:
@@ -104,6 +125,8 @@ class Resize(Op):
         if isinstance(size, int):
             short = min(view.size)
             size = (size * view.size[0] // short, size * view.size[1] // short)
+            if (most := self.max_size) and (long := max(size)) > most:
+                size = (max(1, most * size[0] // long), max(1, most * size[1] // long))
         return view if size == view.size else Scaled(view, size, self.interpolation)
 
 
@@ -114,7 +137,7 @@ class CenterCrop(Op):
     size: Size
 
     def __init__(self, size: Numbers) -> None:
-        vars(self).update(size=_size(size))
+        vars(self).update(size=arguments.size(size))
 
     def apply(self, view: View, draw: Draw) -> View:
         spares = (view.size[0] - self.size[0], view.size[1] - self.size[1])
@@ -132,8 +155,8 @@ class RandomCrop(Op):
     fill: Colour
 
     def __init__(self, size: Numbers, padding: Numbers | None = None, *, fill: Numbers = 0) -> None:
-        sides = _sides(0 if padding is None else padding)
-        vars(self).update(size=_size(size), padding=sides, fill=_colour(fill))
+        sides = arguments.sides(0 if padding is None else padding)
+        vars(self).update(size=arguments.size(size), padding=sides, fill=arguments.colour(fill))
 
     def apply(self, view: View, draw: Draw) -> View:
         padded = _padded(view, self.padding, self.fill)
@@ -143,8 +166,8 @@ class RandomCrop(Op):
                 f"The image, with any padding, is {rows} high and {columns} wide: too small for "
                 f"RandomCrop({self.size}). Put a Resize or a Pad before it, or crop less."
             )
-        top = padded.top + _up_to(rows - height, draw)
-        left = padded.left + _up_to(columns - width, draw)
+        top = padded.top + up_to(rows - height, draw)
+        left = padded.left + up_to(columns - width, draw)
         return Window(view, self.size, top, left, self.fill)
 
 
@@ -156,7 +179,7 @@ class Pad(Op):
     fill: Colour
 
     def __init__(self, padding: Numbers, fill: Numbers = 0) -> None:
-        vars(self).update(padding=_sides(padding), fill=_colour(fill))
+        vars(self).update(padding=arguments.sides(padding), fill=arguments.colour(fill))
 
     def apply(self, view: View, draw: Draw) -> View:
         return _padded(view, self.padding, self.fill)
@@ -169,9 +192,7 @@ class RandomFlip(Op):
     p: float
 
     def __init__(self, p: float = 0.5) -> None:
-        if not (_is_finite(p) and 0 <= p <= 1):
-            raise UsageError(f"p={p!r} is not a probability. Pass a number from 0 to 1.")
-        vars(self).update(p=float(p))
+        vars(self).update(p=arguments.probability(p))
 
     def apply(self, view: View, draw: Draw) -> View:
         return Mirrored(view, view.size) if draw() < self.p else view
@@ -179,69 +200,46 @@ class RandomFlip(Op):
 
 def plan(ops: Sequence[Op], size: Size, key: int) -> View:
     """What the ops make of an image of this size, with the draws of this key."""
-    draw = random.Random(key).random  # The one method whose stream Python promises to keep.
-    view: View = Whole(size)
+    return applied(ops, Whole(size), draws(key))
+
+
+def draws(key: int) -> Draw:
+    return random.Random(key).random  # The one method whose stream Python promises to keep.
+
+
+def applied(ops: Sequence[Op], view: View, draw: Draw) -> View:
     for op in ops:
+        if isinstance(view, Replaced) and view.is_final and not op.takes_tensors:
+            raise BatchError(
+                f"{type(op).__name__} follows a function that returned a tensor or floats. Put "
+                "that function last, or make it return a Pillow image."
+            )
         view = op.apply(view, draw)
     return view
 
 
-def output_size(ops: Sequence[Op]) -> Size | None:
-    """The (height, width) of every result, if the ops fix it whatever the image."""
-    size = None
+def output_size(ops: Sequence[Op], size: Size | None = None) -> Size | None:
+    """The (height, width) of every result, if the ops fix it for images of `size`, or of any."""
     for op in ops:
-        size = op.fixed_size() or (op.apply(Whole(size), lambda: 0.0).size if size else None)
+        size = op.size_after(size)
     return size
 
 
-def _up_to(last: int, draw: Draw) -> int:
+def up_to(last: int, draw: Draw) -> int:
     return int(draw() * (last + 1))
+
+
+def weighted(weights: Sequence[float], draw: Draw) -> int:
+    """The number of one of them."""
+    sums = list(itertools.accumulate(weights))
+    return bisect.bisect(sums, draw() * sums[-1], hi=len(sums) - 1)
+
+
+def between(span: tuple[float, float], draw: Draw) -> float:
+    return span[0] + (span[1] - span[0]) * draw()
 
 
 def _padded(view: View, padding: Sides, fill: Colour) -> Window:
     left, top, right, bottom = padding
     size = (top + view.size[0] + bottom, left + view.size[1] + right)
     return Window(view, size, -top, -left, fill)
-
-
-def _whole_numbers(
-    name: str, value: Any, counts: tuple[int, ...], minimum: int, forms: str
-) -> tuple[int, ...]:
-    if not isinstance(value, tuple | list):
-        return (whole_number(name, value, minimum),)
-    if len(value) not in counts:
-        raise UsageError(f"{name}={value!r} has {len(value)} numbers. Pass {forms}.")
-    return tuple(whole_number(f"{name}[{i}]", item, minimum) for i, item in enumerate(value))
-
-
-def _size(value: Any) -> tuple[int, ...]:
-    return (_whole_numbers("size", value, (1, 2), 1, "one side, or (height, width)") * 2)[:2]
-
-
-def _sides(value: Any) -> tuple[int, ...]:
-    forms = "one width, (left and right, top and bottom), or (left, top, right, bottom)"
-    return (_whole_numbers("padding", value, (1, 2, 4), 0, forms) * 4)[:4]
-
-
-def _colour(value: Any) -> tuple[int, ...]:
-    levels = _whole_numbers("fill", value, (1, 3), 0, "one level, or (red, green, blue)")
-    if max(levels) > 255:
-        raise UsageError(f"fill={value!r} does not fit a byte. Pass levels from 0 to 255.")
-    return (levels * 3)[:3]
-
-
-def _interpolation(value: Interpolation) -> Interpolation:
-    one_of("interpolation", value, get_args(Interpolation))
-    return value
-
-
-def _is_finite(value: Any) -> bool:
-    return isinstance(value, Real) and math.isfinite(value)
-
-
-def _bounds(name: str, value: Any, *, allow_zero: bool) -> tuple[float, float]:
-    if isinstance(value, tuple | list) and len(value) == 2 and all(map(_is_finite, value)):
-        low, high = map(float, value)
-        if 0 < low <= high or (allow_zero and low == 0 < high):
-            return low, high
-    raise UsageError(f"{name}={value!r} is not a range. Pass two positive numbers, smaller first.")

@@ -37,20 +37,24 @@ _settings = threading.RLock()
 logging.getLogger("PIL").addHandler(logging.NullHandler())
 
 
-def decode(data: bytes, read: Callable[[Image.Image], Array], *, exif: bool) -> tuple[Array, int]:
+def decode(
+    data: bytes, read: Callable[[Image.Image], Array], *, exif: bool, alpha: bool = False
+) -> tuple[Array, int]:
     """What `read` makes of a file's image, never turned, and with `exif` its orientation."""
     if not data:
         raise SampleError("The image is empty: it has 0 bytes. Replace the file, or leave it out.")
     with guard(), _set(ImageFile, "LOAD_TRUNCATED_IMAGES", False):
         with suppress(Image.DecompressionBombError):
-            return _decode(data, read, exif)
+            return _decode(data, read, exif, alpha)
         with _at_our_limit():
-            return _decode(data, read, exif)
+            return _decode(data, read, exif, alpha)
 
 
-def _decode(data: bytes, read: Callable[[Image.Image], Array], exif: bool) -> tuple[Array, int]:
+def _decode(
+    data: bytes, read: Callable[[Image.Image], Array], exif: bool, alpha: bool
+) -> tuple[Array, int]:
     is_png = data.startswith(png.SIGNATURE)
-    image = _open(png.without_metadata(data) if is_png else data)
+    image = _open(png.without_metadata(data, alpha) if is_png else data)
     check_size((image.height, image.width))
     if is_png:
         return read(image), _png_orientation(data) if exif else 1

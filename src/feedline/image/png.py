@@ -28,8 +28,11 @@ class _Chunk(NamedTuple):
         return len(self.body).to_bytes(4) + self.kind + self.body + self.checksum
 
 
-def without_metadata(data: bytes) -> bytes:
-    """A PNG of the same pixels and nothing else. One whose pixels are not all sound is refused."""
+def without_metadata(data: bytes, alpha: bool = False) -> bytes:
+    """A PNG of the same pixels and nothing else. One whose pixels are not all sound is refused.
+
+    With `alpha`, the chunk that makes some colours transparent counts among them.
+    """
     chunks = list(_chunks(data))
     kinds = {chunk.kind for chunk in chunks}
     if b"CgBI" in kinds:
@@ -37,7 +40,8 @@ def without_metadata(data: bytes) -> bytes:
             "The PNG is in Apple's own variant (CgBI), made for iOS apps. Convert it to a plain "
             "PNG, or leave it out."
         )
-    header = [chunk for chunk in chunks if chunk.kind in (b"IHDR", b"PLTE")]
+    wanted = (b"IHDR", b"PLTE", b"tRNS")[: 2 + alpha]
+    header = [chunk for chunk in chunks if chunk.kind in wanted]
     pixels = [chunk for chunk in chunks if chunk.kind == b"IDAT"]
     stream = b"".join(chunk.body for chunk in pixels)
     # The compressed stream has a checksum of its own, which settles any doubt about its chunks.

@@ -1,37 +1,22 @@
-"""One image through its ops.
-
-The work is pulled from the end. Each view is asked for a box, and asks its parent for only what
-that box depends on. Windows and mirrors just change the question, so a crop, a resize, another crop
-and a flip are one call of the kernel, and the source hears the smallest box that will do.
-"""
+"""From an encoded image to its results: planned by the ops, then painted."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.core import limits
+from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import SampleError
-from feedline.image import _kernel
 from feedline.image.boxes import follow_boxes
-from feedline.image.decode import Source, open_source, to_mode, turned
-from feedline.image.geometry import (
-    Box,
-    BoxFormat,
-    Mirrored,
-    Pixels,
-    Scaled,
-    Size,
-    View,
-    Whole,
-    Window,
-)
-from feedline.image.jpeg import Jpeg, SeekTable
+from feedline.image.compose import calls
+from feedline.image.decode import Decoded, open_source, turned
+from feedline.image.geometry import BoxFormat, Size, View, Whole, enlarged, root_of
+from feedline.image.jpeg import SeekTable
 from feedline.image.masks import follow_mask
-from feedline.image.ops import Op, plan
+from feedline.image.ops import Op, applied, draws
+from feedline.image.painter import Painter
 
 
 class Options(NamedTuple):
@@ -40,139 +25,146 @@ class Options(NamedTuple):
     draft: bool = False
     seek_table: SeekTable | None = None  # Without it, a JPEG is scanned each time.
     box_format: BoxFormat | None = None
+    alpha: bool = False
+
+
+class Rendered(NamedTuple):
+    """A result, and what a mask or a box needs to follow it."""
+
+    array: Array
+    stored_size: Size
+    orientation: int
+    view: View
+
+    def follow(
+        self, masks: Mapping[Any, Any], boxes: Mapping[Any, Any], options: Options
+    ) -> dict[Any, Any]:
+        """The new value of each field of masks or boxes on the image."""
+        moved = {}
+        for kind, fields, follow, more in (
+            ("mask", masks, follow_mask, ()),
+            ("boxes", boxes, follow_boxes, (options.box_format,)),
+        ):
+            for field, annotation in fields.items():
+                try:
+                    moved[field] = follow(annotation, *self[1:], *more)
+                except SampleError as error:
+                    message = f"its {kind} in field {field!r}: {error}"
+                    raise SampleError(message) from error.__cause__
+        return moved
 
 
 def render(
-    value: object, ops: Sequence[Op], key: int, options: Options, out: Pixels | None = None
-) -> Pixels:
+    value: object, ops: Sequence[Op], key: int, options: Options, out: Array | None = None
+) -> Array:
     """Decode `value` and apply `ops`, into `out` or a new array. `key` decides all that is random.
 
-    `value` is encoded bytes, a uint8 array or a Pillow image. A bad one raises SampleError.
+    `value` is encoded bytes, a Pillow image or a uint8 array. The frames of an array (T, H, W, C)
+    all get the same draw. A bad value raises SampleError.
     """
-    return render_annotated(value, ops, key, options, out, masks={}, boxes={})[0]
+    return rendered(value, ops, key, options, np.empty if out is None else _into(out)).array
 
 
-def render_annotated(
+def rendered(
     value: object,
     ops: Sequence[Op],
     key: int,
     options: Options,
-    out: Pixels | None = None,
-    *,
-    masks: Mapping[Any, Any],
-    boxes: Mapping[Any, Any],
-) -> tuple[Pixels, dict[Any, Any]]:
-    """Like `render`, and also the new value of each field of masks or boxes on the image."""
-    stored, orientation = open_source(value, options.exif, options.seek_table)
-    painter = _Painter(turned(stored, orientation), options.gray, options.draft)
-    view = plan(ops, painter.source.size, key)
-    box = Box(0, 0, *view.size)
-    if out is None:
-        out = painter.blank(box)
-    elif out.shape != (shape := (*view.size, painter.channels)):
-        raise ValueError(f"out has shape {out.shape}, but the ops give {shape}")
-    painter.paint(view, box, False, out)
-    moved = {}
-    for kind, fields, follow, more in (
-        ("mask", masks, follow_mask, ()),
-        ("boxes", boxes, follow_boxes, (options.box_format,)),
-    ):
-        for field, annotation in fields.items():
-            try:
-                moved[field] = follow(annotation, stored.size, orientation, view, *more)
-            except SampleError as error:
-                raise SampleError(f"its {kind} in field {field!r}: {error}") from error.__cause__
-    return out, moved
+    allocate: Allocate,
+    like: Rendered | None = None,
+) -> Rendered:
+    """With `like`, the image shares that one's geometry, and its size may be a multiple."""
+    if isinstance(value, np.ndarray) and value.ndim == 4 and len(value):
+        stack = _Stack(len(value), allocate)
+        done = [rendered(frame, ops, key, options, stack, like) for frame in value]
+        return done[0]._replace(array=stack.array)
+    painter, stored_size, orientation = _open(value, options)
+    if like and (times := _times(painter.source.size, like, ops)) > 1:
+        view = enlarged(like.view, times)
+    else:
+        view = applied(ops, Whole(painter.source.size, painter.show), draws(key))
+    return Rendered(painter.finish(view, allocate), stored_size, orientation, view)
 
 
-@dataclass(slots=True)
-class _Painter:
-    source: Source
-    gray: bool
-    draft: bool
+def render_views(
+    value: object,
+    ops: Sequence[Op],
+    views: Sequence[Sequence[Sequence[Op]]],
+    key: int,
+    options: Options,
+    allocators: Sequence[Allocate],
+) -> list[Array]:
+    """A stack for each group of views. All start from one decode, and one result of `ops`."""
+    if isinstance(value, np.ndarray) and value.ndim == 4 and len(value):
+        stacks = [_Stack(len(value), allocate, axis=1) for allocate in allocators]
+        for frame in value:
+            render_views(frame, ops, views, key, options, stacks)
+        return [stack.array for stack in stacks]
+    painter, draw = _open(value, options)[0], draws(key)
 
-    @property
-    def channels(self) -> int:
-        return 1 if self.gray else 3
+    def show(view: View) -> Array:  # A function wants pixels before all the views are known.
+        painter.keep([Whole(painter.source.size)])
+        return painter.show(view)
 
-    def blank(self, box: Box) -> Pixels:
-        if (pixels := box.height * box.width) > limits.PIXELS.value:
-            raise _too_large(
-                (box.height, box.width), f"It would have {limits.PIXELS.refusal(pixels)}"
+    if ops:
+        common = painter.show(applied(ops, Whole(painter.source.size, painter.show), draw))
+        painter = Painter(Decoded(common), painter.channels, False)
+    whole = Whole(painter.source.size, show)
+    groups = [[applied(each, whole, draw) for each in group] for group in views]
+    painter.keep([view for group in groups for view in group])
+    results = []
+    for group, allocate in zip(groups, allocators, strict=True):
+        stack = _Stack(len(group), allocate)
+        for view in group:
+            painter.finish(view, stack)
+        results.append(stack.array)
+    return results
+
+
+class _Stack:
+    """Hands out the rows of one array, whose other sides are those that are asked for first."""
+
+    array: Array
+
+    def __init__(self, count: int, allocate: Allocate, axis: int = 0) -> None:
+        self._count, self._allocate, self._axis, self._given = count, allocate, axis, 0
+
+    def __call__(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        axis = self._axis
+        if not self._given:
+            self.array = self._allocate((*shape[:axis], self._count, *shape[axis:]), dtype)
+        row = self.array[:, self._given] if axis else self.array[self._given]
+        if row.shape != shape or row.dtype != dtype:
+            raise SampleError(
+                f"The ops gave {row.dtype} {row.shape} and then {np.dtype(dtype)} {shape}, which "
+                "cannot be stacked. End them at one size, or give such views names of their own."
             )
-        return np.empty((box.height, box.width, self.channels), np.uint8)
+        self._given += 1
+        return row
 
-    def read(self, view: View, box: Box) -> Pixels:
-        """The pixels of a box, without a copy where only crops lie between it and the source."""
-        if isinstance(view, Whole):
-            return to_mode(self.source.read(box), gray=self.gray)
-        if isinstance(view, Window):
-            moved = box.moved(view.top, view.left)
-            if moved.within(view.parent.size) == moved:
-                return self.read(view.parent, moved)
-        return self.paint(view, box, False, self.blank(box))
 
-    def paint(self, view: View, box: Box, flip: bool, out: Pixels) -> Pixels:
-        """Write a box of the view into `out`, mirrored if `flip`."""
-        match view:
-            case Scaled():
-                self._paint_scaled(view, box, flip, out)
-            case Window():
-                self._paint_window(view, box, flip, out)
-            case Mirrored():
-                self.paint(view.parent, box.mirrored(view.size[1]), not flip, out)
-            case Whole() if flip:  # At the same size the kernel only mirrors, faster than NumPy.
-                y, x = (box.height, box.height, 0, box.height), (box.width, box.width, 0, box.width)
-                _kernel.resample(self.read(view, box), out, y, x, "bilinear", flip)
-            case Whole():
-                out[...] = self.read(view, box)
+def _open(value: object, options: Options) -> tuple[Painter, Size, int]:
+    stored, orientation = open_source(value, options.exif, options.seek_table, options.alpha)
+    channels = 1 if options.gray else 3 + options.alpha
+    return Painter(turned(stored, orientation), channels, options.draft), stored.size, orientation
+
+
+def _into(out: Array) -> Allocate:
+    def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
+        if out.shape != shape or out.dtype != dtype:
+            raise ValueError(f"out has shape {out.shape}, but the ops give {shape} of {dtype}")
         return out
 
-    def _paint_scaled(self, view: Scaled, box: Box, flip: bool, out: Pixels) -> None:
-        if max(*view.size, *view.parent.size) > _kernel.MAX_SIDE:
-            raise _too_large(max(view.size, view.parent.size, key=max), "Or leave it out.")
-        y = (view.parent.size[0], view.size[0], box.top, box.height)
-        x = (view.parent.size[1], view.size[1], box.left, box.width)
-        if self.draft and isinstance(self.source, Jpeg) and (crop := _crop_of(view.parent)):
-            pitch = self.source.pitch(min(crop.height // view.size[0], crop.width // view.size[1]))
-            if pitch > 1:
-                (top, down), (left, across) = divmod(crop.top, pitch), divmod(crop.left, pitch)
-                axes = (*y, pitch, down), (*x, pitch, across)
-                pixels = self.source.read(_reach(*axes, view).moved(top, left), pitch)
-                pixels = to_mode(pixels, gray=self.gray)
-                return _kernel.resample(pixels, out, *axes, view.interpolation, flip)
-        pixels = self.read(view.parent, _reach(y, x, view))
-        return _kernel.resample(pixels, out, y, x, view.interpolation, flip)
-
-    def _paint_window(self, view: Window, box: Box, flip: bool, out: Pixels) -> None:
-        wanted = box.moved(view.top, view.left)
-        inside = wanted.within(view.parent.size)
-        if inside != wanted:
-            # Whole rows are copied much faster than single pixels are.
-            out[0] = to_mode(np.array([[view.fill]], np.uint8), gray=self.gray)[0]
-            out[1:] = out[0].copy()
-        if inside:
-            place = inside.moved(-wanted.top, -wanted.left)
-            place = place.mirrored(box.width) if flip else place
-            self.paint(view.parent, inside, flip, place.of(out))
+    return allocate
 
 
-def _reach(y: tuple[int, ...], x: tuple[int, ...], view: Scaled) -> Box:
-    top, height = _kernel.reach(y, view.interpolation)
-    left, width = _kernel.reach(x, view.interpolation)
-    return Box(top, left, height, width)
-
-
-def _crop_of(view: View) -> Box | None:
-    """Where on the source a view lies, if only crops have made it."""
-    if isinstance(view, Window) and (outer := _crop_of(view.parent)):
-        box = Box(view.top, view.left, *view.size)
-        return box.moved(outer.top, outer.left) if box.within(view.parent.size) == box else None
-    return Box(0, 0, *view.size) if isinstance(view, Whole) else None
-
-
-def _too_large(size: Size, more: str) -> SampleError:
-    return SampleError(
-        f"The ops would make the image {size[0]:,} high and {size[1]:,} wide, which is too large. "
-        f"Resize it to a fixed (height, width). {more}"
+def _times(size: Size, like: Rendered, ops: Sequence[Op]) -> int:
+    first = root_of(like.view).size
+    times = size[0] // first[0]
+    if size == first or (size == (times * first[0], times * first[1]) and not calls(ops)):
+        return times
+    raise SampleError(
+        f"The image is {size[0]:,} high and {size[1]:,} wide, but the first field's is "
+        f"{first[0]:,} by {first[1]:,}. To share its geometry it must have that size or, with no "
+        "function among the ops, a whole multiple of it. Name the smallest first, or resize it."
     )

@@ -12,7 +12,8 @@ from feedline.core.errors import UsageError
 from feedline.core.nested import is_instance
 
 ADVICE = (
-    "Call torchvision's transforms in a map after decode_image, on the image as a tensor: "
+    "Pass torchvision's transforms among the ops of decode_image, which gives them a Pillow image, "
+    "or call them in a map after it, on the image as a tensor: "
     ".map(lambda s: {**s, 'image': transform(v2.functional.to_image(s['image']))})."
 )
 

@@ -1,9 +1,11 @@
-"""The presets by name: Feedline's three, and those that users add."""
+"""The presets by name: Feedline's own, and those that users add."""
 
+import dataclasses
 import pkgutil
 from collections.abc import Callable
 
 from feedline.core.errors import UsageError
+from feedline.image import RandAugment, RandomErasing, mixup
 from feedline.image.ops import CenterCrop, RandomCrop, RandomFlip, RandomResizedCrop, Resize
 from feedline.presets.origin import Download, Origin
 from feedline.presets.recipe import Preset, Recipe
@@ -27,6 +29,19 @@ imagenet = Recipe(
         first_classic_label=1,
         test_is_validation=True,
     ),
+)
+
+deit = dataclasses.replace(
+    imagenet,
+    name="deit",
+    train_ops=(
+        RandomResizedCrop(224, interpolation="bicubic"),
+        RandomFlip(),
+        RandAugment("rand-m9-mstd0.5-inc1", interpolation="bicubic", fill=(124, 116, 104)),
+        RandomErasing(0.25, (0.02, 1 / 3), (0.3, 1 / 0.3), "random"),
+    ),
+    eval_ops=(Resize(256, "bicubic"), CenterCrop(224)),
+    mix=mixup(1000, smoothing=0.1),
 )
 
 cifar10 = Recipe(
@@ -96,7 +111,9 @@ mnist = Recipe(
     ),
 )
 
-_known: dict[str, Callable[..., Preset]] = {each.name: each for each in (imagenet, cifar10, mnist)}
+_known: dict[str, Callable[..., Preset]] = {
+    each.name: each for each in (imagenet, deit, cifar10, mnist)
+}
 _BUILT_IN = frozenset(_known)
 
 

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
@@ -11,6 +11,8 @@ import numpy as np
 
 from feedline.core.errors import UsageError, one_of, whole_number
 from feedline.dataset.dataset import Dataset
+from feedline.image.compose import Transform
+from feedline.image.last import ChannelsFirst, Normalize
 from feedline.image.ops import Op, output_size
 from feedline.pipeline.pipeline import Pipeline
 from feedline.presets.finding import Wanted
@@ -21,6 +23,7 @@ from feedline.presets.sizes import Sizes, work_out
 from feedline.presets.source import SplitFiles
 from feedline.presets.stages import Decode, Exactly, Labelled, Normalise, SameRanks
 from feedline.presets.synthetic import Synthetic
+from feedline.stages.decode_image import checked_ops
 from feedline.storage.listing import listing
 from feedline.storage.listing.listing import FileNames
 from feedline.storage.listing.splits import SPLITS, TEST, TRAIN, VALIDATION
@@ -55,18 +58,20 @@ class Recipe:
 
     The ops must end at `image_shape`, which is (height, width, 1 or 3). Pixels become
     (x / 255 - mean) / std, or with `per_image` get each image's own mean and deviation taken out.
-    `splits` has the number of samples that synthetic data gives for each.
+    `splits` has the number of samples that synthetic data gives for each. `mix` is a function
+    for training batches, such as `fl.image.mixup`'s.
     """
 
     name: str
     image_shape: tuple[int, int, int]
     num_classes: int
     _: KW_ONLY
-    train_ops: Sequence[Op] = ()
-    eval_ops: Sequence[Op] = ()
+    train_ops: Sequence[Transform] = ()
+    eval_ops: Sequence[Transform] = ()
     mean: float | Sequence[float] = 0.0
     std: float | Sequence[float] = 1.0
     per_image: bool = False
+    mix: Callable[[Any], Any] | None = None
     splits: Mapping[str, int] = field(
         default_factory=lambda: dict.fromkeys((TRAIN, VALIDATION, TEST), 10_000)
     )
@@ -82,9 +87,19 @@ class Recipe:
             one_of("a key of splits", split, (TRAIN, VALIDATION, TEST))
             whole_number(f"splits[{split!r}]", count, 1)
         for name, ops in (("train_ops", self.train_ops), ("eval_ops", self.eval_ops)):
-            if not (isinstance(ops, Sequence) and all(isinstance(op, Op) for op in ops)):
+            if not (
+                isinstance(ops, Sequence) and all(isinstance(op, Op) or callable(op) for op in ops)
+            ):
                 raise UsageError(f"{name}={ops!r} is not allowed. Pass a list of fl.image's ops.")
-            if (size := output_size(ops)) not in (None, self.image_shape[:2]):
+            if any(isinstance(op, Normalize | ChannelsFirst) for op in ops):
+                raise UsageError(
+                    f"{name} has Normalize or ChannelsFirst, but a preset's batches are uint8 with "
+                    "channels last. Pass mean= and std=, which on_device applies."
+                )
+            if (size := output_size(checked_ops(ops, shape[2]))) not in (
+                None,
+                self.image_shape[:2],
+            ):
                 raise UsageError(f"{name} give images of {size}, not {shape}. Change one of them.")
         means, deviations = self._levels("mean", self.mean), self._levels("std", self.std)
         if not (all(level <= 1 for level in means) and all(0 < level <= 1 for level in deviations)):
@@ -137,6 +152,8 @@ class Recipe:
         else:
             samples = self._samples(path, split, download)
             data = self._prepared(samples, step, is_training, shuffle, cache)
+        if is_training and self.mix:
+            data = data.map(self.mix)
         on_device: Normalisation | None = replace(normalisation, invents=synthetic == "device")
         if preprocess == "host" and synthetic != "device":
             data, on_device = data._transformed(Normalise(normalisation)), None
@@ -215,7 +232,8 @@ class Recipe:
                 return data
             return data.cache(name=None if cache is True else cache)
 
-        ops = (*(self.train_ops if is_training else self.eval_ops), Exactly(self.image_shape[:2]))
+        own = checked_ops(self.train_ops if is_training else self.eval_ops, self.image_shape[2])
+        ops = (*own, Exactly(self.image_shape[:2]))
         has_fixed_steps = not (is_training or shuffle or samples._pipeline.streaming)
         data = cached(samples._transformed(Labelled(self.num_classes)), is_training)
         data = data._transformed(Decode("image", ops, self.image_shape[2] == 1, exif=False))

@@ -1,50 +1,65 @@
 """The stage that turns an encoded image into pixels, through its ops."""
 
 import contextlib
+import functools
 import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
 from feedline.code import inputs
-from feedline.core import nested, watchdog
-from feedline.core.buffers import Allocate
-from feedline.core.errors import SampleError
+from feedline.core import dotted, nested, watchdog
+from feedline.core.buffers import MAX_SLOTS, Allocate, Array
+from feedline.core.errors import SampleError, UsageError, one_of
 from feedline.core.nested import Columns
 from feedline.core.timing import Kind
+from feedline.image import compose
 from feedline.image.geometry import BoxFormat
+from feedline.image.last import ChannelsFirst, Normalize
 from feedline.image.ops import Op, output_size
+from feedline.stages.map import Map
 from feedline.stages.read import is_bytes_and_path
 from feedline.stages.stage import Resources, Stage
 from feedline.storage.names import MissingError, shown
 
 if TYPE_CHECKING:
+    from feedline.image.render import Options
     from feedline.image.seek_tables import SeekTables
+
+Field = str | int
+Ops = tuple[Op, ...]
+
+_CHANNELS = {"rgb": 3, "gray": 1, "rgba": 4}
 
 
 @dataclass(frozen=True)
 class DecodeImage(Stage):
-    """Decodes one field, and moves its masks and boxes along with it."""
+    """Decodes one field, and moves its masks, boxes and fellow images along with it."""
 
     key_name = "DecodeImage"
 
-    field: str | int
-    ops: tuple[Op, ...]
+    field: Field
+    ops: Ops
     gray: bool
     exif: bool
-    masks: tuple[str | int, ...] = ()
-    boxes: tuple[str | int, ...] = ()
+    masks: tuple[Field, ...] = ()
+    boxes: tuple[Field, ...] = ()
     draft: bool = False
     box_format: BoxFormat | None = None
     seek_tables: "SeekTables | None" = None  # See `on_worker`.
+    alpha: bool = False
+    fellows: tuple[Field, ...] = ()  # Further images with the same geometry.
+    views: tuple[tuple[str, tuple[Ops, ...]], ...] = ()  # These take the place of `field`.
 
     @property
-    def only_reads(self) -> str | int:
+    def only_reads(self) -> Field:
         return self.field
 
-    def keeps(self, field: str | int) -> bool:
-        return field not in (self.field, *self.masks, *self.boxes)
+    def keeps(self, field: Field) -> bool:
+        names = (self.field, *self.fellows, *self.masks, *self.boxes, *dict(self.views))
+        return not any(dotted.overlap(field, name) for name in names)
 
     def on_worker(self, resources: Resources) -> "DecodeImage":
         from feedline.image.seek_tables import SeekTables
@@ -55,56 +70,197 @@ class DecodeImage(Stage):
         return "decoding", f"decode_image({self.field!r})"
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
-        # Each row's masks and boxes, which `_render` moves along with its image.
-        marks: list[dict[Any, Any]] = [{}] * len(keys)
-        if marked := self.masks + self.boxes:
-            marks = nested.each_row(
-                lambda sample: {name: nested.field_of(sample, name) for name in marked},
-                nested.rows(columns, len(keys)),
-            )
-        columns = nested.map_field(
-            columns, self.field, lambda values: self._render(values, marks, keys, allocate)
-        )
-        for name in marked:
-            moved = [row[name] for row in marks]
-            columns = nested.map_field(columns, name, lambda _, moved=moved: moved)  # type: ignore[misc]
-        return columns
+        from feedline.image.render import Options  # The trainer has no need of the decoders.
 
-    def _render(
-        self, values: Any, marks: list[dict[Any, Any]], keys: list[int], allocate: Allocate
-    ) -> Columns:
-        from feedline.image import render  # The trainer has no need of the decoders.
-
-        tables = self.seek_tables
+        count, tables = len(keys), self.seek_tables
+        names = (self.field, *self.fellows, *self.masks, *self.boxes)
+        given = nested.rows({name: dotted.values(columns, name, count) for name in names}, count)
         seek_table = tables.of if tables else None
-        options = render.Options(self.gray, self.exif, self.draft, seek_table, self.box_format)
-
-        @watchdog.timed
-        def one(value: Any, mark: dict[Any, Any], key: int, out: Any = None) -> Any:
-            if type(value) is dict:
-                value = _unwrapped(value, key)
-            if not mark:
-                return render.render(value, self.ops, key, options, out)
-            masks = {name: _unwrapped(mark[name], key) for name in self.masks}
-            boxes = {name: mark[name] for name in self.boxes}
-            image, moved = render.render_annotated(
-                value, self.ops, key, options, out, masks=masks, boxes=boxes
-            )
-            mark.update(moved)
-            return image
-
-        values = nested.rows(values, len(keys))
+        options = Options(self.gray, self.exif, self.draft, seek_table, self.box_format, self.alpha)
+        ends: dict[Any, Ops] = {name: (*self.ops, *group[0]) for name, group in self.views}
+        ends = ends or dict.fromkeys((self.field, *self.fellows), self.ops)
+        results = {name: Results(count, ops, allocate) for name, ops in ends.items()}
+        work = watchdog.timed(self._views if self.views else self._images)
         try:
-            if (size := output_size(self.ops)) is None:
-                return nested.each_row(one, values, marks, keys)
-            images = allocate((len(keys), *size, 1 if self.gray else 3), np.uint8)
-            nested.each_row(one, values, marks, keys, images)
-        except SampleError as error:
-            raise SampleError(f"field {self.field!r}: {error}", error.row) from None
+            moved = nested.each_row(lambda *row: work(*row, options, results), given, keys)
         finally:
             if tables:
                 tables.save()
-        return images
+        made: dict[Any, Any] = {name: each.column() for name, each in results.items()}
+        if self.views:
+            return _in_place_of(columns, self.field, made, count)
+        for name in self.masks + self.boxes:
+            columns = dotted.replaced(columns, name, [row[name] for row in moved], count)
+        for name, column in made.items():
+            columns = dotted.replaced(columns, name, column, count)
+        return columns
+
+    def _images(
+        self, row: dict[Field, Any], key: int, options: "Options", results: dict[Field, "Results"]
+    ) -> dict[Field, Any]:
+        """Returns the masks and boxes."""
+        from feedline.image import render
+
+        name, first = self.field, None
+        try:
+            for name, allocate in results.items():
+                value = _unwrapped(row[name], key)
+                done = render.rendered(value, self.ops, key, options, allocate, first)
+                first = first or done
+            if not (first and (self.masks or self.boxes)):
+                return {}
+            name, masks = self.field, {each: _unwrapped(row[each], key) for each in self.masks}
+            return first.follow(masks, {each: row[each] for each in self.boxes}, options)
+        except SampleError as error:
+            raise SampleError(f"field {name!r}: {error}") from self._cause(error)
+
+    def _views(
+        self, row: dict[Field, Any], key: int, options: "Options", results: dict[Field, "Results"]
+    ) -> dict[Field, Any]:
+        from feedline.image import render
+
+        groups = [group for _, group in self.views]
+        try:
+            value = _unwrapped(row[self.field], key)
+            render.render_views(value, self.ops, groups, key, options, list(results.values()))
+        except SampleError as error:
+            raise SampleError(f"field {self.field!r}: {error}") from self._cause(error)
+        return {}
+
+    def _cause(self, error: SampleError) -> BaseException | None:
+        """A traceback is of use only if it may lead into the user's own code."""
+        ops = (*self.ops, *(op for _, group in self.views for each in group for op in each))
+        return error.__cause__ if compose.calls(ops) else None
+
+
+class Results:
+    """Allocates each row's array in turn: in one block, if the ops leave them all alike."""
+
+    def __init__(self, count: int, ops: Ops, allocate: Allocate) -> None:
+        self._count, self._allocate, self._are_alike = count, allocate, bool(output_size(ops))
+        self._block: Array | None = None
+        self._rows: list[Array] = []
+
+    def __call__(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        if self._are_alike and not self._rows:
+            self._block = self._allocate((self._count, *shape), dtype)
+        if self._block is not None and self._block.shape[1:] == shape:
+            row = self._block[len(self._rows)]
+        else:  # Many arrays of their own would leave the batch no shared memory.
+            self._block = None
+            row = (self._allocate if self._count <= MAX_SLOTS // 8 else np.empty)(shape, dtype)
+        self._rows.append(row)
+        return row
+
+    def column(self) -> Columns:
+        return self._rows if self._block is None else self._block
+
+
+def checked(
+    fields: tuple[Field, ...],
+    ops: Iterable[Any],
+    views: Any,
+    mode: str,
+    exif: bool,
+    draft: bool,
+    masks: tuple[Field, ...],
+    boxes: tuple[Field, ...],
+    box_format: BoxFormat | None,
+) -> DecodeImage:
+    """From the arguments of `Dataset.decode_image`."""
+    every = [*fields, *masks, *boxes]
+    if not fields or len(set(every)) < len(every):
+        raise UsageError(
+            f"decode_image got the fields {every}. Name each only once, the image first."
+        )
+    one_of("mode", mode, tuple(_CHANNELS))
+    if box_format is not None:
+        one_of("box_format", box_format, get_args(BoxFormat))
+        if not boxes:
+            raise UsageError(f"box_format={box_format!r} has no effect. Name fields in boxes=.")
+    ops = checked_ops(ops, _CHANNELS[mode])
+    moving = [call for call in compose.calls(ops) if compose.may_move_pixels(call.function)]
+    if moving and (masks or boxes):
+        raise UsageError(
+            f"The op {moving[0].name} may move pixels, and masks and boxes could not follow it. "
+            "Use fl.image's ops for geometry. If it moves none, give it to a second decode_image "
+            "of the same field, without masks= and boxes=."
+        )
+    if views is not None and len(every) > 1:
+        raise UsageError(
+            f"views= makes several images of one field, so {every[1:]} could not follow it. Leave "
+            "them out, or copy the fields with map and decode each copy."
+        )
+    groups = () if views is None else _checked_views(views, ops, _CHANNELS[mode])
+    stage = DecodeImage(fields[0], ops, mode == "gray", exif, masks, boxes, bool(draft), box_format)
+    return replace(stage, alpha=mode == "rgba", fellows=fields[1:], views=groups)
+
+
+def checked_ops(given: Iterable[Any], channels: int = 3) -> Ops:
+    """Users' functions among them are called as `map` calls its own."""
+    ops = tuple(map(compose.as_op, given))
+    compose.check_order(ops, channels)
+    return compose.with_calls(
+        ops,
+        lambda call: functools.partial(
+            _call, Map(call.function, f"the op {call.name}", lends=True)
+        ),
+    )
+
+
+def _call(stage: Map, image: Any, key: int) -> Any:
+    return stage.apply([image], [key], np.empty)[0]
+
+
+def _checked_views(views: Any, ops: Ops, channels: int) -> tuple[tuple[str, tuple[Ops, ...]], ...]:
+    example = "{'global': [ops, ops], 'local': [ops] * 8}, where ops is a list"
+    if not (isinstance(views, Mapping) and views and all(isinstance(name, str) for name in views)):
+        raise UsageError(f"views={views!r:.80} is not allowed. Pass a dict such as {example}.")
+    if any(isinstance(op, Normalize | ChannelsFirst) for op in ops):
+        raise UsageError(
+            "Views start from the result of the other ops. Put Normalize and ChannelsFirst in "
+            "each view."
+        )
+    found = []
+    for name, group in views.items():
+        if not (isinstance(group, list | tuple) and group) or any(
+            isinstance(each, Op) for each in group
+        ):
+            raise UsageError(
+                f"views[{name!r}] is not a list with the ops of each view. Pass {example}; for "
+                "one view, write [ops]."
+            )
+        lists = tuple(
+            checked_ops(each if isinstance(each, list | tuple) else [each], channels)
+            for each in group
+        )
+        if len(sizes := {output_size((*ops, *each)) for each in lists} - {None}) > 1:
+            raise UsageError(
+                f"The views in {name!r} have the sizes {sorted(map(str, sizes))}, and cannot be "
+                "stacked. Give each size a name of its own."
+            )
+        found.append((name, lists))
+    return tuple(found)
+
+
+def _in_place_of(columns: Columns, field: Field, made: dict[str, Any], count: int) -> Columns:
+    def others(sample: Any) -> dict[Any, Any]:
+        if not isinstance(sample, Mapping):
+            raise SampleError(
+                f"views= names its fields, but the sample is {nested.describe(sample)}. Map it "
+                "to a dict."
+            )
+        rest = dotted.without(sample, field)
+        if taken := [name for name in made if name in rest]:
+            raise SampleError(f"the sample has a field {taken[0]!r} already. Rename that view.")
+        return rest
+
+    if isinstance(columns, dict) and field in columns:
+        return others(columns) | made
+    samples = nested.each_row(others, nested.rows(columns, count))
+    if nested.are_alike_dicts(samples):
+        return nested.by_field(samples) | made
+    return [a | b for a, b in zip(samples, nested.rows(made, count), strict=True)]
 
 
 def _unwrapped(value: Any, key: int) -> Any:

@@ -8,12 +8,13 @@ import numpy as np
 
 from feedline.core import nested, watchdog
 from feedline.core.buffers import Allocate
-from feedline.core.errors import SampleError, UsageError
+from feedline.core.errors import SampleError
 from feedline.core.nested import Columns
 from feedline.core.timing import Kind
-from feedline.image import torch_transforms
-from feedline.image.ops import Op, output_size
+from feedline.image.compose import output_form
+from feedline.image.ops import Op
 from feedline.media.extras import importing
+from feedline.stages.decode_image import checked_ops
 from feedline.stages.stage import Resources, Stage
 from feedline.video.clips import Clip, checked_clip
 
@@ -65,9 +66,9 @@ class DecodeVideo(Stage):
 
         def clips(files: Any) -> Columns:
             try:
-                if (size := output_size(self.ops)) is None:
+                if (form := output_form(self.ops, 3)) is None:
                     return nested.each_row(one, files, keys, times)
-                block = allocate((len(keys), self.clip.frames, *size, 3), np.uint8)
+                block = allocate((len(keys), self.clip.frames, *form[0]), form[1])
                 nested.each_row(one, files, keys, times, block)
             except SampleError as error:
                 raise SampleError(f"field {self.field!r}: {error}", error.row) from None
@@ -90,12 +91,6 @@ class DecodeVideo(Stage):
         return {**sample, self.times_field: times}
 
 
-def checked(field: str | int, ops: tuple[Op, ...], *clip: Any) -> DecodeVideo:
+def checked(field: str | int, ops: tuple[Any, ...], *clip: Any) -> DecodeVideo:
     """From the arguments of `Dataset.decode_video`."""
-    for op in ops:
-        if not isinstance(op, Op):
-            raise UsageError(
-                f"{op!r} is not an image op. Pass ops such as fl.image.Resize(256), one by one, "
-                f"and frames= by name. {torch_transforms.ADVICE}"
-            )
-    return DecodeVideo(field, ops, checked_clip(*clip))
+    return DecodeVideo(field, checked_ops(ops), checked_clip(*clip))

@@ -150,6 +150,7 @@ def _cells(samples: Sequence[Sample], classes: Sequence[str], data: Dataset) -> 
             for cell, picture in zip(cells, sounds, strict=True):
                 cell.pictures.append(picture)
             continue
+        values = list(map(_as_one_mask, values)) if "mask" in name else values
         if strips := _film_strips(values):
             for cell, strip in zip(cells, strips, strict=True):
                 cell.pictures.extend(strip)
@@ -189,7 +190,19 @@ def _is_mask(pixels: np.ndarray) -> bool:
     return pixels.shape[2] == 1 and pixels.dtype.kind in "biu" and len(np.unique(pixels)) <= 64
 
 
+def _as_one_mask(value: Any) -> Any:
+    """A stack of objects' masks, with a number for each object."""
+    is_stack = isinstance(value, np.ndarray) and value.ndim == 3 and value.shape[2] > 4
+    if not (is_stack and value.dtype.kind in "biu" and value.max(initial=0) <= 1):
+        return value
+    return (value * (np.arange(len(value))[:, None, None] % 63 + 1)).max(0, initial=0)
+
+
 def _caption(name: str, value: Any, classes: Sequence[str]) -> str:
+    is_soft = name == "label" and isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    if is_soft and value.ndim == 1 and value.size > _NUMBERS and abs(value.sum() - 1) < 1e-3:
+        likeliest = np.argsort(-value, kind="stable")[:2]
+        return f"{name}: " + ", ".join(f"{value[n]:.0%} {n}" for n in likeliest)
     if name == "label" and isinstance(value, int | np.integer) and 0 <= value < len(classes):
         return f"{name}: {value} ({classes[int(value)]})"
     text = unsigned(value)[:_TEXT_LENGTH] if isinstance(value, str) else _readable(value)

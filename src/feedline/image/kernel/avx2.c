@@ -48,8 +48,10 @@ AVX2 void avx2_across_rgb(uint8_t *restrict out, const uint8_t *line, const Weig
             __m256i a = load_halves(line + 3 * (starts[0] + tap), line + 3 * (starts[2] + tap));
             __m256i b = load_halves(line + 3 * (starts[1] + tap), line + 3 * (starts[3] + tap));
             even = add_products(even, pick(a, taps01), _mm256_shuffle_epi32(w, 0x00));
-            even = add_products(even, pick(a, taps23), _mm256_shuffle_epi32(w, 0x55));
             odd = add_products(odd, pick(b, taps01), _mm256_shuffle_epi32(w, 0xAA));
+            if (table->is_short)
+                break;
+            even = add_products(even, pick(a, taps23), _mm256_shuffle_epi32(w, 0x55));
             odd = add_products(odd, pick(b, taps23), _mm256_shuffle_epi32(w, 0xFF));
         }
         __m256i words = narrow(even, odd, shift);
@@ -89,6 +91,8 @@ AVX2 void avx2_down(uint8_t *restrict out, ptrdiff_t size, const uint8_t *const 
         for (ptrdiff_t tap = 0; tap < table->taps; tap += GROUP) {
             const int16_t *weights = weights_at(table, output, tap);
             add_rows(sums, load(rows[tap] + x), load(rows[tap + 1] + x), weights);
+            if (table->is_short)
+                break;
             add_rows(sums, load(rows[tap + 2] + x), load(rows[tap + 3] + x), weights + 2);
         }
         __m256i low = narrow(sums[0], sums[1], shift), high = narrow(sums[2], sums[3], shift);

@@ -62,14 +62,14 @@ static const Path *find_path(const char *name)
     return NULL;
 }
 
-/* Whether a buffer holds that many pixels of 1 or 3 bytes, with no gaps within a row. */
+/* Whether a buffer holds that many pixels of 1, 3 or 4 bytes, with no gaps within a row. */
 static bool is_image(const Py_buffer *view, int64_t height, int64_t width)
 {
     if (view->ndim != 3 || !view->strides || (view->format && strcmp(view->format, "B") != 0))
         return false;
     Py_ssize_t channels = view->shape[2];
     return view->shape[0] == height && view->shape[1] == width &&
-           (channels == 1 || (channels == 3 && view->strides[2] == 1)) &&
+           (channels == 1 || ((channels == 3 || channels == 4) && view->strides[2] == 1)) &&
            (width == 1 || view->strides[1] == channels);
 }
 
@@ -77,8 +77,8 @@ static PyObject *run(Job job, const Path *path, const Py_buffer *source, const P
 {
     Span ys = axis_reach(job.y, job.filter), xs = axis_reach(job.x, job.filter);
     if (!is_image(source, ys.stop - ys.start, xs.stop - xs.start))
-        return refuse("the source must be uint8 (height, width, 1 or 3), packed within each row, "
-                      "and as large as the reach of the axes");
+        return refuse("the source must be uint8 (height, width, 1, 3 or 4), packed within each "
+                      "row, and as large as the reach of the axes");
     if (!is_image(target, job.y.count, job.x.count) || target->shape[2] != source->shape[2])
         return refuse("the target must be uint8, packed within each row, with the counts of the "
                       "axes and the channels of the source");
@@ -117,6 +117,141 @@ static PyObject *py_resample(PyObject *Py_UNUSED(module), PyObject *args)
         PyBuffer_Release(&source);
     }
     return result;
+}
+
+/* A converter for "O&", which leaves the buffer to be released if a later argument is refused. */
+static int parse_array(PyObject *object, void *view)
+{
+    if (!object) {
+        PyBuffer_Release(view);
+        return 1;
+    }
+    return PyObject_GetBuffer(object, view, PyBUF_RECORDS_RO) ? 0 : Py_CLEANUP_SUPPORTED;
+}
+
+/* Whether a buffer is (height, width, bytes), with no gaps within a row. */
+static bool as_grid(const Py_buffer *view, Grid *grid)
+{
+    if (view->ndim != 3 || view->itemsize != 1 || !view->len || view->shape[0] > MAX_SIDE ||
+        view->shape[1] > MAX_SIDE)
+        return false;
+    *grid = (Grid){view->buf, view->shape[0], view->shape[1], view->strides[0]};
+    return (view->shape[2] == 1 || view->strides[2] == 1) &&
+           (view->shape[1] == 1 || view->strides[1] == view->shape[2]);
+}
+
+static bool as_grids(const Py_buffer *source, const Py_buffer *target, Grid *from, Grid *to)
+{
+    return as_grid(source, from) && as_grid(target, to) && !target->readonly &&
+           source->shape[2] == target->shape[2];
+}
+
+/* False unless the target has the source's shape, and is packed or has a plane for each channel. */
+static bool aim(Retouch *job, const Py_buffer *source, const Py_buffer *target, Py_ssize_t levels)
+{
+    Grid grid;
+    if (!as_grid(source, &grid) || !is_image(source, grid.height, grid.width) ||
+        target->readonly || target->ndim != 3 ||
+        memcmp(source->shape, target->shape, 3 * sizeof *source->shape))
+        return false;
+    Py_ssize_t channels = source->shape[2], depth = target->itemsize, *strides = target->strides;
+    job->source = grid.pixels, job->source_stride = grid.stride;
+    job->height = grid.height, job->width = grid.width, job->channels = (int)channels;
+    job->target = target->buf, job->target_stride = strides[0], job->depth = (int)depth;
+    bool is_planar = grid.width == 1 || strides[1] == depth;
+    job->plane_stride = is_planar ? strides[2] : 0;
+    return (is_planar ? channels == 1 || strides[2]
+                      : strides[1] == channels * depth && strides[2] == depth) &&
+           levels == channels * (depth == 1 ? 0 : depth == 2 ? 512 : depth == 4 ? 8 : -1) &&
+           ((uintptr_t)target->buf | strides[0] | strides[2]) % depth == 0;
+}
+
+static PyObject *run_retouch(Retouch *job, const Path *path)
+{
+    ptrdiff_t count = count_edits(job->edits, job->length);
+    if (count < 0)
+        return refuse("an edit is not valid");
+    PyObject *seconds = PyBytes_FromStringAndSize(NULL, count * sizeof(double));
+    if (!seconds)
+        return NULL;
+    job->seconds = (double *)PyBytes_AsString(seconds);
+    PyThreadState *thread = PyEval_SaveThread();
+    bool done = path->retouch(job);
+    PyEval_RestoreThread(thread);
+    if (done)
+        return seconds;
+    Py_DECREF(seconds);
+    return PyErr_NoMemory();
+}
+
+static PyObject *py_retouch(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer source, target;
+    PyObject *edits, *levels;
+    const char *name = NULL;
+    if (!PyArg_ParseTuple(args, "O&O&SS|z", parse_array, &source, parse_array, &target, &edits,
+                          &levels, &name))
+        return NULL;
+    Retouch job = {.edits = (const int32_t *)PyBytes_AsString(edits),
+                   .length = PyBytes_Size(edits) / sizeof(int32_t),
+                   .levels = PyBytes_AsString(levels)};
+    const Path *path = find_path(name);
+    PyObject *result = path && aim(&job, &source, &target, PyBytes_Size(levels))
+                           ? run_retouch(&job, path)
+                           : refuse("retouching needs two images of one shape, levels for the "
+                                    "target's type, and a path that this processor can run");
+    PyBuffer_Release(&source);
+    PyBuffer_Release(&target);
+    return result;
+}
+
+static PyObject *py_warp(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer source, target;
+    unsigned long long x[3], y[3];
+    Warp job;
+    const char *name = NULL;
+    if (!PyArg_ParseTuple(args, "O&O&(KKK)(KKK)iy#|z", parse_array, &source, parse_array, &target,
+                          x, x + 1, x + 2, y, y + 1, y + 2, &job.radius, &job.fill, &job.channels,
+                          &name))
+        return NULL;
+    for (int i = 0; i < 3; i++)
+        job.x[i] = x[i], job.y[i] = y[i];
+    const Path *path = find_path(name);
+    bool done = false, is_valid = path && as_grids(&source, &target, &job.source, &job.target) &&
+                                  job.channels == source.shape[2] && 0 <= job.radius &&
+                                  job.radius <= (job.channels <= 4 ? 2 : 0);
+    if (is_valid) {
+        PyThreadState *thread = PyEval_SaveThread();
+        done = path->warp(&job);
+        PyEval_RestoreThread(thread);
+    }
+    PyBuffer_Release(&source);
+    PyBuffer_Release(&target);
+    if (!is_valid)
+        return refuse("a warp needs two images and a fill with the same channels, a radius from 0 "
+                      "to 2, and a path that this processor can run");
+    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+static PyObject *py_pick(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer source, target;
+    PyObject *rows, *columns;
+    if (!PyArg_ParseTuple(args, "O&O&SS", parse_array, &source, parse_array, &target, &rows,
+                          &columns))
+        return NULL;
+    Grid from, to;
+    bool is_valid = as_grids(&source, &target, &from, &to) && PyBytes_Size(rows) == 8 * to.height &&
+                    PyBytes_Size(columns) == 8 * to.width;
+    if (is_valid)
+        pick_pixels(from, to, source.shape[2], (const int64_t *)PyBytes_AsString(rows),
+                    (const int64_t *)PyBytes_AsString(columns));
+    PyBuffer_Release(&source);
+    PyBuffer_Release(&target);
+    return is_valid ? Py_NewRef(Py_None)
+                    : refuse("picking needs two images with the same channels, and an int64 for "
+                             "each row and each column of the target");
 }
 
 static PyObject *py_reach(PyObject *Py_UNUSED(module), PyObject *args)
@@ -211,6 +346,9 @@ static PyObject *py_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)
 
 static PyMethodDef METHODS[] = {
     {"resample", py_resample, METH_VARARGS, NULL},
+    {"retouch", py_retouch, METH_VARARGS, NULL},
+    {"warp", py_warp, METH_VARARGS, NULL},
+    {"pick", py_pick, METH_VARARGS, NULL},
     {"reach", py_reach, METH_VARARGS, NULL},
     {"walk", py_walk, METH_VARARGS, NULL},
     {"seek_table", py_seek_table, METH_VARARGS, NULL},

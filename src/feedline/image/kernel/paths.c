@@ -2,12 +2,12 @@
 
 static const Path PATHS[] = {
 #if defined(HAVE_AVX2)
-    {"avx2", avx2_across_rgb, avx2_down},
+    {"avx2", avx2_across_rgb, avx2_down, avx2_retouch, avx2_warp},
 #elif defined(HAVE_NEON)
-    {"neon", neon_across_rgb, neon_down},
+    {"neon", neon_across_rgb, neon_down, portable_retouch, neon_warp},
 #endif
-    {"portable", portable_across_rgb, portable_down},
-    {NULL, NULL, NULL},
+    {"portable", portable_across_rgb, portable_down, portable_retouch, portable_warp},
+    {0},
 };
 
 const Path *usable_paths(void)

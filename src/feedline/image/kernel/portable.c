@@ -14,7 +14,7 @@ static inline void across(uint8_t *restrict out, const uint8_t *line, const Weig
 {
     for (ptrdiff_t x = 0; x < table->count; x++) {
         const uint8_t *pixel = line + table->starts[x] * channels;
-        int32_t sums[3] = {0};
+        int32_t sums[4] = {0};
         for (ptrdiff_t tap = 0; tap < table->taps; tap += GROUP) {
             const int16_t *weights = weights_at(table, x, tap);
             for (int k = 0; k < GROUP; k++, pixel += channels)
@@ -34,6 +34,11 @@ void portable_across_gray(uint8_t *out, const uint8_t *line, const Weights *tabl
 void portable_across_rgb(uint8_t *out, const uint8_t *line, const Weights *table)
 {
     across(out, line, table, 3);
+}
+
+void portable_across_rgba(uint8_t *out, const uint8_t *line, const Weights *table)
+{
+    across(out, line, table, 4);
 }
 
 void portable_down(uint8_t *restrict out, ptrdiff_t size, const uint8_t *const *rows,

@@ -66,7 +66,9 @@ static bool prepare(Work *work, const Job *job, const Path *path)
         !weights_build(&work->y, job->y, job->filter, false))
         return false;
     Span ys = axis_reach(job->y, job->filter), xs = axis_reach(job->x, job->filter);
-    work->across = job->channels == 3 ? path->across_rgb : portable_across_gray;
+    work->across = job->channels == 3   ? path->across_rgb
+                   : job->channels == 1 ? portable_across_gray
+                                        : portable_across_rgba;
     work->down = path->down;
     work->height = ys.stop - ys.start;
     work->source_size = (xs.stop - xs.start) * job->channels;

@@ -8,7 +8,7 @@ typedef struct {
     const uint8_t *source; /* Exactly the reach of both axes. */
     uint8_t *target;       /* y.count rows of x.count pixels. */
     ptrdiff_t source_stride, target_stride;
-    int channels; /* 1 or 3. */
+    int channels; /* 1, 3 or 4. */
     Axis y, x;
     Filter filter;
     bool flip; /* Mirror the target, left to right. */

@@ -1,0 +1,106 @@
+"""The ops that give a model's input its form, and the one op that may follow them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from feedline.core.errors import UsageError, one_of
+from feedline.image import arguments
+from feedline.image.colour import Span, Spread
+from feedline.image.geometry import Box, Erased, Finished, Levels, Patch, Size, View
+from feedline.image.ops import Draw, SizeKeeping, between, up_to
+
+
+@dataclass(frozen=True, init=False)
+class Normalize(SizeKeeping):
+    """Make each level (x / 255 - mean) / std, as "float32" or "float16".
+
+    `mean` and `std` are one number, or one for each channel, where white is 1.
+    """
+
+    levels: Levels
+
+    def __init__(self, mean: Spread, std: Spread, dtype: Any = "float32") -> None:
+        means, stds = (
+            arguments.numbers(*pair, (1, 3, 4)) for pair in (("mean", mean), ("std", std))
+        )
+        if not (
+            all(abs(level) <= 1 for level in means) and all(1e-3 <= level <= 2 for level in stds)
+        ):
+            raise UsageError(
+                f"Got mean={mean} and std={std}. Pass levels in which white is 1, not 255, and a "
+                "std above 0."
+            )
+        name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
+        one_of("dtype", name, ("float32", "float16"))
+        vars(self).update(levels=Levels(means, stds, name))
+
+    def apply(self, view: View, draw: Draw) -> View:
+        if isinstance(view, Finished):
+            return Finished(view.parent, view.size, self.levels, view.channels_first)
+        return Finished(view, view.size, self.levels)
+
+
+@dataclass(frozen=True)
+class ChannelsFirst(SizeKeeping):
+    """Give (channels, height, width), as torch's models take it."""
+
+    def apply(self, view: View, draw: Draw) -> View:
+        if isinstance(view, Finished):
+            return Finished(view.parent, view.size, view.levels, True, view.patches)
+        return Finished(view, view.size, None, True)
+
+
+@dataclass(frozen=True, init=False)
+class RandomErasing(SizeKeeping):
+    """With probability `p`, set a random box to `value`: a number, one for each channel, or noise.
+
+    `scale` bounds its share of the area, and `ratio` its height over its width. After `Normalize`,
+    "random" is standard normal. Before, it is the levels that ImageNet's mean and std make so.
+    """
+
+    p: float
+    scale: Span
+    ratio: Span
+    value: tuple[float, ...] | None
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        scale: Sequence[float] = (0.02, 0.33),
+        ratio: Sequence[float] = (0.3, 3.3),
+        value: Spread | Literal["random"] = 0,
+    ) -> None:
+        if isinstance(value, str) and value != "random":
+            raise UsageError(f"value={value!r} is not allowed. Pass 'random', or numbers.")
+        vars(self).update(
+            p=arguments.probability(p),
+            scale=arguments.bounds(
+                "scale", arguments.numbers("scale", scale, (2,), 0, 1), allow_zero=True
+            ),
+            ratio=arguments.bounds("ratio", ratio, allow_zero=False),
+            value=None
+            if isinstance(value, str)
+            else arguments.numbers("value", value, (1, 3, 4), -255, 255),
+        )
+
+    def apply(self, view: View, draw: Draw) -> View:
+        if draw() >= self.p or not (box := self.box(view.size, draw)):
+            return view
+        patch = Patch(box, self.value, up_to(2**48, draw))
+        if not isinstance(view, Finished):
+            return Erased(view, view.size, patch)
+        if view.levels:
+            return replace(view, patches=(*view.patches, patch))
+        return replace(view, parent=Erased(view.parent, view.size, patch))
+
+    def box(self, size: Size, draw: Draw) -> Box | None:
+        (rows, columns), (flattest, tallest) = size, self.ratio
+        for _ in range(10):
+            area = rows * columns * between(self.scale, draw)
+            ratio = flattest * (tallest / flattest) ** draw()
+            height, width = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+            if height < rows and width < columns:
+                return Box(up_to(rows - height, draw), up_to(columns - width, draw), height, width)
+        return None
