@@ -1,7 +1,10 @@
 """What a newcomer runs first."""
 
+import json
 import re
 from pathlib import Path
+
+from PIL import Image
 
 from feedline.tools.demo import run_demo
 
@@ -58,3 +61,29 @@ def test_importing_loads_no_framework_or_decoder(start):
     heavy = {"torch", "jax", "tensorflow", "PIL", "simplejpeg", "rich", "typer"}
     script = f"import sys, feedline; print({heavy} & set(sys.modules))"
     assert start("-c", script).communicate()[0] == "set()\n"
+
+
+def test_the_vision_examples_take_their_steps(start_with, tmp_path, monkeypatch):
+    """In one process, which imports the models once."""
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1000")  # One worker for a loader.
+    images, objects = [], []
+    for n in range(2):
+        (tmp_path / f"photos/{n}").mkdir(parents=True)
+        Image.effect_noise((48, 40), 60).save(tmp_path / f"photos/{n}/{n}.jpg")
+        images.append({"id": n, "file_name": f"{n}/{n}.jpg", "width": 48, "height": 40})
+        shape = {"bbox": [4, 4, 30, 20], "segmentation": [[4, 4, 34, 4, 34, 24]], "area": 300}
+        objects.append({"id": n, "image_id": n, "category_id": 1, "iscrowd": 0, **shape})
+    coco = {"images": images, "annotations": objects, "categories": [{"id": 1, "name": "wedge"}]}
+    (tmp_path / "coco.json").write_text(json.dumps(coco))
+    commands = [
+        ["deit.py", tmp_path / "photos", "--model", "test_vit"],
+        ["dino.py", tmp_path / "photos"],
+        ["detection.py", tmp_path / "coco.json", tmp_path / "photos", "--proposals", 4],
+    ]
+    small = ["--image-size", 32, "--batch-size", 2, "--steps", 1]
+    lines = [[*map(str, (ROOT / "examples" / name, *rest, *small))] for name, *rest in commands]
+    (script := tmp_path / "all.py").write_text(
+        f"import runpy, sys\nfor sys.argv in {lines}: runpy.run_path(sys.argv[0], None, '__main__')"
+    )
+    output = start_with("torch", script).communicate()[0]
+    assert len(re.findall(r"Step 1: loss \d", output)) == 3, output
