@@ -107,7 +107,13 @@ def write_manifests(folder):
         for number, text in enumerate(["one", "two", "three", "four"]):
             line = {"audio_filepath": "a.flac", "offset": number, "duration": 2.0, "text": text}
             print(json.dumps(line), file=nemo)
-            cut = {"id": text, "start": number, "duration": 2.0, "channel": 0, "type": "MonoCut"}
+            cut = {
+                "id": "a.flac",
+                "start": number,
+                "duration": 2.0,
+                "channel": 0,
+                "type": "MonoCut",
+            }
             print(json.dumps({**cut, "recording": recording}), file=cuts)
 
 

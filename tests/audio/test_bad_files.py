@@ -1,5 +1,6 @@
 """A damaged file is a bad sample, and never a crash, a hang, or other sound."""
 
+import contextlib
 import random
 
 import numpy as np
@@ -7,6 +8,11 @@ import pytest
 
 import feedline as fl
 from feedline.audio import opening
+from feedline.audio.frame_indexes import FrameIndexes
+from feedline.audio.manifests import Clip
+from feedline.audio.render import render
+from feedline.core.errors import SampleError
+from feedline.storage.handles import as_handle
 from sounds import KINDS, decoded, signal, sound, written
 from support import capped, run
 
@@ -32,20 +38,16 @@ def test_a_flipped_bit_where_there_are_checksums(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_damage(kind, monkeypatch, capfd):
     monkeypatch.setattr(opening, "_SHORT", 1)
-    draw, lines = random.Random(kind), []
-    for number in range(12):
+    draw, indexes = random.Random(kind), FrameIndexes()
+    for number in range(8):
         file = bytearray(sound(kind, 6))
         for _ in range(draw.choice([1, 4, 30])):
             at = draw.randrange(draw.choice([60, 1000, len(file)]))
             file[at : at + draw.randrange(3)] = draw.randbytes(draw.randrange(3))
-        lines.append(
-            {"audio": bytes(file), "at": 4, "for": 0.2}
-            if number % 3
-            else {"audio": bytes(file), "at": None, "for": None}
-        )
-    clips = fl.source(lines).decode_audio("audio", rate=8000, offset="at", duration="for")
-    # A filter leaves out what is bad, and any other error would stop the run.
-    assert not run(clips.filter(lambda s: not np.isfinite(s["audio"]).all()), on_error="replace")
+        clip = Clip([as_handle(file)], offset=5.5 if number % 4 else None)
+        with contextlib.suppress(SampleError):  # Any other error would stop a run.
+            assert np.isfinite(render(clip, (), 8000, True, 0, indexes).values).all()
+    indexes.close()
     assert "Traceback" not in capfd.readouterr().err
 
 

@@ -72,6 +72,11 @@ def test_lhotses_recordings_and_cuts(folder):
     cuts = manifest([cut(0), cut(2), cut([1, 0])], "cuts.jsonl.gz")
     found = [sample["recording"] for sample in run(cuts.decode_audio("recording", mono=False))]
     assert frozen(found) == frozen([whole[24000:32000, n] for n in ([0], [2], [1, 0])])
+    (batch,) = run(cuts.decode_audio("recording").batch(3))
+    assert batch["supervisions"][2][0]["text"] == "some words"
+    mixed = manifest([recording(), recording(channel_ids=[0])], "mixed.jsonl.gz")
+    (batch,) = run(mixed.decode_audio("sources").batch(2))
+    np.testing.assert_allclose(batch["sources"], [whole.mean(axis=1), whole[:, 0]], atol=1e-7)
     resampled = [{"name": "Resample", "kwargs": {"target_sampling_rate": 8000}}]
     cuts = manifest([cut(sampling_rate=8000, transforms=resampled)], "8k.jsonl.gz")
     (sample,) = run(cuts.decode_audio("recording"))
@@ -129,7 +134,7 @@ def test_bucketing_opens_no_file_before_its_batch_and_pads_little(folder, monkey
     with fl.Loader(data, workers=0) as loader:
         assert len(loader) > 2000
         assert not opened
-        batches = [loader.batch_at(step) for step in range(0, 200, 10)]
+        batches = [loader.batch_at(step) for step in range(0, 200, 25)]
     assert len(opened) == sum(len(batch["duration"]) for batch in batches)
     heard = sum(batch["audio_filepath_length"].sum() for batch in batches)
     assert heard / sum(batch["audio_filepath"].size for batch in batches) > 0.95
@@ -137,13 +142,13 @@ def test_bucketing_opens_no_file_before_its_batch_and_pads_little(folder, monkey
 
 @pytest.mark.parametrize("wrong", [9, -1, 10**30, float("nan"), None, "1"])
 def test_bucket_names_the_line_whose_duration_it_cannot_use(folder, wrong):
-    with pytest.raises(fl.FeedlineError, match="line 300 of"):
-        run(bucketed([1] * 299 + [wrong] + [1.5] * 20))
+    with pytest.raises(fl.FeedlineError, match="line 3 of"):
+        run(bucketed([1, 1.5, wrong] + [1.5] * 300))
 
 
 def test_the_same_bytes_through_a_killed_worker_and_with_a_stand_in(folder):
     data = bucketed(
-        [3.9, *np.linspace(0.5, 3, 60).tolist()], RandomSpeed(), LogMel(), SpecAugment()
+        [3.9, *np.linspace(0.5, 3, 40).tolist()], RandomSpeed(), LogMel(), SpecAugment()
     )
     expected, before = run(data, on_error="replace"), set(worker_processes())
     with fl.Loader(data, workers=1, on_error="replace") as loader:

@@ -43,7 +43,10 @@ def files(tmp_path, monkeypatch):
         ("long", ["70 s", "RandomCrop(10), rate=1000)"]),
         ("clips.tar", ["sound: 16000 Hz, mono, 6 s", 'decode_audio("mp3"']),
         ("recordings/speech.jsonl", ['root="recordings"', '.bucket("duration"']),
-        ("recordings/cuts.jsonl.gz", ['decode_audio("recording"', '.bucket("duration"']),
+        (
+            "recordings/cuts.jsonl.gz",
+            ['shuffle()\n    .decode_audio("recording"', '.bucket("duration"'],
+        ),
         ("recordings/seconds.jsonl", ['duration="duration"', '.bucket("duration"']),
         ("recordings/milliseconds.jsonl", ['.batch(32, pad={"wav": 0.0})']),
     ],

@@ -10,12 +10,14 @@ from feedline.core.errors import SampleError
 Field = str | int
 
 NEMO = "audio_filepath"
+# Of Lhotse's lines. They are used up, and their forms vary from line to line, so no batch has them.
+APPLIED = ("channel", "channel_ids", "transforms")
 _SOURCE_KINDS = ("file", "url")
 
 
 class Clip(NamedTuple):
     files: list[Any]  # Their channels lie side by side.
-    columns: tuple[int, ...] = ()  # The channels to keep, if not all.
+    columns: tuple[int, ...] = ()  # The channels to keep. Only Lhotse's lines name them.
     rate: int | None = None  # If not the files' own.
     offset: float | None = None  # None for all of a file, whose length `duration` then states.
     duration: float | None = None

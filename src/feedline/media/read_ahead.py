@@ -6,7 +6,7 @@ from collections import deque
 from feedline.storage.handles import Handle
 from feedline.storage.seekable import Seekable
 
-_LEAST, _MOST = 32 << 10, 16 << 20
+_LEAST, _MOST = 32 << 10, 4 << 20
 _SMALL_FILE = 256 << 10  # One request for all of it costs less than three for its parts.
 _KEPT = 8
 

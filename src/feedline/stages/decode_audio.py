@@ -67,7 +67,7 @@ class DecodeAudio(Stage):
         return None if self.rate else f"{self.field}_rate"
 
     def keeps(self, field: Field) -> bool:
-        return field not in (self.field, self._rate_field, self.offset)
+        return field not in (self.field, self._rate_field, self.offset, *manifests.APPLIED)
 
     def on_worker(self, resources: Resources) -> "DecodeAudio":
         from feedline.audio.frame_indexes import FrameIndexes
@@ -110,6 +110,8 @@ class DecodeAudio(Stage):
         """With its rate if that may vary, and with an offset, so that all lines can be batched."""
         if not isinstance(sample, Mapping):
             return sample
+        if sample[self.field].about.columns:
+            sample = {name: each for name, each in sample.items() if name not in manifests.APPLIED}
         added = {self._rate_field: sound.rate} if self._rate_field else {}
         if self.offset is not None and sample.get(self.offset) is None:
             added[self.offset] = 0.0  # type: ignore[index]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import feedline
+from feedline.audio.manifests import APPLIED
 from feedline.core import stacking
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.settings import scan_limit, size_text
@@ -282,17 +283,14 @@ def _program(choice: Choice, samples: list[Any], fields: list[Field], stream: bo
             ops = ', fl.image.RandomFlip(), boxes=["boxes"]'
         stages.append(f".decode_image({_literal(field.name)}{ops})")
     manifest = found.shown_files if isinstance(found.shown_files, str) else found.shown_files[0]
-    sound = []
-    for field in (field for field in fields if len(field.values) == len(samples)):
-        if clips := (
-            sounds.of_headers(field.name, headers)
-            if (headers := field.sound_headers)
-            else sounds.in_manifest(field.name, samples, manifest)
-        ):
-            sound.append(clips)
-            stages.append(_decode_audio(clips))
-            samples = [{"offset": 0, **sample, field.name: 0} for sample in samples]
-        elif (
+    everywhere = [field for field in fields if len(field.values) == len(samples)]
+    sound = sounds.in_samples({f.name: f.sound_headers for f in everywhere}, samples, manifest)
+    stages += map(_decode_audio, sound)
+    for clips in sound:  # These fields no longer keep the samples from being stacked.
+        alike = dict.fromkeys([clips.field, "offset", *APPLIED], 0)
+        samples = [{**sample, **alike} for sample in samples]
+    for field in everywhere:
+        if (
             root := "" if field.video_headers else videos.root_for(field.values, manifest)
         ) is not None:
             stages.append(_decode_video(field.name, root))

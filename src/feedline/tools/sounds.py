@@ -103,13 +103,27 @@ def of_headers(field: str, headers: Sequence[Header]) -> Clips:
     return Clips(field, "", max(h.rate for h in headers), max(h.seconds for h in headers))
 
 
-def in_manifest(field: str, samples: Sequence[Mapping[str, Any]], manifest: str) -> Clips | None:
+def in_samples(
+    headers: Mapping[str, Sequence[Header]], samples: Sequence[Mapping[str, Any]], manifest: str
+) -> list[Clips]:
+    """The fields to decode. Beside sound that is sure, a file's name is more likely an id."""
+    held = [of_headers(field, found) for field, found in headers.items() if found]
+    known = [field for field in headers if _is_known(field, samples[0])]
+    named = (_in_manifest(field, samples, manifest) for field in known or headers)
+    return held or [clips for clips in named if clips]
+
+
+def _is_known(field: str, sample: Mapping[str, Any]) -> bool:
+    return field == manifests.NEMO or manifests.is_lhotse(sample[field])
+
+
+def _in_manifest(field: str, samples: Sequence[Mapping[str, Any]], manifest: str) -> Clips | None:
     """If the field names sound files, in any way that `decode_audio` takes."""
     try:
         names = [manifests.clip_of(sample, field, None, None).files[0] for sample in samples]
     except SampleError:
         return None
-    is_known = field == manifests.NEMO or manifests.is_lhotse(samples[0][field])
+    is_known = _is_known(field, samples[0])
     root = root_for(names, manifest, () if is_known else SOUNDS.suffixes)
     if root is None and not is_known:
         return None
