@@ -49,10 +49,12 @@ SOURCES = {
     "jsonl": lambda at, how: fl.jsonl(at / "*.jsonl", stream=how),
     "parquet": lambda at, how: fl.parquet(TABLE, stream=how),
     "coco": lambda at, how: fl.coco(at / COCO, at / "coco/train2017", stream=how),
-    "csv": lambda at, how: fl.csv(at / "rows", stream=how),
-    "arrow": lambda at, how: fl.arrow(at / "arrow", stream=how),
+    "csv": lambda at, how: fl.csv(at / "rows/{0..2}.csv", stream=how),
+    "arrow": lambda at, how: fl.arrow(at / "arrow/{0..2}.arrow", stream=how),
     "mds": lambda at, how: fl.mds(at / "mds", stream=how),
-    "array_record": lambda at, how: fl.array_record(at / "array_record", stream=how),
+    "array_record": lambda at, how: fl.array_record(
+        at / "array_record/{0..1}.array_record", stream=how
+    ),
     "image_folder": lambda at, how: fl.image_folder(at / "photos", stream=how),
     "a zip of images": lambda at, how: fl.image_folder(at / "photos.zip", stream=how),
     "a zip of records": lambda at, how: fl.jsonl(at / "all.zip", stream=how),
@@ -218,6 +220,22 @@ def test_the_law(name, trial, folder, service):
         head, states = steps_of(data, before, stop)
         tail, _ = steps_of(data, after, STEPS - stop, states)
         assert rows_of(head + tail) == rows_of(whole)
+
+
+class Url(str):
+    def __truediv__(self, name):
+        return f"{self}/{name}"
+
+
+@pytest.mark.parametrize("name", ["coco", "csv", "arrow", "mds", "array_record"])
+def test_the_law_from_a_url(name, folder, publish):
+    """A state that was saved with the files on a disk goes on with those on a server."""
+    for stream in (False, LANES):
+        places = folder, Url(publish("http", folder))
+        near, far = (built(at, [name, "shuffle", "batch"], stream) for at in places)
+        head, states = steps_of(near, 2, 3)
+        tail, _ = steps_of(far, 3, 5, states)
+        assert rows_of(head + tail) == rows_of(steps_of(far, 1, 8)[0])
 
 
 def test_the_law_covers_every_source_and_stage():

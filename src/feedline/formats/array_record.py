@@ -49,7 +49,7 @@ class ArrayRecords(IndexedFormat):
             raise cut_short(path, size, "with no footer")
         file.seek(end := size - BLOCK)
         last = riegeli.decode(file.read(BLOCK), end, path, BLOCK)
-        stated = riegeli.varints(last.record(0)) if len(last.bounds) > 1 else []
+        stated = riegeli.varints(last.record(0) if len(last.bounds) > 1 else b"")
         if len(stated) != 4 or stated[0] != _TAGS[0] or not 0 < (start := int(stated[1])) < end:
             raise cut_short(path, size, "with no footer")
         if end - start > RECORD.value:

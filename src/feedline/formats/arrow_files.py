@@ -10,6 +10,7 @@ import hashlib
 import io
 import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
@@ -20,7 +21,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.core.errors import FeedlineError
-from feedline.core.limits import UNPACKED
+from feedline.core.limits import RECORD, UNPACKED
 from feedline.core.settings import cache_limit
 from feedline.formats import annotations
 from feedline.formats.arrow import UnreadableTypeError, getter
@@ -28,7 +29,7 @@ from feedline.formats.base import index_table
 from feedline.formats.cursor import Cursor, temporary_copy
 from feedline.formats.parquet import Names, Row, row_getter
 from feedline.formats.parquet_rows import Encoder
-from feedline.formats.refusals import cut_short, wrong_kind
+from feedline.formats.refusals import cut_short, too_large, wrong_kind
 from feedline.storage.cache import mapped
 from feedline.storage.cache.copies import local_copy
 from feedline.storage.cache.tables import Table
@@ -168,7 +169,7 @@ def _rows(file: File, names: Names) -> _Rows:
 def _is_compressed(buffer: pa.Buffer) -> bool:
     """pyarrow does not say, but what it has to unpack lies outside the file's own memory."""
     _, batches = _batches(buffer, buffer[:8].to_pybytes())
-    columns = next((batch.columns for batch in batches if batch.num_rows), [])
+    columns: list[pa.Array] = next((batch.columns for batch in batches if batch.num_rows), [])
     parts = (part for column in columns for part in column.buffers() if part)
     return not all(0 <= part.address - buffer.address < buffer.size for part in parts)
 
@@ -257,6 +258,10 @@ def _explained(path: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, ValueError, IndexError) as error:
+        # pyarrow takes memory on a compressed buffer's word, so a false size shows only here.
+        asked = isinstance(error, MemoryError) and re.search(r"size (\d+)", str(error))
+        if asked and int(asked[1]) > RECORD.value:
+            raise too_large(path, "a buffer", int(asked[1])) from None
         if isinstance(error, FeedlineError | MemoryError):
             raise
         raise FeedlineError(

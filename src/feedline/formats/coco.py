@@ -36,6 +36,10 @@ class _Category(msgspec.Struct):
     name: str | int = ""
 
 
+class _Owner(msgspec.Struct):
+    image_id: Any
+
+
 class _File(msgspec.Struct):
     images: list[dict[str, Any]]
     annotations: list[msgspec.Raw] = []
@@ -153,7 +157,7 @@ def _by_image(whole: _File, path: str) -> tuple[list[bytes], Schema]:
                 "annotations cannot be told apart. Give each image an id of its own."
             )
         groups[key] = []
-    owner = msgspec.json.Decoder(msgspec.defstruct("Owner", [("image_id", Any)])).decode
+    owner = msgspec.json.Decoder(_Owner).decode
     for raw in whole.annotations:
         groups.get(str(owner(raw).image_id), []).append(raw)
     if whole.annotations and not any(groups.values()):
@@ -208,8 +212,8 @@ def _columns(
     types.pop("image_id", None)
     taken, columns = {"id", "masks", *_OF_THE_IMAGE, *_RENAMED.values()}, {}
     for key in sorted(types, key=lambda key: (key not in _RENAMED, key)):
-        kinds = types[key] | {float} if key == "area" else types[key]
-        dtype = "i8" if kinds <= {int, bool} else "f8" if kinds <= {int, float} else ""
+        seen = types[key] | {float} if key == "area" else types[key]
+        dtype = "i8" if seen <= {int, bool} else "f8" if seen <= {int, float} else ""
         name = f"annotation_{key}" if key in taken else key
         columns[_RENAMED.get(key, name) if "bbox" in types else name] = key, dtype
     return columns

@@ -9,9 +9,10 @@ from feedline.core.errors import FeedlineError
 from feedline.dataset.dataset import Dataset
 from feedline.formats.base import Count, Size
 from feedline.formats.mds import Mds
+from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.source import Listed, Streaming
 from feedline.sources.fields import Fields, stored_names
-from feedline.sources.names import from_files
+from feedline.sources.names import streaming_of
 from feedline.sources.records import RecordFiles
 from feedline.sources.sidecars import Counted, stat_if_there
 from feedline.storage.archives.paths import as_folder
@@ -29,7 +30,7 @@ def mds(folder: PathLike, fields: Fields = None, *, stream: bool | Streaming = F
     selection = stored_names(fields, "columns", {"image": "x"})
     format = Mds(tuple(selection.items()) if selection else None)
     path = absolute(folder).rstrip("/").removesuffix(f"/{INDEX_NAME}")
-    return from_files([path], stream, lambda names, streaming: _Shards(names, format, streaming))
+    return Dataset(Pipeline(_Shards(FileNames.of([path]), format, streaming_of(stream))))
 
 
 class _Stored(msgspec.Struct):
