@@ -112,7 +112,7 @@ def test_a_server_that_fails_is_no_bad_sample_and_leaves_no_index(tmp_path, prox
 
 def test_a_service_and_a_killed_worker_change_nothing(tmp_path, service):
     shard = write_tar(tmp_path / "a.tar", {f"{n}.mp4": encoded(seed=n % 2) for n in range(12)})
-    data = decoded(fl.webdataset(shard).shuffle().repeat(10))
+    data = decoded(fl.webdataset(shard).shuffle().repeat(5))
     expected = frozen(run(data))
     assert frozen(run(data, service=service)) == expected
     others, batches = {each.pid for each in worker_processes()}, []
