@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import ImageOps
 
 import feedline as fl
 from support import frozen, run
@@ -58,11 +59,16 @@ OPS = [
     [fl.image.RandomResizedCrop(20), fl.image.RandomFlip()],
     [fl.image.Resize(30), fl.image.RandomCrop(33, padding=4)],
     [fl.image.RandomFlip(), fl.image.Resize(20, "bicubic")],
+    [fl.image.RandAugment(), fl.image.RandomErasing(1.0)],
+    [fl.image.RandomRotation(30), fl.image.ColorJitter(0.4, 0.4, 0.4, 0.1), ImageOps.invert],
+    [fl.image.RandomCrop(9), fl.image.Normalize(0.5, 0.25, "float16"), fl.image.ChannelsFirst()],
 ]
+TURNS = [(90,), (270,), (90, True), (270, True), (180,), (180, True), (0, True)]
 
 
-@pytest.mark.parametrize("ops", OPS)
-@pytest.mark.parametrize("turn", [None, (90,), (180, True)])
+@pytest.mark.parametrize(
+    ("ops", "turn"), [*((ops, None) for ops in OPS), *((OPS[0], turn) for turn in TURNS)]
+)
 def test_ops_are_drawn_once_and_give_what_they_give_for_an_image(ops, turn, monkeypatch):
     from feedline.stages.decode_image import DecodeImage
     from feedline.stages.decode_video import DecodeVideo
@@ -74,6 +80,11 @@ def test_ops_are_drawn_once_and_give_what_they_give_for_an_image(ops, turn, monk
     for number, frame in enumerate(clips(data, frames=2)[0]["video"]):
         images = run(fl.source([{"video": frame}] * 6).decode_image("video", *ops).batch(6))
         assert np.array_equal(found[:, number], images[0]["video"])
+
+
+def test_a_function_that_gives_frames_of_two_sizes_makes_a_bad_sample():
+    with pytest.raises(fl.FeedlineError, match="End them at one size"):
+        clips(encoded(), 1, lambda image: image.crop((0, 0, 9, 1 + image.getpixel((0, 0))[0])))
 
 
 def test_a_batch_has_the_clips_and_their_times_and_a_tuple_keeps_its_length():

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 import zipfile
 
 import pytest
@@ -16,6 +17,11 @@ CROP = fl.image.RandomResizedCrop(16)
 
 def decoded(data, **options):
     return data.decode_video("mp4", CROP, frames=4, stride=3, **options).batch(2)
+
+
+def is_a_read(request):
+    """And not a question about the file's size and version."""
+    return not request.headers.get("range", "-0").endswith("-0")
 
 
 def only_clips(batches):
@@ -99,11 +105,23 @@ def test_a_second_visit_over_http_fetches_a_small_part(container, tmp_path, prox
     assert proxy.bytes < 0.05 * len(data) and len(proxy.requests) <= 3
 
 
+def test_clips_wait_for_a_server_together_and_a_bad_one_is_named(tmp_path, publish, monkeypatch):
+    for number in range(4):
+        (tmp_path / f"{number}.mp4").write_bytes(encoded()[: 999 if number == 3 else None])
+    named, url = fl.source([{"mp4": f"{n}.mp4"} for n in range(4)]), publish("http", tmp_path)
+    with pytest.raises(fl.FeedlineError, match=r"\b3\b.*field 'mp4'"):
+        run(decoded(named, root=url))
+    expected = frozen(run(decoded(named.take(2), root=tmp_path)))
+    together, fetch = threading.Barrier(2, timeout=30), render.fetch  # One alone would break it.
+    monkeypatch.setattr(render, "fetch", lambda *given: (together.wait(), fetch(*given))[1])
+    assert frozen(run(decoded(named.take(2), root=url))) == expected
+
+
 def test_a_server_that_fails_is_no_bad_sample_and_leaves_no_index(tmp_path, proxied):
     (path := tmp_path / "a.mp4").write_bytes(encoded())
     url, proxy = proxied("http", path)
     data = decoded(fl.source([{"mp4": url}] * 2))
-    proxy.rule = lambda request: 403 if request.headers.get("range", "-0")[-2:] != "-0" else None
+    proxy.rule = lambda request: 403 if is_a_read(request) else None
     with pytest.raises(fl.FeedlineError, match="403"):
         run(data, on_error="replace")
     proxy.rule = lambda request: None

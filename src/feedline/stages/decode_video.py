@@ -1,25 +1,29 @@
 """The stage that turns a video into a clip of its frames, through image ops."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from feedline.core import nested, watchdog
-from feedline.core.buffers import Allocate
+from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import SampleError
 from feedline.core.nested import Columns
 from feedline.core.timing import Kind
-from feedline.image.compose import output_form
 from feedline.image.ops import Op
 from feedline.media.extras import importing
-from feedline.stages.decode_image import checked_ops
+from feedline.stages.decode_image import Results, checked_ops
 from feedline.stages.stage import Resources, Stage
+from feedline.storage.handles import Handle
+from feedline.storage.parallel import in_parallel
 from feedline.video.clips import Clip, checked_clip
 
 if TYPE_CHECKING:
     from feedline.video.index import Indexes
+
+_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -54,30 +58,42 @@ class DecodeVideo(Stage):
         return "decoding", f"decode_video({self.field!r})"
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
-        from feedline.video.render import render
-
         times = np.empty((len(keys), self.clip.frames))
-
-        @watchdog.timed
-        def one(file: Any, key: int, shown: Any, out: Any = None) -> Any:
-            assert self.indexes
-            frames, shown[:] = render(file, self.indexes, self.clip, self.ops, key, out)
-            return frames
-
-        def clips(files: Any) -> Columns:
-            try:
-                if (form := output_form(self.ops, 3)) is None:
-                    return nested.each_row(one, files, keys, times)
-                block = allocate((len(keys), self.clip.frames, *form[0]), form[1])
-                nested.each_row(one, files, keys, times, block)
-            except SampleError as error:
-                raise SampleError(f"field {self.field!r}: {error}", error.row) from None
-            return block
-
-        columns = nested.map_field(columns, self.field, clips)
+        columns = nested.map_field(
+            columns, self.field, lambda files: self._clips(files, keys, times, allocate)
+        )
         if isinstance(columns, list):
             return nested.each_row(self._with_times, columns, times)
         return self._with_times(columns, times)
+
+    def _clips(
+        self, files: list[Handle], keys: list[int], times: Array, allocate: Allocate
+    ) -> Columns:
+        from feedline.video import render
+
+        def fetch(row: int) -> render.Fetched:
+            assert self.indexes
+            with self._blaming(row):
+                return render.fetch(files[row], self.indexes, self.clip, keys[row])
+
+        results = Results(len(keys), self.ops, allocate)
+        # Several clips wait for a network together. They are decoded in turn, in one thread.
+        step = _AT_ONCE if any(file.is_remote for file in files) else 1
+        for start in range(0, len(keys), step):
+            rows = range(start, min(start + step, len(keys)))
+            fetched = watchdog.timed(in_parallel, len(rows))(fetch, rows)
+            for row, clip in zip(rows, fetched, strict=True):
+                times[row] = clip.times
+                with self._blaming(row):
+                    watchdog.timed(render.render)(clip, self.ops, keys[row], results)
+        return results.column()
+
+    @contextlib.contextmanager
+    def _blaming(self, row: int) -> Iterator[None]:
+        try:
+            yield
+        except SampleError as error:  # Its cause, if any, is in a function among the ops.
+            raise SampleError(f"field {self.field!r}: {error}", row) from error.__cause__
 
     def _with_times(self, sample: Columns, times: Any) -> Columns:
         """A tuple has no names, so it stays as long as it was."""

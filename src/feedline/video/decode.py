@@ -17,23 +17,36 @@ from feedline.video.index import Index, Setup
 _GAP_BYTES = 128 << 10  # To fetch so much in vain is quicker than another request.
 _FETCH_BYTES = 32 << 20  # How much is in memory at once.
 
+_Run = tuple[Array, set[int]]  # What one decoder gets: packets' numbers, and which are wanted.
+
 
 def frames(file: Handle, index: Index, numbers: Array) -> Iterator[av.VideoFrame]:
-    """The frames with these numbers, which rise, as a plain decode from the start gives them."""
-    found = 0
+    """The frames with these numbers, which rise, as a plain decode from the start gives them.
+
+    The first bytes are fetched at once, and decoding waits for the first `next`.
+    """
+    if index.setup is None:
+        return _all_of(len(numbers), _from_the_start(file, numbers))
+    runs = _runs(index, numbers)
+    contents = _fetched(file, index.packets[np.concatenate([needed for needed, _ in runs])])
+    return _all_of(
+        len(numbers), _by_index(index, runs, itertools.chain([next(contents)], contents))
+    )
+
+
+def _all_of(count: int, decoded: plain.Frames) -> Iterator[av.VideoFrame]:
     try:
-        source = _by_index if index.setup else _from_the_start
-        with contextlib.closing(source(file, index, numbers)) as decoded:
+        with contextlib.closing(decoded):
             for frame in decoded:
-                found += 1
+                count -= 1
                 yield frame
     except av.FFmpegError as error:
         raise SampleError(f"the video is damaged ({error.strerror}). {plain.FIX}") from None
-    if found != len(numbers):
+    if count:
         raise _lost()
 
 
-def _from_the_start(file: Handle, index: Index, numbers: Array) -> plain.Frames:
+def _from_the_start(file: Handle, numbers: Array) -> plain.Frames:
     wanted = set(numbers.tolist())
     with contextlib.closing(plain.frames(file)) as decoded:
         for number, frame in enumerate(itertools.islice(decoded, int(numbers[-1]) + 1)):
@@ -41,10 +54,8 @@ def _from_the_start(file: Handle, index: Index, numbers: Array) -> plain.Frames:
                 yield frame
 
 
-def _by_index(file: Handle, index: Index, numbers: Array) -> plain.Frames:
+def _by_index(index: Index, runs: list[_Run], contents: Iterator[memoryview]) -> plain.Frames:
     assert index.setup
-    runs = _runs(index, numbers)
-    contents = _fetched(file, index.packets[np.concatenate([needed for needed, _ in runs])])
     for needed, wanted in runs:
         # A frame that does not come, wanted or not, means that others refer to a wrong picture.
         in_run = np.isin(index.frames["packet"], needed) & (index.frames["entry"] >= needed[0])
@@ -59,8 +70,7 @@ def _by_index(file: Handle, index: Index, numbers: Array) -> plain.Frames:
             raise _lost()
 
 
-def _runs(index: Index, numbers: Array) -> list[tuple[Array, set[int]]]:
-    """For each stretch that one decoder goes through: the packets to give it, and those wanted."""
+def _runs(index: Index, numbers: Array) -> list[_Run]:
     spans: list[tuple[int, int, set[int]]] = []
     for _, packet, entry in index.frames[numbers].tolist():
         first, last, wanted = entry, packet, {packet}
