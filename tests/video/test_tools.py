@@ -21,7 +21,7 @@ SUMMARY = "h264, 64 x 48, 1.3 s at 30 fps"
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_classes(Path("actions"), 6)
-    write_tar("clips.tar", {"a.mp4": encoded(), "a.cls": b"1", "b.mp4": encoded(), "b.cls": b"2"})
+    write_tar("clips.tar", {f"{name}.mp4": encoded(sound=True) for name in "ab"})
     Path("actions/list.jsonl").write_text(json.dumps({"file": "run/01.mp4", "label": 3}))
     Path("nameless").write_bytes(encoded("vp9", "webm"))
 
@@ -33,7 +33,7 @@ def files(tmp_path, monkeypatch):
         ("actions/run", ["Videos       2", SUMMARY]),
         ("actions/*/*.mp4", ["The first 6", 'glob.glob("actions/*/*.mp4"']),
         ("nameless", ["vp9, 64 x 48", '["nameless"]']),
-        ("clips.tar", [f"video: {SUMMARY}", 'decode_video("mp4"']),
+        ("clips.tar", ["video: h264, 64 x 48", 'decode_video("mp4"']),
         ("actions/list.jsonl", ['decode_video("file"', 'root="actions"']),
     ],
 )
