@@ -22,6 +22,7 @@ photos = fl.image_folder(args.folder)
 classes = len(photos.classes)
 data = (
     photos.shuffle()
+    .repeat_each(3)  # Repeated augmentation: each copy gets draws of its own.
     .repeat()
     .decode_image(
         "image",
