@@ -16,6 +16,7 @@ from torchvision.transforms import v2
 import feedline as fl
 from feedline import image as ops
 from feedline.image.jpeg import Jpeg
+from feedline.stages.decode_image import Results
 from image.pictures import difference, draw, encode, noise, picture
 
 PIXELS = picture((120, 160), 0)
@@ -168,6 +169,20 @@ def test_masks_and_boxes_follow_warps():
     )
     (ours,) = run(sample, "image", ops.RandomAffine(*fixed), v2.ColorJitter(0.4), **marks)
     np.testing.assert_allclose(ours["target"]["boxes"][:1], theirs, atol=1e-3)
+
+
+def test_lists_and_mixed_batches_are_not_copied(monkeypatch):
+    made, allocate = [], Results.__call__
+    monkeypatch.setattr(
+        Results, "__call__", lambda *given: made.append(allocate(*given)) or made[-1]
+    )
+    source = fl.source([{"label": 1, "image": JPEG, "mask": PIXELS[..., 0], "other": PIXELS}] * 2)
+    lists = source.decode_image("image", ops.Resize(9), masks="mask").batch(2, collate=list)
+    (first, _) = next(iter(fl.Loader(lists, workers=0)))
+    assert first["image"] is made[0] and list(first) == ["label", "image", "mask", "other"]
+    assert first["mask"].shape == (9, 12) and not np.shares_memory(first["other"], PIXELS)
+    mixed = source.decode_image("image", CROP).batch(2).map(ops.mixup(2))
+    assert np.shares_memory(next(iter(fl.Loader(mixed, workers=0)))["image"], made[2])
 
 
 def test_other_libraries_transforms_work_unchanged_and_repeat():

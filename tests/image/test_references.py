@@ -79,6 +79,11 @@ def cases():
     for hue in ((-0.1, -0.1), (0.03, 0.03), (0.5, 0.5)):
         theirs = on_tensors(v2.ColorJitter(hue=hue))
         yield "ColorJitter: hue, on tensors", ops.ColorJitter(hue=hue), theirs
+        yield (
+            "ColorJitter: hue, on Pillow images",
+            ops.ColorJitter(hue=hue),
+            v2.ColorJitter(hue=hue),
+        )
     yield "RandomGrayscale", ops.RandomGrayscale(1), v2.RandomGrayscale(1)
     yield "RandomSolarize", ops.RandomSolarize(128, 1), v2.RandomSolarize(128, 1)
     for given in ((9, 0.1), (9, 0.7), (23, 2.0), ((3, 7), 5.0)):

@@ -37,10 +37,19 @@ def assemble(
     """Stack or collate, and run the stages after `batch`, or those `until` a cache."""
     assert pipeline.batch is not None
     try:
-        batch = _gather(pipeline.batch, samples, seed, step, allocate)
+        batch = _gather(pipeline.batch, samples, seed, step, allocate, _new_fields(pipeline))
     except SampleError as error:  # A row does not fit with the others.
         raise blame(error) from error.__cause__
     return transform_batch(step_stages(pipeline, seed)[:until], batch, step, allocate)
+
+
+def _new_fields(pipeline: Pipeline) -> Sequence[str | int]:
+    return next((stage.makes for stage in pipeline.sample_transforms[-1:]), ())
+
+
+def _taken(sample: Any, fields: Sequence[str | int]) -> dict[Any, Any]:
+    found = sample if type(sample) is dict else {}
+    return {name: found[name] for name in fields if isinstance(found.get(name), np.ndarray)}
 
 
 def step_stages(pipeline: Pipeline, seed: int) -> list[Keyed]:
@@ -48,7 +57,14 @@ def step_stages(pipeline: Pipeline, seed: int) -> list[Keyed]:
     return list(zip(stages, stage_keys(stages, seed, "step"), strict=True)) if stages else []
 
 
-def _gather(batch: Batch, columns: Columns, seed: int, step: Step, allocate: Allocate) -> Any:
+def _gather(
+    batch: Batch,
+    columns: Columns,
+    seed: int,
+    step: Step,
+    allocate: Allocate,
+    new: Sequence[str | int],
+) -> Any:
     count, valid = step.size, None
     if batch.remainder == "pad" or step.masked is not None:
         valid = np.arange(count) < step.valid
@@ -67,8 +83,16 @@ def _gather(batch: Batch, columns: Columns, seed: int, step: Step, allocate: All
         if isinstance(batch, Buckets) and isinstance(field := batch.length.of, str | int):
             values = [nested.field_of(sample, field) for sample in samples]
             axis_of(values, str(field), batch.length_axis)  # It may have been measured wrongly.
+        # The plain list that detection models take can hand over a decoder's arrays as they are.
+        taken = (
+            [_taken(sample, new) for sample in samples] if batch.collate.function is list else []
+        )
         collate = [(batch.collate, root_key(seed, "collate"))]
-        result = transform_batch(collate, samples, step, allocate)
+        rest = [{**s, **dict.fromkeys(t)} if t else s for s, t in zip(samples, taken, strict=False)]
+        result = transform_batch(collate, rest or samples, step, allocate)
+        for sample, arrays in zip(result if taken else (), taken, strict=True):
+            if arrays:
+                sample.update(arrays)
     return result if valid is None else with_valid(result, valid)
 
 
@@ -85,9 +109,15 @@ def transform_batch(stages: Sequence[Keyed], batch: Any, step: Step, allocate: A
             timing.record(*stage.purpose(), start)
             is_marked = isinstance(batch, Mapping) and VALID in batch  # Unless it was popped.
             batch = _still_marked(result, batch[VALID], stage) if is_marked else result
-        return plain(batch, allocate)
+        return batch if all(map(_holds_nothing, stages)) else plain(batch, allocate)
     except SampleError as error:
         raise BatchError(str(error)) from error.__cause__
+
+
+def _holds_nothing(keyed: Keyed) -> bool:
+    """A function of ours that gives a plain batch and keeps no hold on it, so it needs no copy."""
+    stage = keyed[0]
+    return isinstance(stage, Map) and getattr(stage.function, "holds_nothing", False) is True
 
 
 def _still_marked(result: Any, valid: Any, stage: Stage) -> Any:

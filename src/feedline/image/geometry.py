@@ -1,7 +1,8 @@
 """What ops do to an image, described without its pixels.
 
 A view is the whole image, or something made of another view, such as a window or a scaling. It
-holds no chance any more, so anything that lies on the image can follow it.
+holds no chance any more, so anything that lies on the image can follow it. Views are never
+changed, but they are not frozen, which would make them three times as slow to create.
 """
 
 from __future__ import annotations
@@ -49,14 +50,14 @@ class Box(NamedTuple):
         return Box(top, left, height, width) if height > 0 and width > 0 else None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Whole:
     size: Size
     # Gives the pixels of a view of it, for an op that cannot do without them.
     show: Callable[[View], Pixels] | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Window:
     """A crop, or padding: where the window overhangs its parent, it shows `fill`."""
 
@@ -67,7 +68,7 @@ class Window:
     fill: Colour = (0, 0, 0)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Scaled:
     parent: View
     size: Size
@@ -75,7 +76,7 @@ class Scaled:
     op: str = "Resize"  # Whose time it counts as.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Mirrored:
     """Left and right exchanged."""
 
@@ -83,7 +84,7 @@ class Mirrored:
     size: Size
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Warped:
     parent: View
     size: Size
@@ -98,7 +99,7 @@ class Edit(NamedTuple):
     code: bytes  # For the kernel.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Retouched:
     """Edits that move no pixel. Those that follow each other are one call of the kernel."""
 
@@ -113,14 +114,14 @@ class Patch(NamedTuple):
     seed: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Erased:
     parent: View
     size: Size
     patch: Patch
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Replaced:
     """What a user's function made of its parent: pixels or, if `is_final`, any array or tensor."""
 
@@ -136,7 +137,7 @@ class Levels(NamedTuple):
     dtype: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Finished:
     """In the form that a model takes. Only patches may follow, and so it is always the last."""
 

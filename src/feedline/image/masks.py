@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from feedline.core.buffers import Array
+from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import SampleError
 from feedline.image import _kernel, jpeg, levels, pillow
 from feedline.image.arrays import as_numbers
@@ -30,7 +30,9 @@ _KINDS = (
 )
 
 
-def follow_mask(value: Any, size: Size, orientation: int, view: View) -> Any:
+def follow_mask(
+    value: Any, size: Size, orientation: int, view: View, allocate: Allocate = np.empty
+) -> Any:
     """A mask that lies on a stored image of `size`, as it lies on a view of the upright image."""
     if value is None:
         return None
@@ -43,17 +45,20 @@ def follow_mask(value: Any, size: Size, orientation: int, view: View) -> Any:
     labels = labels.astype(labels.dtype.newbyteorder("="), copy=False)
     layers = [_bytes_of(upright(each, orientation)) for each in (labels if stacked else [labels])]
     shape = (len(layers), *view.size) if stacked else (*view.size, *labels.shape[2:])
-    return _on(view, layers).view(labels.dtype).reshape(shape)
+    result = allocate(shape, labels.dtype)
+    _on(view, layers, result.reshape(len(layers), *view.size, -1).view(np.uint8))
+    return result
 
 
 def _bytes_of(labels: Array) -> Pixels:
     return np.ascontiguousarray(labels).reshape(*labels.shape[:2], -1).view(np.uint8)
 
 
-def _on(view: View, layers: Any) -> Array:
+def _on(view: View, layers: Any, result: Array | None = None) -> Array:
     """Each layer is (height, width, bytes), and so is each row of the result."""
     depth = layers[0].shape[2]
-    result = np.empty((len(layers), *view.size, depth), np.uint8)
+    if result is None:
+        result = np.empty((len(layers), *view.size, depth), np.uint8)
     if isinstance(view, Warped):
         for layer, out in zip(_on(view.parent, layers), result, strict=True):
             warp(layer, out, view.matrix, "nearest", bytes(depth))

@@ -36,6 +36,8 @@ def mixup(
 class Mixup:
     """It draws from NumPy's global generator, which `map` seeds and whose stream never changes."""
 
+    holds_nothing = True  # See `execution/batching.py`.
+
     num_classes: int
     mixup_alpha: float
     cutmix_alpha: float

@@ -255,7 +255,7 @@ def _need(view: View, box: Box) -> Box | None:
             return inside and _need(view.parent, inside)
         case Mirrored():
             return _need(view.parent, box.mirrored(view.size[1]))
-        case Scaled():
+        case Scaled() if box[2:] != view.size:
             return _need(view.parent, _reach(*_axes(view, box), view))
     return _need(view.parent, Box(0, 0, *view.parent.size))
 

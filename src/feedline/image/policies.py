@@ -91,11 +91,11 @@ class _Timm(NamedTuple):
     t: str = ""
 
     def steps(self, size: Size, draw: Draw) -> list[Step]:
-        table, steps = dict(_TIMM[self.t]), []
+        names, weights, steps = list(_TIMM[self.t]), list(_TIMM[self.t].values()), []
         for _ in range(self.n):
-            name = list(table)[weighted(list(table.values()), draw)]
-            if self.t in ("3aw", "weights"):
-                del table[name]
+            name = names[number := weighted(weights, draw)]
+            if self.t in ("3aw", "weights"):  # These take no step twice.
+                del names[number], weights[number]
             if draw() < self.p:
                 steps.append((name, self._argument(name, size, self._share(draw), draw())))
         return steps

@@ -37,17 +37,21 @@ class Rendered(NamedTuple):
     view: View
 
     def follow(
-        self, masks: Mapping[Any, Any], boxes: Mapping[Any, Any], options: Options
+        self,
+        masks: Mapping[Any, Any],
+        boxes: Mapping[Any, Any],
+        options: Options,
+        allocate: Allocate = np.empty,
     ) -> dict[Any, Any]:
         """The new value of each field of masks or boxes on the image."""
         moved = {}
         for kind, fields, follow, more in (
-            ("mask", masks, follow_mask, ()),
-            ("boxes", boxes, follow_boxes, (options.box_format,)),
+            ("mask", masks, follow_mask, allocate),
+            ("boxes", boxes, follow_boxes, options.box_format),
         ):
             for field, annotation in fields.items():
                 try:
-                    moved[field] = follow(annotation, *self[1:], *more)
+                    moved[field] = follow(annotation, *self[1:], more)
                 except SampleError as error:
                     message = f"its {kind} in field {field!r}: {error}"
                     raise SampleError(message) from error.__cause__

@@ -57,9 +57,12 @@ class DecodeImage(Stage):
     def only_reads(self) -> Field:
         return self.field
 
+    @property
+    def makes(self) -> tuple[Field, ...]:
+        return tuple(dict(self.views)) or (self.field, *self.fellows, *self.masks, *self.boxes)
+
     def keeps(self, field: Field) -> bool:
-        names = (self.field, *self.fellows, *self.masks, *self.boxes, *dict(self.views))
-        return not any(dotted.overlap(field, name) for name in names)
+        return not any(dotted.overlap(field, name) for name in (self.field, *self.makes))
 
     def on_worker(self, resources: Resources) -> "DecodeImage":
         from feedline.image.seek_tables import SeekTables
@@ -110,7 +113,9 @@ class DecodeImage(Stage):
             if not (first and (self.masks or self.boxes)):
                 return {}
             name, masks = self.field, {each: _unwrapped(row[each], key) for each in self.masks}
-            return first.follow(masks, {each: row[each] for each in self.boxes}, options)
+            return first.follow(
+                masks, {each: row[each] for each in self.boxes}, options, results[name].own
+            )
         except SampleError as error:
             raise SampleError(f"field {name!r}: {error}") from self._cause(error)
 
@@ -138,6 +143,8 @@ class Results:
 
     def __init__(self, count: int, ops: Ops, allocate: Allocate) -> None:
         self._count, self._allocate, self._are_alike = count, allocate, bool(output_size(ops))
+        # For an array of one row's own. Many of them would leave the batch no shared memory.
+        self.own: Allocate = allocate if count <= MAX_SLOTS // 8 else np.empty
         self._block: Array | None = None
         self._rows: list[Array] = []
 
@@ -146,9 +153,8 @@ class Results:
             self._block = self._allocate((self._count, *shape), dtype)
         if self._block is not None and self._block.shape[1:] == shape:
             row = self._block[len(self._rows)]
-        else:  # Many arrays of their own would leave the batch no shared memory.
-            self._block = None
-            row = (self._allocate if self._count <= MAX_SLOTS // 8 else np.empty)(shape, dtype)
+        else:
+            self._block, row = None, self.own(shape, dtype)
         self._rows.append(row)
         return row
 

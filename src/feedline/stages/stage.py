@@ -57,6 +57,11 @@ class Stage(abc.ABC):
         """
         return None
 
+    @property
+    def makes(self) -> tuple[str | int, ...]:
+        """Fields that it fills with new arrays, so that a plain list of samples needs no copy."""
+        return ()
+
     def leaving_unread(self, fields: Fields) -> "Stage":
         """The stage to run if it may give handles for these fields, which are read in part."""
         return self

@@ -211,20 +211,22 @@ static inline void pick_row(uint8_t *restrict out, const uint8_t *in, uint64_t l
 void pick_pixels(Grid source, Grid target, ptrdiff_t channels, const int64_t *rows,
                  const int64_t *columns)
 {
+    const uint8_t *before = NULL; /* What the row above was picked from. */
     for (ptrdiff_t y = 0, size = target.width * channels; y < target.height; y++) {
         uint8_t *out = target.pixels + y * target.stride;
-        if (y && rows[y] == rows[y - 1]) {
-            memcpy(out, out - target.stride, size);
-            continue;
-        }
         if ((uint64_t)rows[y] >= (uint64_t)source.height) {
             memset(out, 0, size);
+            before = NULL;
             continue;
         }
         const uint8_t *in = source.pixels + rows[y] * source.stride;
-        if (channels == 1) /* Most masks. */
+        /* Most rows of an object's mask are empty, and enlarging repeats the others. */
+        if (before && (in == before || memcmp(in, before, source.width * channels) == 0))
+            memcpy(out, out - target.stride, size);
+        else if (channels == 1) /* Most masks. */
             pick_row(out, in, source.width, target.width, 1, columns);
         else
             pick_row(out, in, source.width, target.width, channels, columns);
+        before = in;
     }
 }
