@@ -35,7 +35,7 @@ lint: $(VENV)/.installed-dev
 	nice $(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed
+bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/compare.py $(if $(DATA),--images "$(DATA)") $(ARGS)
 
 bench-dataloader: $(VENV)/.installed-dev

@@ -17,13 +17,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import chart
-from environments import python_with
+from environments import python_with, variables_for
 from harness import alternating, print_table, ratio
 from recipe import jpegs
+from vision import write_annotations
 
 HERE = Path(__file__).resolve().parent
 SHARED = HERE.parents[1] / "shared"
-FEW = 1_000  # Photographs for the work that stores them decoded.
+FEW = 1_000  # Photographs for the work that stores them decoded, and for the vision recipes.
 
 
 class Run(NamedTuple):
@@ -52,6 +53,10 @@ def streams(peer: str | None, case: str) -> Run:
     return Run(peer, f"{{tools}}/peers_streams.py {case}")
 
 
+def vision(loader: str, recipe: str) -> Run:
+    return Run(loader, f"{{here}}/vision.py {loader} {recipe} {{few}}")
+
+
 LOCAL, SERVICE = ours("recipe.py local {many}"), ours("recipe.py service {many}")
 CACHED, FFCV = ours("recipe.py cached {few}"), images("ffcv", "ffcv-raw {few}")
 TF_DATA, TORCH = images("tensorflow", "tf-data {many}"), images("torch", "torch {many}")
@@ -64,11 +69,18 @@ RECORDS = [
     ("1 kB tar samples", "tar", "WebDataset", streams("torch", "wds-small")),
     ("Byte windows", "windows", "a torch dataset", streams("torch", "torch-windows")),
 ]
+RECIPES = {"deit": "DeiT", "dino": "DINO's ten views", "detection": "Detection at 800 pixels"}
+VISION_PEERS = {"torch": "torch", "albumentations": "Albumentations", "dali": "DALI"}
 ROWS = [
     Row("recipe", "Recipe, later epochs", LOCAL, "tf.data", TF_DATA),
     Row("recipe", "Recipe, later epochs", LOCAL, "DALI", images("dali", "dali {many}")),
     Row("recipe", "Recipe, later epochs", LOCAL, "torch", TORCH),
     Row("recipe", "Recipe, first epoch", LOCAL, "tf.data", TF_DATA, "first_epoch"),
+    *(
+        Row(recipe, work, vision("feedline", recipe), name, vision(peer, recipe))
+        for recipe, work in RECIPES.items()
+        for peer, name in VISION_PEERS.items()
+    ),
     Row("source", "A torch dataset in fl.source", WRAPPED, "torch", TORCH),
     Row("recipe", "Recipe, through a service", SERVICE, "Feedline, local", LOCAL),
     Row("cached", "Cached pixels", CACHED, "FFCV, raw", FFCV),
@@ -93,13 +105,13 @@ def write_distinct(originals: list[Path], count: int, folder: Path) -> Path:
 
 def run_once(run: Run, **values: object) -> dict:
     words = [word.format(here=HERE, **values) for word in run.command.split()]
-    python = python_with(run.peer) if run.peer else sys.executable
+    command, variables = [python_with(run.peer), *words], variables_for(run.peer)
     os.sync()
-    result = subprocess.run([python, *words], capture_output=True, text=True)
+    result = subprocess.run(command, env=variables, capture_output=True, text=True)
     if result.returncode:
         sys.exit(f"{' '.join(words)} failed:\n{result.stderr[-3000:]}")
     found = json.loads(result.stdout.splitlines()[-1])
-    print(f"{Path(words[0]).stem} {words[1]}: {found}", file=sys.stderr)
+    print(f"{Path(words[0]).stem} {' '.join(words[1:-1]) or words[1]}: {found}", file=sys.stderr)
     return {"rate": found.get("images_per_s"), **found}
 
 
@@ -150,6 +162,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         many = write_distinct(originals, given.files, Path(scratch, "many"))
         few = write_distinct(originals, FEW, Path(scratch, "few"))
+        write_annotations(few)
         once = functools.partial(run_once, tools=given.tools, many=many, few=few)
         results = alternating(given.rounds, *(functools.partial(once, run) for run in runs))
         starts = {name: once(run)["rate"] for name, run in STARTS.items()}
