@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
 .PHONY: demo test pytest install-dev test-install servers lint fuzz soak
-.PHONY: bench bench-dataloader bench-draft bench-scaling bench-service bench-speech bench-storage bench-archives bench-tokenizing bench-tools bench-video
+.PHONY: bench bench-dataloader bench-draft bench-language bench-scaling bench-service bench-speech bench-storage bench-archives bench-tokenizing bench-tools bench-video
 
 demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
@@ -43,6 +43,9 @@ bench-dataloader: $(VENV)/.installed-dev
 
 bench-draft: $(VENV)/.installed
 	$(BIN)/python benchmarks/draft.py "$(or $(DATA),../shared/data/imagenet/images)"
+
+bench-language: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/language.py $(ARGS)
 
 bench-scaling: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/scaling.py $(ARGS)

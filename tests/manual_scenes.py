@@ -367,7 +367,7 @@ def _(stage):
 def _(stage):
     stage.names["tokenize"] = lambda document: {"tokens": list(document["text"].encode())}
     yield
-    assert run(stage.names["data"])[0]["tokens"].shape == (8, 2048)
+    assert run(stage.names["data"].take(1))[0]["tokens"].shape == (8, 2048)
 
 
 @scene("sequences.md#bucketing")
@@ -383,6 +383,13 @@ def _(stage):
     yield
     drawn = run(stage.names["data"].take(10))
     assert [drawn.count(name) for name in ("web", "code", "books")] == [7, 2, 1]
+
+
+@scene("sequences.md#changing-a-mix")
+def _(stage):
+    stage.names |= {name: fl.source([name] * 70) for name in ("web", "code")}
+    yield
+    assert stage.names["loader"].stats()["parts"]["web"]["samples"] == 7
 
 
 @scene("service.md#sharing")
