@@ -4,8 +4,30 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """A model's folder, whose tokenizer has a token for each byte."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    folder, alphabet = tmp_path_factory.mktemp("tiny"), sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.add_special_tokens(["</s>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({**settings, "chat_template": template})
+    )
+    return folder
 
 
 def write_lines(path, samples):
@@ -13,13 +35,14 @@ def write_lines(path, samples):
     return path
 
 
-def test_pretraining_goes_on_with_other_weights_and_longer_rows(start_with, tmp_path):
+def test_pretraining_goes_on_with_other_weights_and_longer_rows(start_with, tmp_path, tiny):
     for name, words in {"web": 3, "books": 300}.items():
         write_lines(tmp_path / name, ({"text": f"{name} {n} " * words} for n in range(50)))
 
     def train(steps, length, *weights):
         parts = ("web", weights[0], tmp_path / "web", "books", weights[1], tmp_path / "books")
         sizes = ("--steps", steps, "--length", length, "--batch-size", 2, "--width", 8)
+        sizes += ("--tokenizer", tiny)
         program = start_with("torch", EXAMPLES / "pretrain_llama.py", *parts, *sizes, cwd=tmp_path)
         output = program.communicate()[0]
         assert f"Step {steps}:" in output, output
@@ -29,19 +52,17 @@ def test_pretraining_goes_on_with_other_weights_and_longer_rows(start_with, tmp_
     assert train(3, 16, 0, 1) == [32, 32]
 
 
-def test_tuning_on_conversations_lowers_the_loss(start_with, tmp_path):
+def test_tuning_on_conversations_lowers_the_loss(start_with, tmp_path, tiny):
     make = f"""
 import transformers as t
-tokenizer = t.AutoTokenizer.from_pretrained({CHAT_MODEL!r})
-tokenizer.save_pretrained("tiny")
 sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
-t.LlamaForCausalLM(t.LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained("tiny")
+t.LlamaForCausalLM(t.LlamaConfig(vocab_size=257, **sizes)).save_pretrained({str(tiny)!r})
 exec(open({str(EXAMPLES / "finetune_chat.py")!r}).read())
 """
     (tmp_path / "run.py").write_text(make)
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}]
     chats = write_lines(tmp_path / "chats.jsonl", [{"messages": turns}] * 10)
-    options = ("--model", "tiny", "--length", 96, "--batch-size", 1, "--learning-rate", 0.1)
+    options = ("--model", tiny, "--length", 96, "--batch-size", 1, "--learning-rate", 0.1)
     program = start_with("torch", "run.py", chats, *options, "--epochs", 1, cwd=tmp_path)
     output = program.communicate()[0]
     before, after = map(float, re.search(r"(\S+) before, (\S+) after|$", output).groups("nan"))

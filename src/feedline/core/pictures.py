@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 _FORMATS = ("TIFF", "PPM")  # Whose levels mean nothing without the format and its tags.
 _TAGS = (258, 262, 284, 338, 339)  # A TIFF's depth, polarity, planes, alpha and sample format.
@@ -28,6 +29,8 @@ def is_the_machines(error: Exception) -> bool:
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray:  # The commonest, for which cloudpickle has no better way.
+            return NotImplemented
         image: Any = getattr(sys.modules.get("PIL.Image"), "Image", ())
         if isinstance(value, image) and value.format in _FORMATS:
             return _described, (value.copy(), value.format, tags_of(value))

@@ -58,12 +58,16 @@ def plain(value: Any, allocate: Allocate | None, path: str = "", depth: int = 0)
     if isinstance(value, _NUMBERS):
         return array[()]
     if allocate is None:
-        result = array.astype(array.dtype.newbyteorder("="), copy=False).view()
-        result.flags.writeable = False
-        return result
+        return _lent(array.astype(array.dtype.newbyteorder("="), copy=False))
     result = allocate(array.shape, array.dtype.newbyteorder("="))
     result[...] = array
     return result
+
+
+def _lent(array: Array) -> Array:
+    view = array.view()
+    view.setflags(write=False)
+    return view
 
 
 def plain_columns(
@@ -89,6 +93,10 @@ def plain_columns(
 def each_plain(values: list[Any], allocate: Allocate | None, path: str, depth: int) -> list[Any]:
     if set(map(type, values)) <= SIMPLE:
         return values.copy()
+    if allocate is None and set(map(type, values)) == {np.ndarray}:
+        kinds = {value.dtype for value in values}
+        if all(kind.kind in NUMERIC_KINDS and kind.isnative for kind in kinds):
+            return list(map(_lent, values))
     return each_row(lambda value: plain(value, allocate, path, depth), values)
 
 

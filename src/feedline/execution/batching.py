@@ -20,7 +20,7 @@ from feedline.pipeline.request import Step
 from feedline.stages.batch import Batch
 from feedline.stages.bucket import Buckets
 from feedline.stages.map import Map
-from feedline.stages.packed_rows import as_filler
+from feedline.stages.packed_rows import as_filler, completed
 from feedline.stages.reorder import stage_keys
 from feedline.stages.stage import Keyed, Stage
 
@@ -66,6 +66,8 @@ def _gather(
     new: Sequence[str | int],
 ) -> Any:
     count, valid = step.size, None
+    if batch.filler is not None:
+        columns = completed(columns, allocate)
     if batch.remainder == "pad" or step.masked is not None:
         valid = np.arange(count) < step.valid
         valid[list(step.masked or ())] = False

@@ -23,7 +23,7 @@ from feedline.pipeline.source import Places, Source
 from feedline.stages.bad_samples import Fault
 from feedline.stages.cache import Cache
 from feedline.stages.map import Filter, FlatMap, Spread
-from feedline.stages.packed_rows import Pack, Piece, packable, packed_row
+from feedline.stages.packed_rows import Pack, packable, packed_row
 from feedline.stages.reorder import stage_keys
 from feedline.stages.split import HashSplit
 from feedline.stages.stage import NO_FIELDS, Fields, Keyed, Route, Stage
@@ -174,7 +174,11 @@ class Evaluation:
             return self._guarded(spans, lambda block, _: self._packed(route, packed.pack, block))
         if not self.pipeline.at(route).nested:
             return self._parsed(route, rows, lazy)
-        inner = np.array([self.places[row][0].source[len(route)] for row in rows.tolist()])
+        depth, parts = len(route), self.places.parts
+        of_part = [part.source[depth] if len(part.source) > depth else -1 for part in parts]
+        if len(set(of_part)) == 1:
+            return self.output((*route, of_part[0]), rows, lazy)
+        inner = np.array(of_part)[self.places.part_of[rows]]
         pieces = [
             self.output((*route, n), rows[inner == n], lazy) for n in np.unique(inner).tolist()
         ]
@@ -221,7 +225,7 @@ class Evaluation:
         documents = dict(zip(wanted, fields, strict=True))
 
         def row(span: RowSpan) -> Any:
-            return packed_row([Piece(documents[n], *cut) for n, *cut in span.pieces], pack)
+            return packed_row([(documents[n], start, stop) for n, start, stop in span.pieces], pack)
 
         return nested.each_row(row, spans)
 

@@ -10,6 +10,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+_ALL = slice(None)
+
 
 @dataclass(frozen=True)
 class RowRange:
@@ -53,6 +55,9 @@ class RowRange:
     def draws(self, before: int) -> Iterator[tuple[int, int, slice]]:
         """After so many rows of the run: each lane, how many it gives, and which are in range."""
         size, turns = self.global_size // self.columns, self.lanes // self.columns
+        if size == turns == 1:  # A lane for each row, of which there are many.
+            yield from ((lane, 1, _ALL) for lane in range(self.start, self.stop))
+            return
         for column in range(self.start // size, -(-self.stop // size)):
             row, first = column * size, share(before, column, self.columns)
             in_turn = range(first, first + min(size, turns))

@@ -9,13 +9,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from feedline.core import nested
-from feedline.core.buffers import Array
+from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import BatchError, FeedlineError, SampleError
 from feedline.core.padding import IGNORED_LABEL
 from feedline.core.values import as_array
 
 _ADDED = ("segment_ids", "positions")
-_LABELS = "labels"
+_LABELS, _SIZES = "labels", "__sizes__"
 _NEAR = 2  # A field may lack a token at each end, or be shifted by one.
 
 
@@ -46,12 +46,8 @@ class Pack:
         return ", ".join(map(str, filter(None, [self.length, *options])))
 
 
-class Piece(NamedTuple):
-    """The stretch of a document that lies in one row."""
-
-    fields: dict[Any, Array]  # Those of a document that are packed.
-    start: int
-    stop: int
+# The stretch of a document that lies in one row: its packed fields, its start and its stop.
+Piece = tuple[dict[Any, Array], int, int]
 
 
 class FieldCount(NamedTuple):
@@ -142,14 +138,15 @@ def packable(document: Any, field: str, names: Sequence[Any] | None = None) -> d
     return alike
 
 
-def packed_row(pieces: Sequence[Piece], pack: Pack) -> dict[Any, Array]:
-    row, length = {}, pack.length
-    segments, positions, used = np.empty(length, np.int64), np.empty(length, np.int64), 0
-    for number, (_, start, stop) in enumerate(pieces, 1):
-        span = slice(used, used := used + stop - start)
-        segments[span], positions[span] = number, _counting(length)[: stop - start]
-    segments[used:] = positions[used:] = 0
-    for name in pieces[0].fields:
+def packed_row(pieces: Sequence[Piece], pack: Pack, is_brief: bool = False) -> dict[Any, Any]:
+    """If it `is_brief`, it has only its pieces' sizes, and `completed` adds the rest to its batch.
+
+    Segments and positions would be four fifths of its bytes.
+    """
+    row: dict[Any, Any] = {}
+    sizes, length = [stop - start for _, start, stop in pieces], pack.length
+    used = sum(sizes)
+    for name in pieces[0][0]:
         parts = [fields[name][start:stop] for fields, start, stop in pieces]
         try:
             joined = np.concatenate(parts)
@@ -166,7 +163,40 @@ def packed_row(pieces: Sequence[Piece], pack: Pack) -> dict[Any, Array]:
             filled = np.full((length, *joined.shape[1:]), _padding(name, pack.pad), joined.dtype)
             filled[:used], joined = joined, filled
         row[name] = joined
-    return {**row, "segment_ids": segments, "positions": positions}
+    row[_SIZES] = np.array([*sizes, length - used], np.int64).tobytes()
+    return row if is_brief else _completed_row(row)
+
+
+def completed(rows: Any, allocate: Allocate) -> Any:
+    """A step's samples, with what the brief rows among them lack."""
+    if not (isinstance(rows, list) and any(type(row) is dict and _SIZES in row for row in rows)):
+        return rows
+    if nested.are_alike_dicts(rows):
+        columns: Any = nested.by_field(rows)
+        sizes = [np.frombuffer(each, np.int64).tolist() for each in columns.pop(_SIZES)]
+        if len(set(map(sum, sizes))) == 1:
+            return columns | _segments(sizes, allocate)
+    return [_completed_row(row) if type(row) is dict and _SIZES in row else row for row in rows]
+
+
+def _completed_row(row: dict[Any, Any]) -> dict[Any, Any]:
+    added = _segments([np.frombuffer(row[_SIZES], np.int64).tolist()], np.empty)
+    own = {name: value for name, value in row.items() if name != _SIZES}
+    return own | {name: array[0] for name, array in added.items()}
+
+
+def _segments(rows: list[list[int]], allocate: Allocate) -> dict[str, Array]:
+    """Each row's last size is that of its padding."""
+    counting = _counting(length := sum(rows[0]))
+    added = {name: allocate((len(rows), length), np.int64) for name in _ADDED}
+    for sizes, segments, positions in zip(rows, *added.values(), strict=True):
+        start = 0
+        for number, size in enumerate(sizes[:-1], 1):
+            span = slice(start, start := start + size)
+            segments[span], positions[span] = number, counting[:size]
+        if sizes[-1]:
+            segments[start:] = positions[start:] = 0
+    return added
 
 
 def as_filler(row: Any, pad: Mapping[str, Any]) -> Any:

@@ -23,7 +23,7 @@ from feedline.stages import origins
 from feedline.stages.bad_samples import Policy, bad_sample, is_good
 from feedline.stages.flow import Flow, Idle, Open, PassId, Saved, unpacked
 from feedline.stages.mix import Progress, Turns, amount_of
-from feedline.stages.packed_rows import Census, Pack, Piece, packable, packed_row
+from feedline.stages.packed_rows import Census, Pack, packable, packed_row
 from feedline.stages.stage import Keyed
 
 _MAX_EMPTY = 10_000
@@ -40,6 +40,7 @@ class Packing(NamedTuple):
     policy: Policy
     is_endless: bool
     is_plain: bool  # Whether its rows must be fit to travel.
+    is_brief: bool  # Whether they go straight to `batch`, which then completes them.
     is_remixed: bool  # If so, random stages may have made other documents of the same records.
 
 
@@ -91,7 +92,8 @@ class Packer(Flow):
 
     def __init__(self, packing: Packing, pass_id: PassId, saved: Saved | None) -> None:
         self._packing, self._pack, self._pass_id = packing, packing.pack, pass_id
-        self._fields, rows, turns, parts, waiting = _decoded(saved)
+        fields, rows, turns, parts, waiting = _decoded(saved)
+        self._fields = None if fields is None else tuple(fields)
         if self._fields is not None and self._pack.field not in frozenset(self._fields):
             raise ValueError("these are not the packed fields")
         (self._rows,), self._turns = unpacked([rows], 1)[0], packing.turns(turns)
@@ -206,8 +208,12 @@ class Packer(Flow):
 
     def _document(self, sample: Any, number: int, before: Saved) -> _Document:
         pack, fields = self._pack, self._packable(sample)
-        pack.check_fits(size := len(fields[pack.field]))
-        if pack.whole and size > pack.length and pack.too_long != "split":
+        if (
+            (size := len(fields[pack.field])) > pack.length
+            and pack.whole
+            and pack.too_long != "split"
+        ):
+            pack.check_fits(size)
             size = pack.length if pack.too_long == "truncate" else 0
         return _Document(fields, size, number, before, sample.get(origins.FIELD))
 
@@ -280,7 +286,8 @@ class Packer(Flow):
                 block = stage.apply(block, keys, np.empty)
             return plain(block[0], np.empty) if self._packing.is_plain else block[0]
 
-        row = packed_row([Piece(p.document.fields, p.start, p.stop) for p in pieces], self._pack)
+        cuts = [(document.fields, start, stop) for _, document, start, stop in pieces]
+        row = packed_row(cuts, self._pack, self._packing.is_brief)
         result = seeding.as_on_a_worker(transformed) if self._packing.stages else row
         if pieces[0].document.origins is None:
             return result
@@ -290,10 +297,13 @@ class Packer(Flow):
 
 def _is_ready_made(sample: Any, field: str, names: Sequence[Any] | None) -> bool:
     """Whether it holds arrays of the packed fields and nothing else, as token files give."""
-    if type(sample) is not dict or names is None or list(sample) != list(names):
+    if type(sample) is not dict or tuple(sample) != names:
         return False
-    shape = getattr(sample[field], "shape", None)
-    return bool(shape) and all(type(a) is np.ndarray and a.shape == shape for a in sample.values())
+    if type(tokens := sample[field]) is not np.ndarray or not tokens.ndim:
+        return False
+    return len(sample) == 1 or all(
+        type(a) is np.ndarray and a.shape == tokens.shape for a in sample.values()
+    )
 
 
 def _decoded(saved: Saved | None) -> Any:

@@ -27,16 +27,23 @@ def causal_lm(shift: bool = False) -> Callable[[Any], dict[str, Any]]:
         rest = {n: v for n, v in batch.items() if n not in (name, "positions")}
         tokens, segments = np.asarray(batch[name], np.int64), np.asarray(rest.pop("segment_ids"))
         # With any mask, transformers stops looking for documents in the positions.
-        if not np.asarray(rest.pop("attention_mask", segments))[segments > 0].all():
+        mask = rest.pop("attention_mask", None)
+        if mask is not None and not np.asarray(mask)[segments > 0].all():
             raise ValueError(
                 "attention_mask shows padding within the documents. Tokenize them without padding"
             )
-        is_first = np.diff(segments, prepend=-1) != 0
-        labels = np.asarray(rest.pop("labels", tokens), np.int64)
-        labels = np.where(is_first | (segments == 0), IGNORED_LABEL, labels)
-        rest |= _boundaries(is_first)
-        if shift:  # A row's first label is ignored, and so suits its last token too.
-            return {"inputs": tokens, "targets": np.roll(labels, -1, axis=1), **rest}
+        is_first = np.ones(segments.shape, bool)
+        np.not_equal(segments[:, 1:], segments[:, :-1], out=is_first[:, 1:])
+        starts = np.flatnonzero(is_first)
+        # With one more, so that the targets are the same array, one place on.
+        flat = np.append(np.asarray(rest.pop("labels", tokens), np.int64), IGNORED_LABEL)
+        flat[starts] = IGNORED_LABEL
+        labels = flat[:-1].reshape(tokens.shape)
+        if not segments.ravel()[starts].all():
+            labels[segments == 0] = IGNORED_LABEL
+        rest |= _boundaries(starts, tokens.shape)
+        if shift:  # A row's first label is ignored, and so suits the last token of the row before.
+            return {"inputs": tokens, "targets": flat[1:].reshape(tokens.shape), **rest}
         # A cache would have the same effect as a mask.
         return {"input_ids": tokens, "labels": labels, **rest, "use_cache": False}
 
@@ -58,14 +65,13 @@ def _tokens_field(batch: Any) -> str:
     return names[0]
 
 
-def _boundaries(is_first: Array) -> dict[str, Any]:
+def _boundaries(starts: Array, shape: tuple[int, ...]) -> dict[str, Any]:
     """Positions, which most kinds of attention go by, and the offsets that flash kernels need."""
-    starts = np.flatnonzero(is_first)
-    bounds = np.append(starts, is_first.size).astype(np.int32)
-    lengths = np.diff(bounds)
-    positions = np.arange(is_first.size) - starts.repeat(lengths)
+    bounds = np.append(starts, shape[0] * shape[1]).astype(np.int32)
+    lengths, counting = np.diff(bounds), np.arange(shape[1])
+    positions = np.concatenate([counting[:length] for length in lengths.tolist()])
     return {
-        "position_ids": positions.reshape(is_first.shape),
+        "position_ids": positions.reshape(shape),
         "cu_seq_lens_q": bounds,
         "cu_seq_lens_k": bounds,
         "max_length_q": int(lengths.max()),

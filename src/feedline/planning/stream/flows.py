@@ -12,6 +12,7 @@ from feedline.pipeline.pipeline import Joined, Packed, Pipeline, Unrolled
 from feedline.planning.stream.dealt import Ask, Deal, Dealt
 from feedline.planning.stream.shape import goes_on
 from feedline.stages.bad_samples import Policy
+from feedline.stages.batch import Batch
 from feedline.stages.concat import Chained
 from feedline.stages.flow import Flow, Idle, Open, PassId, Saved
 from feedline.stages.mix import Mixed, Pattern, Turns
@@ -100,7 +101,9 @@ class Flows:
         else:
             by, parts = None, [self.samples((*route, 0), lane)]
             turns = functools.partial(Shares, [(0, [1])], 1, 0, 1)
-        traits = (documents.endless, source.in_lanes, self._is_remixed)
+        is_outermost = not any(whole.at(route[:depth]).packs_here for depth in range(len(route)))
+        is_brief = type(whole.batch) is Batch and is_outermost and not stages
+        traits = (documents.endless, source.in_lanes, is_brief, self._is_remixed)
         return Packing(pack, parts, turns, by, stages, self._policy, *traits)
 
 

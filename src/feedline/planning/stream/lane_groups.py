@@ -88,10 +88,10 @@ class LaneGroups:
                 self._advance(group)
             return bool(ahead.rows or ahead.is_stalled) or None
 
-        if ahead.rows and self._groups:
-            self._advance(self._group_of[ahead.number])
-        else:
+        if not (ahead.rows and self._groups):
             self._workers.wait(poll)
+        elif (group := self._group_of[ahead.number]).lanes[0] == ahead.number:
+            self._advance(group)  # Once in a step will do.
 
     @functools.cached_property
     def _pickled(self) -> tuple[bytes, bytes]:
