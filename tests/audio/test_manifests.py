@@ -8,6 +8,7 @@ import pytest
 
 import feedline as fl
 from feedline.audio import LogMel, RandomSpeed, SpecAugment
+from feedline.stages.bucket import Length
 from feedline.stages.decode_audio import OpenClip
 from sounds import decoded, signal, written
 from support import frozen, run, worker_processes
@@ -138,6 +139,20 @@ def test_bucketing_opens_no_file_before_its_batch_and_pads_little(folder, monkey
     assert len(opened) == sum(len(batch["duration"]) for batch in batches)
     heard = sum(batch["audio_filepath_length"].sum() for batch in batches)
     assert heard / sum(batch["audio_filepath"].size for batch in batches) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("text", "block"), [("", 512), ("word " * 2000, 256)], ids=["short", "long"]
+)
+def test_only_short_lines_are_measured_in_large_blocks(text, block, tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline.planning.survey._MEASURE_REQUESTS", 1)
+    sizes, apply = [], Length.apply
+    monkeypatch.setattr(Length, "apply", lambda *a: sizes.append(len(a[2])) or apply(*a))
+    line = json.dumps({"audio_filepath": "gone.wav", "duration": 1, "text": text})
+    (path := tmp_path / "manifest.jsonl").write_text(f"{line}\n" * 512)
+    clips = fl.jsonl(path).decode_audio("audio_filepath")
+    assert len(clips.bucket("duration", max_total=8, max_size=8)) == 64
+    assert max(sizes) == block
 
 
 @pytest.mark.parametrize("wrong", [9, -1, 10**30, float("nan"), None, "1"])

@@ -144,6 +144,10 @@ class Source(abc.ABC):
         """The name of each label, if its samples have labels. It runs in the trainer."""
         return None
 
+    def stored_size(self, part: Part) -> int | None:
+        """A scanned part's bytes, if they are known with no I/O."""
+        return None
+
     def live_count(self) -> int | None:
         """The records of an object in memory, which the trainer can change. It runs there."""
         return None

@@ -35,6 +35,7 @@ _FIRST_ROW, _ROWS_APART = 2**62, 2**48
 
 _MEASURE_REQUESTS = 64
 _MAX_MEASURED_BLOCK = 256
+_MAX_STORED_BLOCK, _STORED_BLOCK_BYTES = 8192, 2 << 20
 
 log = logging.getLogger("feedline")
 
@@ -149,7 +150,7 @@ class Survey:
         self, route: Route, stage: int, keep: Keep, before: Order, workers: Workers
     ) -> Keep:
         length = before.length or 0
-        size = max(1, min(length // _MEASURE_REQUESTS, _MAX_MEASURED_BLOCK))
+        size = max(1, min(length // _MEASURE_REQUESTS, self._largest_block(keep)))
         starts, last_test = range(0, length, size), keep.tests[-1][0]
         of = last_test.of if isinstance(last_test, Length) and not self.whole_samples else None
         field = of if isinstance(of, str | int) else None
@@ -181,6 +182,21 @@ class Survey:
             log.warning("None of %d samples is kept. Check what your filter returns.", length)
         found = None if isinstance(last_test, Counted) else np.concatenate(lengths)
         return replace(keep, tests=(), positions=positions, lengths=found)
+
+    def _largest_block(self, keep: Keep) -> int:
+        """Where a field of small records is only read, as in a manifest, requests are the cost."""
+        *filters, (test, _) = keep.tests
+        field = test.of if isinstance(test, Length) and not self.whole_samples else None
+        if not isinstance(field, str | int) or any(after for _, after in filters):
+            return _MAX_MEASURED_BLOCK
+        inside = [inner for _, inner in self.pipeline.for_field(field).walk()]
+        if any(inner.sample_transforms or isinstance(inner.source, Packed) for inner in inside):
+            return _MAX_MEASURED_BLOCK
+        most = _MAX_STORED_BLOCK
+        for part in filter(lambda part: part.count, self.manifest.parts):
+            size = self.pipeline.source_at(part.source).stored_size(part)
+            most = min(most, part.count * _STORED_BLOCK_BYTES // size if size else 0)
+        return max(most, _MAX_MEASURED_BLOCK)
 
     def _in_windows(self, route: Route, stage: Shuffle, before: Order) -> WindowedShuffle | None:
         numbers = self.manifest.numbers_under(route)

@@ -74,6 +74,9 @@ class FileSource(Source):
             file = _first_asked(part, this_run())
         return part.digest + terms_of(part) + os.fsencode(identity(file)) if file.version else None
 
+    def stored_size(self, part: Part) -> int | None:
+        return _decode(part.note).size or None
+
     def confirm(self, parts: Iterable[Part]) -> None:
         # Ranges are checked as they are read, and so is a remote stream.
         for part in parts if self.streaming else ():
