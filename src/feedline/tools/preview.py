@@ -178,7 +178,7 @@ def _cells(samples: Sequence[Sample], classes: Sequence[str], data: Dataset) -> 
 
 def _film_strips(values: Sequence[Any]) -> list[list[Image.Image]]:
     """Empty, unless each value is a stack of pictures."""
-    strips = [list(map(sheet.as_pixels, videos.film_strip(value) or [None])) for value in values]
+    strips = [[*map(sheet.as_pixels, videos.film_strip(value) or ())] or [None] for value in values]
     frames = [frame for strip in strips for frame in strip if frame is not None]
     if len(frames) < sum(map(len, strips)):
         return []

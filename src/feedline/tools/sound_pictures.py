@@ -55,7 +55,7 @@ def _waveforms(clips: Sequence[Array]) -> list[Image.Image]:
         lows, highs = np.minimum.reduceat(clip, starts).T, np.maximum.reduceat(clip, starts).T
         slack = peak / (rows - 1)  # Half a row, so that silence is a line.
         is_wave = (levels >= lows[:, None] - slack) & (levels <= highs[:, None] + slack)
-        drawn.append(_framed(np.where(np.vstack(is_wave)[..., None], _WAVE, _PAPER), width))
+        drawn.append(_framed(np.where(is_wave.reshape(-1, width, 1), _WAVE, _PAPER), width))
     return drawn
 
 
