@@ -52,7 +52,8 @@ def test_transformers_on_two_ranks(passes):
 
 
 def test_checkpoints_and_evaluation_on_two_ranks_and_then_three(passes):
-    passes("torch", "more_ranks", ranks=3)
+    for ranks in (2, 3):
+        passes("torch", "more_ranks", ranks=ranks)
 
 
 def test_a_torchrun_job_killed_and_resumed_ends_with_the_same_weights(launch):

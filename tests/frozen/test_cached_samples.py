@@ -90,8 +90,8 @@ def test_a_frozen_cache_is_found_and_nothing_is_computed(case, tmp_path, monkeyp
     assert calls
     with zipfile.ZipFile(ARCHIVE) as archive:
         # Its folder is named after the host and the user too, so an empty store shows where.
-        RecordStore(archive.read(f"{case}/key").decode()).close()
-        (folder,) = (tmp_path / "records").iterdir()
+        (store := RecordStore(archive.read(f"{case}/key").decode())).close()
+        folder = Path(store._folder)
         for name in archive.namelist():
             if name.startswith(f"{case}/store/"):
                 (path := folder / Path(name).name).write_bytes(archive.read(name))

@@ -61,13 +61,13 @@ def test_a_state_is_refused_by_a_filter_that_keeps_other_samples():
         fl.Loader(numbers(10).filter(lambda s: s["id"] & 1), workers=0).load_state_dict(state)
 
 
-@pytest.mark.parametrize(("name", "measured"), [(None, 2), ("even", 1)])
-def test_verdicts_outlive_a_run_only_under_a_name(tmp_path, name, measured):
+@pytest.mark.parametrize("name", [None, "even"])
+def test_verdicts_outlive_a_run(tmp_path, name):
     noting, noted = counter(tmp_path / "notes")
     for _ in range(2):
         data = numbers(10).filter(lambda sample: is_even(noting(sample)), name=name)
         assert ids(run(data, epochs=2)) == [0, 2, 4, 6, 8] * 2
-    assert noted() == sorted([*range(10)] * measured)
+    assert noted() == list(range(10))
 
 
 def test_concat_keeps_each_parts_own_stages(anywhere):

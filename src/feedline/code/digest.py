@@ -8,10 +8,12 @@ all else. In doubt, two pipelines differ: that costs time, while the opposite is
 import argparse
 import contextlib
 import functools
+import gc
 import mmap
 import os
 import pickle
 import sys
+import time
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -29,6 +31,7 @@ _SIMPLE = (type(None), bool, int, float, complex, str, bytes, type(...))
 _CONTAINERS = (list, tuple, dict)
 _PLAIN = {type(None), bool, int, float, str, bytes, *_CONTAINERS}
 _LONG = 256
+_CLOCKS = {"now", "utcnow", "today", "time_ns", "localtime", "gmtime"}
 _BOOKKEEPING = {
     "__dict__",
     "__weakref__",
@@ -39,13 +42,15 @@ _BOOKKEEPING = {
 }
 
 
-def digest_of(value: Any, run: str, *, by_date: bool = False) -> str:
+def digest_of(value: Any, run: str, *, by_date: bool = False, wary: bool = False) -> str:
     """What cannot be looked into is alike only within one `run`.
 
-    If `by_date`, a mapped array counts by its file's dates, and is not read.
+    If `by_date`, a mapped array counts by its file's dates, and is not read. `wary` is for results
+    that are kept though nobody asked: code that reads the clock is then alike only within one
+    `run`, and a function with `functools.cache` counts with what it remembers.
     """
     try:
-        return _Walk(run, by_date).digest(value).hex()
+        return _Walk(run, by_date, wary).digest(value).hex()
     except Exception:  # Objects may raise anything, or be nested too deeply.
         return run
 
@@ -58,8 +63,8 @@ def mapped_path(array: Any) -> str | None:
 class _Walk:
     """Digests each object once, from the digests of its parts."""
 
-    def __init__(self, run: str, by_date: bool) -> None:
-        self._run, self._by_date = run, by_date
+    def __init__(self, run: str, by_date: bool, wary: bool) -> None:
+        self._run, self._by_date, self._wary = run, by_date, wary
         self._seen: dict[int, tuple[Any, bytes]] = {}  # With the object, which keeps its id taken.
 
     def digest(self, value: Any) -> bytes:
@@ -133,7 +138,8 @@ class _Walk:
         except Exception:
             return [self._run, id(value)]
         if isinstance(recipe, str):
-            return [recipe, getattr(value, "__wrapped__", None)]
+            remembered = _remembered(value) if self._wary else []
+            return [recipe, getattr(value, "__wrapped__", None), *remembered]
         return [list(part) if isinstance(part, Iterator) else part for part in recipe]
 
     def _code(self, value: FunctionType | type) -> list[Any]:
@@ -153,6 +159,8 @@ class _Walk:
         cells = list(bytecode.closure(value).values())
         environment = _environment(value.__code__, [*used.values(), *cells])
         around = [used, [sys.modules.get(name) for name in imported], cells, environment]
+        if self._wary and _reads_clock(value.__code__, [*used.values(), *cells]):
+            around.append(self._run)
         return [value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), around]
 
 
@@ -194,6 +202,28 @@ def _environment(code: CodeType, settings: list[Any]) -> dict[str, str]:
     named = [*settings, *(each for inner in bytecode.with_inner(code) for each in inner.co_consts)]
     names = {name for name in named if type(name) is str}
     return {name: value for name, value in sorted(os.environ.items()) if name in names}
+
+
+def _reads_clock(code: CodeType, used: list[Any]) -> bool:
+    uses = bytecode.uses(code)
+    calls_time = "time" in uses.globals.get("time", ()) or "time" in dict(uses.imports)
+    return calls_time or bool(_CLOCKS & uses.read) or any(each is time.time for each in used)
+
+
+def _remembered(function: Any) -> list[Any]:
+    """Such as a file's contents, whose reading is over. Only the collector can show them."""
+    is_cached = isinstance(function, functools._lru_cache_wrapper)
+    if not (is_cached and is_own(function.__module__) and function.cache_info().currsize):
+        return []
+    # A bounded cache shows each key and result too, beside a dict of its own opaque links.
+    is_bounded = function.cache_info().maxsize is not None
+    held = [each for each in gc.get_referents(function) if type(each) not in (type, object)]
+    return [each for each in held if not (is_bounded and _holds_links(each))]
+
+
+def _holds_links(value: Any) -> bool:
+    first = next(iter(value.values()), None) if type(value) is dict else None
+    return type(first).__name__ == "_lru_list_elem"
 
 
 def _is_importable(value: FunctionType | type) -> bool:

@@ -6,7 +6,7 @@ import hashlib
 import logging
 import pickle
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -21,6 +21,8 @@ from feedline.storage.cache.records import RecordStore
 from feedline.storage.names import File
 
 _CHECKED = b"checked "  # Before a key in the run's store: its inputs were found unchanged.
+
+Named = TypeVar("Named", bound="NamedCache")
 
 log = logging.getLogger("feedline")
 
@@ -174,6 +176,11 @@ class Memory:
                 else NamedCache(run_store, self._store(f"name {name}"), self._trails)
             )
         return self._caches[name]
+
+    def lasting(self, kind: type[Named], name: str) -> Named:
+        """A new cache of Feedline's own."""
+        run_store = self._store(f"run {self._run_name} {name}", temporary=True)
+        return kind(run_store, self._store(name), self._trails)
 
     def close(self) -> None:
         self.resources.close()

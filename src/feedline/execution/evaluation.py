@@ -311,6 +311,14 @@ class Evaluation:
             edition = hashed(edition, [(inner.cache_key(n).name, *cut) for n, *cut in span.pieces])
         return Key(b"%d %d %d %b" % (record, part.number, index, edition), record)
 
+    def block_key(self) -> bytes:
+        """As `cache_key`, but for all the records, and without a step for each."""
+        places = self.places
+        if any(isinstance(self.pipeline.at(part.source).source, Packed) for part in places.parts):
+            return hashed([self.cache_key(row).name for row in range(len(places))])
+        parts = [(p.number, p.first_record, self._edition(n)) for n, p in enumerate(places.parts)]
+        return hashed(places.records.tobytes(), parts)
+
     def _inner(self, span: RowSpan) -> "Evaluation":
         """That of a pack's documents."""
         if id(span.places) not in self._inners:

@@ -8,14 +8,14 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import msgspec
 import numpy as np
 
 from feedline.code import seeding
 from feedline.code.causes import redacted, summary
-from feedline.core import nested, timing
+from feedline.core import limits, nested, timing
 from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.values import plain_columns
@@ -24,6 +24,7 @@ from feedline.execution.caches import Key, Memory, hashed
 from feedline.execution.evaluation import BadSampleError, Evaluation, keyed_transforms
 from feedline.execution.explaining import describe, explained
 from feedline.execution.fetches import IndexedRecords, PulledRecords
+from feedline.execution.measures import KeptMeasures
 from feedline.execution.readers import Readers
 from feedline.order.keys import derive
 from feedline.pipeline.pipeline import Pipeline
@@ -84,7 +85,8 @@ class Executor:
         records = None
         if isinstance(request, Chunk | Measure):
             records = IndexedRecords(self.pipeline, chunk := _chunk_of(request))
-            if early and self._reads_ahead and not chunk.together_bytes:
+            # A measure may have been kept, and then nothing is read.
+            if early and self._reads_ahead and not chunk.together_bytes and chunk is request:
                 rows = _rows_of_steps(chunk) or [np.arange(len(records.places))]
                 records.start(self._threads, rows[0])
 
@@ -133,12 +135,32 @@ class Executor:
         if self._lends and len(rows) == 1 and isinstance(request, Chunk):
             stages = _uncopied(stages)
         if isinstance(request, Measure):
-            samples, faults = evaluation.run(route, stages, rows)
-            return Block((samples.rows, *_lengths(samples.listed())), len(samples.rows), faults)
+            return self._measured(request, evaluation, stages, rows)
         prepare = functools.partial(self._samples, evaluation, route, stages)
         if isinstance(records, PulledRecords):
             return records.answer(prepare, is_whole=bool(doomed))
         return prepare(rows)
+
+    def _measured(
+        self, request: Measure, evaluation: Evaluation, stages: list[Keyed], rows: Array
+    ) -> Block:
+        def measure() -> Block:
+            if self.pipeline.worker_init:
+                self._measures.distrust("worker_init may have read anything")
+            samples, faults = evaluation.run(request.pipeline, stages, rows)
+            return Block((samples.rows, *_lengths(samples.listed())), len(samples.rows), faults)
+
+        digest = cast(Keep, self.pipeline.at(request.pipeline).sample_order[request.stage]).digest
+        if not digest or evaluation.doomed:
+            return measure()
+        settings = (str(request.chunk.seed), request.pipeline, request.field, limits.current())
+        keys = [key.tobytes() for _, key in stages]
+        name = hashed(digest, settings, keys, evaluation.block_key())
+        return self._measures.answer(name, measure)
+
+    @functools.cached_property
+    def _measures(self) -> KeptMeasures:
+        return self._memory.lasting(KeptMeasures, "measures")
 
     def _samples(
         self, evaluation: Evaluation, route: Route, stages: list[Keyed], rows: Array

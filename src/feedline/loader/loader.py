@@ -26,6 +26,7 @@ from feedline.loader.state import MAX_EPOCH, MAX_PASSES
 from feedline.loader.statistics import Statistics
 from feedline.pipeline.request import Revision
 from feedline.planning.manifest import Manifest, refuse_other_lengths, scan
+from feedline.planning.measuring import Team
 from feedline.planning.plan import NO_STEP, Delivery, Plan, Position
 from feedline.planning.planning import make_plan
 from feedline.planning.survey import Survey
@@ -384,13 +385,17 @@ class Loader:
                 "On several ranks, mode='parallel_epochs' needs passes=, since each rank could "
                 "find another number of workers."
             )
+        if self._plan is None:  # The code may have been mended since a first try failed.
+            self._runner.notice_changes()
         manifest = self._scanned()
         pipeline = self._runner.pipeline
         with self._running() as workers:
             if self._is_parallel:
                 passes = passes or workers.count()
                 pipeline = Dataset(pipeline).repeat(passes)._pipeline
-            survey = Survey(pipeline, manifest, workers, self._seed, self._policy, whole_samples)
+            team = Team(*ranks, self._runner.measures_digest())
+            settings = (self._seed, self._policy, whole_samples)
+            survey = Survey(pipeline, manifest, workers, *settings, team)
             plan = make_plan(survey, *ranks, self._uneven)
             if self._plan is None:
                 refuse_other_orders(plan, workers)

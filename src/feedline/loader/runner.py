@@ -112,6 +112,10 @@ class Runner:
             self._job = None
         return Changes(is_stale or bool(changed), any(place.is_measure for place in changed))
 
+    def measures_digest(self) -> str:
+        """Of the code in the workers' measuring passes."""
+        return self._digests.of_measures() if self._digests else ""
+
     def settle(self) -> None:
         """With no workers, functions change the trainer's own objects. That is not its doing."""
         if self._digests and self._count == 0:
@@ -126,7 +130,7 @@ class Runner:
     def close(self) -> None:
         self.stop()
         self._job = None
-        if self.pipeline.has_cache:
+        if self.pipeline.has_cache or self.measures_digest():
             cache.sweep()
 
     def _with_digests(self) -> Pipeline:

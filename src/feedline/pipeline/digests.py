@@ -40,12 +40,15 @@ class Digests:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._before = pipeline, dict(_what_lies_before(pipeline))
-        is_named = any(place.stage(pipeline).name for place in self._before)
-        self._installed = (versions(), modules.not_yet_imported()) if is_named else None
+        lasts = any(place.is_measure or place.stage(pipeline).name for place in self._before)
+        self._installed = (versions(), modules.not_yet_imported()) if lasts else None
         self._in_use = self._seen = self._now()
 
     def applied(self) -> Pipeline:
         return _with_digests(self._pipeline, self._in_use) if self._in_use else self._pipeline
+
+    def of_measures(self) -> str:
+        return " ".join(digest for place, digest in self._in_use.items() if place.is_measure)
 
     def renew(self) -> list[Place]:
         """The stages before which something has changed. They get new digests."""
@@ -59,9 +62,14 @@ class Digests:
         self._seen = self._now()
 
     def _now(self) -> dict[Place, str]:
-        setting = (self._installed, self._pipeline.worker_init)
+        pipeline, setting = self._pipeline, (self._installed, self._pipeline.worker_init)
         return {
-            place: digest_of((before, setting), self._pipeline.run_name, by_date=True)
+            place: digest_of(
+                (before, setting),
+                pipeline.run_name,
+                by_date=True,
+                wary=place.is_measure and not place.stage(pipeline).name,
+            )
             for place, before in self._before.items()
         }
 

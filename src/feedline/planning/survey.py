@@ -1,18 +1,18 @@
 """All that must be learnt before steps can be planned: the files, filters and lengths."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from feedline.core.buffers import Array
-from feedline.core.progress import with_progress
 from feedline.order.keys import Words, root_key
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline
 from feedline.pipeline.request import Chunk, Measure, Packing, Part, Step
 from feedline.planning.indexed.values import by_parts
 from feedline.planning.manifest import Manifest
+from feedline.planning.measuring import Team, measured
 from feedline.planning.workers import Workers
 from feedline.stages.bad_samples import Policy
 from feedline.stages.bucket import Buckets, ByLength, Length
@@ -34,7 +34,7 @@ _PACKED_WINDOW = 2 << 30
 _FIRST_ROW, _ROWS_APART = 2**62, 2**48
 
 _MEASURE_REQUESTS = 64
-_MAX_MEASURED_BLOCK = 256
+_MIN_MEASURED_BLOCK, _MAX_MEASURED_BLOCK = 4, 256
 _MAX_STORED_BLOCK, _STORED_BLOCK_BYTES = 8192, 2 << 20
 
 log = logging.getLogger("feedline")
@@ -51,7 +51,9 @@ class Survey:
         seed: int,
         policy: Policy,
         whole_samples: bool = False,
+        team: Team | None = None,
     ) -> None:
+        self._team = team or Team()
         self.whole_samples = whole_samples  # Whether `bucket` runs stages that keep its field too.
         self.pipeline, self.manifest, self.seed, self.policy = pipeline, manifest, seed, policy
         # Remote reads are better begun a batch ahead, to overlap the work.
@@ -150,24 +152,28 @@ class Survey:
         self, route: Route, stage: int, keep: Keep, before: Order, workers: Workers
     ) -> Keep:
         length = before.length or 0
-        size = max(1, min(length // _MEASURE_REQUESTS, self._largest_block(keep)))
+        size = max(_MIN_MEASURED_BLOCK, min(length // _MEASURE_REQUESTS, self._largest_block(keep)))
         starts, last_test = range(0, length, size), keep.tests[-1][0]
         of = last_test.of if isinstance(last_test, Length) and not self.whole_samples else None
         field = of if isinstance(of, str | int) else None
 
-        def requests() -> Iterator[Measure]:
-            for start in starts:
-                positions = np.arange(start, min(start + size, length), dtype=np.uint64)
-                first_pass = np.zeros_like(positions)
-                records = before.locate(positions, first_pass)[0]
-                yield Measure(self.chunk(records, first_pass), route, stage, field)
+        def request(number: int) -> Measure:
+            positions = np.arange(
+                starts[number], min(starts[number] + size, length), dtype=np.uint64
+            )
+            first_pass = np.zeros_like(positions)
+            records = before.locate(positions, first_pass)[0]
+            return Measure(self.chunk(records, first_pass), route, stage, field)
 
+        settings = (self.seed, self.policy.tolerant, route, stage, field)
+        kind, answers = f"{self.manifest.digest} {before} {settings}", {}
+        for number, block in measured(request, len(starts), workers, self._team, kind):
+            self.policy.report(block.faults, "Left out")
+            answers[number] = block.columns
         kept, lengths = [np.empty(0, np.uint64)], [np.empty(0)]
         census = Census()
-        blocks = with_progress(workers.run(requests()), len(starts), "Measuring")
-        for block, start in zip(blocks, starts, strict=True):
-            self.policy.report(block.faults, "Left out")
-            rows, values, fields = block.columns
+        for number, start in enumerate(starts):
+            rows, values, fields = answers.pop(number)
             census.add(fields)
             used = values > 0 if isinstance(last_test, TokenCount) else slice(None)
             kept.append(rows[used].astype(np.uint64) + np.uint64(start))

@@ -11,7 +11,7 @@ class Noting(lightning.LightningModule):
     def training_step(self, batch, number):
         batch = batch[-1] if isinstance(batch, list) else batch
         self.trained.append(batch["id"].tolist())
-        return self.layer(batch["id"].float()[:, None]).mean()
+        return self.layer(batch["id"].float().reshape(-1, 1)).mean()
 
     def validation_step(self, batch, number):
         self.validated.append(batch["id"].tolist())

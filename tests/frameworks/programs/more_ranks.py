@@ -1,4 +1,4 @@
-"""Two of three processes save, and then all three go on. Any replay is an error."""
+"""Run on two ranks, it saves. Run then on three, it goes on. Any replay is an error."""
 
 import os
 import warnings
@@ -11,21 +11,23 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
-from checks import join_ranks, local, refused, take
+from checks import join_ranks, local, refused, run_checks, take
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning_model import fit, saving
 
 import feedline as fl
-from support import ids, number_files, number_stream, numbers, run
+from support import counter, ids, number_files, number_stream, numbers, run
 
-RANK, ALONE = int(os.environ["RANK"]), {"rank": 0, "world_size": 1}
-(FILES := Path(f"files{RANK}")).mkdir()
+RANK, ALONE = join_ranks(f"store{os.environ['WORLD_SIZE']}"), {"rank": 0, "world_size": 1}
+(FILES := Path(f"files{RANK} of {dist.get_world_size()}")).mkdir()
 PATHS = number_files(FILES, [9, 11, 7, 8, 10, 6])
 ENDLESS = number_stream(PATHS, lanes=6).shuffle().repeat().batch(global_size=6)
+PACKED = numbers(50).map(lambda sample: {"id": [sample["id"]] * (1 + sample["id"] % 4)})
+PACKED = PACKED.shuffle().repeat().pack("id", 3)
 DATA = {
     "indexed": numbers(24).shuffle().batch(global_size=6),
     "lanes": ENDLESS.take(4),
+    "packed": PACKED.batch(global_size=6).take(4),
 }
 warnings.filterwarnings("error", message=".*read again")
 transformers.logging.disable_progress_bar()
@@ -47,23 +49,26 @@ def whole(data, epochs=1):
 
 
 class Nested:
-    def __init__(self, loader):
-        self.loader = loader
+    def __init__(self, *loaders):
+        self.loaders = loaders
 
     def state_dict(self):
-        return {"data": self.loader.state_dict(), "stream": "something else"}
+        return {"data": [each.state_dict() for each in self.loaders], "stream": "something else"}
 
     def load_state_dict(self, state):
-        self.loader.load_state_dict(state["data"])
+        for loader, own in zip(self.loaders, state["data"], strict=True):
+            loader.load_state_dict(own)
 
 
 def with_dcp(name, data, resumes):
     loader, inner = local(data), local(data)
     if not resumes:
         take(loader, 2), take(inner, 1)
-        dcp.save({"loader": loader, "app": Nested(inner)}, checkpoint_id=name)
+        dcp.async_save(
+            {"loader": loader, "app": Nested(inner, loader)}, checkpoint_id=name
+        ).result()
         return
-    dcp.load({"loader": loader, "app": Nested(inner)}, checkpoint_id=name)
+    dcp.load({"loader": loader, "app": Nested(inner, local(data))}, checkpoint_id=name)
     assert joined(ids(loader)) == whole(data)[2:]
     assert joined(ids(inner)) == whole(data)[1:]
 
@@ -109,7 +114,7 @@ def trainer_for(model, folder="out", **given):
 class Noting(torch.nn.Linear):
     def forward(self, id):
         self.seen.append(id.tolist())
-        return {"loss": super().forward(id.float()[:, None]).mean()}
+        return {"loss": super().forward(id.float().reshape(-1, 1)).mean()}
 
 
 def with_trainer(name, data, resumes):
@@ -144,7 +149,7 @@ def check_each_token_counts_once():
     assert np.array_equal(trainer_for(model).predict(loaders["padded"]).label_ids, labels)
 
     # Here the ranks take different numbers of steps, and the third takes none.
-    files = number_files(FILES / f"{dist.get_world_size()}", [9, 3, 0])
+    files = number_files(FILES, [9, 3, 0])
     stream = number_stream(files).map(document).batch(2, pad={"input_ids": 0})
 
     def labelled(batch):
@@ -190,17 +195,46 @@ def check_each_row_counts_once():
         trainer.evaluate(local(padded))
 
 
-for size in (2, 3)[RANK // 2 :]:
-    with mock.patch.dict(os.environ, WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size)):
-        join_ranks(f"store{size}")
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
-        (FILES / str(size)).mkdir()
-        for check in (with_dcp, with_accelerate, with_lightning, with_trainer):
-            for kind, data in DATA.items():
-                print(size, check.__name__, kind, flush=True)
-                check(f"{check.__name__} {kind}", data, resumes=size == 3)
-        check_each_token_counts_once()
-        check_each_row_counts_once()
+def check_a_distributed_checkpoint_of_a_pack_that_was_measured_opens():
+    """Its state has other keys than a fresh loader's."""
+    data = PACKED.batch(global_size=6)
+    with mock.patch("feedline.loader.loader.in_lanes", lambda pipeline: pipeline):
+        take(old := local(data), 2)
+    assert "stream" not in old.state_dict()
+    dcp.save({"loader": old}, checkpoint_id="measured pack")
+    dcp.load({"loader": (new := local(data))}, checkpoint_id="measured pack")
+    assert ids(take(new, 2)) == ids(take(old, 2))
+
+
+def check_hosts_share_a_measuring_pass():
+    """Each process has a cache of its own, as on a host of its own."""
+    noting, notes = counter(Path("measured"))
+
+    def unless_13(sample):
+        assert sample["id"] != 13
+        return sample
+
+    data = numbers(70).map(unless_13).map(noting).map(document).pack("input_ids", 9)
+    data = data.batch(global_size=6, remainder="pad")
+    with mock.patch.dict(os.environ, FEEDLINE_CACHE=str(FILES.absolute() / "cache")):
+        len(loader := local(data, on_error="replace"))
         dist.barrier()
-        dist.destroy_process_group()
+        assert notes() == [n for n in range(70) if n != 13]
+        dist.barrier()
+        states = from_all(loader.state_dict())
+    assert states == [local(data, on_error="replace", **ALONE).state_dict()] * len(states)
+    with refused("sample 13"):  # Whichever rank meets it first, none is left waiting.
+        len(local(data))
+
+
+RESUMES = dist.get_world_size() == 3
+for check in (with_dcp, with_accelerate, with_lightning, with_trainer):
+    for kind, data in DATA.items():
+        if kind == "lanes" and check in (with_lightning, with_trainer):
+            continue  # They are slow, and treat all streams alike.
+        print(name := f"{check.__name__} {kind}", flush=True)
+        check(name, data, RESUMES)
+if RESUMES:
+    run_checks(globals())
+dist.barrier()
+dist.destroy_process_group()

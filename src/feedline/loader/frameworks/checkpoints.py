@@ -8,6 +8,7 @@ shard a checkpoint leave text as it is.
 """
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -38,7 +39,7 @@ def to_save(state: State, ranks: Ranks, uneven: bool) -> State:
     for frame in frames_of("torch", "accelerate", *_LIGHTNING):
         module, function = frame.f_globals["__name__"], frame.f_code.co_name
         if (module, function) == ("torch.distributed.checkpoint.state_dict_loader", "load"):
-            return {**state, _RANKS: dict.fromkeys(_ranks_in_checkpoint(frame), "")}
+            return _to_be_filled(frame, state)
         if ranks.world_size == 1:
             continue
         if module == "torch.distributed.checkpoint.state_dict_saver":  # It merges the ranks' keys.
@@ -75,7 +76,7 @@ def read_states(files: Iterable[Path]) -> list[State]:
 
 def _held_by(state: Any, uneven: bool) -> list[Any]:
     if state.get(_RANKS):
-        return [json.loads(text) for text in state[_RANKS].values()]
+        return [json.loads(text) for _, text in sorted(state[_RANKS].items(), key=_by_rank)]
     if not (count := state.get(_FILES)):
         return [state]
     frames = (f for f in frames_of("accelerate") if f.f_code.co_name == "load_custom_state")
@@ -86,17 +87,24 @@ def _held_by(state: Any, uneven: bool) -> list[Any]:
     return [each for each in found if uneven or _moment(each) == _moment(state)] or [state]
 
 
-def _ranks_in_checkpoint(load: FrameType) -> list[str]:
-    """`dcp.load` reads only the keys that it is shown, and the old number of ranks is unknown."""
+def _to_be_filled(load: FrameType, state: State) -> State:
+    """`dcp.load` reads only the keys that it is shown, and the saved ranks may be others."""
     paths: list[tuple[Any, ...]] = []
     with contextlib.suppress(Exception):  # It reports a checkpoint that cannot be read by itself.
         every = load.f_locals["storage_reader"].read_metadata().planner_data.values()
         paths = [path for path in every if path[0] == load.f_locals["key"]]
-    # One key's object may hold several loaders, and then it is not known which of them this is.
-    streams = {path[:-1] for path in paths if path[-1] == "stream"}
-    loaders = streams & {path[:-2] for path in paths if path[-2:] == ("fingerprint", "seed")}
-    saved = [{path[-1] for path in paths if path[:-1] == (*at, _RANKS)} for at in loaders]
-    return sorted(set.intersection(*saved), key=int) if saved else []
+    starts = [path[:-2] for path in paths if path[-2:] == ("fingerprint", "seed")]
+    loaders = [{path[len(at) :] for path in paths if path[: len(at)] == at} for at in starts]
+    if len(loaders) > 1:  # One key's object holds several, and it is not known which this is.
+        streams = [keys for keys in loaders if ("stream",) in keys] or [set()]
+        ranks = [path[1] for path in set.intersection(*streams) if path[0] == _RANKS]
+        return {**state, _RANKS: dict.fromkeys(ranks)}
+    if not loaders:
+        return state
+    empty: State = {}
+    for *outer, name in sorted(loaders[0], key=str):
+        functools.reduce(lambda held, key: held.setdefault(key, {}), outer, empty)[name] = None
+    return empty
 
 
 def _file_beside(call: FrameType, state: Mapping[str, Any], ranks: Ranks) -> Path:
@@ -126,6 +134,10 @@ def _gathered(state: State, ranks: Ranks) -> State:
             missing,
         )
     return {**state, _RANKS: texts}
+
+
+def _by_rank(item: tuple[str, Any]) -> int:
+    return int(item[0])
 
 
 def _kind(state: Mapping[str, Any]) -> str:
