@@ -5,7 +5,6 @@ meet in its store. Either only spares work: a rank measures whatever no other gi
 """
 
 import hashlib
-import itertools
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -90,7 +89,7 @@ class _Exchange:
         yield from zip(lacking, self._workers.run(map(self._request, lacking)), strict=True)
 
     def _own_shares(self, shares: list[range]) -> Numbered:
-        numbers = itertools.chain.from_iterable(filter(self._claim, shares))
+        numbers = (number for share in shares if self._claim(share) for number in share)
         done: list[Block] = []
         try:
             for block in self._workers.run(map(self._request, numbers)):

@@ -103,7 +103,7 @@ class Evaluation:
             )
         return ranks.index(own) == self._process
 
-    def _without_filler(self, batch: Any, counts: bool) -> dict[str, Any]:
+    def _without_filler(self, batch: Any, counts: bool) -> Any:
         torch, loader = self._torch, self._loader
         if not isinstance(batch, Mapping) or any(isinstance(v, np.ndarray) for v in batch.values()):
             raise UsageError("Trainer needs batches that are dicts of tensors. Pass to='torch'.")
