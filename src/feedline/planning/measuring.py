@@ -22,7 +22,7 @@ from feedline.stages.bad_samples import Fault
 Numbered = Iterator[tuple[int, Block]]
 
 _SHARES_FOR_A_RANK, _SHARES = 4, 256  # Each rank asks the store about each share.
-_MAX_BLOCKS_IN_A_SHARE = 512  # The store takes no value over 8 MiB.
+_MAX_SAMPLES_IN_A_SHARE = 2**18  # The store takes no value over 8 MiB.
 _PATIENCE_SECONDS = 60.0  # While no rank finishes a block.
 
 _passes: Counter[str] = Counter()  # Of each kind so far. A later one may meet other files.
@@ -37,13 +37,14 @@ class Team(NamedTuple):
 
 
 def measured(
-    request: Callable[[int], Measure], count: int, workers: Workers, team: Team, kind: str
+    request: Callable[[int], Measure], starts: range, workers: Workers, team: Team, kind: str
 ) -> Numbered:
     """Each block's number and answer, in any order. `kind` is all else that decides them."""
+    count = len(starts)
     if team.world_size > 1 and count and (store := job_store()):
-        _passes[name := hashlib.sha256(f"{team[1:]} {count} {kind}".encode()).hexdigest()] += 1
+        _passes[name := hashlib.sha256(f"{team[1:]} {starts} {kind}".encode()).hexdigest()] += 1
         exchange = _Exchange(store, f"measure {name} {_passes[name]}", request, workers)
-        blocks = exchange.run(_shares(count, team))
+        blocks = exchange.run(_shares(count, starts.step, team))
     else:
         numbers = _from_own_start(range(count), team)
         blocks = zip(numbers, workers.run(map(request, numbers)), strict=True)
@@ -56,9 +57,9 @@ def _from_own_start(items: Any, team: Team) -> list[Any]:
     return [*items[start:], *items[:start]]
 
 
-def _shares(count: int, team: Team) -> list[range]:
+def _shares(count: int, block_size: int, team: Team) -> list[range]:
     wanted = min(_SHARES_FOR_A_RANK * team.world_size, _SHARES)
-    size = min(-(-count // wanted), _MAX_BLOCKS_IN_A_SHARE)
+    size = min(-(-count // wanted), _MAX_SAMPLES_IN_A_SHARE // block_size)
     shares = [range(start, min(start + size, count)) for start in range(0, count, size)]
     return _from_own_start(shares, team)
 

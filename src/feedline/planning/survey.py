@@ -167,7 +167,7 @@ class Survey:
 
         settings = (self.seed, self.policy.tolerant, route, stage, field)
         kind, answers = f"{self.manifest.digest} {before} {settings}", {}
-        for number, block in measured(request, len(starts), workers, self._team, kind):
+        for number, block in measured(request, starts, workers, self._team, kind):
             self.policy.report(block.faults, "Left out")
             answers[number] = block.columns
         kept, lengths = [np.empty(0, np.uint64)], [np.empty(0)]
