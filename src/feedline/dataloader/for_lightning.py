@@ -1,11 +1,27 @@
-"""What a DataLoader's state must be in a checkpoint of Lightning's."""
+"""What a DataLoader must mind under Lightning."""
+
+import contextlib
+from collections.abc import Iterator
 
 import msgspec
 from torch import distributed
 
-from feedline.core.callers import frames_of
+from feedline.core.callers import frames_of, lightning_trainer
 from feedline.dataloader.inherited import ranks
 from feedline.dataloader.state import Place
+
+
+@contextlib.contextmanager
+def without_trainer() -> Iterator[None]:
+    """A data module's method, as `collate_fn`, would take the whole running trainer to workers."""
+    if (module := getattr(lightning_trainer(), "datamodule", None)) is None:
+        yield
+        return
+    trainer, module.trainer = module.trainer, None
+    try:
+        yield
+    finally:
+        module.trainer = trainer
 
 
 def places(place: Place, has_length: bool) -> list[Place]:

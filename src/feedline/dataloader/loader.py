@@ -1,5 +1,6 @@
 """`DataLoader`: torch's own class, with another way to run a loop."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -61,15 +62,27 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         one_of("trust_service", trust_service, (True, False))
         if service is not None:
             Address.parse(service)
-        self.service, self.trust_service = service, trust_service
+        # Lightning copies a loader from this call's keywords and from what is set after it.
         super().__init__(
-            *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn),
-            *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
+            dataset,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            num_workers=num_workers,
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
+        self.service, self.trust_service = service, trust_service
 
     def __iter__(self) -> Loop:
         recipe = Recipe(
@@ -135,7 +148,7 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         if not (self.num_workers or self.service):
             self._crew = None
             return None
-        if self._crew is None or self._crew.options != options:
+        if self._crew is None or (self._crew.options, self._crew.owner) != (options, os.getpid()):
             self._crew = Crew(recipe, *options[1:])
         self._crew.timeout = self.timeout
         self._crew.ahead = self.num_workers * (self.prefetch_factor or 2)

@@ -203,11 +203,11 @@ def _object(name: tuple[str, str, str], parts: Any) -> Any:
     if _is_tv_tensor(kind):
         return tensors.of_class(parts[0], kind, parts[1])
     if _is_named_tuple(kind):
-        return tuple.__new__(kind, parts)  # type: ignore[type-var]
+        return tuple.__new__(kind, parts)
     if issubclass(kind, enum.Enum):
         return kind.__members__[parts]
     if (module, qualified) in _MAPPINGS and not sent:
-        return kind(dict(parts))
+        return kind(dict(parts))  # type: ignore[call-arg]
     raise TypeError(f"{module}.{qualified} is not a class of data")
 
 

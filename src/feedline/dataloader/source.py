@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from feedline.core import timing
 from feedline.core.buffers import Allocate
 from feedline.core.nested import Columns
-from feedline.dataloader import objects
+from feedline.dataloader import objects, to_tensor
 from feedline.dataloader.fetchers import Lane, Lookup, Recipe, as_worker, seed_as_torch
 from feedline.dataloader.inherited import Inherited
 from feedline.dataloader.tensors import Memory
@@ -57,7 +57,7 @@ class TorchSource(Source):
     def answer(self, arguments: bytes, worker: int, allocate: Allocate) -> Block:
         began, memory = time.perf_counter(), Memory(allocate)
         packer = objects.Packer(memory, self._here.sent, self.is_trusted)
-        with memory.stacking():
+        with memory.stacking(), to_tensor.in_one_pass():
             if isinstance(asked := pickle.loads(arguments), Batches):
                 block = self._here.batches(asked, worker, packer)
             else:
@@ -99,7 +99,7 @@ class _OnWorker:
         lane = self._lane(asked)
         while lane.made < asked.start and _passed_over(lane):
             memory.end_batch()
-        before, made = lane.checksum, []
+        before, made = lane.checksum, list[Any]()
         with contextlib.suppress(StopIteration):
             while len(made) < asked.size:
                 made.append((_packed(lane.batch, packer, asked.lane, StopIteration), lane.checksum))

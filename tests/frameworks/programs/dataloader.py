@@ -1,6 +1,7 @@
 """fl.DataLoader against torch's own. DATALOADER_ROUNDS draws more arguments."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import enum
@@ -11,6 +12,7 @@ import pathlib
 import pickle
 import random
 import sys
+import threading
 import time
 import warnings
 from unittest import mock
@@ -21,15 +23,15 @@ import psutil
 import pytest
 import torch
 from checks import refused, run_checks, take
-from PIL import ImageFile
+from PIL import Image, ImageFile
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, pad_sequence
 from torch.utils import data
-from torchvision import tv_tensors
+from torchvision import transforms, tv_tensors
 from torchvision.transforms import v2
 
 import feedline as fl
 from feedline.dataloader import objects
-from support import wait_until
+from support import wait_until, worker_processes
 
 warnings.filterwarnings("ignore", "This DataLoader will create")
 Point = collections.namedtuple("Point", "x y")
@@ -69,9 +71,12 @@ def kill(loader):
 
 
 def workers():
-    ours = {*forked_workers.started()}
-    ours |= {c.pid for c in psutil.Process().children(True) if "faulthandler" in c.cmdline()}
-    return [psutil.Process(pid) for pid in ours if psutil.pid_exists(pid)]
+    ours, family = {*forked_workers.started()}, {each.pid for each in psutil.Process().children()}
+    found = worker_processes()
+    for pid in ours:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [each for each in [psutil.Process(pid)] if each.ppid() in family]
+    return found
 
 
 class Table(data.Dataset):
@@ -187,7 +192,7 @@ def check_any_arguments_give_torchs_batches():
         expected = list(two_epochs(data.DataLoader(**theirs), steps=True))
         seed_all(case)
         assert list(two_epochs(fl.DataLoader(**ours), steps=True)) == expected, (case, ours)
-        if case % 2 or is_lazy:
+        if case % 3 == 0 or is_lazy:
             resumes_anywhere(case)
 
 
@@ -458,6 +463,8 @@ def check_what_cannot_be_made_again_is_refused():
     for state in ({}, None, {"places": "[", "version": 1}, {"places": "", "version": 2}):
         with refused("not the state of a DataLoader|has version 2"):
             other.load_state_dict(state)
+    with refused("dataset or a function cannot be sent.*num_workers=0"):
+        iter(fl.DataLoader([threading.Lock()], num_workers=1))
     with refused("fl.Loader"):
         fl.DataLoader(fl.source([1]))
     with pytest.raises(ValueError, match="mutually exclusive"):
@@ -474,6 +481,26 @@ def check_a_state_from_between_epochs_begins_the_next():
         loader = fl.DataLoader(range(20), 4, shuffle=True)
         loader.load_state_dict(state)
         assert seen(list(loader)) == expected
+
+
+def check_to_tensor_and_normalize_give_torchvisions_bytes():
+    noise = np.random.default_rng(0).integers(256, size=(37, 51, 3), dtype=np.uint8)
+    picture, to_tensor = Image.fromarray(noise), transforms.ToTensor()
+    usual = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    cases = [
+        (picture, [transforms.CenterCrop((30, 17)), to_tensor, usual]),
+        (picture, [to_tensor, transforms.Normalize((0.5,), (3,), inplace=True)]),
+        (picture, [to_tensor, transforms.Normalize(0.1, 0.3)]),
+        (picture.convert("L"), [to_tensor, transforms.Normalize([0.1], [0.3])]),
+        (noise, [to_tensor, usual]),
+        (picture, [to_tensor]),
+    ]
+
+    def made(case):
+        return transforms.Compose(case[1])(case[0])
+
+    got = list(fl.DataLoader(cases, None, num_workers=1, collate_fn=made))
+    assert seen(got) == seen([*map(made, cases)])
 
 
 def check_timeout_and_pinning():

@@ -40,6 +40,69 @@ class Everything(data.IterableDataset):
         return iter(range(24))
 
 
+class Model(lightning.LightningModule):
+    def __init__(self, make):
+        super().__init__()
+        self.layer, self.make, self.seen = torch.nn.Linear(1, 1), make, []
+
+    def train_dataloader(self):
+        return self.make()
+
+    def training_step(self, batch):
+        self.seen.append(batch.tolist())
+        return self.layer(batch[:, None].float()).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.0)
+
+
+def fitted(make, folder=None, checkpoint=None, datamodule=None):
+    torch.manual_seed(RANK)
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(
+        folder, "{step}", every_n_train_steps=1, save_top_k=-1
+    )
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy="ddp",
+        max_epochs=3,
+        callbacks=[saving] if folder else [],
+        enable_checkpointing=bool(folder),
+        **dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False),
+    )
+    trainer.fit(model := Model(make), ckpt_path=checkpoint, datamodule=datamodule)
+    return model.seen
+
+
+def check_a_lightning_data_module_with_workers():
+    """It comes first, so that the class is made while Lightning is recording arguments."""
+
+    class Numbers(lightning.LightningDataModule):
+        def collate(self, rows):
+            return torch.tensor(rows)
+
+        def train_dataloader(self):
+            options = {"collate_fn": self.collate, "num_workers": 1, "trust_service": True}
+            return fl.DataLoader(range(24), 4, shuffle=True, **options)
+
+    whole = fitted(None, "module", datamodule=(module := Numbers()))
+    assert module.trainer.train_dataloader.trust_service
+    assert whole == fitted(lambda: data.DataLoader(range(24), 4, shuffle=True))
+    assert fitted(None, None, "module/step=3.ckpt", Numbers()) == whole[3:]
+
+
+def check_lightning():
+    for name, make in {
+        "map": lambda kind: kind(range(24), 4, shuffle=True),
+        "iterable": lambda kind: kind(OwnShare(), 4),
+    }.items():
+        whole = fitted(lambda make=make: make(fl.DataLoader), name)
+        assert len(whole) == 9 and whole == fitted(lambda make=make: make(data.DataLoader))
+        for step in (4, 6):
+            tail = fitted(lambda make=make: make(fl.DataLoader), None, f"{name}/step={step}.ckpt")
+            assert tail == whole[step:], (name, step, tail, whole)
+
+
 def check_ranks_are_left_to_the_sampler_and_the_dataset():
     def made(**options):
         return fl.DataLoader(range(24), 3, **options)
@@ -57,52 +120,6 @@ def check_ranks_are_left_to_the_sampler_and_the_dataset():
     if RANK:
         with refused("state of rank 0"):
             iter(loader)
-
-
-class Model(lightning.LightningModule):
-    def __init__(self, make):
-        super().__init__()
-        self.layer, self.make, self.seen = torch.nn.Linear(1, 1), make, []
-
-    def train_dataloader(self):
-        return self.make()
-
-    def training_step(self, batch):
-        self.seen.append(batch.tolist())
-        return self.layer(batch[:, None].float()).sum()
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.0)
-
-
-def fitted(make, folder=None, checkpoint=None):
-    torch.manual_seed(RANK)
-    saving = lightning.pytorch.callbacks.ModelCheckpoint(
-        folder, "{step}", every_n_train_steps=1, save_top_k=-1
-    )
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        devices=2,
-        strategy="ddp",
-        max_epochs=3,
-        callbacks=[saving] if folder else [],
-        enable_checkpointing=bool(folder),
-        **dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False),
-    )
-    trainer.fit(model := Model(make), ckpt_path=checkpoint)
-    return model.seen
-
-
-def check_lightning():
-    for name, make in {
-        "map": lambda kind: kind(range(24), 4, shuffle=True),
-        "iterable": lambda kind: kind(OwnShare(), 4),
-    }.items():
-        whole = fitted(lambda make=make: make(fl.DataLoader), name)
-        assert len(whole) == 9 and whole == fitted(lambda make=make: make(data.DataLoader))
-        for step in (4, 6):
-            tail = fitted(lambda make=make: make(fl.DataLoader), None, f"{name}/step={step}.ckpt")
-            assert tail == whole[step:], (name, step, tail, whole)
 
 
 def check_accelerate():

@@ -26,34 +26,28 @@ def started():
 
 
 def _serve(channel):
+    def report(pid, news):
+        with contextlib.suppress(BrokenPipeError):
+            os.write(news, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        os.close(news)
+
     while (message := socket.recv_fds(channel, 2**20, 8))[0]:
         request, (stdin, news, *passed), *_ = message
-        if not (parent := os.fork()):
-            if not os.fork():  # It needs no reaping.
-                _watch(json.loads(request), stdin, news, passed)
-            os._exit(0)
-        os.waitpid(parent, 0)
-        for descriptor in (stdin, news, *passed):
-            os.close(descriptor)
-    os._exit(0)
-
-
-def _watch(numbers, stdin, news, passed):
-    if not (pid := os.fork()):
-        os.setpgid(0, 0)
-        with open(stdin, "rb") as file:
-            descriptor, is_hosted, lock, table = marshal.load(file)[1]
-        ours = dict(zip(numbers, passed, strict=True))
-        process.main(
-            ours[descriptor], is_hosted, lock and (ours[lock[0]], lock[1]), ours.get(table)
-        )
-    with contextlib.suppress(OSError):
+        if not (pid := os.fork()):
+            _work(dict(zip(json.loads(request), passed, strict=True)), stdin)
         os.setpgid(pid, pid)
-    for descriptor in (stdin, *passed):
-        os.close(descriptor)
-    os.write(news, b"%d\n" % pid)
-    os.write(news, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        for descriptor in (stdin, *passed):
+            os.close(descriptor)
+        os.write(news, b"%d\n" % pid)
+        threading.Thread(target=report, args=(pid, news)).start()
     os._exit(0)
+
+
+def _work(ours, stdin):
+    """`ours` has this process's number for each of the trainer's descriptors."""
+    with open(stdin, "rb") as file:
+        descriptor, is_hosted, lock, table = marshal.load(file)[1]
+    process.main(ours[descriptor], is_hosted, lock and (ours[lock[0]], lock[1]), ours.get(table))
 
 
 def _run(spawner, *passed):

@@ -10,7 +10,7 @@ from typing import Any
 
 from feedline.core.errors import FeedlineError
 from feedline.execution.explaining import describe
-from feedline.pipeline.request import Measure, Request, Trial
+from feedline.pipeline.request import Call, Measure, Request, Trial
 from feedline.workers.job import Packed
 from feedline.workers.process.spawn import Spawner
 from feedline.workers.wire.messages import Ready, Work
@@ -21,6 +21,11 @@ _MAX_KILLS = 4
 _MAX_FAILED_STARTS = 10
 
 _SET_UP = " A function's first call must do its set-up within that time too."
+_IN_NO_SAMPLE = (
+    "No one sample is the cause. Look at the workers' output, the reader, collate and the stages "
+    "after batch, or try smaller batches."
+)
+_IN_A_CALL = "The workers' output shows where. Mend that code, or the sample that it was reading."
 _MEMORY = (
     "Give the workers more memory, use fewer of them or smaller batches, or remove what is too "
     "large. This depends on the machine, so on_error does not apply."
@@ -71,10 +76,7 @@ class _Spare(contextlib.ExitStack):
         except _EndedError as last:
             raise FeedlineError(
                 f"Each fresh process that made {describe(self._request)} "
-                + last.advice(
-                    "No one sample is the cause. Look at the workers' output, the reader, collate "
-                    "and the stages after batch, or try smaller batches."
-                )
+                + last.advice(_IN_A_CALL if isinstance(self._request, Call) else _IN_NO_SAMPLE)
             ) from None
 
     def confirm(self, trial: Trial) -> Any:
