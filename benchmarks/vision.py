@@ -123,7 +123,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     # Feedline's first epoch makes its seek tables, so that later epochs are what is timed.
     files = len(list(given.folder.rglob("*.jpg")))
-    warm_up = files if (given.loader, given.recipe) == ("feedline", "deit") else 0
+    warm_up = files if given.loader == "feedline" and given.recipe != "detection" else 0
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FEEDLINE_CACHE"] = scratch
         batches, size = loaders[given.loader](given.recipe, given.folder), BATCH[given.recipe]

@@ -90,8 +90,8 @@ def _hull(corners: Corners, view: Warped) -> Corners:
     a, b, c, d, e, f = view.matrix
     x, y = corners[:, :, None, 0] - c, corners[:, None, :, 1] - f
     points = np.stack([e * x - b * y, a * y - d * x], -1).reshape(-1, 4, 2) / (a * e - b * d)
-    first, has_area = points.min(1), (corners[:, 1] > corners[:, 0]).all(1)
-    return np.stack([first, np.where(has_area[:, None], points.max(1), first)], 1)
+    first, has_area = points.min(1), (corners[:, 1] > corners[:, 0]).all(1, keepdims=True)
+    return np.stack([first, np.where(has_area, points.max(1), first)], 1)
 
 
 def _mirrored(corners: Corners, axis: int, length: int) -> Corners:

@@ -71,6 +71,7 @@ class RandomErasing(SizeKeeping):
         scale: Sequence[float] = (0.02, 0.33),
         ratio: Sequence[float] = (0.3, 3.3),
         value: Spread | Literal["random"] = 0,
+        inplace: bool = False,  # As torchvision's. It makes no difference, since nothing is shared.
     ) -> None:
         if isinstance(value, str) and value != "random":
             raise UsageError(f"value={value!r} is not allowed. Pass 'random', or numbers.")

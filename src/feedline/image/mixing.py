@@ -75,7 +75,7 @@ class Mixup:
             raise UsageError(
                 "mixup needs the fields image and label, or a pair. Rename them with map."
             )
-        images, labels = np.require(np.asarray(images), requirements="CW"), np.asarray(labels)
+        images, labels = np.require(np.asarray(images), requirements=["C", "W"]), np.asarray(labels)
         has_channels = images.ndim > 3 and (
             images.shape[-1] in _CHANNELS or images.shape[-3] in _CHANNELS
         )

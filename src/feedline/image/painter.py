@@ -220,7 +220,8 @@ def _blended(
     start, has_alpha = perf_counter(), pixels.shape[2] == 4 and not exact
     kernel(np.asarray(Image.fromarray(pixels).convert("RGBa")) if has_alpha else pixels, out, *more)
     if has_alpha:
-        out[...] = Image.frombytes("RGBa", out.shape[1::-1], out.tobytes()).convert("RGBA")
+        weighed = Image.frombytes("RGBa", out.shape[1::-1], out.tobytes())
+        out[...] = np.asarray(weighed.convert("RGBA"))
     timing.add_part("decoding", op, perf_counter() - start)
 
 

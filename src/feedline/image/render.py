@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,14 +44,15 @@ class Rendered(NamedTuple):
         allocate: Allocate = np.empty,
     ) -> dict[Any, Any]:
         """The new value of each field of masks or boxes on the image."""
-        moved = {}
-        for kind, fields, follow, more in (
-            ("mask", masks, follow_mask, allocate),
-            ("boxes", boxes, follow_boxes, options.box_format),
-        ):
+        moved, place = {}, (self.stored_size, self.orientation, self.view)
+        kinds: list[tuple[str, Mapping[Any, Any], Callable[[Any], Any]]] = [
+            ("mask", masks, lambda value: follow_mask(value, *place, allocate)),
+            ("boxes", boxes, lambda value: follow_boxes(value, *place, options.box_format)),
+        ]
+        for kind, fields, follow in kinds:
             for field, annotation in fields.items():
                 try:
-                    moved[field] = follow(annotation, *self[1:], more)
+                    moved[field] = follow(annotation)
                 except SampleError as error:
                     message = f"its {kind} in field {field!r}: {error}"
                     raise SampleError(message) from error.__cause__

@@ -152,7 +152,7 @@ class Results:
         if self._are_alike and not self._rows:
             self._block = self._allocate((self._count, *shape), dtype)
         if self._block is not None and self._block.shape[1:] == shape:
-            row = self._block[len(self._rows)]
+            row: Array = self._block[len(self._rows)]
         else:
             self._block, row = None, self.own(shape, dtype)
         self._rows.append(row)
