@@ -15,9 +15,10 @@ from feedline.stages.bucket import Buckets
 from feedline.stages.cache import Cache
 from feedline.stages.map import Filter, Map
 from feedline.stages.measure import Keep
+from feedline.stages.reorder import Reorder
 from feedline.stages.repeat import Repeat
 from feedline.stages.shuffle import Shuffle
-from feedline.stages.take import Skip, Take
+from feedline.stages.take import Cut, Skip, Take
 
 _ENDLESS = Repeat(None)
 
@@ -50,7 +51,14 @@ def _converted(old: Pipeline) -> Pipeline | None:
         return None
     lanes = streams[0].lanes if streams else source.pack.lanes
     documents = _endless(source.pipeline, Streaming(1, 1, lanes))
+    if documents.varies:
+        old = replace(old, sample_order=_cut(old.sample_order), step_order=_cut(old.step_order))
     return replace(old, source=Packed(documents, source.pack, in_lanes=True))
+
+
+def _cut(order: tuple[Reorder, ...]) -> tuple[Reorder, ...]:
+    """Shuffled anew for each epoch, documents would come again while others never do."""
+    return tuple(Cut(stage.count) if isinstance(stage, Take) else stage for stage in order)
 
 
 def _suits_stream(rows: Pipeline) -> bool:

@@ -231,7 +231,7 @@ class Evaluation:
 
     def _transformed(self, stage: Stage, key: Words, samples: Samples) -> Samples:
         places, rows = self.places, samples.rows
-        keys = derive(key, places.passes[rows], places.records[rows], *samples.lineage).tolist()
+        keys = derive(key, places.passes[rows], places.key_numbers[rows], *samples.lineage).tolist()
         samples = self._guarded(
             samples,
             lambda block, span: apply_stage(stage, block, keys[span], self.allocate),

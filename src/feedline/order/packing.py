@@ -7,16 +7,18 @@ POOL = 256  # The documents from which a lane fills its next row.
 _WINDOW = 16_384  # Those that are packed together when all lengths are known.
 
 
-def next_row(sizes: Sequence[int], length: int) -> list[int]:
+def next_row(sizes: Sequence[int], early: Sequence[int], length: int) -> list[int]:
     """Of waiting documents: the first, and those that fill its row best, the longer the better.
 
     Taking the first bounds each one's wait. Short ones fit any gap, so they are spared once the
-    row is nearly full.
+    row is nearly full. A document that is `early` by some passes over its data only fills what the
+    others cannot, or it would come again before they have come once.
     """
     room = length - sizes[0]
     enough = max(0, room - length // 512)
     others = [n for n in range(1, len(sizes)) if sizes[n] <= room]
     others.sort(key=sizes.__getitem__, reverse=True)
+    others.sort(key=early.__getitem__)
     sums, mask = [1], (2 << room) - 1  # Bit s of sums[k]: some of the first k add up to s.
     for n in others:
         if sums[-1] >> enough:

@@ -146,6 +146,11 @@ class Pipeline:
         inner = self.nested[0].main_mix if isinstance(self.source, Packed | Unrolled) else None
         return None if inner is None else (0, *inner)
 
+    def main_part(self, route: Route) -> str | None:
+        """The name of the main mix's part in which a source lies, if it has one."""
+        weights = None if (main := self.main_mix) is None else self.at(main).weights
+        return weights.names[route[len(main or ())]] if weights and weights.names else None
+
     @property
     def packs_here(self) -> bool:
         """Whether its source is rows that lanes make, which the executor never sees."""

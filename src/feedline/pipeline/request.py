@@ -29,6 +29,7 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
     digest: bytes = b""  # Of its contents, never of its location or dates.
     note: bytes = b""  # Whatever its source wants to be told again.
     source: Route = ()
+    key_offset: int = 0  # Added to its records' numbers where they decide random draws.
 
     @property
     def path(self) -> str:

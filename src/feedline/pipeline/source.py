@@ -91,9 +91,15 @@ class Places:
         return np.argsort(self.records)
 
     @functools.cached_property
+    def key_numbers(self) -> Words:
+        """What stands for each record in its random keys."""
+        offsets = np.array([part.key_offset for part in self.parts], np.uint64)
+        return self.records + offsets[self.part_of]
+
+    @functools.cached_property
     def keys(self) -> Words:
         """A random key for each row, for a source that draws."""
-        return derive(root_key(self.seed, "source"), self.passes, self.records)
+        return derive(root_key(self.seed, "source"), self.passes, self.key_numbers)
 
     def select(self, rows: Array) -> "Places":
         arrays = (self.part_of[rows], self.indexes[rows], self.records[rows], self.passes[rows])

@@ -14,7 +14,7 @@ import numpy as np
 from feedline.core.errors import FeedlineError
 from feedline.core.progress import with_progress
 from feedline.core.settings import size_text
-from feedline.order.keys import Words
+from feedline.order.keys import Words, root_key
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Listing, Part, Scan
 from feedline.pipeline.source import Scanned
@@ -84,14 +84,17 @@ def scan(pipeline: Pipeline, workers: Workers, limit: int | None) -> Manifest:
         found.update(zip(own, scans, strict=True))
     parts, scanned, first_record = [], [], 0
     namesakes: Counter[tuple[Route, str]] = Counter()
+    key_offsets: dict[str, int] = {}
     for part in listed:
         result = Scanned(*found[part]) if part in found else _unscanned(part, namesakes)
         count, digest, note = result.records, result.digest, result.note
-        parts.append(
-            msgspec.structs.replace(
-                part, first_record=first_record, count=count, digest=digest, note=note
-            )
-        )
+        numbers = {"first_record": first_record, "count": count}
+        if part in found and (name := pipeline.main_part(part.source)) is not None:
+            # A remix moves a named part's records, and they must still get the same draws.
+            if name not in key_offsets:
+                key_offsets[name] = (root_key(0, name).item() - first_record) % 2**64
+            numbers["key_offset"] = key_offsets[name]
+        parts.append(msgspec.structs.replace(part, **numbers, digest=digest, note=note))
         scanned.append(result)
         first_record += count
     for route, group in itertools.groupby(parts, lambda part: part.source):

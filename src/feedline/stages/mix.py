@@ -166,7 +166,7 @@ def amount_of(sample: Any, field: str | None) -> float:
     except SampleError as error:
         raise FeedlineError(
             f"mix has by={field!r}, but {error} The field must hold a sequence or a number in "
-            "every part."
+            "every part, also after the stages that follow the mix."
         ) from None
 
 

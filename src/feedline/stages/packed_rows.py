@@ -15,7 +15,7 @@ from feedline.core.padding import IGNORED_LABEL
 from feedline.core.values import as_array
 
 _ADDED = ("segment_ids", "positions")
-_LABELS, _SIZES = "labels", "__sizes__"
+LABELS, _SIZES = "labels", "__sizes__"
 _NEAR = 2  # A field may lack a token at each end, or be shifted by one.
 
 
@@ -88,7 +88,7 @@ class Census(dict[Any, FieldCount]):
         for name, count in self.items():
             # A vector of one size is as long as a short document now and then.
             is_fixed = count.present > 1 and count.is_even and not self[field].is_even
-            runs_beside = name == _LABELS or (2 * count.near > count.present and not is_fixed)
+            runs_beside = name == LABELS or (2 * count.near > count.present and not is_fixed)
             if runs_beside and name not in packed:
                 raise FeedlineError(
                     f"Field {name!r} runs beside {field!r}, but pack would leave it out: of "
@@ -155,7 +155,7 @@ def packed_row(pieces: Sequence[Piece], pack: Pack, is_brief: bool = False) -> d
                 f"field {name!r} has the shapes {[part.shape for part in parts]} in one row. Only "
                 "the first axis may differ between documents."
             ) from None
-        if name == _LABELS and joined.dtype.kind in "bu":
+        if name == LABELS and joined.dtype.kind in "bu":
             joined = joined.astype(np.int64)
         if name in pack.pad:
             _check_holds(joined.dtype, name, pack.pad[name])
@@ -203,7 +203,7 @@ def as_filler(row: Any, pad: Mapping[str, Any]) -> Any:
     """A row that only fills a step: all of it is padding to whatever heeds segments or labels."""
     if not isinstance(row, Mapping):
         return row
-    arrays = {name: _with_axis(row[name]) for name in (*_ADDED, _LABELS, *pad) if name in row}
+    arrays = {name: _with_axis(row[name]) for name in (*_ADDED, LABELS, *pad) if name in row}
     blank = {n: np.full_like(a, _padding(n, pad)) for n, a in arrays.items() if a is not None}
     if torch := sys.modules.get("torch"):
         blank = {n: torch.from_numpy(a) if torch.is_tensor(row[n]) else a for n, a in blank.items()}
@@ -216,7 +216,7 @@ def _counting(length: int) -> Array:
 
 
 def _padding(name: Any, pad: Mapping[str, Any]) -> Any:
-    return pad.get(name, IGNORED_LABEL if name == _LABELS else 0)
+    return pad.get(name, IGNORED_LABEL if name == LABELS else 0)
 
 
 def _check_holds(dtype: np.dtype[Any], name: str, fill: Any) -> None:

@@ -23,7 +23,7 @@ from feedline.stages import origins
 from feedline.stages.bad_samples import Policy, bad_sample, is_good
 from feedline.stages.flow import Flow, Idle, Open, PassId, Saved, unpacked
 from feedline.stages.mix import Progress, Turns, amount_of
-from feedline.stages.packed_rows import Census, Pack, packable, packed_row
+from feedline.stages.packed_rows import LABELS, Census, Pack, packable, packed_row
 from feedline.stages.stage import Keyed
 
 _MAX_EMPTY = 10_000
@@ -41,7 +41,6 @@ class Packing(NamedTuple):
     is_endless: bool
     is_plain: bool  # Whether its rows must be fit to travel.
     is_brief: bool  # Whether they go straight to `batch`, which then completes them.
-    is_remixed: bool  # If so, random stages may have made other documents of the same records.
 
 
 class _Document(NamedTuple):
@@ -52,6 +51,7 @@ class _Document(NamedTuple):
     number: int  # Among those that its part has drawn.
     before: Saved  # The part's place before it.
     origins: origins.Origins | None
+    lap: int = 0  # With `whole`: the pass over its part that it belongs to.
 
 
 class _Piece(NamedTuple):
@@ -99,6 +99,7 @@ class Packer(Flow):
         (self._rows,), self._turns = unpacked([rows], 1)[0], packing.turns(turns)
         places = itertools.chain(parts, itertools.repeat(None))
         self._parts = [_Part(opener, pass_id, next(places)) for opener in packing.parts]
+        self._used = [n for n, opener in enumerate(packing.parts) if opener is not Idle]
         self._saved = [part.save(None) for part in self._parts]
         self._changed: set[int] = set()
         self._waiting: list[_Piece] = []
@@ -159,7 +160,10 @@ class Packer(Flow):
         while len(waiting) < packing.POOL and (piece := self._piece(length)):
             waiting.append(piece)
         sizes = [stop - start for _, _, start, stop in waiting]
-        pieces = [waiting.pop(n) for n in packing.next_row(sizes, length)[::-1]] if sizes else []
+        laps = {part: document.lap for part, document, _, _ in reversed(waiting)}
+        early = [document.lap - laps[part] for part, document, _, _ in waiting]
+        chosen = packing.next_row(sizes, early, length) if sizes else []
+        pieces = [waiting.pop(n) for n in reversed(chosen)]
         self._changed.update(piece.part for piece in pieces)
         return pieces[::-1]
 
@@ -176,8 +180,10 @@ class Packer(Flow):
         part.tokens += stop - start
         if is_by_tokens:
             self._turns.give(stop - start)
-        else:
-            self._cut = number if part.current else None
+        elif part.current:
+            self._cut = number
+        elif self._cut is not None:
+            self._cut = self._first_cut()
         return _Piece(number, document, start, stop)
 
     def _next_document(self, part: _Part) -> _Document | None:
@@ -191,7 +197,7 @@ class Packer(Flow):
             try:
                 if not is_good(drawn[0], policy):
                     continue
-                document = self._document(drawn[0], part.drawn - 1, before)
+                document = self._document(drawn[0], part, part.drawn - 1, before)
             except SampleError as error:
                 is_good(bad_sample(drawn[0], error, part.flow.name_of_last()), policy)
                 continue
@@ -206,7 +212,7 @@ class Packer(Flow):
             f"{pack.field!r}, on data without end. Check what makes that field."
         )
 
-    def _document(self, sample: Any, number: int, before: Saved) -> _Document:
+    def _document(self, sample: Any, part: _Part, number: int, before: Saved) -> _Document:
         pack, fields = self._pack, self._packable(sample)
         if (
             (size := len(fields[pack.field])) > pack.length
@@ -215,7 +221,8 @@ class Packer(Flow):
         ):
             pack.check_fits(size)
             size = pack.length if pack.too_long == "truncate" else 0
-        return _Document(fields, size, number, before, sample.get(origins.FIELD))
+        lap = int(part.flow.passes()) if pack.whole else 0
+        return _Document(fields, size, number, before, sample.get(origins.FIELD), lap)
 
     def _packable(self, sample: Any) -> dict[Any, Array]:
         field = self._pack.field
@@ -228,31 +235,31 @@ class Packer(Flow):
         fields = packable(sample, field, self._fields)
         self._fields = tuple(fields)
         self._census.add(census)
-        if self._census[field].present > 1:  # One document says little.
+        if self._census[field].present > 1 or LABELS in census:  # One document says little.
             self._census.refuse_losses(field, self._fields)
         return fields
 
     def _read_again(self) -> None:
         """Draw the documents of the pieces that waited when the place was saved."""
-        used = {n for n, opener in enumerate(self._packing.parts) if opener is not Idle}
-        pieces = [piece for piece in self._unread if piece[0] in used]
+        pieces = [piece for piece in self._unread if piece[0] in self._used]
         found = {
             n: self._redrawn(self._parts[n], {number for part, number, *_ in pieces if part == n})
             for n in sorted({piece[0] for piece in pieces})
         }
-        self._waiting = [
-            _Piece(n, document, start, min(stop, document.size))
-            for n, number, start, stop in pieces
-            if (document := found[n].get(number)) and self._still_holds(document, start, stop)
-        ]
-        self._unread = [piece for piece in self._unread if piece[0] not in used]
+        for n, number, start, stop in pieces:
+            document = found[n][number]
+            # A function may have changed since, and still no document is to be cut.
+            end = stop if self._pack.too_long == "split" else max(1, document.size)
+            _check_holds(document, end)
+            self._waiting.append(_Piece(n, document, start, end))
+        self._unread = [piece for piece in self._unread if piece[0] not in self._used]
         if self._packing.by != self._pack.field:
-            self._cut = next((n for n in sorted(used) if self._parts[n].taken), None)
-            if self._cut is not None and not (part := self._parts[self._cut]).is_ready:
-                self._redrawn(part, set())
-            if self._cut is not None and not self._parts[self._cut].current:
-                self._cut = None
+            self._cut = self._first_cut()
         self._is_ready = True
+
+    def _first_cut(self) -> int | None:
+        """Several parts may stand within a document, if a remix has brought some back."""
+        return next((n for n in self._used if self._parts[n].taken), None)
 
     def _redrawn(self, part: _Part, wanted: set[int]) -> dict[int, _Document]:
         found, last = {}, part.drawn - 1
@@ -262,21 +269,12 @@ class Packer(Flow):
                 found[number] = _Document({}, 0, number, before, None)
                 with contextlib.suppress(SampleError):  # Then it has no tokens, and that is told.
                     if drawn and is_good(drawn[0], self._packing.policy):
-                        found[number] = self._document(drawn[0], number, before)
-        if part.taken and self._still_holds(found[last], part.taken, part.taken + 1):
+                        found[number] = self._document(drawn[0], part, number, before)
+        if part.taken:
+            _check_holds(found[last], part.taken + 1)
             part.current = found[last]
-        else:
-            part.taken = 0
         part.is_ready = True
         return found
-
-    def _still_holds(self, document: _Document, start: int, stop: int) -> bool:
-        if stop > document.size and not self._packing.is_remixed:
-            raise FeedlineError(
-                f"This state is {stop - 1} tokens into a document, which now has {document.size}. "
-                "Keep the functions before pack as they were when it was saved."
-            )
-        return start < document.size
 
     def _row(self, pieces: list[_Piece]) -> Any:
         def transformed() -> Any:
@@ -293,6 +291,14 @@ class Packer(Flow):
             return result
         each = (piece.document.origins for piece in pieces)
         return origins.tagged(result, origins.Origins(sum((o.records for o in each if o), ())))
+
+
+def _check_holds(document: _Document, stop: int) -> None:
+    if stop > document.size:
+        raise FeedlineError(
+            f"This state is {stop - 1} tokens into a document, which now has {document.size}. "
+            "Keep the functions before pack as they were when it was saved."
+        )
 
 
 def _is_ready_made(sample: Any, field: str, names: Sequence[Any] | None) -> bool:

@@ -34,10 +34,9 @@ class Flows:
         ask: Ask,
         policy: Policy,
         slots: Sequence[str],
-        is_remixed: bool,
     ) -> None:
         self._pipeline, self._deal, self._ask, self._policy = pipeline, deal, ask, policy
-        self._slots, self._is_remixed, self._main = slots, is_remixed, pipeline.main_mix
+        self._slots, self._main = slots, pipeline.main_mix
         self.opened: dict[tuple[Route, int], Mixed | Packer] = {}  # The latest, by route and lane.
 
     def samples(self, route: Route, lane: int) -> Open:
@@ -103,7 +102,7 @@ class Flows:
             turns = functools.partial(Shares, [(0, [1])], 1, 0, 1)
         is_outermost = not any(whole.at(route[:depth]).packs_here for depth in range(len(route)))
         is_brief = type(whole.batch) is Batch and is_outermost and not stages
-        traits = (documents.endless, source.in_lanes, is_brief, self._is_remixed)
+        traits = (documents.endless, source.in_lanes, is_brief)
         return Packing(pack, parts, turns, by, stages, self._policy, *traits)
 
 

@@ -89,16 +89,19 @@ class StreamPlan(Plan):
         return StreamPlan(self.survey, self.rank, self.world_size, self._uneven, lanes)
 
     def feed(self, workers: Workers, start: Position) -> Iterator[Delivery]:
-        try:
-            for each in batched(self.survey, workers, self._feed(workers, start)):
-                self.reached = start = each.after
-                yield each
-        except FeedlineError as error:
-            layout, self.first_layout = self.first_layout, None
-            if not (layout and _blames_corrected_file(self.survey, workers, error)):
-                raise
-            self.reached = Position(0, 0)
-            yield from self.feed(workers, start._replace(place=layout))
+        steps = batched(self.survey, workers, self._feed(workers, start))
+        while True:
+            try:  # Not around the yield: at exit, the error's name may be gone before this ends.
+                each = next(steps)
+            except FeedlineError as error:
+                layout, self.first_layout = self.first_layout, None
+                if not (layout and _blames_corrected_file(self.survey, workers, error)):
+                    raise
+                break
+            self.reached = start = each.after
+            yield each
+        self.reached = Position(0, 0)
+        yield from self.feed(workers, start._replace(place=layout))
 
     def step_at(self, workers: Workers, step: int, epoch: int) -> Delivery:
         if not (drawn := self._replayed(workers, epoch, step).draw(1)):
@@ -318,7 +321,7 @@ class StreamPlan(Plan):
     def _flows(self, workers: Workers) -> RankFlows:
         lanes = (self.lanes, len(self.own_lanes), bool(self.lanes % self.world_size))
         slots = list(self.history.marks) if self.history else []
-        return RankFlows(self.survey, workers, *lanes, slots, self._is_remixed)
+        return RankFlows(self.survey, workers, *lanes, slots)
 
     def _open(self, flows: RankFlows, epoch: int, place: Saved | None) -> Flow:
         lanes = {lane: flows.opener(lane) for lane in self.own_lanes}

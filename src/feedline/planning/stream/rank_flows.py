@@ -31,7 +31,6 @@ class RankFlows(Flows):
         count: int,
         are_shared: bool,
         slots: Sequence[str],
-        is_remixed: bool,
     ) -> None:
         pipeline, policy = survey.pipeline, survey.policy
         orders = {
@@ -42,7 +41,7 @@ class RankFlows(Flows):
         windowed = tuple(survey.windowed)
         deal = Deal(survey.manifest, orders, windowed, survey.seed, lanes, count, policy.is_shared)
         super().__init__(
-            pipeline, deal, functools.partial(_ask, workers), policy, slots, is_remixed
+            pipeline, deal, functools.partial(_ask, workers), policy, slots
         )
         self._survey, self._budget = survey, Budget(workers)
         self._new_file_order = functools.partial(FileOrder, survey, lanes, count, are_shared)
@@ -65,7 +64,7 @@ class RankFlows(Flows):
         if not (can_move and isinstance(pipeline.source, Packed) and pipeline.is_dealt):
             return here
         if route not in self._groups:
-            setting = Setting(self._deal, policy.on_error, self._slots, self._is_remixed)
+            setting = Setting(self._deal, policy.on_error, self._slots)
             is_batched = self._pipeline.batch is not None
             self._groups[route] = LaneGroups(workers, route, setting, policy, is_batched)
         return functools.partial(RemoteLane, self._groups[route], lane, here)

@@ -33,7 +33,6 @@ class Setting(NamedTuple):
     deal: Deal
     on_error: OnError
     slots: Sequence[str]
-    is_remixed: bool
 
 
 @dataclass
@@ -67,9 +66,9 @@ class WorkerLanes:
 
     def _set_up(self, request: Advance) -> bool:
         if request.setting:
-            deal, on_error, *remix = pickle.loads(request.setting)
+            deal, on_error, slots = pickle.loads(request.setting)
             self._policy, self._digest, self._kept = _Noting(on_error), request.setting_digest, {}
-            self._flows = Flows(self._executor.pipeline, deal, self._ask, self._policy, *remix)
+            self._flows = Flows(self._executor.pipeline, deal, self._ask, self._policy, slots)
         return bool(request.setting)
 
     def _rounds(self, request: Advance) -> tuple[list[Any], list[str], list[Fault]]:
