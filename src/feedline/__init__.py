@@ -1,6 +1,11 @@
 """Feedline feeds machine-learning trainers the same bytes through any fault.
 
+Start with a source such as `image_folder`, `webdataset` or `jsonl`, which gives a `Dataset`. Add
+stages with its methods, and loop over a `Loader` of the result. To keep a torch dataset as it is,
+use `DataLoader` in place of torch's.
+
 The names in `__all__`, here and in the packages that it names, are public. All else is private.
+`__version__` is the release, as a string.
 """
 
 import importlib

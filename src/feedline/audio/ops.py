@@ -30,7 +30,12 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class RandomCrop:
-    """Keep `seconds` from a random place. A shorter clip gets silence at its end, if `pad`."""
+    """Keeps a stretch from a random place in the clip. Only that stretch is read.
+
+    Args:
+        seconds: The length of the stretch.
+        pad: If true, a shorter clip gets silence at its end.
+    """
 
     seconds: float
     pad: bool = True
@@ -51,7 +56,11 @@ class RandomCrop:
 
 @dataclass(frozen=True)
 class RandomSpeed:
-    """Play faster or slower by one of `factors`, which changes the pitch too, as in Kaldi."""
+    """Plays the clip faster or slower, which changes its pitch too, as in Kaldi.
+
+    Args:
+        factors: The speeds, of which one is chosen at random for each clip.
+    """
 
     factors: Sequence[float] = (0.9, 1.0, 1.1)
 
@@ -70,10 +79,19 @@ class RandomSpeed:
 
 @dataclass(frozen=True)
 class LogMel:
-    """Log-mel features of shape (frames, mels), as Kaldi, Lhotse or Whisper computes them.
+    """Turns the clip into log-mel features of shape (frames, mels).
 
-    `window` and `hop` are in seconds. `pad_to` first adds silence up to so many seconds, and
-    `time_last` gives (mels, frames). Whisper's models take `pad_to=30, time_last=True`.
+    With `mono=False` the shape is (frames, channels, mels). Whisper's models take
+    `LogMel("whisper", pad_to=30, time_last=True)`.
+
+    Args:
+        convention: Whose features to match, `"kaldi"`, `"lhotse"` or `"whisper"`.
+        mels: The number of mel bands.
+        window: The length of a frame, in seconds.
+        hop: The time from one frame to the next, in seconds.
+        pad_to: If given, silence is first added up to this many seconds. A longer clip is then a
+            bad sample.
+        time_last: If true, the frames are on the last axis.
     """
 
     convention: Convention = "kaldi"
@@ -97,10 +115,16 @@ class LogMel:
 
 @dataclass(frozen=True, kw_only=True)
 class SpecAugment:
-    """Hide random bands of mels and stretches of frames, by setting them to the clip's mean.
+    """Hides random bands and stretches of log-mel features, by setting them to the clip's mean.
 
-    Each mask's width is uniform from 0 to the one given. A `time_width` below 1 is a share of
-    the clip's frames.
+    It comes after `LogMel`. The width of each mask is drawn evenly from 0 to the greatest width.
+
+    Args:
+        freq_masks: The number of masks over the mel bands.
+        freq_width: The greatest width of such a mask, in bands.
+        time_masks: The number of masks over time.
+        time_width: The greatest width of such a mask, in frames. A number below 1 is a share of the
+            clip's frames.
     """
 
     freq_masks: int = 2

@@ -14,11 +14,19 @@ class SilenceError(FeedlineError, TimeoutError):
 
 
 class Receiver:
-    """An iterator over what comes to zsub, zrsub, zpull or zrpull addresses. Use it in one thread.
+    """Receives lists of arrays over ZeroMQ, in tensorcom's protocol.
 
-    Each item is a list of writable arrays, in whichever framing it came, and `infos` holds the
-    labels of the latest. The protocol has no end, so neither has this, but `timeout` seconds of
-    silence raise a TimeoutError. After that or a damaged message, iteration can go on.
+    It is an iterator that never ends, since the protocol has no mark for an end. Use it in one
+    thread only. It needs `pip install 'feedline[broadcast]'`.
+
+    Args:
+        addresses: One address such as `"zpull://127.0.0.1:7880"`, or several. The schemes are
+            `zsub`, `zrsub`, `zpull` and `zrpull`.
+        timeout: The seconds of silence after which a `TimeoutError` is raised. By default there is
+            no limit.
+
+    Attributes:
+        infos: The labels of the arrays in the latest message.
     """
 
     def __init__(self, addresses: Addresses, *, timeout: float | None = None) -> None:
@@ -31,9 +39,14 @@ class Receiver:
         self._when_dropped = weakref.finalize(self, self._inlets.close)
 
     def __iter__(self) -> Self:
+        """Return the receiver itself, which gives each message as a list of arrays."""
         return self
 
     def __next__(self) -> list[Array]:
+        """Wait for the next message, and return it as a list of writable arrays.
+
+        After a timeout or a damaged message has raised an error, iteration can go on.
+        """
         if not self._when_dropped.alive:
             raise UsageError("This receiver is closed. Use it inside its `with` block.")
         message = self._inlets.receive(self._timeout)
@@ -51,9 +64,11 @@ class Receiver:
         return arrays
 
     def close(self) -> None:
+        """Close the sockets."""
         self._when_dropped()
 
     def __enter__(self) -> Self:
+        """Return the receiver, which is closed at the end of the `with` block."""
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -13,12 +13,21 @@ QUEUE_BYTES = 64_000_000
 
 
 class Sender:
-    """Sends lists of arrays to zpub, zrpub, zpush or zrpush addresses. Use it in one thread.
+    """Sends lists of arrays over ZeroMQ, in tensorcom's protocol.
 
-    Every zpub or zrpub subscriber that has room gets a copy. Of the receivers at zpush and zrpush
-    addresses only one gets each message, and `send` waits for room, up to `timeout` seconds.
-    `multipart=False` is tensorcom's framing of that name. About `queue_bytes` can wait to leave,
-    and closing gives them `linger` seconds, or if that is None as long as they need.
+    The protocol has no authentication, and can lose messages. Use a sender in one thread only. It
+    needs `pip install 'feedline[broadcast]'`.
+
+    Args:
+        addresses: One address such as `"zpush://127.0.0.1:7880"`, or several. At `zpub` and `zrpub`
+            addresses, every subscriber that has room gets each message. Among `zpush` and `zrpush`
+            addresses, only one receiver gets it.
+        multipart: If true, each array is two frames, and otherwise a message is one frame. A
+            tensorcom receiver must be given the same value.
+        queue_bytes: About the most bytes that may wait to be sent.
+        timeout: The most seconds that `send` waits for room at `zpush` and `zrpush` addresses. By
+            default there is no limit.
+        linger: The most seconds that closing waits for the queue to empty. `None` is no limit.
     """
 
     def __init__(
@@ -44,7 +53,12 @@ class Sender:
         atexit.register(self._when_dropped)
 
     def send(self, arrays: Sequence[Any], infos: Sequence[str] | None = None) -> None:
-        """Queue a copy of the arrays. `infos` labels each with up to 8 ASCII characters."""
+        """Queue one message, which holds a copy of the arrays.
+
+        Args:
+            arrays: A list of arrays of integers or floats.
+            infos: A label for each array, of up to 8 ASCII characters.
+        """
         if self._outlets.closed:
             raise UsageError("This sender is closed. Use it inside its `with` block.")
         if not self._outlets.send(messages.encode(arrays, infos, self._multipart), self._timeout):
@@ -55,9 +69,14 @@ class Sender:
             )
 
     def close(self) -> None:
+        """Wait up to `linger` seconds for the queued messages to leave, and close the sockets."""
         self._close(self._linger)
 
     def __enter__(self) -> Self:
+        """Return the sender, which is closed at the end of the `with` block.
+
+        If the block ends with an exception, queued messages are dropped at once.
+        """
         return self
 
     def __exit__(self, kind: object, *details: object) -> None:

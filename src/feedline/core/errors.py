@@ -10,7 +10,10 @@ from feedline.core.text import printable
 
 
 class FeedlineError(Exception):
-    """The base of all Feedline's errors."""
+    """The base class of every error that Feedline raises.
+
+    An error that a sample causes names its file and its key, and is raised at that sample's step.
+    """
 
     def __str__(self) -> str:
         return printable(super().__str__())

@@ -22,12 +22,45 @@ _RUNNING = ("_crew", "_causes", "_place")
 
 
 class DataLoader(data.DataLoader):  # type: ignore[misc]
-    """torch's DataLoader, with its arguments, its attributes and its batches.
+    """Takes the place of torch's DataLoader, with the same arguments, attributes and batches.
 
-    It also survives the death of a worker, has `state_dict`, and draws the same random numbers
-    for a map-style dataset with any number of workers. `service` is a dispatcher's address, whose
-    workers then do the work. They can send only data, unless `trust_service` lets them send
-    pickles, which can run any code in this process.
+    It also survives the death of a worker, resumes at the next batch, and gives a map-style dataset
+    the same random numbers with any number of workers. Workers are fresh interpreters that stay
+    between epochs, so make the loader once. It needs torch.
+
+    Args:
+        dataset: A map-style or an iterable dataset. Workers get a pickled copy.
+        batch_size: The number of samples in a batch. `None` turns batching off.
+        shuffle: If true, the samples come in a new random order in each epoch.
+        sampler: Yields the index of each sample, in place of `shuffle`. To divide the data among
+            ranks, pass a `DistributedSampler`.
+        batch_sampler: Yields the list of indices for each batch, in place of `batch_size`,
+            `shuffle`, `sampler` and `drop_last`.
+        num_workers: The number of worker processes. With 0, batches are made in this process.
+        collate_fn: A function that makes a batch of a list of samples.
+        pin_memory: If true, tensors are copied into pinned memory, for a faster transfer to a GPU.
+        drop_last: If true, a last batch that is short is left out.
+        timeout: The most seconds to wait for a batch, apart from the workers' start. 0 is no limit.
+        worker_init_fn: A function that each worker calls with its id when it starts.
+        multiprocessing_context: Has no effect, since workers are always fresh interpreters.
+        generator: The torch generator that decides the order and the workers' seeds.
+        prefetch_factor: The least number of batches that each worker makes ahead.
+        persistent_workers: If true, an iterable dataset keeps its state between epochs, and seeds
+            are drawn as torch then draws them. The processes stay in either case.
+        pin_memory_device: The device to pin memory for, as in torch.
+        in_order: Has no effect, since batches always come in order.
+        service: The `"host:port"` of a service whose workers make the batches.
+        trust_service: If true, the service may send any pickled object, and so can run code in this
+            process. By default it can send only data.
+
+    Attributes:
+        dataset: The dataset, as in torch. Torch's other attributes are there too.
+        batch_size: The number of samples in a batch.
+        num_workers: The number of worker processes.
+        collate_fn: The function that makes a batch.
+        worker_init_fn: The function that each worker calls when it starts.
+        service: The service's address, or `None`.
+        trust_service: Whether the service may send pickles.
     """
 
     _crew: Crew | None = None
@@ -85,6 +118,7 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         self.service, self.trust_service = service, trust_service
 
     def __iter__(self) -> Loop:
+        """Start one epoch, and return an iterator over its batches."""
         recipe = Recipe(
             *(self.dataset, self.collate_fn, self.worker_init_fn, self.num_workers),
             *(self.batch_size, self._auto_collation, self.drop_last),
@@ -106,7 +140,10 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         return Loop(self, feed, place, crew)
 
     def state_dict(self) -> dict[str, Any]:
-        """What the trainer has taken of the latest loop, as JSON. Each rank has its own."""
+        """Return the place in the latest loop, as a dict that can be saved as JSON.
+
+        It counts only the batches that you have taken. Each rank has its own state.
+        """
         if (place := self._loaded) is None:
             causes = self._causes or Causes(self, runs_here=not (self.num_workers or self.service))
             place = self._place or self._new_place(causes)
@@ -114,14 +151,23 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         return state.save(for_lightning.places(place, has_length=self._length() is not None))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The next loop gives the rest of the saved one, or if that was over the one after it."""
+        """Restore a saved place, so that the next loop gives the rest of the saved one.
+
+        If the saved loop had run to its end, the next loop is a whole new epoch.
+
+        Args:
+            state_dict: What `state_dict` returned, for a loader with the same dataset and batches.
+        """
         saved = state.load(state_dict, _rank())
         if saved.is_over and saved.now:  # Now, so that the program's own `set_epoch` comes later.
             Causes(self, runs_here=False).set_epochs(saved.now)
         self._loaded = saved
 
     def close(self) -> None:
-        """End the workers now, and not when the loader is dropped. Another loop starts new ones."""
+        """End the workers now, rather than when the loader is dropped.
+
+        Another loop starts new ones.
+        """
         if self._crew:
             self._crew.stop()
 
@@ -130,7 +176,7 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
 
     @property
     def multiprocessing_context(self) -> Any:
-        """It has no effect, since workers are always fresh interpreters."""
+        """The argument of that name. It has no effect, since workers are fresh interpreters."""
         for_accelerate.follow()  # It reads this just before it builds its copy.
         return super().multiprocessing_context
 

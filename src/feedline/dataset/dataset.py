@@ -58,18 +58,25 @@ _manifests: weakref.WeakKeyDictionary[object, Manifest] = weakref.WeakKeyDiction
 
 
 class Dataset:
-    """An immutable description of data and what to do with it. A `Loader` runs it.
+    """An immutable description of some data and of what to do with it.
 
-    Sources such as `feedline.webdataset` make one, and each method returns a new one.
+    Sources such as `feedline.webdataset` make a dataset, and each method returns a new one with a
+    further stage. Do not call the class itself. Building a dataset reads nothing; pass it to a
+    `Loader` to get its samples or batches.
+
+    A dataset is either indexed, which means that its length is known and that any sample can be
+    reached at once, or a stream, which is read in order. `print(data)` says which.
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
 
     def shuffle(self, *, window_files: int | None = None) -> "Dataset":
-        """Visit all samples in an order drawn anew for each pass, from the loader's seed.
+        """Shuffle all the samples, anew for each pass. The loader's seed decides the order.
 
-        With `window_files`, files come in a random order and only so many are mixed at a time.
+        Args:
+            window_files: If given, the files come in a random order, and the samples of only this
+                many are mixed at a time.
         """
         self._refuse_after_batch("shuffle", "would mix whole batches, not samples")
         if window_files is not None:
@@ -77,17 +84,26 @@ class Dataset:
         return Dataset(building.shuffled(self._pipeline, Shuffle(window_files)))
 
     def repeat(self, times: int | None = None) -> "Dataset":
-        """Make `times` passes in an epoch, or passes without end, each with its own randomness."""
+        """Make several passes over the data in one epoch, each with its own randomness.
+
+        Args:
+            times: The number of passes. By default they never end.
+        """
         times = None if times is None else whole_number("times", times, 1)
         return self if self._pipeline.endless else self._reordered(Repeat(times))
 
     def sample(
         self, weights: Field | ArrayLike, n: int | None = None, *, replace: bool = True
     ) -> "Dataset":
-        """Draw `n` samples in each pass, by default as many as there are, in place of `shuffle`.
+        """Draw samples at random by their weights, anew for each pass, in place of `shuffle`.
 
-        `weights` has a number for each sample. Or it names a field, whose values then come equally
-        often. A sample that is drawn twice is augmented twice.
+        The data must be indexed. A sample that is drawn twice is augmented differently each time.
+
+        Args:
+            weights: A number for each sample. Or the name of a field, such as `"label"`, whose
+                values then come equally often.
+            n: The number of draws in a pass. The default is the number of samples.
+            replace: If false, no sample comes twice in a pass.
         """
         self._refuse_after_batch("sample", "would draw whole batches, not samples")
         one_of("replace", replace, (True, False))
@@ -100,22 +116,42 @@ class Dataset:
         return Dataset(building.sampled(self._pipeline, by, n, replace))
 
     def repeat_each(self, n: int) -> "Dataset":
-        """Give each sample `n` times in a row, each time with its own augmentation."""
+        """Give each sample several times in a row, each time with its own augmentation.
+
+        Args:
+            n: The number of copies. The epoch becomes that many times as long.
+        """
         self._refuse_after_batch("repeat_each", "would repeat whole batches")
         return Dataset(building.each_repeated(self._pipeline, whole_number("n", n, 1, 2**20)))
 
     def take(self, n: int) -> "Dataset":
-        """Keep the first `n` samples, or after `batch` the first `n` steps."""
+        """Keep only the beginning of the data. After `shuffle`, each epoch gets other samples.
+
+        Args:
+            n: The number of samples to keep, or after `batch` the number of steps.
+        """
         return Dataset(building.taken(self._pipeline, whole_number("n", n, 0)))
 
     def skip(self, n: int) -> "Dataset":
-        """Leave out the first `n` samples, or after `batch` the first `n` steps."""
+        """Leave out the beginning of the data. Call it before `shuffle`.
+
+        Args:
+            n: The number of samples to leave out, or after `batch` the number of steps.
+        """
         self._refuse_after_shuffle("skip")
         building.check_holding_out(self._pipeline, "skip")
         return self._reordered(Skip(whole_number("n", n, 0)))
 
     def split(self, fractions: Iterable[float], seed: int = 0) -> tuple["Dataset", ...]:
-        """Divide the samples at random into disjoint datasets, the same in every epoch and run."""
+        """Divide the samples at random, and return a tuple of disjoint datasets.
+
+        The division is the same in every epoch and for every seed of the loader. Call it before
+        `shuffle` and `repeat`. On a stream, the sizes are approximate.
+
+        Args:
+            fractions: The share of each dataset, such as `[0.9, 0.1]`. They must add up to 1.
+            seed: Decides which samples go where.
+        """
         self._refuse_after_batch("split", "would divide batches, not samples")
         self._refuse_after_shuffle("split")
         building.check_stream_order(self._pipeline, "split")
@@ -141,12 +177,19 @@ class Dataset:
         batched: bool = False,
         keeps: Field | Iterable[Field] = (),
     ) -> "Dataset":
-        """Replace each sample, or after `batch` each batch, by `fn(sample)`.
+        """Replace each sample, or after `batch` each batch, by what a function returns for it.
 
-        `random`, `numpy.random` and torch's CPU generator are seeded before each call, unless
-        `seed_globals` is false. With `rng`, the call is `fn(sample, numpy_generator)`. With
-        `batched`, it gets a dict of lists for several samples, and returns one of the same length.
-        `keeps` names fields that it leaves as they are, which `bucket` then measures without it.
+        Args:
+            fn: The function, which runs on the workers. Its result must depend only on its
+                arguments and on seeded random generators.
+            seed_globals: If true, `random`, `numpy.random` and torch's CPU generator are seeded
+                before each call, so that random results repeat. False saves that time.
+            rng: If true, the call is `fn(sample, generator)`, with a seeded NumPy generator.
+            batched: If true, `fn` gets a dict of lists for several samples, and returns a dict of
+                lists or arrays of the same length. It may not draw random numbers, and one sample's
+                result may not depend on the others.
+            keeps: The fields that `fn` leaves unchanged. `bucket` can then measure those without
+                calling it.
         """
         one_of("batched", batched, (True, False))
         if batched:
@@ -162,9 +205,17 @@ class Dataset:
     def filter(
         self, fn: Callable[[Any], object], *, seed_globals: bool = True, name: str | None = None
     ) -> "Dataset":
-        """Keep the samples for which `fn(sample)` is true.
+        """Keep only the samples for which a function returns true.
 
-        Indexed data is measured once, at the start. With a `name`, later runs reuse the verdicts.
+        Indexed data stays indexed, because the workers test every sample once when the loader
+        starts. The result is cached for later runs.
+
+        Args:
+            fn: The function, which takes a sample.
+            seed_globals: If true, `random`, `numpy.random` and torch's CPU generator are seeded
+                before each call, so that random results repeat. False saves that time.
+            name: If given, each sample's verdict is also cached by itself under this name, so that
+                a later run tests fewer samples again when a file has changed.
         """
         self._refuse_after_batch("filter", "would drop whole batches, and on some ranks only")
         building.check_stream_order(self._pipeline, "filter")
@@ -179,9 +230,14 @@ class Dataset:
         rng: bool = False,
         stream: Streaming | None = None,
     ) -> "Dataset":
-        """Replace each sample by all that `fn(sample)` yields.
+        """Replace each sample by any number of samples. The result is a stream.
 
-        The result is a stream. If the data was indexed, `stream` says how it is read.
+        Args:
+            fn: A function that takes a sample, and yields samples or returns a list of them.
+            seed_globals: If true, `random`, `numpy.random` and torch's CPU generator are seeded
+                before each call, so that random results repeat. False saves that time.
+            rng: If true, the call is `fn(sample, generator)`, with a seeded NumPy generator.
+            stream: A `Streaming`, to set how indexed data is read once it becomes a stream.
         """
         if stream is not None and (self._pipeline.streaming or not isinstance(stream, Streaming)):
             raise UsageError(
@@ -193,16 +249,27 @@ class Dataset:
         return Dataset(building.as_stream(self._pipeline, stream, "flat_map"))._transformed(stage)
 
     def read(self, field: Field, root: listing.PathLike | None = None) -> "Dataset":
-        """Replace a field's path or URL by that file's bytes. Relative paths start at `root`."""
+        """Replace a path or URL in each sample by the bytes of that file.
+
+        Args:
+            field: The field that holds the path, or its place in a tuple.
+            root: The folder, URL or zip archive where relative paths start. The default is the
+                working directory.
+        """
         self._refuse_after_batch("read", "would get a list of names")
         _check_field("read", field)
         return self._transformed(ReadFile(field, listing.absolute("." if root is None else root)))
 
     def cache(self, *, name: str | None = None) -> "Dataset":
-        """Compute each sample, or after `batch` each step, once, and keep it on the workers' disk.
+        """Run the stages before this one only once, and keep their results on the workers' disk.
 
-        It lasts as long as the loader; or with a `name` into later runs, for as long as the code,
-        the values and the files that made it stay the same.
+        It keeps samples, or after `batch` whole batches. Call it before `shuffle` and before any
+        random augmentation. What does not fit in `FEEDLINE_CACHE_SIZE` is computed again.
+
+        Args:
+            name: If given, later runs use the results too, as long as the code, the values and the
+                files that made them stay the same. Otherwise they are removed when the loader
+                closes.
         """
         self._refuse_after_shuffle("cache", "would repeat the first epoch's order or choice")
         if self._pipeline.streaming:
@@ -221,15 +288,30 @@ class Dataset:
         boxes: Field | Iterable[Field] = (),
         box_format: BoxFormat | None = None,
     ) -> "Dataset":
-        """Turn a field into uint8 (height, width, channels), through ops of `feedline.image`.
+        """Decode an image and apply ops to it, giving uint8 of shape (height, width, channels).
 
-        An op may also be any function of a Pillow image. Several fields share one draw of the ops.
-        `views` replaces the field by one for each name, with a row for each of its lists of ops.
+        The image may be the bytes of a file in a common format, a uint8 array, a Pillow image, or
+        Hugging Face's dict of `bytes` and `path`.
 
-        The fields named in `masks` and `boxes` go through the same geometry. Boxes come and go in
-        `box_format`: by default "xyxy" in pixels, or the one that BoundingBoxes state. With
-        `draft`, a JPEG that is to shrink by half or more is decoded at a smaller scale: faster,
-        but not exact.
+        Args:
+            field: The field that holds the image, or its place in a tuple. A list of fields gives
+                all of them the same random draws.
+            ops: The ops of `feedline.image` to apply, in order. Any function that takes a Pillow
+                image, such as a torchvision transform, may be among them.
+            views: A dict that makes several augmented views of one image, such as
+                `{"global": [ops, ops]}`. Each name becomes a field, with a row for each of its
+                lists of ops, and the image's own field is dropped.
+            mode: `"rgb"` gives 3 channels, `"gray"` gives 1, and `"rgba"` gives 4.
+            exif: If true, the image is first turned upright by its EXIF orientation.
+            draft: If true, a JPEG that is to shrink by half or more is decoded at a smaller scale.
+                That is faster, and the result is slightly softer.
+            masks: The fields that hold segmentation masks. They are cropped, resized and flipped
+                with the image, and their values are not blended.
+            boxes: The fields that hold bounding boxes of shape (N, 4). They move with the image and
+                are clipped to it, and none is dropped.
+            box_format: `"xyxy"`, `"xywh"` or `"cxcywh"` for pixels, with `"_fraction"` appended for
+                fractions of the image's sides. The default is `"xyxy"`, or the format that
+                torchvision's `BoundingBoxes` state.
         """
         self._refuse_after_batch("decode_image", "would get a batch, not an image")
         fields = tuple(field) if isinstance(field, list | tuple) else (field,)
@@ -243,11 +325,20 @@ class Dataset:
     def tokenize(
         self, tokenizer: Any, field: str = "text", *, eos: bool | str | int = True, prefix: str = ""
     ) -> "Dataset":
-        """Replace a field by `tokens`, which end with `eos`. Text never becomes a special token.
+        """Replace a text or a conversation by the field `tokens`, an int32 array.
 
-        `tokenizer` is one of tokenizers or transformers, its name or its file. A list of messages
-        goes through the chat template, and also gives `labels`: -100 outside the assistant's
-        turns. `prefix` goes before the new fields' names.
+        Nothing is truncated or padded, and text that spells a special token stays plain text. A
+        list of messages goes through the tokenizer's chat template, and also gives `labels`, which
+        are -100 outside the assistant's turns. It needs `pip install 'feedline[text]'`.
+
+        Args:
+            tokenizer: A tokenizer of `tokenizers` or `transformers`, a model's name on the Hugging
+                Face Hub, a model's folder, or the path of a `tokenizer.json`.
+            field: The field that holds the text or the messages.
+            eos: If true, each text ends with the tokenizer's end-of-sequence token. A token or an
+                id is appended in its place, and `False` appends nothing.
+            prefix: Goes before the names of the new fields, so that several fields can be
+                tokenised.
         """
         self._refuse_after_batch("tokenize", "would get a batch, not a text")
         return self._transformed(Tokenize.of(tokenizer, field, eos, prefix))
@@ -262,11 +353,21 @@ class Dataset:
         clip: Literal["random", "center", "uniform"] = "random",
         root: listing.PathLike | None = None,
     ) -> "Dataset":
-        """Turn a video's bytes, path or URL into a clip: uint8 (frames, height, width, 3).
+        """Decode a clip from a video, giving uint8 of shape (frames, height, width, 3).
 
-        Frames are `stride` apart, or come at `fps`, or with "uniform" span the whole video. One
-        that is too short repeats its last frame. `FIELD_times` says when each was shown, in
-        seconds. The ops are those of `feedline.image`, drawn once for the clip.
+        A video that is too short repeats its last frame. The new field `<field>_times` holds the
+        time of each frame, in seconds. It needs `pip install 'feedline[video]'`.
+
+        Args:
+            field: The field that holds the video's path, URL or bytes.
+            ops: The ops of `feedline.image` to apply. All frames of a clip get the same draws.
+            frames: The number of frames in a clip.
+            stride: The step between the frames that are taken, so 4 takes every fourth.
+            fps: In place of `stride`, the number of frames to take for each second.
+            clip: `"random"` starts anywhere that the clip fits, `"center"` takes the middle, and
+                `"uniform"` spreads the frames evenly over the whole video.
+            root: The folder, URL or zip archive where relative paths start. The default is the
+                working directory.
         """
         opened = self._opened("decode_video", field, root)
         return opened._transformed(decode_video.checked(field, ops, frames, stride, fps, clip))
@@ -281,11 +382,24 @@ class Dataset:
         duration: Field | None = None,
         root: listing.PathLike | None = None,
     ) -> "Dataset":
-        """Turn a field's bytes, path or URL into float32 samples, through ops of `feedline.audio`.
+        """Decode a sound file, or a segment of it, into float32 samples from -1 to 1.
 
-        The shape is (samples,), or unless `mono` (samples, channels). `offset` and `duration` name
-        fields that hold seconds, and only that segment is read; NeMo's and Lhotse's are found
-        unasked. Without a `rate`, each file keeps its own, which goes in `<field>_rate`.
+        The offsets and durations in NeMo's and Lhotse's manifests are found without being named. It
+        needs `pip install 'feedline[audio]'`.
+
+        Args:
+            field: The field that holds the file's path, URL or bytes.
+            ops: The ops of `feedline.audio` to apply. Crops and speeds come first, then `LogMel`,
+                and then `SpecAugment`.
+            rate: The sample rate to convert to. With `LogMel` the default is 16000. Otherwise each
+                file keeps its own rate, which goes in the new field `<field>_rate`.
+            mono: If true, the channels are averaged and the shape is (samples,). Otherwise it is
+                (samples, channels).
+            offset: The field that holds the segment's start, in seconds. Only the segment is read.
+            duration: The field that holds the segment's length, in seconds. Without an offset it is
+                the whole file's length, and a file that contradicts it is a bad sample.
+            root: The folder, URL or zip archive where relative paths start. The default is the
+                working directory.
         """
         for option, name in (("offset", offset), ("duration", duration)):
             if name is not None and (not isinstance(name, type(field)) or name == field):
@@ -309,12 +423,25 @@ class Dataset:
         pad: Mapping[str, float] | None = None,
         lanes: int | None = None,
     ) -> "Dataset":
-        """Lay the documents' `field` end to end, and cut rows of `length`. No token is dropped.
+        """Lay documents end to end, and cut them into rows of one length.
 
-        Rows get `segment_ids` and `positions`. Fields as long as `field` are packed alike, and the
-        rest are left out. `pad` gives a field's padding, and says that it must be packed. With
-        `whole`, no document is cut, and `too_long` says what becomes of one that no row can hold.
-        Endless data is packed in `lanes`, by default one for each row of the global batch.
+        By default no token is dropped, and a document may go on in the next row. Each row gets
+        `segment_ids`, which number its documents from 1 and are 0 for padding, and `positions`,
+        which count from 0 in each document. After `repeat()`, packing starts at once. Finite
+        indexed data is first measured in one pass.
+
+        Args:
+            field: The field to pack, such as `"tokens"`. Other fields of the same length are packed
+                along with it, and the rest are left out.
+            length: The number of tokens in a row.
+            whole: If true, no document is cut, and what is left of each row is padded.
+            too_long: With `whole`, whether to `"truncate"`, `"split"` or `"drop"` a document that
+                is longer than a row. By default it is a bad sample.
+            pad: The padding value of some fields, which every document must then have. The default
+                is -100 for `labels`, and 0 for other fields.
+            lanes: The number of independent sequences of rows into which endless data is packed. It
+                affects the order, and limits how many workers can be busy. The default is one for
+                each row of the global batch.
         """
         self._refuse_after_batch("pack", "would get batches, not documents")
         if not isinstance(field, str):
@@ -346,10 +473,23 @@ class Dataset:
         length_axis: Axes = None,
         collate: Callable[[list[Any]], Any] | None = None,
     ) -> "Dataset":
-        """In place of `batch`: batch samples of like `length`, which is a field or a function.
+        """Make batches of samples that have similar lengths, in place of `batch`.
 
-        A rank's batch has at most `max_size` samples, and their count times the longest is at most
-        `max_total`. `remainder` is for the last step's whole batches.
+        Args:
+            length: What to measure. It is a field that holds a number or a sequence, or a function
+                that takes a sample and returns a number.
+            max_total: The most that a batch's number of samples times its greatest length may be. A
+                sample that is longer than this is a bad sample.
+            max_size: The most samples in one rank's batch.
+            remainder: Whether to `"keep"`, `"drop"` or `"pad"` a last step that has too few batches
+                for all the ranks.
+            pad: The fields to pad, each with its padding value, as in `batch`.
+            pad_side: Whether padding goes on the `"right"` or the `"left"`, as in `batch`.
+            pad_multiple: Rounds the padded length up to a multiple of this. If `length` names a
+                padded field, `max_total` counts the rounded lengths.
+            pad_mask: Adds `<field>_mask` for the padded fields, as in `batch`.
+            length_axis: The axis that holds a field's length, as in `batch`.
+            collate: A function that makes a batch of a list of samples, in place of the stacking.
         """
         if isinstance(max_total, bool) or not (
             isinstance(max_total, Real) and 0 < max_total < math.inf
@@ -385,14 +525,32 @@ class Dataset:
         collate: Callable[[list[Any]], Any] | None = None,
         multiple_of: int = 1,
     ) -> "Dataset":
-        """Stack `size` samples on each rank, or `global_size` over all ranks, into a step.
+        """Stack samples into batches, which have the same structure as a sample.
 
-        `remainder` says what becomes of the last, short step: "keep" it (the default, on one rank
-        only), "drop" it, or "pad" it with real samples and add `__valid__` to every batch.
-        `multiple_of` rounds the number of steps in the same way. `pad={field: value}` extends
-        ragged fields and adds `<field>_length`, taken on `length_axis`. That axis is padded on
-        `pad_side`, to a multiple of `pad_multiple`, and `pad_mask` adds `<field>_mask`. `collate`
-        replaces the stacking.
+        Numbers and arrays become one NumPy array for each field. Strings and bytes become lists.
+        Give either `size` or `global_size`.
+
+        Args:
+            size: The number of samples in each rank's batch.
+            global_size: The number of samples in the batches of all ranks together. A run can then
+                resume with the same global batches on another number of ranks.
+            remainder: What becomes of a last step that is short. `"keep"`, the default, gives a
+                short batch, and is refused if that would leave several ranks unequal. `"drop"`
+                leaves it out. `"pad"` fills it with other samples, and adds to every batch a
+                boolean `__valid__` that is false for those.
+            pad: The fields whose shapes vary, each with its padding value, as in `{"tokens": 0}`.
+                They are padded to the batch's longest, and `<field>_length` is added.
+            pad_side: Whether padding goes on the `"right"` or the `"left"`. A dict gives each field
+                its own side.
+            pad_multiple: Rounds the padded length up to a multiple of this.
+            pad_mask: If true, adds `<field>_mask`, which is false for padding. A list of names
+                limits that to those fields.
+            length_axis: The axis that holds a padded field's length, by default the first. A dict
+                gives each field its own axis.
+            collate: A function that makes a batch of a list of samples, in place of the stacking.
+                It runs on the workers.
+            multiple_of: Drops or pads steps until this divides their number, for gradient
+                accumulation.
         """
         if (size is None) == (global_size is None):
             raise UsageError(
@@ -417,10 +575,18 @@ class Dataset:
         seed: int = 0,
         shard_size: int = 128_000_000,
     ) -> "Dataset":
-        """Write an epoch's samples as Parquet shards, in order, and return those as a dataset.
+        """Write one epoch's samples as Parquet shards, and return those as an indexed dataset.
 
-        The same call goes on after a kill, and returns at once if the folder is finished. A shard
-        holds about `shard_size` bytes of samples. The other arguments are as for a `Loader`.
+        Use it to pay for tokenising or filtering once. The data must have an end, and must not be
+        batched. After an interruption the same call goes on where it stopped, and if the folder is
+        finished it returns at once. It needs `pip install 'feedline[parquet]'`.
+
+        Args:
+            folder: The local folder to write.
+            workers: The number of local worker processes. The default is one for each core.
+            service: The `"host:port"` of a service that makes the samples, in place of `workers`.
+            seed: Decides the order and all augmentation.
+            shard_size: About how many bytes a shard holds, before compression.
         """
         from feedline.loader.saving import save  # It runs a loader, which is built on this class.
 
@@ -428,7 +594,10 @@ class Dataset:
 
     @property
     def classes(self) -> list[str]:
-        """The names of the classes, in the order of their labels."""
+        """The names of the classes, as a list in the order of their labels.
+
+        Class folders, COCO's categories and a `ClassLabel` column in Arrow files have them.
+        """
         first, *others = (source.class_names() for source in self._pipeline.sources().values())
         if first is None or None in others:
             raise NoClassesError(
@@ -440,7 +609,11 @@ class Dataset:
         return first
 
     def __len__(self) -> int:
-        """Samples in an epoch, or after `batch` its steps on one rank. Scans in this process."""
+        """Count the samples in an epoch, or after `batch` the steps on one rank.
+
+        This lists and scans the files in the calling process. A stream has no length, unless `take`
+        cuts it from an endless one.
+        """
         pipeline = self._pipeline
         refuse_unknown_length(pipeline)
         pipeline = in_lanes(pipeline)

@@ -18,9 +18,14 @@ _FAR = 1e6  # Pixels, or times. The kernel's places then fit its integers.
 
 @dataclass(frozen=True, init=False)
 class RandomRotation(Op):
-    """Turn anticlockwise by an angle in the range `degrees`, about the middle or `center` (x, y).
+    """Turns the image anticlockwise by a random angle.
 
-    With `expand`, the result is large enough to hold the whole image.
+    Args:
+        degrees: The range of the angle, as (least, greatest) or as one number for either direction.
+        interpolation: `"nearest"`, `"bilinear"` or `"bicubic"`.
+        expand: If true, the result is enlarged to hold the whole image.
+        center: The point (x, y) to turn about. The default is the middle.
+        fill: The colour of the area that is uncovered, as one level or as (red, green, blue).
     """
 
     degrees: Span
@@ -57,10 +62,16 @@ class RandomRotation(Op):
 
 @dataclass(frozen=True, init=False)
 class RandomAffine(SizeKeeping):
-    """Turn clockwise, move, scale and shear, about the middle or `center` (x, y).
+    """Turns the image clockwise, and moves, scales and shears it, by random amounts.
 
-    `translate` is the largest move across and down, as shares of the sides. `shear` is a range of
-    degrees along x, which one along y may follow.
+    Args:
+        degrees: The range of the angle, as (least, greatest) or as one number for either direction.
+        translate: The largest move across and down, as shares of the width and the height.
+        scale: The least and the greatest factor to scale by.
+        shear: The range of the shear along x, in degrees. Two more numbers give a range along y.
+        interpolation: `"nearest"`, `"bilinear"` or `"bicubic"`.
+        fill: The colour of the area that is uncovered, as one level or as (red, green, blue).
+        center: The point (x, y) that stays in place when turning. The default is the middle.
     """
 
     degrees: Span

@@ -21,10 +21,16 @@ _ORDERS = list(itertools.permutations(range(4)))
 
 @dataclass(frozen=True, init=False)
 class ColorJitter(SizeKeeping):
-    """Change brightness, contrast, saturation and hue, in a random order.
+    """Changes brightness, contrast, saturation and hue by random amounts, in a random order.
 
-    Each is a range, or how far to go from no change. The first three are factors, and `hue` is a
-    share of a full turn, from -0.5 to 0.5.
+    Each argument is a range (least, greatest), or one number that says how far to go either way
+    from no change. `None` leaves that property alone.
+
+    Args:
+        brightness: The factor for brightness, where 1 is no change.
+        contrast: The factor for contrast, where 1 is no change.
+        saturation: The factor for saturation, where 1 is no change.
+        hue: The shift of hue, as a share of a full turn from -0.5 to 0.5.
     """
 
     brightness: Span | None
@@ -58,7 +64,11 @@ class ColorJitter(SizeKeeping):
 
 @dataclass(frozen=True, init=False)
 class RandomGrayscale(SizeKeeping):
-    """Make all three channels grey, with probability `p`."""
+    """Makes the image grey, by chance. It keeps its three channels.
+
+    Args:
+        p: The probability that the image is made grey.
+    """
 
     p: float
 
@@ -71,7 +81,12 @@ class RandomGrayscale(SizeKeeping):
 
 @dataclass(frozen=True, init=False)
 class GaussianBlur(SizeKeeping):
-    """Blur, with a deviation in the range `sigma`. `kernel_size` is a side or (width, height)."""
+    """Blurs the image by a random amount.
+
+    Args:
+        kernel_size: The kernel's side, which is odd and at most 255, or its (width, height).
+        sigma: The range of the standard deviation, in pixels. One number fixes it.
+    """
 
     kernel_size: tuple[int, int]
     sigma: Span
@@ -95,7 +110,12 @@ class GaussianBlur(SizeKeeping):
 
 @dataclass(frozen=True, init=False)
 class RandomSolarize(SizeKeeping):
-    """With probability `p`, invert each level of at least `threshold`, where white is 255."""
+    """Inverts the bright levels of the image, by chance.
+
+    Args:
+        threshold: The lowest level that is inverted, where white is 255.
+        p: The probability that the op is applied.
+    """
 
     threshold: int
     p: float

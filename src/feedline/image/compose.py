@@ -86,7 +86,12 @@ class Group(Op):
 
 @dataclass(frozen=True, init=False)
 class RandomApply(Group):
-    """With probability `p`, apply all of `transforms` in order."""
+    """Applies all of some ops, or none of them, by chance.
+
+    Args:
+        transforms: The ops, or functions of a Pillow image, to apply in order.
+        p: The probability that they are applied.
+    """
 
     transforms: tuple[Op, ...]
     p: float
@@ -104,7 +109,13 @@ class RandomApply(Group):
 
 @dataclass(frozen=True, init=False)
 class RandomChoice(Group):
-    """Apply one of `transforms`, by the weights `p` or evenly. One may be a list, for all in it."""
+    """Applies one of several ops, chosen at random.
+
+    Args:
+        transforms: The ops, or functions of a Pillow image, to choose from. An item may be a list
+            of ops, which are then all applied.
+        p: A weight for each item. By default all are equally likely.
+    """
 
     transforms: tuple[Op, ...]
     p: tuple[float, ...]

@@ -14,9 +14,14 @@ from feedline.image.ops import Draw, SizeKeeping, between, up_to
 
 @dataclass(frozen=True, init=False)
 class Normalize(SizeKeeping):
-    """Make each level (x / 255 - mean) / std, as "float32" or "float16".
+    """Turns each level x into the float (x / 255 - mean) / std.
 
-    `mean` and `std` are one number, or one for each channel, where white is 1.
+    It comes after the other ops. Only `ChannelsFirst` and `RandomErasing` may follow it.
+
+    Args:
+        mean: One number, or one for each channel, on a scale where white is 1.
+        std: The standard deviation, in the same form.
+        dtype: The type of the result, `"float32"` or `"float16"`.
     """
 
     levels: Levels
@@ -44,7 +49,10 @@ class Normalize(SizeKeeping):
 
 @dataclass(frozen=True)
 class ChannelsFirst(SizeKeeping):
-    """Give (channels, height, width), as torch's models take it."""
+    """Gives the image the shape (channels, height, width), which torch's models take.
+
+    It comes after the other ops. Only `Normalize` and `RandomErasing` may follow it.
+    """
 
     def apply(self, view: View, draw: Draw) -> View:
         if isinstance(view, Finished):
@@ -54,10 +62,16 @@ class ChannelsFirst(SizeKeeping):
 
 @dataclass(frozen=True, init=False)
 class RandomErasing(SizeKeeping):
-    """With probability `p`, set a random box to `value`: a number, one for each channel, or noise.
+    """Overwrites a random box of the image, by chance. It may come after `Normalize`.
 
-    `scale` bounds its share of the area, and `ratio` its height over its width. After `Normalize`,
-    "random" is standard normal. Before, it is the levels that ImageNet's mean and std make so.
+    Args:
+        p: The probability that a box is erased.
+        scale: The least and the greatest share of the image's area that the box covers.
+        ratio: The least and the greatest ratio of the box's height to its width.
+        value: What to write, as one number, one for each channel, or `"random"` for noise. After
+            `Normalize` the noise is standard normal. Before it, the noise has ImageNet's mean and
+            standard deviation.
+        inplace: Has no effect. It is accepted because torchvision has it.
     """
 
     p: float

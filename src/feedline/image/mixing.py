@@ -19,10 +19,18 @@ _CHANNELS = (1, 3, 4)
 def mixup(
     num_classes: int, mixup_alpha: float = 0.8, cutmix_alpha: float = 1.0, smoothing: float = 0.0
 ) -> Callable[[Any], Any]:
-    """A function for `map` after `batch`, which mixes `image` and makes `label` soft.
+    """Return a function that applies Mixup or CutMix to a batch. Pass it to `map` after `batch`.
 
-    The first sample is paired with the last, and so on. Each batch is blended or gets a box
-    exchanged, with even chances; an alpha of 0 leaves that way out. Images change in place.
+    The batch is a dict with `image` and `label`, or a pair. As in timm, the first sample is mixed
+    with the last, and so on, and each batch gets one of the two methods with even chances. Images
+    change in place, and `label` becomes float32 of shape (batch, num_classes).
+
+    Args:
+        num_classes: The number of classes.
+        mixup_alpha: The parameter of the beta distribution for blending two images. With 0, Mixup
+            is never used.
+        cutmix_alpha: The same for exchanging a box between them. With 0, CutMix is never used.
+        smoothing: The amount of label smoothing.
     """
     return Mixup(
         whole_number("num_classes", num_classes, 1),

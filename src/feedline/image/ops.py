@@ -51,9 +51,13 @@ class SizeKeeping(Op):
 
 @dataclass(frozen=True, init=False)
 class RandomResizedCrop(Op):
-    """Crop at random and resize to `size`.
+    """Crops a random box from the image, and resizes it.
 
-    `scale` bounds the crop's share of the area, and `ratio` its width over its height.
+    Args:
+        size: The size of the result, as one side or as (height, width).
+        scale: The least and the greatest share of the image's area that the box covers.
+        ratio: The least and the greatest ratio of the box's width to its height.
+        interpolation: `"bilinear"` or `"bicubic"`. Both antialias.
     """
 
     size: Size
@@ -97,9 +101,13 @@ class RandomResizedCrop(Op):
 
 @dataclass(frozen=True, init=False)
 class Resize(Op):
-    """Resize to (height, width), or keep the ratio and make the short side `size`.
+    """Resizes the image.
 
-    If the long side would then exceed `max_size`, that side is made `max_size`.
+    Args:
+        size: The result's (height, width). One number is the length of the short side, and the
+            aspect ratio is then kept.
+        interpolation: `"bilinear"` or `"bicubic"`. Both antialias.
+        max_size: If `size` is one number, the most that the long side may become.
     """
 
     size: int | Size
@@ -132,7 +140,11 @@ class Resize(Op):
 
 @dataclass(frozen=True, init=False)
 class CenterCrop(Op):
-    """Keep the middle. A smaller image is padded with black."""
+    """Keeps the middle of the image. A smaller image is padded with black.
+
+    Args:
+        size: The size of the result, as one side or as (height, width).
+    """
 
     size: Size
 
@@ -148,7 +160,13 @@ class CenterCrop(Op):
 
 @dataclass(frozen=True, init=False)
 class RandomCrop(Op):
-    """Keep a window of `size` at a random place, after `Pad(padding, fill)`."""
+    """Keeps a window at a random place. An image that is too small for it is a bad sample.
+
+    Args:
+        size: The size of the window, as one side or as (height, width).
+        padding: A border to add first, as for `Pad`.
+        fill: The colour of that border, as one level or as (red, green, blue).
+    """
 
     size: Size
     padding: Sides
@@ -173,7 +191,13 @@ class RandomCrop(Op):
 
 @dataclass(frozen=True, init=False)
 class Pad(Op):
-    """Add a border: one width, (left and right, top and bottom), or (left, top, right, bottom)."""
+    """Adds a border of one colour.
+
+    Args:
+        padding: The border's width in pixels. It is one number, or (left and right, top and
+            bottom), or (left, top, right, bottom).
+        fill: The border's colour, as one level or as (red, green, blue).
+    """
 
     padding: Sides
     fill: Colour
@@ -187,7 +211,11 @@ class Pad(Op):
 
 @dataclass(frozen=True, init=False)
 class RandomFlip(Op):
-    """Exchange left and right, with probability `p`."""
+    """Mirrors the image from left to right, by chance.
+
+    Args:
+        p: The probability of a flip.
+    """
 
     p: float
 

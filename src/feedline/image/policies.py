@@ -127,10 +127,17 @@ class _Timm(NamedTuple):
 
 @dataclass(frozen=True, init=False)
 class RandAugment(SizeKeeping):
-    """`num_ops` random steps at `magnitude`, as in torchvision; or timm's, by its string.
+    """Applies a few random changes of colour and geometry, as torchvision or timm does.
 
-    `interpolation` and `fill` default to the library's own: "nearest" and black for torchvision,
-    and for a string such as "rand-m9-mstd0.5-inc1", bilinear or bicubic by chance and grey.
+    Args:
+        num_ops: The number of changes, from torchvision's table. A string such as
+            `"rand-m9-mstd0.5-inc1"` gives timm's policy instead, and then sets the magnitude too.
+        magnitude: The strength of each change, from 0 to `num_magnitude_bins - 1`.
+        num_magnitude_bins: The number of strengths on that scale.
+        interpolation: `"nearest"`, `"bilinear"` or `"bicubic"`. The default is `"nearest"`, and for
+            timm's policy bilinear or bicubic by chance.
+        fill: The colour of the area that a warp uncovers, as one level or as (red, green, blue).
+            The default is black, and for timm's policy grey.
     """
 
     num_ops: int | _Timm
@@ -179,7 +186,14 @@ class RandAugment(SizeKeeping):
 
 @dataclass(frozen=True, init=False)
 class TrivialAugmentWide(SizeKeeping):
-    """One random step at a random magnitude, as in torchvision."""
+    """Applies one random change of colour or geometry at a random strength, as torchvision does.
+
+    Args:
+        num_magnitude_bins: The number of strengths to draw from.
+        interpolation: `"nearest"`, `"bilinear"` or `"bicubic"`.
+        fill: The colour of the area that a warp uncovers, as one level or as (red, green, blue).
+            The default is black.
+    """
 
     num_magnitude_bins: int
     interpolation: Sampling

@@ -42,22 +42,44 @@ class _CopyError(UsageError, TypeError):
 
 
 class Loader:
-    """Runs a `Dataset`. Each `for` loop over it is one epoch.
+    """Runs a `Dataset` and hands over its batches. Each `for` loop over it is one epoch.
 
-    Batches depend only on the dataset, `seed`, the epoch, the step and the rank: never on where
-    they are made. `workers` is a number of local processes (by default this rank's share of the
-    cores; 0 is the calling thread), and `service` a dispatcher's address to use instead, waited
-    for during `service_timeout` seconds. `rank` and `world_size` default to those of torch, JAX
-    or the environment. Nothing starts until the loader is first used. `to` names the framework
-    whose tensors come, and `device` one of its devices, or a JAX sharding, to prefetch them to.
+    A batch depends only on the dataset, the seed, the epoch, the step and the rank, and never on
+    where it is made. Nothing starts until the loader is first used. Use it in a `with` block, or
+    call `close`, to end its workers.
 
-    `on_error` can "replace" or "mask" up to `max_errors` different bad samples. `uneven` lets the
-    ranks of a finite stream take different numbers of steps. Unless `ordered`, batches come as
-    they are ready, and there is no state to save. `sample_timeout` makes a sample bad if one call
-    on it takes longer. With mode="parallel_epochs" an epoch is `passes` passes over the data, by
-    default one for each worker. Jobs on one service with one `share` name pay once for a sample.
-    `worker_init()` runs once in each worker, for settings of the process. `remix` is the default of
-    `load_state_dict`, for frameworks that call that themselves.
+    Args:
+        data: The dataset to run.
+        seed: Decides the order and all augmentation. Give every rank the same seed.
+        workers: The number of local worker processes. The default is this rank's share of the
+            cores. With 0, batches are made in the calling thread, which helps with debugging.
+        service: The `"host:port"` of a service's dispatcher, to use in place of local workers.
+        rank: This process's data-parallel rank. By default it is taken from torch, JAX or the
+            launcher's environment variables.
+        world_size: The number of data-parallel ranks, which is detected in the same way. Pass
+            `rank=0, world_size=1` to read all the data on one rank.
+        on_error: What to do with a bad sample, which is one that cannot be decoded or on which your
+            function raises. `"raise"` stops the run. `"replace"` gives its place to another sample.
+            `"mask"` does so too, and adds to every batch a boolean `__valid__` that is false there.
+        max_errors: The number of different bad samples that one rank may replace before the run
+            stops. `None` is no limit.
+        ordered: If false, batches come as soon as they are ready, and there is no state to save.
+        uneven: If true, the ranks of a finite stream may take different numbers of steps.
+        to: Whose arrays to give, `"numpy"`, `"torch"`, `"jax"` or `"tensorflow"`.
+        device: A device of that framework, or a JAX sharding, to which batches are prefetched.
+        service_timeout: The most seconds to wait for a service. The default is 10 for a dispatcher
+            that has never answered, and 120 for a service that has no workers.
+        sample_timeout: The most seconds that one call on one sample may take on a worker. A sample
+            that takes longer is a bad sample. By default there is no limit.
+        mode: With `"distributed_epoch"`, an epoch has each sample once. With `"parallel_epochs"`,
+            it is several passes over the data, as in tf.data service.
+        passes: The number of passes in an epoch of `"parallel_epochs"`. The default is one for each
+            worker. On several ranks it must be given.
+        share: A name under which jobs on one service share their work. Jobs with the same name,
+            seed and stages before `batch` pay once for each sample.
+        worker_init: A function with no arguments, which runs once in each worker before its first
+            sample.
+        remix: The default for `load_state_dict`, for frameworks that call that method themselves.
     """
 
     batch_sampler = None  # Lightning reads this from whatever has a `sampler`.
@@ -122,23 +144,33 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next batch belongs to."""
+        """The number of the epoch that the next batch belongs to, counted from 0."""
         return self._position.epoch
 
     @property
     def passes(self) -> int:
-        """How many passes `mode` makes an epoch. Asking may start the workers, to count them."""
+        """The number of passes over the data in one epoch, which `mode` decides.
+
+        With `"parallel_epochs"`, asking may start the workers in order to count them.
+        """
         if self._is_parallel:
             self._planned()
         return self._passes or 1
 
     @property
     def sampler(self) -> SimpleNamespace:
-        """For loops written for torch, which call `loader.sampler.set_epoch`."""
+        """An object that has `set_epoch`, for training loops that were written for torch."""
         return SimpleNamespace(set_epoch=functools.partial(for_lightning.set_epoch, self))
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. A position just restored in that epoch is kept."""
+        """Go to the start of an epoch.
+
+        Ordinary loops need not call this, since the epoch advances by itself. If a state has just
+        been loaded in that epoch, its position is kept.
+
+        Args:
+            epoch: The number of the epoch, counted from 0.
+        """
         epoch = whole_number("epoch", epoch, 0, MAX_EPOCH)
         with self._turn:
             if self._restored and self._restored.epoch == epoch:
@@ -149,6 +181,12 @@ class Loader:
             self._taken, self._has_looked = 0, False
 
     def __iter__(self) -> Iterator[Any]:
+        """Return an iterator over one epoch's batches, or its samples if the data is not batched.
+
+        A new loop after one that stopped early begins the next epoch. After `load_state_dict`, and
+        on endless data, it goes on from where the loader stands. A single look such as
+        `next(iter(loader))` loses nothing, because the next loop begins with that batch again.
+        """
         self._refuse_if_closed()
         refuse_torch_workers()
         self._ranks.check()
@@ -160,7 +198,7 @@ class Loader:
         return self._accelerate.loop(self, _Pass(self))
 
     def __len__(self) -> int:
-        """Steps in an epoch, the same on every rank."""
+        """Count the steps in an epoch, which are the same on every rank."""
         refuse_unknown_length(self._pipeline)
         self._accelerate.note_length()
         return known_length(self._planned().steps)
@@ -183,7 +221,14 @@ class Loader:
         )
 
     def batch_at(self, step: int, epoch: int = 0) -> Any:
-        """Compute any of this rank's batches again. The loader's position does not move."""
+        """Compute and return any of this rank's batches, without moving the loader's position.
+
+        Indexed data gives it at once, and a stream is read up to that step.
+
+        Args:
+            step: The step within the epoch, counted from 0.
+            epoch: The epoch, counted from 0.
+        """
         self._ranks.check()
         plan, epoch = self._planned(), whole_number("epoch", epoch, 0, MAX_EPOCH)
         step = whole_number("step", step, 0, plan.last_step())
@@ -193,7 +238,15 @@ class Loader:
             return self._handed_over(self._sender(plan)(unique))
 
     def records_at(self, step: int, epoch: int = 0) -> list[list[dict[str, Any]]]:
-        """For each row of one of this rank's batches: the part, file and record of all in it."""
+        """Name the records that one of this rank's batches was made of.
+
+        The result has a list for each row, with an entry for each record in that row, such as
+        `{"part": "web", "file": "docs-3.jsonl", "record": 1207}`.
+
+        Args:
+            step: The step within the epoch, counted from 0.
+            epoch: The epoch, counted from 0.
+        """
         self._ranks.check()
         plan, epoch = self._planned(), whole_number("epoch", epoch, 0, MAX_EPOCH)
         step = whole_number("step", step, 0, plan.last_step())
@@ -202,7 +255,11 @@ class Loader:
         return [parts.described(plan.pipeline, origins) for origins in rows]
 
     def state_dict(self) -> dict[str, Any]:
-        """What the trainer has taken so far, as small JSON. Only a stream's differs by rank."""
+        """Return the loader's position, as a small dict that can be saved as JSON.
+
+        It counts only the batches that you have taken. For indexed data it is the same on every
+        rank. For a stream, save the states of all ranks.
+        """
         own = self._state_at(self._position)
         return checkpoints.to_save(own, self._resolved_ranks(), self._uneven)
 
@@ -212,10 +269,15 @@ class Loader:
         *,
         remix: bool | None = None,
     ) -> None:
-        """Go on from a saved state, or a list of all ranks' states, on any number of ranks.
+        """Go on from a saved position, on any number of ranks.
 
-        With `remix`, the weights, the named parts and the length of packed rows may be others than
-        the state's. A part that stays keeps its place.
+        A state is refused if the seed, the files or the stages that decide the order have changed.
+
+        Args:
+            state_dict: What `state_dict` returned, or for a stream a list of all ranks' states.
+            remix: If true, an endless mix may go on with other weights, other named parts or
+                another length of packed rows. A part that stays keeps its place. The default is the
+                loader's own `remix`.
         """
         self._refuse_if_unordered()
         one_of("remix", remix := self._remix if remix is None else remix, (True, False))
@@ -234,19 +296,23 @@ class Loader:
             self._taken, self._has_looked = 0, False
 
     def stats(self) -> dict[str, Any]:
-        """Where the time has gone since the first batch, as JSON, with a verdict.
+        """Say where the time has gone since the first batch, as a dict that can be saved as JSON.
 
-        It also says how far each named part of a mix has come.
+        `verdict` is one sentence on what limits the rate. `waited_share` is the share of its time
+        that the trainer has waited, `stage_seconds` is the workers' time in each stage, and
+        `enough_workers` estimates how many would end the waiting. `parts` says how far each named
+        part of a mix has come.
         """
         progress = parts.progress(self._plan, self._position) if self._plan else {}
         return {**self._statistics.report(), "parts": {}, "too_long": 0, **progress}
 
     def close(self) -> None:
-        """End the workers. Batches already handed over stay valid, and so does `state_dict`."""
+        """End the workers. Batches that you hold stay valid, and `state_dict` still works."""
         self._closed, self._feed = True, None
         self._runner.close()
 
     def __enter__(self) -> Self:
+        """Return the loader, which is closed at the end of the `with` block."""
         return self
 
     def __exit__(self, *exception: object) -> None:

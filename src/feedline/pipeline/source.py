@@ -27,10 +27,16 @@ MAX_LANES = 2**20
 
 @dataclass(frozen=True)
 class Streaming:
-    """How a stream is read.
+    """Sets how a stream is read. Pass it to a source as `stream`.
 
-    Its files are dealt into `lanes`, by default one for each rank. A lane reads `open_files` at
-    once, and `block_size` records of a file travel together. All three are part of the order.
+    The files are dealt into lanes, and each lane reads a block from each of its open files in turn.
+    All three arguments affect the order of the samples.
+
+    Args:
+        open_files: The number of files that a lane reads at once. More files shuffle better and
+            keep more workers busy, but take more memory.
+        block_size: The number of records that are read from a file at a time.
+        lanes: The number of lanes. The default is one for each rank.
     """
 
     open_files: int = 8

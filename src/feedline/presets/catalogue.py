@@ -1,6 +1,7 @@
 """The presets by name: Feedline's own, and those that users add."""
 
 import dataclasses
+import inspect
 import pkgutil
 from collections.abc import Callable
 
@@ -111,6 +112,44 @@ mnist = Recipe(
     ),
 )
 
+
+def _describe(recipe: Recipe, text: str) -> None:
+    """Give an instance a docstring of its own, so that `help` shows how to call it."""
+    vars(recipe)["__doc__"] = f"{inspect.cleandoc(text)}\n\n{inspect.getdoc(Recipe.__call__)}"
+
+
+_describe(
+    imagenet,
+    """The `Recipe` for ImageNet at 224 by 224, with the splits `train` and `validation`.
+
+    Training takes a random resized crop and a flip. Evaluation resizes to 256 and takes the middle.
+    Images are normalised by ImageNet's mean and standard deviation.
+    """,
+)
+_describe(
+    deit,
+    """The `Recipe` for ImageNet with DeiT's augmentation, from the same files as `imagenet`.
+
+    Training takes a bicubic crop, a flip, RandAugment, random erasing, and Mixup or CutMix with
+    label smoothing. Its `label` is therefore float32 of shape (batch, 1000).
+    """,
+)
+_describe(
+    cifar10,
+    """The `Recipe` for CIFAR-10, with the splits `train` and `test`.
+
+    Training pads by 4 pixels, and takes a random crop and a flip. Each image is standardised by its
+    own mean and deviation.
+    """,
+)
+_describe(
+    mnist,
+    """The `Recipe` for MNIST, with the splits `train` and `test`.
+
+    Images are not augmented, and their levels are divided by 255.
+    """,
+)
+
 _known: dict[str, Callable[..., Preset]] = {
     each.name: each for each in (imagenet, deit, cifar10, mnist)
 }
@@ -118,7 +157,12 @@ _BUILT_IN = frozenset(_known)
 
 
 def register(name: str, preset: Callable[..., Preset]) -> None:
-    """Let `get` find a `Recipe`, or a function that is called like one, in this process."""
+    """Give a recipe a name by which `get` finds it in this process.
+
+    Args:
+        name: The name, which may not contain a colon or be that of a built-in recipe.
+        preset: A `Recipe`, or a function that is called like one.
+    """
     if not (isinstance(name, str) and name and ":" not in name and callable(preset)):
         raise UsageError(
             f"register got {name!r} and {preset!r:.60}. Pass a name with no colon, then a Recipe "
@@ -130,7 +174,12 @@ def register(name: str, preset: Callable[..., Preset]) -> None:
 
 
 def get(name: str) -> Callable[..., Preset]:
-    """A preset by its name, or by where it is defined, as in 'package.module:flowers'."""
+    """Look up a recipe, and return it.
+
+    Args:
+        name: A built-in or registered name, such as `"cifar10"`, or the place where a recipe is
+            defined, such as `"package.module:flowers"`.
+    """
     if isinstance(name, str) and ":" in name:
         try:
             found: Callable[..., Preset] = pkgutil.resolve_name(name)

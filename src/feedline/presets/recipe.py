@@ -33,7 +33,14 @@ _DTYPES = ("float32", "float16", "bfloat16")
 
 @dataclass(frozen=True, eq=False)
 class Preset:
-    """One split, ready for a loader. `accumulate` steps of `data` make one global batch."""
+    """One split of a dataset, ready for a loader. Calling a `Recipe` returns one.
+
+    Attributes:
+        data: The batched `Dataset`, with the fields `image` and `label`. Pass it to a `Loader`.
+        image_shape: The (height, width, channels) of one image in a batch.
+        num_classes: The number of labels, which count from 0.
+        accumulate: The number of steps that make one global batch.
+    """
 
     data: Dataset = field(repr=False)
     image_shape: tuple[int, int, int]
@@ -44,22 +51,43 @@ class Preset:
 
     @functools.cached_property
     def size(self) -> int:
-        """The split's samples, without padding. Asking lists and scans in this process."""
+        """The number of samples in the split, without padding.
+
+        Asking for it lists and scans the files in the calling process.
+        """
         return len(self._samples)
 
     def on_device(self, images: Any) -> Any:
-        """The model's input for a batch's images, made where they lie and in their framework."""
+        """Normalise a batch's images on the device where they lie, and return the model's input.
+
+        With `preprocess="host"` the workers have done that, and the images are returned unchanged.
+
+        Args:
+            images: A batch's uint8 images with the channels last, as an array or tensor of NumPy,
+                torch, JAX or TensorFlow.
+        """
         return self._normalise(images) if self._normalise else images
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """How labelled images are prepared. Call it with a path and a split to get a `Preset`.
+    """Says how a set of labelled images is prepared. Call it to get a `Preset` for one split.
 
-    The ops must end at `image_shape`, which is (height, width, 1 or 3). Pixels become
-    (x / 255 - mean) / std, or with `per_image` get each image's own mean and deviation taken out.
-    `splits` has the number of samples that synthetic data gives for each. `mix` is a function
-    for training batches, such as `fl.image.mixup`'s.
+    `imagenet`, `deit`, `cifar10` and `mnist` are recipes, so your own takes the same arguments and
+    finds the same layouts of files.
+
+    Args:
+        name: The name of the dataset, by which its files are also found below a folder.
+        image_shape: The (height, width, channels) that the ops end at, with 1 or 3 channels.
+        num_classes: The number of labels.
+        train_ops: The ops of `feedline.image` for the training split.
+        eval_ops: The ops for the other splits.
+        mean: The mean in (x / 255 - mean) / std, as one number or one for each channel.
+        std: The standard deviation in that formula, in the same form.
+        per_image: If true, each image is standardised by its own mean and deviation instead.
+        mix: A function for training batches, such as the one that `feedline.image.mixup` returns.
+        splits: The splits that exist, each with the number of samples that synthetic data gives for
+            it. By default they are `train`, `validation` and `test`.
     """
 
     name: str
@@ -131,10 +159,36 @@ class Recipe:
         synthetic: Literal["host", "device"] | None = None,
         download: bool | str = False,
     ) -> Preset:
-        """Describe a split. Nothing is read until a loader's workers look for it under `path`.
+        """Return the `Preset` for one split. Nothing is read until a loader runs its `data`.
 
-        Training data is shuffled and augmented, and its last, short batch is dropped. Other splits
-        are in order, cached, and padded with `__valid__`. See docs/presets.md for the options.
+        Training data is shuffled and augmented, and its last, short batch is dropped. The other
+        splits come in order, are cached, and are padded with samples that `__valid__` marks as
+        false. Give at most two of `batch_size`, `global_size` and `accumulate`.
+
+        Args:
+            path: The folder or the files, on a disk or in a bucket. They may be class folders,
+                WebDataset shards, TFRecords, or MNIST's and CIFAR-10's own files. For anything
+                else, pass a `Dataset` of `image` and `label`.
+            split: `"train"`, `"validation"` (or `"val"`), or `"test"`.
+            batch_size: The number of samples in each rank's batch, by default 64.
+            global_size: The number of samples in an optimiser's step, which is `batch_size` times
+                the ranks times `accumulate`.
+            accumulate: The number of steps over which gradients are accumulated.
+            world_size: The number of ranks, which is needed only if both `batch_size` and
+                `global_size` are given. By default it is detected.
+            preprocess: With `"device"`, images travel as uint8 and `Preset.on_device` normalises
+                them. With `"host"`, the workers do.
+            dtype: The type of normalised images, `"float32"`, `"float16"` or `"bfloat16"`.
+            fused: If true, `on_device` is one compiled step, which also adds a fourth channel of
+                zeros to three.
+            shuffle: Whether to shuffle. By default only the training split is shuffled.
+            repeat: The number of passes in an epoch, or `True` for no end. The default is one.
+            cache: Whether to use the disk cache. By default only evaluation does. A string is a
+                name under which the cache lasts into later runs.
+            synthetic: `"host"` or `"device"` makes noise there, in place of reading files. Use it
+                to measure what reading and transfer cost.
+            download: If true, MNIST or CIFAR-10 is downloaded into `path` unless it is there
+                already. A string is the URL of a mirror.
         """
         split = self._split(split)
         is_training = split == TRAIN

@@ -22,10 +22,18 @@ log = logging.getLogger("feedline")
 
 
 class Service:
-    """A service on this machine's loopback, for `Loader(data, service=service.address)`.
+    """Runs a dispatcher and a worker on this machine's loopback interface.
 
-    Each loader gets `workers` processes, by default one for each core. The service ends with
-    `close`, its `with` block, or this process.
+    Use it as in `Loader(data, service=service.address)`. It ends with `close`, with its `with`
+    block, or with this process. For several machines, use `on_ray`, or the commands
+    `feedline dispatcher` and `feedline worker`.
+
+    Args:
+        workers: The number of processes that each job gets. The default is one for each core.
+        port: The dispatcher's port. With 0, a free one is chosen.
+
+    Attributes:
+        address: The `"host:port"` to pass to a loader as `service`.
     """
 
     def __init__(self, workers: int | None = None, *, port: int = 0) -> None:
@@ -54,11 +62,20 @@ class Service:
         host: str | None = None,
         port: int = 0,
     ) -> Self:
-        """A service whose workers are Ray actors, added while trainers wait and released after.
+        """Start a service whose workers are Ray actors, and return it.
 
-        Each worker offers `processes` and reserves as many of Ray's CPUs; `ray_options` are further
-        options for its actor. The dispatcher runs in this process and listens on `host`, by default
-        the address by which Ray knows this node.
+        Workers are added while trainers wait, and released when they are no longer needed. The
+        dispatcher runs in this process. Every node needs `pip install 'feedline[ray]'`.
+
+        Args:
+            min_workers: The fewest workers. With 0, the first one starts when a trainer waits.
+            max_workers: The most workers.
+            processes: The number of processes that each worker offers a job, which is also the
+                number of Ray's CPUs that it reserves.
+            ray_options: Further options for each worker's actor, such as `resources`.
+            host: The address that the dispatcher listens on. The default is the one by which Ray
+                knows this node.
+            port: The dispatcher's port. With 0, a free one is chosen.
         """
         minimum = whole_number("min_workers", min_workers, 0)
         maximum = whole_number("max_workers", max_workers, max(1, minimum))
@@ -93,11 +110,13 @@ class Service:
         atexit.register(self.close)
 
     def close(self) -> None:
+        """End the dispatcher and the workers."""
         if os.getpid() == self._owner:  # A forked child must not end its parent's service.
             atexit.unregister(self.close)
             self._parts.close()
 
     def __enter__(self) -> Self:
+        """Return the service, which is closed at the end of the `with` block."""
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -8,5 +8,13 @@ from feedline.sources.names import Files
 
 
 def array_record(files: Files, *, stream: bool | Streaming = False) -> Dataset:
-    """`{"record": bytes}` for each record. Files written with `group_size:1` shuffle fastest."""
+    """Read ArrayRecord files, which Grain uses, and give `{"record": bytes}` for each record.
+
+    Files that were written with `group_size:1` shuffle fastest.
+
+    Args:
+        files: A path, URL, folder, glob or brace pattern such as `train-{000..127}.array_record`, a
+            list of those, or a `file_list`.
+        stream: If true or a `Streaming`, the result is a stream. The files are still indexed first.
+    """
     return IndexedFiles.dataset(files, ArrayRecords(), stream)

@@ -34,7 +34,11 @@ _decode = msgspec.msgpack.Decoder(list[tuple[bytes, bytes]]).decode
 
 
 def arrays(dict_or_tuple: Any) -> Dataset:
-    """Samples with one row of each array, in the same structure. All must be equally long."""
+    """Make a dataset of arrays in memory, in which a sample is one row of each array.
+
+    Args:
+        dict_or_tuple: The arrays, which must be equally long. Each sample has the same structure.
+    """
     if isinstance(dict_or_tuple, list):
         raise UsageError(
             "arrays got a list, which could hold either fields or samples. Pass a dict or tuple "

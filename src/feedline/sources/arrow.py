@@ -50,9 +50,17 @@ Record = tuple[dict[str, Any] | str, dict[str, Any]]  # A row, and its `Schema.a
 
 
 def arrow(files: Files, fields: Fields = None, *, stream: bool | Streaming = False) -> Dataset:
-    """The columns of each row of Arrow files, or of a saved Hugging Face dataset's folder.
+    """Read Arrow or Feather files, or a saved Hugging Face dataset, and give each row as a dict.
 
-    `fields` picks columns, or renames them. Workers need pyarrow.
+    Workers need `pip install 'feedline[arrow]'`.
+
+    Args:
+        files: The folder that `save_to_disk` wrote, or a path, URL, glob or brace pattern, or a
+            list of those.
+        fields: A list of the columns to read, or a dict `{name: stored name}` that also renames
+            them. By default all are read.
+        stream: If true or a `Streaming`, the files are read as they come, with no scan first. The
+            dataset then has no length, and is shuffled only among its open files.
     """
     selection = stored_names(fields, "columns", {"text": "content"})
     return from_files(files, stream, lambda names, streaming: _Rows(names, selection, streaming))

@@ -51,11 +51,20 @@ def byte_windows(
     *,
     stream: bool | Streaming = False,
 ) -> Dataset:
-    """Samples of `tokens`: `length` items from a random place, with files weighted by size.
+    """Read fixed-length windows of bytes or tokens, and give each as `{"tokens": array}`.
 
-    An epoch has as many windows as fit in all the files together. With `stride`, it is instead
-    every window that starts at a multiple of that, in order. A file shorter than `length` is
-    padded with zeros. A `.npy` file or a shard of llm.c states its own `dtype`.
+    By default each window starts at a random place, in a file that is drawn in proportion to its
+    size. An epoch then has as many windows as fit in all the files together.
+
+    Args:
+        files: A path, URL, folder, glob or brace pattern such as `train-{000..127}.bin`, a list of
+            those, or a `file_list`.
+        length: The number of items in a window. A shorter file is padded with zeros.
+        dtype: The type of the items. A `.npy` file or a shard of llm.c states its own.
+        stride: If given, an epoch has every whole window that starts at a multiple of this, in
+            order. Use it for validation.
+        stream: If true or a `Streaming`, the files are read as they come, with no scan first. The
+            dataset then has no length, and is shuffled only among its open files.
     """
     length = whole_number("length", length, 1)
     stride = None if stride is None else whole_number("stride", stride, 1)

@@ -23,10 +23,20 @@ def coco(
     masks: bool = False,
     stream: bool | Streaming = False,
 ) -> Dataset:
-    """For each image below `root`: `image` (bytes), `boxes` (x1 y1 x2 y2), `labels`, and the rest.
+    """Read a dataset in COCO's format, and give each image with its annotations.
 
-    A label is the file's `category_id`. `masks=True` adds `masks`, uint8 (objects, height, width).
-    `fields` picks fields, or renames them.
+    A sample has `image` (the file's bytes), `boxes` (float32 x1, y1, x2, y2 in pixels), `labels`
+    (category ids), and the other keys of the image and its annotations. The dataset's `classes`
+    holds the categories' names.
+
+    Args:
+        annotations: The path or URL of the JSON file.
+        root: The folder that holds the images.
+        fields: A list of the fields to give, or a dict that also renames them. Asking for fewer is
+            faster.
+        masks: If true, each sample also has `masks`, a uint8 array of shape (objects, height,
+            width). For polygons, workers need `pip install 'feedline[coco]'`.
+        stream: If true or a `Streaming`, the result is a stream. The files are still indexed first.
     """
     one_of("masks", masks, (True, False))
     selection = stored_names(fields, "fields", {"pixels": "image"})

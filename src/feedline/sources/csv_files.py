@@ -35,11 +35,26 @@ def csv(
     quotes: bool = True,
     stream: bool | Streaming = False,
 ) -> Dataset:
-    """A sample for each row. A column is int, float, bool or str, by its cells in all the files.
+    """Read CSV or TSV files, and give each row as a dict of its columns.
 
-    `fields` picks columns, or renames them. `types={"zip": str}` states a column's type.
-    `header=["text", "label"]` names the columns of files that have no header. The delimiter is
-    found by itself, and an error names the option to pass where a file is ambiguous.
+    Each column becomes int, float, bool or str, judged by its cells in all the files. If a file
+    could be read in two ways, the error names the argument that settles it.
+
+    Args:
+        files: A path, URL, folder, glob or brace pattern such as `train-{000..127}.csv`, a list of
+            those, or a `file_list`.
+        fields: A list of the columns to read, or a dict that also renames them, such as
+            `{"text": "review"}`. By default all are read.
+        types: The types of some columns, by their names in the files, such as `{"zip": str}`.
+        header: The column names, for files that have no header. `True` confirms that the first row
+            is a header, although it looks like data.
+        skip_lines: The number of lines above the header, or a list of the lines to leave out,
+            counted from 1.
+        delimiter: The character between cells. By default a comma, a tab, a semicolon or `|` is
+            detected in each file.
+        decimal: The decimal mark, `"."` or `","`. The other mark then groups digits.
+        quotes: If false, quotation marks are plain text.
+        stream: If true or a `Streaming`, the result is a stream. The files are still indexed first.
     """
     selection = stored_names(fields, "columns", {"text": "review"})
     one_of("decimal", decimal, (None, ".", ","))

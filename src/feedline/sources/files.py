@@ -28,10 +28,14 @@ Reader = Callable[[BinaryIO], Iterable[Any]]
 
 
 def files(files: Files, reader: Reader, *, stream: bool | Streaming = True) -> Dataset:
-    """A stream of whatever `reader(file)` yields for each file, which is open for binary reading.
+    """Make a stream of whatever your function yields for each file.
 
-    After a fault or a resume a file is read again, and must then give the same samples. A zip
-    archive stands for the files in it, unless it is named in a list or by a pattern.
+    Args:
+        files: A path, URL, folder, glob or brace pattern, a list of those, or a `Dataset` of names.
+            A zip archive stands for the files in it, unless it is named in a list or by a pattern.
+        reader: A function that takes an open binary file and yields samples. After a fault or a
+            resume it reads the file again, and must then yield the same samples.
+        stream: A `Streaming`, to set how the files are read. The result is always a stream.
     """
     if not callable(reader):
         raise UsageError(f"files needs a function as its reader, not {reader!r}.")

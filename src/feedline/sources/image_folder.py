@@ -49,11 +49,18 @@ def image_folder(
     classes: Sequence[str] | None = None,
     stream: bool | Streaming = False,
 ) -> Dataset:
-    """Samples of `image` (the file's bytes) and `label`, from `root/CLASS/.../NAME.jpg`.
+    """Read images from a folder for each class, laid out as `root/CLASS/.../NAME.jpg`.
 
-    Labels number the class folders in sorted order; the dataset's `classes` names them. Given
-    `classes`, they number those names, whose folders are read as they are and may be absent.
-    A `root` with images and no folders gives only `image`.
+    A sample has `image`, which is the file's bytes, and `label`. Labels number the class folders in
+    sorted order, and the dataset's `classes` holds their names. If `root` has images and no
+    folders, samples have only `image`.
+
+    Args:
+        root: The folder, which may be on a disk, in a bucket or in a zip archive.
+        classes: The names of the class folders, in the order of their labels. A class may then lack
+            a folder, so `classes=train.classes` gives another split the same labels.
+        stream: If true or a `Streaming`, the result is a stream. The folders are still listed
+            first.
     """
     return _by_class(root, classes, stream, IMAGES)
 
@@ -64,7 +71,18 @@ def video_folder(
     classes: Sequence[str] | None = None,
     stream: bool | Streaming = False,
 ) -> Dataset:
-    """Like `image_folder`, for `root/CLASS/.../NAME.mp4`. Samples have `video` and `label`."""
+    """Read videos from a folder for each class, laid out as `root/CLASS/.../NAME.mp4`.
+
+    A sample has `video`, which `decode_video` takes, and `label`. Labels are numbered as in
+    `image_folder`.
+
+    Args:
+        root: The folder, which may be on a disk, in a bucket or in a zip archive.
+        classes: The names of the class folders, in the order of their labels. A class may then lack
+            a folder, so `classes=train.classes` gives another split the same labels.
+        stream: If true or a `Streaming`, the result is a stream. The folders are still listed
+            first.
+    """
     return _by_class(root, classes, stream, VIDEOS)
 
 
@@ -74,7 +92,18 @@ def audio_folder(
     classes: Sequence[str] | None = None,
     stream: bool | Streaming = False,
 ) -> Dataset:
-    """Like `image_folder`, for `root/CLASS/.../NAME.wav`. Samples have `audio` and `label`."""
+    """Read sound files from a folder for each class, laid out as `root/CLASS/.../NAME.wav`.
+
+    A sample has `audio`, which `decode_audio` takes, and `label`. Labels are numbered as in
+    `image_folder`.
+
+    Args:
+        root: The folder, which may be on a disk, in a bucket or in a zip archive.
+        classes: The names of the class folders, in the order of their labels. A class may then lack
+            a folder, so `classes=train.classes` gives another split the same labels.
+        stream: If true or a `Streaming`, the result is a stream. The folders are still listed
+            first.
+    """
     return _by_class(root, classes, stream, SOUNDS)
 
 

@@ -19,7 +19,12 @@ from feedline.stages.map import Lookup
 
 
 def source(obj: Any) -> Dataset:
-    """Samples `obj[0]` to `obj[len(obj) - 1]`. Each call is seeded, as a `map` function is."""
+    """Make a dataset of anything that has a length and can be indexed, such as a torch dataset.
+
+    Args:
+        obj: The object whose items `obj[0]` to `obj[len(obj) - 1]` are the samples. Workers get a
+            copy of it, and each call is seeded as a `map` function is.
+    """
     kind = type(obj).__name__
     if isinstance(obj, str | bytes):
         raise UsageError(f"source needs a dataset, not a {kind}. For files, use another source.")

@@ -44,10 +44,14 @@ _FIX = (
 
 
 def iterable(obj: Any, shards: int | None = None, *, stream: bool | Streaming = True) -> Dataset:
-    """A stream of what `obj` yields: a torch or Hugging Face `IterableDataset`, or a function.
+    """Make a stream of what a torch or Hugging Face `IterableDataset`, or a generator, yields.
 
-    With `shards=n`, `obj(shard)` is called for each shard from 0 to n - 1, and shards are dealt as
-    files are. After a fault or a resume `obj` runs again, and must then give the same samples.
+    Args:
+        obj: A generator function, or an object that can be iterated again and again. After a fault
+            or a resume it runs again, and must then yield the same samples.
+        shards: If given, `obj(shard)` is called for each shard from 0 to `shards - 1`. Shards are
+            divided among ranks and workers as files are, so give at least one for each rank.
+        stream: A `Streaming`, to set how the shards are read. The result is always a stream.
     """
     if (streaming := streaming_of(stream)) is None:
         raise UsageError("iterable is always a stream. For a map-style dataset, use fl.source.")

@@ -15,7 +15,11 @@ from feedline.stages.mix import Weights
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """The samples of each dataset in turn. If one is a stream, so is the result."""
+    """Join datasets, so that the samples of each come in turn.
+
+    Args:
+        datasets: The datasets, each with its own stages. If one is a stream, so is the result.
+    """
     pipelines = _parts("concat", datasets)
     for number, pipeline in enumerate(pipelines):
         if pipeline.endless:
@@ -31,10 +35,19 @@ def mix(
     *,
     by: str | None = None,
 ) -> Dataset:
-    """Samples of the datasets, interleaved in these proportions until one of them runs out.
+    """Interleave several datasets in given proportions.
 
-    Dicts name the parts. `by` is a field whose lengths the weights count, or "samples". `weights`
-    may be a schedule, `[(0, first), (start, second)]`, whose starts are in the same units.
+    A pass ends when the first dataset runs out. Add `repeat()` for a mix without end.
+
+    Args:
+        datasets: A list of datasets, or a dict that names them. With names, `Loader.stats` reports
+            on each part, and a run can resume with other weights.
+        weights: A number for each dataset, as a list or a dict. It may also be a schedule such as
+            `[(0, first), (1_000_000, second)]`, in which each set of weights applies from that
+            count on.
+        by: What the weights and the schedule count. The default is `"samples"`. The name of a
+            field, such as `"tokens"`, counts that field's length, or the number that it holds. A
+            mix that is packed must state this.
     """
     if not (by is None or (isinstance(by, str) and by)):
         raise UsageError(f"by={by!r} is not allowed. Pass a field's name, or 'samples'.")

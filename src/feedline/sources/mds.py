@@ -23,9 +23,16 @@ INDEX_NAME = "index.json"
 
 
 def mds(folder: PathLike, fields: Fields = None, *, stream: bool | Streaming = False) -> Dataset:
-    """The columns of each sample, from the shards that the folder's index.json lists.
+    """Read the MDS shards of Mosaic's Streaming, and give each sample as a dict of its columns.
 
-    `fields` picks columns, or renames them. Images stay bytes, and so do pickles.
+    JPEGs, PNGs and pickles stay as bytes. Mosaic's library is not needed.
+
+    Args:
+        folder: The folder, on a disk or at a URL, that holds `index.json` and the shards.
+        fields: A list of the columns to read, or a dict `{name: stored name}` that also renames
+            them. By default all are read.
+        stream: If true or a `Streaming`, the files are read as they come, with no scan first. The
+            dataset then has no length, and is shuffled only among its open files.
     """
     selection = stored_names(fields, "columns", {"image": "x"})
     format = Mds(tuple(selection.items()) if selection else None)

@@ -23,10 +23,11 @@ Files = listing.Files | FileNames | Dataset
 
 
 def file_list(path: listing.PathLike) -> FileNames:
-    """The files that a text file names, one a line, each perhaps after its size in bytes.
+    """Name files by a text file that lists them. Pass the result to a source as its `files`.
 
-    Give the result to a source as its `files`. Names are relative to the list's folder, or else
-    to the working directory.
+    Args:
+        path: The path or URL of the list. Each line is a name, which may follow its size in bytes.
+            Names are relative to the list's folder, or else to the working directory.
     """
     return FileNames.listed_in(path)
 

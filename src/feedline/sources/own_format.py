@@ -53,11 +53,19 @@ def records(
     *,
     stream: bool | Streaming = False,
 ) -> Dataset:
-    """Samples from files of any format.
+    """Read a file format of your own, in which each record is a range of bytes.
 
-    `scan(file)` yields `(offset, size)` for each record of an open binary file. `parse(data)` turns
-    a record's bytes into a sample, as a `map` function would; without it, a sample is
-    `{"record": bytes}`.
+    The result is indexed, so it can be shuffled in full and resumes at once.
+
+    Args:
+        files: A path, URL, folder, glob or brace pattern such as `train-{000..127}.rec`, a list of
+            those, or a `file_list`.
+        scan: A function that takes an open binary file, and yields `(offset, size)` for each record
+            in it.
+        parse: A function that turns a record's bytes into a sample. It is seeded as a `map`
+            function is. Without it, each sample is `{"record": bytes}`.
+        stream: If true or a `Streaming`, the files are read as they come, with no scan first. The
+            dataset then has no length, and is shuffled only among its open files.
     """
     if not callable(scan):
         raise UsageError(f"records needs a function as its scan, not {scan!r}.")

@@ -46,10 +46,18 @@ _TABLE_LOGS = (  # Delta Lake's, and Iceberg's.
 
 
 def parquet(files: Files, fields: Fields = None, *, stream: bool | Streaming = False) -> Dataset:
-    """The columns of each row, with their stored types. Workers need pyarrow.
+    """Read Parquet files, and give each row as a dict of its columns.
 
-    `fields` picks columns, or renames them as in `{"text": "content"}`. The rest are not read.
-    Folders named like `label=cat` give columns too.
+    Columns keep their stored types. A partition folder such as `label=cat` adds a column to the
+    files below it. Workers need `pip install 'feedline[parquet]'`.
+
+    Args:
+        files: A path, URL, folder, glob or brace pattern such as `train-{000..127}.parquet`, a list
+            of those, or a `file_list`.
+        fields: A list of the columns to read, or a dict that also renames them, such as
+            `{"text": "content"}`. By default all are read.
+        stream: If true or a `Streaming`, the files are read as they come, with no scan first. The
+            dataset then has no length, and is shuffled only among its open files.
     """
     selection = stored_names(fields, "columns", {"text": "content"})
     return from_files(files, stream, lambda names, streaming: _Rows(names, selection, streaming))

@@ -21,10 +21,22 @@ def tfrecord(
     stream: bool | Streaming = False,
     index: PathLike | None = None,
 ) -> Dataset:
-    """The features of each Example or SequenceExample, as int64, float32 or bytes.
+    """Read the Examples or SequenceExamples in TFRecord files. TensorFlow is not needed.
 
-    `fields` picks them, or renames them as in `{"image": "image/encoded"}`. A list of one is a
-    scalar unless its field is in `ragged`. With `parse=False` a sample is `{"record": bytes}`.
+    Each feature becomes a field of int64, float32 or bytes. A feature with exactly one value
+    becomes a scalar.
+
+    Args:
+        files: A path, URL, folder, glob or brace pattern such as `train-{000..127}.tfrecord`, a
+            list of those, or a `file_list`.
+        fields: A list of the features to read, or a dict that also renames them, such as
+            `{"image": "image/encoded"}`. By default all are read.
+        ragged: The fields whose length varies. They stay arrays or lists even when they have one
+            value.
+        parse: If false, records are not parsed, and each sample is `{"record": bytes}`.
+        stream: If true or a `Streaming`, the files are read as they come, with no scan first. The
+            dataset then has no length, and is shuffled only among its open files.
+        index: The path or URL of a file that `feedline index` wrote, which saves the scan.
     """
     one_of("parse", parse, (True, False))
     names = stored_names(fields, "names", {"image": "image/encoded"})

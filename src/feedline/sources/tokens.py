@@ -59,10 +59,19 @@ def tokens(
     max_length: int = 131_072,
     stream: bool | Streaming = False,
 ) -> Dataset:
-    """Documents, as int32 `tokens`, from Megatron's `.bin` and `.idx`, or flat `.bin` or `.npy`.
+    """Read files that are already tokenised, and give each document as int32 `tokens`.
 
-    A flat file is cut after each `eos`, and needs a `dtype` unless it has a header. A document
-    longer than `max_length` comes in pieces, each of which is a sample.
+    The files may be Megatron's `.bin` with its `.idx`, flat `.bin` files, `.npy` files or shards of
+    llm.c.
+
+    Args:
+        files: A path, URL, folder, glob or brace pattern such as `train-{000..127}.bin`, a list of
+            those, or a `file_list`.
+        dtype: The type of the stored tokens, such as `"uint16"`. Only a file with no header or
+            index needs it.
+        eos: The token that ends a document in a flat file. Without it, the file is one document.
+        max_length: The most tokens in a sample. A longer document comes in several pieces.
+        stream: If true or a `Streaming`, the result is a stream. The files are still indexed first.
     """
     given = None if dtype is None else _integer(dtype)
     eos = None if eos is None else whole_number("eos", eos, 0)

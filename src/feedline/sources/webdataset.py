@@ -20,11 +20,23 @@ def webdataset(
     stream: bool | Streaming = False,
     index: PathLike | None = None,
 ) -> Dataset:
-    """Samples from tar shards, which may be compressed.
+    """Read samples from WebDataset tar shards, which may be compressed.
 
-    A sample has a field for each extension, and `__key__`. `fields` picks and renames them, as in
-    `{"image": "jpg;png", "label": "cls"}`: the first extension present is used, and the rest of
-    the sample is not read. `key_ends="last_dot"` is for files with names like `mix 2.0.mp3`.
+    Files that share a key make one sample, which has a field for each extension and the field
+    `__key__`. Labels (`cls`), text (`txt`), JSON, MessagePack, CBOR and NumPy files are decoded.
+    Everything else, including images, stays as bytes.
+
+    Args:
+        files: A path, URL, folder, glob or brace pattern such as `train-{000..127}.tar`, a list of
+            those, or a `file_list`.
+        fields: A list of the extensions to read, or a dict that also renames them, such as
+            `{"image": "jpg;png", "label": "cls"}`. Among extensions separated by semicolons, the
+            first one present is used. By default all are read.
+        key_ends: Where the key ends in a file's name, at the `"first_dot"` or the `"last_dot"`. The
+            latter suits names such as `mix 2.0.mp3`.
+        stream: If true or a `Streaming`, the files are read as they come, with no scan first. The
+            dataset then has no length, and is shuffled only among its open files.
+        index: The path or URL of a file that `feedline index` wrote, which saves the scan.
     """
     one_of("key_ends", key_ends, ("first_dot", "last_dot"))
     names = stored_names(fields, "extensions", {"image": "jpg;png", "label": "cls"})

@@ -14,10 +14,15 @@ _TOKENS = ("input_ids", "tokens")
 
 
 def causal_lm(shift: bool = False) -> Callable[[Any], dict[str, Any]]:
-    """A function to `map` over packed batches, so that documents stay apart in `model(**batch)`.
+    """Return a function that turns a packed batch into the arguments of a causal language model.
 
-    No document attends to another, or is trained to predict it. With `shift`, the batch has
-    `inputs` and `targets`, for a model that does not shift its labels itself.
+    Pass it to `map` after `pack` and `batch`. The batch then has `input_ids`, `labels`,
+    `position_ids` and the documents' bounds for flash attention. With a transformers model such as
+    Llama, `model(**batch)` lets no document attend to another or be trained to predict it.
+
+    Args:
+        shift: If true, the batch has `inputs` and `targets` in place of `input_ids` and `labels`,
+            for a model that does not shift its labels itself.
     """
     one_of("shift", shift, (True, False))
 

@@ -26,10 +26,15 @@ _EXAMPLES = 4  # Batches whose shapes are compared, to find the axes that vary.
 
 
 def for_keras(loader: Loader, *, x: Any = None, y: Any = None) -> Any:
-    """What to pass to Keras. Each of its epochs is the loader's next.
+    """Adapt a loader to Keras's `fit`, `evaluate` and `predict`.
 
-    Batches must be `(inputs, targets)`, or dicts in which `x` and `y` name those. A list, tuple or
-    dict of names gives several.
+    Each of Keras's epochs is the loader's next epoch.
+
+    Args:
+        loader: The loader, without `to` or `device`, since Keras places batches itself.
+        x: The field that holds the inputs. A list, tuple or dict of names gives several. Batches
+            that are `(inputs, targets)` need no names.
+        y: The field or fields that hold the targets, in the same form.
     """
     if not isinstance(loader, Loader):
         raise UsageError(

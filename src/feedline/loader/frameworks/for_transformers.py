@@ -19,9 +19,11 @@ _STATES, _PIECES, _RANKS = "feedline.Loader", "feedline.pieces", "feedline.ranks
 
 
 class TrainerMixin:
-    """Lets a Trainer take loaders to train, evaluate and predict on, and resume with no replay.
+    """Lets Hugging Face's Trainer train, evaluate and predict on Feedline's loaders.
 
-    Put it first: `class Trainer(fl.TrainerMixin, transformers.Trainer)`.
+    Put it first among the bases, as in `class Trainer(fl.TrainerMixin, transformers.Trainer)`, and
+    pass loaders with `to="torch"` as `train_dataset` and `eval_dataset`. Checkpoints then hold the
+    loader's state, so a run resumes without reading any data again.
     """
 
     args: Any

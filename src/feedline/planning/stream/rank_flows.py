@@ -40,9 +40,7 @@ class RankFlows(Flows):
         }
         windowed = tuple(survey.windowed)
         deal = Deal(survey.manifest, orders, windowed, survey.seed, lanes, count, policy.is_shared)
-        super().__init__(
-            pipeline, deal, functools.partial(_ask, workers), policy, slots
-        )
+        super().__init__(pipeline, deal, functools.partial(_ask, workers), policy, slots)
         self._survey, self._budget = survey, Budget(workers)
         self._new_file_order = functools.partial(FileOrder, survey, lanes, count, are_shared)
         self.file_orders: dict[Route, FileOrder] = {}
