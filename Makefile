@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
-.PHONY: demo test pytest install-dev test-install servers lint fuzz soak
+.PHONY: demo test pytest install-dev test-install servers lint fuzz soak docs reference
 .PHONY: bench bench-dataloader bench-draft bench-language bench-scaling bench-service bench-speech bench-storage bench-archives bench-tokenizing bench-tools bench-video
 
 demo: $(VENV)/.installed
@@ -34,6 +34,13 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	nice $(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/mkdocs build --strict
+
+reference: $(VENV)/.installed-dev
+	$(BIN)/python tests/project/test_interface.py
+	$(BIN)/python tests/project/test_reference.py
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/compare.py $(if $(DATA),--images "$(DATA)") $(ARGS)
@@ -86,6 +93,10 @@ $(BIN)/pip:
 $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
+
+$(VENV)/.installed-docs: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[docs]'
+	@touch $@ $(VENV)/.installed
 
 # Compiling all of the frameworks takes longer than unpacking them. See tests/conftest.py.
 $(VENV)/.installed-dev: $(BUILD_INPUTS) | $(BIN)/pip

@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import inspect
 import re
 import shlex
 import tomllib
@@ -123,44 +122,9 @@ def test_the_names_and_settings_that_pages_mention_exist():
             functools.reduce(getattr, name.split("."), fl)
 
 
-def signatures(lines):
-    """Each name and its arguments, however they are spelt. `(...)` is as on the line before."""
-    found, arguments = {}, None
-    for line in lines:
-        name, bracket, given = line.partition("(")
-        if not bracket:
-            arguments = None
-        elif given != "...)":
-            given = given.removesuffix(")").replace("<factory>", "...")
-            arguments = inspect.signature(eval(f"lambda {given}: None"))
-        found[name] = arguments and str(arguments)
-    return found
-
-
-def test_the_reference_has_every_public_name_and_setting_and_no_other():
-    rows = re.findall(r"^\| (`.*?`) \| \S", PAGES["reference.md"].read_text(), re.MULTILINE)
-    listed = [code for row in rows for code in re.findall("`(.*?)`", row)]
-    assert {name for name in listed if name.startswith("FEEDLINE_")} == SETTINGS
-    homes = {
-        "fl": "feedline",
-        "data": "feedline.Dataset",
-        "loader": "feedline.Loader",
-        "dataloader": "feedline.DataLoader",
-        "service": "feedline.Service",
-        "preset": "feedline.presets.Preset",
-        "sender": "feedline.broadcast.Sender",
-        "receiver": "feedline.broadcast.Receiver",
-    }
-    protocols = {r"len\((\w+)\)": "len", r"iter\((\w+)\)": "iter", r"next\((\w+)\)": "next"}
-    protocols[r"with (\w+):"] = "enter"
-    names = []
-    for name in (name for name in listed if name not in SETTINGS):
-        for pattern, method in protocols.items():
-            name = re.sub(f"^{pattern}$", rf"\1.__{method}__()", name)
-        home, _, rest = name.partition(".")
-        names.append(f"{homes[home]}.{rest}")
-    public = [line for line in INTERFACE if line.startswith("feedline.") and "()[" not in line]
-    assert signatures(names) == signatures(public)
+def test_the_site_lists_every_page():
+    listed = re.findall(r"[\w/-]+\.md\b", (ROOT / "mkdocs.yml").read_text())
+    assert {ROOT / name for name in listed} == {*PAGES.values(), ROOT / "CHANGELOG.md"}
 
 
 def test_every_flag_and_statistic_is_described():
@@ -175,7 +139,7 @@ def test_every_flag_and_statistic_is_described():
 
 def test_the_extras_that_pages_and_errors_name_exist():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = set(project["optional-dependencies"]) - {"dev"}
+    extras = set(project["optional-dependencies"]) - {"dev", "docs", "test"}
     listed = re.search(r"with extras:[^.]*", PAGES["README.md"].read_text())[0]
     assert set(re.findall(r"`(\w+)`", listed)) == extras
     texts = [path.read_text() for path in [*PAGES.values(), *(ROOT / "src").rglob("*.py")]]
