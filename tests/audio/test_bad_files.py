@@ -54,17 +54,18 @@ def test_random_damage(kind, monkeypatch, capfd):
 @pytest.mark.parametrize(
     ("file", "message"),
     [
-        (b"", "is in no format"),
+        (b"", "is empty"),
+        (b"some words", "is in no format"),
         (b"<!doctype html><html>Not found</html>", "starts with b'<!doctype"),
         (b"ffconcat version 1.0\nfile a.wav\n", "Playlists are never followed"),
         (b"fLaC", "is damaged"),
         (written(np.zeros(0)), "holds no samples|is damaged"),
         (written(np.array([0, np.nan]), subtype="FLOAT"), "not numbers"),
         (written(np.zeros(10), 1), "rate of 1 Hz"),
-        (None, "no path or URL"),
+        (None, "not a path or URL"),
         ("pipe:cat a.wav", "data may not run"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_is_no_sound(file, message):
     with pytest.raises(fl.FeedlineError, match=message):

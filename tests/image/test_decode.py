@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import simplejpeg
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
 from feedline.core.errors import SampleError
 from feedline.image import CenterCrop, RandomCrop, RandomResizedCrop, Resize
@@ -361,10 +361,26 @@ def png_that_claims(side):
     return overwrite(PNG, 12, header + zlib.crc32(header).to_bytes(4))
 
 
+def tiff_of_bands(bands, bits, sample_format=1):
+    """One pixel, as a satellite's scenes are stored."""
+    tags = TiffImagePlugin.ImageFileDirectory_v2()
+    tags.update({256: 1, 257: 1, 258: (bits,) * bands, 259: 1, 262: 1, 273: 0, 277: bands, 278: 1})
+    tags.update({279: bands * bits // 8, 338: (0,) * (bands - 1), 339: (sample_format,) * bands})
+    tags.save(file := io.BytesIO())
+    return file.getvalue() + bytes(tags[279][0])
+
+
 BAD = {
     "empty": (b"", "0 bytes"),
-    "text": (b"<html>404</html>", "<html>.*not a readable image"),
-    "EPS": (encode(PICTURE, "EPS"), "not a readable image"),
+    "text": (b"<html>404</html>", "<html>.*is a web page"),
+    "unknown bytes": (b"a cat on a mat", "a cat on a mat.*none of the formats"),
+    "HEIC": (b"\0\0\0\x18ftypheic" + bytes(20), "a HEIC photograph.*Convert it"),
+    "video": (b"\0\0\0\x18ftypisom" + bytes(20), "a video.*decode_video"),
+    "13-band TIFF": (tiff_of_bands(13, 16), "The TIFF has 13 bands of 16-bit integers.*tifffile"),
+    "TIFF of float colours": (tiff_of_bands(3, 32, 3), "The TIFF has 3 bands of 32-bit floats"),
+    "cut TIFF": (tiff_of_bands(13, 16)[:12], "TIFF file's header is damaged"),
+    "13-band array": (noise(8, 8, 13), "Pick some of its channels"),
+    "EPS": (encode(PICTURE, "EPS"), "PostScript file"),
     "cut PNG": (PNG[:2000], "truncated"),
     "cut WebP": (encode(PICTURE, "WEBP")[:500], "cannot be decoded"),
     "corrupt TIFF": (
@@ -372,7 +388,7 @@ BAD = {
         "cannot be decoded",
     ),
     "JPEG with a hole": (JPEG[:1000] + JPEG[-300:], "damaged"),
-    "JPEG with no frame": (JPEG.replace(b"\xff\xc0", b"\xff\xfe"), "not a readable image"),
+    "JPEG with no frame": (JPEG.replace(b"\xff\xc0", b"\xff\xfe"), "JPEG file's header"),
     "huge JPEG": (overwrite(JPEG, JPEG.index(b"\xff\xc0") + 5, b"\xf0\0\xf0\0"), "_PIXELS"),
     "huge PNG": (png_that_claims(60_000), "FEEDLINE_MAX_PIXELS"),
     "None": (None, "type NoneType"),
@@ -384,7 +400,7 @@ BAD = {
     "float image": (Image.fromarray(FLOATS), "mode F.*uint8"),
     "int32 TIFF": (encode(INTEGERS, "TIFF"), "mode I.*uint8"),
     "int32 image": (Image.fromarray(INTEGERS), "mode I.*uint8"),
-    "channels first": (noise(3, 8, 8), r"\(3, 8, 8\)"),
+    "channels first": (noise(3, 8, 8), r"\(3, 8, 8\).*moveaxis"),
     "flat array": (noise(12), r"\(12,\)"),
     "empty array": (noise(0, 4, 3), r"\(0, 4, 3\)"),
     "empty image": (Image.new("RGB", (0, 0)), "pixels"),

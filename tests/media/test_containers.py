@@ -53,3 +53,12 @@ def test_a_playlist_is_refused_and_what_it_names_is_not_opened(tmp_path, monkeyp
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
+
+
+@pytest.mark.parametrize(
+    ("data", "advice"),
+    [(b"\x89PNG\r\n\x1a\n", "PNG. Decode it with decode_image"), (b"<html>", "a web page")],
+)
+def test_a_file_of_another_kind_is_named(data, advice):
+    with pytest.raises(SampleError, match=advice), open_container(io.BytesIO(data)):
+        pass

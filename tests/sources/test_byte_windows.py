@@ -163,7 +163,7 @@ def test_raw_tokens_may_start_like_a_compressed_file(tmp_path, magic, stream):
 @pytest.mark.parametrize(
     ("files", "dtype", "message"),
     [
-        ({"a": bytes(7)}, "uint16", "7 bytes, which is no whole number of uint16"),
+        ({"a": bytes(7)}, "uint16", "7 bytes, which is not a whole number of uint16"),
         ({"a": saved(np.zeros(4, "u2"))}, "uint8", "holds uint16, but dtype='uint8'"),
         ({"a": saved(np.zeros(4, "u2"))[:-2]}, None, "says that 4 items follow, but 6 bytes"),
         ({"a": saved(np.zeros(4, "u2")) * 2}, None, "several arrays"),

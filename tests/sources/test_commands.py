@@ -315,7 +315,7 @@ def test_inspect_keeps_fields_that_fields_could_not_name(tmp_path, command):
 def test_index_fails_if_the_cache_cannot_keep_its_result(tmp_path, command, monkeypatch):
     paths = text_files(tmp_path, [3000] * 3)
     monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "8192")
-    assert "cannot keep the result. Make room" in command("index", *paths, "--workers", 0, code=1)
+    assert "result. Raise FEEDLINE_CACHE_SIZE" in command("index", *paths, "--workers", 0, code=1)
     monkeypatch.setenv("FEEDLINE_CACHE", f"{paths[0]}/cache")
     assert "to a writable folder" in command("index", *paths, code=1)
     shard = write_tar(tmp_path / "a.tar", {"a.cls": b"1"})

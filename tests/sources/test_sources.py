@@ -47,7 +47,27 @@ def test_an_empty_shard_among_others_is_reported(tmp_path, caplog):
         labelled(tmp_path / f"{n}.tar", part) for n, part in enumerate([[], [0], [], [1], []])
     ]
     assert labels(shards) == [0, 1]
-    assert f"no samples in {shards[0]} and 2 more" in caplog.text
+    assert f"no samples in {shards[0]} and 2 more. A WebDataset shard needs" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("source", "contents", "advice"),
+    [
+        (fl.text_lines, b"", "A text file needs"),
+        (fl.jsonl, b"\n\n", "A JSON Lines file needs"),
+        (fl.csv, b"name,age\n", "A table needs rows"),
+        (fl.tfrecord, b"", "Check the path"),
+        (fl.webdataset, bytes(1024), "A WebDataset shard needs"),
+        (lambda path: fl.byte_windows(path, 4), b"", "Check the path"),
+        (lambda path: fl.records(path, lambda file: []), b"abc", "Check that the scan"),
+        (lambda path: fl.audio_folder(path.parent, classes=["a"]), None, "A class folder.*wav"),
+    ],
+)
+def test_a_source_with_no_samples_gets_advice_for_its_own_kind(source, contents, advice, tmp_path):
+    if contents is not None:
+        (tmp_path / "data").write_bytes(contents)
+    with pytest.raises(fl.FeedlineError, match=rf"There are no samples in \S+\. {advice}"):
+        len(source(tmp_path / "data"))
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -111,7 +111,7 @@ def test_a_state_is_refused_with_other_weights():
         (lambda data: data.shuffle().sample("id"), "Call it first"),
         (lambda data: data.repeat(2).sample("id"), "cannot follow repeat"),
         (lambda data: data.repeat().sample("id"), "known length"),
-        (lambda data: data.sample("id").split([0.5, 0.5]), "before shuffle and sample"),
+        (lambda data: data.sample("id").split([0.5, 0.5]), "before sample"),
         (lambda data: data.repeat_each(2).split([0.5, 0.5]), "Split first"),
         (lambda data: data.repeat_each(0), "n=0"),
         (lambda data: data.batch(1).repeat_each(2), "before batch"),

@@ -229,3 +229,16 @@ def test_decode_image_takes_arrays_in_dicts_and_tuples():
 def test_epochs_differ_under_two_endless_repeats():
     data = numbers(8).shuffle().repeat().take(8).batch(8).repeat().take(2)
     assert len(set(map(tuple, ids(run(data, epochs=2))))) == 4
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (fl.source(range(4)).shuffle(), r"skip after shuffle .* Call skip before shuffle\.$"),
+        (fl.source(range(2)).sample([1, 1]), r"skip after sample .* Call skip before sample\.$"),
+        (fl.byte_windows("a.bin", 4), r"after random byte windows .* byte_windows a stride\.$"),
+    ],
+)
+def test_a_refused_order_names_only_the_stage_that_is_there(data, message):
+    with pytest.raises(fl.FeedlineError, match=message):
+        data.skip(1)

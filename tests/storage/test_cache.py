@@ -238,6 +238,17 @@ def test_an_unusable_cache_costs_one_warning(trouble, folder, monkeypatch, caplo
         assert copied(key, b"a") is None and tables.load_or_build(key, lambda: TABLE) is TABLE
     assert len(caplog.records) == 1 and "Set FEEDLINE_CACHE" in caplog.text
     assert not list(folder.glob("partial/*"))
+    advice = cache.how_to_make_room(space.Space.current())  # As every other warning gives it.
+    assert ("make room" if trouble == "full" else "a writable folder") in advice
+
+
+@pytest.mark.parametrize(("free", "advice"), [(2**20, "make room"), (2**40, "_CACHE_SIZE")])
+def test_a_higher_limit_is_advised_only_if_the_disk_has_room(free, advice, folder, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "1GB")
+    tables.store("old", TABLE)
+    disk = os.statvfs_result((1, 1, 2**41, free, free, 0, 0, 0, 0, 255))
+    monkeypatch.setattr(os, "statvfs", lambda path: disk)
+    assert advice in cache.how_to_make_room(space.Space.current())
 
 
 def test_a_cache_that_is_deleted_comes_back(folder, monkeypatch):

@@ -71,18 +71,21 @@ def on_a_small_disk(folder, shards, start, request):
 def test_a_disk_that_is_full(on_a_small_disk):
     said = on_a_small_disk("64k", "open(f'{cache}/theirs', 'wb').write(bytes(65536))")
     assert "No space left on device" in said and said.count("WARNING") <= 8
+    assert "make room on this one" in said and "FEEDLINE_CACHE_SIZE" not in said
 
 
 def test_a_disk_that_the_cache_would_fill_keeps_some_room(on_a_small_disk):
     fill = "assert open(f'{{cache}}/{0}', 'wb', 0).write(bytes({0})) == {0}".format
     said = on_a_small_disk("20m", fill(18_500_000), fill(500_000))
     assert "its disk is nearly full" in said and "No space" not in said
+    assert "make room on this one" in said and "FEEDLINE_CACHE_SIZE" not in said
 
 
 def test_a_read_only_cache(on_a_small_disk):
     before = "len(fl.webdataset(f'{folder}/0.tar.gz')); mount('-o', 'remount,ro')"
     said = on_a_small_disk("9m", before)
     assert "Read-only file system" in said and said.count("WARNING") <= 8
+    assert "to a writable folder" in said and "FEEDLINE_CACHE_SIZE" not in said
 
 
 def test_a_cache_that_is_deleted_after_every_batch(folder, shards):

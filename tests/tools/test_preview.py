@@ -126,7 +126,7 @@ def test_bytes_are_read_as_text_and_tokens_are_not(preview):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"output": "a.txt"}, "no kind of picture"),
+        ({"output": "a.txt"}, "picture.s suffix"),
         ({"output": "absent/a.png"}, "Cannot write"),
         ({"step": 9}, "nothing at step 9"),
     ],

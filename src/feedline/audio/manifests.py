@@ -72,7 +72,7 @@ def _from_lhotse(recording: Mapping[str, Any], cut: Mapping[str, Any] | None) ->
             files.append(_name(source))
             held += channels
     if not set(wanted) <= set(held):
-        raise SampleError(f"no source of its recording has the channels {wanted}. Mend the line.")
+        raise SampleError(f"no source of its recording has the channels {wanted}. Fix the line.")
     rate = recording.get("sampling_rate") if transforms else None
     return Clip(
         files,
@@ -95,7 +95,7 @@ def _name(source: Mapping[str, Any]) -> Any:
 def _channels(value: Any) -> list[int]:
     channels = value if isinstance(value, list) else [value]
     if not (channels and all(isinstance(each, Integral) for each in channels)):
-        raise SampleError(f"its channels are {value!r:.40}, and not numbers. Mend the line.")
+        raise SampleError(f"its channels are {value!r:.40}, and not numbers. Fix the line.")
     return channels
 
 

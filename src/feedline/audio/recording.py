@@ -38,7 +38,7 @@ class Decoded:
 
 
 def damaged(cause: str) -> SampleError:
-    return SampleError(f"the file is damaged: {cause}. Replace it, or leave it out with filter.")
+    return SampleError(f"the file is damaged: {cause}. Replace it, or leave it out.")
 
 
 def refuse_long(samples: int, *, is_all: bool = True) -> None:

@@ -57,11 +57,11 @@ class _Joined:
         self._parts, self.rate = parts, parts[0].rate
         self.length, held = min(part.length for part in parts), sum(p.channels for p in parts)
         if any(p.rate != self.rate or p.length > self.length + TOLERANCE * p.rate for p in parts):
-            raise SampleError("its files differ in their rates or lengths. Mend the manifest.")
+            raise SampleError("its files differ in their rates or lengths. Fix the manifest.")
         self._columns = list(clip.columns or range(held))
         if max(self._columns) >= held:
             raise SampleError(
-                f"the manifest lists more channels than the {held} that are there. Mend it."
+                f"the manifest lists more channels than the {held} that are there. Fix it."
             )
         self.channels, self._held = len(self._columns), held
 
@@ -80,7 +80,7 @@ def _segment(clip: Clip, recording: Recording, rate: int) -> Window:
     size = (2 * recording.length * rate + recording.rate) // (2 * recording.rate)
     if offset is None and duration is not None and abs(seconds - duration) > TOLERANCE:
         raise SampleError(
-            f"its duration is given as {duration:g} s, but the file lasts {seconds:.3f} s. Mend "
+            f"its duration is given as {duration:g} s, but the file lasts {seconds:.3f} s. Fix "
             f"the manifest{', or add an offset of 0 for a part of it' * (duration < seconds)}."
         )
     if offset is None:
@@ -88,7 +88,7 @@ def _segment(clip: Clip, recording: Recording, rate: int) -> Window:
     if offset >= seconds or offset + (duration or 0) > seconds + TOLERANCE:
         end = "on" if duration is None else f"to {offset + duration:g} s"
         raise SampleError(
-            f"its segment goes from {offset:g} s {end}, but the file lasts {seconds:.3f} s. Mend "
+            f"its segment goes from {offset:g} s {end}, but the file lasts {seconds:.3f} s. Fix "
             "the manifest, whose times must be in seconds."
         )
     size -= (first := round(offset * rate))

@@ -73,7 +73,8 @@ def _parse_one(url: str, role: Role) -> Address:
     if not match or match[1].lower() not in SCHEMES:
         *names, last = (name for name, scheme in SCHEMES.items() if scheme.role == role)
         raise UsageError(
-            f"{shown(url)!r} is no broadcast address. A {role}'s begins with {', '.join(names)} or "
+            f"{shown(url)!r} is not a broadcast address. "
+            f"A {role}'s begins with {', '.join(names)} or "
             f"{last}, as in {_example(role)}."
         )
     if "@" in match[3] and (match[2] or "").lower() != "ipc":

@@ -39,7 +39,7 @@ def call(label: str, function: Callable[..., Any], *arguments: Any) -> Any:
                 "since it may pass; if the sample is bad, catch the error and raise a ValueError."
             ) from redacted(error)
         raise SampleError(
-            f"{raised}Mend the function or the sample. With workers=0 it runs in this process, "
+            f"{raised}Fix the function or the sample. With workers=0 it runs in this process, "
             "where a debugger can follow it."
         ) from redacted(error)
 

@@ -50,7 +50,7 @@ class Alignment(NamedTuple):
                 raise UsageError(f"{option} names {unknown}, which pad does not. Add them to pad.")
         if len({sides.get(name, "right") for name in ("tokens", "labels") if name in fields}) > 1:
             raise UsageError(
-                "pad_side would part the labels from their tokens. Give both one side."
+                "pad_side would separate the labels from their tokens. Give both one side."
             )
         return cls(tuple(name for name in sides if sides[name] == "left"), multiple, tuple(masked))
 
@@ -94,7 +94,7 @@ def padded(
             return {**fields, outer: pad_field(fields[outer], inner, path)}
         found = f"have the fields {sorted(map(str, fields))}" if fields else "are not dicts"
         raise SampleError(
-            f"pad names the field {path!r}, but the samples {found}. Name one of a dict."
+            f"pad names the field {path!r}, but the samples {found}. Name a field of a dict."
         )
 
     for path in fills:
@@ -162,7 +162,7 @@ def length_of(value: Any, axis: int, path: str) -> int:
         return len(value)
     if not -len(shape) <= axis < len(shape):
         raise BatchError(
-            f"field {path!r} has the shape {tuple(shape)}, and so no axis {axis}. Mend length_axis."
+            f"field {path!r} has the shape {tuple(shape)}, and so no axis {axis}. Fix length_axis."
         )
     return int(shape[axis])
 

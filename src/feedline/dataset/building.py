@@ -65,7 +65,7 @@ def shuffled(old: Pipeline, stage: Shuffle) -> Pipeline:
         return old.with_nested([shuffled_part(part, stage) for part in old.nested])
     if old.endless:
         raise UsageError(
-            "shuffle after an endless repeat has no end to shuffle up to. Write "
+            "shuffle after an endless repeat cannot shuffle data that never ends. Write "
             ".shuffle().repeat(), which reshuffles each pass."
         )
     if stage.window_files is not None:
@@ -240,6 +240,15 @@ def check_stream_order(pipeline: Pipeline, stage: str) -> None:
             )
 
 
+def why_it_varies(pipeline: Pipeline, stage: str) -> tuple[str, str]:
+    """What gives other samples in each pass, and how `stage` can come without that."""
+    kinds = {type(each) for _, inner in pipeline.walk() for each in inner.sample_order}
+    if Draw in kinds:
+        return "random byte windows", "Give byte_windows a stride"
+    cause = "sample" if Sample in kinds else "shuffle"
+    return cause, f"Call {stage} before {cause}"
+
+
 def _check_windows(pipeline: Pipeline) -> None:
     if pipeline.streaming:
         raise UsageError(
@@ -247,9 +256,10 @@ def _check_windows(pipeline: Pipeline) -> None:
             "stream=fl.Streaming(open_files=...), and call shuffle() with no argument."
         )
     if pipeline.varies:
+        cause, fix = why_it_varies(pipeline, "shuffle")
         raise UsageError(
-            "window_files needs the samples in their files' order, but they are shuffled or "
-            "drawn at random already. Shuffle once, and give byte_windows a stride."
+            f"window_files needs the samples in their files' order, which is lost after {cause}. "
+            f"{'Shuffle only once' if cause == 'shuffle' else fix}."
         )
 
 

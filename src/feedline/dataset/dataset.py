@@ -605,7 +605,9 @@ class Dataset:
                 "give a dataset classes."
             )
         if any(names != first for names in others):
-            raise NoClassesError("These datasets have different classes. Ask each for its own.")
+            raise NoClassesError(
+                "These datasets have different classes. Ask each dataset for its own."
+            )
         return first
 
     def __len__(self) -> int:
@@ -683,10 +685,8 @@ class Dataset:
 
     def _refuse_after_shuffle(self, stage: str, harm: str = _OTHER_SAMPLES) -> None:
         if self._pipeline.varies:
-            raise UsageError(
-                f"{stage} after shuffle {harm}. Call {stage} before shuffle and sample, and give "
-                "byte_windows a stride."
-            )
+            cause, fix = building.why_it_varies(self._pipeline, stage)
+            raise UsageError(f"{stage} after {cause} {harm}. {fix}.")
 
 
 def refuse_unknown_length(pipeline: Pipeline) -> None:
@@ -723,7 +723,7 @@ def _checked_pad(pad: Any) -> dict[str, Any] | None:
 def _check_field(stage: str, field: object) -> None:
     if not isinstance(field, str | int):
         raise UsageError(
-            f"{stage} needs a field's name first, not {field!r}. Write {stage}('image', ...)."
+            f"{stage} needs a field's name first, not {field!r}. Write {stage}('name', ...)."
         )
 
 

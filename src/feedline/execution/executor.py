@@ -320,7 +320,7 @@ def initialise(pipeline: Pipeline) -> None:
             pipeline.worker_init()
     except Exception as error:
         raise FeedlineError(
-            f"worker_init raised {summary(error)}. Mend that function."
+            f"worker_init raised {summary(error)}. Fix that function."
         ) from redacted(error)
 
 

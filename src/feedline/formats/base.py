@@ -44,6 +44,7 @@ class IndexedFormat(abc.ABC):
 
     name: ClassVar[str]  # Indexes are kept under it, so no option may change an index.
     suffixes: ClassVar[tuple[str, ...]]  # Of the files that a folder stands for, as in `walk`.
+    why_empty: ClassVar[str] = "Check the path, and whatever wrote the data."  # With no records.
     digests_everything: ClassVar[bool] = True  # Whether equal digests show equal records.
     may_vary: ClassVar[bool] = False  # Whether the user's code finds the records.
 

@@ -84,6 +84,7 @@ class Coco(IndexedFormat):
     masks: bool = False
 
     name, suffixes = "coco", with_compressed(".json")
+    why_empty = "A COCO file needs entries in its list of images. Check whatever wrote it."
 
     def compression(self, head: bytes) -> str | None:
         return detect(head, ("gzip", "zstd", "bzip2", "xz"))
@@ -162,7 +163,7 @@ def _by_image(whole: _File, path: str) -> tuple[list[bytes], Schema]:
         groups.get(str(owner(raw).image_id), []).append(raw)
     if whole.annotations and not any(groups.values()):
         raise FeedlineError(
-            f"In {path}, no annotation's image_id is the id of one of the images. Mend the file."
+            f"In {path}, no annotation's image_id is the id of one of the images. Fix the file."
         )
     forms: Counter[tuple[tuple[str, ...], tuple[type, ...]]] = Counter()
     records, keypoints = [], 0
@@ -245,6 +246,6 @@ def _value(field: str, schema: Schema, record: _Record) -> Any:
         return np.array(values, dtype) if dtype else values
     except (ValueError, TypeError, OverflowError) as error:
         raise SampleError(
-            f"its annotations' {key!r} makes no array ({error!s:.100}). Mend the file, or leave "
+            f"its annotations' {key!r} makes no array ({error!s:.100}). Fix the file, or leave "
             "that out with fields=."
         ) from None

@@ -25,7 +25,7 @@ def draw_masks(annotations: list[dict[str, Any]], height: Any, width: Any) -> Ar
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             raise SampleError(
                 f"the segmentation of the annotation {annotation.get('id')!r:.40} cannot be drawn: "
-                f"{error!s:.200}. Mend the file, or leave the masks out."
+                f"{error!s:.200}. Fix the file, or leave the masks out."
             ) from None
     return masks
 

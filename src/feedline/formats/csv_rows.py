@@ -62,6 +62,7 @@ class Csv(IndexedFormat):
     columns: bytes = b""  # They are known once all the files have been scanned.
 
     name, suffixes = "csv", with_compressed(".csv", ".tsv")
+    why_empty = "A table needs rows below its header. If its only row is data, pass header=[...]."
 
     @property
     def index_name(self) -> str:
@@ -152,6 +153,6 @@ def _columns(rows: Slices, *plan: bytes) -> dict[str, Any]:
         except (ValueError, KeyError):
             raise SampleError(
                 f"the column {name!r} holds {cells[place]!r:.60}, which is no "
-                f"{how.strip('$.,?')}. Mend the row, or name another type in types=."
+                f"{how.strip('$.,?')}. Fix the row, or name another type in types=."
             ) from None
     return columns

@@ -267,7 +267,8 @@ def _delimiter(head: list[str], path: str, quotes: bool) -> str:
     best = [each for each, score in scores.items() if score == max(scores.values())] or [","]
     if len(best) > 1:
         raise FeedlineError(
-            f"The cells of {path} may be parted by {best[0]!r} or by {best[1]!r}. Pass one of them "
+            f"The cells of {path} may be separated by {best[0]!r} or by {best[1]!r}. "
+            "Pass one of them "
             "as delimiter=."
         )
     return best[0]

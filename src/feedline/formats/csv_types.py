@@ -182,7 +182,7 @@ def reading(
     )
     if fits != {"dressed"}:
         cause = (
-            "whose marks may be decimal, group digits, or part a list. Pass decimal='.' or "
+            "whose marks may be decimal, group digits, or separate a list. Pass decimal='.' or "
             "decimal=',', whichever comes before a fraction"
         )
     else:

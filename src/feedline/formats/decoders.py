@@ -103,5 +103,5 @@ def _decoded(
             raise
         raise SampleError(
             f"{subject}, which starts with {stored[:20]!r}, is not what {authority} says "
-            f"({error!s:.200}). Mend it, or leave it out with fields=."
+            f"({error!s:.200}). Fix it, or leave it out with fields=."
         ) from None

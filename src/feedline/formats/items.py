@@ -52,7 +52,7 @@ class Items(NamedTuple):
             )
         if spare:
             raise FeedlineError(
-                f"{name} has {size:,} bytes, which is no whole number of {self.native} items. "
+                f"{name} has {size:,} bytes, which is not a whole number of {self.native} items. "
                 "Check dtype=, or copy the file again."
             )
         return found

@@ -36,6 +36,7 @@ _decode_object = msgspec.json.Decoder(dict).decode
 
 class JsonLines(TextLines):
     name = "jsonl"
+    why_empty = "A JSON Lines file needs an object on some line. Check whatever wrote it."
     # A plain `.json` in a folder is more often a description of the data than a part of it.
     suffixes = (
         *with_compressed(".jsonl", ".ndjson", ".jsonlines"),
@@ -172,5 +173,5 @@ def _decode(line: bytes, noun: str) -> Any:
         cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}, near {near!r}"
     except ValueError as error:  # Thousands of digits.
         cause = str(error)
-    fix = "Write one whole object on each line" if noun == "line" else "Mend the file there"
+    fix = "Write one whole object on each line" if noun == "line" else "Fix the file there"
     raise SampleError(f"the {noun} is not JSON ({cause}). {fix}.")

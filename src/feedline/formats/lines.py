@@ -35,6 +35,7 @@ Record = tuple[int, bytes]  # Its line's number, from 1, and the line without it
 
 class TextLines(Format):
     name = "text"
+    why_empty = "A text file needs at least one line. Check whatever wrote it."
     suffixes = with_compressed(".txt", ".text")
     skips_blanks: ClassVar[bool] = False
 
@@ -158,7 +159,7 @@ def decode_line(line: bytes) -> str:
     if "\0" in text:
         raise SampleError(
             "the line holds a NUL byte, as binary data, UTF-16 or a download that stopped does. "
-            "Copy the file again; or if it is sound, remove them with `tr -d '\\000'`."
+            "Copy the file again; or if it is intact, remove them with `tr -d '\\000'`."
         )
     # As the kernel's `texts` does, which is for sound lines alone.
     return text.removeprefix("\ufeff").rstrip("\r")

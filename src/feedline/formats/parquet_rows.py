@@ -21,7 +21,9 @@ from feedline.core.settings import cache_limit
 from feedline.formats import parquet
 from feedline.formats.parquet import Names, Row
 from feedline.storage.cache import mapped
+from feedline.storage.cache.cache import how_to_make_room
 from feedline.storage.cache.copies import local_copy
+from feedline.storage.cache.space import Space
 from feedline.storage.cache.tables import Table
 from feedline.storage.files import File, is_remote, refuse_a_change, shown
 from feedline.storage.identity import identity
@@ -94,8 +96,8 @@ def _section(file: File, table: Table, names: Names, place: int) -> _Section:
 def _warn_once() -> None:
     log.warning(
         "Decoded Parquet rows fit neither in the cache nor in a worker's memory, so a shuffled "
-        "epoch decodes them many times. Raise FEEDLINE_CACHE_SIZE, or use "
-        "shuffle(window_files=) or stream=True."
+        "epoch decodes them many times. %s. Or use shuffle(window_files=N) or stream=True.",
+        how_to_make_room(Space.current()),
     )
 
 

@@ -77,4 +77,4 @@ def _parse_header(header: bytes) -> tuple[np.dtype[np.generic], str, tuple[int, 
         if code in _CODES and 0 <= axes <= _MAX_AXES and len(header) == _HEADER.size + 8 * axes:
             shape = struct.unpack_from(f"<{axes}q", header, _HEADER.size)
             return np.dtype(f"<{code}"), info.rstrip(b"\0").decode("latin-1"), shape
-    raise ValueError(f"{header[:32]!r} is no array's header")
+    raise ValueError(f"{header[:32]!r} is not an array's header")

@@ -71,6 +71,7 @@ class _Alike:
 class Shards(Format):
     name = "webdataset"
     index_name = "index 2"
+    why_empty = "A WebDataset shard needs files with names like KEY.jpg."
     suffixes = (*with_compressed(".tar"), ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
     digests_everything = False  # A scan reads only the first block of each file.
 

@@ -187,7 +187,7 @@ def check_order(ops: Sequence[Op], channels: int) -> None:
             if "Normalize" not in seen and any(level < 0 or level % 1 for level in op.value):
                 raise UsageError(
                     f"RandomErasing got value={op.value}, but levels are whole numbers from 0 to "
-                    "255 here. Pass such, or put it after Normalize."
+                    "255 here. Pass such a value, or put it after Normalize."
                 )
         seen += [name] * is_last
 

@@ -92,7 +92,15 @@ def _checked_array(array: np.ndarray[Any, Any]) -> Pixels:
         )
     if array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)) or not array.size:
         raise SampleError(
-            f"An array of shape {array.shape} is not an image. "
-            "Make it (height, width) or (height, width, channels), with 1, 3 or 4 channels."
+            f"The image is an array of shape {array.shape}, but decode_image takes (height, width) "
+            f"or (height, width, channels), with 1, 3 or 4 channels. {_how_to_reshape(array.shape)}"
         )
     return np.atleast_3d(np.asarray(array))
+
+
+def _how_to_reshape(shape: tuple[int, ...]) -> str:
+    if len(shape) != 3 or 0 in shape:
+        return "Check that this is the image's field, or reshape it with map."
+    if shape[0] in (1, 3, 4):
+        return "If its channels come first, move them with np.moveaxis(image, 0, -1)."
+    return "Pick some of its channels with map, or crop and flip all of them there."

@@ -238,7 +238,7 @@ def _is_adobes(segment: bytes) -> bool:
 def unknown_polarity() -> SampleError:
     return SampleError(
         "The JPEG is CMYK without Adobe's marker, so nothing says whether 0 is no ink or full ink. "
-        "If Pillow shows it rightly, open it with Pillow in a map before decode_image."
+        "If Pillow shows it correctly, open it with Pillow in a map before decode_image."
     )
 
 

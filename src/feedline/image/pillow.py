@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError, _imaging
 
-from feedline.core import limits, pictures
+from feedline.core import limits, pictures, signatures
 from feedline.core.buffers import Array
 from feedline.core.errors import SampleError
 from feedline.image import jpeg, png
@@ -153,11 +153,47 @@ def _open(data: bytes) -> ImageFile.ImageFile:
         with _set(TiffImagePlugin, "OPEN_INFO", _TIFF_LAYOUTS):
             return Image.open(io.BytesIO(data), formats=[n for n in _FORMATS if n in Image.OPEN])
     except UnidentifiedImageError as error:
-        raise SampleError(
-            f"The bytes, which start with {data[:16]!r}, are not a readable image in any of the "
-            f"formats {', '.join(_FORMATS)}. Check that this is the image's field, or convert the "
-            "file."
-        ) from error
+        raise SampleError(_why_unreadable(data)) from error
+
+
+def _why_unreadable(data: bytes) -> str:
+    head = data[: signatures.HEAD_BYTES]
+    name = signatures.image_format(head)
+    if name == "TIFF" and (layout := _tiff_layout(data)):
+        return (
+            f"The TIFF has {layout}, which decode_image cannot turn into a grey, RGB or RGBA "
+            "picture. Read it in a map, with tifffile or rasterio, to get its bands as an array."
+        )
+    if name:
+        return (
+            f"The {name} file's header is damaged, or of a kind that Pillow cannot read. Replace "
+            "the file, or leave it out."
+        )
+    if what := signatures.in_place_of_an_image(head):
+        return f"The file, which starts with {head[:16]!r}, is {what}."
+    return (
+        f"The bytes, which start with {head[:16]!r}, are in none of the formats "
+        f"{', '.join(_FORMATS)}. Check that this is the image's field, or convert the file."
+    )
+
+
+def _tiff_layout(data: bytes) -> str | None:
+    """Its bands, if its header is sound enough to state them."""
+    try:
+        with guard():
+            is_big = b"+" in data[2:4]
+            tags = TiffImagePlugin.ImageFileDirectory_v2(data[: 16 if is_big else 8])
+            file = io.BytesIO(data)
+            file.seek(tags.next)
+            tags.load(file)
+            bands = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
+            bits = tags[TiffImagePlugin.BITSPERSAMPLE][0]
+            number = tags.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0]
+            kind = {2: "signed integers", 3: "floats"}.get(number, "integers")
+    except SampleError:
+        return None
+    is_usual = bands in (1, 3, 4) and bits == 8 and kind == "integers"
+    return None if is_usual else f"{bands} band{'s' * (bands != 1)} of {bits}-bit {kind}"
 
 
 def _png_orientation(data: bytes) -> int:

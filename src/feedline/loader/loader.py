@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any, Literal, NoReturn, Self
 
 from feedline.code import generators
+from feedline.core.callers import lightning_trainer
 from feedline.core.errors import FeedlineError, UsageError, one_of, whole_number
 from feedline.core.settings import scan_limit
 from feedline.dataset.dataset import Dataset, known_length, refuse_unknown_length
@@ -561,11 +562,14 @@ class _Pass:
         if self._ended:
             raise StopIteration
         if self._left_at not in (None, loader._position):
+            in_lightning = (
+                " Lightning does this to a loader that has no length, whose state it would save a "
+                "step late: end that pipeline with take(steps)."
+            )
             raise UsageError(
                 "The loader was moved under this iterator, by another iterator, set_epoch or "
                 "load_state_dict. A loader has one position: start a new loop, or make a second "
-                "loader. Lightning does this to a loader that has no length, whose state it would "
-                "save a step late: end that pipeline with take(steps)."
+                f"loader.{in_lightning if lightning_trainer() else ''}"
             )
         epoch = loader._position.epoch
         try:

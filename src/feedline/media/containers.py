@@ -10,6 +10,7 @@ from typing import Any
 
 import av
 
+from feedline.core import signatures
 from feedline.core.errors import SampleError
 
 # FFmpeg's names. `mov` also reads MP4 and M4A, and `matroska` also WebM.
@@ -37,15 +38,16 @@ def open_container(
         )
     except (av.FFmpegError, OSError) as error:  # A seek before the start is the file's OSError.
         file.seek(0)
-        raise SampleError(
-            f"the file, which starts with {file.read(12)!r}, is damaged, or is in no format that "
-            f"Feedline decodes ({error.strerror}). Playlists are never followed. Replace it, or "
-            "leave it out with filter."
-        ) from None
+        head = bytes(file.read(signatures.HEAD_BYTES))
+        what = signatures.in_place_of_media(head) or (
+            f"damaged, or is in no format that Feedline decodes ({error.strerror}). Replace it, or "
+            "leave it out"
+        )
+        raise SampleError(f"the file, which starts with {head[:12]!r}, is {what}.") from None
     try:
         with container:
             yield container
     except (av.FFmpegError, OSError) as error:
         raise SampleError(
-            f"the file is damaged ({error.strerror}). Replace it, or leave it out with filter."
+            f"the file is damaged ({error.strerror}). Replace it, or leave it out."
         ) from None

@@ -160,6 +160,10 @@ class Source(abc.ABC):
         """A scanned part's bytes, if they are known with no I/O."""
         return None
 
+    def why_empty(self) -> str:
+        """What a user should check about a part that has no records."""
+        return "Check the path, and whatever wrote the data."
+
     def live_count(self) -> int | None:
         """The records of an object in memory, which the trainer can change. It runs there."""
         return None

@@ -99,7 +99,7 @@ def scan(pipeline: Pipeline, workers: Workers, limit: int | None) -> Manifest:
         first_record += count
     for route, group in itertools.groupby(parts, lambda part: part.source):
         if not is_stream[route]:
-            _report_empty(list(group))
+            _report_empty(list(group), pipeline.source_at(route).why_empty())
     return Manifest(parts, scanned)
 
 
@@ -110,7 +110,7 @@ def refuse_other_lengths(pipeline: Pipeline, manifest: Manifest) -> None:
             if count != old:
                 raise FeedlineError(
                     f"The dataset given to source had {old} samples, and now has {count}. The "
-                    "order rests on that number: make a new loader, and call its set_epoch."
+                    "order depends on that number: make a new loader, and call its set_epoch."
                 )
 
 
@@ -144,14 +144,12 @@ def _refuse_past_limit(costs: dict[Part, int], limit: int) -> None:
         )
 
 
-def _report_empty(parts: list[Part]) -> None:
+def _report_empty(parts: list[Part], advice: str) -> None:
     if empty := [part for part in parts if part.path and not part.count]:
+        message = f"There are no samples in {_first_of(empty)}. {advice}"
         if len(empty) == len(parts):
-            raise FeedlineError(
-                f"There are no samples in {_first_of(empty)}. Check the path. A WebDataset shard "
-                "needs files named like KEY.jpg, and a class folder needs images."
-            )
-        log.warning("There are no samples in %s.", _first_of(empty))
+            raise FeedlineError(message)
+        log.warning("%s", message)
 
 
 def _first_of(parts: list[Part]) -> str:

@@ -199,7 +199,9 @@ class Recipe:
         shuffle = is_training if shuffle is None else shuffle
         cache = not is_training if cache is None else cache
         if not isinstance(cache, bool | str):
-            raise UsageError(f"cache={cache!r} is not allowed. Pass True, False or a lasting name.")
+            raise UsageError(
+                f"cache={cache!r} is not allowed. Pass True, False or a name for later runs."
+            )
         if synthetic:
             samples = self._synthetic(split, synthetic)
             data = _batched(samples.shuffle() if shuffle else samples, step, is_training)

@@ -71,6 +71,6 @@ class _Annotations(IndexedFiles):
         if min(names) < 0 or max(names) >= _MAX_CLASSES:
             raise NoClassesError(
                 f"The categories of {shown(file.path)} have ids from {min(names)} to {max(names)}, "
-                "which are no places in a list. Read their names from the file."
+                "which cannot be indexes of a list. Read their names from the file."
             )
         return [names.get(label, "") for label in range(max(names) + 1)]

@@ -20,6 +20,7 @@ from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Source
 from feedline.sources.versions import open_part
 from feedline.storage import disk
+from feedline.storage.cache.cache import how_to_make_room
 from feedline.storage.cache.copies import local_copy
 from feedline.storage.cache.mapped import LostError
 from feedline.storage.cache.space import Space
@@ -219,7 +220,7 @@ def _from_copy(contents: Contents, ranges: Pairs, block: int, make: bool) -> lis
     # and again is slow without one.
     if make and compression and evictions >= _EVICTIONS:
         with _warning:  # Or threads that arrive together would each warn.
-            _warn_no_room(*Space.current())
+            _warn_no_room(Space.current())
     opener = functools.partial(_unchanged, file, compression)
     with local_copy(key, opener if make and evictions < _EVICTIONS else None, size) as copy:
         if make or copy:
@@ -277,13 +278,14 @@ def _copy_key(file: File, compression: str | None) -> str:
 
 
 @functools.cache
-def _warn_no_room(folder: str, limit: int) -> None:
+def _warn_no_room(space: Space) -> None:
     log.warning(
         "The compressed files in use do not fit unpacked in the cache %s, of %s, so reading them "
-        "out of order is slow. Raise FEEDLINE_CACHE_SIZE, read fewer at a time with "
-        "shuffle(window_files=N), or pass stream=True.",
-        folder,
-        size_text(limit),
+        "out of order is slow. %s. Or read fewer at a time with shuffle(window_files=N), or pass "
+        "stream=True.",
+        space.folder,
+        size_text(space.limit),
+        how_to_make_room(space),
     )
 
 

@@ -89,7 +89,7 @@ class _Files(Yielded, FileSource):
             yield
 
     def _samples(self, file: BinaryIO, part: Part) -> Samples:
-        fix = "Mend the reader or the file."
+        fix = "Fix the reader or the file."
         yield from self.copies(part, lambda: self.reader(file), self._label, fix)
         if is_pipe(part.path) and not file.closed:
             file.read(1)  # A command that failed says so at its end, which a reader may not reach.

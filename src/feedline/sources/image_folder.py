@@ -128,6 +128,11 @@ class ClassFolders(Source):
     allows_empty: bool = False
     kind: Kind = IMAGES
 
+    def why_empty(self) -> str:
+        return (
+            f"A class folder needs {self.kind.plural}, with names like NAME{self.kind.suffixes[0]}."
+        )
+
     def list_parts(self) -> list[Listed]:
         if self.classes:
             return list(map(Listed, class_folders.named_in(self.root, self.classes, self.kind)))

@@ -41,6 +41,9 @@ class IndexedFiles(FileSource):
 
         return streamed(from_files(files, False, make_source), stream)
 
+    def why_empty(self) -> str:
+        return self.format.why_empty
+
     def list_parts(self) -> list[Listed]:
         return self.listed(self.names.resolve(self.format.suffixes))
 

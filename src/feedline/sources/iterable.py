@@ -38,7 +38,7 @@ _SHARED_BYTES = 16 << 20  # A larger array is not copied with the object that ho
 _WORLD_SIZES = ("world_size", "num_replicas", "dp_world_size")
 _RANKS = ("rank", "global_rank", "dp_rank", "process_index")
 _FIX = (
-    "Mend it, bearing in mind that it runs as the only process, with no process group and no "
+    "Fix it, bearing in mind that it runs as the only process, with no process group and no "
     "get_worker_info()."
 )
 

@@ -89,7 +89,7 @@ def _listed(weights: Any, names: list[str], count: int) -> list[float]:
     if isinstance(weights, Mapping) and set(weights) != set(names):
         raise UsageError(
             f"The weights are for {list(weights)!r:.200}, but the parts are {names or 'a list'}. "
-            "Pass dicts with the same names, and 0 for a part that is to rest."
+            "Pass dicts with the same names, and 0 for a part to leave out."
         )
     given: list[Any] = list(weights) if isinstance(weights, Iterable) else []
     given = [weights[name] for name in names] if isinstance(weights, Mapping) else given

@@ -83,6 +83,7 @@ class _Own(Format):
     is_parsed: bool
 
     name, suffixes, may_vary = "records", (), True
+    why_empty = "Check that the scan function yields (offset, size) for each record."
 
     @property
     def index_name(self) -> str:

@@ -73,6 +73,9 @@ class RecordFiles(FileSource):
     def may_vary(self) -> bool:
         return self.format.may_vary
 
+    def why_empty(self) -> str:
+        return self.format.why_empty
+
     def list_parts(self) -> list[Listed]:
         found = side_files.data_files(self.names.resolve(self.format.suffixes), self.format)
         paths = [path for path, _ in found if path != self.index or len(found) == 1]

@@ -205,5 +205,5 @@ def _not_indexed(file: File, index: str | None, cause: str) -> FeedlineError:
 def _stale(file: File, sidecar: Counted, said: str, found: str) -> FeedlineError:
     return FeedlineError(
         f"{sidecar.origin} says that {shown(file.path)} has {said}, but it has {found}. Copy the "
-        f"file again; or if it is sound, correct {sidecar.origin} or do without it."
+        f"file again; or if it is intact, correct {sidecar.origin} or do without it."
     )

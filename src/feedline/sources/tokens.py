@@ -79,7 +79,9 @@ def tokens(
 
     def make_source(names: Names, streaming: Streaming | None) -> _Tokens:
         if streaming:
-            raise UsageError("tokens reads by index, which a pipe has not. Name files or URLs.")
+            raise UsageError(
+                "tokens reads by index, which a pipe does not allow. Name files or URLs."
+            )
         return _Tokens(names, given, eos, max_length)
 
     return streamed(from_files(files, False, make_source), stream)

@@ -53,7 +53,7 @@ class Policy:
 
     def limit_error(self, last: Fault) -> FeedlineError:
         return FeedlineError(
-            f"More than max_errors={self.max_errors} samples are bad. Mend the data, or raise "
+            f"More than max_errors={self.max_errors} samples are bad. Fix the data, or raise "
             f"max_errors. The last is {last.name}: {last.message}"
         )
 

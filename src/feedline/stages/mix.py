@@ -162,7 +162,7 @@ def amount_of(sample: Any, field: str | None) -> float:
             return int(value) if isinstance(value, int | np.integer) else float(value)
         if isinstance(value, Sized) and getattr(value, "ndim", None) != 0:
             return len(value)
-        raise SampleError(f"field {field!r} holds {value!r:.40}, which is no length.")
+        raise SampleError(f"field {field!r} holds {value!r:.40}, which is not a length.")
     except SampleError as error:
         raise FeedlineError(
             f"mix has by={field!r}, but {error} The field must hold a sequence or a number in "

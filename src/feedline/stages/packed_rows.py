@@ -91,7 +91,7 @@ class Census(dict[Any, FieldCount]):
             runs_beside = name == LABELS or (2 * count.near > count.present and not is_fixed)
             if runs_beside and name not in packed:
                 raise FeedlineError(
-                    f"Field {name!r} runs beside {field!r}, but pack would leave it out: of "
+                    f"Field {name!r} looks aligned with {field!r}, but pack would leave it out: of "
                     f"{self[field].present} documents so far, it has one number for each token in "
                     f"{count.alike}. Give it that in every document, on its first axis and "
                     "outside any nested dict, or drop it with map."
@@ -130,7 +130,7 @@ def packable(document: Any, field: str, names: Sequence[Any] | None = None) -> d
         if odd := [name for name in names if name not in alike]:
             raise SampleError(
                 f"field {odd[0]!r} is missing, or does not have the {len(tokens)} items of "
-                f"{field!r}, as it has in other samples. Mend it, or drop it with map."
+                f"{field!r}, as it has in other samples. Fix it, or drop it with map."
             )
         alike = {name: alike[name] for name in names}
     if taken := [name for name in _ADDED if name in alike]:

@@ -74,7 +74,7 @@ class ReadFile(Stage):
         path = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
         if not path or "\0" in path:
             raise SampleError(
-                f"field {self.field!r} holds {name!r:.60}, which is no path or URL. Name a "
+                f"field {self.field!r} holds {name!r:.60}, which is not a path or URL. Name a "
                 "field that holds one."
             )
         if files.is_pipe(path):

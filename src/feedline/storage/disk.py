@@ -29,6 +29,10 @@ _FIXES = {
     errno.EMFILE: "Raise `ulimit -n` for the workers",
     errno.ENOSPC: "Make room on its disk",
     errno.EDQUOT: "Make room within your quota",
+    errno.EACCES: "Check its permissions, and those of the folders above it",
+    errno.EISDIR: "Name a file, and not a folder",
+    errno.EROFS: "Choose a place that is not read-only",
+    errno.EIO: "Check its disk or its mount",
 }
 
 

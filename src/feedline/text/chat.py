@@ -45,7 +45,7 @@ class Chat:
         try:
             self._template = compiled(tokenizer.template)
         except Exception as error:
-            raise FeedlineError(f"The chat template is not valid: {error}. Mend it.") from None
+            raise FeedlineError(f"The chat template is not valid: {error}. Fix it.") from None
         self._encoder, self._names = Encoder(tokenizer, has_gap=True), dict(tokenizer.names)
         specials = sorted(self._encoder.specials, key=len, reverse=True)
         self._any = "|".join(map(re.escape, specials)) or "(?!)"
@@ -81,7 +81,8 @@ class Chat:
         roles = {message["role"] for message in messages}
         if "assistant" not in roles and not (self._is_marked or roles <= _OTHER_ROLES):
             raise SampleError(
-                f"the roles are {sorted(roles)}, so nothing would be learnt. Map the model's role "
+                f"the roles are {sorted(roles)}, so no token would get a label. "
+                "Map the model's role "
                 "to 'assistant'."
             )
         return messages
@@ -123,7 +124,7 @@ class Chat:
             raise
         except Exception as error:  # A template may raise anything that Python does.
             raise SampleError(
-                f"the chat template refuses this conversation: {error}. Mend it with map, or leave "
+                f"the chat template refuses this conversation: {error}. Fix it with map, or leave "
                 "it out with filter."
             ) from None
 
@@ -165,7 +166,7 @@ class Chat:
         exchanged = [*messages[:number], {**_ANSWER, "content": content}, *messages[number + 1 :]]
         if ANSWER not in (other := self._render(exchanged, tools)):
             raise SampleError(
-                f"the chat template leaves out message {number}, the assistant's. Mend the "
+                f"the chat template leaves out message {number}, the assistant's. Fix the "
                 "conversation, or mark the turns in the template with {% generation %}."
             )
         start = _common(text, other)

@@ -187,6 +187,6 @@ def valid_text(text: str | bytes) -> str:
             text.encode()
     except UnicodeError as error:
         raise SampleError(
-            f"the text is not valid Unicode ({error}). Mend it with map, or leave it out."
+            f"the text is not valid Unicode ({error}). Fix it with map, or leave it out."
         ) from None
     return text

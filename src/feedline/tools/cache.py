@@ -35,6 +35,11 @@ def is_usable() -> bool:
         return bool(space.limit) and draft.write(b"\0")
 
 
+def advice() -> str:
+    """For a cache that has not kept something."""
+    return cache.how_to_make_room(Space.current())
+
+
 def clear_cache() -> None:
     before = cache.usage()
     cache.clear()

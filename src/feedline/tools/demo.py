@@ -71,7 +71,7 @@ def _compare_runs(data: Dataset) -> None:
 
         with Loader(data, service=service.address) as loader:
             _run("A service, over TCP", loader, _STEPS, expected)
-        say("Now a worker is killed on purpose, so the log's guess at the cause is wrong.")
+        say("Now the demo kills one of the service's workers, which the log will report.")
         with Loader(data, service=service.address) as loader:
             _run("The same, with a worker killed", loader, _STEPS, expected, kill_a_worker)
     with Loader(data, workers=cores) as loader:

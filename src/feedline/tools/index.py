@@ -71,7 +71,7 @@ def run_index(
         seek_tables.check(given)
     has_cache = cache.is_usable()
     if not has_cache and (with_seek_tables or (kind.format and not output)):
-        raise _not_kept("Set FEEDLINE_CACHE to a writable folder", with_seek_tables)
+        raise _not_kept(with_seek_tables)
     if kind.format:
         # With no cache, what a worker scanned would be lost with it.
         _index(given, output, workers if has_cache else 0)
@@ -87,7 +87,7 @@ def run_index(
 def _index_in_cache(given: Found, workers: int | None, has_cache: bool) -> None:
     """For a source that takes no `index=`."""
     if not has_cache:
-        raise _not_kept("Set FEEDLINE_CACHE to a writable folder", True)
+        raise _not_kept(True)
     kind, files = given
     pipeline = getattr(feedline, kind.source)(files, *["."] * (kind is recognise.COCO))._pipeline
     with contextlib.closing(Runner(pipeline, workers)) as runner:
@@ -108,7 +108,7 @@ def _index(given: Found, output: str | None, workers: int | None) -> None:
     with contextlib.closing(runner):
         found = manifest.scan(Pipeline(source), runner.workers(Ranks(0, 1)), None)
     if not output and any(for_files(source.scan_size, found.parts, [p.path for p in found.parts])):
-        raise _not_kept("Make room on its disk")
+        raise _not_kept()
     written = _write(source, found.parts, listing.absolute(output)) if output else 0
     size = size_text(sum(scanned_as(part).size for part in found.parts))
     say(
@@ -126,10 +126,10 @@ def _index(given: Found, output: str | None, workers: int | None) -> None:
     return say("", *(f"    {line}" for line in [*given.reminder, call]), "")
 
 
-def _not_kept(fix: str, needs_cache: bool = False) -> FeedlineError:
+def _not_kept(needs_cache: bool = False) -> FeedlineError:
     return FeedlineError(
-        f"The cache {cache_folder()} cannot keep the result. {fix}, or raise FEEDLINE_CACHE_SIZE"
-        f"{'' if needs_cache else '; or pass --output'}."
+        f"The cache {cache_folder()} cannot keep the result. {cache.advice()}."
+        + ("" if needs_cache else " Or pass --output, to write the index to a file.")
     )
 
 

@@ -38,7 +38,9 @@ def run_preview(
     tokenizer: str | None = None,
 ) -> None:
     if Image.registered_extensions().get(os.path.splitext(output)[1].lower()) not in Image.SAVE:
-        raise UsageError(f"--output {output} names no kind of picture. End it in .png or .jpg.")
+        raise UsageError(
+            f"--output {output} does not end in a picture's suffix. End it in .png or .jpg."
+        )
     data = load_pipeline(pipeline)
     batch, decode = data._pipeline.batch, rows_as_text.decoder(data, tokenizer)
     # One batch is made sooner here than workers could start.

@@ -16,7 +16,7 @@ from feedline.storage.handles import Handle
 
 Frames = Generator[av.VideoFrame, None, None]
 
-FIX = "Replace it, or leave it out with filter."
+FIX = "Replace it, or leave it out."
 
 
 @contextlib.contextmanager
@@ -27,7 +27,7 @@ def open_stream(file: ReadAhead) -> Iterator[av.VideoStream]:
         if stream is None or stream.disposition & Disposition.attached_pic:
             raise SampleError(f"the file holds no video. {FIX}")
         if stream.codec_context is None:
-            raise SampleError(f"FFmpeg has no decoder for the video's codec. {FIX}")
+            raise SampleError("FFmpeg has no decoder for the video's codec. Convert it to H.264.")
         check_size((stream.height, stream.width))
         for other in container.streams:
             if other is not stream:

@@ -222,7 +222,7 @@ class Prefetcher:
             if (stand_in := self._stand_in(spots[:, fault.row], len(tries) - 1)) is None:
                 planned.outcome = FeedlineError(
                     f"No sample can stand in for {tries[0].name}: {tries[0].message}\nThe "
-                    f"{len(tries) - 1} others that were tried are bad too. Mend the data."
+                    f"{len(tries) - 1} others that were tried are bad too. Fix the data."
                 )
                 return
             spots[ASKED, fault.row] = stand_in

@@ -150,7 +150,10 @@ class Dealt(Flow):
     def _check_gives(self, start: int, stop: int) -> None:
         before, missed = start - self._place[0], stop - self._place[0]
         if before < _SUSPICIOUS_RECORDS <= missed:
-            log.warning("A lane has long been given no samples. Check its filter and flat_map.")
+            log.warning(
+                "A lane has read many records without getting a sample. "
+                "Check its filter and flat_map."
+            )
         if missed > _EMPTY_PASSES * self._pass_length() + _LOCATED_AT_ONCE:
             raise FeedlineError(
                 "repeat() has nothing to repeat: a part gives no samples. Check that its filter "

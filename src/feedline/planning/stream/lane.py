@@ -119,7 +119,10 @@ class Lane(Flow):
         samples = self._with_stand_ins(listed, blocks, key)
         self._empty_rounds = 0 if samples else self._empty_rounds + 1
         if self._empty_rounds == _SUSPICIOUS_ROUNDS:
-            log.warning("A stream has long given no samples. Check its filter and flat_map.")
+            log.warning(
+                "A stream has read many records without giving a sample. "
+                "Check its filter and flat_map."
+            )
         if self._file_order.is_shuffled:
             samples = [samples[place] for place in random_order(len(samples), key)]
         self._are_views = not self._traces and any(_gives_views(b.columns) for b in blocks)

@@ -135,7 +135,7 @@ class StreamPlan(Plan):
         epoch, samples, place = position
         if isinstance(self.lane_length, int) and self.steps and samples % self.global_size:
             raise FeedlineError(
-                f"This state is {samples} samples into its epoch, which is no whole number of "
+                f"This state is {samples} samples into its epoch, which is not a whole number of "
                 f"steps of {self.global_size}. Keep the global batch size, as with "
                 "batch(global_size=)."
             )

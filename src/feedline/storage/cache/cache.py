@@ -1,6 +1,7 @@
 """The disk cache: bounded, shared by a host's processes, and never needed for a right answer."""
 
 import contextlib
+import errno
 import functools
 import logging
 import os
@@ -11,7 +12,10 @@ from feedline.core.settings import size_text
 from feedline.storage.cache import locks
 from feedline.storage.cache.space import KINDS, Space, on_disk
 
+_FREE_THE_DISK = "Set FEEDLINE_CACHE to a folder on a disk with room, or make room on this one"
+
 log = logging.getLogger("feedline")
+_unusable: dict[str, str] = {}  # Folders that could not be written to, each with its fix.
 
 
 class Amount(NamedTuple):
@@ -142,28 +146,44 @@ class Draft:
             self._descriptor = None
 
     def _warn(self, error: OSError) -> None:
-        _warn_unusable(self._space.folder, error.strerror or str(error))
+        if (folder := self._space.folder) not in _unusable:
+            _unusable[folder] = fix_for(error)
+            log.warning(
+                "Cannot write to the cache %s (%s), so every worker scans for itself, at every "
+                "start. %s.",
+                folder,
+                error.strerror or error,
+                _unusable[folder],
+            )
+
+
+def fix_for(error: Exception) -> str:
+    """What to do about a fault in writing to the cache."""
+    is_full = getattr(error, "sqlite_errorname", "") == "SQLITE_FULL"
+    if is_full or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT):
+        return _FREE_THE_DISK
+    if getattr(error, "errno", 0) == errno.EMFILE:
+        return "Raise `ulimit -n` for the workers"
+    return "Set FEEDLINE_CACHE to a writable folder on a local disk"
+
+
+def how_to_make_room(space: Space) -> str:
+    """A higher limit helps only if it is the limit, and not the disk, that keeps entries out."""
+    if space.limit and space.folder in _unusable:
+        return _unusable[space.folder]
+    with contextlib.suppress(OSError):
+        used = sum(entry.size for kind in KINDS for entry in space.entries(kind))
+        if space.spare_on_disk() + used < space.limit:
+            return _FREE_THE_DISK
+    return "Raise FEEDLINE_CACHE_SIZE"
 
 
 @functools.cache
 def warn_full(space: Space) -> None:
     log.warning(
-        "The cache %s has no room within its %s, so some files are scanned or unpacked again "
-        "when they are needed. Raise FEEDLINE_CACHE_SIZE.",
+        "The cache %s, whose limit is %s, has no room, so some files are scanned or unpacked "
+        "again when they are needed. %s.",
         space.folder,
         size_text(space.limit),
+        how_to_make_room(space),
     )
-
-
-_unusable: set[str] = set()
-
-
-def _warn_unusable(folder: str, reason: str) -> None:
-    if folder not in _unusable:
-        _unusable.add(folder)
-        log.warning(
-            "Cannot write to the cache %s (%s), so every worker scans for itself, at every start. "
-            "Set FEEDLINE_CACHE to a writable local folder with room.",
-            folder,
-            reason,
-        )

@@ -32,7 +32,7 @@ class LostError(FeedlineError):
     def __init__(self) -> None:
         super().__init__(
             "Entries of the cache are removed or damaged while they are read. Set FEEDLINE_CACHE "
-            "to a folder on a sound local disk, or set FEEDLINE_CACHE_SIZE=0."
+            "to a folder on a healthy local disk, or set FEEDLINE_CACHE_SIZE=0."
         )
 
 

@@ -23,6 +23,7 @@ import xxhash
 from feedline.core.settings import size_text
 from feedline.storage import _kernel
 from feedline.storage.cache import locks
+from feedline.storage.cache.cache import fix_for, how_to_make_room
 from feedline.storage.cache.heap import Heap
 from feedline.storage.cache.space import HOLDERS, KINDS, TEMPORARY, Space
 
@@ -149,7 +150,7 @@ class RecordStore:
                 return False
         self._writable = False
         limit = size_text(self._space.limit)
-        self._warn(f"its {limit} are used up", "Raise FEEDLINE_CACHE_SIZE")
+        self._warn(f"its {limit} are used up", how_to_make_room(self._space))
         return False
 
     def _connection(self) -> sqlite3.Connection:
@@ -188,7 +189,7 @@ class RecordStore:
         except (OSError, sqlite3.Error, OverflowError) as error:
             self._writable = False
             reason = getattr(error, "strerror", None) or str(error)
-            self._warn(reason, "Check FEEDLINE_CACHE and its disk")
+            self._warn(reason, fix_for(error))
             if type(error) is sqlite3.DatabaseError:  # Damage, which the next run must not meet.
                 self._close()
                 self._space.remove("records", self._folder)

@@ -98,7 +98,7 @@ def subfolders(folder: str) -> list[str]:
         if entry.is_symlink() and not os.path.exists(entry.path):
             raise FeedlineError(
                 f"{shown(entry.path)} is a link to nothing. If it is a class, the labels after it "
-                "would shift. Mend the link, or remove it."
+                "would shift. Fix the link, or remove it."
             )
     return [entry.path for entry in found if entry.is_dir()]
 

@@ -97,7 +97,7 @@ def status_of(file: str | os.DirEntry[str]) -> os.stat_result:
         if error.errno in NO_TARGET and os.path.islink(path):
             raise SelectionError(
                 f"{shown(path)} is a link to nothing, as when a disk is not mounted, so what it "
-                "stands for is missing. Mend the link or remove it, or name the other files one "
+                "stands for is missing. Fix the link or remove it, or name the other files one "
                 "by one.",
                 [path],
             ) from None

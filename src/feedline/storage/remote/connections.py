@@ -136,7 +136,7 @@ def _tls(authorities: str | None) -> ssl.SSLContext:
         return ssl.create_default_context(cafile=authorities or None)
     except (FileNotFoundError, IsADirectoryError, PermissionError, ssl.SSLError):
         raise UsageError(
-            f"SSL_CERT_FILE={authorities!r} is not a readable file of PEM certificates. Mend it, "
+            f"SSL_CERT_FILE={authorities!r} is not a readable file of PEM certificates. Fix it, "
             "or unset it."
         ) from None
 

@@ -26,7 +26,7 @@ _answered: collections.Counter[bool] = collections.Counter()
 def endpoint() -> str:
     if not is_web(url := os.environ.get("HF_ENDPOINT") or "https://huggingface.co"):
         raise UsageError(
-            "HF_ENDPOINT does not start with https:// or http://. Mend it, or unset it."
+            "HF_ENDPOINT does not start with https:// or http://. Fix it, or unset it."
         )
     return url.rstrip("/")
 

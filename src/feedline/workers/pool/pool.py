@@ -297,6 +297,6 @@ class Pool(Workers):
 def _crash_error(request: Request, ending: str) -> FeedlineError:
     return FeedlineError(
         f"{MAX_CRASHES} workers died in turn on {describe(request)}; the last {ending}. None of "
-        "its samples was found to be the cause, so they most likely ran out of memory. Look at "
-        "their output, and give them more memory, or use fewer of them or smaller batches."
+        "its samples was found to be the cause. Look at the workers' output. If they ran out of "
+        "memory, give them more, or use fewer of them or smaller batches."
     )

@@ -25,7 +25,7 @@ _IN_NO_SAMPLE = (
     "No one sample is the cause. Look at the workers' output, the reader, collate and the stages "
     "after batch, or try smaller batches."
 )
-_IN_A_CALL = "The workers' output shows where. Mend that code, or the sample that it was reading."
+_IN_A_CALL = "The workers' output shows where. Fix that code, or the sample that it was reading."
 _MEMORY = (
     "Give the workers more memory, use fewer of them or smaller batches, or remove what is too "
     "large. This depends on the machine, so on_error does not apply."
@@ -54,7 +54,7 @@ def answer_safely(job: Packed, request: Request, timeout: float | None) -> Any:
                 spare.confirm(Trial(request, row))
             except _EndedError as last:
                 doomed[row] = "each fresh process that was given it alone " + last.advice(
-                    "Mend or remove the sample, or pass on_error='replace'. The workers' output "
+                    "Fix or remove the sample, or pass on_error='replace'. The workers' output "
                     "may say more." + _SET_UP * ("sample_timeout" in last.ending)
                 )
                 if not (tolerant and last.is_crash):

@@ -47,7 +47,8 @@ def encode(value: Any) -> Encoded:
         raise FeedlineError(_PAST_PYTHON) from None
     except msgspec.EncodeError as error:
         raise FeedlineError(
-            f"A batch cannot be sent: {error}. Hold so much in an array, not in bytes or str."
+            f"A batch cannot be sent: {error}. "
+            "Put so much data in an array, and not in bytes or str."
         ) from None
 
 
