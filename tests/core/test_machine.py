@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from feedline.core import machine
+from feedline.core import linux, machine
 from launchers import SALLOC, SBATCH, SRUN, tf_config, variables
 
 
@@ -13,12 +13,13 @@ def host(tmp_path, monkeypatch):
     """A 64-core host, with control groups laid out in a folder."""
 
     def lay_out(membership="0::/", files=(), pinned_to=64, settings=()):
-        (tmp_path / "membership").write_text(membership)
         for name, text in dict(files).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
-        monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-        monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
+        monkeypatch.setattr(linux, "_CGROUPS", tmp_path)
+        monkeypatch.setattr(
+            linux, "_proc", lambda name: {"self/cgroup": membership.encode()}.get(name, b"")
+        )
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64 if pid else pinned_to))
         for name, value in dict(settings).items():
             monkeypatch.setenv(name, value)

@@ -10,7 +10,6 @@ import inspect
 import marshal
 import os
 import sys
-import time
 import warnings
 import zipimport
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from feedline.code.bytecode import with_inner
+from feedline.core import linux
 
 
 class ModuleCode(NamedTuple):
@@ -29,15 +29,7 @@ class ModuleCode(NamedTuple):
     bytecode: bytes | None = None
 
 
-def _start_time() -> float:
-    try:
-        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
-    except OSError:
-        return 0.0
-    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
-
-
-_started = _start_time()  # Now, since a forked child inherits its parent's modules.
+_started = linux.start_time()  # Now, since a forked child inherits its parent's modules.
 # So that a loader that starts hours later runs what the first did. A reload makes a new spec.
 _known: dict[str, tuple[object, ModuleCode]] = {}
 

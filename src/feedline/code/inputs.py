@@ -17,11 +17,13 @@ from types import FrameType
 from typing import Any
 
 from feedline.code.installed import is_own_place
+from feedline.core import linux
 from feedline.core.errors import FeedlineError
 from feedline.storage import disk, files, first_read, handles
 from feedline.storage.names import File, on_disk
 
 UNDATED = "it reads a command's output, or a file with no date or ETag"
+UNWATCHED = "this system does not show what a function reads"
 
 _LISTINGS = {"os.listdir", "os.scandir"}
 _CONTACTS = {"socket.connect", "socket.sendto", "http.client.send", "subprocess.Popen", "os.system"}
@@ -126,27 +128,20 @@ def _watched(watch: _Watch) -> Iterator[None]:
     _listen()
     if tokenizers := sys.modules.get("tokenizers"):
         _start_threads(tokenizers)
-    before = _bytes_read()
+    before = linux.bytes_read()
     _watches.append(watch)
     try:
         yield
     finally:
         _watches.remove(watch)
         # Compiled code, such as OpenCV's, opens files with no event. But the system counts bytes.
-        after = _bytes_read()
-        is_explained = before and after and after[0] - sum(before) <= watch.explained
-        if not (watch.only_files or is_explained):
+        after = linux.bytes_read()
+        if watch.only_files:
+            pass
+        elif not (before and after):
+            note_unknown(UNWATCHED)
+        elif after[0] - sum(before) > watch.explained:
             note_unknown("a function reads files that Python does not open for it in that call")
-
-
-def _bytes_read() -> tuple[int, int] | None:
-    """By this process so far, and by this call."""
-    try:
-        with open("/proc/self/io", "rb") as file:
-            text = file.read()
-    except OSError:
-        return None
-    return int(text.split()[1]), len(text)
 
 
 @functools.cache

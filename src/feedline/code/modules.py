@@ -25,6 +25,7 @@ from feedline.code.generators import reached_from
 from feedline.code.imported import ModuleCode, imported_code
 from feedline.code.installed import is_own_place, search_path
 from feedline.code.module_settings import Settings, apply_settings, settings_of, values_in
+from feedline.core import linux
 from feedline.core.errors import WorkersError
 
 T = TypeVar("T")
@@ -175,11 +176,8 @@ def _is_own(name: str, path: object) -> bool:
 
 
 def _view() -> str:
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        return boot + os.readlink("/proc/self/ns/mnt")
-    except OSError:
-        return socket.gethostname()
+    boot, mounts = linux.boot_id(), linux.mount_namespace()
+    return boot + mounts if boot and mounts else socket.gethostname()
 
 
 def current_settings(modules: Modules) -> dict[str, Settings]:

@@ -4,7 +4,6 @@ import ctypes
 import math
 import mmap
 import os
-import tempfile
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -12,6 +11,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from feedline.core import linux
 
 T = TypeVar("T")
 Array = NDArray[Any]
@@ -26,17 +27,12 @@ _IDLE_BORROWS = 2 * MAX_SLOTS
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 def anonymous_file(size: int) -> int:
     """A descriptor of memory with no name: nothing can leak, and /dev/shm's size is no limit."""
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("feedline")
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
+    descriptor = linux.memory_file()
     try:
         os.ftruncate(descriptor, size)
     except OSError:
@@ -62,8 +58,7 @@ def map_file(descriptor: int, *, shared: bool) -> Bytes:
 
 def free_pages(memory: Bytes) -> None:
     """Give a shared mapping's pages back to the system, though other processes map it too."""
-    if hasattr(mmap, "MADV_REMOVE"):
-        _libc.madvise(memory.ctypes.data, memory.size, mmap.MADV_REMOVE)
+    linux.free_pages(memory.ctypes.data, memory.size)
 
 
 class Loans(Generic[T]):

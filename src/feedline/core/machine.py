@@ -8,27 +8,26 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from feedline.core import linux
 from feedline.core.launchers import SLURM_TASKS, local_ranks
-
-_CGROUPS = Path("/sys/fs/cgroup")
-_MEMBERSHIP = Path("/proc/self/cgroup")
+from feedline.core.linux import allowed_cores
 
 
 def usable_cores() -> int:
     """Cores that this process may use, given its affinity and its container's quota."""
-    return math.ceil(min([_allowed_cores(), *(quota for quota, _ in _core_quotas())]))
+    return math.ceil(min([allowed_cores(), *(quota for quota, _ in _core_quotas())]))
 
 
 def rank_cores() -> int:
     """Usable cores, divided among the ranks on this host."""
     ranks, variable = local_ranks()
     # A launcher may have pinned each rank to a share already, so it is its cores that are divided.
-    host = max(_allowed_cores(), _allowed_cores(_launcher(variable)))
+    host = max(allowed_cores(), allowed_cores(_launcher(variable)))
     allocated = os.environ.get("SLURM_CPUS_ON_NODE", "")
     if variable == SLURM_TASKS and allocated.isdecimal():  # Slurm's daemon may have the whole node.
         host = min(host, int(allocated))
     quotas = (math.ceil(quota) // _sharers(group, ranks) for quota, group in _core_quotas())
-    return max(1, min(_allowed_cores(), host // ranks, *quotas))
+    return max(1, min(allowed_cores(), host // ranks, *quotas))
 
 
 def rank_memory() -> int:
@@ -41,14 +40,9 @@ def rank_memory() -> int:
 def _launcher(variable: str) -> int:
     """The nearest ancestor that is not just a script around this rank, pinned along with it."""
     pid = os.getppid()
-    with contextlib.suppress(OSError):  # Another user's, as Slurm's daemon is.
-        while variable and f"\0{variable}=".encode() in b"\0" + _about(pid, "environ"):
-            pid = int(_about(pid, "stat").rpartition(b")")[2].split()[1])
+    while variable and (parent := linux.parent_if_set(pid, variable)) is not None:
+        pid = parent
     return pid
-
-
-def _about(pid: int, name: str) -> bytes:
-    return Path(f"/proc/{pid}/{name}").read_bytes()
 
 
 def _sharers(group: Path, ranks: int) -> int:
@@ -66,13 +60,6 @@ def _processes_in(group: Path) -> int:
         return 0
 
 
-def _allowed_cores(pid: int = 0) -> int:
-    try:
-        return len(os.sched_getaffinity(pid))
-    except (AttributeError, OSError):
-        return os.cpu_count() or 1
-
-
 def _core_quotas() -> Iterator[tuple[float, Path]]:
     for (quota, period), group in _cgroup_values("cpu.max"):
         yield quota / period, group
@@ -86,17 +73,7 @@ def _core_quotas() -> Iterator[tuple[float, Path]]:
 
 
 def _cgroup_values(name: str, controller: str = "") -> Iterator[tuple[list[int], Path]]:
-    """The numbers in a control file, and its folder, for this process's group and each above it.
-
-    Version 1 of cgroups has a tree for each controller; version 2 has one, with no name.
-    """
-    try:
-        memberships = [line.split(":", 2) for line in _MEMBERSHIP.read_text().splitlines()]
-    except OSError:
-        return
-    for _, controllers, path in memberships:
-        if controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            for group in (_CGROUPS / controller / level for level in (own, *own.parents)):
-                with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
-                    yield [int(word) for word in (group / name).read_text().split()], group
+    """The numbers in a control file, and its folder, for this process's group and those above."""
+    for group in linux.control_groups(controller):
+        with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+            yield [int(word) for word in (group / name).read_text().split()], group

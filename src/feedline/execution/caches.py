@@ -24,6 +24,11 @@ _CHECKED = b"checked "  # Before a key in the run's store: its inputs were found
 
 Named = TypeVar("Named", bound="NamedCache")
 
+_FIXES: dict[str | None, str] = {
+    inputs.UNDATED: "Read the data from files, or from a server that dates them",
+    inputs.UNWATCHED: "To keep the samples, write them with save",
+}
+
 log = logging.getLogger("feedline")
 
 
@@ -152,8 +157,11 @@ class NamedCache(RunCache):
             self._has_warned = True
             log.warning(
                 "A named cache or filter is kept for this run only, since %s, and a change there "
-                "would not show. Read files with .read(field), or with Python's open.",
+                "would not show. %s.",
                 self._inputs.unknown,
+                _FIXES.get(
+                    self._inputs.unknown, "Read files with .read(field), or with Python's open"
+                ),
             )
 
 

@@ -1,11 +1,11 @@
 """A file's index, made by reading the file once and kept in the cache."""
 
-import ctypes
 import io
 from typing import NamedTuple
 
 import numpy as np
 
+from feedline.core import linux
 from feedline.formats.base import IndexedFormat
 from feedline.sources.contents import (
     HEAD_BYTES,
@@ -81,8 +81,8 @@ def scan(format: IndexedFormat, file: File, copy_remote: bool = False) -> Index:
     table = tables.load_or_build(key := _key(format, file), build)
     index = Index.of(file, table if format.is_current(table) else tables.store(key, build()))
     # The C library would keep the memory that building took, which is more than the index.
-    if index.records > _LARGE_INDEX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    if index.records > _LARGE_INDEX:
+        linux.release_freed_memory()
     return index
 
 

@@ -5,10 +5,10 @@ import functools
 import os
 import socket
 import zlib
-from pathlib import Path
 
 import xxhash
 
+from feedline.core import linux
 from feedline.core.errors import FeedlineError
 from feedline.storage import disk
 from feedline.storage.files import is_on_disk
@@ -97,33 +97,22 @@ def sees_the_same(folder: str, other: Viewpoint) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _viewpoint(folder: str, machine: int, run: str) -> Viewpoint:
-    mounts, shared = "", 0
-    with contextlib.suppress(OSError):
-        mounts = os.readlink("/proc/self/ns/mnt")
+    shared = 0
     with contextlib.suppress(OSError):
         status = os.stat(folder)
         kind = _file_system(status.st_dev)
         holder = kind if kind in _SHARED_FILE_SYSTEMS else (machine, status.st_dev)
         shared = _number(holder, status.st_ino)
-    return _number(machine, mounts), shared
+    return _number(machine, linux.mount_namespace()), shared
 
 
-@functools.cache
-def _file_system(device: int) -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
-            if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-                return line.partition(" - ")[2].split()[0]
-    return ""
+_file_system = functools.cache(linux.file_system)
 
 
 @functools.cache
 def _machine() -> int:
     """Clones share host names."""
-    marks = [socket.gethostname()]
-    with contextlib.suppress(OSError):
-        marks.append(Path("/proc/sys/kernel/random/boot_id").read_text())
-    return _number(*marks)
+    return _number(socket.gethostname(), *filter(None, [linux.boot_id()]))
 
 
 def _number(*values: object) -> int:

@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from typing import NamedTuple, Self
 
+from feedline.core import linux
 from feedline.core.errors import UsageError, WorkersError
 from feedline.core.shortage import is_shortage, reason, start_thread, with_fix
 from feedline.storage.names import shown
@@ -68,9 +69,7 @@ class Listener(abc.ABC):
             raise WorkersError(f"Cannot {self.purpose} on {address}: {why}") from None
         self.address = Address(*self._socket.getsockname()[:2])
         if is_loopback(self.address.host):
-            # Where BBR is the default, its pacing only costs time here. Connections inherit this.
-            with contextlib.suppress(AttributeError, OSError):
-                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+            linux.turn_off_pacing(self._socket)
         # Half for proven peers, a quarter at most for unproven ones, and the rest for all else.
         self._descriptors = _allow_descriptors(2 * MAX_PROVEN_PEERS)
         self._lock, self._closed = threading.RLock(), False
@@ -91,7 +90,7 @@ class Listener(abc.ABC):
 
     def close(self) -> None:
         self._closed = True
-        hang_up(self._socket)
+        linux.interrupt_accept(self._socket)
         self._acceptor.join(HANDSHAKE_SECONDS)
         self._socket.close()
         for connection in (threads := self._threads.copy()):
@@ -132,6 +131,9 @@ class Listener(abc.ABC):
                     self.log_refusal("an address that is not known", with_fix(error)[:-1])
                 time.sleep(0 if self._closed else 0.1)
                 continue
+            if self._closed:
+                connection.close()
+                break
             try:
                 with self._lock:
                     self._unproven[connection], peer = host, Address(host, port)

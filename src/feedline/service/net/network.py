@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 
+from feedline.core import linux
 from feedline.core.errors import WorkersError
 from feedline.service.net.listener import Address, Listener
 from feedline.workers.wire import tls
@@ -14,15 +15,6 @@ from feedline.workers.wire.stream import Stream
 from feedline.workers.wire.trust import HANDSHAKE_SECONDS, RefusedError, Role, shake_hands
 
 _LINGER_SECONDS = 1.0
-
-# A host that vanishes sends no reset. With these the kernel ends its connections in a minute.
-_TCP_OPTIONS = {
-    "TCP_NODELAY": 1,
-    "TCP_KEEPIDLE": 15,
-    "TCP_KEEPINTVL": 5,
-    "TCP_KEEPCNT": 9,
-    "TCP_USER_TIMEOUT": 60_000,
-}
 
 
 @contextlib.contextmanager
@@ -87,7 +79,5 @@ def _linger(connection: socket.socket) -> None:
 
 
 def _tune(connection: socket.socket) -> None:
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in _TCP_OPTIONS.items():
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    linux.notice_a_lost_peer(connection)

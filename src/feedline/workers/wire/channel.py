@@ -13,7 +13,6 @@ import hmac
 import os
 import socket
 import struct
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -22,12 +21,13 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
+from feedline.core import linux
 from feedline.core.buffers import MAX_SLOTS, POOLED_BYTES, Bytes
 from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.limits import FRAME
 from feedline.workers.wire import tls
 from feedline.workers.wire.messages import Load, MacKey, Message, Session
-from feedline.workers.wire.stream import NO_SIGNAL, Stream
+from feedline.workers.wire.stream import Stream
 
 M = TypeVar("M", bound=Message)
 
@@ -36,7 +36,6 @@ TLS_START_SECONDS = 60.0  # The other end may be a process that is still startin
 
 _PREFIX = struct.Struct("<II")
 _TAG_BYTES = 32
-_DESCRIPTOR_SPACE = socket.CMSG_SPACE(4 * MAX_SLOTS)
 _WAKE_BYTES = 2**20
 _decoder = msgspec.msgpack.Decoder(Message)
 
@@ -105,7 +104,7 @@ class Channel:
             head = b"".join([prefix, tags.after(prefix), rest, tags.after(rest)])
             if descriptors:
                 rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors)
-                head = head[self.socket.sendmsg([head], [rights], NO_SIGNAL) :]
+                head = head[self.socket.sendmsg([head], [rights], linux.NO_SIGNAL) :]
             parts: list[bytes | memoryview] = [head, *views, tags.after_buffers(views)]
             pieces = [part for part in parts if part]
             for number, piece in enumerate(pieces, 1):
@@ -174,26 +173,20 @@ class Channel:
         """They come with a frame's first bytes. Returns how many of those were read, too."""
         if not self.is_local:
             return 0, []
-        flags = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
-        count, extras, _, _ = self.socket.recvmsg_into([start], _DESCRIPTOR_SPACE, flags)
-        return count, [number for _, _, data in extras for number in array.array("i", data)]
+        return linux.receive_descriptors(self.socket, start, MAX_SLOTS)
 
     def _fill(self, view: memoryview) -> memoryview:
         is_plain_tcp = not (self.is_local or isinstance(self._stream, tls.Tunnel))
-        if len(view) >= 2 * _WAKE_BYTES and is_plain_tcp and sys.platform == "linux":
+        if len(view) >= 2 * _WAKE_BYTES and is_plain_tcp:
             # To be woken for each packet costs both ends a third of their time. The last piece
             # would never reach the mark, so it is read without one.
-            self._wake_at(_WAKE_BYTES)
+            linux.wake_at(self.socket, _WAKE_BYTES)
             self._stream.fill(view[:-_WAKE_BYTES])
-            self._wake_at(1)
+            linux.wake_at(self.socket, 1)
             self._stream.fill(view[-_WAKE_BYTES:])
         else:
             self._stream.fill(view)
         return view
-
-    def _wake_at(self, size: int) -> None:
-        with contextlib.suppress(OSError):  # A sandbox may not know the option.
-            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
 
 
 def malformed(error: Exception) -> BadFrameError:

@@ -4,10 +4,7 @@ import select
 import socket
 import time
 
-# For every send. Many programs restore SIGPIPE's default, and would end with any of their peers.
-NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
-
-_MORE = getattr(socket, "MSG_MORE", 0)
+from feedline.core.linux import NO_SIGNAL, more_follows
 
 
 class Stream:
@@ -17,7 +14,7 @@ class Stream:
         self.socket, self.deadline = connection, deadline
 
     def send(self, data: bytes | memoryview, has_more: bool = False) -> None:
-        self.socket.sendall(data, NO_SIGNAL | _MORE * has_more)
+        self.socket.sendall(data, NO_SIGNAL | more_follows() * has_more)
 
     def fill(self, view: memoryview) -> None:
         # One call for all of it, so a busy trainer is asked for the GIL once, not per packet.
