@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
-.PHONY: demo test pytest install-dev test-install servers lint fuzz soak docs reference
+.PHONY: demo test test-core pytest install-dev test-install servers lint fuzz soak docs reference
 .PHONY: bench bench-dataloader bench-draft bench-language bench-scaling bench-service bench-speech bench-storage bench-archives bench-tokenizing bench-tools bench-video
 
 demo: $(VENV)/.installed
@@ -19,8 +19,11 @@ pytest: install-dev
 
 install-dev: $(VENV)/.installed-dev servers
 
-test-install:
-	PYTHON=$(PYTHON) tests/install.sh
+test-core: $(VENV)/.installed-test
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadgroup @tests/core.txt
+
+test-install: $(VENV)/.installed-dev
+	PYTHON=$(PYTHON) tests/install.sh $(BIN)/python
 
 # SeaweedFS stands in for S3. Tests that need a server which is absent are skipped, except in CI.
 servers:
@@ -94,8 +97,8 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.installed-docs: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[docs]'
+$(VENV)/.installed-docs $(VENV)/.installed-test: $(VENV)/.installed-%: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@ $(VENV)/.installed
 
 # Compiling all of the frameworks takes longer than unpacking them. See tests/conftest.py.

@@ -60,3 +60,4 @@ nav:
       - CHANGELOG.md
   - Internals:
       - docs/architecture.md
+      - CONTRIBUTING.md

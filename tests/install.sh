@@ -1,34 +1,55 @@
 #!/usr/bin/env bash
-# Installs the last commit as users would, outside the checkout and with no framework, and runs the
-# demo each time. Then runs the tests that need no framework on the oldest allowed dependencies.
+# Installs the last commit as users would, outside the checkout: from a wheel, and from a git URL.
+# Each runs the demo with no extra, and then the examples for text, sound and video with theirs.
+# Last, the core's tests run on the oldest allowed dependencies.
+#
+# The argument is a Python that has torch and transformers, which are too large to install again.
 set -euo pipefail
 source=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
+frameworks=$("$1" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+tokenizers=$("$1" -c 'import importlib.metadata as m; print(m.version("tokenizers"))')
 scratch=$(mktemp --directory)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 export FEEDLINE_CACHE=$scratch/cache FEEDLINE_TOKEN=for-this-check-only
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 
-install() {
-  rm -rf env
-  "${PYTHON:-python3}" -m venv env
-  env/bin/pip install --quiet "$@"
+"${PYTHON:-python3}" -m venv tools
+install() { tools/bin/pip --python env/bin/python install --quiet --no-compile "$@"; }
+renew() {
+  rm -rf env cache data
+  "${PYTHON:-python3}" -m venv --without-pip env
 }
+
+run_examples() (
+  python=$scratch/env/bin/python examples=$scratch/clone/examples
+  mkdir data && cd data
+  # This comes first, so that nothing which an extra lacks can be found among the frameworks.
+  "$python" ../clone/tests/install_data.py
+  echo "$frameworks" >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/frameworks.pth"
+  "$python" "$examples/pretrain_llama.py" web 1 web.jsonl --steps 2 --length 16 --batch-size 2 --width 8
+  "$python" "$examples/speech_ctc.py" speech.jsonl --root recordings --epochs 1
+  "$python" "$examples/video_classes.py" videos --epochs 1 --batch-size 4 --size 16
+)
 
 git clone --quiet "$source" clone
 [ ! -d "$source/../shared" ] || ln -s "$source/../shared" shared
-install build
-env/bin/python -m build --outdir dist clone >build.log
-for package in dist/*-abi3-*.whl dist/*.tar.gz "git+file://$scratch/clone"; do
-  echo "From $package"
-  install "$package"
+tools/bin/pip install --quiet --no-compile build
+tools/bin/python -m build --outdir dist clone >build.log # The wheel is built from the sdist.
+wheel=$(echo "$scratch"/dist/*-abi3-*.whl)
+
+for url in "file://$wheel" "git+file://$scratch/clone"; do
+  echo "From $url"
+  renew
+  install "feedline @ $url"
   env/bin/feedline demo
+  install "feedline[audio,text,video]" "tokenizers==$tokenizers" # The release that transformers takes.
+  run_examples
 done
 
+echo "With the oldest dependencies"
+renew
 sed -nE '/^dependencies/,/^]/s/ *"([^>]+)>=([^"]+)",.*/\1==\2/p' clone/pyproject.toml >oldest.txt
-install dist/*.whl --requirement oldest.txt fsspec hypothesis psutil pytest pytest-timeout
-env/bin/feedline demo
-cd clone/tests
-../../env/bin/pytest --quiet storage/test_{cache,compression,files,records}.py formats/test_lines.py \
-  image/test_{splice,png,seek_tables}.py execution/test_caching.py planning/test_streams.py \
-  service/test_watching.py project/test_interface.py -k "not tensorflow"
+install "feedline[test] @ file://$wheel" --requirement oldest.txt
+cd clone
+../env/bin/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadgroup @tests/core.txt

@@ -124,7 +124,7 @@ def test_the_names_and_settings_that_pages_mention_exist():
 
 def test_the_site_lists_every_page():
     listed = re.findall(r"[\w/-]+\.md\b", (ROOT / "mkdocs.yml").read_text())
-    assert {ROOT / name for name in listed} == {*PAGES.values(), ROOT / "CHANGELOG.md"}
+    assert {ROOT / name for name in listed} == {*PAGES.values(), *ROOT.glob("*.md")}
 
 
 def test_every_flag_and_statistic_is_described():
