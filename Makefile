@@ -101,8 +101,14 @@ $(VENV)/.installed-docs $(VENV)/.installed-test: $(VENV)/.installed-%: $(BUILD_I
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@ $(VENV)/.installed
 
-# Compiling all of the frameworks takes longer than unpacking them. See tests/conftest.py.
+# uv unpacks the frameworks in a third of pip's time. It is told where pip would look for them.
+PIP_SETTING = $(shell $(BIN)/pip config get global.$(1) 2>/dev/null)
+UV_INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python --index-strategy unsafe-best-match \
+	$(addprefix --index-url ,$(or $(PIP_INDEX_URL),$(call PIP_SETTING,index-url))) \
+	$(addprefix --extra-index-url ,$(or $(PIP_EXTRA_INDEX_URL),$(call PIP_SETTING,extra-index-url)))
+
 $(VENV)/.installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps tensorcom==0.1.0
+	$(BIN)/pip install --quiet uv
+	@$(UV_INSTALL) --editable '.[dev]'
+	@$(UV_INSTALL) --no-deps tensorcom==0.1.0
 	@touch $@ $(VENV)/.installed

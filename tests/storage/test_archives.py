@@ -362,6 +362,6 @@ def test_inspect_prints_a_pipeline_with_the_right_labels(photographs, tmp_path, 
         printed[printed.index("import feedline") :].replace("(data)", "(data, workers=0)"),
         made := {},
     )
-    assert sorted(made["batch"]["label"]) == [0, 1] and "pets.zip/train" in printed
+    assert sorted(made["batch"]["label"]) == [0, 1] and "pets.zip/pets/train" in printed
     run_inspect([str(write_zip(tmp_path / "rows.zip", {"rows/a.jsonl": '{"id": 1}'}))])
     assert "fl.jsonl(" in capsys.readouterr().out

@@ -47,8 +47,8 @@ def measured_otherwise(state: Any, plan: Plan) -> bool:
 def is_of_measured_pack(state: Any) -> bool:
     """Whether it was saved by a run that does not pack in lanes, and so must go on that way."""
     fingerprint = state.get("fingerprint") if isinstance(state, Mapping) else None
-    order = str(fingerprint.get("order")) if isinstance(fingerprint, Mapping) else ""
-    return ".pack(" in order and IN_LANES not in order
+    order = fingerprint.get("order") if isinstance(fingerprint, Mapping) else None
+    return isinstance(order, str) and ".pack(" in order and IN_LANES not in order
 
 
 def has_other_samples(plan: StreamPlan, position: Position) -> bool:
