@@ -123,6 +123,7 @@ ENDS = {
         "tokens", max_total=12, max_size=4, remainder="drop", pad={"tokens": 0}
     ),
 }
+COSTLY = {"audio_folder", "video_folder", "decode_audio", "decode_video", "views", "pack whole"}
 
 
 def sample(record):
@@ -153,9 +154,11 @@ def built(folder, names, stream):
     return ENDS[end](data.repeat() if "stream" in repr(ENDS[end](data)) else data)
 
 
-def company(name, draw):
-    source = name if name in SOURCES else draw.choice(list(SOURCES))
-    stages = [stage for stage in STAGES if stage == name or draw.random() < 0.15]
+def company(name, draw, trial):
+    """The first trial must be quick, so it has a costly source or stage only if that is named."""
+    others = [each for each in (*SOURCES, *STAGES) if trial or each not in COSTLY]
+    source = name if name in SOURCES else draw.choice([n for n in others if n in SOURCES])
+    stages = [n for n in STAGES if n == name or (n in others and draw.random() < 0.15)]
     return [source, *stages, name if name in ENDS else draw.choice(["batch", "collate"])]
 
 
@@ -209,7 +212,7 @@ def folder(tmp_path_factory):
 def test_the_law(name, trial, folder, service):
     """The named one, in random company, as indexed data and as a stream."""
     draw = random.Random(f"{name} {trial}")
-    tries = (company(name, draw) for _ in range(50))
+    tries = (company(name, draw, trial) for _ in range(50))
     names = next(names for names in tries if is_allowed(folder, names))
     on_service = draw.choice([False, LANES])  # Processes are too slow to start for both.
     for stream in (False, LANES):
