@@ -130,7 +130,7 @@ def bookkeeping_seconds(stages: int) -> float:
 
 def cpu_seconds_and_stages(data: fl.Dataset) -> tuple[float, int]:
     def spent() -> float:
-        family = [psutil.Process(), *psutil.Process().children()]
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         return sum(sum(process.cpu_times()[:2]) for process in family)
 
     with fl.Loader(data, workers=1) as loader:

@@ -1,5 +1,6 @@
 """What many tests share. Workers import it along with the tests' functions, so it stays light."""
 
+import contextlib
 import hashlib
 import io
 import os
@@ -69,16 +70,19 @@ def is_alive(process):
         return False
 
 
+def is_forker_or_worker(process):
+    return "feedline.workers.process.forker" in " ".join(process.cmdline())
+
+
 def worker_processes(pid=None):
+    """Without the processes that they are forked from, which have the same command line."""
     import psutil
 
     found = []
     for child in psutil.Process(pid).children(recursive=True):
-        try:
-            if "feedline.workers.process.process" in " ".join(child.cmdline()):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if is_forker_or_worker(child) and is_forker_or_worker(psutil.Process(child.ppid())):
                 found.append(child)
-        except psutil.NoSuchProcess:
-            pass
     return found
 
 

@@ -15,7 +15,7 @@ LARGE = "PIL simplejpeg rich typer obstore fsspec pyarrow zmq ray torch jax tens
     [
         ("import feedline", f"{LARGE} numpy msgspec cloudpickle feedline.pipeline"),
         ("from feedline import Loader, image, image_folder, webdataset", LARGE),
-        ("import feedline.workers.process.process", f"{LARGE} feedline.loader feedline.sources"),
+        ("import feedline.workers.process.forker", f"{LARGE} feedline.loader feedline.sources"),
     ],
 )
 def test_an_import_leaves_heavy_modules_unloaded(statement, unwanted, start):

@@ -132,7 +132,7 @@ def test_a_trainer_is_told_why_a_worker_cannot_start_a_process(service, monkeypa
     def refuse(*arguments, **options):
         raise BlockingIOError(11, "Resource temporarily unavailable")
 
-    monkeypatch.setattr(subprocess, "Popen", refuse)
+    monkeypatch.setattr("feedline.workers.process.spawn._ask", refuse)
     monkeypatch.setattr("feedline.service.remote._RETRY_SECONDS", 0.1)
     monkeypatch.setattr("feedline.workers.pool.waiting._OUTAGE_NOTICE_SECONDS", 0)
     message = "Cannot start a worker process: Resource temporarily unavailable. Raise `ulimit -u`"

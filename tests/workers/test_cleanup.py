@@ -14,9 +14,8 @@ import psutil
 import pytest
 
 import feedline as fl
-from feedline.storage import first_read
 from services import in_dev_shm
-from support import ids, is_alive, numbers, wait_until, worker_processes
+from support import ids, is_alive, numbers, run, wait_until, worker_processes
 
 TRAINER = """
 import os, subprocess, sys, time
@@ -79,7 +78,7 @@ def test_nothing_outlives_a_trainer(place, ending, start, service, tmp_path, tmp
 
 
 def test_close_returns_every_process_thread_descriptor_and_mapping():
-    first_read.descriptor()  # One for the whole process, which the first local worker would open.
+    run(numbers(1), workers=1)  # The forker and the table of first reads stay for later loaders.
     gc.collect()
     before = held()
     with fl.Service(workers=2) as service:

@@ -167,10 +167,15 @@ def held_by(function: object, is_wanted: Wanted) -> list[Any]:
 
 def reached_from(start: object) -> tuple[list[CodeType], set[int]]:
     """Of all that `start` leads to: the user's own code, and every value's id."""
+    values = values_reached(start)
+    codes = (value.__code__ for value in values if type(value) is FunctionType)
+    return [code for code in codes if is_own_place(code.co_filename)], set(map(id, values))
+
+
+def values_reached(start: object) -> list[Any]:
     seen: dict[int, Any] = {}
     deque(_search(start, seen, lambda _: False), 0)
-    codes = (value.__code__ for value in seen.values() if type(value) is FunctionType)
-    return [code for code in codes if is_own_place(code.co_filename)], set(seen)
+    return list(seen.values())
 
 
 def _is_a_generator(value: Any) -> bool:

@@ -62,7 +62,7 @@ def collect(pipeline: object = None) -> Modules:
     changed = {f".{name}" for each in uses for name in each.changed}
     changed.update(*(each.changed & each.beyond_self for each in uses))
     for name, module in sys.modules.copy().items():
-        variables = _variables(module)
+        variables = variables_of(module)
         path, folders = variables.get("__file__", ""), variables.get("__path__")
         if (
             _is_own(name, path)
@@ -93,7 +93,7 @@ def _last(name: str) -> str:
 
 def is_own(name: object) -> bool:
     """Whether this names the script, or one of the user's modules that has been imported."""
-    path = _variables(sys.modules.get(str(name))).get("__file__")
+    path = variables_of(sys.modules.get(str(name))).get("__file__")
     return name == "__main__" or _is_own(str(name), path)
 
 
@@ -127,7 +127,7 @@ def _add_late_imports(found: Modules) -> None:
         if (parent and parent not in found) or not last.isidentifier():
             return None
         if name in sys.modules:
-            variables = _variables(sys.modules[name])
+            variables = variables_of(sys.modules[name])
             path, folders = variables.get("__file__"), variables.get("__path__")
         elif (above or not parent) and (spec := _locate(last, above)):
             path, folders = spec.origin, spec.submodule_search_locations
@@ -181,10 +181,10 @@ def _view() -> str:
 
 
 def current_settings(modules: Modules) -> dict[str, Settings]:
-    return {n: settings_of(_variables(sys.modules.get(n)), m.used) for n, m in modules.items()}
+    return {n: settings_of(variables_of(sys.modules.get(n)), m.used) for n, m in modules.items()}
 
 
-def _variables(module: object) -> dict[str, Any]:
+def variables_of(module: object) -> dict[str, Any]:
     # Not `getattr` or `isinstance`, which would wake lazy modules.
     is_module = issubclass(type(module), ModuleType)
     return object.__getattribute__(module, "__dict__") if is_module else {}

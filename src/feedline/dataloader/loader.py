@@ -17,6 +17,7 @@ from feedline.dataloader.state import Causes, Place
 from feedline.dataset.dataset import Dataset
 from feedline.loader.loader import Loader
 from feedline.service.net.listener import Address
+from feedline.workers.pool.embedded import begin_imports
 
 _RUNNING = ("_crew", "_causes", "_place")
 
@@ -116,6 +117,8 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
             in_order=in_order,
         )
         self.service, self.trust_service = service, trust_service
+        if self.num_workers and service is None:
+            begin_imports((data, dataset, collate_fn, worker_init_fn))
 
     def __iter__(self) -> Loop:
         """Start one epoch, and return an iterator over its batches."""
@@ -176,7 +179,7 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
 
     @property
     def multiprocessing_context(self) -> Any:
-        """The argument of that name. It has no effect, since workers are fresh interpreters."""
+        """The argument of that name. It has no effect, since the trainer is never forked."""
         for_accelerate.follow()  # It reads this just before it builds its copy.
         return super().multiprocessing_context
 

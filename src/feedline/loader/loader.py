@@ -46,7 +46,7 @@ class Loader:
     """Runs a `Dataset` and hands over its batches. Each `for` loop over it is one epoch.
 
     A batch depends only on the dataset, the seed, the epoch, the step and the rank, and never on
-    where it is made. Nothing starts until the loader is first used. Use it in a `with` block, or
+    where it is made. Nothing is read until the loader is first used. Use it in a `with` block, or
     call `close`, to end its workers.
 
     Args:
@@ -142,6 +142,7 @@ class Loader:
         self._feed: Iterator[Delivery] | None = None  # If not None, it stands at the position.
         self._has_looked = self._closed = self._is_measure_stale = False
         self._turn = threading.RLock()  # Threads take turns, since they share one run of workers.
+        self._runner.begin_imports()
 
     @property
     def epoch(self) -> int:

@@ -70,6 +70,10 @@ class Runner:
         self.tally = Tally()
         self._started: Workers | None = None
 
+    def begin_imports(self) -> None:
+        if self._count != 0 and not self._service:
+            embedded.begin_imports(self.pipeline)
+
     def workers(self, ranks: Ranks) -> Workers:
         if self._started is None and self._count == 0:
             if not self._is_initialised:
@@ -84,7 +88,7 @@ class Runner:
             if self._service:
                 ServiceClient(pool, self._service, *ranks, self._service_timeout, share).start()
             else:
-                embedded.start_workers(pool, self._count)
+                embedded.start_workers(pool, self._count, self.pipeline)
         return self._started
 
     @property

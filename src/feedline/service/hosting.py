@@ -34,10 +34,10 @@ class _Hosted:
         return bool(_watching(self.child.channel).poll(0))
 
     def outlast(self) -> None:
-        """A process ends with the thread that started it, so that waits for all who share it."""
+        """A process ends with the block that started it, so that waits for all who share it."""
         self.unwanted.wait()
         if self.has_ended():  # Its trainers see only that the connection has closed.
-            log.warning("The process %d %s.", self.child.process.pid, self.child.ending())
+            log.warning("The process %d %s.", self.child.pid, self.child.ending())
 
 
 class Host:
@@ -51,7 +51,7 @@ class Host:
 
     @property
     def process_ids(self) -> set[int]:
-        return {each.child.process.pid for each in self._processes.copy()}
+        return {each.child.pid for each in self._processes.copy()}
 
     def drain(self) -> None:
         """Have each process tell its trainers, which hang up once it has answered them."""

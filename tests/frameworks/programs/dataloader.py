@@ -1,7 +1,6 @@
 """fl.DataLoader against torch's own. DATALOADER_ROUNDS draws more arguments."""
 
 import collections
-import contextlib
 import copy
 import dataclasses
 import enum
@@ -17,7 +16,6 @@ import time
 import warnings
 from unittest import mock
 
-import forked_workers
 import numpy as np
 import psutil
 import pytest
@@ -66,17 +64,8 @@ def saved(loader):
 def kill(loader):
     """One of its workers."""
     wait_until(lambda: not loader._crew.are_starting())
-    max(workers(), key=psutil.Process.create_time).kill()
+    max(worker_processes(), key=psutil.Process.create_time).kill()
     wait_until(lambda: loader._crew._runner.tally.lost)
-
-
-def workers():
-    ours, family = {*forked_workers.started()}, {each.pid for each in psutil.Process().children()}
-    found = worker_processes()
-    for pid in ours:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            found += [each for each in [psutil.Process(pid)] if each.ppid() in family]
-    return found
 
 
 class Table(data.Dataset):
@@ -361,9 +350,8 @@ def check_objects_arrive_and_a_service_can_send_only_data():
     def loop(*kinds, **options):
         return iter(fl.DataLoader(kinds, None, collate_fn=made, **options))
 
-    with forked_workers.fresh():
-        batches = loop("plain", "error", "stop", "other", num_workers=1)
-        assert seen(plain := next(batches)) == seen(things("plain"))
+    batches = loop("plain", "error", "stop", "other", num_workers=1)
+    assert seen(plain := next(batches)) == seen(things("plain"))
     assert plain[0].is_contiguous(memory_format=torch.channels_last)
     assert type(plain[-1]) is PackedSequence
     with pytest.raises(OddError, match=r"(?s)worker process 0.*in things.*of its own"):
@@ -424,13 +412,13 @@ def check_workers_have_numbers_and_the_scripts_settings():
         for dataset.epoch in (0, 1):
             got = [(*buffer.unique().tolist(), *rest) for buffer, *rest in list(loader)]
             assert got == [(n, 5 + 2 * n, dataset.epoch, True) for n in range(30)]
-        assert all("mapped.npy" in str(worker.memory_maps()) for worker in workers())
+        assert all("mapped.npy" in str(worker.memory_maps()) for worker in worker_processes())
         pairs = zip(loader, loader, strict=True)
         assert [(a[1], b[1]) for a, b in pairs] == [(n, n) for n in range(5, 65, 2)]
         assert len(copy.deepcopy(loader)) == 30
     gc.disable()
     del loader, pairs
-    wait_until(lambda: not workers())
+    wait_until(lambda: not worker_processes())
     gc.enable()
 
 

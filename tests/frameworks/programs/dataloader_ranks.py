@@ -4,7 +4,6 @@ import logging
 import os
 import warnings
 
-import forked_workers  # noqa: F401
 import lightning
 import torch
 import torch.distributed as dist

@@ -1,7 +1,9 @@
 """A loader's own worker processes, each on a socket pair, and replaced when they die."""
 
+import contextlib
 import functools
 
+from feedline.code.packages import large_imports
 from feedline.core.buffers import anonymous_file
 from feedline.core.machine import rank_cores
 from feedline.workers.pool.link import FailedStartError
@@ -10,10 +12,17 @@ from feedline.workers.pool.waiting import retry_delay
 from feedline.workers.process.spawn import CoreLock, Spawner
 
 
-def start_workers(pool: Pool, count: int | None) -> None:
+def begin_imports(needs: object) -> None:
+    """Have the large packages that `needs` refers to imported while the trainer does other work."""
+    if modules := large_imports(needs):
+        with contextlib.suppress(OSError):  # It is reported if it lasts until workers are needed.
+            Spawner(modules).forker()
+
+
+def start_workers(pool: Pool, count: int | None, needs: object) -> None:
     """With no count: a process for each of this rank's cores, shared with its other loaders."""
-    spawner = Spawner()
-    pool.expected = count or rank_cores()
+    spawner = Spawner(large_imports(needs))
+    pool.expected, pool.outage = count or rank_cores(), None
     for number in range(pool.expected):
         core_lock = None if count else (_lock_file(), number)
         pool.start_thread(functools.partial(_keep_worker, pool, spawner, core_lock), awaited=True)
@@ -28,8 +37,8 @@ def _keep_worker(pool: Pool, spawner: Spawner, core_lock: CoreLock | None) -> No
     failed_starts = 0
     while not pool.closing.is_set():
         try:
-            with spawner.child(core_lock) as child:
-                pool.serve(child.channel, f"process {child.process.pid}", ending=child.ending)
+            with spawner.child(core_lock, unless=pool.closing) as child:
+                pool.serve(child.channel, f"process {child.pid}", ending=child.ending)
             failed_starts = 0
         except FailedStartError:
             failed_starts += 1

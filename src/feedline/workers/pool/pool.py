@@ -54,7 +54,8 @@ class Pool(Workers):
         self.expected = 0  # Processes that whoever makes the connections means to have.
         self.closing = threading.Event()
         # Why there may be no workers, and how long a trainer should wait for that to change.
-        self.outage, self.timeout = "The workers are starting.", math.inf
+        self.outage: str | None = "The workers are starting."
+        self.timeout = math.inf
         self.tally = tally
         self._job, self._sample_timeout, self._is_shared = job, sample_timeout, is_shared
         self._gathering_until = math.inf if is_shared else 0.0

@@ -67,8 +67,8 @@ class _Spare(contextlib.ExitStack):
 
     def __init__(self, job: Packed, request: Request, timeout: float | None) -> None:
         super().__init__()
-        self._job, self._request, self._timeout, self._spawner = job, request, timeout, Spawner()
-        self._is_running = False
+        self._job, self._request, self._timeout = job, request, timeout
+        self._spawner, self._is_running = Spawner(is_for_spares=True), False
 
     def require(self, trial: Trial) -> Any:
         try:

@@ -5,23 +5,18 @@ which hands it trainers: one, or several if they share. Users' code runs in the 
 """
 
 import contextlib
-import ctypes
 import fcntl
 import functools
-import gc
 import logging
 import os
 import queue
 import signal
 import socket
-import sys
-import termios
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -42,9 +37,6 @@ from feedline.workers.wire import codec
 from feedline.workers.wire.channel import Channel
 from feedline.workers.wire.messages import Attach, Ready, Refusal, Work
 
-_PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_KEPT_BYTES = 64 << 20
 _LOCK_TIMEOUT_SECONDS = 10.0
 
 
@@ -55,15 +47,6 @@ def main(
 
     `first_reads` is a descriptor of the trainer's table. A service has many trainers, so none.
     """
-    # This works even while users' code holds the GIL. An earlier death shows as a closed socket.
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    _reset_signals()
-    _leave_terminal()
-    _volunteer_for_oom_killer()
-    _keep_freed_memory()
-    gc.freeze()
-    gc.enable()
     if first_reads is not None:
         first_read.adopt(first_reads)
     process, channel = _Process(core_lock), Channel(_adopt(descriptor), None)
@@ -206,32 +189,6 @@ class _Process:
         if self._answers and not getattr(value, "faults", None):  # Their cause may pass.
             self._answers.keep(work.request, answer)
         peer.answer(work.ticket, answer, time.perf_counter() - began, spans)
-
-
-def _reset_signals() -> None:
-    """What a parent ignores or blocks is inherited. A timeout or an exit status would be lost."""
-    for number in (signal.SIGALRM, signal.SIGCHLD):
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-
-
-def _volunteer_for_oom_killer() -> None:
-    """Or the kernel takes the largest process: often the trainer, whose work is not made again."""
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
-
-
-def _leave_terminal() -> None:
-    """Or a prompt, or under `stty tostop` any output, would stop this group of processes."""
-    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        fcntl.ioctl(terminal, termios.TIOCNOTTY)
-
-
-def _keep_freed_memory() -> None:
-    """Or glibc gives a batch's scratch memory back to the system, and the next faults it in."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES // 2)
-        mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
 def _adopt(descriptor: int) -> socket.socket:

@@ -1,71 +1,145 @@
-"""Starts worker processes: fresh interpreters, so no fork and no `__main__` guard."""
+"""Starts worker processes, by asking a forker: a fresh interpreter that has made their imports.
 
+The trainer is never forked, so it may have threads, and needs no `__main__` guard. It keeps its
+forkers for later loaders, for as long as a new one would be the same.
+"""
+
+import array
+import atexit
 import contextlib
 import marshal
 import os
+import re
+import resource
+import select
 import signal
 import socket
+import struct
 import subprocess
 import sys
-from collections.abc import Iterator
+import threading
+import weakref
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from feedline.code.installed import search_path, working_folder
 from feedline.core.errors import WorkersError
 from feedline.core.shortage import with_fix
 from feedline.storage import first_read
-from feedline.workers.wire.channel import Channel
+from feedline.workers.wire.channel import Channel, hang_up
+from feedline.workers.wire.stream import NO_SIGNAL, Stream
 
 OUT_OF_MEMORY = os.EX_OSERR  # The status with which a process exits after a MemoryError.
+NUMBER = struct.Struct("q")
+# No import reads these variables, so a change to them needs no new forker.
+READ_LATER = ("FEEDLINE_", "PYTEST_CURRENT_TEST")
 
-# Imports make no garbage worth looking for. `main` turns the collector on again. The search path
+# Imports make no garbage worth looking for. A worker turns the collector on again. The search path
 # is not put in PYTHONPATH, where it would mislead other Pythons, such as a `pipe:` command's.
 _ENTRY = (
     "import gc, marshal, sys; gc.disable(); "
-    "sys.path[:], arguments = marshal.loads(sys.stdin.buffer.read()); "
-    "from feedline.workers.process.process import main; main(*arguments)"
+    "sys.path[:], modules = marshal.load(sys.stdin.buffer); "
+    "from feedline.workers.process.forker import main; main(modules)"
 )
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
-
+_LIMITS = [value for name, value in vars(resource).items() if name.startswith("RLIMIT_")]
+_STATUS = re.compile(rb"^(?:Umask|Cap|NoNewPrivs|Seccomp|Cpus_allowed|Mems_allowed).*", re.M)
+_MAX_FORKERS = 3  # That are kept. Each may hold a framework.
+_MAX_TRIES = 4
 
 # A file and one of its bytes, which is locked while computing. So loaders take turns on a core.
 CoreLock = tuple[int, int]
 
 
-class Child(NamedTuple):
-    """A worker process, as its parent holds it."""
+class Orders(NamedTuple):
+    """What a new process reads first from its connection."""
 
-    process: subprocess.Popen[bytes]
-    channel: Channel
+    variables: dict[str, str]  # Those that are `READ_LATER`.
+    folder: str
+    roles: list[str]  # Of the other descriptors that came with that connection.
+    is_hosted: bool
+    core: int
+
+
+class Child:
+    """A worker process. Its forker sends its id and its exit status over `news`."""
+
+    def __init__(self, channel: Channel, news: socket.socket, pid: int) -> None:
+        self.channel, self.pid, self._news = channel, pid, news
+        self._code: int | None = None
 
     def ending(self) -> str:
         """How it ended, once its connection has."""
-        try:
-            code = self.process.wait(1)
-        except subprocess.TimeoutExpired:
-            return "closed its connection"
-        if code == OUT_OF_MEMORY:
-            return "ran out of memory"
-        if code >= 0:
-            return f"exited with status {code}"
-        if code == -signal.SIGALRM:
-            return "ran past sample_timeout"
-        hint = ", most likely for want of memory" if code == -signal.SIGKILL else ""
-        return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
+        code = self._wait(1)
+        return "closed its connection" if code is None else _described(code)
 
     def has_crashed(self) -> bool:
         """Whether its `ending` was its own doing, and so would be the same on another machine."""
-        code = self.process.returncode
+        code = self._code
         return code is not None and code != OUT_OF_MEMORY and -code not in _OUTSIDE_SIGNALS
+
+    def kill(self) -> None:
+        # It holds nothing that needs saving. Its group is whatever users' code has started.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._wait(None)
+
+    def _wait(self, seconds: float | None) -> int | None:
+        if self._code is None and is_readable(self._news, seconds):
+            code = read_number(self._news)
+            self._code = -signal.SIGKILL if code is None else code  # It dies with its forker.
+        return self._code
+
+
+class Forker:
+    """The other end of `forker.py`, which exits when this is dropped."""
+
+    def __init__(self, spawner: "Spawner", modules: Collection[str]) -> None:
+        self.surroundings, self.packages = spawner.surroundings, _packages(modules)
+        self.in_use: set[socket.socket] = set()
+        self.requests, theirs = _socket_pair()
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(self.requests)
+            outputs = _outputs().values()
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-X", "faulthandler", "-c", _ENTRY],
+                stdin=theirs,
+                stdout=None if 1 in outputs else subprocess.DEVNULL,
+                stderr=None if 2 in outputs else subprocess.DEVNULL,
+                cwd=spawner.folder if os.path.isdir(spawner.folder) else None,
+                env=spawner.environment,
+                # Ctrl-C is for the trainer, which decides what follows. Not a new session: Linux
+                # shares the cores equally among sessions, whatever their processes' `nice`.
+                process_group=0,
+            )
+            on_failure.pop_all()
+        weakref.finalize(self, _end, self.process, self.requests, os.getpid()).atexit = False
+        _forkers.add(self)
+        with contextlib.suppress(ConnectionError):
+            Stream(self.requests).send(marshal.dumps((spawner.search_path, list(modules))))
+
+    def end(self) -> int:
+        """Returns its exit status."""
+        return _end(self.process, self.requests, os.getpid(), closes=False)
+
+
+_forkers: weakref.WeakSet[Forker] = weakref.WeakSet()
+_kept: list[Forker] = []  # The latest is last.
+_keeping = threading.Lock()
+_own_forker: socket.socket | None = None  # In a worker: the way to the one that it came from.
 
 
 class Spawner:
-    """Keeps the surroundings of this moment, so that a replacement is like the original."""
+    """Keeps the surroundings of this moment, so that a replacement is like the original.
 
-    def __init__(self) -> None:
-        self._folder, self._search_path = working_folder(), search_path()
-        self._environment = {
+    Its processes start with `modules` imported, unless that proves unsafe.
+    """
+
+    def __init__(self, modules: Collection[str] = (), *, is_for_spares: bool = False) -> None:
+        self.folder, self.search_path = working_folder(), search_path()
+        self.environment = {
             **os.environ,
             # There is a process for each core, so more threads would only fight over them.
             **{f"{library}_NUM_THREADS": "1" for library in _ONE_THREAD},
@@ -73,43 +147,202 @@ class Spawner:
             "TOKENIZERS_PARALLELISM": "false",
             "PYTHONHASHSEED": "0",
         }
+        self._variables = {k: v for k, v in self.environment.items() if k.startswith(READ_LATER)}
+        fixed = self.environment.items() - self._variables.items()
+        self.surroundings = (sys.executable, self.search_path, fixed, _inherited())
+        self._modules, self._is_for_spares = modules, is_for_spares
+        self._forker: Forker | None = None
+        self._turn = threading.Lock()  # The kernel limits how many descriptors are on their way.
+
+    def forker(self) -> Forker:
+        """One that is running, though it may still be importing. Raises `OSError`."""
+        with _keeping:
+            if self._forker is None or self._forker.process.poll() is not None:
+                self._forker = self._kept_or_new(self._modules)
+            return self._forker
 
     @contextlib.contextmanager
     def child(
-        self, core_lock: CoreLock | None = None, *, is_hosted: bool = False
+        self,
+        core_lock: CoreLock | None = None,
+        *,
+        is_hosted: bool = False,
+        unless: threading.Event | None = None,
     ) -> Iterator[Child]:
-        """A process and the connection to it. It ends with this block, and with this thread."""
+        """A process and the connection to it, which end with this block."""
         with contextlib.ExitStack() as stack:
             try:
-                ours, theirs = socket.socketpair()
-                stack.enter_context(ours).settimeout(None)  # Whatever default the trainer has set.
-                with theirs:  # Once this is closed, the process's death closes the connection.
-                    table = None if is_hosted else first_read.descriptor()
-                    arguments = (theirs.fileno(), is_hosted, core_lock, table)
-                    process = self._run(theirs.fileno(), table, core_lock and core_lock[0])
-                    stack.callback(_kill, process)
+                passed = _outputs()
+                if not is_hosted:
+                    passed["first reads"] = first_read.descriptor()
+                if core_lock:
+                    passed["core lock"] = core_lock[0]
+                with self._turn:
+                    child = self._forked(passed.values(), stack, unless)
             except OSError as error:
                 raise WorkersError(f"Cannot start a worker process: {with_fix(error)}") from None
-            assert process.stdin is not None
-            with contextlib.suppress(BrokenPipeError), process.stdin:
-                process.stdin.write(marshal.dumps((self._search_path, arguments)))
-            yield Child(process, Channel(ours, None))
+            folder = self.folder if os.path.isdir(self.folder) else working_folder()
+            core = core_lock[1] if core_lock else 0
+            orders = Orders(self._variables, folder, [*passed], is_hosted, core)
+            data = marshal.dumps(tuple(orders))
+            with contextlib.suppress(ConnectionError):
+                Stream(child.channel.socket).send(NUMBER.pack(len(data)) + data)
+            yield child
 
-    def _run(self, *passed: int | None) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
-            [sys.executable, "-u", "-X", "faulthandler", "-c", _ENTRY],
-            stdin=subprocess.PIPE,
-            pass_fds=[descriptor for descriptor in passed if descriptor is not None],
-            cwd=self._folder if os.path.isdir(self._folder) else None,
-            env=self._environment,
-            # Ctrl-C is for the parent, which decides what follows. Not a new session: Linux
-            # shares the cores equally among sessions, whatever their processes' `nice`.
-            process_group=0,
+    def _kept_or_new(self, modules: Collection[str]) -> Forker:
+        # A pipeline that needs no large package gets none, since torch must be seeded if present.
+        wanted, alike = (
+            _packages(modules),
+            [f for f in _kept if f.surroundings == self.surroundings],
+        )
+        for forker in alike:
+            code = forker.process.poll()
+            if code is None and wanted <= forker.packages and bool(wanted) == bool(forker.packages):
+                return forker
+            if code and -code not in _OUTSIDE_SIGNALS and wanted and wanted == forker.packages:
+                return self._kept_or_new(())  # Its imports failed, or made it unsafe to fork.
+        others = [forker for forker in alike if forker.packages != wanted]
+        _kept[:] = [*others, Forker(self, modules)][-_MAX_FORKERS:]
+        return _kept[-1]
+
+    def _forked(
+        self, passed: Collection[int], stack: contextlib.ExitStack, unless: threading.Event | None
+    ) -> Child:
+        for _ in range(_MAX_TRIES):
+            forker = None if self._is_for_spares else self.forker()
+            requests = forker.requests if forker else _own_forker
+            assert requests is not None
+            while not is_readable(requests, 0.1):  # It sends a number, which no one takes.
+                if unless and unless.is_set():
+                    raise WorkersError("The loader was closed while its workers were starting.")
+            with contextlib.ExitStack() as attempt:
+                if child := _ask(requests, passed, attempt):
+                    if forker:
+                        forker.in_use.add(child.channel.socket)
+                        stack.callback(forker.in_use.discard, child.channel.socket)
+                    stack.enter_context(attempt.pop_all())
+                    return child
+            code = forker.end() if forker else -signal.SIGKILL
+        raise WorkersError(
+            f"The process that starts workers {_described(code)} before it was ready. Its own "
+            "output may say why; workers=0 runs the pipeline in this process."
         )
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    # It holds nothing that needs saving. Its group is whatever users' code has started.
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+def use_for_spares(requests: socket.socket) -> None:
+    global _own_forker
+    _own_forker = requests
+
+
+def read_number(connection: socket.socket) -> int | None:
+    try:
+        return int(NUMBER.unpack(Stream(connection).read(NUMBER.size))[0])
+    except ConnectionError:
+        return None
+
+
+def is_readable(connection: socket.socket, seconds: float | None) -> bool:
+    poll = select.poll()
+    poll.register(connection, select.POLLIN)
+    return bool(poll.poll(seconds and 1000 * seconds))
+
+
+def _ask(
+    requests: socket.socket, passed: Collection[int], stack: contextlib.ExitStack
+) -> Child | None:
+    """None if the forker has died."""
+    # Once their ends are closed here, a process's death closes the connection to it.
+    with contextlib.ExitStack() as theirs:
+        ours, descriptors = [], array.array("i")
+        for _ in ("news", "channel"):
+            near, far = _socket_pair()
+            ours.append(stack.enter_context(near))
+            descriptors.append(theirs.enter_context(far).fileno())
+        descriptors.extend(passed)
+        with contextlib.suppress(ConnectionError):
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors
+            requests.sendmsg([b"."], [rights], NO_SIGNAL)
+    news, connection = ours
+    if (pid := read_number(news)) is None:
+        return None
+    if pid < 0:
+        raise OSError(-pid, os.strerror(-pid))
+    child = Child(Channel(connection, None), news, pid)
+    stack.callback(child.kill)
+    return child
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    for end in (pair := socket.socketpair()):
+        end.settimeout(None)  # Whatever default the trainer has set.
+    return pair
+
+
+def _outputs() -> dict[str, int]:
+    """Those that are open. The number of a closed one may have gone to any file."""
+    found = {}
+    for name, descriptor in (("stdout", 1), ("stderr", 2)):
+        with contextlib.suppress(OSError):
+            if os.get_inheritable(descriptor):
+                found[name] = descriptor
+    return found
+
+
+def _inherited() -> list[object]:
+    """What a new process would take from this thread, besides what `Orders` has."""
+    found: list[object] = [*map(resource.getrlimit, _LIMITS), os.getpriority(os.PRIO_PROCESS, 0)]
+    found += [os.getsid(0), os.getuid(), os.geteuid(), os.getgid(), os.getegid(), os.getgroups()]
+    with contextlib.suppress(OSError):
+        found += _STATUS.findall(Path("/proc/thread-self/status").read_bytes())
+        found.append(Path("/proc/self/cgroup").read_bytes())
+    return found
+
+
+def _packages(modules: Collection[str]) -> set[str]:
+    return {name.partition(".")[0] for name in modules}
+
+
+def _described(code: int) -> str:
+    if code == OUT_OF_MEMORY:
+        return "ran out of memory"
+    if code >= 0:
+        return f"exited with status {code}"
+    if code == -signal.SIGALRM:
+        return "ran past sample_timeout"
+    hint = ", most likely for want of memory" if code == -signal.SIGKILL else ""
+    return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
+
+
+def _end(
+    process: subprocess.Popen[bytes], requests: socket.socket, owner: int, closes: bool = True
+) -> int:
+    if os.getpid() != owner:
+        return process.poll() or 0
+    hang_up(requests)
+    if closes:
+        requests.close()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(0.2)
+    process.kill()
+    return process.wait()
+
+
+@atexit.register
+def _end_idle_forkers() -> None:
+    """So that their time, and that of their workers, is counted as the trainer's."""
+    for forker in list(_forkers):
+        if not forker.in_use:
+            forker.end()
+
+
+def _forget_the_parents_forkers() -> None:
+    """A copy of a connection would hide the parent's death from them."""
+    global _keeping
+    _keeping = threading.Lock()
+    for forker in list(_forkers):
+        forker.requests.close()
+    _forkers.clear()
+    _kept.clear()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_forkers)

@@ -1,0 +1,52 @@
+"""Which large installed packages a pipeline needs, so that its workers can share one import."""
+
+import sys
+from collections.abc import Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+from feedline.code.generators import values_reached
+from feedline.code.modules import is_own, variables_of
+
+# Slow to import, and known to be sound after a fork. Another package might seed a generator of its
+# own on import, and every worker would then draw the same numbers. Each worker imports those.
+_SHARED = (
+    *("torch", "torchvision", "timm", "transformers", "lightning", "pytorch_lightning"),
+    *("datasets", "pandas", "pyarrow", "scipy"),
+)
+# A script's functions are sent without the rest of it.
+_NOT_SEARCHED = {"", "__main__", "feedline", "numpy", *sys.stdlib_module_names}
+
+
+def large_imports(start: object) -> tuple[str, ...]:
+    """Their modules that unpickling `start` would import. If one is missed, only time is lost."""
+    shared = {name for name in _SHARED if name in sys.modules and not is_own(name)}
+    waiting = set(map(_home, values_reached(start))) if shared else set()
+    seen, found = set(), set()
+    while waiting:
+        seen.add(name := waiting.pop())
+        package = name.partition(".")[0]
+        if package in shared and name in sys.modules:
+            found.add(name)
+        elif package not in _NOT_SEARCHED:
+            waiting |= set(_imported_by(name)) - seen
+    return tuple(sorted(found))
+
+
+def _imported_by(name: str) -> Iterator[str]:
+    yield name.rpartition(".")[0]
+    for variable, value in variables_of(sys.modules.get(name)).copy().items():
+        # A package has a variable for each of its modules that anyone has imported.
+        if (home := _home(value)) != f"{name}.{variable}":
+            yield home
+
+
+def _home(value: Any) -> str:
+    """The module that defines a value or its class. It wakes no lazy object."""
+    if issubclass(kind := type(value), ModuleType):
+        name = variables_of(value).get("__name__")
+    elif kind is FunctionType:
+        name = value.__module__
+    else:
+        name = vars(value if issubclass(kind, type) else kind).get("__module__")
+    return name if type(name) is str else ""

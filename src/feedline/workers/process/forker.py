@@ -1,0 +1,241 @@
+"""The process that workers are forked from, so that they share its imports and their memory.
+
+It has one thread, and runs none of the user's code. A request is one byte with descriptors: the
+*news*, over which it sends the new process's id and later its exit status, then that process's
+connection, and any others. A process is killed when its news is closed, and all of them are when
+the trainer hangs up. `spawn.py` is the other end.
+"""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import gc
+import importlib
+import marshal
+import os
+import random
+import select
+import signal
+import socket
+import sys
+import termios
+from pathlib import Path
+
+import numpy.random
+
+from feedline.code import modules as user_code
+from feedline.code.generators import torch_generator
+from feedline.code.versions import versions
+from feedline.workers.process import process, spawn
+from feedline.workers.wire.channel import close_all
+from feedline.workers.wire.stream import NO_SIGNAL, Stream
+
+_MAX_DESCRIPTORS = 8
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 64 << 20
+_COMMON = "feedline.sources.records"  # It imports nearly all of Feedline that a pipeline refers to.
+
+
+def main(modules: list[str]) -> None:
+    trainer = socket.socket(fileno=os.dup(0))
+    _discard(0)
+    _reset_signals()
+    _leave_terminal()
+    importlib.import_module(_COMMON)
+    versions()
+    if modules and not _import_safely(modules, trainer):
+        os._exit(1)  # The trainer starts another, whose workers import for themselves.
+    generators = [each for each in gc.get_objects() if type(each) is random.Random]
+    gc.freeze()  # Or each worker's collector would touch, and so copy, all these pages.
+    _discard(1, 2)  # Each worker is given the trainer's. A reader may wait for these to close.
+    forker = os.getpid()
+    descriptors = _serve(trainer)
+    # From here on, this is a new process. No two may draw the same numbers.
+    for generator in filter(None, (*generators, numpy.random, torch_generator())):
+        generator.seed()
+    _work(forker, descriptors)
+
+
+def _serve(trainer: socket.socket) -> list[int]:
+    """Returns only in a new process, with the descriptors that are for it."""
+    workers, for_spares = socket.socketpair()
+    endings, signalled = socket.socketpair()
+    signalled.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(signalled.fileno(), warn_on_full_buffer=False)
+    children: dict[int, socket.socket] = {}  # Each one's news, by its id.
+    watched = select.poll()
+    for each in (trainer, workers, endings):
+        watched.register(each, select.POLLIN)
+    for asker in (trainer, workers):
+        _tell(asker, 0)  # That this is ready.
+    while True:
+        ready = dict(watched.poll())
+        if endings.fileno() in ready:
+            endings.recv(4096)
+        for pid, news in list(children.items()):
+            if is_unwanted := news.fileno() in ready:
+                _kill(pid)
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended or is_unwanted:
+                with contextlib.suppress(KeyError):
+                    watched.unregister(news)
+            if ended:
+                with children.pop(pid):
+                    _tell(news, os.waitstatus_to_exitcode(status))
+        if not (askers := [each for each in (trainer, workers) if each.fileno() in ready]):
+            continue
+        if (request := _request(askers[0])) is None:
+            for pid in children:
+                _kill(pid)
+            os._exit(0)
+        news, passed = request
+        if (pid := _fork(news, passed)) == 0:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for each in (trainer, workers, endings, signalled, news, *children.values()):
+                each.close()
+            spawn.use_for_spares(for_spares)
+            return passed
+        if pid:
+            children[pid] = news
+            watched.register(news, select.POLLIN)
+
+
+def _request(asker: socket.socket) -> tuple[socket.socket, list[int]] | None:
+    """None once the trainer has gone. If descriptors were lost, only the news is given."""
+    with contextlib.suppress(ConnectionError):
+        _, descriptors, flags, _ = socket.recv_fds(asker, 1, _MAX_DESCRIPTORS)
+        if descriptors:
+            news, *passed = descriptors
+            if flags & socket.MSG_CTRUNC:
+                close_all(passed)
+                passed = []
+            return socket.socket(fileno=news), passed
+    return None
+
+
+def _fork(news: socket.socket, passed: list[int]) -> int | None:
+    """As `os.fork`, but a failure is sent as a negative id, and is None here."""
+    try:
+        pid = os.fork() if passed else -errno.EMFILE
+    except OSError as error:
+        pid = -(error.errno or errno.EAGAIN)
+    if pid >= 0:
+        with contextlib.suppress(OSError):  # In both processes, since either may run first.
+            os.setpgid(pid, pid)
+    if pid:
+        close_all(passed)
+        _tell(news, pid)
+    if pid < 0:
+        news.close()
+        return None
+    return pid
+
+
+def _tell(connection: socket.socket, number: int) -> None:
+    with contextlib.suppress(ConnectionError):
+        connection.send(spawn.NUMBER.pack(number), NO_SIGNAL)
+
+
+def _kill(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _work(forker: int, descriptors: list[int]) -> None:
+    """Make a new process what a fresh interpreter would be, and then a worker."""
+    _die_with_parent()
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    connection = socket.socket(fileno=descriptors[0])
+    if os.getppid() != forker or (size := spawn.read_number(connection)) is None:
+        os._exit(1)
+    orders = spawn.Orders(*marshal.loads(Stream(connection).read(size)))
+    passed = dict(zip(orders.roles, descriptors[1:], strict=True))
+    for number, name in enumerate(("stdout", "stderr"), 1):
+        if name in passed:
+            os.dup2(passed[name], number)
+            os.close(passed[name])
+    with contextlib.suppress(OSError):
+        os.chdir(orders.folder)
+    for name in [name for name in os.environ if name.startswith(spawn.READ_LATER)]:
+        del os.environ[name]
+    os.environ.update(orders.variables)
+    importlib.invalidate_caches()
+    _volunteer_for_oom_killer()
+    _keep_freed_memory()
+    gc.enable()
+    core_lock = (passed["core lock"], orders.core) if "core lock" in passed else None
+    process.main(connection.detach(), orders.is_hosted, core_lock, passed.get("first reads"))
+
+
+def _discard(*standard: int) -> None:
+    with open(os.devnull, "r+b") as nothing:
+        for descriptor in standard:
+            os.dup2(nothing.fileno(), descriptor)
+
+
+def _reset_signals() -> None:
+    """What a parent ignores or blocks is inherited. A timeout or an exit status would be lost."""
+    for number in (signal.SIGALRM, signal.SIGCHLD, signal.SIGIO):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def _leave_terminal() -> None:
+    """Or a prompt, or under `stty tostop` any output, would stop this group of processes."""
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        fcntl.ioctl(terminal, termios.TIOCNOTTY)
+
+
+# The rest has an effect only on Linux.
+
+
+def _import_safely(modules: list[str], trainer: socket.socket) -> bool:
+    """Whether the imports worked, and left nothing that forked processes must not share."""
+    fcntl.fcntl(trainer, fcntl.F_SETOWN, os.getpid())
+    flags = fcntl.fcntl(trainer, fcntl.F_GETFL)
+    fcntl.fcntl(trainer, fcntl.F_SETFL, flags | os.O_ASYNC)  # So a hang-up ends this at once.
+    try:
+        if spawn.is_readable(trainer, 0):
+            return False
+        before = _unshareable()
+        for name in modules:
+            with contextlib.suppress(ModuleNotFoundError):  # It may have been made at run time.
+                importlib.import_module(name)
+        return _unshareable() <= before
+    except Exception:  # A worker meets it again, and reports it.
+        return False
+    finally:
+        fcntl.fcntl(trainer, fcntl.F_SETFL, flags)
+
+
+def _unshareable() -> set[object]:
+    """Threads, open files, which CUDA has too, and modules that the trainer would have sent."""
+    # pyarrow's allocator has a thread that is made to be left behind by a fork.
+    tasks = Path("/proc/self/task").iterdir()
+    threads = [task for task in tasks if (task / "comm").read_text() != "jemalloc_bg_thd\n"]
+    files = [os.readlink(link) for link in Path("/proc/self/fd").iterdir() if link.is_symlink()]
+    return {*threads, *files, *filter(user_code.is_own, list(sys.modules))} - {"/dev/urandom"}
+
+
+def _die_with_parent() -> None:
+    """This works even while users' code holds the GIL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _volunteer_for_oom_killer() -> None:
+    """Or the kernel takes the largest process: often the trainer, whose work is not made again."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc gives a batch's scratch memory back to the system, and the next faults it in."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES // 2)
+        mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
