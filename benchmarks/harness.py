@@ -64,12 +64,13 @@ def print_table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> None
     Console(highlight=False, markup=False, width=max(120, Console().width)).print(table)
 
 
-def children(pid: int) -> list[int]:
+def descendants(pid: int) -> list[int]:
+    """A worker comes after the process that it was forked from."""
     found = []
     for listing in Path(f"/proc/{pid}/task").glob("*/children"):
         with contextlib.suppress(OSError):  # The thread has ended.
             found += map(int, listing.read_text().split())
-    return found
+    return found + [below for child in found for below in descendants(child)]
 
 
 def megabytes(pid: int, kind: str) -> float:

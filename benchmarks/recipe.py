@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 import feedline as fl
-from harness import children, megabytes, scratch_folder
+from harness import descendants, megabytes, scratch_folder
 
 BATCH, SHARDS = 64, 4
 
@@ -64,7 +64,7 @@ def measure(case: str, folder: Path, seconds: float) -> dict[str, object]:
             "rate": round(count / elapsed),
             "first_epoch": round(first_epoch),
             "trainer_core_share": (time.process_time() - cpu_start) / elapsed,
-            "worker_mb": max(megabytes(pid, "Anonymous") for pid in children(os.getpid())),
+            "worker_mb": max(megabytes(pid, "Anonymous") for pid in descendants(os.getpid())),
         }
 
 

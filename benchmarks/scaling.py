@@ -22,7 +22,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import feedline as fl
-from harness import TESTS, alternating, children, chosen_parts, print_table, scratch_folder
+from harness import TESTS, alternating, chosen_parts, descendants, print_table, scratch_folder
 
 sys.path.append(str(TESTS))
 
@@ -81,9 +81,8 @@ def write_set(folder: Path, name: str, files: int, each: int) -> Path:
 
 def used() -> np.ndarray:
     """CPU seconds and peak megabytes, of this process and all below it."""
-    total, pids = np.array([time.process_time(), 0]), [os.getpid()]
+    total, pids = np.array([time.process_time(), 0]), [os.getpid(), *descendants(os.getpid())]
     for pid in pids:
-        pids += children(pid)
         status = Path(f"/proc/{pid}/status").read_text()
         names = ("VmHWM", "RssFile", "RssShmem")
         peak, *mapped = (int(re.search(rf"{name}:\s+(\d+)", status)[1]) for name in names)

@@ -37,8 +37,8 @@ from harness import (
     Commands,
     Row,
     alternating,
-    children,
     chosen_parts,
+    descendants,
     megabytes,
     print_table,
     ratio,
@@ -181,7 +181,7 @@ def memory(folder: Path, rounds: int) -> Iterator[Row]:
         with fl.Loader(data, workers=4) as loader:
             quarter = len(loader) // 4
             return [
-                sum(megabytes(pid, "Pss") for pid in (os.getpid(), *children(os.getpid())))
+                sum(megabytes(pid, "Pss") for pid in (os.getpid(), *descendants(os.getpid())))
                 for step, _ in enumerate(loader)
                 if step in (quarter // 5, quarter, 2 * quarter, 3 * quarter, 4 * quarter - 1)
             ]

@@ -28,7 +28,7 @@ from pathlib import Path
 import numpy as np
 
 import feedline as fl
-from harness import Commands, children, megabytes, print_table, scratch_folder, send
+from harness import Commands, descendants, megabytes, print_table, scratch_folder, send
 
 FILES, LINES, WAIT_SECONDS = 12, 250, 0.004
 MIN_WORKERS, MAX_WORKERS = 2, 5
@@ -95,7 +95,7 @@ class Havoc:
             "Trainer": [os.getpid()],
             "Dispatcher": [self._dispatcher.pid],
             "First worker": [self._first.pid],
-            "Its processes": children(self._first.pid),
+            "Its processes": descendants(self._first.pid),
         }
         return {
             name: sum(megabytes(pid, "Anonymous") for pid in pids)
@@ -113,7 +113,7 @@ class Havoc:
             self.struck[fault.replace("_", " ")] += 1
 
     def kill_process(self) -> bool:
-        pids = [pid for worker in self._others for pid in children(worker.pid)]
+        pids = [pid for worker in self._others for pid in descendants(worker.pid)]
         send(self._rng.sample(pids, min(1, len(pids))), signal.SIGKILL)
         return bool(pids)
 
@@ -123,7 +123,7 @@ class Havoc:
     def freeze(self) -> None:
         """A whole worker or one process. After 10 s the dispatcher forgets a worker."""
         worker = self._rng.choice([self._first, *self._others]).pid
-        pids = [worker, *children(worker)]
+        pids = [worker, *descendants(worker)]
         pids = pids if self._rng.random() < 0.5 else pids[-1:]
         send(pids, signal.SIGSTOP)
         self._frozen |= dict.fromkeys(pids, time.monotonic() + self._rng.choice([0.5, 3, 6, 12]))

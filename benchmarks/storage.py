@@ -41,8 +41,8 @@ from harness import (
     TESTS,
     Row,
     alternating,
-    children,
     chosen_parts,
+    descendants,
     megabytes,
     print_table,
     ratio,
@@ -157,10 +157,12 @@ def tfrecord(payload: bytes) -> bytes:
 
 def memory(folder: Path, arguments: argparse.Namespace) -> Iterator[Row]:
     def worker_megabytes(data: fl.Dataset) -> float:
-        others = set(children(os.getpid()))
+        others = set(descendants(os.getpid()))
         with fl.Loader(data.shuffle().repeat().take(20_000).batch(100), workers=2) as loader:
             list(loader)
-            return max(megabytes(pid, "Anonymous") for pid in set(children(os.getpid())) - others)
+            return max(
+                megabytes(pid, "Anonymous") for pid in set(descendants(os.getpid())) - others
+            )
 
     formats = {
         "Text": (fl.text_lines, b"a line of some text\n", 1),
