@@ -1,12 +1,16 @@
+import csv
 import gzip
+import io
 import math
+import random
 
 import numpy as np
 import pandas as pd
 import pytest
+import xxhash
 
 import feedline as fl
-from feedline.formats import csv_scan
+from feedline.formats import csv_scan, csv_text, csv_types
 from support import frozen, run
 
 CLEAN = 'name,count,score\n"Ada, é",3,0.5\n007,1200,-2.25\n'
@@ -32,7 +36,7 @@ def rows(tmp_path_factory):
     [("disk", {}), ("http", {"sep": "\t", "quoting": 1}), ("disk", {"sep": ";", "decimal": ","})],
 )
 def test_rows_are_what_pandas_wrote_and_reads(tmp_path, publish, monkeypatch, scheme, written):
-    monkeypatch.setattr(csv_scan, "_BLOCK_BYTES", 4099)
+    monkeypatch.setattr(csv_text, "_BLOCK_BYTES", 4099)
     monkeypatch.setattr(csv_scan, "_BLOCK_CELLS", 500)
     draw = np.random.default_rng(0)
     frame = pd.DataFrame(
@@ -51,6 +55,48 @@ def test_rows_are_what_pandas_wrote_and_reads(tmp_path, publish, monkeypatch, sc
     theirs = theirs.iloc[batch["Unnamed: 0"]]
     assert batch.pop("text") == theirs["text"].tolist()
     assert frozen(batch) == frozen({name: theirs[name].to_numpy() for name in batch})
+
+
+def test_the_scan_cuts_rows_as_the_csv_module_that_reads_them_does(monkeypatch):
+    monkeypatch.setattr(csv_text, "_HEAD_BYTES", 3)
+    monkeypatch.setattr(csv_text, "_BLOCK_BYTES", 1)
+    draw, refusals = random.Random(0), 0
+    for _ in range(1000):
+        text = "".join(draw.choices('a,,"" \t\r\n', k=draw.randrange(14)))
+        layout = csv_text.Layout(",", draw.random() < 0.8, draw.random() < 0.3, [""] * 14)
+        theirs, ours, line = [], [], 1
+        try:
+            for row in (reader := layout.rows(io.StringIO(text, newline=""))):
+                theirs.append((line, [cell.strip(" \t").replace('"', "") for cell in row or [""]]))
+                line = reader.line_num + 1
+        except csv.Error:
+            theirs.append("refused")
+        source = csv_text.Text(io.BytesIO(text.encode()), "a.csv", xxhash.xxh3_128())
+        try:
+            while rows := source.rows(layout, 2):
+                for row, width in enumerate(rows.widths):
+                    cells = [rows.texts(n, [row])[0].replace('"', "") for n in range(width)]
+                    ours.append((rows.lines[row], cells))
+        except fl.FeedlineError:
+            ours.append("refused")
+            refusals += 1
+        assert ours == theirs, (text, layout)
+    assert 100 < refusals < 500
+
+
+@pytest.mark.parametrize(
+    "last", ["007", "0.5", "1.", "-", "1.234.567", "9" * 19, "NA", "1e3", "+4915112345678"]
+)
+def test_the_last_of_many_cells_counts_as_much_as_in_a_file_of_its_own(rows, last):
+    many = "id,v\n" + "".join(f"1,{n}\n" for n in [*range(-120, 120), 10**18])
+
+    def outcome(*texts):
+        try:
+            return repr(rows(*texts)[-2:])
+        except csv_types.AmbiguousError:
+            return "ambiguous"
+
+    assert outcome(f"{many}1,{last}\n") == outcome(many, f"id,v\n1,{last}\n")
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,22 @@ def column(
 def riegeli_hash(data: bytes | memoryview, /) -> int:
     """HighwayHash, of 64 bits and with Riegeli's key."""
 
+def csv_rows(
+    data: bytes,
+    start: int,
+    is_last: bool,
+    delimiter: bytes,
+    has_quotes: bool,
+    is_spaced: bool,
+    width: int,
+    most: int,
+    /,
+) -> tuple[bytes, bytes, bool]:
+    """Whole rows, the first `width` cells of each, and whether the next row has a bad quote.
+
+    Both are int64, as `Row` and `Cell` in csv.h.
+    """
+
 # These take slices of one buffer, whose starts and stops are int64.
 
 def strings(data: bytes | Array, starts: bytes, stops: bytes, /) -> list[bytes]: ...
@@ -30,6 +46,9 @@ def texts(data: bytes, starts: bytes, stops: bytes, /) -> list[str]:
 
 def first_lines(data: bytes, starts: bytes, stops: bytes, /) -> bytes:
     """As int64, each one's length up to an LF, and its sum with that, mod 256. Releases the GIL."""
+
+def new_forms(data: bytes, starts: bytes, stops: bytes, /) -> bytes:
+    """For each cell, 0 if it is a plain number of the same form as an earlier one, or else 1."""
 
 # These take so many items of the first array, then so many of the next. All numbers are int64.
 

@@ -14,7 +14,8 @@ from feedline.core.errors import SampleError
 from feedline.core.nested import Columns, each_row
 from feedline.formats import _kernel, csv_scan
 from feedline.formats.base import IndexedFormat, Reader
-from feedline.formats.csv_scan import Layout, Options
+from feedline.formats.csv_scan import Options
+from feedline.formats.csv_text import Layout
 from feedline.formats.csv_types import converted
 from feedline.formats.lines import decode_line
 from feedline.formats.picks import Picks

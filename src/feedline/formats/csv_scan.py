@@ -3,31 +3,26 @@
 The pass reads bytes as Latin-1, so that a character is a byte and no row can stop it.
 """
 
-import array
-import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import msgspec
 import numpy as np
 import xxhash
 
+from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError, SampleError
-from feedline.core.limits import RECORD
 from feedline.formats.base import index_table
+from feedline.formats.csv_text import Layout, Rows, Text
 from feedline.formats.csv_types import Evidence, is_missing, is_number
-from feedline.formats.lines import BOM, TextLines, decode_line
-from feedline.formats.refusals import too_large, wrong_kind
+from feedline.formats.lines import TextLines, decode_line
+from feedline.formats.refusals import wrong_kind
 from feedline.storage.cache.tables import Table
 
-_BLOCK_BYTES = 1 << 20
 _BLOCK_CELLS = 1 << 18
-_HEAD_LINES = 32
 _MAX_COLUMNS = 100_000
 _DELIMITERS = "\t,;|"
-_MARK = BOM.decode("latin-1")
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 _STARTS_A_VALUE = re.compile(r"\D{0,4}\d|\s*(true|false|-?inf)", re.IGNORECASE)
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?\s*')
@@ -50,121 +45,60 @@ class Options(msgspec.Struct, frozen=True):
         return line <= lines if isinstance(lines, int) else line in (lines or ())
 
 
-class Layout(msgspec.Struct):
-    """What a file's form is."""
-
-    delimiter: str
-    quotes: bool
-    is_spaced: bool = False  # Whether a space follows each delimiter.
-    names: list[str] = []  # Of each cell, or "" for an empty column with no name.
-
-    def rows(self, lines: Iterable[str], *, strict: bool = True) -> Any:
-        if csv.field_size_limit() < RECORD.value:
-            csv.field_size_limit(RECORD.value)
-        quoting = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
-        form = {"delimiter": self.delimiter, "skipinitialspace": self.is_spaced, "strict": strict}
-        return csv.reader(lines, quoting=quoting, **form)  # type: ignore[arg-type]
-
-    def fits(self, row: list[str]) -> bool:
-        width = len(self.names)
-        return len(row) >= width and not "".join(row[width:]).strip()
-
-    def misfit(self, row: list[str]) -> str:
-        return f"has {len(row)} cells, but the columns are {len(self.names)}: {self.names!r:.200}"
-
-
-class _Lines:
-    """A file's lines, with their endings. It knows where the last that it gave ends."""
-
-    def __init__(self, file: BinaryIO, path: str, digest: xxhash.xxh3_128) -> None:
-        self._file, self._path, self._digest = file, path, digest
-        self.offset = self.number = 0
-        self._ahead: list[str] = []
-        self._rest = itertools.chain.from_iterable(self._blocks())
-
-    def peek(self) -> list[str]:
-        self._ahead += itertools.islice(self._rest, _HEAD_LINES - len(self._ahead))
-        return self._ahead
-
-    def skip(self) -> None:
-        self.offset += len(self._ahead.pop(0))
-        self.number += 1
-
-    def __iter__(self) -> Iterator[str]:
-        for line in itertools.chain(self._ahead, self._rest):
-            self.offset += len(line)
-            self.number += 1
-            yield line.removeprefix(_MARK)
-
-    def _blocks(self) -> Iterator[list[str]]:
-        data, last = self._file.read(_BLOCK_BYTES), b""
-        _check_head(data[:4096], self._path)
-        self.offset = len(BOM) * data.startswith(BOM)
-        data = data[self.offset :]
-        while data:
-            self._digest.update(data)
-            *lines, last = (last + data).splitlines(keepends=True)
-            if len(last) > RECORD.value:
-                raise too_large(self._path, "a line", None)
-            yield [line.decode("latin-1") for line in lines]
-            data = self._file.read(max(_BLOCK_BYTES, len(last)))
-        yield [last.decode("latin-1")] if last else []
-
-
 def index(file: BinaryIO, path: str, options: Options) -> Table:
     digest = xxhash.xxh3_128(msgspec.msgpack.encode(options))
-    lines = _Lines(file, path, digest)
-    layout = _layout(lines, path, options)
-    rows = _rows(lines, layout, path)
-    header = [] if isinstance(options.header, tuple) else _cells(next(rows, (0, 0, []))[2])
+    text = Text(file, path, digest)
+    _check_head(text.head, path)
+    layout = _layout(text, path, options)
+    first = None if isinstance(options.header, tuple) else text.rows(layout, 1)
+    header = _cells(first.parsed(0, layout)) if first else []
     layout.names = _names(header, path, options)
-    columns, block = _Columns(header, width := len(layout.names)), []
-    places, misfits, last = array.array("q"), 0, (0, [""])  # Each row's start, stop and line.
-    first = header[0] if len(header) > 1 else None
-    skipped = set(options.skip_lines if isinstance(options.skip_lines, tuple) else ())
-    for start, line, row in rows:
-        is_usual = len(row) == width and row[0].strip() not in ("", first)
-        if line in skipped or not (is_usual or _is_sample(row, header, width)):
+    columns, width = _Columns(header, len(layout.names)), len(layout.names)
+    skipped = options.skip_lines if isinstance(options.skip_lines, tuple) else ()
+    places = [np.zeros((3, 0), np.int64)]  # Each row's start, stop and line.
+    count, misfits, last = 0, 0, None
+    while rows := text.rows(layout, _BLOCK_CELLS // (width + 1) + 1):
+        rows = rows.only(_are_samples(rows, header, layout) & ~np.isin(rows.lines, skipped))
+        if not len(rows.lines):
             continue
-        places.extend((start, lines.offset, line))
-        if len(row) == width or layout.fits(row):
-            block.append((line, *row[:width]))
-        elif (misfits := misfits + 1) == len(places) // 3 or 2 < misfits > len(places) // 6:
-            raise _unfit_header(path, line, layout.misfit(row))
-        if len(block) * width >= _BLOCK_CELLS:
-            columns.add(block)
-        last = line, row
-    columns.add(block)
-    if not isinstance(options.skip_lines, tuple):
-        columns.refuse_units(path)
-        _refuse_a_total(*last, path)
+        places.append(np.stack([rows.starts + rows.offset, rows.stops + rows.offset, rows.lines]))
+        fits = (rows.widths >= width) & (rows.filled <= width)
+        for row in np.flatnonzero(~fits).tolist():
+            misfits += 1
+            if misfits == count + row + 1 or 2 < misfits > (count + row + 1) // 2:
+                raise _unfit_header(path, rows.lines[row], layout.misfit(rows.parsed(row, layout)))
+        columns.add(rows if fits.all() else rows.only(fits))
+        count, last = count + len(rows.lines), rows
+    if last and not isinstance(options.skip_lines, tuple):
+        columns.refuse_units(path, layout)
+        _refuse_a_total(last.lines[-1], last.parsed(-1, layout), path)
     columns.finish()
     if options.header is None:
         columns.refuse_no_header(path)
     for n, each in enumerate(columns.evidence):  # As pandas calls the index that it wrote.
         layout.names[n] = layout.names[n] or f"Unnamed: {n}" * each.has_values
-    starts, stops, numbers = (
-        np.array(places, "<u4" if lines.offset < 2**32 else "<i8").reshape(-1, 3).T
-    )
+    is_small = places[-1].max(initial=0) < 2**32
+    joined = np.concatenate(places, axis=1, dtype="<u4" if is_small else "<i8", casting="unsafe")
     found = {"layout": layout, "evidence": columns.evidence}
     packed = {name: np.frombuffer(msgspec.msgpack.encode(it), "u1") for name, it in found.items()}
-    arrays = {"starts": starts.copy(), "stops": stops.copy(), "lines": numbers.copy()}
-    return index_table(len(starts), digest.digest(), **arrays, **packed)
+    arrays = dict(zip(["starts", "stops", "lines"], joined, strict=True))
+    return index_table(count, digest.digest(), **arrays, **packed)
 
 
-def _rows(lines: _Lines, layout: Layout, path: str) -> Iterator[tuple[int, int, list[str]]]:
-    """Each one's offset, its first line and its cells."""
-    start, line = lines.offset, lines.number + 1
-    try:
-        for row in layout.rows(lines):
-            yield start, line, row
-            start, line = lines.offset, lines.number + 1
-    except csv.Error as error:
-        raise FeedlineError(
-            f"In {path}, the row that starts on line {line:,} has a quote that is not closed where "
-            f"its cell ends ({error}). Copy the file again if it is cut short. If its quotes are "
-            'plain text, pass quotes=False; within a quoted cell, write a quote as "".'
-        ) from None
+def _are_samples(rows: Rows, header: list[str], layout: Layout) -> Array:
+    """Spreadsheets leave empty rows, and joined files have headers in their middle."""
+    are_samples: Array = rows.filled > 0
+    if len(layout.names) == 1:
+        for row in np.flatnonzero(~are_samples).tolist():
+            are_samples[row] = rows.parsed(row, layout) == [""]  # It was written as "".
+    elif header:
+        alike = np.flatnonzero(rows.filled == len(header))
+        for column, name in enumerate(header):
+            if len(alike) and '"' not in name:  # A quote may have been doubled.
+                alike = rows.holding(column, name, alike)
+        for row in alike.tolist():
+            are_samples[row] = _cells(rows.parsed(row, layout)) != header
+    return are_samples
 
 
 class _Columns:
@@ -173,35 +107,36 @@ class _Columns:
     def __init__(self, header: list[str], width: int) -> None:
         self.evidence = [Evidence() for _ in range(width)]
         self._header, self._is_in_its_column = header, False
-        self._first: tuple[Any, ...] = ()
+        self._first: Rows | None = None
         self._others = 0
 
-    def add(self, block: list[tuple[Any, ...]]) -> None:
-        """Take the rows out of `block`. Each starts with its line."""
-        if block and not self._first:
-            self._first = block.pop(0)
-        self._others += len(block)
-        if block:
-            lines, *columns = zip(*block, strict=True)
-            for evidence, cells in zip(self.evidence, columns, strict=True):
-                evidence.add(cells, lines)
-            pairs = zip(self._header, columns, strict=False)
-            self._is_in_its_column |= any(name and name in cells for name, cells in pairs)
-        block.clear()
+    def add(self, rows: Rows) -> None:
+        if len(rows.lines) and not self._first:
+            self._first, rows = rows.only(slice(1)), rows.only(slice(1, None))
+        self._others += len(rows.lines)
+        for column, evidence in enumerate(self.evidence):
+            if evidence.fits:
+                telling = rows.with_new_forms(column)
+                evidence.add(rows.texts(column, telling), rows.lines[telling].tolist())
+        self._is_in_its_column = self._is_in_its_column or any(
+            len(rows.holding(column, name)) for column, name in enumerate(self._header) if name
+        )
 
     def finish(self) -> None:
-        self.add([self._first] if self._first else [])
+        if self._first:
+            self.add(self._first)
 
-    def refuse_units(self, path: str) -> None:
+    def refuse_units(self, path: str, layout: Layout) -> None:
         """A row of units or of types would turn every column of numbers into text."""
-        pairs = zip(self._first[1:], self.evidence, strict=False)
+        assert self._first is not None
+        pairs = zip(self._first.parsed(0, layout), self.evidence, strict=False)
         cells = [cell for cell, each in pairs if each.is_numbers]
         has_words = not (all(map(is_missing, cells)) or any(map(_STARTS_A_VALUE.match, cells)))
         if has_words and self._others > 2 and len(self._header) > 1:
             cause = (
                 f"has words above the columns of numbers, as a row of units does: {cells!r:.200}"
             )
-            raise _no_sample(path, self._first[0], cause)
+            raise _no_sample(path, self._first.lines[0], cause)
 
     def refuse_no_header(self, path: str) -> None:
         """A word above a column of numbers shows a header, as do pandas' 0, 1, 2."""
@@ -237,15 +172,16 @@ def _check_head(head: bytes, path: str) -> None:
     TextLines().check_head(head.replace(b"\r", b"\n"), path)
 
 
-def _layout(lines: _Lines, path: str, options: Options) -> Layout:
-    """It leaves `lines` at the header."""
+def _layout(text: Text, path: str, options: Options) -> Layout:
+    """It leaves `text` at the header."""
     delimiter = options.delimiter
-    while head := lines.peek():
-        if hint := _EXCELS_HINT.fullmatch(head[0]):
+    for line in itertools.chain.from_iterable(iter(text.peek, [])):
+        if hint := _EXCELS_HINT.fullmatch(line):
             delimiter = delimiter or hint[1]
-        elif not options.skips(lines.number + 1) and head[0].strip(f" \r\n{_DELIMITERS}"):
+        elif not options.skips(text.line) and line.strip(f" \r\n{_DELIMITERS}"):
             break
-        lines.skip()
+        text.skip(line)
+    head = text.peek()
     layout = Layout(delimiter or _delimiter(head, path, options.quotes), options.quotes)
     parts = head[0].split(layout.delimiter)[1:] if head else []
     layout.is_spaced = bool(parts) and all(part.startswith(" ") for part in parts)
@@ -294,13 +230,6 @@ def _names(header: list[str], path: str, options: Options) -> list[str]:
         return [decode_line(name.encode("latin-1")).strip() for name in header]
     except SampleError as error:
         raise FeedlineError(f"In the header of {path}, {error}") from None
-
-
-def _is_sample(row: list[str], header: list[str], width: int) -> bool:
-    """Spreadsheets leave empty rows, and joined files have headers in their middle."""
-    if not (cells := _cells(row)):
-        return width == 1 and row == [""]  # It was written as "".
-    return width == 1 or cells != header
 
 
 def _unfit_header(path: str, line: int, cause: str) -> FeedlineError:

@@ -10,7 +10,8 @@ from feedline.core.errors import FeedlineError, UsageError, one_of, whole_number
 from feedline.dataset.dataset import Dataset
 from feedline.formats import csv_types
 from feedline.formats.csv_rows import Column, Csv
-from feedline.formats.csv_scan import Layout, Options
+from feedline.formats.csv_scan import Options
+from feedline.formats.csv_text import Layout
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Scanned, Streaming
 from feedline.sources.fields import Fields, stored_names

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "csv.h"
 #include "example.h"
 #include "highway.h"
 #include "picks.h"
@@ -191,12 +192,46 @@ static PyObject *py_riegeli_hash(PyObject *Py_UNUSED(module), PyObject *argument
     return PyLong_FromUnsignedLongLong(hash);
 }
 
+static PyObject *py_csv_rows(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const uint8_t *data;
+    char delimiter;
+    int is_last, has_quotes, is_spaced;
+    Py_ssize_t size, start, width, most, count = 0;
+    if (!PyArg_ParseTuple(args, "y#npcppnn", &data, &size, &start, &is_last, &delimiter,
+                          &has_quotes, &is_spaced, &width, &most))
+        return NULL;
+    if (start < 0 || start > size || width < 0 || most < 1 || width >= INT32_MAX / most)
+        return PyErr_Format(PyExc_ValueError, "the start or a count is out of range");
+    Row *rows = PyMem_Calloc((size_t)most, sizeof *rows);
+    Cell *cells = PyMem_Calloc((size_t)(most * width), sizeof *cells);
+    Dialect dialect = {(uint8_t)delimiter, has_quotes, is_spaced};
+    Span text = {data, data + size};
+    Cut cut = WHOLE;
+    while (rows && cells && count < most) {
+        cut = cut_row(text, start, is_last, dialect, rows + count, cells + count * width, width);
+        if (cut != WHOLE)
+            break;
+        start = rows[count++].stop;
+    }
+    PyObject *result = rows && cells
+                           ? Py_BuildValue("y#y#N", rows, count * (Py_ssize_t)sizeof *rows, cells,
+                                           count * width * (Py_ssize_t)sizeof *cells,
+                                           PyBool_FromLong(cut == BAD_QUOTE))
+                           : PyErr_NoMemory();
+    PyMem_Free(rows);
+    PyMem_Free(cells);
+    return result;
+}
+
 static PyMethodDef METHODS[] = {
     {"entries", py_entries, METH_VARARGS, NULL},
     {"column", py_column, METH_VARARGS, NULL},
     {"strings", py_strings, METH_VARARGS, NULL},
     {"texts", py_texts, METH_VARARGS, NULL},
     {"first_lines", py_first_lines, METH_VARARGS, NULL},
+    {"new_forms", py_new_forms, METH_VARARGS, NULL},
+    {"csv_rows", py_csv_rows, METH_VARARGS, NULL},
     {"pick_numbers", py_pick_numbers, METH_VARARGS, NULL},
     {"pick_strings", py_pick_strings, METH_VARARGS, NULL},
     {"riegeli_hash", py_riegeli_hash, METH_O, NULL},

@@ -2,6 +2,7 @@
 #include <Python.h>
 #include <string.h>
 
+#include "csv.h"
 #include "lines.h"
 #include "slices.h"
 
@@ -104,4 +105,22 @@ PyObject *py_first_lines(PyObject *Py_UNUSED(module), PyObject *args)
     }
     PyBuffer_Release(&slices.data);
     return measures;
+}
+
+PyObject *py_new_forms(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Slices slices;
+    if (!parse_slices(args, &slices))
+        return NULL;
+    PyObject *flags = PyBytes_FromStringAndSize(NULL, slices.count);
+    char *are_new = flags ? PyBytes_AsString(flags) : NULL;
+    bool is_seen[NUMBER_FORMS] = {0};
+    for (Py_ssize_t n = 0; flags && n < slices.count; n++) {
+        int form = number_form(slice_at(&slices, n));
+        are_new[n] = form < 0 || !is_seen[form];
+        if (form >= 0)
+            is_seen[form] = true;
+    }
+    PyBuffer_Release(&slices.data);
+    return flags;
 }
