@@ -119,6 +119,29 @@ def test_arrow_refusals(saved, tmp_path, stream):
     refused("damaged", tmp_path / "a.arrow")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("writer", [pa.ipc.new_file, pa.ipc.new_stream])
+@pytest.mark.parametrize("is_dictionary", [False, True])
+def test_a_compressed_batch_is_refused_before_it_is_unpacked(
+    tmp_path, monkeypatch, stream, writer, is_dictionary
+):
+    """Its compressed bytes are damaged, so to unpack them would give another error."""
+    column = pa.array(["a" * 60_000])
+    words = pa.array(["b" * 120_000]).dictionary_encode()
+    table = pa.table({"x": words} if is_dictionary else {"x": column, "y": column})
+    options = pa.ipc.IpcWriteOptions(compression="zstd")
+    with writer(path := tmp_path / "a.arrow", table.schema, options=options) as file:
+        file.write_table(table)
+    assert run(fl.arrow(path, stream=stream)) == table.to_pylist()
+    damaged = path.read_bytes().replace(b"\x28\xb5\x2f\xfd\xa0", bytes(5))
+    (path := tmp_path / "b.arrow").write_bytes(damaged.replace(b"\x28\xb5\x2f\xfd`", bytes(5)))
+    with pytest.raises(fl.FeedlineError, match="damaged"):
+        run(fl.arrow(path, stream=stream))
+    monkeypatch.setenv("FEEDLINE_MAX_RECORD_SIZE", "100000")
+    with pytest.raises(fl.FeedlineError, match=r"a compressed batch has 120,0.. bytes"):
+        run(fl.arrow(path, stream=stream))
+
+
 def as_written(name, value):
     if isinstance(value, list):
         return [as_written(name, item) for item in value]

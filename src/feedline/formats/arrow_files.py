@@ -10,7 +10,7 @@ import hashlib
 import io
 import itertools
 import json
-import re
+import struct
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
@@ -21,15 +21,22 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.core.errors import FeedlineError
-from feedline.core.limits import RECORD, UNPACKED
+from feedline.core.limits import UNPACKED
 from feedline.core.settings import cache_limit
 from feedline.formats import annotations
 from feedline.formats.arrow import UnreadableTypeError, getter
+from feedline.formats.arrow_messages import (
+    FILE_MAGIC,
+    STREAM_END,
+    STREAM_START,
+    CheckedMessages,
+    has_compression,
+)
 from feedline.formats.base import index_table
-from feedline.formats.cursor import Cursor, temporary_copy
+from feedline.formats.cursor import temporary_copy
 from feedline.formats.parquet import Names, Row, row_getter
 from feedline.formats.parquet_rows import Encoder
-from feedline.formats.refusals import cut_short, too_large, wrong_kind
+from feedline.formats.refusals import cut_short, wrong_kind
 from feedline.storage.cache import mapped
 from feedline.storage.cache.copies import local_copy
 from feedline.storage.cache.tables import Table
@@ -46,8 +53,6 @@ from feedline.storage.identity import identity
 from feedline.storage.names import on_disk
 from feedline.storage.recent import Recent
 
-_FILE_MAGIC, _STREAM_START = b"ARROW1", b"\xff\xff\xff\xff"
-_STREAM_END = _STREAM_START + bytes(4)
 _MEMORY_BYTES = 1 << 30
 
 
@@ -68,7 +73,7 @@ def index(file: File, names: Names, ends: bytes) -> Table:
     path = shown(file.path)
     head, tail = read_ranges([(file, 0, min(512, file.size)), (file, *_last(file.size, 8))])
     _check_start(head, path)
-    if not tail.endswith(_FILE_MAGIC if head.startswith(_FILE_MAGIC) else _STREAM_END):
+    if not tail.endswith(FILE_MAGIC if head.startswith(FILE_MAGIC) else STREAM_END):
         raise cut_short(path, file.size, "without the mark of its end")
     rows = _rows(file, names)
     stated = np.frombuffer(msgspec.msgpack.encode(schema_of(rows.schema, names, path)), np.uint8)
@@ -146,7 +151,7 @@ def _rows(file: File, names: Names) -> _Rows:
             with open(on_disk(file.path), "rb") as stored:
                 buffer = pa.py_buffer(memory := mapped.map_entry(stored))
             refuse_a_change(file)
-            if not _is_compressed(buffer):
+            if not has_compression(memoryview(memory)):
                 rows = _Rows(_batches(buffer, bytes(memory[:8])), names, memory)
                 rows.is_in_place = True
                 _in_place.put(kept_as, rows)
@@ -166,14 +171,6 @@ def _rows(file: File, names: Names) -> _Rows:
     return rows
 
 
-def _is_compressed(buffer: pa.Buffer) -> bool:
-    """pyarrow does not say, but what it has to unpack lies outside the file's own memory."""
-    _, batches = _batches(buffer, buffer[:8].to_pybytes())
-    columns: list[pa.Array] = next((batch.columns for batch in batches if batch.num_rows), [])
-    parts = (part for column in columns for part in column.buffers() if part)
-    return not all(0 <= part.address - buffer.address < buffer.size for part in parts)
-
-
 @contextlib.contextmanager
 def _decoded(file: File) -> Iterator[BinaryIO]:
     with open_file(file.path) as source, opened(source, shown(file.path)) as (schema, batches):
@@ -187,11 +184,13 @@ def opened(source: BinaryIO, path: str) -> Iterator[tuple[pa.Schema, Iterator[pa
     """The schema and the batches of a buffered file, which may not seek."""
     with contextlib.ExitStack() as stack, _explained(path):
         _check_start(head := source.peek(512)[:512], path)  # type: ignore[attr-defined]
-        is_file = head.startswith(_FILE_MAGIC)
+        is_file = head.startswith(FILE_MAGIC)
         if is_file and not source.seekable():  # Its footer is needed first.
             source = stack.enter_context(temporary_copy(source, path))
-        watched = _Tail(source)
-        schema, batches = _batches(source if is_file else watched, head)
+        messages = CheckedMessages(source, path)
+        messages.is_in_footer = is_file
+        schema, batches = _batches(messages, head)
+        messages.is_in_footer = False
 
         def checked() -> Iterator[pa.RecordBatch]:
             total = 0
@@ -200,34 +199,13 @@ def opened(source: BinaryIO, path: str) -> Iterator[tuple[pa.Schema, Iterator[pa
                 if (total := total + batch.nbytes) > UNPACKED.value:
                     raise FeedlineError(f"{path} unpacks to {UNPACKED.refusal()}")
                 yield batch
-            if not is_file and watched.last != _STREAM_END:
-                raise cut_short(path, watched.count, "without the mark of its end")
 
         yield schema, checked()
 
 
-class _Tail(io.RawIOBase):
-    """Remembers the last bytes read, since pyarrow takes a stream that is cut for a whole one."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._cursor, self.last = Cursor(file), b""
-
-    def readable(self) -> bool:
-        return True
-
-    @property
-    def count(self) -> int:
-        return self._cursor.offset
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._cursor.read(size)
-        self.last = (self.last + data[-8:])[-8:]
-        return data
-
-
 def _batches(source: Any, head: bytes) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     options = pa.ipc.IpcReadOptions(use_threads=False)
-    if head.startswith(_FILE_MAGIC):
+    if head.startswith(FILE_MAGIC):
         file = pa.ipc.open_file(source, options=options)
         return file.schema, map(file.get_batch, range(file.num_record_batches))
     reader = pa.ipc.open_stream(source, options=options)
@@ -249,7 +227,7 @@ def _last(size: int, count: int) -> tuple[int, int]:
 
 
 def _check_start(head: bytes, path: str) -> None:
-    if not head.startswith((_FILE_MAGIC, _STREAM_START)):
+    if not head.startswith((FILE_MAGIC, STREAM_START)):
         raise wrong_kind(path, "an Arrow file", head, "Name only the files of data.")
 
 
@@ -257,11 +235,14 @@ def _check_start(head: bytes, path: str) -> None:
 def _explained(path: str) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, OSError, ValueError, IndexError) as error:
-        # pyarrow takes memory on a compressed buffer's word, so a false size shows only here.
-        asked = isinstance(error, MemoryError) and re.search(r"size (\d+)", str(error))
-        if asked and int(asked[1]) > RECORD.value:
-            raise too_large(path, "a buffer", int(asked[1])) from None
+    except (
+        pa.ArrowException,
+        OSError,
+        ValueError,
+        IndexError,
+        OverflowError,
+        struct.error,
+    ) as error:
         if isinstance(error, FeedlineError | MemoryError):
             raise
         raise FeedlineError(
