@@ -47,6 +47,7 @@ SOURCES = {
     "tfrecord": lambda at, how: fl.tfrecord(at / "*.tfrecord", stream=how),
     "text_lines": lambda at, how: fl.text_lines(at / "*.txt", stream=how),
     "jsonl": lambda at, how: fl.jsonl(at / "*.jsonl", stream=how),
+    "a JSON array": lambda at, how: fl.jsonl(at / "array.json", stream=how),
     "parquet": lambda at, how: fl.parquet(TABLE, stream=how),
     "coco": lambda at, how: fl.coco(at / COCO, at / "coco/train2017", stream=how),
     "csv": lambda at, how: fl.csv(at / "rows/{0..2}.csv", stream=how),
@@ -56,6 +57,7 @@ SOURCES = {
         at / "array_record/{0..1}.array_record", stream=how
     ),
     "image_folder": lambda at, how: fl.image_folder(at / "photos", stream=how),
+    "a flat folder": lambda at, how: fl.image_folder(at / "coco/train2017/", stream=how),
     "a zip of images": lambda at, how: fl.image_folder(at / "photos.zip", stream=how),
     "a zip of records": lambda at, how: fl.jsonl(at / "all.zip", stream=how),
     "audio_folder": lambda at, how: fl.audio_folder(at / "sounds", stream=how),
@@ -203,6 +205,7 @@ def folder(tmp_path_factory):
     write_classes(at / "actions", 45)
     zipfile.main(["-c", str(at / "photos.zip"), str(at / "photos")])
     zipfile.main(["-c", str(at / "all.zip"), *map(str, at.glob("*.jsonl"))])
+    (at / "array.json").write_text(json.dumps([{"n": n} for n in range(50)], indent=1))
     return at
 
 
@@ -230,11 +233,20 @@ class Url(str):
         return f"{self}/{name}"
 
 
-@pytest.mark.parametrize("name", ["coco", "csv", "arrow", "mds", "array_record"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("coco", "csv", "arrow", "mds", "array_record"),
+        *("a JSON array", "a flat folder", "a zip of images", "a zip of records"),
+    ],
+)
 def test_the_law_from_a_url(name, folder, publish):
     """A state that was saved with the files on a disk goes on with those on a server."""
-    for stream in (False, LANES):
+    if name == "a flat folder":  # Only a bucket can be listed.
+        places = folder, Url(publish("s3", folder / "coco").removesuffix("/coco"))
+    else:
         places = folder, Url(publish("http", folder))
+    for stream in (False, LANES):
         near, far = (built(at, [name, "shuffle", "batch"], stream) for at in places)
         head, states = steps_of(near, 2, 3)
         tail, _ = steps_of(far, 3, 5, states)
