@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import shutil
+from unittest import mock
 
 import datasets
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 from PIL import Image
 
 import feedline as fl
+from feedline.formats import mds
 from packed_by_others import RECORD_OPTIONS, RECORDS, mds_sample, picture, write_all
 from support import frozen, run
 
@@ -166,6 +168,20 @@ def test_mds_samples_are_those_that_streaming_wrote(folder, publish, scheme, nam
             assert frozen(as_written(field, value)) == frozen(
                 as_written(field, mds_sample(n)[field])
             )
+
+
+def test_large_mds_samples_are_read_column_by_column(folder, tmp_path, monkeypatch):
+    shutil.copytree(folder / "mds", copy := tmp_path / "mds")
+    data = fl.mds(copy, {"n": "int", "image": "jpeg", "text": "str"}).shuffle().batch(7)
+    expected = frozen(run(data))
+    monkeypatch.setattr(mds, "_FIRST_PIECE", 100)
+    monkeypatch.setattr(mds, "_columns", spy := mock.Mock(wraps=mds._columns))
+    assert frozen(run(data)) == expected and spy.called
+    damaged = bytearray((shard := copy / "shard.00000.mds").read_bytes())
+    damaged[int.from_bytes(damaged[8:12], "little")] ^= 1
+    shard.write_bytes(damaged)
+    with pytest.raises(fl.FeedlineError, match=r"sample 1 of .*do not add up"):
+        run(data)
 
 
 def test_mds_refusals(folder, tmp_path):

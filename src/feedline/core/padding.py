@@ -170,6 +170,13 @@ def length_of(value: Any, axis: int, path: str) -> int:
 def _stacked(
     values: list[Any], path: str, fill: Any, allocate: Allocate, depth: int = 0
 ) -> tuple[Array, list[Array]]:
+    if set(map(type, values)) == {np.ndarray} and _differ_only_in_length(values):
+        _check_fill(fill, dtype := values[0].dtype, path)
+        batch = allocate((len(values), max(map(len, values)), *values[0].shape[1:]), dtype)
+        batch[...] = fill
+        for row, array in zip(batch, values, strict=True):
+            row[: len(array)] = array
+        return batch, values
     arrays = nested.each_row(lambda value: _as_array(value, path, fill, depth), values)
     # An empty list says nothing of the type, nor of the axes inside it.
     telling = [a for a, v in zip(arrays, values, strict=True) if a.size or not isinstance(v, list)]
@@ -183,6 +190,24 @@ def _stacked(
             )
     typed = [a if a.size or not telling else telling[0] for a in arrays]
     dtype = common_dtype(typed, path) if telling else np.result_type(type(fill))
+    _check_fill(fill, dtype, path)
+    shape = np.max([a.shape for a in arrays if a.ndim == axes], axis=0).tolist()
+    batch = allocate((len(arrays), *shape), dtype)
+    batch[...] = fill
+    for row, array in enumerate(arrays):
+        if array.size:
+            batch[row][tuple(map(slice, array.shape))] = array
+    return batch, arrays
+
+
+def _differ_only_in_length(arrays: list[Array]) -> bool:
+    """As tokens and boxes do, which can be padded with little Python for each."""
+    forms = {(array.dtype, array.ndim, array.shape[1:]) for array in arrays}
+    dtype, axes, _ = forms.pop()
+    return not forms and axes > 0 and dtype.kind in nested.NUMERIC_KINDS and dtype.isnative
+
+
+def _check_fill(fill: Any, dtype: Any, path: str) -> None:
     with np.errstate(all="ignore"):
         if dtype.kind in "biu" and (
             abs(float(fill)) > 2**63 or np.array(fill).astype(dtype) != fill
@@ -191,13 +216,6 @@ def _stacked(
                 f"field {path!r} is {dtype}, which cannot hold the pad value {fill!r}. Choose "
                 "another, or widen the field with map."
             )
-    shape = np.max([a.shape for a in arrays if a.ndim == axes], axis=0).tolist()
-    batch = allocate((len(arrays), *shape), dtype)
-    batch[...] = fill
-    for row, array in enumerate(arrays):
-        if array.size:
-            batch[row][tuple(map(slice, array.shape))] = array
-    return batch, arrays
 
 
 def _as_array(value: Any, path: str, fill: Any, depth: int) -> Array:

@@ -31,6 +31,10 @@ class Reader(Protocol):
     def lazy(self) -> Collection[str | int]:
         """Fields of the samples for which a format may give `handles`, in place of bytes."""
 
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether all lie plain on a disk, so that one more read costs only a system call."""
+
     def handles(self, ranges: Ranges) -> list[Handle]: ...
     def each(self, ranges: Ranges) -> list[bytes]: ...
     def joined(self, ranges: Ranges) -> bytes: ...

@@ -28,7 +28,8 @@ from feedline.storage.compression import detect, with_compressed
 
 _OF_THE_IMAGE = ("image", "image_id", "file_name", "height", "width")
 _RENAMED = {"bbox": "boxes", "category_id": "labels"}
-_NUMBERS = (int, float)
+_NUMBERS = {int, float}
+_BOX, _LABEL = np.dtype(("<f4", 4)), np.dtype("<i8")
 
 
 class _Category(msgspec.Struct):
@@ -112,8 +113,13 @@ class Coco(IndexedFormat):
 
     def parse(self, records: list[tuple[bytes, bytes]]) -> Columns:
         schema = _schema(records[0][0])
-        sample = functools.partial(_sample, schema, self.wanted(schema))
-        return each_row(sample, [_decode_record(record) for _, record in records])
+        found, wanted = [_decode_record(record) for _, record in records], self.wanted(schema)
+        try:
+            return {name: _column(field, schema, found) for name, field in wanted.items()}
+        except SampleError as error:
+            if error.row:  # An earlier record may be bad in a later field.
+                self.parse(records[: error.row])
+            raise
 
     def describe(self, number: int, record: tuple[bytes, bytes]) -> str:
         return f"the image {_decode_record(record[1]).name!r}"
@@ -190,7 +196,7 @@ def _boxes(annotations: list[dict[str, Any]]) -> tuple[bytes, bytes, str]:
     corners, labels = [], []
     for each in annotations:
         box, label = each.get("bbox"), each.get("category_id")
-        is_box = type(box) is list and len(box) == 4 and all(type(n) in _NUMBERS for n in box)
+        is_box = type(box) is list and len(box) == 4 and _NUMBERS.issuperset(map(type, box))
         if not (box and is_box and type(label) is int and max(map(abs, [label, *box])) < 2**63):
             fault = (
                 f"the annotation {each.get('id')!r:.40} has the bbox {box!r:.80} and the "
@@ -220,19 +226,20 @@ def _columns(
     return columns
 
 
-def _sample(schema: Schema, wanted: dict[str, str], record: _Record) -> dict[str, Any]:
-    return {name: _value(field, schema, record) for name, field in wanted.items()}
+def _column(field: str, schema: Schema, records: list[_Record]) -> list[Any]:
+    if field in ("image", "file_name"):
+        return [record.name for record in records]
+    if field not in ("boxes", "labels"):
+        return each_row(functools.partial(_value, field, schema), records)
+    for row, record in enumerate(records):
+        if record.fault:
+            raise SampleError(record.fault, row)
+    if field == "labels":
+        return [np.frombuffer(record.labels, _LABEL).copy() for record in records]
+    return [np.frombuffer(record.boxes, _BOX).copy() for record in records]
 
 
 def _value(field: str, schema: Schema, record: _Record) -> Any:
-    if field in ("image", "file_name"):
-        return record.name
-    if field in ("boxes", "labels"):
-        if record.fault:
-            raise SampleError(record.fault)
-        if field == "labels":
-            return np.frombuffer(record.labels, "<i8").copy()
-        return np.frombuffer(record.boxes, "<f4").reshape(-1, 4).copy()
     if field == "masks":
         return draw_masks(record.annotations, record.image.get("height"), record.image.get("width"))
     if field not in schema.columns:

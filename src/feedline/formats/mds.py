@@ -4,10 +4,11 @@ A shard is the count of its samples, their offsets and the end (all uint32), JSO
 columns, and the samples. A sample is the sizes of its columns that vary, and then each column.
 """
 
+import contextlib
 import functools
 import hashlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, BinaryIO
 
@@ -26,10 +27,13 @@ from feedline.formats.refusals import cut_short, too_large, wrong_kind
 from feedline.storage.cache.tables import Table
 from feedline.storage.compression import detect
 from feedline.storage.names import shown
+from feedline.storage.ranges import Ranges
 
-Record = tuple[bytes, bytes]  # Its shard's `_Config` in MessagePack, and its bytes.
+# Its shard's `_Config` in MessagePack; and its bytes, or those of each wanted column.
+Record = tuple[bytes, bytes | list[bytes]]
 
 _MAX_CONFIG = 1 << 24
+_FIRST_PIECE = 8192  # Of a large sample. To copy so much costs about as much as another read.
 _START = struct.Struct("<II")  # The count, and the first offset.
 
 
@@ -66,7 +70,13 @@ class Mds(Format):
         for config, path in dict(zip(configs, picks.paths, strict=True)).items():
             self._check(config, shown(path))
         picks.refuse_large((ranges := picks.end_to_end()).sizes, "sample")
-        found, files = reader.each(ranges), np.arange(len(configs)).repeat(picks.counts).tolist()
+        plan, found = _plan(configs[0], self.selection), None
+        is_large = ranges.sizes.mean() > _FIRST_PIECE * (1 + len(plan.wanted))
+        if is_large and reader.is_on_disk and len(set(configs)) == 1:
+            with contextlib.suppress(SampleError):  # `parse` will say which one it is.
+                found = _columns(plan, ranges, reader)
+        found = found or reader.each(ranges)
+        files = np.arange(len(configs)).repeat(picks.counts).tolist()
         return [(configs[files[row]], found[row]) for row in rows.tolist()]
 
     def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
@@ -101,26 +111,32 @@ class _Plan:
     def __init__(self, config: _Config, selection: tuple[tuple[str, str], ...] | None) -> None:
         names, self._sizes = config.column_names, config.column_sizes
         self._head = struct.Struct(f"<{sum(not size for size in self._sizes)}I")
-        self._wanted: list[tuple[str, str, int, Decoder]] = []
+        self.wanted: list[tuple[str, str, int, Decoder]] = []
         for field, name in selection or zip(names, names, strict=True):
             if name not in names:
                 raise ValueError(f"has no column {name!r}: it has {names}")
             encoding = config.column_encodings[place := names.index(name)]
             if not (decode := decoder(encoding)):
                 raise ValueError(f"has the unknown encoding {encoding!r} in the column {name!r}")
-            self._wanted.append((field, f"{name!r} is no {encoding}", place, decode))
+            self.wanted.append((field, f"{name!r} is no {encoding}", place, decode))
 
-    def sample(self, data: bytes) -> dict[str, Any]:
+    def spans(self, start: bytes, length: int) -> list[tuple[int, int]]:
+        """Where the wanted columns lie in a sample of that length, which starts so."""
         bounds = [at := self._head.size]
-        if len(data) >= at:
-            stated = iter(self._head.unpack_from(data))
+        if len(start) >= at:
+            stated = iter(self._head.unpack_from(start))
             bounds += [at := at + (size or next(stated)) for size in self._sizes]
-        if at != len(data):
+        if at != length or len(start) < self._head.size:
             raise SampleError("the sizes of its columns do not add up. Copy the shard again.")
+        return [(bounds[place], bounds[place + 1]) for _, _, place, _ in self.wanted]
+
+    def sample(self, data: bytes | list[bytes]) -> dict[str, Any]:
+        if isinstance(data, bytes):
+            data = [data[start:stop] for start, stop in self.spans(data, len(data))]
         sample = {}
-        for field, fault, place, decode in self._wanted:
+        for (field, fault, _, decode), column in zip(self.wanted, data, strict=True):
             try:
-                sample[field] = decode(data[bounds[place] : bounds[place + 1]])
+                sample[field] = decode(column)
             except (ValueError, LookupError, ArithmeticError, struct.error) as error:
                 raise SampleError(
                     f"the column {fault} ({error!s:.100}). Copy the shard again, or leave the "
@@ -132,6 +148,16 @@ class _Plan:
 @functools.lru_cache(maxsize=64)
 def _plan(config: bytes, selection: tuple[tuple[str, str], ...] | None) -> _Plan:
     return _Plan(msgspec.msgpack.decode(config, type=_Config), selection)
+
+
+def _columns(plan: _Plan, ranges: Ranges, reader: Reader) -> Sequence[bytes | list[bytes]]:
+    """Each is read into bytes of its own, which spares a copy of a picture out of its sample."""
+    counts, offsets, sizes = ranges
+    starts = reader.each(Ranges(counts, offsets, np.minimum(sizes, _FIRST_PIECE)))
+    spans, width = np.array([*map(plan.spans, starts, sizes.tolist())], np.int64), len(plan.wanted)
+    firsts, lasts = spans.reshape(-1, 2).T
+    found = reader.each(Ranges(counts * width, offsets.repeat(width) + firsts, lasts - firsts))
+    return [found[row * width : (row + 1) * width] for row in range(len(sizes))]
 
 
 def _is_plain(head: bytes) -> bool:

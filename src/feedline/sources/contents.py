@@ -140,6 +140,12 @@ class BlockReader:
         is_read_now = self.places.lazy and any(each.compression for each in self.contents)
         return () if is_read_now else self.places.lazy
 
+    @property
+    def is_on_disk(self) -> bool:
+        files, compressions, _ = zip(*self.contents, strict=True)
+        are_local = {file.path[:1] for file in files} == {"/"} and not any(map(is_member, files))
+        return are_local and not any(compressions)
+
     def handles(self, ranges: Ranges) -> list[Handle]:
         return [
             Handle(
@@ -163,12 +169,11 @@ class BlockReader:
         return self.each(Ranges.of([[(start + offset, size) for offset, size in pairs]]))
 
     def _read(self, ranges: Ranges, joined: bool) -> Any:
-        files, compressions, sizes = zip(*self.contents, strict=True)
+        files, _, sizes = zip(*self.contents, strict=True)
         ranges.refuse_beyond(files, sizes)
         if (limit := self.places.max_bytes) is not None and ranges.sizes.sum() > limit:
             raise FeedlineError("These records are too large to be read together.")
-        are_on_disk = {file.path[:1] for file in files} == {"/"} and not any(map(is_member, files))
-        if are_on_disk and not any(compressions):
+        if self.is_on_disk:
             mappings = _mappings_of(self.source)
             return disk.read_ranges(files, ranges, joined=joined, mappings=mappings)
         wanted = list(zip(self.contents, ranges.by_file(), strict=True))

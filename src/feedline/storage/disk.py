@@ -132,7 +132,7 @@ def read_file(path: str, limit: int) -> bytes:
 
 def read_version(path: str, limit: int) -> tuple[bytes, File, os.stat_result]:
     """A whole file, and the version that it had from first to last."""
-    with explained(path):
+    try:
         descriptor = os.open(path, os.O_RDONLY)  # `open` would make a call more, for each image.
         try:
             before = os.fstat(descriptor)
@@ -148,6 +148,9 @@ def read_version(path: str, limit: int) -> tuple[bytes, File, os.stat_result]:
             _refuse_a_write(path, before, after := os.fstat(descriptor))
         finally:
             os.close(descriptor)
+    except (OSError, ValueError):
+        with explained(path):  # Only now, since to enter it costs as much as to open the file.
+            raise
     return data, _regular(path, after), after
 
 
