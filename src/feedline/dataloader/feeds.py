@@ -18,7 +18,7 @@ from feedline.core.checksum import checksum, contents_of
 from feedline.core.errors import FeedlineError
 from feedline.dataloader import objects
 from feedline.dataloader.crew import Crew
-from feedline.dataloader.fetchers import Lane, Lookup, Recipe
+from feedline.dataloader.fetchers import Lane, Lookup, Recipe, drawn_seeds
 from feedline.dataloader.source import Batches, Stretch
 from feedline.dataloader.state import Causes, Place
 from feedline.pipeline.request import Answer, Call
@@ -97,9 +97,11 @@ class IteratedHere(Feed):
 
     def __init__(self, place: Place, recipe: Recipe) -> None:
         self._place, self._lane = place, Lane(recipe, 0, is_copy=False)
-        self._lane.start(place.seed or 0)
+        with seeding.globals_restored():
+            self._lane.start(place.seed or 0, drawn_seeds())
 
     def take(self) -> Arrival:
+        had_drawn = self._lane.has_drawn
         try:
             batch = seeding.as_on_a_worker(self._lane.batch)
         except StopIteration:
@@ -107,6 +109,9 @@ class IteratedHere(Feed):
         except Exception as error:
             _note_batch(self._place, self._lane.checksum)
             return functools.partial(_raise, error)
+        finally:
+            if self._lane.has_drawn and not had_drawn:
+                drawn_seeds()  # As in torch, only a dataset that draws moves the trainer's on.
         _note_batch(self._place, self._lane.checksum)
         return lambda: batch
 
@@ -234,8 +239,9 @@ class Sampled(_OnWorkers):
 class Iterated(_OnWorkers):
     """An iterable dataset, of which each worker runs a copy. They give a batch each in turn."""
 
-    def __init__(self, run: int, place: Place, crew: Crew, lanes: int) -> None:
-        super().__init__(place, crew, lanes)
+    def __init__(self, run: int, place: Place, crew: Crew, workers: int) -> None:
+        super().__init__(place, crew, lanes := workers or 1)
+        self._others = None if workers else drawn_seeds()
         crew.runs[self] = run
         self._run, self._turns = run, deque(range(lanes))
         self._asked, self._checksums = [0] * lanes, [0] * lanes
@@ -247,7 +253,7 @@ class Iterated(_OnWorkers):
                 start, size = self._asked[lane], self._size()
                 run = self._run, frozenset(self._crew.runs.values()), place.history, place.seed or 0
                 subject = f"batch {start} of worker {lane}'s copy of the dataset"
-                self._ask(Stretch(*run, lane, start, size), size, subject, lane)
+                self._ask(Stretch(*run, self._others, lane, start, size), size, subject, lane)
                 self._asked[lane] += size
 
     def take(self) -> Arrival:

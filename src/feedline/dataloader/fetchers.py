@@ -13,6 +13,8 @@ from feedline.code import seeding
 from feedline.code.generators import OwnGenerators
 from feedline.core.checksum import checksum, contents_of
 
+Seeds = tuple[int, int]  # For `random` and `numpy.random`.
+
 
 class Recipe(NamedTuple):
     """The arguments of a DataLoader that decide what is in a batch."""
@@ -53,6 +55,14 @@ def seed_as_torch(seed: int, number: int) -> None:
     np.random.seed(worker._generate_state(seed, number))
 
 
+def drawn_seeds() -> Seeds:
+    """For an iterable with no workers, which under torch would use the trainer's generators.
+
+    Ranks that have seeded `random` alike may count on one shuffle, whatever torch's seeds are.
+    """
+    return random.getrandbits(32), int(np.random.randint(2**32, dtype=np.uint32))
+
+
 class Lookup:
     """Makes any batch of a map-style dataset, from its indices and a random key."""
 
@@ -89,12 +99,13 @@ class Lane:
         self._info: Any = None
         self._batches: Any = None
         self.seed = self.made = self.checksum = 0
+        self._unused: bytes | None = None  # The generators as they were seeded, if that matters.
 
-    def start(self, seed: int) -> None:
+    def start(self, seed: int, others: Seeds | None) -> None:
         """A loop. The dataset's errors come with its first batch."""
         self.seed, self.made, self.checksum = seed, 0, 0
         self._info, self._batches = self._recipe.info(self._number, seed), None
-        self._is_over = False
+        self._others, self._is_over, self.has_drawn = others, False, False
 
     def batch(self) -> Any:
         """It raises StopIteration at the end."""
@@ -112,6 +123,8 @@ class Lane:
                 raise
             finally:
                 self._resume = self._generators.saved()
+                if self._unused and self._unused != self._generators.fingerprint():
+                    self._unused, self.has_drawn = None, True
         self.made += 1
         self.checksum = checksum(contents_of(batch), self.checksum)
         return batch
@@ -120,6 +133,10 @@ class Lane:
         recipe = self._recipe
         if self._batches is None:
             seed_as_torch(self.seed, self._number)
+            if self._others:
+                random.seed(self._others[0])
+                np.random.seed(self._others[1])
+                self._unused = self._generators.fingerprint()
             if not self._is_initialised:
                 recipe.initialise(self._info)
                 self._is_initialised = True

@@ -141,7 +141,7 @@ class Start:
         if draws:
             return feeds.Sampled(draws, place, crew)
         run = 0 if self._loader.persistent_workers else next(_runs)
-        return feeds.Iterated(run, place, crew, recipe.num_workers or 1)
+        return feeds.Iterated(run, place, crew, recipe.num_workers)
 
     def _replay_draws(self, draws: feeds.Draws, saved: Place, is_own: bool) -> None:
         """No sample is loaded for it."""

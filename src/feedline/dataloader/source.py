@@ -13,7 +13,7 @@ from feedline.core import timing
 from feedline.core.buffers import Allocate
 from feedline.core.nested import Columns
 from feedline.dataloader import objects, to_tensor
-from feedline.dataloader.fetchers import Lane, Lookup, Recipe, as_worker, seed_as_torch
+from feedline.dataloader.fetchers import Lane, Lookup, Recipe, Seeds, as_worker, seed_as_torch
 from feedline.dataloader.inherited import Inherited
 from feedline.dataloader.tensors import Memory
 from feedline.pipeline.request import Block
@@ -37,6 +37,7 @@ class Stretch(NamedTuple):
     live_runs: frozenset[int]
     history: int  # How many of the run's loops came before this one.
     seed: int
+    others: Seeds | None
     lane: int
     start: int
     size: int
@@ -120,9 +121,9 @@ class _OnWorker:
             lane = Lane(self._copy(), asked.lane, is_copy=True)
             # A dataset that is not told its epoch may count its own.
             for _ in range(0 if hasattr(self._recipe.dataset, "set_epoch") else asked.history):
-                lane.start(asked.seed)
+                lane.start(asked.seed, asked.others)
                 _passed_over(lane)
-        lane.start(asked.seed)
+        lane.start(asked.seed, asked.others)
         self._lanes[name] = lane, asked.history
         return lane
 

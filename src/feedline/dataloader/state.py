@@ -66,7 +66,8 @@ class Causes:
         self.main = loader.generator or torch.default_generator
         dataset = loader.dataset
         if isinstance(dataset, data.IterableDataset):
-            self._owners, found = list(_chain(dataset, "dataset")), []
+            self._owners = list(_chain(dataset, "dataset"))
+            found = [] if loader.num_workers else global_generators()
             own = _generators_of(dataset, None) if runs_here else []
         else:
             self._owners = list(_chain(loader._index_sampler, "batch_sampler", "sampler"))

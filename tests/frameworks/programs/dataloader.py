@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import enum
+import functools
 import gc
 import json
 import os
@@ -29,6 +30,7 @@ from torchvision.transforms import v2
 
 import feedline as fl
 from feedline.dataloader import objects
+from feedline.dataloader import to_tensor as one_pass
 from support import wait_until, worker_processes
 
 warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -471,6 +473,29 @@ def check_a_state_from_between_epochs_begins_the_next():
         assert seen(list(loader)) == expected
 
 
+def check_an_iterable_with_no_workers_follows_the_trainers_seeds():
+    """Ranks that shuffle alike and then take a share each would otherwise overlap."""
+
+    class Shuffled(data.IterableDataset):
+        def __iter__(self):
+            return zip(random.sample(range(12), 12), np.random.permutation(12), strict=True)
+
+    def epochs(torchs_seed):
+        seed_all(0)
+        torch.manual_seed(torchs_seed)
+        loader = fl.DataLoader(Shuffled(), 4)
+        head = take(batches := iter(loader), 1)
+        return saved(loader), seen([*head, *batches, *loader])[1]
+
+    state, whole = epochs(1)
+    assert epochs(2)[1] == whole and whole[:3] != whole[3:]
+    (loader := fl.DataLoader(Shuffled(), 4)).load_state_dict(state)
+    assert seen([*loader, *loader])[1] == whole[1:]
+    before = random.getstate()
+    list(fl.DataLoader(Counted(5)))
+    assert random.getstate() == before
+
+
 def check_to_tensor_and_normalize_give_torchvisions_bytes():
     noise = np.random.default_rng(0).integers(256, size=(37, 51, 3), dtype=np.uint8)
     picture, to_tensor = Image.fromarray(noise), transforms.ToTensor()
@@ -482,13 +507,41 @@ def check_to_tensor_and_normalize_give_torchvisions_bytes():
         (picture.convert("L"), [to_tensor, transforms.Normalize([0.1], [0.3])]),
         (noise, [to_tensor, usual]),
         (picture, [to_tensor]),
+        (picture.crop((0, 0, 1, 1)), [to_tensor, usual]),
+        (picture, [to_tensor, transforms.Normalize([[[0.1]], [[0.2]], [[0.3]]], [1])]),
     ]
 
-    def made(case):
-        return transforms.Compose(case[1])(case[0])
+    def doubled(function):
+        return functools.wraps(function)(lambda *arguments: 2 * function(*arguments))
 
-    got = list(fl.DataLoader(cases, None, num_workers=1, collate_fn=made))
-    assert seen(got) == seen([*map(made, cases)])
+    def replaced(owner, name):
+        return mock.patch.object(owner, name, doubled(getattr(owner, name)))
+
+    def centre(module, inputs, output):
+        return output - output.mean() if torch.is_tensor(output) else output
+
+    interferences = [
+        lambda normalize: contextlib.nullcontext(),
+        lambda normalize: normalize.register_forward_hook(centre),
+        lambda normalize: torch.nn.modules.module.register_module_forward_hook(centre),
+        lambda normalize: replaced(normalize, "forward"),
+        lambda normalize: replaced(transforms.ToTensor, "__call__"),
+        lambda normalize: replaced(transforms.functional, "to_tensor"),
+    ]
+    cases = [(*case, 0) for case in cases] + [(*cases[0], n) for n in range(1, len(interferences))]
+
+    def made(case):
+        image, steps, number = case
+        with interferences[number](steps[-1]):
+            tensor = transforms.Compose(steps)(image)
+        return tensor.numpy().tobytes(), tensor.shape, tensor.stride(), tensor.dtype
+
+    def on_worker(case):
+        with mock.patch.object(one_pass, "_tables", wraps=one_pass._tables) as tables:
+            return made(case), tables.called
+
+    got = list(fl.DataLoader(cases, None, num_workers=1, collate_fn=on_worker))
+    assert got == [(made(case), n < 2) for n, case in enumerate(cases)]
 
 
 def check_timeout_and_pinning():
