@@ -214,7 +214,8 @@ class Inbox:
         large = [self._borrow(slot) if slot else buffers.pop() for slot in message.slots]
         if message.error is not None:
             return Reply(message.ticket, FeedlineError(message.error))
-        tree = large.pop().data if message.value == NIL else message.value
+        # With no array to stand for it, that is the answer None.
+        tree = large.pop().data if message.value == NIL and large else message.value
         size = len(tree) + sum(array.size for array in large)
         try:
             value = codec.decode(tree, large)
