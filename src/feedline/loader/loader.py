@@ -263,7 +263,7 @@ class Loader:
         rank. For a stream, save the states of all ranks.
         """
         own = self._state_at(self._position)
-        return checkpoints.to_save(own, self._resolved_ranks(), self._uneven)
+        return checkpoints.to_save(own, self._planned(), self._resolved_ranks(), self._uneven)
 
     def load_state_dict(
         self,

@@ -24,7 +24,7 @@ _Lanes = Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES)]  # Or ranks.
 _Size = Annotated[int, msgspec.Meta(ge=1, lt=2**62)]
 
 _MIXED = ("length", "data", "order")  # What a remix may change in the fingerprint.
-_HEAD = re.compile(r"\w+ \[(\d+),\[([\d,]*)\]")  # A stream's seal, lanes and own lanes.
+_HEAD = re.compile(r"\w+ \[(\d+,\[[\d,]*)\]")  # A stream's seal, lanes and own lanes.
 
 _SAME_STAGES = "Use the same stages and Streaming settings, and filters that keep the same samples."
 _FIXES = {
@@ -119,20 +119,30 @@ def _restored(plan: Plan, given: Any, is_remix: bool) -> tuple[Plan, Position]:
     return plan, position
 
 
+def lanes_of(state: Mapping[str, Any]) -> str:
+    """In a few characters: how many lanes its run has, and which of them its rank."""
+    return head[1] if (head := _HEAD.match(state.get("stream", ""))) else ""
+
+
+def needed(plan: Plan, lanes: Sequence[str]) -> Sequence[int]:
+    """The numbers of the states that this rank must read, going by each one's `lanes_of`."""
+    every = range(len(lanes))
+    if not (isinstance(plan, StreamPlan) and plan.pipeline.is_dealt and plan.lane_length is None):
+        return every
+    heads = [text.partition(",[") for text in lanes]
+    counts = {int(count or 0) for count, _, _ in heads}
+    if len(counts) != 1 or not 0 < min(counts) <= MAX_LANES:
+        return every
+    own = set(map(str, plan.with_lanes(min(counts)).own_lanes))
+    return [n for n in every if not own.isdisjoint(heads[n][2].split(","))] or every
+
+
 def _needed(several: Sequence[Any], plan: Plan) -> Sequence[Any]:
     """Of a large job's states, those with this rank's lanes. Reading them all would cost much."""
-    if not (len(several) > 1 and isinstance(plan, StreamPlan) and plan.pipeline.is_dealt):
-        return several
-    heads = [_HEAD.match(state.get("stream", "")) for state in several]
-    counts = {int(head[1]) if head else 0 for head in heads}
-    if plan.lane_length is not None or len(counts) > 1 or not 0 < min(counts) <= MAX_LANES:
+    if len(several) == 1 or len(some := needed(plan, list(map(lanes_of, several)))) == len(several):
         return several
     _agreed([Position(state["epoch"], state["samples"]) for state in several])
-    own = set(map(str, plan.with_lanes(min(counts)).own_lanes))
-    lanes = (head[2].split(",") if head else () for head in heads)
-    return [
-        s for s, theirs in zip(several, lanes, strict=True) if own.intersection(theirs)
-    ] or several
+    return [several[number] for number in some]
 
 
 def _stream_position(plan: StreamPlan, states: list[_State], version: int) -> Position:

@@ -4,7 +4,8 @@ A stream's state differs by rank, and frameworks keep only one. None of the ways
 collective, since programs also save on one rank alone, or from a signal's handler.
 
 A state that holds the others has them under "ranks", by rank, as JSON text: tools that flatten or
-shard a checkpoint leave text as it is.
+shard a checkpoint leave text as it is. A distributed checkpoint also lists their "lanes" as keys,
+which are in its metadata, so that a rank reads only the states that it needs.
 """
 
 import contextlib
@@ -21,10 +22,12 @@ from typing import Any
 from feedline.core.callers import frames_of
 from feedline.core.job_store import job_store, wait_for
 from feedline.loader.ranks import Ranks
+from feedline.loader.state import lanes_of, needed
+from feedline.planning.plan import Plan
 
 State = dict[str, Any]
 
-_RANKS, _FILES = "ranks", "rank_files"
+_RANKS, _LANES, _FILES = "ranks", "lanes", "rank_files"
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 _LIGHTNING_SAVES = ("dump_checkpoint", "_convert_stateful_objects_in_state")
 _PATIENCE_SECONDS = 30.0
@@ -32,18 +35,19 @@ _PATIENCE_SECONDS = 30.0
 log = logging.getLogger("feedline")
 
 
-def to_save(state: State, ranks: Ranks, uneven: bool) -> State:
+def to_save(state: State, plan: Plan, ranks: Ranks, uneven: bool) -> State:
     """This rank's state, with what the framework that is calling needs to keep all the ranks'."""
     if "stream" not in state:
         return state
     for frame in frames_of("torch", "accelerate", *_LIGHTNING):
         module, function = frame.f_globals["__name__"], frame.f_code.co_name
         if (module, function) == ("torch.distributed.checkpoint.state_dict_loader", "load"):
-            return _to_be_filled(frame, state)
+            return _to_be_filled(frame, state, plan)
         if ranks.world_size == 1:
             continue
         if module == "torch.distributed.checkpoint.state_dict_saver":  # It merges the ranks' keys.
-            return {**state, _RANKS: {str(ranks.rank): json.dumps(state)}}
+            lanes = {f"{ranks.rank} {lanes_of(state)}": ""}
+            return {**state, _RANKS: {str(ranks.rank): json.dumps(state)}, _LANES: lanes}
         if (module, function) == ("accelerate.checkpointing", "save_custom_state"):
             write_state(_file_beside(frame, state, ranks), state)
             return {**state, _FILES: ranks.world_size}
@@ -87,7 +91,7 @@ def _held_by(state: Any, uneven: bool) -> list[Any]:
     return [each for each in found if uneven or _moment(each) == _moment(state)] or [state]
 
 
-def _to_be_filled(load: FrameType, state: State) -> State:
+def _to_be_filled(load: FrameType, state: State, plan: Plan) -> State:
     """`dcp.load` reads only the keys that it is shown, and the saved ranks may be others."""
     paths: list[tuple[Any, ...]] = []
     with contextlib.suppress(Exception):  # It reports a checkpoint that cannot be read by itself.
@@ -104,6 +108,8 @@ def _to_be_filled(load: FrameType, state: State) -> State:
     empty: State = {}
     for *outer, name in sorted(loaders[0], key=str):
         functools.reduce(lambda held, key: held.setdefault(key, {}), outer, empty)[name] = None
+    if pairs := [key.split(" ") for key in empty.pop(_LANES, ())]:
+        empty[_RANKS] = {pairs[n][0]: None for n in needed(plan, [lanes for _, lanes in pairs])}
     return empty
 
 
