@@ -4,6 +4,7 @@ import collections
 import itertools
 import json
 import os
+import random
 import signal
 
 import numpy as np
@@ -118,7 +119,8 @@ def test_a_schedule_changes_the_weights():
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("options", [{}, {"whole": True, "too_long": "split"}, {"by": "samples"}])
-def test_two_ranks_go_on_as_three_and_then_four(options):
+def test_two_ranks_go_on_as_three_and_then_four(options, monkeypatch):
+    monkeypatch.setattr("feedline.order.packing.POOL", 8)  # Each resume reads that many again.
     data = mixed({"a": 2, "b": 1}, **options)
     whole, _ = run(data, 12)
     first, states = run(data, 4, 2)
@@ -132,18 +134,20 @@ def test_workers_make_the_same_rows_and_states_through_a_death_and_a_crash(tmp_p
 
     def risky(sample):
         if os.getpid() != trainer:
-            if sample["tokens"][0] == 1007:
+            if sample["tokens"][0] == 1000:
                 os.kill(os.getpid(), signal.SIGSEGV)
             if sample["tokens"][0] == 1020 and not (tmp_path / "died").exists():
                 (tmp_path / "died").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
-        if sample["tokens"][0] in (1007, 1011):
+        if sample["tokens"][0] in (1000, 1011):
             raise ValueError("bad")
         return sample
 
-    data = documents("a", [7] * 200).map(risky).repeat().pack("tokens", 16).batch(4)
+    # So many that no worker comes to a second pass, however far it runs ahead.
+    data = fl.source(range(1000, 10**6)).map(lambda n: {"tokens": np.full(7, n)})
+    data = data.map(risky).repeat().pack("tokens", 16).batch(2)
     here = run(data.map(fl.text.causal_lm()), 15, on_error="replace")
-    assert not {1007, 1011} & {t for batch in here[0] for t in batch["input_ids"].flat}
+    assert not {1000, 1011} & {t for batch in here[0] for t in batch["input_ids"].flat}
     with fl.Loader(data.map(fl.text.causal_lm()), workers=1, on_error="replace") as loader:
         batches = list(itertools.islice(loader, 15))
         assert loader.state_dict() == here[1][0]
@@ -161,7 +165,7 @@ def test_a_bad_document_stops_the_run_at_its_own_step(service):
 
 
 def test_the_state_of_the_first_rank_alone_resumes_rightly():
-    data = mixed({"a": 2, "b": 1})
+    data = mixed({"a": 2, "b": 1}, size=6)
     with pytest.warns(UserWarning, match="read again"):
         later, _ = run(data, 3, 3, run(data, 20, 2)[1][0])
     assert frozen(later) == frozen(run(data, 23)[0][20:])
@@ -192,6 +196,51 @@ def test_a_remix_repeats_and_skips_nothing(options):
         for lane in lanes:  # What was given is the start of the part's own order.
             given = [token in own for token in lane]
             assert given == sorted(given, reverse=True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_random_stages_make_the_same_documents_after_a_remix(stream, tmp_path):
+    def drawn(sample):
+        return {"tokens": [sample["id"]] * (size := random.randint(1, 30)), "at": [*range(size)]}
+
+    def data(*names):
+        parts = {n: fl.jsonl(tmp_path / f"{n}.jsonl", stream=stream).map(drawn) for n in names}
+        mix = fl.mix(parts, [1] * len(names), by="tokens")
+        return mix.shuffle().repeat().pack("tokens", 8).batch(1)
+
+    for name, first in FIRST.items():
+        (tmp_path / f"{name}.jsonl").write_text(
+            "".join(f'{{"id":{first + n}}}\n' for n in range(40))
+        )
+    first, states = run(data("a", "b"), 9)
+    second, _ = run(data("b"), 9, states=states, remix=True)
+    own = [token for token in tokens_in(first + second) if token[0] >= FIRST["b"]]
+    assert own == tokens_in(run(data("b"), 18)[0])[: len(own)]
+
+
+def test_a_document_that_was_cut_goes_on_when_its_part_comes_back():
+    """By samples, each part that leaves stands within a document."""
+    seen, states = [], None
+    for names, steps in [("a", 1), ("b", 1), ("ab", 4)]:
+        mix = fl.mix({n: documents(n, [10] * 9) for n in names}, [1] * len(names), by="samples")
+        data = mix.repeat().pack("tokens", 4).batch(1)
+        batches, states = run(data, steps, states=states, remix=True)
+        seen += tokens_in(batches)
+    rests = [(1000, at) for at in range(4, 10)] + [(2000, at) for at in range(4, 10)]
+    assert seen[8:20] == rests and seen[20][1] == 0
+
+
+def test_a_named_cache_gives_what_its_stages_would():
+    """The same records draw otherwise in lanes than in a measured mix."""
+
+    def data(name=None):
+        part = fl.source(range(8)).map(lambda _: {"tokens": [random.getrandbits(30)]})
+        parts = [each.cache(name=name) for each in (part, part.take(4))]
+        return fl.mix(parts, [1, 1], by="samples").repeat()
+
+    run(data("draws").batch(8), 2)
+    kept, fresh = (run(each.pack("tokens", 4).batch(2), 2)[0] for each in (data("draws"), data()))
+    assert frozen(kept) == frozen(fresh)
 
 
 def test_a_remix_of_indexed_data_keeps_each_place():
@@ -245,15 +294,19 @@ def test_a_remix_that_would_lose_a_place_is_refused(tmp_path):
             run(data, 1, states=given, remix=remix)
 
 
-def test_statistics_count_each_part():
-    with fl.Loader(mixed({"a": 1, "b": 3}), workers=0) as loader:
+@pytest.mark.parametrize("options", [{}, {"whole": True, "too_long": "split"}])
+def test_statistics_count_what_each_part_has_given(options):
+    with fl.Loader(mixed({"a": 1, "b": 3}, size=2, **options), workers=0) as loader:
         seen = tokens_in(itertools.islice(loader, 50))
         stats = json.loads(json.dumps(loader.stats()))["parts"]
     for name in "ab":
         own = [at for document, at in seen if document // 1000 * 1000 == FIRST[name]]
         assert (stats[name]["samples"], stats[name]["tokens"]) == (own.count(0), len(own))
-        assert stats[name]["passes"] == pytest.approx(own.count(0) / 400, abs=0.03)
+        # Whole documents leave their order, and the passes go by the oldest that waits.
+        assert stats[name]["passes"] == pytest.approx(own.count(0) / 400, abs=0.05)
 
+
+def test_statistics_count_the_parts_of_indexed_data():
     parts = {"a": fl.source(range(10)), "b": fl.source(range(40))}
     with fl.Loader(fl.mix(parts, [3, 1]).repeat().batch(4), workers=0) as loader:
         assert len(list(itertools.islice(loader, 5))) == 5
@@ -287,26 +340,55 @@ def test_records_at_names_all_that_is_in_a_row(form, stream, tmp_path):
 
 @pytest.mark.parametrize("endless", [False, True])
 def test_whole_documents_are_not_cut_and_long_ones_follow_the_rule(endless):
-    sizes = [*np.random.default_rng(0).integers(1, 40, 600), 100]
+    sizes = [*np.random.default_rng(0).integers(1, 40, 300), 100]
 
-    def packed(count, **options):
+    def packed(**options):
         data = documents("a", sizes).shuffle()
-        data = (data.repeat() if endless else data).pack("tokens", 64, whole=True, **options)
-        with fl.Loader(data.batch(1), workers=0) as loader:
-            return list(itertools.islice(loader, count)), loader.stats()["too_long"]
+        data, lanes = (data.repeat(), 1) if endless else (data, None)
+        data = data.pack("tokens", 64, whole=True, lanes=lanes, **options)
+        with fl.Loader(data.batch(120), workers=0) as loader:
+            return next(iter(loader)), loader.stats()["too_long"]
 
-    with pytest.raises(fl.FeedlineError, match=r"sample 600.* 100 tokens.*too_long='truncate'"):
-        packed(400)
+    with pytest.raises(fl.FeedlineError, match=r"sample 300.* 100 tokens.*too_long='truncate'"):
+        packed()
     for rule, kept in {"drop": 0, "truncate": 64, "split": 100}.items():
-        batches, too_long = packed(400, too_long=rule)
-        assert too_long >= 1
-        assert np.mean([batch["segment_ids"] == 0 for batch in batches]) < 0.01
-        assert {at for document, at in tokens_in(batches) if document == 1600} == set(range(kept))
-        for batch in batches:
-            counts = collections.Counter(document for document, _ in tokens_in([batch]))
-            assert all(n % sizes[d - 1000] == 0 for d, n in counts.items() if d != 1600)
-        if not endless:
-            assert len(set(tokens_in(batches))) == len(tokens_in(batches)) == sum(sizes[:-1]) + kept
+        batch, too_long = packed(too_long=rule)
+        assert too_long >= 1 and np.mean(batch["segment_ids"] == 0) < 0.01
+        seen = tokens_in([batch])
+        assert {at for document, at in seen if document == 1300} == set(range(kept))
+        for row in batch["tokens"].tolist():
+            counts = collections.Counter(document for document in row if 0 < document < 1300)
+            assert all(n % sizes[document - 1000] == 0 for document, n in counts.items())
+        assert endless or len(set(seen)) == len(seen) == sum(sizes[:-1]) + kept
+
+
+def test_whole_documents_come_once_before_they_come_again():
+    """There are fewer of them than a lane chooses from."""
+    data = documents("a", sizes_of("b")[:50]).shuffle().repeat().pack("tokens", 64, whole=True)
+    begun = [document for document, at in tokens_in(run(data.batch(1), 40)[0]) if at == 0]
+    assert len(set(begun[:45])) >= 42 and len(set(begun[:60])) == 50
+
+
+@pytest.mark.parametrize("cut", [lambda d: d.batch(2).take(5), lambda d: d.take(10).batch(2)])
+def test_epochs_that_are_cut_from_endless_rows_go_on(cut):
+    rows = documents("a", [4] * 40).shuffle().repeat().pack("tokens", 4)
+    assert len(set(tokens_in(run(cut(rows), 20)[0]))) == 160
+
+
+def test_a_random_filter_keeps_the_same_documents_in_every_pass():
+    data = documents("a", [4] * 50).filter(lambda _: random.random() < 0.2).shuffle().repeat()
+    batches, _ = run(data.pack("tokens", 4).batch(1), 60)
+    assert set(tokens_in(batches[:20])) == set(tokens_in(batches))
+
+
+@pytest.mark.parametrize("names", [("text", "chat"), ("chat", "text")])
+def test_labels_that_only_some_documents_have_are_never_dropped(names):
+    samples = {"text": {"tokens": [5] * 4}, "chat": {"tokens": [1, 2], "labels": [-100, 2]}}
+    data = fl.source([samples[name] for name in names]).repeat().pack("tokens", 2).batch(1)
+    states = None
+    with pytest.raises(fl.FeedlineError, match="'labels'"):
+        for _ in range(3):  # Also as the first document after a resume.
+            _, states = run(data, 1, states=states)
 
 
 def test_pad_sets_a_fields_padding_and_requires_the_field():

@@ -13,7 +13,7 @@ from feedline.pipeline.source import Streaming
 from feedline.stages.batched_map import BatchedMap
 from feedline.stages.bucket import Buckets
 from feedline.stages.cache import Cache
-from feedline.stages.map import Filter, Map
+from feedline.stages.map import Filter, Map, SteadyFilter
 from feedline.stages.measure import Keep
 from feedline.stages.reorder import Reorder
 from feedline.stages.repeat import Repeat
@@ -100,7 +100,9 @@ def _unmeasured(old: Pipeline) -> Pipeline:
         if isinstance(stage, Keep) and not stage.name:
             del order[number]
             for test, after in reversed(stage.tests):
-                stages[after:after] = [test] if isinstance(test, Filter) else []
+                stages[after:after] = (
+                    [SteadyFilter(**vars(test))] if isinstance(test, Filter) else []
+                )
         elif not isinstance(stage, Shuffle | Repeat):
             break
     else:

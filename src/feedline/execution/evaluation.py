@@ -231,7 +231,8 @@ class Evaluation:
 
     def _transformed(self, stage: Stage, key: Words, samples: Samples) -> Samples:
         places, rows = self.places, samples.rows
-        keys = derive(key, places.passes[rows], places.key_numbers[rows], *samples.lineage).tolist()
+        passes = 0 if stage.is_steady else places.passes[rows]
+        keys = derive(key, passes, places.key_numbers[rows], *samples.lineage).tolist()
         samples = self._guarded(
             samples,
             lambda block, span: apply_stage(stage, block, keys[span], self.allocate),
@@ -309,7 +310,8 @@ class Evaluation:
             (span,) = self.fetch(part.source, np.array([row]))
             inner = self._inner(span)
             edition = hashed(edition, [(inner.cache_key(n).name, *cut) for n, *cut in span.pieces])
-        return Key(b"%d %d %d %b" % (record, part.number, index, edition), record)
+        number = int(self.places.key_numbers[row])
+        return Key(b"%d %d %d %b" % (number, part.number, index, edition), record)
 
     def block_key(self) -> bytes:
         """As `cache_key`, but for all the records, and without a step for each."""
@@ -317,7 +319,7 @@ class Evaluation:
         if any(isinstance(self.pipeline.at(part.source).source, Packed) for part in places.parts):
             return hashed([self.cache_key(row).name for row in range(len(places))])
         parts = [(p.number, p.first_record, self._edition(n)) for n, p in enumerate(places.parts)]
-        return hashed(places.records.tobytes(), parts)
+        return hashed(places.key_numbers.tobytes(), parts)
 
     def _inner(self, span: RowSpan) -> "Evaluation":
         """That of a pack's documents."""

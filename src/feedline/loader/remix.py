@@ -105,9 +105,11 @@ def _check(old: _Saved, new: _Outline, plan: Plan) -> None:
     names = {mark: name for name, mark in old.marks.items() if name not in new.marks}
     for name, mark in new.marks.items():
         if old.marks.get(name, mark) != mark:
+            what = f"The part {name!r}" if name else "The dataset"
+            fix = "give it a new name" if name else "leave out the state"
             raise FeedlineError(
-                f"The part {name!r} has other files or stages than in this state, so its place "
-                "would mean other samples. Undo that, or give it a new name to start it anew."
+                f"{what} has other files or stages than in this state, so its place would mean "
+                f"other samples. Undo that, or {fix} to start it anew."
             )
         if name not in old.marks and mark in names and not mark.startswith(_IN_MEMORY):
             raise FeedlineError(

@@ -133,6 +133,12 @@ class Filter(Spread):
         return "filter()"
 
 
+class SteadyFilter(Filter):
+    """One that takes the place of a measuring pass, and so must keep the same samples each time."""
+
+    is_steady = True
+
+
 class FlatMap(Spread):
     """Replaces each sample by all that the user's function yields."""
 

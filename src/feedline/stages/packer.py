@@ -130,8 +130,7 @@ class Packer(Flow):
         while self._changed:
             number = self._changed.pop()
             self._saved[number] = self._parts[number].save(oldest.get(number))
-        waiting = [(n, document.number, start, stop) for n, document, start, stop in self._waiting]
-        own = (self._fields, self._rows, self._turns.save(), self._saved, self._unread + waiting)
+        own = (self._fields, self._rows, self._turns.save(), self._saved, self._pending())
         return (msgspec.json.encode(own).decode(),)
 
     def renew(self, pass_id: PassId) -> None:
@@ -144,7 +143,17 @@ class Packer(Flow):
         self._changed.update(range(len(self._parts)))
 
     def progress(self) -> list[Progress]:
-        return [Progress(p.samples, p.tokens, p.flow.passes(), p.too_long) for p in self._parts]
+        counts = [[part.samples, part.tokens] for part in self._parts]
+        for number, _, start, stop in self._pending():  # They are drawn, but in no row yet.
+            counts[number][0] -= not start
+            counts[number][1] -= stop - start
+        pairs = zip(counts, self._parts, strict=True)
+        return [Progress(n, tokens, p.flow.passes(), p.too_long) for (n, tokens), p in pairs]
+
+    def _pending(self) -> list[tuple[int, ...]]:
+        """Each waiting piece's part, its document's number, its start and its stop."""
+        waiting = [(n, document.number, start, stop) for n, document, start, stop in self._waiting]
+        return [*self._unread, *waiting]
 
     def _next(self) -> list[_Piece]:
         """The pieces of a row that is cut."""
@@ -235,8 +244,8 @@ class Packer(Flow):
         fields = packable(sample, field, self._fields)
         self._fields = tuple(fields)
         self._census.add(census)
-        if self._census[field].present > 1 or LABELS in census:  # One document says little.
-            self._census.refuse_losses(field, self._fields)
+        doubtful = census.keys() - {LABELS} if self._census[field].present == 1 else ()
+        self._census.refuse_losses(field, [*self._fields, *doubtful])  # One document says little.
         return fields
 
     def _read_again(self) -> None:

@@ -42,6 +42,7 @@ class Stage(abc.ABC):
     """
 
     key_name: ClassVar[str] = ""  # See `stage_keys`.
+    is_steady: ClassVar[bool] = False  # In every pass, it gets the keys of the first.
     overlaps_reads: ClassVar[bool] = False  # It changes nothing in place, and is best given many.
 
     @property

@@ -4,6 +4,7 @@ Of each round of as many positions as there are lanes, a lane gets one. So its p
 how many samples it reads at once has no effect on their order.
 """
 
+import functools
 import logging
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -94,7 +95,7 @@ class Dealt(Flow):
         self._start(pass_id, None)
 
     def passes(self) -> float:
-        return self._place[0] * self._deal.lanes / self._pass_length()
+        return self._place[0] * self._deal.lanes / self._pass_length
 
     def name_of_last(self) -> str:
         records, _ = self._locate(self._place[0] - (not self._place[1]), 1)
@@ -140,6 +141,7 @@ class Dealt(Flow):
         fullness = max(answer.seconds / CHUNK_SECONDS, size / room, 1e-9)
         return max(1, min(int(count / fullness), 2 * count, _MAX_BLOCK))
 
+    @functools.cached_property
     def _pass_length(self) -> int:
         parts = self._deal.manifest.parts
         everything = (
@@ -154,7 +156,7 @@ class Dealt(Flow):
                 "A lane has read many records without getting a sample. "
                 "Check its filter and flat_map."
             )
-        if missed > _EMPTY_PASSES * self._pass_length() + _LOCATED_AT_ONCE:
+        if missed > _EMPTY_PASSES * self._pass_length + _LOCATED_AT_ONCE:
             raise FeedlineError(
                 "repeat() has nothing to repeat: a part gives no samples. Check that its filter "
                 "and flat_map leave some."
