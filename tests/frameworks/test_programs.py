@@ -5,6 +5,7 @@ import pytest
 from support import free_port
 
 NO_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+FORKED = "--run-path --start-method=fork"
 
 
 def test_jax_on_four_devices(passes):
@@ -56,19 +57,26 @@ def test_checkpoints_and_evaluation_on_two_ranks_and_then_three(passes):
         passes("torch", "more_ranks", ranks=ranks)
 
 
-def test_a_torchrun_job_killed_and_resumed_ends_with_the_same_weights(launch):
-    def torchrun(name, how=""):
-        # The ranks meet through files, since torch's own store would listen on every interface.
-        meeting = f"--rdzv-backend=c10d --rdzv-conf=store_type=file --rdzv-endpoint={name}.meeting"
-        before = f"-m torch.distributed.run --nproc-per-node=2 --local-addr=127.0.0.1 {meeting}"
-        job = launch("torch", "torchrun_job", name, before=f"{before} {how}".split(), **NO_STORE)
-        return job.communicate()[0]
+def torchrun(launch, program, ranks, name, how=""):
+    # The ranks meet through files, since torch's own store would listen on every interface.
+    meeting = f"--rdzv-backend=c10d --rdzv-conf=store_type=file --rdzv-endpoint={name}.meeting"
+    before = f"-m torch.distributed.run --nproc-per-node={ranks} --local-addr=127.0.0.1 {meeting}"
+    job = launch("torch", program, name, before=f"{before} {how}".split(), **NO_STORE)
+    return job.communicate()[0]
 
+
+def test_a_torchrun_job_killed_and_resumed_ends_with_the_same_weights(launch):
     # Only the second run's ranks need be fresh interpreters, to share nothing with the first's.
-    first = torchrun("first", "--run-path --start-method=fork")
+    first = torchrun(launch, "torchrun_job", 2, "first", FORKED)
     assert "Killed at step 10" in first and "ChildFailedError" in first, first
-    second = torchrun("second")
+    second = torchrun(launch, "torchrun_job", 2, "second")
     assert "Resumed at step 8: the same weights" in second, second
+
+
+def test_a_packed_mix_loses_a_worker_and_goes_on_with_more_ranks_and_other_weights(launch):
+    for ranks in (2, 3, 4):
+        output = torchrun(launch, "torchrun_mix", ranks, ranks, FORKED)
+        assert output.count("is right") == ranks, output
 
 
 def test_iterable_datasets_on_two_ranks(passes):

@@ -143,6 +143,19 @@ def lopsided(folder=None):
     return fl.mix([numbers(), numbers(70, 75)], [1, 1], by="samples")
 
 
+def named(weights, by="samples"):
+    parts = {"a": numbers(), "b": numbers(70, 99), "c": numbers(100, 140)}
+    names = weights if isinstance(weights, dict) else weights[0][1]
+    return fl.mix({name: parts[name] for name in names}, weights, by=by).shuffle().repeat()
+
+
+def in_lanes(weights, by="tokens", **options):
+    def drawn(sample):
+        return {"tokens": np.full(1 + int(random.random() * 7), sample["id"], np.int32)}
+
+    return steps(named(weights, by).map(drawn).pack("tokens", 8, **options))
+
+
 SOURCES = {
     "webdataset": lambda at, **how: fl.webdataset(at / "*.tar", **how),
     "compressed webdataset": lambda at, **how: fl.webdataset(at / "*.tgz", ["id"], **how),
@@ -239,6 +252,38 @@ CASES |= {
     "mix, flat_map": lambda at: steps(lopsided().flat_map(children).shuffle().repeat()),
     "mix, split": lambda at: steps(lopsided().split([0.8, 0.2])[0].shuffle()),
 }
+# Each has the pipeline of a run before it, which it goes on from with remix=True.
+REMIXED = {
+    "remix in lanes": (
+        lambda at: in_lanes({"a": 1, "b": 3}),
+        lambda at: in_lanes({"c": 1, "b": 2}),
+    ),
+    "remix of whole documents": (
+        lambda at: in_lanes({"a": 1, "b": 3}, whole=True),
+        lambda at: in_lanes({"c": 1, "b": 2}, whole=True),
+    ),
+    "remix of indexed data": (
+        lambda at: steps(named({"a": 1, "b": 3})),
+        lambda at: steps(named({"c": 1, "b": 2})),
+    ),
+}
+CASES |= {name: later for name, (_, later) in REMIXED.items()}
+CASES |= {
+    "lanes": lambda at: steps(packed(numbers().filter(is_kept).shuffle().repeat())),
+    "lanes cut into epochs": lambda at: steps(packed(numbers().shuffle().repeat())).take(3),
+    "lanes with a schedule": lambda at: in_lanes([(0, {"a": 1, "b": 0}), (99, {"a": 1, "b": 3})]),
+    "lanes that count documents": lambda at: in_lanes({"a": 1, "b": 3}, by="samples"),
+    "named parts": lambda at: steps(named({"a": 1, "b": 3})),
+    "named streams": lambda at: steps(
+        packed(
+            fl.mix(dict(zip("ab", halves(at), strict=True)), [2, 1], by="tokens").shuffle().repeat()
+        )
+    ),
+    "mix by a field": lambda at: steps(named({"a": 1, "b": 3}, by="id")),
+    "whole documents": lambda at: steps(
+        numbers().map(tokens).shuffle().pack("tokens", 6, whole=True, too_long="split")
+    ),
+}
 OPTIONS = {
     "parallel_epochs": {"mode": "parallel_epochs", "passes": 3},
     "stand-ins": {"on_error": "mask"},
@@ -307,6 +352,10 @@ def add_new_cases(folder):
     entries = json.loads(STATES.read_text()) if STATES.exists() else {}
     for case in (case for case in CASES if case not in entries):
         loaders = ranks(case, folder, 2)
+        if case in REMIXED:
+            advance(earlier := ranks(case, folder, 2, REMIXED[case][0]), STEPS_BEFORE)
+            for loader in loaders:
+                loader.load_state_dict([each.state_dict() for each in earlier], remix=True)
         advance(feeds := list(map(endlessly, loaders)), STEPS_BEFORE)
         states = [loader.state_dict() for loader in loaders]
         entries[case] = {"states": states, "batches": advance(feeds, STEPS_AFTER)}

@@ -17,8 +17,8 @@ def listed(batch):
     return {name: np.asarray(value).tolist() for name, value in batch.items()}
 
 
-def test_each_document_and_the_padding_begin_anew(anywhere):
-    (batch,) = run(packed().map(fl.text.causal_lm()), **anywhere)
+def test_each_document_and_the_padding_begin_anew(service):
+    (batch,) = run(packed().map(fl.text.causal_lm()), service=service)
     assert listed(batch) == {
         "input_ids": [[1, 2, 3, 4, 5], [6, 7, 8, 9, 0]],
         "labels": [[-100, 2, 3, -100, 5], [-100, 7, -100, 9, -100]],

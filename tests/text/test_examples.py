@@ -36,8 +36,8 @@ def write_lines(path, samples):
 
 
 def test_pretraining_goes_on_with_other_weights_and_longer_rows(start_with, tmp_path, tiny):
-    for name, words in {"web": 3, "books": 300}.items():
-        write_lines(tmp_path / name, ({"text": f"{name} {n} " * words} for n in range(50)))
+    for name, words in {"web": 3, "books": 30}.items():
+        write_lines(tmp_path / name, ({"text": f"{name} {n} " * words} for n in range(5)))
 
     def train(steps, length, *weights):
         parts = ("web", weights[0], tmp_path / "web", "books", weights[1], tmp_path / "books")

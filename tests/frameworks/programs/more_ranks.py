@@ -1,5 +1,6 @@
 """Run on two ranks, it saves. Run then on three, it goes on. Any replay is an error."""
 
+import json
 import os
 import warnings
 from pathlib import Path
@@ -16,6 +17,7 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning_model import fit, saving
 
 import feedline as fl
+from frozen import test_loader_states as released
 from support import counter, ids, number_files, number_stream, numbers, run
 
 RANK, ALONE = join_ranks(f"store{os.environ['WORLD_SIZE']}"), {"rank": 0, "world_size": 1}
@@ -195,15 +197,15 @@ def check_each_row_counts_once():
         trainer.evaluate(local(padded))
 
 
-def check_a_distributed_checkpoint_of_a_pack_that_was_measured_opens():
-    """Its state has other keys than a fresh loader's."""
-    data = PACKED.batch(global_size=6)
-    with mock.patch("feedline.loader.loader.in_lanes", lambda pipeline: pipeline):
-        take(old := local(data), 2)
-    assert "stream" not in old.state_dict()
-    dcp.save({"loader": old}, checkpoint_id="measured pack")
-    dcp.load({"loader": (new := local(data))}, checkpoint_id="measured pack")
-    assert ids(take(new, 2)) == ids(take(old, 2))
+def check_distributed_checkpoints_of_the_release_open():
+    """Their states have other keys than a fresh loader's."""
+    entries = json.loads(released.STATES.read_text())
+    case = ["pack", "endless pack", "packed mix of endless parts"][RANK]
+    loaders, keys = released.ranks(case, None, 2), ["first", "second"]
+    for act, values in (dcp.save, entries[case]["states"]), (dcp.load, loaders):
+        act(dict(zip(keys, values, strict=True)), checkpoint_id=case, no_dist=True)
+    found = released.advance(map(released.endlessly, loaders), released.STEPS_AFTER)
+    assert found == entries[case]["batches"]
 
 
 def check_hosts_share_a_measuring_pass():

@@ -1,3 +1,4 @@
+import itertools
 import json
 import warnings
 from pathlib import Path
@@ -206,12 +207,24 @@ PACKED = fl.source([{"input_ids": d, "attention_mask": [1] * len(d)} for d in DO
 
 
 def check_a_packed_batchs_loss_is_that_of_its_documents_one_at_a_time():
-    rows = fl.concat([part.pack("input_ids", 14) for part in (PACKED.take(2), PACKED.skip(2))])
-    (batch,) = run(rows.batch(2).map(fl.text.causal_lm()), to="torch", rank=0, world_size=1)
-    for model in map(llama, ("eager", "sdpa")):
-        alone = [torch.tensor([document]) for document in DOCUMENTS]
+    # Only within a document does a token follow the one below it, so their bounds can be told.
+    spans = [(1, 4), (5, 14), (15, 20), (21, 28), (29, 31), (32, 38)]
+    texts = fl.source([{"text": " ".join(WORDS[start:stop])} for start, stop in spans])
+    documents = texts.tokenize(tokenizer, eos=False).shuffle()
+    endless = fl.mix({"a": documents}, [1], by="tokens").repeat()
+    whole = bool(RANK)  # The two ranks divide the work.
+    for model, form in itertools.product(map(llama, ("eager", "sdpa")), (documents, endless)):
+        data = form.pack("tokens", 14, whole=whole).batch(3).map(fl.text.causal_lm())
+        batch = next(iter(local(data, to="torch", rank=0, world_size=1)))
+        alone = [
+            piece[None]
+            for row in (row[row > 0] for row in batch["input_ids"])
+            for piece in row.tensor_split((row.diff() != 1).nonzero().ravel() + 1)
+            if len(piece) > 1
+        ]
+        assert not whole or {(ids[0, 0].item(), ids[0, -1].item() + 1) for ids in alone} <= {*spans}
         total = sum(model(ids, labels=ids).loss * (ids.shape[1] - 1) for ids in alone)
-        expected = total / sum(len(document) - 1 for document in DOCUMENTS)
+        expected = total / sum(ids.shape[1] - 1 for ids in alone)
         assert abs(model(**batch).loss - expected) < 1e-4
         assert abs(model(batch["input_ids"], labels=batch["labels"]).loss - expected) > 1e-2
 
