@@ -2,7 +2,7 @@
 
 The documents are real: the Python files that are installed here, and for `padding` their
 docstrings too. A large corpus repeats them. The tokenizer is GPT-2's. Rates are for two workers,
-from the moment at which their queues are full. The mix has three parts, in 32 rows of 4,096 tokens.
+once they have warmed up. The mix has three parts, in 32 rows of 4,096 tokens.
 
 The peers need `pip install --no-deps megatron-core trl grain`, with the little that Grain imports.
 """
@@ -28,6 +28,7 @@ from harness import Row, alternating, chosen_parts, print_table, ratio, scratch_
 
 MODEL, END = "openai-community/gpt2", 50256
 WEIGHTS, LENGTH, ROWS, WORKERS = {"web": 6, "code": 3, "books": 1}, 4096, 32, 2
+FEW_ROWS, TEXT_SECONDS, TOKEN_SECONDS = 2, 4, 2
 
 
 @functools.cache
@@ -67,9 +68,11 @@ def corpus(folder: Path, megabytes: int) -> Path:
     return folder
 
 
-def packed(parts: dict[str, fl.Dataset], length: int = LENGTH, rows: int = ROWS) -> fl.Dataset:
+def packed(
+    parts: dict[str, fl.Dataset], length: int = LENGTH, rows: int = ROWS, lanes: int = ROWS
+) -> fl.Dataset:
     mix = fl.mix(parts, WEIGHTS, by="tokens").shuffle().repeat()
-    return mix.pack("tokens", length).batch(global_size=rows)
+    return mix.pack("tokens", length, lanes=lanes).batch(global_size=rows)
 
 
 def of_text(folder: Path, **sizes: int) -> fl.Dataset:
@@ -97,34 +100,36 @@ def by_feedline(data: fl.Dataset, seconds: float, shares: list[float]) -> float:
     return rate
 
 
+def _first_rows(place: Path, state: Any) -> float:
+    """The seconds until every lane has given a row."""
+    tokenizer()
+    began, rows = time.perf_counter(), FEW_ROWS if state else ROWS
+    with fl.Loader(of_text(place, rows=rows), workers=WORKERS) as loader:
+        if state:
+            loader.load_state_dict(state, remix=True)
+        list(itertools.islice(loader, ROWS // rows))
+        return time.perf_counter() - began
+
+
 def start(folder: Path, rounds: int) -> Iterator[Row]:
-    def first_batch(place: Path, state: Any = None) -> float:
-        began = time.perf_counter()
-        with fl.Loader(of_text(place), workers=WORKERS) as loader:
-            if state:
-                loader.load_state_dict(state, remix=True)
-            next(iter(loader))
-            return time.perf_counter() - began
+    def in_new_process(place: Path, state: Any) -> float:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.apply(_first_rows, (place, state))
 
     def far_on(place: Path) -> Any:
-        """Rows of one token get there sooner, and a remix then makes them long."""
-        with fl.Loader(of_text(place, length=1), workers=WORKERS) as loader:
+        """Small steps of one-token rows get there sooner, and a remix then makes the rows long."""
+        with fl.Loader(of_text(place, length=1, rows=FEW_ROWS), workers=WORKERS) as loader:
             for _ in itertools.islice(loader, 100_000):
                 pass
             return loader.state_dict()
 
     places = [corpus(folder, 10), corpus(folder, 1000)]
-    for what, states in (
-        ("First batch", [None, None]),
-        ("Resume at step 100,000", map(far_on, places)),
-    ):
-        runs = [functools.partial(first_batch, *pair) for pair in zip(places, states, strict=True)]
-        small, large = (statistics.median(each[1:]) for each in alternating(rounds + 1, *runs))
-        yield (
-            f"{what}, with 10 MB and with 1 GB",
-            f"{small:.2f} s, {large:.2f} s",
-            "3 s, and no slower",
-        )
+    cases = {"First batch": [None, None], "Resume at step 100,000": list(map(far_on, places))}
+    for what, states in cases.items():
+        pairs = zip(places, states, strict=True)
+        runs = [functools.partial(in_new_process, *pair) for pair in pairs]
+        shown = ", ".join(f"{statistics.median(each):.2f} s" for each in alternating(rounds, *runs))
+        yield f"{what}, with 10 MB and with 1 GB", shown, "3 s, and no slower"
 
 
 def _bare(seconds: float) -> float:
@@ -140,13 +145,13 @@ def _bare(seconds: float) -> float:
 def text(folder: Path, rounds: int) -> Iterator[Row]:
     def bare() -> float:
         with multiprocessing.get_context("fork").Pool(WORKERS) as pool:
-            return sum(pool.map(_bare, [8] * WORKERS, 1))
+            return sum(pool.map(_bare, [TEXT_SECONDS] * WORKERS, 1))
 
     data, shares = of_text(corpus(folder, 30)), []
-    ours, theirs = alternating(rounds, lambda: by_feedline(data, 8, shares), bare)
+    ours, theirs = alternating(rounds, lambda: by_feedline(data, TEXT_SECONDS, shares), bare)
     yield "From text: million tokens a second", f"{statistics.median(ours) / 1e6:.2f}", ""
     yield "Against the bare tokenizer", ratio(ours, theirs), "0.9"
-    by_feedline(data.map(fl.text.causal_lm()), 8, with_stage := [])
+    by_feedline(data.map(fl.text.causal_lm()), TEXT_SECONDS, with_stage := [])
     shown = f"{statistics.median(shares):.1%}, {with_stage[0]:.1%}"
     yield "The trainer's share of a core, and with causal_lm", shown, "under 5%"
 
@@ -181,12 +186,13 @@ def tokens(folder: Path, rounds: int) -> Iterator[Row]:
     rows = GPTDataset(stored, prefix, np.arange(len(stored)), 200_000, Split.train, config)
 
     def by_megatron() -> float:
-        return timed(torch.utils.data.DataLoader(rows, ROWS, num_workers=WORKERS), 3)[0]
+        return timed(torch.utils.data.DataLoader(rows, ROWS, num_workers=WORKERS), TOKEN_SECONDS)[0]
 
     data = packed({name: fl.tokens(folder / f"{name}.bin") for name in WEIGHTS})
     shifted, shares = data.map(fl.text.causal_lm(shift=True)), []
     runs = (
-        functools.partial(by_feedline, each, 3, s) for each, s in ((data, shares), (shifted, []))
+        functools.partial(by_feedline, each, TOKEN_SECONDS, s)
+        for each, s in ((data, shares), (shifted, []))
     )
     plain, ready, theirs = alternating(rounds, *runs, by_megatron)
     rates = ", ".join(f"{statistics.median(each) / 1e6:.0f}" for each in (plain, ready, theirs))
@@ -208,7 +214,7 @@ def shares(folder: Path, rounds: int) -> Iterator[Row]:
     sizes = [(10, 100), (10, 100_000), (50_000, 100_000)]
     parts = {name: part(n, sizes[n]) for n, name in enumerate(WEIGHTS)}
     wanted, counts = np.array([*WEIGHTS.values()]) / sum(WEIGHTS.values()), np.zeros(3)
-    with fl.Loader(packed(parts, 512, 8), workers=WORKERS) as loader:
+    with fl.Loader(packed(parts, 512, 8, 8), workers=WORKERS) as loader:
         for step, batch in zip(range(1, 4001), loader, strict=False):
             counts += np.bincount(batch["tokens"].ravel(), minlength=3)
             if step in (100, 1000, 4000):
@@ -275,21 +281,27 @@ def scale(folder: Path, rounds: int) -> Iterator[Row]:
     weights = {f"part {n}": 1 / (n + 1) for n in range(300)}
     mix = fl.mix({name: fl.source(_Huge()) for name in weights}, weights, by="tokens")
     data = mix.shuffle().repeat().pack("tokens", LENGTH).batch(4)
-    for ranks in (8, 1024):
-        with fl.Loader(data, workers=0, rank=ranks - 1, world_size=ranks) as loader:
+
+    def run(ranks: int, rank: int) -> tuple[list[float], str]:
+        with fl.Loader(data, workers=0, rank=rank, world_size=ranks) as loader:
             times = [time.process_time()]
-            next(batches := iter(loader))
-            times.append(time.process_time())
-            for _ in itertools.islice(batches, 500):
-                pass
-            times.append(time.process_time())
-            saved = json.dumps(loader.state_dict())
-            loader.load_state_dict(json.loads(saved))
+            for steps in (1, 100):
+                list(itertools.islice(loader, steps))
+                times.append(time.process_time())
+            return np.diff(times).tolist(), json.dumps(loader.state_dict())
+
+    for ranks in (8, 1024):
+        _, other = run(ranks, 0)  # It stands for each of the other ranks' states.
+        (first, steps), saved = run(ranks, ranks - 1)
+        states = [json.loads(other)] * (ranks - 1) + [json.loads(saved)]
+        with fl.Loader(data, workers=0, rank=ranks - 1, world_size=ranks) as loader:
+            began = time.process_time()
+            loader.load_state_dict(states)
             next(iter(loader))
-            first, steps, resume = np.diff([*times, time.process_time()])
-        shown = f"{first:.2f} s, {steps * 2:.1f} ms, {resume:.2f} s, {len(saved) / 1e3:.0f} kB"
+            resume = time.process_time() - began
+        shown = f"{first:.2f} s, {steps * 10:.1f} ms, {resume:.2f} s, {len(saved) / 1e3:.0f} kB"
         yield (
-            f"One of {ranks} ranks: first batch, a step, save and resume, state",
+            f"One of {ranks} ranks: first batch, a step, a resume from all states, its state",
             shown,
             "the same",
         )
