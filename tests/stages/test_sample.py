@@ -47,6 +47,14 @@ def test_a_fields_values_come_equally_often(values):
     assert counts == pytest.approx(dict.fromkeys(values, 500), abs=60)
 
 
+@pytest.mark.parametrize("rare", [-1, float("nan"), 2**60 + 1])
+def test_a_value_is_one_class_whatever_lies_beside_it(rare):
+    labels = [2**60] * 3000 + [rare] * 5
+    rows = fl.source([{"id": n, "label": label} for n, label in enumerate(labels)])
+    (ids,) = epochs(rows.sample("label", 1000).map(lambda row: {"id": row["id"]}))
+    assert sum(number >= 3000 for number in ids) == pytest.approx(500, abs=60)
+
+
 def test_counting_runs_no_stage_that_keeps_the_field():
     balanced = numbers(4).map(lambda _: 1 / 0, keeps="id").sample("id").map(dict)
     assert len(fl.concat([numbers(2), balanced])) == 6

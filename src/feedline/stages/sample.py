@@ -45,6 +45,9 @@ class RepeatEach(Reorder):
 class Value(Length):
     """A number that stands for a field's value, by which `sample` counts equal ones."""
 
+    def _plain_numbers(self, columns: nested.Columns) -> None:
+        """No number may stand for itself, or it would differ from its like in a mixed block."""
+
     def _checked(self, value: Any) -> float:
         if getattr(value, "ndim", None) == 0:
             value = value.item()
