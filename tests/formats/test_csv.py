@@ -115,6 +115,7 @@ def test_the_last_of_many_cells_counts_as_much_as_in_a_file_of_its_own(rows, las
         (CLEAN.replace("1200", "1\xa0200").replace("-2.2", "\u22122.\uff12"), {}),
         (CLEAN.replace("0.5", "50%").replace("-2.25", "($2.25)"), {"types": {"score": float}}),
         (CLEAN.replace("score\n", "score\n,pcs,m\n") + "Total,1203,\n", {"skip_lines": [2, 5]}),
+        (CLEAN, {"header": ["name", "count", "score"]}),
         ('Report "one\n\n' + CLEAN, {"skip_lines": 1}),
         (CLEAN.partition("\n")[2], {"header": ["name", "count", "score"]}),
     ],
@@ -188,6 +189,22 @@ def test_options(rows):
 def test_refusals(rows, texts, words):
     with pytest.raises(fl.FeedlineError, match=words):
         rows(*texts)
+
+
+def test_a_header_is_no_sample_when_other_names_are_given(rows):
+    text = "x,y\n" + "a,1\n" * 3
+    with pytest.raises(fl.FeedlineError, match=r"as a header does.*skip_lines=\[1\]"):
+        rows(text, header=["a", "b"])
+    assert rows(text, header=["a", "b"], skip_lines=[1]) == [{"a": "a", "b": 1}] * 3
+
+
+def test_stray_quotes_in_a_tsv_swallow_no_rows(rows):
+    text = 'a\tb\n"Hi\t1\nok\t0\nsaid so"\t0\n'
+    with pytest.raises(fl.FeedlineError, match=r"3 lines from line 2 on.*quotes=False"):
+        rows(text)
+    assert [row["a"] for row in rows(text, quotes=False)] == ['"Hi', "ok", 'said so"']
+    assert rows(text, quotes=True) == [{"a": "Hi\t1\nok\t0\nsaid so", "b": 0}]
+    assert rows('a\tb\n"two\nlines"\t0\n') == [{"a": "two\nlines", "b": 0}]
 
 
 def test_a_bad_row_changes_no_type_and_can_be_skipped(rows):

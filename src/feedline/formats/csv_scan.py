@@ -38,7 +38,7 @@ class Options(msgspec.Struct, frozen=True):
     delimiter: str | None = None
     header: tuple[str, ...] | bool | None = None
     skip_lines: int | tuple[int, ...] | None = None
-    quotes: bool = True
+    quotes: bool | None = None
 
     def skips(self, line: int) -> bool:
         lines = self.skip_lines
@@ -54,11 +54,14 @@ def index(file: BinaryIO, path: str, options: Options) -> Table:
     header = _cells(first.parsed(0, layout)) if first else []
     layout.names = _names(header, path, options)
     columns, width = _Columns(header, len(layout.names)), len(layout.names)
+    repeated = header or [name.encode(errors="replace").decode("latin-1") for name in layout.names]
     skipped = options.skip_lines if isinstance(options.skip_lines, tuple) else ()
     places = [np.zeros((3, 0), np.int64)]  # Each row's start, stop and line.
     count, misfits, last = 0, 0, None
     while rows := text.rows(layout, _BLOCK_CELLS // (width + 1) + 1):
-        rows = rows.only(_are_samples(rows, header, layout) & ~np.isin(rows.lines, skipped))
+        if options.quotes is None and layout.delimiter == "\t" and width > 1:
+            _refuse_swallowed_rows(rows, text.line, width, path)
+        rows = rows.only(_are_samples(rows, repeated, layout) & ~np.isin(rows.lines, skipped))
         if not len(rows.lines):
             continue
         places.append(np.stack([rows.starts + rows.offset, rows.stops + rows.offset, rows.lines]))
@@ -101,6 +104,18 @@ def _are_samples(rows: Rows, header: list[str], layout: Layout) -> Array:
     return are_samples
 
 
+def _refuse_swallowed_rows(rows: Rows, next_line: int, width: int, path: str) -> None:
+    """Many TSV files quote nothing, so one text may start with a quote that a later one ends."""
+    for row in np.flatnonzero(np.diff(rows.lines, append=next_line) > 1).tolist():
+        lines = rows.data[rows.starts[row] : rows.stops[row]].splitlines()
+        if all(line.count(b"\t") == width - 1 for line in lines):
+            raise FeedlineError(
+                f"In {path}, quotes make one row of the {len(lines):,} lines from line "
+                f"{rows.lines[row]:,} on, but each looks like a whole row. Pass quotes=False if "
+                "the file's quotes are plain text, or quotes=True if they enclose a cell."
+            )
+
+
 class _Columns:
     """The first row is held back until `finish`, to see whether it is like the others."""
 
@@ -132,10 +147,9 @@ class _Columns:
         pairs = zip(self._first.parsed(0, layout), self.evidence, strict=False)
         cells = [cell for cell, each in pairs if each.is_numbers]
         has_words = not (all(map(is_missing, cells)) or any(map(_STARTS_A_VALUE.match, cells)))
-        if has_words and self._others > 2 and len(self._header) > 1:
-            cause = (
-                f"has words above the columns of numbers, as a row of units does: {cells!r:.200}"
-            )
+        if has_words and self._others > 2 and len(self.evidence) > 1:
+            kind = "a row of units" if self._header else "a header"
+            cause = f"has words above the columns of numbers, as {kind} does: {cells!r:.200}"
             raise _no_sample(path, self._first.lines[0], cause)
 
     def refuse_no_header(self, path: str) -> None:
@@ -182,7 +196,8 @@ def _layout(text: Text, path: str, options: Options) -> Layout:
             break
         text.skip(line)
     head = text.peek()
-    layout = Layout(delimiter or _delimiter(head, path, options.quotes), options.quotes)
+    quotes = options.quotes is not False
+    layout = Layout(delimiter or _delimiter(head, path, quotes), quotes)
     parts = head[0].split(layout.delimiter)[1:] if head else []
     layout.is_spaced = bool(parts) and all(part.startswith(" ") for part in parts)
     return layout

@@ -33,7 +33,7 @@ def csv(
     skip_lines: int | Sequence[int] | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,
-    quotes: bool = True,
+    quotes: bool | None = None,
     stream: bool | Streaming = False,
 ) -> Dataset:
     """Read CSV or TSV files, and give each row as a dict of its columns.
@@ -54,12 +54,13 @@ def csv(
         delimiter: The character between cells. By default a comma, a tab, a semicolon or `|` is
             detected in each file.
         decimal: The decimal mark, `"."` or `","`. The other mark then groups digits.
-        quotes: If false, quotation marks are plain text.
+        quotes: If false, quotation marks are plain text. `True` confirms that they enclose cells,
+            in a TSV file where one such cell looks like several rows.
         stream: If true or a `Streaming`, the result is a stream. The files are still indexed first.
     """
     selection = stored_names(fields, "columns", {"text": "review"})
     one_of("decimal", decimal, (None, ".", ","))
-    one_of("quotes", quotes, (True, False))
+    one_of("quotes", quotes, (None, True, False))
     is_character = isinstance(delimiter, str) and len(delimiter) == 1 and delimiter.isascii()
     if delimiter is not None and not (is_character and delimiter not in '"\r\n\0'):
         raise UsageError(f"delimiter={delimiter!r} is not allowed. Pass one character, as in ';'.")

@@ -1,6 +1,7 @@
 """fl.DataLoader against torch's own. DATALOADER_ROUNDS draws more arguments."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import enum
