@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -6,6 +7,7 @@ from pycocotools import mask as rle
 from pycocotools.coco import COCO
 
 import feedline as fl
+from feedline.formats.coco_masks import draw_masks
 from packed_by_others import HEIGHT, WIDTH, write_coco
 from support import frozen, run
 
@@ -65,6 +67,15 @@ def test_samples_are_what_pycocotools_reads(edited, publish, scheme):
     assert data.classes == ["", "person", "", "car", "bus"]
 
 
+def test_run_lengths_of_any_shape_are_drawn_exactly():
+    draw = np.random.default_rng(0)
+    for height, width, share in itertools.product(
+        [1, 2, 7, 40], [1, 3, 70], [0, 0.03, 0.5, 0.97, 1]
+    ):
+        pixels = np.asfortranarray(draw.random((height, width)) < share, np.uint8)
+        assert (draw_masks([{"segmentation": rle.encode(pixels)}], height, width) == pixels).all()
+
+
 def test_boxes_and_masks_follow_the_image_into_a_padded_batch(edited):
     data = fl.coco(*edited(len), fields=["image", "boxes", "labels"], masks=True)
     data = data.decode_image("image", fl.image.Resize((48, 64)), boxes="boxes", masks="masks")
@@ -106,6 +117,9 @@ def first(**changes):
         (first(segmentation=[]), "annotation 10 cannot be drawn: it has none"),
         (first(segmentation=[[0, 0, 1e12, 5, 3, 3]]), "far outside"),
         (first(segmentation={"size": [HEIGHT, WIDTH], "counts": "52"}), "do not add up"),
+        (first(segmentation={"size": [HEIGHT, WIDTH], "counts": "5o"}), "cut short"),
+        (first(segmentation={"size": [HEIGHT, WIDTH], "counts": [-1, 769]}), "do not add up"),
+        (first(segmentation={"size": [HEIGHT, WIDTH], "counts": [0, 769]}), "do not add up"),
     ],
 )
 def test_refusals(edited, change, words):

@@ -19,6 +19,12 @@ def column(
     then, end to end, all their strings, their little-endian float32 and their int64.
     """
 
+def parse_runs(text: str | bytes, /) -> bytes:
+    """COCO's run lengths, as int64."""
+
+def draw_runs(runs: bytes, mask: Array, height: int, /) -> bool:
+    """Into a uint8 mask of zeros. False unless they add up to it."""
+
 def riegeli_hash(data: bytes | memoryview, /) -> int:
     """HighwayHash, of 64 bits and with Riegeli's key."""
 

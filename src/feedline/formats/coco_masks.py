@@ -1,5 +1,7 @@
 """COCO's polygons and run lengths as pixels. pycocotools traces the polygons."""
 
+import array
+import functools
 from typing import Any
 
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.limits import PIXELS, RECORD
+from feedline.formats import _kernel
 
 
 def draw_masks(annotations: list[dict[str, Any]], height: Any, width: Any) -> Array:
@@ -42,44 +45,21 @@ def _draw(segmentation: Any, mask: Array) -> None:
         polygons = [np.array(each, np.float64) for each in segmentation]
         if any(each.ndim != 1 or len(each) % 2 for each in polygons):
             raise ValueError("it is not a list of polygons, each as x1, y1, x2, y2, ...")
-        if not all((np.abs(each) <= 10 * (height + width)).all() for each in polygons):
+        if not all(np.abs(each).max(initial=0) <= 10 * (height + width) for each in polygons):
             raise ValueError("a point lies far outside the image")
         # Two points have no area, and pycocotools would take them for a box.
         if not (polygons := [each for each in polygons if len(each) > 4]):
             return
         tools = _pycocotools()
-        counts = tools.merge(tools.frPyObjects(polygons, height, width))["counts"].decode()
-    runs = _runs(counts) if isinstance(counts, str) else np.array(counts, np.int64)
-    if runs.ndim != 1 or runs.sum() != mask.size or runs.min() < 0 or runs.max() > mask.size:
+        traced = tools.frPyObjects(polygons, height, width)
+        counts = (tools.merge(traced) if traced[1:] else traced[0])["counts"]
+    is_text = isinstance(counts, str | bytes)
+    runs = _kernel.parse_runs(counts) if is_text else array.array("q", map(int, counts)).tobytes()
+    if not _kernel.draw_runs(runs, mask, height):
         raise ValueError("its run lengths do not add up to the image")
-    # Runs go down the columns, of 0 and 1 in turn. Only the columns that have a 1 are turned.
-    left, empty = divmod(int(runs[0]), height)
-    right = width - (int(runs[-1]) // height if len(runs) % 2 else 0)
-    if left < right:
-        runs[0] = empty
-        runs[-1] -= (width - right) * height
-        levels = (np.arange(len(runs)) & 1).astype(np.uint8)
-        mask[:, left:right] = levels.repeat(runs).reshape(-1, height).T
 
 
-def _runs(text: str) -> Array:
-    """Each character has five bits of a signed number, and a sixth that says that more follow.
-
-    From the fourth on, a number is the difference from the run before the last.
-    """
-    codes = np.frombuffer(text.encode("ascii"), np.uint8).astype(np.int64) - 48
-    if not len(codes) or codes[-1] & 32:
-        raise ValueError("its run lengths are cut short")
-    lasts = np.flatnonzero(codes & 32 == 0)
-    firsts = np.concatenate([[0], lasts[:-1] + 1])
-    digits = codes & 31
-    digits[lasts] -= (digits[lasts] & 16) * 2
-    places = np.arange(len(codes)) - firsts.repeat(lasts + 1 - firsts)
-    runs: Array = np.add.reduceat(digits << 5 * places, firsts)
-    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
-    return runs
-
-
+@functools.cache
 def _pycocotools() -> Any:
     try:
         from pycocotools import mask

@@ -8,6 +8,7 @@
 #include "example.h"
 #include "highway.h"
 #include "picks.h"
+#include "runs.h"
 #include "slices.h"
 
 /* An entry, as offsets within the record in a row. */
@@ -182,6 +183,35 @@ static PyObject *py_column(PyObject *Py_UNUSED(module), PyObject *args)
     return result;
 }
 
+static PyObject *py_parse_runs(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *text;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "s#", &text, &size))
+        return NULL;
+    int64_t *runs = PyMem_Calloc(size, sizeof *runs);
+    if (!runs)
+        return PyErr_NoMemory();
+    ptrdiff_t count = parse_runs((const uint8_t *)text, size, runs);
+    PyObject *result = count < 0 ? PyErr_Format(PyExc_ValueError, "its run lengths are cut short")
+                                 : PyBytes_FromStringAndSize((char *)runs, count * sizeof *runs);
+    PyMem_Free(runs);
+    return result;
+}
+
+static PyObject *py_draw_runs(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *runs;
+    Py_buffer mask;
+    Py_ssize_t height;
+    if (!PyArg_ParseTuple(args, "Sw*n", &runs, &mask, &height))
+        return NULL;
+    bool done = height > 0 && draw_runs((const int64_t *)PyBytes_AsString(runs),
+                                        PyBytes_Size(runs) / 8, mask.buf, height, mask.len / height);
+    PyBuffer_Release(&mask);
+    return PyBool_FromLong(done);
+}
+
 static PyObject *py_riegeli_hash(PyObject *Py_UNUSED(module), PyObject *argument)
 {
     Py_buffer data;
@@ -234,6 +264,8 @@ static PyMethodDef METHODS[] = {
     {"csv_rows", py_csv_rows, METH_VARARGS, NULL},
     {"pick_numbers", py_pick_numbers, METH_VARARGS, NULL},
     {"pick_strings", py_pick_strings, METH_VARARGS, NULL},
+    {"parse_runs", py_parse_runs, METH_VARARGS, NULL},
+    {"draw_runs", py_draw_runs, METH_VARARGS, NULL},
     {"riegeli_hash", py_riegeli_hash, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
