@@ -49,6 +49,13 @@ def write_annotations(folder: Path) -> None:
 
 def feedline(recipe: str, folder: Path) -> Iterator[object]:
     import feedline as fl
+
+    with fl.Loader(pipeline(recipe, folder)) as loader:
+        yield from loader
+
+
+def pipeline(recipe: str, folder: Path) -> object:
+    import feedline as fl
     from feedline import image
 
     last = image.Normalize(MEAN, STD), image.ChannelsFirst()
@@ -57,7 +64,7 @@ def feedline(recipe: str, folder: Path) -> Iterator[object]:
         data = fl.coco(folder / "coco.json", folder, fields=fields, masks=True).shuffle()
         ops = image.Resize(800, max_size=1333), image.RandomFlip(), *last
         data = data.decode_image("image", *ops, boxes="boxes", masks="masks")
-        return iter(fl.Loader(data.repeat().batch(BATCH[recipe], collate=list)))
+        return data.repeat().batch(BATCH[recipe], collate=list)
     data = fl.image_folder(folder).shuffle().repeat()
     if recipe == "deit":
         data = data.decode_image(
@@ -68,7 +75,7 @@ def feedline(recipe: str, folder: Path) -> Iterator[object]:
             *last,
             image.RandomErasing(0.25, value="random"),
         )
-        return iter(fl.Loader(data.batch(BATCH[recipe]).map(image.mixup(1000, smoothing=0.1))))
+        return data.batch(BATCH[recipe]).map(image.mixup(1000, smoothing=0.1))
     views = [
         [
             image.RandomResizedCrop(size, scale, interpolation="bicubic"),
@@ -82,7 +89,7 @@ def feedline(recipe: str, folder: Path) -> Iterator[object]:
         for size, scale, blur, solarize in DINO_VIEWS
     ]
     data = data.decode_image("image", views={"global": views[:2], "local": views[2:]})
-    return iter(fl.Loader(data.batch(BATCH[recipe])))
+    return data.batch(BATCH[recipe])
 
 
 def cpu_seconds(pid: int) -> float:
@@ -127,4 +134,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FEEDLINE_CACHE"] = scratch
         batches, size = loaders[given.loader](given.recipe, given.folder), BATCH[given.recipe]
-        print(json.dumps(measure(batches, size, max(warm_up, 4 * size), given.seconds)), flush=True)
+        with contextlib.closing(batches):
+            result = measure(batches, size, max(warm_up, 4 * size), given.seconds)
+    print(json.dumps(result))

@@ -3,6 +3,7 @@
 Where one lacks a step it gets a cheaper one, never a dearer. docs/performance.md lists those.
 """
 
+import ctypes
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -16,15 +17,29 @@ POLICY = "rand-m9-mstd0.5-inc1"
 DINO_VIEWS = [(224, (0.4, 1), 1, 0), (224, (0.4, 1), 0.1, 0.2), *[(96, (0.05, 0.4), 0.5, 0)] * 8]
 
 
+def keep_freed_memory() -> None:
+    """As Feedline's workers do. glibc would map each large array anew, and fault its pages in."""
+    trim_threshold, most_mappings = -1, -4
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(most_mappings, 0)
+
+
 def data_loader(recipe: str, folder: Path, load: Callable) -> Iterator[object]:
-    """`load` gets a path and, for detection, its boxes and masks."""
+    """`load` gets a path and, for detection, its boxes and masks. Its images are uint8 (C, H, W).
+
+    As in timm's loader, the trainer normalises them, since floats are slow to cross to it.
+    """
     import numpy as np
     import torch
     from pycocotools import mask
     from pycocotools.coco import COCO
-    from timm.data import Mixup
+    from timm.data import FastCollateMixup
+    from timm.data.random_erasing import RandomErasing
 
-    files, mixup = sorted(map(str, folder.rglob("*.jpg"))), Mixup(0.8, 1.0)
+    keep_freed_memory()
+    torch.set_num_threads(1)  # The workers have the cores.
+    files = sorted(map(str, folder.rglob("*.jpg")))
     coco = COCO(folder / "coco.json") if recipe == "detection" else None
 
     class Samples(torch.utils.data.Dataset):
@@ -41,16 +56,24 @@ def data_loader(recipe: str, folder: Path, load: Callable) -> Iterator[object]:
             boxes[:, 2:] += boxes[:, :2]
             return load(files[number], boxes, np.ascontiguousarray(masks))
 
-    def mixed(samples):
-        return mixup(*torch.utils.data.default_collate(samples))
+    mean, std = (255 * torch.tensor(each).view(3, 1, 1) for each in (MEAN, STD))
+    erase = RandomErasing(0.25, mode="pixel", device="cpu")
 
-    collate = {"deit": mixed, "dino": None, "detection": list}[recipe]
+    def normalised(images):
+        return images.float().sub_(mean).div_(std)
+
+    collate = {"deit": FastCollateMixup(0.8, 1.0), "dino": None, "detection": list}[recipe]
     options = {"shuffle": True, "num_workers": CORES, "collate_fn": collate}
-    return iter(torch.utils.data.DataLoader(Samples(), BATCH[recipe], **options))
+    for batch in torch.utils.data.DataLoader(Samples(), BATCH[recipe], **options):
+        if recipe == "deit":
+            yield erase(normalised(batch[0])), batch[1]
+        elif recipe == "dino":
+            yield list(map(normalised, batch[0]))
+        else:
+            yield [(normalised(image), *rest) for image, *rest in batch]
 
 
 def torchvision(recipe: str, folder: Path) -> Iterator[object]:
-    import torch
     from PIL import Image
     from timm.data import create_transform
     from torchvision import tv_tensors
@@ -58,12 +81,11 @@ def torchvision(recipe: str, folder: Path) -> Iterator[object]:
     from torchvision.transforms import v2
 
     if recipe == "deit":
-        options = {"interpolation": "bicubic", "re_prob": 0.25, "re_mode": "pixel"}
+        options = {"interpolation": "bicubic", "use_prefetcher": True}
         transform = create_transform(224, is_training=True, auto_augment=POLICY, **options)
         return data_loader(recipe, folder, lambda path: transform(Image.open(path).convert("RGB")))
-    last = v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)
     if recipe == "detection":
-        ops = v2.Resize(800, max_size=1333), v2.RandomHorizontalFlip(), *last, v2.ToPureTensor()
+        ops = v2.RandomHorizontalFlip(), v2.Resize(800, max_size=1333), v2.ToPureTensor()
         transform = v2.Compose(ops)
 
         def load(path, boxes, masks):
@@ -82,7 +104,6 @@ def torchvision(recipe: str, folder: Path) -> Iterator[object]:
                 v2.RandomGrayscale(0.2),
                 v2.RandomApply([v2.GaussianBlur(9)], blur),
                 *[v2.RandomSolarize(128, solarize)] * (solarize > 0),
-                *last,
             ]
         )
         for size, scale, blur, solarize in DINO_VIEWS
@@ -101,7 +122,7 @@ def albumentations(recipe: str, folder: Path) -> Iterator[object]:
     import cv2
 
     cv2.setNumThreads(0)
-    last = A.Normalize(MEAN, STD), A.ToTensorV2()
+    last = A.ToTensorV2()
 
     def read(path):
         return cv2.imread(path, cv2.IMREAD_COLOR_RGB)
@@ -110,11 +131,16 @@ def albumentations(recipe: str, folder: Path) -> Iterator[object]:
         return A.RandomResizedCrop((size, size), scale, interpolation=cv2.INTER_CUBIC)
 
     if recipe == "detection":
-        ops = [A.SmallestMaxSize(800), A.HorizontalFlip(), *last]
-        transform = A.Compose(ops, A.BboxParams("pascal_voc", ["labels"], clip=True))
+        usual, narrow = (
+            A.Compose([A.HorizontalFlip(), resize, last], A.BboxParams("pascal_voc", clip=True))
+            for resize in (A.SmallestMaxSize(800), A.LongestMaxSize(1333))
+        )
 
         def load(path, boxes, masks):
-            return transform(image=read(path), bboxes=boxes, masks=masks, labels=[1] * len(boxes))
+            sides = masks.shape[1:]
+            transform = usual if 800 * max(sides) <= 1333 * min(sides) else narrow
+            sample = transform(image=read(path), bboxes=boxes, masks=masks)
+            return sample["image"], sample["bboxes"], sample["masks"]
 
         return data_loader(recipe, folder, load)
     if recipe == "deit":
@@ -134,8 +160,10 @@ def albumentations(recipe: str, folder: Path) -> Iterator[object]:
             *(A.Affine(translate_percent={a: (-0.4, 0.4), b: 0}, **warp) for a, b in ("xy", "yx")),
         ]
         ops = crop(224, (0.08, 1)), A.HorizontalFlip(), A.SomeOf(steps, 2, replace=True)
-        transform = A.Compose([*ops, A.Erasing(fill="random", p=0.25), *last])
-        return data_loader(recipe, folder, lambda path: transform(image=read(path))["image"])
+        transform = A.Compose([*ops, last])
+        return data_loader(
+            recipe, folder, lambda path: transform(image=read(path))["image"].contiguous().numpy()
+        )
     views = [
         A.Compose(
             [
@@ -145,7 +173,7 @@ def albumentations(recipe: str, folder: Path) -> Iterator[object]:
                 A.ToGray(p=0.2),
                 A.GaussianBlur((9, 9), (0.1, 2), p=blur),
                 A.Solarize(p=solarize),
-                *last,
+                last,
             ]
         )
         for size, scale, blur, solarize in DINO_VIEWS
@@ -162,6 +190,7 @@ def dali(recipe: str, folder: Path) -> Iterator[object]:
     from nvidia.dali import fn, pipeline_def, types
     from nvidia.dali.auto_aug import rand_augment
 
+    keep_freed_memory()
     files, cubic = sorted(map(str, folder.rglob("*.jpg"))), types.INTERP_CUBIC
     options = {"batch_size": BATCH[recipe], "num_threads": CORES, "device_id": None}
     define = pipeline_def(enable_conditionals=True, **options)
