@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import os
 
 import numpy as np
 import simplejpeg
@@ -15,6 +16,11 @@ FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BI
 
 def draw(value, *ops, key=0, gray=False, exif=False, draft=False, alpha=False, out=None):
     return render(value, ops, key, Options(gray, exif, draft, alpha=alpha), out)
+
+
+def some(photographs, count):
+    """Spread evenly. The manual's figures are for all, which `PHOTOGRAPHS=250` asks for."""
+    return photographs[:: len(photographs) // int(os.environ.get("PHOTOGRAPHS", count))]
 
 
 def noise(*shape, seed=0):

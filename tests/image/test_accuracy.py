@@ -1,4 +1,4 @@
-"""The figures in docs/images.md. Run with -s to see them."""
+"""The figures in docs/images.md. Run with `PHOTOGRAPHS=250` and -s to see them."""
 
 import functools
 import random
@@ -10,14 +10,14 @@ from PIL import Image
 from torchvision import transforms
 
 from feedline.image import CenterCrop, RandomResizedCrop, Resize
-from image.pictures import FILTERS, difference, draw
+from image.pictures import FILTERS, difference, draw, some
 
 
 @pytest.mark.parametrize("interpolation", FILTERS)
 def test_crops_of_photographs_match_pillow(photographs, interpolation):
     op = RandomResizedCrop(224, interpolation=interpolation)
     worst_mean = worst = 0
-    for number, path in enumerate(photographs):
+    for number, path in enumerate(some(photographs, 25)):
         image, data = Image.open(path).convert("RGB"), path.read_bytes()
         for key in range(4 * number, 4 * number + 4):
             top, left, height, width = op.box(image.size[::-1], random.Random(key).random)
@@ -27,7 +27,6 @@ def test_crops_of_photographs_match_pillow(photographs, interpolation):
             )
             worst_mean, worst = max(worst_mean, error.mean()), max(worst, error.max())
     print(f"{interpolation}: worst mean {worst_mean:.4f}, worst pixel {worst}")
-    assert len(photographs) == 250
     assert worst_mean <= 0.5
     assert worst <= 2
 
@@ -48,6 +47,7 @@ def test_a_fine_checkerboard_does_not_alias(interpolation, square):
 def test_a_pretrained_model_sees_what_it_sees_in_pillows_pixels(photographs, request):
     import timm
 
+    photographs = some(photographs, 10)
     # On busy cores, torch's threads spin while they wait for each other.
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(1)
@@ -64,5 +64,5 @@ def test_a_pretrained_model_sees_what_it_sees_in_pillows_pixels(photographs, req
     ours = top_classes([draw(p.read_bytes(), Resize(256), CenterCrop(224)) for p in photographs])
     agreed = int((ours == theirs).sum())
     print(f"the same top class for {agreed} of {len(photographs)}")
-    assert len(theirs.unique()) > 200  # A model that gave one answer would agree with anything.
+    assert len(theirs.unique()) > 0.8 * len(photographs)  # One answer would agree with anything.
     assert agreed >= 0.99 * len(photographs)

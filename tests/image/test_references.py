@@ -5,7 +5,6 @@
 
 import collections
 import math
-import os
 import random
 
 import numpy as np
@@ -22,7 +21,7 @@ from feedline import image as ops
 from feedline.image import affine, colour, policies
 from feedline.image.geometry import Whole
 from feedline.image.ops import SizeKeeping, draws
-from image.pictures import by_pillow, difference, draw, noise
+from image.pictures import by_pillow, difference, draw, noise, some
 
 MEAN, STD, FILL = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), (124, 116, 104)
 MODES = {mode.value: mode for mode in v2.InterpolationMode}
@@ -119,7 +118,7 @@ def cases():
 
 def test_pixels_are_the_references(photographs):
     random.seed(0)
-    chosen = photographs[:: len(photographs) // int(os.environ.get("PHOTOGRAPHS", 2))]
+    chosen = some(photographs, 2)
     images = [Image.fromarray(by_pillow(path.read_bytes())).resize((224, 200)) for path in chosen]
     found = collections.defaultdict(list)
     for name, ours, theirs in cases():
