@@ -98,6 +98,8 @@ def retouches():
             chosen = [edits.blur("", rng.choice([0.1, 2, 99]), radii)] * (11 - kind)
         channels, is_planar = rng.choice([1, 3, 3, 4]), rng.random() < 0.5
         dtype, code = rng.choice(["uint8", "float16", "float32"]), b"".join(e.code for e in chosen)
+        if size == SIZES[-1] and kind % 2:  # Large planes of floats have their own loop.
+            dtype, is_planar = "float32", True
         source = noise(*size, channels, seed=kind) // (step := rng.choice([1, 1, 255])) * step
         levels = values.for_kernel(Levels((0.4,), (0.3,), dtype), channels) * (dtype != "uint8")
         out = np.empty((channels, *size) if is_planar else source.shape, dtype)
@@ -196,6 +198,17 @@ def test_the_fastest_path_retouches_as_the_portable_one():
         source, outs = noise(5, width, 3) // 2 + width % 99, np.empty((2, 5, width, 3), np.float32)
         for out, path in zip(outs, [None, "portable"], strict=True):
             _kernel.retouch(source, out, code, levels, path)
+        assert np.array_equal(*outs)
+
+
+def test_large_planes_of_floats_start_and_end_anywhere():
+    """They are written around the cache, in whole lines."""
+    levels = values.for_kernel(Levels((0.4, 0.5, 0.6), (0.3,), "float32"), 3)
+    for skip in range(17):
+        source, outs = noise(70, 61 + skip, 3), np.zeros((2, 17_000), np.float32)
+        for out, path in zip(outs, [None, "portable"], strict=True):
+            planes = out[skip : skip + source.size].reshape(3, 70, -1)
+            _kernel.retouch(source, planes.transpose(1, 2, 0), b"", levels, path)
         assert np.array_equal(*outs)
 
 

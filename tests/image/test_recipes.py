@@ -219,13 +219,12 @@ def test_mixup_in_a_pipeline_leaves_padding_out():
 
 
 def test_each_op_has_its_own_time():
-    given = CROP, EVERY[0], ImageOps.invert, ops.Normalize(0.5, 0.5)
-    with fl.Loader(
-        fl.source([{"a": JPEG}] * 8).decode_image("a", *given).batch(2), workers=0
-    ) as loader:
+    given = CROP, EVERY[0], v2.RandomInvert(), ops.Normalize(0.5, 0.5)
+    data = fl.source([{"a": JPEG, "m": PIXELS}] * 8).decode_image("a", *given, masks="m")
+    with fl.Loader(data.batch(2), workers=0) as loader:
         list(loader)
         stats = loader.stats()
-    names = ("RandomResizedCrop", "ColorJitter", "invert", "Normalize")
+    names = ("RandomResizedCrop", "ColorJitter", "RandomInvert", "Normalize", "mask 'm'")
     assert all(stats["stage_seconds"][f"decode_image('a'): {name}"] > 0 for name in names)
     assert sum(stats["stage_seconds"].values()) <= stats["worker_seconds"]
 
@@ -261,6 +260,7 @@ BOXED = {"a": JPEG, "b": [], "taken": 1}
         (lambda: run(BOXED, "a", lambda image: None), "<lambda> returned None"),
         (lambda: run(BOXED, "a", lambda image: 1 / 0), "ZeroDivisionError"),
         (lambda: run(BOXED, "a", v2.ToImage(), FLIP), "Put that function last"),
+        (lambda: run(BOXED, "a", v2.ToImage(), views={"v": [[]]}), "last in each view"),
         (lambda: run(BOXED, "a", views={"v": [CROP, FLIP]}), "write [ops]"),
         (lambda: run(BOXED, "a", views={"v": [[CROP], [ops.CenterCrop(4)]]}), "name of its own"),
         (lambda: run(BOXED, "a", views={"v": [[CROP], []]}), "cannot be stacked"),

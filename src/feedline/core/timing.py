@@ -44,4 +44,5 @@ def record(kind: Kind, name: str, start: float) -> None:
 def add_part(kind: Kind, name: str, seconds: float) -> None:
     """Give a name of its own to some of the time of what will be recorded next."""
     if _current.spans is not None:
-        _current.parts[kind, name] = _current.parts.get((kind, name), 0.0) + seconds
+        parts, key = _current.parts, (kind, name)
+        parts[key] = parts.get(key, 0.0) + seconds

@@ -42,8 +42,14 @@ class Box(NamedTuple):
     def mirrored(self, image_width: int) -> Box:
         return Box(self.top, image_width - self.left - self.width, self.height, self.width)
 
+    def lies_on(self, size: Size) -> bool:
+        top, left, height, width = self
+        return 0 <= top <= size[0] - height and 0 <= left <= size[1] - width
+
     def within(self, size: Size) -> Box | None:
         """The part that lies on an image of this size, if any does."""
+        if self.lies_on(size):
+            return self
         top, left = max(self.top, 0), max(self.left, 0)
         height = min(self.top + self.height, size[0]) - top
         width = min(self.left + self.width, size[1]) - left
@@ -94,7 +100,8 @@ class Warped:
     op: str
 
 
-class Edit(NamedTuple):
+@dataclass(slots=True)
+class Edit:
     op: str
     code: bytes  # For the kernel.
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import NamedTuple
 
@@ -61,10 +61,11 @@ class Painter:
     channels: int
     draft: bool
     kept: _Kept | None = None
+    most_pixels: int = field(default_factory=lambda: limits.PIXELS.value)
 
     def keep(self, views: Sequence[View]) -> None:
         """Decode once all that these views need, at the scale of the finest."""
-        needs = [box for view in views if (box := _need(view, Box(0, 0, *view.size)))]
+        needs = [box for view in views if (box := _need(view))]
         if self.kept or not needs:
             return
         pitch = min(map(self._pitch, views))
@@ -82,7 +83,7 @@ class Painter:
             value = as_numbers(view.value, "biuf", "an image", "Make the last op return numbers.")
             (out := allocate(value.shape, value.dtype))[...] = value
             return out
-        _check_area(size := view.size)
+        self._check_area(size := view.size)
         if not isinstance(view, Finished):
             return self.paint(
                 view, Box(0, 0, *size), False, allocate((*size, self.channels), np.uint8)
@@ -103,7 +104,7 @@ class Painter:
         return self.read(view, Box(0, 0, *view.size))
 
     def blank(self, box: Box) -> Pixels:
-        _check_area((box.height, box.width))
+        self._check_area((box.height, box.width))
         return np.empty((box.height, box.width, self.channels), np.uint8)
 
     def read(self, view: View, box: Box) -> Pixels:
@@ -114,7 +115,7 @@ class Painter:
             return to_mode(box.of(view.value), self.channels)
         if isinstance(view, Window):
             moved = box.moved(view.top, view.left)
-            if moved.within(view.parent.size) == moved:
+            if moved.lies_on(view.parent.size):
                 return self.read(view.parent, moved)
         return self.paint(view, box, False, self.blank(box))
 
@@ -138,6 +139,10 @@ class Painter:
             case Erased():
                 values.erase(self.paint(view.parent, box, False, out), view.patch)
         return out
+
+    def _check_area(self, size: Size) -> None:
+        if (pixels := size[0] * size[1]) > self.most_pixels:
+            raise _too_large(size, f"It would have {limits.PIXELS.refusal(pixels)}")
 
     def _decoded(self, box: Box, pitch: int) -> Pixels:
         if kept := self.kept:
@@ -244,8 +249,12 @@ def _copy(pixels: Pixels, flip: bool, out: Pixels) -> None:
         out[...] = pixels
 
 
-def _need(view: View, box: Box) -> Box | None:
-    """The part of the source that painting this box will read."""
+def _need(view: View, box: Box | None = None) -> Box | None:
+    """The part of the source that painting a box, or else all of the view, will read."""
+    if box is None:
+        while not isinstance(view, (Window, Whole, Replaced)):  # The rest need all of their parent.
+            view = view.parent
+        box = Box(0, 0, *view.size)
     match view:
         case Whole():
             return box
@@ -258,7 +267,7 @@ def _need(view: View, box: Box) -> Box | None:
             return _need(view.parent, box.mirrored(view.size[1]))
         case Scaled() if box[2:] != view.size:
             return _need(view.parent, _reach(*_axes(view, box), view))
-    return _need(view.parent, Box(0, 0, *view.parent.size))
+    return _need(view.parent)
 
 
 def _axes(view: Scaled, box: Box) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -278,13 +287,8 @@ def _crop_of(view: View) -> Box | None:
     """Where on the source a view lies, if only crops have made it."""
     if isinstance(view, Window) and (outer := _crop_of(view.parent)):
         box = Box(view.top, view.left, *view.size)
-        return box.moved(outer.top, outer.left) if box.within(view.parent.size) == box else None
+        return box.moved(outer.top, outer.left) if box.lies_on(view.parent.size) else None
     return Box(0, 0, *view.size) if isinstance(view, Whole) else None
-
-
-def _check_area(size: Size) -> None:
-    if (pixels := size[0] * size[1]) > limits.PIXELS.value:
-        raise _too_large(size, f"It would have {limits.PIXELS.refusal(pixels)}")
 
 
 def _too_large(size: Size, more: str) -> SampleError:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.core import timing
 from feedline.core.buffers import Allocate, Array
-from feedline.core.errors import SampleError
+from feedline.core.errors import BatchError, SampleError
 from feedline.image.boxes import follow_boxes
 from feedline.image.compose import calls
 from feedline.image.decode import Decoded, open_source, turned
-from feedline.image.geometry import BoxFormat, Size, View, Whole, enlarged, root_of
+from feedline.image.geometry import BoxFormat, Replaced, Size, View, Whole, enlarged, root_of
 from feedline.image.jpeg import SeekTable
 from feedline.image.masks import follow_mask
 from feedline.image.ops import Op, applied, draws
@@ -51,11 +53,13 @@ class Rendered(NamedTuple):
         ]
         for kind, fields, follow in kinds:
             for field, annotation in fields.items():
+                start = perf_counter()
                 try:
                     moved[field] = follow(annotation)
                 except SampleError as error:
                     message = f"its {kind} in field {field!r}: {error}"
                     raise SampleError(message) from error.__cause__
+                timing.add_part("decoding", f"{kind} {field!r}", perf_counter() - start)
         return moved
 
 
@@ -112,8 +116,13 @@ def render_views(
         return painter.show(view)
 
     if ops:
-        common = painter.show(applied(ops, Whole(painter.source.size, painter.show), draw))
-        painter = Painter(Decoded(common), painter.channels, False)
+        common = applied(ops, Whole(painter.source.size, painter.show), draw)
+        if isinstance(common, Replaced) and common.is_final:
+            raise BatchError(
+                "A function before views= returned a tensor or floats, but views start from a "
+                "picture. Put that function last in each view, or make it return a Pillow image."
+            )
+        painter = Painter(Decoded(painter.show(common)), painter.channels, False)
     whole = Whole(painter.source.size, show)
     groups = [[applied(each, whole, draw) for each in group] for group in views]
     painter.keep([view for group in groups for view in group])

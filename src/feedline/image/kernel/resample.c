@@ -1,6 +1,6 @@
 /* One axis is resized and rounded to bytes, then the other, a row at a time so that what lies
- * between them stays in the cache. `Across` may overrun a row, so it only ever touches padded rows
- * of our own; `Down` is exact, and may touch the caller's.
+ * between them stays in the cache. `Across` may overrun a row, so it writes only padded rows of
+ * our own, and reads the caller's only where more follow. `Down` is exact.
  */
 #include "resample.h"
 
@@ -21,7 +21,7 @@ typedef struct {
 /* Each source row is resized into the ring just before it is first needed. */
 static void across_then_down(const Job *job, const Work *work)
 {
-    ptrdiff_t taps = work->y.taps, ready = 0;
+    ptrdiff_t taps = work->y.taps, ready = 0, overrun = work->x.taps * job->channels + SLACK;
     /* With the ring's rows listed twice, the next `taps` follow in order from any of them. */
     for (ptrdiff_t i = 0; i < taps; i++)
         work->rows[i] = work->rows[taps + i] = work->ring + i * work->ring_stride;
@@ -29,8 +29,10 @@ static void across_then_down(const Job *job, const Work *work)
     for (ptrdiff_t y = 0; y < job->y.count; y++) {
         ptrdiff_t start = work->y.starts[y];
         for (; ready < start + taps && ready < work->height; ready++) {
-            memcpy(work->line, job->source + ready * job->source_stride, work->source_size);
-            work->across(work->ring + ready % taps * work->ring_stride, work->line, &work->x);
+            const uint8_t *line = job->source + ready * job->source_stride;
+            if ((work->height - 1 - ready) * job->source_stride < overrun)
+                line = memcpy(work->line, line, work->source_size);
+            work->across(work->ring + ready % taps * work->ring_stride, line, &work->x);
         }
         work->down(job->target + y * job->target_stride, work->target_size,
                    work->rows + start % taps, &work->y, y);

@@ -5,6 +5,10 @@
 #include "paths.h"
 #include "planes.h"
 
+#ifdef HAVE_AVX2
+#include <immintrin.h>
+#endif
+
 enum { BAND = 16384 }; /* Without edits, this many pixels at a time stay in the cache. */
 
 static bool is_blur(const int32_t *numbers, ptrdiff_t count)
@@ -126,6 +130,39 @@ static inline void convert(void *restrict out, const uint8_t *restrict in, ptrdi
             ((float *)out)[channels * x + c] = (in[channels * x + c] - pairs[c][0]) * pairs[c][1];
 }
 
+/* Writes `count` normalised numbers of one channel. */
+typedef void Normaliser(void *out, const uint8_t *in, ptrdiff_t count, int channel,
+                        const Retouch *job);
+
+static void portable_normalise(void *out, const uint8_t *in, ptrdiff_t count, int channel,
+                               const Retouch *job)
+{
+    convert(out, in, count, 1, channel, job);
+}
+
+#ifdef HAVE_AVX2
+/* A batch of floats is larger than any cache. Written around the cache, it need not be read first,
+ * and it displaces nothing. Such stores are fast only for whole lines of 64 bytes. */
+AVX2 WHOLE static void avx2_normalise(void *out, const uint8_t *in, ptrdiff_t count, int channel,
+                                      const Retouch *job)
+{
+    if (job->depth != 4 || count < BAND / 4) {
+        convert(out, in, count, 1, channel, job);
+        return;
+    }
+    const float *pair = (const float *)job->levels + 2 * channel;
+    __m256 centre = _mm256_set1_ps(pair[0]), scale = _mm256_set1_ps(pair[1]);
+    ptrdiff_t first = -(uintptr_t)out % 64 / 4, last = count - (count - first) % 16;
+    convert(out, in, first, 1, channel, job);
+    for (ptrdiff_t i = first; i < last; i += 8) {
+        __m256 levels = _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(in + i)));
+        _mm256_stream_ps((float *)out + i, _mm256_mul_ps(_mm256_sub_ps(levels, centre), scale));
+    }
+    convert((float *)out + last, in + last, count - last, 1, channel, job);
+    _mm_sfence();
+}
+#endif
+
 static inline void write_packed(const Retouch *job, const Planes *image, ptrdiff_t top)
 {
     for (ptrdiff_t y = 0, width = job->width; y < image->height; y++) {
@@ -139,15 +176,18 @@ static inline void write_packed(const Retouch *job, const Planes *image, ptrdiff
     }
 }
 
-static inline void write_planes(const Retouch *job, const Planes *image, ptrdiff_t top)
+static inline void write_planes(const Retouch *job, const Planes *image, ptrdiff_t top,
+                                Normaliser *normalise)
 {
+    ptrdiff_t width = job->width;
+    ptrdiff_t rows = job->target_stride == width * job->depth ? image->height : 1; /* At once. */
     for (int c = 0; c < job->channels; c++)
-        for (ptrdiff_t y = 0, width = job->width; y < image->height; y++) {
+        for (ptrdiff_t y = 0; y < image->height; y += rows) {
             uint8_t *out = job->target + c * job->plane_stride + (top + y) * job->target_stride;
             if (job->depth == 1)
-                memcpy(out, image->planes[c] + y * width, width);
+                memcpy(out, image->planes[c] + y * width, rows * width);
             else
-                convert(out, image->planes[c] + y * width, width, 1, c, job);
+                normalise(out, image->planes[c] + y * width, rows * width, c, job);
         }
 }
 
@@ -158,7 +198,8 @@ static double now(void)
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
-static inline void retouch_band(const Retouch *job, Planes *image, ptrdiff_t top)
+static inline void retouch_band(const Retouch *job, Planes *image, ptrdiff_t top,
+                                Normaliser *normalise)
 {
     for (ptrdiff_t y = 0; y < image->height; y++)
         split(job->source + (top + y) * job->source_stride, ROWS(image, y * job->width), job->width,
@@ -170,12 +211,12 @@ static inline void retouch_band(const Retouch *job, Planes *image, ptrdiff_t top
         *seconds++ = now() - start;
     }
     if (job->plane_stride || job->channels == 1)
-        write_planes(job, image, top);
+        write_planes(job, image, top, normalise);
     else
         write_packed(job, image, top);
 }
 
-static inline bool retouch(const Retouch *job)
+static inline bool retouch(const Retouch *job, Normaliser *normalise)
 {
     ptrdiff_t width = job->width, rows = job->length ? job->height : BAND / width + 1;
     ptrdiff_t stride = (rows * width + 2 * RUN) / RUN * RUN;
@@ -189,15 +230,15 @@ static inline bool retouch(const Retouch *job)
     for (ptrdiff_t top = 0; has_memory && top < job->height; top += rows) {
         image.height = rows < job->height - top ? rows : job->height - top;
         image.size = image.height * width;
-        retouch_band(job, &image, top);
+        retouch_band(job, &image, top, normalise);
     }
     free(memory);
     free(image.line);
     return has_memory;
 }
 
-WHOLE bool portable_retouch(const Retouch *job) { return retouch(job); }
+WHOLE bool portable_retouch(const Retouch *job) { return retouch(job, portable_normalise); }
 
 #ifdef HAVE_AVX2
-AVX2 WHOLE bool avx2_retouch(const Retouch *job) { return retouch(job); }
+AVX2 WHOLE bool avx2_retouch(const Retouch *job) { return retouch(job, avx2_normalise); }
 #endif

@@ -10,7 +10,7 @@
 
 #include <stdlib.h>
 
-enum { ONE = 1 << 20 }; /* Distances and filter values are fixed-point. */
+enum { BITS = 20, ONE = 1 << BITS }; /* Distances and filter values are fixed-point. */
 
 static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -29,7 +29,7 @@ static int64_t filter_at(Filter filter, int64_t distance)
 {
     if (filter == BILINEAR)
         return ONE - distance;
-    int64_t square = distance * distance / ONE, cube = square * distance / ONE;
+    int64_t square = distance * distance >> BITS, cube = square * distance >> BITS;
     if (distance < ONE)
         return (3 * cube - 5 * square) / 2 + ONE;
     return (5 * square - cube) / 2 - 4 * distance + 2 * ONE;
@@ -70,20 +70,20 @@ Span axis_reach(Axis axis, Filter filter)
 
 /* Rounding the running total, rather than each weight, makes their sum exact: flat stays flat. */
 static void weigh(Weights *table, ptrdiff_t slot, Axis axis, Filter filter, int64_t output,
-                  Span taps)
+                  Span taps, int64_t *restrict totals)
 {
-    int64_t total = 0, running = 0, given = 0, step = 2 * half_step(axis);
+    int64_t total = 0, given = 0, step = 2 * half_step(axis);
     int64_t offset = (2 * taps.start + 1) * half_step(axis) - centre_of(axis, output);
     int64_t count = taps.stop - taps.start;
     double to_fixed = (double)ONE / (double)coarse_pixel(axis);
 
     for (int64_t tap = 0; tap < count; tap++)
-        total += filter_at(filter, (int64_t)((double)llabs(offset + tap * step) * to_fixed));
+        totals[tap] = total +=
+            filter_at(filter, (int64_t)((double)llabs(offset + tap * step) * to_fixed));
     double to_halves = (double)(2 << table->shift) / (double)total;
     for (int64_t tap = 0; tap < count; tap++) {
-        running += filter_at(filter, (int64_t)((double)llabs(offset + tap * step) * to_fixed));
-        int64_t due = ((int64_t)((double)running * to_halves) + 1) >> 1;
-        weights_at(table, slot, tap - tap % GROUP)[tap % GROUP] = (int16_t)(due - given);
+        int64_t due = ((int64_t)((double)totals[tap] * to_halves) + 1) >> 1;
+        weights_at(table, slot, tap & -GROUP)[tap & (GROUP - 1)] = (int16_t)(due - given);
         given = due;
     }
 }
@@ -97,7 +97,8 @@ bool weights_build(Weights *table, Axis axis, Filter filter, bool reversed)
     table->shift = precision(axis);
     table->starts = calloc(table->count, sizeof *table->starts);
     table->weights = calloc(table->count, table->taps * sizeof *table->weights);
-    if (!table->starts || !table->weights)
+    int64_t *totals = table->starts && table->weights ? malloc(table->taps * sizeof *totals) : NULL;
+    if (!totals)
         return false;
 
     int64_t origin = axis_reach(axis, filter).start;
@@ -105,8 +106,9 @@ bool weights_build(Weights *table, Axis axis, Filter filter, bool reversed)
         ptrdiff_t slot = reversed ? axis.count - 1 - i : i;
         Span taps = taps_of(axis, filter, axis.first + i);
         table->starts[slot] = (int32_t)(taps.start - origin);
-        weigh(table, slot, axis, filter, axis.first + i, taps);
+        weigh(table, slot, axis, filter, axis.first + i, taps, totals);
     }
+    free(totals);
     return true;
 }
 
