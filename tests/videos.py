@@ -77,11 +77,11 @@ def encoded(
     return file.getvalue()
 
 
-def remuxed(videos, change=lambda packets: packets, container="mp4"):
+def remuxed(videos, change=lambda packets: packets, container="mp4", **options):
     """Their packets, one video after another and then through `change`, as a cut leaves them."""
     file, packets, start = io.BytesIO(), [], 0
     sources = [av.open(io.BytesIO(data)) for data in videos]
-    with av.open(file, "w", container) as out:
+    with av.open(file, "w", container, options=options) as out:
         stream = out.add_stream_from_template(sources[0].streams.video[0])
         for source in sources:
             own = [packet for packet in source.demux(video=0) if packet.size]

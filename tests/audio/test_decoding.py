@@ -54,6 +54,55 @@ def test_a_segment_is_a_slice_of_a_whole_decode(kind, long_from_3_seconds, monke
         np.testing.assert_allclose(found, expected, 0, 0 if kind in LOSSLESS else 0.01)
 
 
+def copied(kind, format, lost=(), shift=0):
+    """As `ffmpeg -c copy` leaves it: without the packets of some seconds, on a shifted clock."""
+    import av
+
+    source, file = av.open(io.BytesIO(sound(kind, SECONDS))), io.BytesIO()
+    with source, av.open(file, "w", format) as out:
+        stream = out.add_stream_from_template(source.streams.audio[0])
+        for packet in source.demux(audio=0):
+            if packet.size and int(packet.pts * packet.time_base) not in lost:
+                packet.pts = packet.dts = packet.pts + round(shift / packet.time_base)
+                packet.stream = stream
+                out.mux(packet)
+    return file.getvalue()
+
+
+EDITED = {  # Each with about how many seconds it holds.
+    "flac without its start": (lambda: copied("flac", "flac", [0]), 5),
+    "vorbis that starts before its clock": (lambda: copied("ogg", "ogg", shift=-0.3), 5.7),
+    "opus that starts after its clock": (lambda: copied("opus", "ogg", shift=0.3), 6),
+    "m4a with lost frames": (lambda: copied("m4a", "mp4", [1]), 5),
+    "mkv with lost frames": (lambda: copied("mkv", "matroska", [1]), 5),
+    "joined transport streams": (lambda: sound("ts") + sound("ts", SECONDS), 8),
+    "joined mp3s": (lambda: sound("mp3") + sound("mp3", SECONDS), 8),
+    "joined mp3s with a closing tag": (lambda: quiet_mp3() + b"TAG" + bytes(125) + quiet_mp3(), 6),
+}
+
+
+def quiet_mp3():
+    """Its first frame has the higher bit rate, so a duration that is guessed from it is wrong."""
+    samples = signal(3) * (np.arange(48_000) > 30_000)[:, None]
+    return muxed(samples, "mp3", "libmp3lame", 16000, options={"abr": "1"})
+
+
+@pytest.mark.parametrize("name", EDITED)
+def test_files_that_were_cut_or_joined_without_encoding(name, long_from_3_seconds):
+    make, seconds = EDITED[name]
+    (sample,) = run(fl.source([{"audio": (file := make())}]).decode_audio("audio"))
+    whole, rate = sample["audio"], sample["audio_rate"]
+    assert len(whole) / rate == pytest.approx(seconds, abs=0.25)
+    spans = [(0.5, None), (3.5, None), (4.4, None)]
+    for (offset, _), found in zip(spans, segments(file, spans), strict=True):
+        np.testing.assert_allclose(found, whole[round(offset * rate) :], 0, 0.01)
+
+
+def test_flac_files_that_were_joined_are_not_taken_for_the_first():
+    with pytest.raises(fl.FeedlineError, match=r"goes on past the 2\.00 s"):
+        decoded(sound("flac") * 2)
+
+
 def test_vorbis_in_webm_is_counted_from_its_start(long_from_3_seconds):
     file = muxed(signal(4, 44100, 2), "webm", "vorbis", 44100, options={"strict": "-2"})
     (found,) = segments(file, [(3.1, 0.5)], mono=False)
@@ -183,7 +232,8 @@ def test_a_segment_or_a_crop_of_a_long_recording_reads_only_its_part(kind, tmp_p
     (path := tmp_path / "long").write_bytes(file := long_file(kind))
     with Proxy(nginx.url) as proxy:
         url = proxy.through(nginx.publish(path))
-        first = segments(url, [(400, 2)])  # An MP3 is indexed.
+        first = segments(url, [(400, 2)])  # It may be indexed.
+        assert (proxy.bytes < 0.1 * len(file)) == (kind not in ("mp3", "mkv"))
         proxy.reset()
         assert frozen(segments(url, [(400, 2)])) == frozen(first)
         assert proxy.bytes < 0.1 * len(file)

@@ -41,6 +41,19 @@ def stamped_in_decoding_order(packets):
     return packets
 
 
+def with_unseen_frames(packets):
+    """As libvpx writes in two passes: a frame that is never shown has the time of the next."""
+    for number, packet in enumerate(packets):
+        if number % 12 == 3:
+            data = bytes(packet)
+            unseen = av.Packet(len(data))
+            unseen.update(bytes([data[0] & ~16]) + data[1:])
+            unseen.stream, unseen.time_base = packet.stream, packet.time_base
+            unseen.pts = unseen.dts = packet.pts
+            yield unseen
+        yield packet
+
+
 def by_an_old_x264():
     """FFmpeg predicts lossless blocks otherwise if the first packet names such a version."""
 
@@ -60,6 +73,7 @@ IN_PART = {
     "hevc in mkv": lambda: encoded("hevc", "matroska", params="open-gop=0:radl=2", **SQUARE),
     "hevc with layers": lambda: encoded("hevc", params="temporal-layers=3", **SQUARE),
     "vp8": lambda: encoded("vp8", "webm"),
+    "vp8 with unseen frames": lambda: remuxed([encoded("vp8", "webm")], with_unseen_frames, "webm"),
     "vp9": lambda: encoded("vp9", "webm"),
     "vp9 in mp4 with odd sides": lambda: encoded("vp9", size=(47, 61)),
     "av1": lambda: encoded("av1", **SQUARE),
@@ -109,6 +123,13 @@ def test_frames_are_those_of_a_plain_decode_wherever_a_clip_starts(name):
     for numbers in [every, every[::19], *(every[start::3][:2] for start in starts)]:
         found = list(map(rgb, decode.frames(file, index, numbers)))
         assert_same(found, [frames[n] for n in numbers])
+
+
+def test_times_rise_where_joined_streams_start_their_clock_again():
+    data = remuxed([encoded()], container="mpegts", mpegts_flags="initial_discontinuity") * 2
+    (sample,) = clips(data, frames=6, fps=2, clip="center")
+    assert sample["video_times"] == pytest.approx(np.arange(2, 80, 15) / 30)
+    assert_same(sample["video"], plain_decode(data)[0][2::15])
 
 
 def test_the_public_files(shared_data):

@@ -1,8 +1,8 @@
 """Reads a part of an MP3 or a bare AAC file, by an index that is kept in this host's cache.
 
 Their frames do not say when they sound, so the first visit counts them all, without decoding. An
-index is little-endian int64 pairs: a frame's offset and its first sample, about once a second, and
-then the file's size and length.
+index is pairs: a frame's offset and its first sample, about once a second, and then the file's size
+and length.
 """
 
 from collections import deque
@@ -25,12 +25,8 @@ class Indexed:
     def __init__(self, file: ReadAhead, track: Track, indexes: FrameIndexes) -> None:
         self._file, self._codec = file, track.codec.name
         self.rate, self.channels = track.codec.sample_rate, track.codec.channels
-        (index,) = indexes.store.get([key := file.handle.cache_key()])
-        if index is None:
-            index = self._index(track).astype("<i8").tobytes()
-            file.handle.raise_fault()  # To FFmpeg it looked like the file's end.
-            indexes.store.put([(key, index)])
-        self._offsets, self._starts = np.frombuffer(index, "<i8").reshape(-1, 2).T
+        index = indexes.of(file.handle, lambda: self._index(track))
+        self._offsets, self._starts = index.reshape(-1, 2).T
         self.length = int(self._starts[-1])
 
     def read(self, start: int, stop: int) -> Array:

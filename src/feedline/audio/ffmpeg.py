@@ -19,6 +19,7 @@ from feedline.media.read_ahead import ReadAhead
 BARE = ("mp3", "aac")  # Formats that are only a row of frames, with no times and no index.
 
 _TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
+_XING = re.compile(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f]....(....)", re.S)  # An MP3's size.
 _CLOCK = re.compile(r"(\d{1,6}):(\d\d):(\d\d(\.\d+)?)")
 
 
@@ -32,7 +33,8 @@ class Placed(NamedTuple):
 
 
 class Track:
-    def __init__(self, container: av.container.InputContainer) -> None:
+    def __init__(self, container: av.container.InputContainer, file: ReadAhead) -> None:
+        self._file = file
         if not container.streams.audio:
             raise SampleError("the file has no sound. Leave it out with filter.")
         self.container, self.stream = container, container.streams.audio[0]
@@ -54,7 +56,8 @@ class Track:
     def stated_seconds(self) -> float | None:
         """What the file itself says. FFmpeg's other durations are guesses from the bit rate."""
         stream, container = self.stream, self.container
-        has_header = self.format == "mp3" and stream.start_time  # It gives the encoder's delay.
+        # An MP3's header also gives the encoder's delay, which is the start time.
+        has_header = self.format == "mp3" and stream.start_time and not self._is_joined()
         if stream.duration and (has_header or self.format in ("mov", "flac", "nistsphere")):
             return float(stream.duration * self.tick)
         if self.format != "matroska":
@@ -63,6 +66,12 @@ class Track:
             seconds = 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3])
             return min(seconds, (container.duration or 0) / av.time_base)  # A tag may be stale.
         return None
+
+    def _is_joined(self) -> bool:
+        """Whether an MP3 is a sixteenth larger than its header says. FFmpeg then ignores that."""
+        start = _tag_size(self._file.piece(0, 10))
+        stated = _XING.search(self._file.piece(start, 64))
+        return bool(stated and 16 * (self._file.size - start) > 17 * int.from_bytes(stated[1]))
 
     def frames(self, *, may_be_empty: bool = False) -> Iterator[av.AudioFrame]:
         """From where the file stands to its end, which must be where the file says that it is."""
@@ -82,7 +91,7 @@ class Track:
 @contextlib.contextmanager
 def open_track(file: ReadAhead) -> Iterator[Track]:
     with open_container(file.file(), codec_whitelist=_audio_decoders()) as container:
-        yield Track(container)
+        yield Track(container, file)
 
 
 @functools.cache
@@ -100,7 +109,7 @@ def decoded(codec: Any, packets: Iterable[Any], is_bare: bool) -> Iterator[av.Au
     failure, form = None, None
     for packet in packets:
         try:
-            frames = codec.decode(packet)
+            frames = codec.decode(_untagged(packet) if is_bare and packet else packet)
         except av.FFmpegError as error:
             if not is_bare:
                 raise
@@ -112,6 +121,25 @@ def decoded(codec: Any, packets: Iterable[Any], is_bare: bool) -> Iterator[av.Au
             if own != (form := form or own) or not frame.rate:
                 raise SampleError("its rate or its channels change midway. Convert it to FLAC.")
             yield frame
+
+
+def _untagged(packet: Any) -> Any:
+    """Where files were joined, their tags lie before a frame, which the decoder would lose."""
+    data, start = memoryview(packet), 0
+    while size := _tag_size(data[start : start + 10]):
+        start += size
+    if not 0 < start < len(data):
+        return packet
+    rest: Any = av.Packet(len(data) - start)
+    rest.update(data[start:])
+    return rest
+
+
+def _tag_size(head: bytes | memoryview) -> int:
+    """Of the ID3 tag that starts with these ten bytes, or 0."""
+    if head[:3] == b"ID3" and len(head) == 10:
+        return 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:])))
+    return 128 if head[:3] == b"TAG" else 0
 
 
 def counted(frames: Iterable[av.AudioFrame], start: int = 0) -> Iterator[Placed]:

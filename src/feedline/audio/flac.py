@@ -1,5 +1,6 @@
 """Reads a part of a FLAC file with the kernel's decoder, which finds it without a seek table."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from feedline.core.buffers import Array
 from feedline.media.read_ahead import ReadAhead
 
 _HEAD = 42  # The signature, a block's header, and STREAMINFO.
+_MORE = re.compile(rb"\xff[\xf8\xf9]|fLaC")  # Where files were joined without encoding.
 _MOST_BLOCKS = 1000
 _MOST_AT_ONCE = 16 << 20
 _NEAR = 4  # Frames that are quicker to decode than to search past.
@@ -35,8 +37,14 @@ class Flac:
 
     @property
     def is_usual(self) -> bool:
-        """One that was written to a pipe has no length, and is left to FFmpeg."""
-        return bool(self.length and self.rate and self._block) and self._bits <= _kernel.MAX_BITS
+        """The others are left to FFmpeg.
+
+        One that was written to a pipe has no length. One that was cut without encoding keeps its
+        frames' numbers, so the first is not 0.
+        """
+        if not (self.length and self.rate and self._block) or self._bits > _kernel.MAX_BITS:
+            return False
+        return self._file.piece(self._after_metadata() + 4, 1) == b"\0"
 
     def read(self, start: int, stop: int) -> Array:
         samples = np.empty((stop - start, self.channels), np.float32)
@@ -53,6 +61,8 @@ class Flac:
                     f"promises {self.length / self.rate:.2f} s"
                 )
             offset += used
+        if stop == self.length and _MORE.match(self._file.piece(offset, 4)):
+            raise damaged(f"it goes on past the {stop / self.rate:.2f} s that its header states")
         return samples
 
     def _after_metadata(self) -> int:

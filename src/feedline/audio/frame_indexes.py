@@ -1,10 +1,18 @@
-"""Where the indexes of long MP3 and AAC files are kept. One that is lost is made again."""
+"""Where the indexes of long recordings are kept. One that is lost is made again.
+
+An index is little-endian int64 numbers. `bare.py` and `timestamps.py` say what theirs mean.
+"""
 
 import threading
+from collections.abc import Callable
 
+import numpy as np
+
+from feedline.core.buffers import Array
 from feedline.storage.cache.records import RollingStore
+from feedline.storage.handles import Handle
 
-_FORMAT = 1  # Of `bare.py`.
+_FORMAT = 1
 _SHARE_OF_CACHE = 0.05
 
 
@@ -23,6 +31,14 @@ class FrameIndexes:
         with self._opening:
             self._store = self._store or RollingStore(name, _SHARE_OF_CACHE)
         return self._store
+
+    def of(self, file: Handle, make: Callable[[], Array]) -> Array:
+        (index,) = self.store.get([key := file.cache_key()])
+        if index is None:
+            index = make().astype("<i8").tobytes()
+            file.raise_fault()  # To FFmpeg it looked like the file's end.
+            self.store.put([(key, index)])
+        return np.frombuffer(index, "<i8")
 
     def close(self) -> None:
         if self._store:

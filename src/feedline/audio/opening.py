@@ -38,4 +38,4 @@ def open_recording(handle: Handle, indexes: FrameIndexes, *, is_whole: bool) -> 
         elif track.format in ffmpeg.BARE:
             yield bare.Indexed(file, track, indexes)
         else:
-            yield timestamps.Timed(file, track)
+            yield timestamps.Timed(file, track, indexes)

@@ -15,6 +15,10 @@ _NO_LENGTH = 2**63 - 1
 _CUT_SHORT = re.compile(r"^ *(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)
 _PLACEHOLDER = 0x7F00_0000  # A program that writes to a pipe states about 2 or 4 GB.
 _OGG_PAGE, _OGG_HEADER = 65_307, 27
+# Where an Ogg file was cut without encoding, its clock does not start with its first sample, and
+# libsndfile's seeks miss. Only its log tells.
+_STARTS_AT_ZERO = re.compile(r"(?<!marker\?\)\n)^(PCM offset  : |  Granule pos offset  : 0$)", re.M)
+_SKIPPED_AT_ONCE = 1 << 16
 _SPHERE_COUNT = re.compile(rb"\nsample_count -i (\d{1,18})")
 
 
@@ -33,12 +37,19 @@ class SndFile:
     def read(self, start: int, stop: int) -> Array:
         early = min(start, PREROLL * self.rate) if self._sound.format == "OGG" else 0
         if start > early:
-            self._sound.seek(start - early)
+            self._go_to(start - early)
         self._file.expect((stop - start + early) / self.length)
         samples: Array = self._sound.read(stop - start + early, "float32", always_2d=True)[early:]
         if len(samples) < stop - start:
             raise damaged(f"some of its {self.length / self.rate:.2f} s cannot be decoded")
         return samples
+
+    def _go_to(self, sample: int) -> None:
+        if self._sound.format != "OGG" or _STARTS_AT_ZERO.search(self._sound.extra_info):
+            self._sound.seek(sample)
+            return
+        while sample > 0 and (got := len(self._sound.read(min(sample, _SKIPPED_AT_ONCE), "int16"))):
+            sample -= got
 
 
 class _Reader(soundfile.SoundFile):  # type: ignore[misc]

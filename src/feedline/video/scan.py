@@ -27,6 +27,7 @@ _ORIENTATIONS = {
     (0, -1, -1, 0): 7,
     (0, -1, 1, 0): 8,
 }
+_MOST_REORDERED = 16  # Frames, in H.264 and HEVC.
 _ROW = np.dtype(
     [
         *[(name, "i8") for name in ("offset", "size", "pts", "hidden")],
@@ -59,7 +60,7 @@ def scan(file: Handle) -> Index:
         order = None if rows is None else _observed(rows, stamps, first)
         if rows is None or order is None:
             frames = np.zeros(len(stamps), FRAME)
-            if None in stamps:
+            if None in stamps or _runs_back(np.array(stamps)):
                 frames["time"] = np.arange(len(stamps)) / rate
             else:  # AVI stamps packets in the order of decoding.
                 frames["time"] = _seconds(np.sort(np.array(stamps)), tick)
@@ -72,7 +73,7 @@ def scan(file: Handle) -> Index:
     packets["leaf"] = rows["is_leaf"] & (rows["layer"] == rows["layer"].max())
     # A decoder that is not told how far frames are reordered guesses, and may drop one.
     depth = max(depth, int((np.argsort(np.argsort(order)) - np.arange(len(order))).max()))
-    return Index(*picture, Setup(*start, min(depth, 16)), frames, packets)
+    return Index(*picture, Setup(*start, min(depth, _MOST_REORDERED)), frames, packets)
 
 
 def _read(stream: av.VideoStream, file: ReadAhead) -> _Pass:
@@ -138,13 +139,21 @@ def _expected(rows: Array, first: av.VideoFrame, depth: int) -> Array | None:
 
 def _observed(rows: Array, stamps: list[int | None], first: av.VideoFrame) -> Array | None:
     """The same from a plain decode's frames, if their times say which packets they came from."""
-    shown = np.flatnonzero(rows["hidden"] == 0)
+    # VP8 has packets that only update a reference, each with the time of the next frame.
+    is_unseen = (rows["is_doubtful"] == 1) & (rows["pts"] == np.roll(rows["pts"], -1))
+    shown = np.flatnonzero((rows["hidden"] == 0) & ~is_unseen)
     packet_at = dict(zip(rows["pts"][shown].tolist(), shown.tolist(), strict=True))
     if len(packet_at) < len(shown) or not packet_at.keys() >= set(stamps):
         return None
     order = np.array([packet_at[stamp] for stamp in stamps], np.int64)
     has_fields = first.interlaced_frame and len(order) < len(shown)
     return None if has_fields or (np.diff(rows["pts"][order]) <= 0).any() else order
+
+
+def _runs_back(stamps: Array) -> bool:
+    """Whether the clock starts again, as where transport streams were joined."""
+    places = np.argsort(stamps, kind="stable")
+    return bool(np.abs(places - np.arange(len(stamps))).max(initial=0) > _MOST_REORDERED)
 
 
 def _entries(rows: Array) -> Array:
