@@ -41,7 +41,7 @@ def test_the_demo(start):
     output = demo.communicate()[0]
     assert demo.returncode == 0, output
     assert output.count("images/s") == 5
-    assert "Its work goes to another" in output
+    assert "Its work goes to another" in output and "memory" not in output
 
 
 def test_the_demo_on_a_folder_of_photographs(photographs, monkeypatch, capsys):

@@ -10,6 +10,7 @@ import time
 import pytest
 
 import feedline as fl
+from feedline.core import linux
 from support import ids, number_files, number_stream, numbers, run
 
 
@@ -107,7 +108,16 @@ def test_a_few_kills_in_one_sample_change_nothing(tmp_path, caplog):
     batches = run(numbers(4).map(doing(kill_six_times, 2)).batch(4), workers=1, on_error="replace")
     assert len(list(tmp_path.iterdir())) == 6
     assert ids(batches) == [[0, 1, 2, 3]]
-    assert "most likely for want of memory" in caplog.text and "Replaced" not in caplog.text
+    assert "signal 9" in caplog.text and "Replaced" not in caplog.text
+
+
+@pytest.mark.parametrize("by_the_kernel", [False, True])
+def test_memory_is_blamed_only_for_the_kernels_kills(by_the_kernel, tmp_path, monkeypatch, caplog):
+    mark = tmp_path / "killed"
+    assert linux.kills_for_memory() >= 0
+    monkeypatch.setattr(linux, "kills_for_memory", lambda: int(by_the_kernel and mark.exists()))
+    run(numbers(1).map(lambda s: s if mark.exists() else mark.touch() or kill()), workers=1)
+    assert "signal 9" in caplog.text and ("memory ran out" in caplog.text) == by_the_kernel
 
 
 @pytest.mark.parametrize("kind", ["indexed", "stream"])
@@ -116,6 +126,6 @@ def test_kills_that_never_stop_are_laid_to_memory_and_replace_nothing(kind, serv
     place = {"workers": 1} if kind == "indexed" else {"service": service}
     with fl.Loader(data.map(doing(kill, 5)).batch(4), on_error="replace", **place) as loader:
         batches = []
-        with pytest.raises(fl.FeedlineError, match=r"In sample 5.*signal 9.*want of memory"):
+        with pytest.raises(fl.FeedlineError, match=r"In sample 5.*signal 9.*If memory ran out"):
             batches.extend(loader)
     assert ids(batches) == [[0, 1, 2, 3]]

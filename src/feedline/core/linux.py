@@ -108,6 +108,27 @@ def bytes_read() -> tuple[int, int] | None:
     return (int(text.split()[1]), len(text)) if text else None
 
 
+def can_fork() -> bool:
+    """Whether a forked process may go on without `exec`. macOS's own libraries forbid that."""
+    return IS_LINUX
+
+
+def inherited() -> list[bytes]:
+    """The umask, privileges, cores and control groups that this thread would give a process."""
+    wanted = rb"^(?:Umask|Cap|NoNewPrivs|Seccomp|Cpus_allowed|Mems_allowed).*"
+    return [*re.findall(wanted, _proc("thread-self/status"), re.MULTILINE), _proc("self/cgroup")]
+
+
+def threads() -> dict[str, str]:
+    """The name of each, by its id. Without /proc, this and `open_files` raise an OSError."""
+    tasks = Path("/proc/self/task").iterdir()
+    return {task.name: (task / "comm").read_text().rstrip("\n") for task in tasks}
+
+
+def open_files() -> list[str]:
+    return [os.readlink(link) for link in Path("/proc/self/fd").iterdir() if link.is_symlink()]
+
+
 def end_with_parent() -> None:
     """Elsewhere a thread watches, and so has to wait for a call that holds the GIL."""
 
@@ -123,7 +144,7 @@ def end_with_parent() -> None:
 
 
 def be_killed_first() -> None:
-    """When memory runs out."""
+    """Ask the kernel to choose this process when memory runs out."""
     if IS_LINUX:
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")

@@ -7,7 +7,6 @@ the trainer hangs up. `spawn.py` is the other end.
 """
 
 import contextlib
-import ctypes
 import errno
 import fcntl
 import gc
@@ -20,20 +19,18 @@ import signal
 import socket
 import sys
 import termios
-from pathlib import Path
 
 import numpy.random
 
 from feedline.code import modules as user_code
 from feedline.code.generators import torch_generator
 from feedline.code.versions import versions
+from feedline.core import linux
 from feedline.workers.process import process, spawn
 from feedline.workers.wire.channel import close_all
-from feedline.workers.wire.stream import NO_SIGNAL, Stream
+from feedline.workers.wire.stream import Stream
 
 _MAX_DESCRIPTORS = 8
-_PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 64 << 20
 _COMMON = "feedline.sources.records"  # It imports nearly all of Feedline that a pipeline refers to.
 
@@ -52,14 +49,17 @@ def main(modules: list[str]) -> None:
     _discard(1, 2)  # Each worker is given the trainer's. A reader may wait for these to close.
     forker = os.getpid()
     descriptors = _serve(trainer)
-    # From here on, this is a new process. No two may draw the same numbers.
+    # From here on, this is a new process.
+    if not linux.can_fork():
+        _work_in_a_new_interpreter(forker, descriptors)
+    # No two may draw the same numbers.
     for generator in filter(None, (*generators, numpy.random, torch_generator())):
         generator.seed()
     _work(forker, descriptors)
 
 
 def _serve(trainer: socket.socket) -> list[int]:
-    """Returns only in a new process, with the descriptors that are for it."""
+    """Returns only in a new process, with its way to ask for spares and its own descriptors."""
     workers, for_spares = socket.socketpair()
     endings, signalled = socket.socketpair()
     signalled.setblocking(False)
@@ -97,8 +97,7 @@ def _serve(trainer: socket.socket) -> list[int]:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for each in (trainer, workers, endings, signalled, news, *children.values()):
                 each.close()
-            spawn.use_for_spares(for_spares)
-            return passed
+            return [for_spares.detach(), *passed]
         if pid:
             children[pid] = news
             watched.register(news, select.POLLIN)
@@ -137,7 +136,7 @@ def _fork(news: socket.socket, passed: list[int]) -> int | None:
 
 def _tell(connection: socket.socket, number: int) -> None:
     with contextlib.suppress(ConnectionError):
-        connection.send(spawn.NUMBER.pack(number), NO_SIGNAL)
+        connection.send(spawn.NUMBER.pack(number), linux.NO_SIGNAL)
 
 
 def _kill(pid: int) -> None:
@@ -147,14 +146,15 @@ def _kill(pid: int) -> None:
 
 def _work(forker: int, descriptors: list[int]) -> None:
     """Make a new process what a fresh interpreter would be, and then a worker."""
-    _die_with_parent()
+    linux.end_with_parent()
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    connection = socket.socket(fileno=descriptors[0])
+    for_spares, connection = (socket.socket(fileno=number) for number in descriptors[:2])
+    spawn.use_for_spares(for_spares)
     if os.getppid() != forker or (size := spawn.read_number(connection)) is None:
         os._exit(1)
     orders = spawn.Orders(*marshal.loads(Stream(connection).read(size)))
-    passed = dict(zip(orders.roles, descriptors[1:], strict=True))
+    passed = dict(zip(orders.roles, descriptors[2:], strict=True))
     for number, name in enumerate(("stdout", "stderr"), 1):
         if name in passed:
             os.dup2(passed[name], number)
@@ -165,11 +165,21 @@ def _work(forker: int, descriptors: list[int]) -> None:
         del os.environ[name]
     os.environ.update(orders.variables)
     importlib.invalidate_caches()
-    _volunteer_for_oom_killer()
-    _keep_freed_memory()
+    linux.be_killed_first()  # Or it is often the trainer, whose work is not made again.
+    linux.keep_freed_memory(_KEPT_BYTES)  # Or each batch would fault its scratch memory in anew.
     gc.enable()
     core_lock = (passed["core lock"], orders.core) if "core lock" in passed else None
     process.main(connection.detach(), orders.is_hosted, core_lock, passed.get("first reads"))
+
+
+def _work_in_a_new_interpreter(forker: int, descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, True)
+    code = (
+        f"import gc, sys; gc.disable(); sys.path[:] = {sys.path!a}; "
+        f"from {__name__} import _work; _work({forker}, {descriptors})"
+    )
+    os.execv(sys.executable, [sys.executable, *spawn.OPTIONS, "-c", code])
 
 
 def _discard(*standard: int) -> None:
@@ -189,9 +199,6 @@ def _leave_terminal() -> None:
     """Or a prompt, or under `stty tostop` any output, would stop this group of processes."""
     with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         fcntl.ioctl(terminal, termios.TIOCNOTTY)
-
-
-# The rest has an effect only on Linux.
 
 
 def _import_safely(modules: list[str], trainer: socket.socket) -> bool:
@@ -215,27 +222,7 @@ def _import_safely(modules: list[str], trainer: socket.socket) -> bool:
 
 def _unshareable() -> set[object]:
     """Threads, open files, which CUDA has too, and modules that the trainer would have sent."""
+    own = filter(user_code.is_own, list(sys.modules))
     # pyarrow's allocator has a thread that is made to be left behind by a fork.
-    tasks = Path("/proc/self/task").iterdir()
-    threads = [task for task in tasks if (task / "comm").read_text() != "jemalloc_bg_thd\n"]
-    files = [os.readlink(link) for link in Path("/proc/self/fd").iterdir() if link.is_symlink()]
-    return {*threads, *files, *filter(user_code.is_own, list(sys.modules))} - {"/dev/urandom"}
-
-
-def _die_with_parent() -> None:
-    """This works even while users' code holds the GIL."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def _volunteer_for_oom_killer() -> None:
-    """Or the kernel takes the largest process: often the trainer, whose work is not made again."""
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
-
-
-def _keep_freed_memory() -> None:
-    """Or glibc gives a batch's scratch memory back to the system, and the next faults it in."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES // 2)
-        mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+    threads = [thread for thread, name in linux.threads().items() if name != "jemalloc_bg_thd"]
+    return {*threads, *linux.open_files(), *own} - {"/dev/urandom"}

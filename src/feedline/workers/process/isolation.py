@@ -27,8 +27,8 @@ _IN_NO_SAMPLE = (
 )
 _IN_A_CALL = "The workers' output shows where. Fix that code, or the sample that it was reading."
 _MEMORY = (
-    "Give the workers more memory, use fewer of them or smaller batches, or remove what is too "
-    "large. This depends on the machine, so on_error does not apply."
+    "If memory ran out, give the workers more, use fewer of them or smaller batches, or remove "
+    "what is too large. This depends on the machine, so on_error does not apply."
 )
 
 

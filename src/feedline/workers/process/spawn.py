@@ -9,7 +9,6 @@ import atexit
 import contextlib
 import marshal
 import os
-import re
 import resource
 import select
 import signal
@@ -20,18 +19,19 @@ import sys
 import threading
 import weakref
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from feedline.code.installed import search_path, working_folder
+from feedline.core import linux
 from feedline.core.errors import WorkersError
 from feedline.core.shortage import with_fix
 from feedline.storage import first_read
 from feedline.workers.wire.channel import Channel, hang_up
-from feedline.workers.wire.stream import NO_SIGNAL, Stream
+from feedline.workers.wire.stream import Stream
 
 OUT_OF_MEMORY = os.EX_OSERR  # The status with which a process exits after a MemoryError.
 NUMBER = struct.Struct("q")
+OPTIONS = ("-u", "-X", "faulthandler")  # Python's.
 # No import reads these variables, so a change to them needs no new forker.
 READ_LATER = ("FEEDLINE_", "PYTEST_CURRENT_TEST")
 
@@ -45,7 +45,6 @@ _ENTRY = (
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
 _LIMITS = [value for name, value in vars(resource).items() if name.startswith("RLIMIT_")]
-_STATUS = re.compile(rb"^(?:Umask|Cap|NoNewPrivs|Seccomp|Cpus_allowed|Mems_allowed).*", re.M)
 _MAX_FORKERS = 3  # That are kept. Each may hold a framework.
 _MAX_TRIES = 4
 
@@ -69,10 +68,13 @@ class Child:
     def __init__(self, channel: Channel, news: socket.socket, pid: int) -> None:
         self.channel, self.pid, self._news = channel, pid, news
         self._code: int | None = None
+        self._kills_for_memory = linux.kills_for_memory()  # People and schedulers kill too.
 
     def ending(self) -> str:
         """How it ended, once its connection has."""
         code = self._wait(1)
+        if code == -signal.SIGKILL and linux.kills_for_memory() != self._kills_for_memory:
+            return f"{_described(code)}, most likely because memory ran out"
         return "closed its connection" if code is None else _described(code)
 
     def has_crashed(self) -> bool:
@@ -104,7 +106,7 @@ class Forker:
             on_failure.enter_context(self.requests)
             outputs = _outputs().values()
             self.process = subprocess.Popen(
-                [sys.executable, "-u", "-X", "faulthandler", "-c", _ENTRY],
+                [sys.executable, *OPTIONS, "-c", _ENTRY],
                 stdin=theirs,
                 stdout=None if 1 in outputs else subprocess.DEVNULL,
                 stderr=None if 2 in outputs else subprocess.DEVNULL,
@@ -150,7 +152,8 @@ class Spawner:
         self._variables = {k: v for k, v in self.environment.items() if k.startswith(READ_LATER)}
         fixed = self.environment.items() - self._variables.items()
         self.surroundings = (sys.executable, self.search_path, fixed, _inherited())
-        self._modules, self._is_for_spares = modules, is_for_spares
+        self._modules = modules if linux.can_fork() else ()
+        self._is_for_spares = is_for_spares
         self._forker: Forker | None = None
         self._turn = threading.Lock()  # The kernel limits how many descriptors are on their way.
 
@@ -261,7 +264,7 @@ def _ask(
         descriptors.extend(passed)
         with contextlib.suppress(ConnectionError):
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors
-            requests.sendmsg([b"."], [rights], NO_SIGNAL)
+            requests.sendmsg([b"."], [rights], linux.NO_SIGNAL)
     news, connection = ours
     if (pid := read_number(news)) is None:
         return None
@@ -292,10 +295,7 @@ def _inherited() -> list[object]:
     """What a new process would take from this thread, besides what `Orders` has."""
     found: list[object] = [*map(resource.getrlimit, _LIMITS), os.getpriority(os.PRIO_PROCESS, 0)]
     found += [os.getsid(0), os.getuid(), os.geteuid(), os.getgid(), os.getegid(), os.getgroups()]
-    with contextlib.suppress(OSError):
-        found += _STATUS.findall(Path("/proc/thread-self/status").read_bytes())
-        found.append(Path("/proc/self/cgroup").read_bytes())
-    return found
+    return [*found, *linux.inherited()]
 
 
 def _packages(modules: Collection[str]) -> set[str]:
@@ -309,8 +309,7 @@ def _described(code: int) -> str:
         return f"exited with status {code}"
     if code == -signal.SIGALRM:
         return "ran past sample_timeout"
-    hint = ", most likely for want of memory" if code == -signal.SIGKILL else ""
-    return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
+    return f"was ended by signal {-code} ({signal.strsignal(-code)})"
 
 
 def _end(
