@@ -1,5 +1,6 @@
 """Servers that are slow, faulty or odd."""
 
+import asyncio
 import contextlib
 import gzip
 import os
@@ -151,6 +152,28 @@ def test_ranges_are_merged_and_in_flight_together_on_kept_connections(proxied, p
         assert (len(proxy.requests), proxy.bytes) == (20, 20 * 1010)
         assert proxy.most_at_once >= 10
     assert proxy.connections < 10
+
+
+def test_a_buckets_ranges_take_no_threads_and_pass_through_faults(proxied, path, monkeypatch):
+    url, proxy = proxied("s3", path)
+    ranges = [(file, at, 1000) for file in [stat(url)] for at in range(0, len(DATA), 100_000)]
+    expected = [DATA[at : at + 1000] for _, at, _ in ranges]
+    with monkeypatch.context() as patch:
+        patch.delattr(parallel, "threading")
+        assert read_ranges(ranges) == expected
+    proxy.inject(None, 503, Cut(50), Cut(), 429)
+    assert read_ranges(ranges) == expected
+    long = [(ranges[0][0], 300_000, 1_500_000), *ranges[:2]]
+    assert read_ranges(long) == [DATA[300_000:1_800_000], *expected[:2]]
+
+    async def in_a_notebook():
+        return read_ranges(ranges)
+
+    assert asyncio.run(in_a_notebook()) == expected
+    with pytest.raises(fl.FeedlineError, match="has changed"):
+        read_ranges([(file._replace(version="older"), *span) for file, *span in ranges])
+    with pytest.raises(MissingError, match="absent0"):
+        read_files([f"{url}absent{n}" for n in range(4)] + [url])
 
 
 def test_many_files_are_read_within_the_bound_through_faults(proxied, tmp_path):

@@ -68,6 +68,21 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     return results
 
 
+def in_groups(function: Callable[[Sequence[T]], object], items: Sequence[T]) -> None:
+    """For a `function` that has a connection for each item, which counts as a thread would."""
+    spare = _spare
+    while items:
+        taken, wanted = 0, min(len(items), MAX_THREADS) - 1
+        try:
+            while taken < wanted and spare.acquire(blocking=False):
+                taken += 1
+            function(items[: taken + 1])
+        finally:
+            if taken:
+                spare.release(taken)
+        items = items[taken + 1 :]
+
+
 def for_files(function: Callable[[T], R], items: Sequence[T], paths: Sequence[str]) -> list[R]:
     """`function` of each item: in threads if they wait on a network, where alone that pays."""
     if any(map(is_remote, paths)):

@@ -1,12 +1,13 @@
 """S3, Google Cloud Storage and Azure, through obstore."""
 
+import asyncio
 import contextlib
 import datetime
 import functools
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 import obstore
@@ -27,6 +28,7 @@ from feedline.storage.names import (
     without_login,
 )
 from feedline.storage.remote import aws, replies
+from feedline.storage.remote.download import Download
 from feedline.storage.remote.replies import (
     Fault,
     Reply,
@@ -37,6 +39,7 @@ from feedline.storage.remote.replies import (
 )
 
 _CHUNK_BYTES = 64 * 1024
+_SHORT_BYTES = 1 << 20  # A longer reply is worth a thread, in which a fault loses nothing.
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")
 _DENIED = re.compile(r"status code: 40[13]")
@@ -67,32 +70,87 @@ _regions: dict[tuple[str, str | None], str] = {}  # Of the S3 buckets that have 
 
 
 class _Object(Reply):
-    def __init__(self, url: str, start: int, stop: int | None) -> None:
-        self._url = url
-        options: Any = {"range": (start, stop)} if stop else {"range": {"offset": start}}
-        with _translated(url):
-            store, key = _locate(url)
-            result = obstore.get(store, key, options=options if start or stop else None)
-            _, self.size, self.version = _described(url, result.meta)
-            self.start = result.range[0]
-            encoding = result.attributes.get("Content-Encoding", "").lower()
-            self.encoding = encoding if encoding in ("gzip", "zstd", "br", "deflate") else ""
-            self._chunks: Iterator[Any] = iter(result.stream(_CHUNK_BYTES))
+    def __init__(self, url: str, result: Any) -> None:
+        self._url, self._result = url, result
+        _, self.size, self.version = _described(url, result.meta)
+        self.start, self.stop = result.range
+        encoding = result.attributes.get("Content-Encoding", "").lower()
+        self.encoding = encoding if encoding in ("gzip", "zstd", "br", "deflate") else ""
+        self._chunks: Iterator[Any] | None = None
         self._unread = memoryview(b"")
+
+    def hold(self, body: Any) -> None:
+        self._unread, self._chunks = memoryview(body), iter(())
 
     def read(self, limit: int) -> bytes:
         if not self._unread:
             with _translated(self._url):
+                self._chunks = self._chunks or iter(self._result.stream(_CHUNK_BYTES))
                 self._unread = memoryview(next(self._chunks, b""))
         data, self._unread = self._unread[:limit], self._unread[limit:]
         return bytes(data)
 
     def close(self) -> None:
-        self._chunks = iter(())
+        self._result = None
+        self.hold(b"")
 
 
 def get(url: str, start: int, stop: int | None) -> Reply:
-    return _Object(url, start, stop)
+    with _translated(url):
+        return _Object(url, obstore.get(*_locate(url), options=_range(start, stop)))
+
+
+def burst(downloads: Sequence[Download]) -> None:
+    """Make all their first requests at once, from this thread, and take the short replies whole.
+
+    What is long or has met a fault goes on in `Download.rest`, as after a burst on the web.
+    """
+    with contextlib.suppress(RuntimeError):
+        asyncio.get_running_loop()
+        return  # As in a notebook. A thread cannot run two loops.
+    loop, futures = asyncio.new_event_loop(), list["asyncio.Future[Any]"]()
+    work = loop.create_task(_burst(downloads, futures))
+    try:
+        loop.run_until_complete(work)
+    finally:
+        if [f for f in (work, *futures) if f.cancel() or f.cancelled() or f.exception()]:
+            loop.run_until_complete(asyncio.wait([work, *futures]))  # Tells obstore to stop.
+        loop.close()
+
+
+async def _burst(downloads: Sequence[Download], futures: list[Any]) -> None:
+    # A task for each download would cost a fifth more CPU, and gain nothing: all must have ended.
+    stores, bodies = {}, []
+    for each in downloads:
+        root, key = _split(each.url)
+        try:
+            if root not in stores:
+                stores[root] = _regions.get(_home(root)), _locate(each.url)[0]
+            options = _range(each.position, each.stop)
+            futures.append(obstore.get_async(stores[root][1], key, options=options))
+        except Exception:  # It fails again in `rest`, which says why.
+            break
+
+    def fail(download: Download, error: Exception) -> None:
+        region = stores[_split(download.url)[0]][0]
+        if not isinstance(error := _translation(download.url, error, region), Fault):
+            raise error from None
+        download.fail(error)
+
+    for each, head in zip(downloads, futures[:], strict=False):
+        try:
+            each.accept(reply := _Object(each.url, result := await head))
+            if 0 < reply.stop - reply.start <= _SHORT_BYTES:
+                futures.append(body := result.bytes_async())
+                bodies.append((each, reply, body))
+        except Exception as error:
+            fail(each, error)
+    for each, reply, body in bodies:
+        try:
+            reply.hold(await body)
+            each.collect()
+        except Exception as error:
+            fail(each, error)
 
 
 def stat(url: str) -> File:
@@ -101,7 +159,7 @@ def stat(url: str) -> File:
 
 
 def list_folder(url: str, *, deep: bool) -> tuple[list[File], list[str]]:
-    root = "/".join(url.split("/")[:3])
+    root, _ = _split(url)
     with _translated(url, retried=True):
         store, key = _locate(url, retried=True)
         if deep:
@@ -130,6 +188,17 @@ def put(url: str, source: BinaryIO) -> None:
         attempt() if second else replies.retried(url, attempt)
     except Fault as fault:  # The source has been read, so the write cannot start again.
         raise FeedlineError(f"Cannot write to {shown(url)}: {fault}.") from None
+
+
+def _range(start: int, stop: int | None) -> Any:
+    return {"range": (start, stop) if stop else {"offset": start}} if start or stop else None
+
+
+def _split(url: str) -> tuple[str, str]:
+    """The bucket's URL, and the key."""
+    start, _, rest = url.partition("://")
+    bucket, _, key = rest.partition("/")
+    return f"{start}://{bucket}", key
 
 
 def _described(url: str, meta: Any) -> File:
@@ -196,16 +265,26 @@ def _translated(url: str, *, retried: bool = False) -> Iterator[None]:
         yield
     except FeedlineError:
         raise
-    except Exception as error:
-        raise _unready_error(url, error, region) or _failure(url, error, retried) from None
     except BaseException as error:
-        if type(error).__name__ != "PanicException":  # Rust's, which cannot be imported.
+        if not (isinstance(error, Exception) or _is_panic(error)):
             raise
-        raise FeedlineError(
+        raise _translation(url, error, region, retried) from None
+
+
+def _is_panic(error: BaseException) -> bool:
+    return type(error).__name__ in ("PanicException", "RustPanic")  # Neither can be imported.
+
+
+def _translation(url: str, error: Any, region: str | None, retried: bool = False) -> Exception:
+    if isinstance(error, FeedlineError | Fault):
+        return error
+    if _is_panic(error):
+        return FeedlineError(
             f"Cannot use {shown(url)}: obstore cannot make a request from the worker's settings. "
             "Check that the endpoint starts with https:// or http://, and that no key or token "
             "ends in a line break."
-        ) from None
+        )
+    return _unready_error(url, error, region) or _failure(url, error, retried)
 
 
 def _unready_error(url: str, error: Exception, region: str | None) -> Exception | None:

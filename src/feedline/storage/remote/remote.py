@@ -8,7 +8,7 @@ from feedline.core.errors import FeedlineError
 from feedline.storage import compression
 from feedline.storage.hub_names import is_hub
 from feedline.storage.names import CLOUDS, File, MissingError, is_web, scheme, shown
-from feedline.storage.parallel import AT_ONCE, in_parallel
+from feedline.storage.parallel import AT_ONCE, in_groups, in_parallel
 from feedline.storage.remote import bursts, filesystems, hub, web
 from feedline.storage.remote.download import Download, RemoteFile
 from feedline.storage.remote.replies import Reply, is_encoded, retried
@@ -93,6 +93,17 @@ def _complete(downloads: list[Download]) -> list[bytes]:
         finally:
             bursts.abandon(sent)
         finish([download for download in group if not download.is_done])
+    if len(in_buckets := [each for each in downloads if scheme(each.url) in CLOUDS]) > 2:
+        from feedline.storage.remote import buckets
+
+        for first in range(0, len(in_buckets), AT_ONCE):
+            group = in_buckets[first : first + AT_ONCE]
+            try:
+                in_groups(buckets.burst, group)
+                finish([download for download in group if not download.is_done])
+            finally:
+                for download in group:
+                    download.close()
     finish([download for download in downloads if not download.is_done])
     return [results[each] if each in results else each.rest() for each in downloads]
 
