@@ -19,6 +19,7 @@ from urllib.parse import quote
 
 S3_KEY, S3_SECRET = "test", "test-secret"
 BUCKET = "bucket"
+REQUEST_KINDS = ("listings", "versions", "whole files", "ranges")
 CLOUD_PREFIXES = ("AWS_", "GOOGLE_", "AZURE_", "IDENTITY_", "MSI_", "GCE_")
 
 
@@ -128,6 +129,30 @@ class Nginx(_Server):
         (folder := self.root / str(next(self._numbers))).mkdir()
         (folder / path.name).symlink_to(path)
         return f"{self.url}/{folder.name}/{quote(os.fsencode(path.name))}"
+
+
+class NginxBucket(Nginx):
+    """Enough of S3 to read `root/bucket`, with a log. Any listing gives the files it began with."""
+
+    def __init__(self, folder, log):
+        entries = "".join(
+            f"<Contents><Key>{path.relative_to(folder / 'root' / BUCKET)}</Key>"
+            f'<ETag>"{int(status.st_mtime):x}-{status.st_size:x}"</ETag>'
+            f"<Size>{status.st_size}</Size><LastModified>2025-01-01T00:00:00Z</LastModified>"
+            "</Contents>"
+            for path in sorted((folder / "root" / BUCKET).rglob("*.*"))
+            for status in [path.stat()]
+        )
+        (folder / "root/listing").write_text(f"<ListBucketResult>{entries}</ListBucketResult>")
+        listing = f"location = /{BUCKET} {{ try_files /listing =404; }}"
+        super().__init__(folder, directives=f"access_log {log}; {listing}")
+
+
+def request_kinds(log):
+    """Of the lines in an access log, as in REQUEST_KINDS."""
+    for line in log.read_text().splitlines():
+        marks = ("list-type" in line, '"HEAD ' in line, '" 200 ' in line, True)
+        yield REQUEST_KINDS[marks.index(True)]
 
 
 class SeaweedFS(_Server):

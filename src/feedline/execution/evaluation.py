@@ -16,6 +16,7 @@ from feedline.core.errors import FeedlineError, SampleError, trace_of
 from feedline.core.nested import Columns
 from feedline.execution.caches import Key, Memory, hashed
 from feedline.execution.handles import apply_stage, lazy_at, lazy_before
+from feedline.execution.siblings import Siblings, split
 from feedline.execution.stored import Label
 from feedline.order.keys import Words, derive, root_key
 from feedline.pipeline.pipeline import Packed, Pipeline
@@ -24,9 +25,10 @@ from feedline.stages.bad_samples import Fault
 from feedline.stages.cache import Cache
 from feedline.stages.map import Filter, FlatMap, Spread
 from feedline.stages.packed_rows import Pack, packable, packed_row
-from feedline.stages.reorder import stage_keys
 from feedline.stages.split import HashSplit
 from feedline.stages.stage import NO_FIELDS, Fields, Keyed, Route, Stage
+
+Branch = tuple[Route, list[Keyed]]
 
 
 class Fetch(Protocol):
@@ -80,16 +82,11 @@ class _Bad:
     is_unjudged: bool = False  # A filter follows, which might not have kept it.
 
 
-def keyed_transforms(pipeline: Pipeline, route: Route, seed: int) -> list[Keyed]:
-    stages = pipeline.at(route).sample_transforms
-    return list(zip(stages, stage_keys(stages, seed, "sample", pipeline.named(route)), strict=True))
-
-
 @dataclass
 class Evaluation:
     """With a list of `faults`, it goes a sample at a time and leaves out the bad ones."""
 
-    pipeline: Pipeline
+    siblings: Siblings
     places: Places
     fetch: Fetch
     memory: Memory
@@ -98,9 +95,13 @@ class Evaluation:
     doomed: Mapping[int, str] = field(default_factory=dict)  # Rows that crash, and how.
     faults: list[_Bad] | None = None
     # What has been worked out for one of a chunk's steps, and serves the others too.
-    _stages: dict[Route, list[Keyed]] = field(default_factory=dict)
+    _joins: dict[Route, tuple[list[Branch], Array]] = field(default_factory=dict)
     _editions: dict[int, bytes] = field(default_factory=dict)
     _inners: dict[int, "Evaluation"] = field(default_factory=dict)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self.siblings.pipeline
 
     def run(
         self, route: Route, stages: Sequence[Keyed], rows: Array
@@ -129,9 +130,7 @@ class Evaluation:
         return self.through(route, self.stages(route), rows, lazy=lazy)
 
     def stages(self, route: Route) -> list[Keyed]:
-        if route not in self._stages:
-            self._stages[route] = keyed_transforms(self.pipeline, route, self.places.seed)
-        return self._stages[route]
+        return self.siblings.stages(route, self.places.seed)
 
     def through(
         self,
@@ -174,13 +173,10 @@ class Evaluation:
             return self._guarded(spans, lambda block, _: self._packed(route, packed.pack, block))
         if not self.pipeline.at(route).nested:
             return self._parsed(route, rows, lazy)
-        depth, parts = len(route), self.places.parts
-        of_part = [part.source[depth] if len(part.source) > depth else -1 for part in parts]
-        if len(set(of_part)) == 1:
-            return self.output((*route, of_part[0]), rows, lazy)
-        inner = np.array(of_part)[self.places.part_of[rows]]
+        inner, branch_of = self._branches(route)
         pieces = [
-            self.output((*route, n), rows[inner == n], lazy) for n in np.unique(inner).tolist()
+            self.through(*inner[n], own, lazy=lazy)
+            for n, own in split(rows, branch_of[self.places.part_of[rows]])
         ]
         if len(pieces) == 1:
             return pieces[0]
@@ -188,6 +184,34 @@ class Evaluation:
         rows = np.concatenate([piece.rows for piece in pieces])
         order = np.argsort(rows)
         return Samples([listed[place] for place in order.tolist()], rows[order])
+
+    def _branches(self, route: Route) -> tuple[list[Branch], Array]:
+        """What is evaluated at once within a pipeline that nests others, and each part's branch."""
+        if route not in self._joins:
+            parts, depth = self.places.parts, len(route) + 1
+            leads, group_of = self.siblings.groups(parts)
+            branches, numbers = list[Branch](), dict[int | Route, int]()
+            branch_of = np.zeros(len(leads), int)
+            for group, lead in enumerate(leads):
+                if len(lead) < depth or lead[: depth - 1] != route:
+                    continue
+                name = group if len(lead) == depth else lead[:depth]
+                branch_of[group] = numbers.setdefault(name, len(numbers))
+                if len(numbers) > len(branches):
+                    stages = self.stages(lead[:depth])
+                    if stages and name == group:
+                        stages = self._keyed_by_part(stages, np.flatnonzero(group_of == group))
+                    branches.append((lead[:depth], stages))
+            self._joins[route] = branches, branch_of[group_of]
+        return self._joins[route]
+
+    def _keyed_by_part(self, stages: list[Keyed], members: Array) -> list[Keyed]:
+        """Stages that serve several siblings, with a key for each of the request's parts."""
+        parts = self.places.parts
+        keys = np.zeros((len(stages), len(parts)), np.uint64)
+        each = [self.stages(parts[member].source) for member in members.tolist()]
+        keys[:, members] = [[own[n][1].item() for own in each] for n in range(len(stages))]
+        return [(stage, own) for (stage, _), own in zip(stages, keys, strict=True)]
 
     def _parsed(self, route: Route, rows: Array, lazy: Fields) -> Samples:
         source, start = self.pipeline.source_at(route), perf_counter()
@@ -231,6 +255,7 @@ class Evaluation:
 
     def _transformed(self, stage: Stage, key: Words, samples: Samples) -> Samples:
         places, rows = self.places, samples.rows
+        key = key if len(key) == 1 else key[places.part_of[rows]]
         passes = 0 if stage.is_steady else places.passes[rows]
         keys = derive(key, passes, places.key_numbers[rows], *samples.lineage).tolist()
         samples = self._guarded(
@@ -324,7 +349,7 @@ class Evaluation:
     def _inner(self, span: RowSpan) -> "Evaluation":
         """That of a pack's documents."""
         if id(span.places) not in self._inners:
-            inner = Evaluation(self.pipeline, span.places, span.fetch, self.memory, np.empty)
+            inner = Evaluation(self.siblings, span.places, span.fetch, self.memory, np.empty)
             self._inners[id(span.places)] = inner
         return self._inners[id(span.places)]
 

@@ -21,11 +21,12 @@ from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.values import plain_columns
 from feedline.execution.batching import assemble, refuse_none, step_stages, transform_batch
 from feedline.execution.caches import Key, Memory, hashed
-from feedline.execution.evaluation import BadSampleError, Evaluation, keyed_transforms
+from feedline.execution.evaluation import BadSampleError, Evaluation
 from feedline.execution.explaining import describe, explained
 from feedline.execution.fetches import IndexedRecords, PulledRecords
 from feedline.execution.measures import KeptMeasures
 from feedline.execution.readers import Readers
+from feedline.execution.siblings import Siblings, keyed_transforms
 from feedline.order.keys import derive
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import (
@@ -70,7 +71,7 @@ class Executor:
     """If it `lends`, a block may view users' arrays: copy it before the next request is run."""
 
     def __init__(self, pipeline: Pipeline, *, lends: bool = False) -> None:
-        self.pipeline, self._lends = pipeline, lends
+        self.pipeline, self._lends, self._siblings = pipeline, lends, Siblings(pipeline)
         self._memory, self._readers = Memory(pipeline.run_name), Readers()
         self._threads = ThreadPoolExecutor(2, "feedline-fetch")
         self._on_trial: tuple[Request, Records] | None = None
@@ -84,7 +85,7 @@ class Executor:
         begin_run(self.pipeline.run_name, self.pipeline.commits)
         records = None
         if isinstance(request, Chunk | Measure):
-            records = IndexedRecords(self.pipeline, chunk := _chunk_of(request))
+            records = IndexedRecords(self._siblings, chunk := _chunk_of(request))
             # A measure may have been kept, and then nothing is read.
             if early and self._reads_ahead and not chunk.together_bytes and chunk is request:
                 rows = _rows_of_steps(chunk) or [np.arange(len(records.places))]
@@ -206,7 +207,7 @@ class Executor:
 
     def _together(self, chunk: Chunk, allocate: Allocate) -> Block:
         """Small records are read and parsed as one block, which spreads the cost of each file."""
-        records = IndexedRecords(self.pipeline, chunk, _OVERRUN * chunk.together_bytes)
+        records = IndexedRecords(self._siblings, chunk, _OVERRUN * chunk.together_bytes)
         evaluation = self._evaluation(chunk, records, allocate, {})
         columns = evaluation.output((), np.arange(len(records.places))).columns
         batches, start, began = [], 0, time.perf_counter()
@@ -249,7 +250,7 @@ class Executor:
     def _records(self, request: Chunk | Measure | Pull) -> Records:
         if isinstance(request, Pull):
             return PulledRecords(self.pipeline, request, self._readers, self._memory)
-        return IndexedRecords(self.pipeline, _chunk_of(request))
+        return IndexedRecords(self._siblings, _chunk_of(request))
 
     def _evaluation(
         self,
@@ -259,7 +260,9 @@ class Executor:
         doomed: Mapping[int, str],
     ) -> Evaluation:
         tolerant = isinstance(request, Pull) or _chunk_of(request).tolerant
-        inputs = (self._pipeline_for(request), records.places, records, self._memory)
+        pipeline = self._pipeline_for(request)
+        siblings = self._siblings if pipeline is self.pipeline else Siblings(pipeline)
+        inputs = (siblings, records.places, records, self._memory)
         return Evaluation(*inputs, allocate, tolerant, doomed)
 
     def _pipeline_for(self, request: Chunk | Measure | Pull) -> Pipeline:

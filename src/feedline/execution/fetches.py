@@ -15,9 +15,10 @@ from feedline.core import nested, timing
 from feedline.core.buffers import Array
 from feedline.execution.block_bytes import AT_ONCE, Meter
 from feedline.execution.caches import Key, Memory, hashed
-from feedline.execution.evaluation import RowSpan, documents_of, keyed_transforms
+from feedline.execution.evaluation import RowSpan, documents_of
 from feedline.execution.handles import lazy_at
 from feedline.execution.readers import Readers, replay_error
+from feedline.execution.siblings import Siblings, keyed_transforms, split
 from feedline.order.keys import derive, root_key
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Block, Chunk, Pull
@@ -33,10 +34,11 @@ from feedline.storage.files import is_remote, shown
 class IndexedRecords:
     """The records of one request, each fetched once though a bad sample makes a second try."""
 
-    def __init__(self, pipeline: Pipeline, chunk: Chunk, max_bytes: int | None = None) -> None:
-        self._pipeline, self._chunk, self._max_bytes = pipeline, chunk, max_bytes
+    def __init__(self, siblings: Siblings, chunk: Chunk, max_bytes: int | None = None) -> None:
+        self._siblings, self._pipeline = siblings, siblings.pipeline
+        self._chunk, self._max_bytes = chunk, max_bytes
         self._packings = {
-            packing.pipeline: (packing, IndexedRecords(pipeline, packing.documents))
+            packing.pipeline: (packing, IndexedRecords(siblings, packing.documents))
             for packing in chunk.packings
         }
         self._fetched: dict[tuple[Route, bytes, Fields], Future[Any]] = {}
@@ -52,16 +54,25 @@ class IndexedRecords:
         for route, (_, documents) in self._packings.items():
             spans = self._spans(route, np.intersect1d(rows, self._rows(route)))
             documents.start(threads, documents_of(spans))
-        for route in self._remote:
-            if len(own := np.intersect1d(rows, self._rows(route))):
-                lazy = lazy_at(self._pipeline, route)
+        if not self._remote:
+            return
+        leads, group_of = self._groups
+        for group, own in split(rows, group_of[self.places.part_of[rows]]):
+            if group in self._remote:
+                lazy = lazy_at(self._pipeline, route := leads[group])
                 self._fetched[route, own.tobytes(), lazy] = threads.submit(
                     self._fetch, route, own, lazy
                 )
 
     @functools.cached_property
-    def _remote(self) -> set[Route]:
-        return {part.source for part in self._chunk.parts if is_remote(part.path)}
+    def _groups(self) -> tuple[list[Route], Array]:
+        return self._siblings.groups(self._chunk.parts)
+
+    @functools.cached_property
+    def _remote(self) -> set[int]:
+        """The groups that have remote parts."""
+        parts = enumerate(self._chunk.parts)
+        return {self._groups[1].item(n) for n, part in parts if is_remote(part.path)}
 
     def _rows(self, route: Route) -> Array:
         """Those that come from one source."""

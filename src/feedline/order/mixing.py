@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -80,10 +81,10 @@ def whole_counts(weights: Sequence[float]) -> tuple[int, ...] | None:
     """The least whole numbers in these proportions, or else the nearest that a period can hold."""
     periods, total = np.arange(1, MAX_PERIOD + 1), sum(weights)
     errors, sums = np.zeros(MAX_PERIOD), np.zeros(MAX_PERIOD)
-    for weight in filter(None, weights):
+    for weight, times in Counter(filter(None, weights)).items():
         counts = np.rint(weight / total * periods)
         misses = np.where(counts > 0, abs(counts / periods - weight / total), np.inf)
-        errors, sums = np.maximum(errors, misses), sums + counts
+        errors, sums = np.maximum(errors, misses), sums + times * counts
     errors[sums != periods] = np.inf
     best = int(np.argmin(np.maximum(errors, 1e-14)))  # Floats such as 0.1 are not exact.
     return tuple(round(w / total * (best + 1)) for w in weights) if errors[best] < 1 else None

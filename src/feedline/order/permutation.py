@@ -16,17 +16,19 @@ _ROUNDS = 10
 _MIN_SIDE = 6  # Smaller squares need many more rounds to make all orders equally likely.
 
 
-def permute(positions: Words, length: int, keys: Words) -> Words:
-    """Map positions in [0, length) through the permutation of one key, or of a key each."""
-    side = max(math.isqrt(max(length - 1, 0)) + 1, _MIN_SIDE)
-    side += side % 2  # With an odd side, the network could reach only even permutations.
+def permute(positions: Words, length: int | Words, keys: Words) -> Words:
+    """Map positions in [0, length) through a permutation. Each may have its own length and key."""
+    lengths = np.array(length, np.uint64, ndmin=1)
+    distinct, which = np.unique(lengths, return_inverse=True) if lengths.size > 1 else (lengths, 0)
+    sides = np.array(list(map(_side, distinct.tolist())), np.uint64)[which]
     keys = derive(keys, np.arange(_ROUNDS, dtype=np.uint64)[:, None])  # (rounds, keys)
-    result = _feistel(positions, np.uint64(side), keys)
-    outside = np.flatnonzero(result >= length)
+    result = _feistel(positions, sides, keys)
+    outside = np.flatnonzero(result >= lengths)
     while outside.size:
         their_keys = keys if keys.size == _ROUNDS else keys[:, outside]
-        result[outside] = _feistel(result[outside], np.uint64(side), their_keys)
-        outside = outside[result[outside] >= length]
+        side, end = (sides[outside], lengths[outside]) if sides.ndim else (sides, lengths)
+        result[outside] = _feistel(result[outside], side, their_keys)
+        outside = outside[result[outside] >= end]
     return result
 
 
@@ -36,7 +38,12 @@ def random_order(length: int, key: Words) -> list[int]:
     return order
 
 
-def _feistel(numbers: Words, side: np.uint64, keys: Words) -> Words:
+def _side(length: int) -> int:
+    side = max(math.isqrt(max(length - 1, 0)) + 1, _MIN_SIDE)
+    return side + side % 2  # With an odd side, the network could reach only even permutations.
+
+
+def _feistel(numbers: Words, side: np.uint64 | Words, keys: Words) -> Words:
     high, low = np.divmod(numbers, side)
     for key in keys:
         # The hash is halved so that the sum cannot wrap, which would break the bijection.

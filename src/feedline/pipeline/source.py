@@ -126,6 +126,8 @@ class Source(abc.ABC):
     streaming: Streaming | None = None
     has_former = False  # Whether its scan, even of a stream's part, may give `Scanned.former`.
     reads_together = False  # Whether many records cost less each, and it heeds `max_bytes`.
+    # Whether `fetch` and `parse` can serve the parts of a source that differs only in its `names`.
+    reads_for_others = False
     # Whether its records come from an object that each rank has built for itself. Ranks then
     # compare their seeds and their `scan` of its first part.
     is_users_object = False
@@ -151,6 +153,10 @@ class Source(abc.ABC):
     def agreed(self, parts: Sequence[Part], scans: Sequence[Scanned]) -> Sequence[Scanned]:
         """The parts' scans, with what all must share. It runs in the trainer, with no I/O."""
         return scans
+
+    def common_terms(self, part: Part) -> bytes:
+        """What a scanned part must have in common with others to be fetched beside them."""
+        return b""
 
     def class_names(self) -> list[str] | None:
         """The name of each label, if its samples have labels. It runs in the trainer."""

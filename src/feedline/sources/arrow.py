@@ -80,6 +80,8 @@ class _Rows(FileSource):
     selection: dict[str, str] | None
     streaming: Streaming | None = None
 
+    reads_for_others = True
+
     def list_parts(self) -> list[Listed]:
         paths = self._paths()
         # A stream has no scan in which to compare its files.

@@ -104,7 +104,7 @@ class _Windows(FileSource):
     dtype: DType | None
     streaming: Streaming | None
 
-    reads_together = has_former = True
+    reads_together = reads_for_others = has_former = True
 
     def list_parts(self) -> list[Listed]:
         selections = self.names.select(_TEXT_SUFFIXES + _TOKEN_SUFFIXES)
@@ -125,6 +125,9 @@ class _Windows(FileSource):
             return Scanned(self._count(run.items), digest, noted, packed, self._former(outline))
 
         return for_files(scan_one, parts, [part.path for part in parts])
+
+    def common_terms(self, part: Part) -> bytes:
+        return terms_of(part)
 
     def fetch(self, places: Places) -> Array:
         parts, counts = places.by_part()

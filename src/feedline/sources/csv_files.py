@@ -100,6 +100,8 @@ def _header(header: object) -> tuple[str, ...] | bool | None:
 class _CsvFiles(IndexedFiles):
     format: Csv
 
+    reads_for_others = True
+
     def terms(self, index: Index) -> bytes:
         parts = [msgspec.Raw(index.table[name].tobytes()) for name in ("layout", "evidence")]
         return msgspec.msgpack.encode(parts)
@@ -112,6 +114,9 @@ class _CsvFiles(IndexedFiles):
         ]
         terms = msgspec.msgpack.encode(self._columns(files) if files else [])
         return [scan._replace(note=with_terms(scan.note, terms)) for scan in scans]
+
+    def common_terms(self, part: Part) -> bytes:
+        return terms_of(part)
 
     def format_for(self, part: Part) -> Csv:
         return replace(self.format, columns=terms_of(part))

@@ -98,6 +98,8 @@ class _Rows(FileSource):
     selection: dict[str, str] | None
     streaming: Streaming | None = None
 
+    reads_for_others = True
+
     def list_parts(self) -> list[Listed]:
         selections = self.names.select(SUFFIXES + _TABLE_LOGS)
         _refuse_a_table(listed := [path for each in selections for path in each.paths])

@@ -67,7 +67,7 @@ class RecordFiles(FileSource):
     index: str | None = None
     thorough: bool = False  # Check every sidecar at the start, and so have every file's index.
 
-    reads_together = has_former = True
+    reads_together = reads_for_others = has_former = True
 
     @property
     def may_vary(self) -> bool:

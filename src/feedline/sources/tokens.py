@@ -106,7 +106,7 @@ class _Tokens(FileSource):
     eos: int | None
     max_length: int
 
-    reads_together = True
+    reads_together = reads_for_others = True
 
     def list_parts(self) -> list[Listed]:
         paths = _resolved(self.names)

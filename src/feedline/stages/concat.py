@@ -7,7 +7,8 @@ import numpy as np
 
 from feedline.order.keys import Words
 from feedline.stages.flow import Flow, InTurn, Open, PassId, Saved, unpacked
-from feedline.stages.reorder import Order, from_parts
+from feedline.stages.parts import Parts
+from feedline.stages.reorder import Order
 
 _KEPT = "kept"  # A mark before the counters, which version 1 of the state lacks.
 
@@ -16,13 +17,13 @@ class Concatenation(Order):
     """Orders, one after another."""
 
     def __init__(self, orders: Sequence[Order]) -> None:
-        self._orders = orders
+        self._orders, self._parts = orders, Parts(orders)
         bounds = [0, *itertools.accumulate(order.length or 0 for order in orders)]
         self._starts, self.length = np.array(bounds[:-1], np.uint64), bounds[-1]
 
     def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
         owners = np.searchsorted(self._starts, positions, side="right") - 1
-        return from_parts(self._orders, owners, positions - self._starts[owners], passes)
+        return self._parts.locate(owners, positions - self._starts[owners], passes)
 
     def __str__(self) -> str:
         return f"concat({', '.join(f'{order.length}:{order}' for order in self._orders)})"

@@ -16,7 +16,8 @@ from feedline.order.keys import Words
 from feedline.order.mixing import Mixing, Phases, mixing
 from feedline.stages.bad_samples import StandIn
 from feedline.stages.flow import Flow, Idle, Onward, Open, PassId, Saved, unpacked
-from feedline.stages.reorder import Order, Reorder, from_parts
+from feedline.stages.parts import Parts
+from feedline.stages.reorder import Order, Reorder
 from feedline.stages.repeat import Repeat
 from feedline.stages.take import Cut
 
@@ -70,7 +71,7 @@ class Mixture(Order):
     """Unless it `is_fixed`, each part goes on in the next pass from where it stopped."""
 
     def __init__(self, parts: Sequence[Order], weights: Weights, is_fixed: bool) -> None:
-        self._parts = self._orders = parts
+        self._parts, self._orders = parts, Parts(parts)
         self.phases, self._is_scheduled = Phases(weights.schedule), len(weights.schedule) > 1
         self.length = mixing(weights.first).length([part.length for part in parts])
         self._in_pass = [0] * len(parts)
@@ -79,7 +80,7 @@ class Mixture(Order):
         elif self.length is not None and not is_fixed:
             self._in_pass = self.phases.given(self.length)
             shares = zip(parts, self._in_pass, strict=True)
-            self._orders = [part.then(Cut(share), _NO_KEY) for part, share in shares]
+            self._orders = Parts([part.then(Cut(share), _NO_KEY) for part, share in shares])
         weighed = (f"{weights.label(n)} of {part.length}:{part}" for n, part in enumerate(parts))
         self._text = f"mix({', '.join(weighed)})"
 
@@ -91,14 +92,16 @@ class Mixture(Order):
             )
         if self.phases.start and len(positions) and positions.min() < self.phases.start:
             raise before_remix()
-        return from_parts(self._orders, *self.phases.locate(positions), passes)
+        return self._orders.locate(*self.phases.locate(positions), passes)
 
     def then(self, stage: Reorder, key: Words) -> Order:
         if stage != Repeat(None):
             return super().then(stage, key)
         # If the pattern began anew with each pass, a rare part's turn might never come.
         endless = copy.copy(self)
-        endless._orders = [p if p.length is None else p.then(stage, key) for p in self._parts]
+        endless._orders = Parts(
+            [p if p.length is None else p.then(stage, key) for p in self._parts]
+        )
         endless.length, endless._text = None, f"{self}.{stage}"
         endless._in_pass = [0] * len(self._parts)
         return endless

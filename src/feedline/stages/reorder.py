@@ -22,6 +22,8 @@ class Reorder(abc.ABC):
 
     key_name: ClassVar[str] = ""  # See `stage_keys`.
     varies: ClassVar[bool] = False  # Whether a position may hold another record in each pass.
+    # Whether `locate` also takes arrays as `before` and `key`, with a value for each position.
+    takes_lengths: ClassVar[bool] = False
 
     @abc.abstractmethod
     def length(self, before: int | None) -> int | None: ...
@@ -95,38 +97,28 @@ class Staged(Order):
     """An order with one more stage."""
 
     def __init__(self, before: Order, stage: Reorder, key: Words) -> None:
-        previous = before._stage if isinstance(before, Staged) else None
+        previous = before.stage if isinstance(before, Staged) else None
         stage = stage.following(previous, before.length)
-        self._stage: Reorder = stage
-        self._before, self._key = before, key
+        self.stage: Reorder = stage
+        self.before, self.key = before, key
         self.length = stage.length(before.length)
         self.pass_length = before.length or before.pass_length
         self._text = f"{before}.{stage}".removeprefix(".")
 
     def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
-        located = self._stage.locate(positions, passes, self._before.length, self._key)
-        records, own = self._before.locate(*located)
-        if (copies := self._stage.copies(positions)) is None:
+        located = self.stage.locate(positions, passes, self.before.length, self.key)
+        records, own = self.before.locate(*located)
+        if (copies := self.stage.copies(positions)) is None:
             return records, own
-        return records, derive(self._key, own, copies)  # Each is augmented as if in its own pass.
+        return records, derive(self.key, own, copies)  # Each is augmented as if in its own pass.
 
     def innermost(self, position: int, pass_number: int) -> tuple[Order, int, int]:
         positions, passes = np.array([[position], [pass_number]], np.uint64)
-        located = self._stage.locate(positions, passes, self._before.length, self._key)
-        return self._before.innermost(*(int(numbers[0]) for numbers in located))
+        located = self.stage.locate(positions, passes, self.before.length, self.key)
+        return self.before.innermost(*(int(numbers[0]) for numbers in located))
 
     def __str__(self) -> str:
         return self._text
-
-
-def from_parts(
-    orders: Sequence[Order], owners: np.ndarray, within: Words, passes: Words
-) -> tuple[Words, Words]:
-    records, inner_passes = np.empty_like(within), np.empty_like(passes)
-    for owner in np.unique(owners).tolist():
-        rows = owners == owner
-        records[rows], inner_passes[rows] = orders[owner].locate(within[rows], passes[rows])
-    return records, inner_passes
 
 
 def each_pass(positions: Words, passes: Words, locate: Callable[[int, Words], Array]) -> Words:

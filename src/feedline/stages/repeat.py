@@ -17,6 +17,8 @@ _EMPTY_PASSES_PER_LANE = 24  # So many that a lane is not given up for a run of 
 class Repeat(Reorder):
     """Several passes in one epoch, or with None passes without end."""
 
+    takes_lengths = True
+
     times: int | None
 
     def length(self, before: int | None) -> int | None:

@@ -17,7 +17,7 @@ class Shuffle(Reorder):
     """A new permutation for each pass. A stream's lanes shuffle its files and blocks instead."""
 
     key_name = "Shuffle"
-    varies = True
+    varies = takes_lengths = True
 
     window_files: int | None = None
 
@@ -40,6 +40,8 @@ class WindowedShuffle(Shuffle):
 
     `bounds` cuts the input into files. If it is not in their order, `by_file` puts it so.
     """
+
+    takes_lengths = False
 
     def __init__(self, window_files: int, bounds: Words, by_file: Words | None) -> None:
         super().__init__(window_files)

@@ -18,6 +18,8 @@ _SKIPPED_AT_ONCE = 1024
 class _Count(Reorder):
     """A stage that counts positions from the start."""
 
+    takes_lengths = True
+
     count: int
 
     def in_lane(self, lane: int, lanes: int) -> Self:
@@ -48,13 +50,12 @@ class Cut(Take):
     def locate(
         self, positions: Words, passes: Words, before: int | None, key: Words
     ) -> tuple[Words, Words]:
-        if before is not None and before <= self.count:
-            return positions, passes
         onward = passes * np.uint64(self.count) + positions
         if before is None:
             return onward, np.zeros_like(passes)
         whole, within = np.divmod(onward, np.uint64(before))
-        return within, whole
+        is_uncut = before <= self.count
+        return np.where(is_uncut, positions, within), np.where(is_uncut, passes, whole)
 
     def flow(self, inner: Open, lane: int, lanes: int) -> Open:
         return super().flow(functools.partial(Onward, inner, 0), lane, lanes)

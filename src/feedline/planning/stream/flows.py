@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from feedline.execution.evaluation import keyed_transforms
+from feedline.execution.siblings import keyed_transforms
 from feedline.order.keys import derive
 from feedline.order.mixing import mixing
 from feedline.order.shares import Shares
