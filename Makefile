@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
 .PHONY: demo test test-core pytest install-dev test-install servers lint fuzz soak docs reference
-.PHONY: bench bench-dataloader bench-draft bench-language bench-scaling bench-service bench-speech bench-storage bench-archives bench-tokenizing bench-tools bench-video
+.PHONY: bench bench-dataloader bench-draft bench-files bench-language bench-scaling bench-service bench-speech bench-storage bench-archives bench-tokenizing bench-tools bench-video
 
 demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
@@ -56,6 +56,9 @@ bench-draft: $(VENV)/.installed
 
 bench-language: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/language.py $(ARGS)
+
+bench-files: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/many_files.py $(ARGS)
 
 bench-scaling: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/scaling.py $(ARGS)

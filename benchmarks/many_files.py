@@ -1,7 +1,7 @@
 """What many files cost. Times are CPU time, with workers=0, and each run is a new process.
 
-joined: 300 files of about 1,000 JSON lines as a concat and as a mix, against the same as one source. Shuffled
-batches of 64 are timed, after 100 that have opened the files.
+joined: 300 files of about 1,000 JSON lines as a concat and as a mix, against them as one source.
+Shuffled batches of 64 are timed, after 100 that have opened the files.
 
 shards: tar shards of 8 tiny samples. The first batch is timed with an empty cache and with a full
 one. Then comes the rest of that shuffled epoch, in which each index is loaded, and more batches.
@@ -14,7 +14,6 @@ ranges: blocks of 64 ranges from that bucket.
 """
 
 import argparse
-import collections
 import contextlib
 import io
 import itertools
@@ -144,12 +143,11 @@ def shards(folder: Path, arguments: argparse.Namespace) -> Iterator[Row]:
 
 
 @contextlib.contextmanager
-def bucket(folder: Path) -> Iterator[Path]:
-    """Serves `folder/root/bucket` as s3://bucket, and gives the access log."""
-    log = folder / "access.log"
-    with servers.NginxBucket(folder, log) as nginx:
+def bucket(folder: Path) -> Iterator[servers.NginxBucket]:
+    """Serves `folder/root/bucket` as s3://bucket."""
+    with servers.NginxBucket(folder) as nginx:
         os.environ.update(servers.cloud_settings(nginx.port, nginx.port))
-        yield log
+        yield nginx
 
 
 def host(folder: Path, rank: int, is_in_job: bool) -> None:
@@ -172,14 +170,13 @@ def hosts(folder: Path, arguments: argparse.Namespace) -> Iterator[Row]:
     import torch.distributed  # noqa: F401 - Once, for all the processes.
 
     write_shards(folder / "root/bucket/shards", REMOTE_SHARDS, 100)
-    with bucket(folder) as log:
+    with bucket(folder) as nginx:
         for title, is_in_job in (("that cannot meet", False), ("of one job", True)):
             caches = Path(tempfile.mkdtemp(dir=folder))
             for state in ("cold", "warm"):
-                log.write_bytes(b"")
                 (caches / "store").unlink(missing_ok=True)
                 in_new_processes(*((host, caches, rank, is_in_job) for rank in range(HOSTS)))
-                found = collections.Counter(servers.request_kinds(log))
+                found = nginx.requests()
                 result = ", ".join(f"{found[kind]:,} {kind}" for kind in servers.REQUEST_KINDS)
                 yield f"{HOSTS} hosts {title}, {REMOTE_SHARDS} shards, {state}", result, ""
 

@@ -134,7 +134,7 @@ class Nginx(_Server):
 class NginxBucket(Nginx):
     """Enough of S3 to read `root/bucket`, with a log. Any listing gives the files it began with."""
 
-    def __init__(self, folder, log):
+    def __init__(self, folder):
         entries = "".join(
             f"<Contents><Key>{path.relative_to(folder / 'root' / BUCKET)}</Key>"
             f'<ETag>"{int(status.st_mtime):x}-{status.st_size:x}"</ETag>'
@@ -145,14 +145,19 @@ class NginxBucket(Nginx):
         )
         (folder / "root/listing").write_text(f"<ListBucketResult>{entries}</ListBucketResult>")
         listing = f"location = /{BUCKET} {{ try_files /listing =404; }}"
-        super().__init__(folder, directives=f"access_log {log}; {listing}")
+        self._requests = folder / "access.log"
+        unlogged = "location = /unlogged { access_log off; return 204; }"
+        super().__init__(folder, directives=f"access_log {self._requests}; {listing} {unlogged}")
 
-
-def request_kinds(log):
-    """Of the lines in an access log, as in REQUEST_KINDS."""
-    for line in log.read_text().splitlines():
-        marks = ("list-type" in line, '"HEAD ' in line, '" 200 ' in line, True)
-        yield REQUEST_KINDS[marks.index(True)]
+    def requests(self):
+        """How many of each of REQUEST_KINDS there have been since the last call."""
+        with socket.create_connection(("127.0.0.1", self.port)) as connection:
+            connection.sendall(b"GET /unlogged HTTP/1.0\r\n\r\n")
+            connection.recv(1)  # A request is logged after its answer, but before the next.
+        lines = self._requests.read_text().splitlines()
+        self._requests.write_bytes(b"")
+        marks = (("list-type" in line, '"HEAD ' in line, '" 200 ' in line, True) for line in lines)
+        return collections.Counter(REQUEST_KINDS[each.index(True)] for each in marks)
 
 
 class SeaweedFS(_Server):

@@ -36,7 +36,7 @@ def write(path, first, count):
 
 
 SOURCES = {
-    "jsonl": lambda path, n: fl.jsonl(path, fields={"x": "ab"[n % 2]}),
+    "jsonl": lambda path, n: [fl.jsonl, fl.text_lines][n % 2](path),
     "tar": lambda path, n: fl.webdataset(path, fields={"x": ["cls", "txt"][n % 2]}),
     "parquet": lambda path, n: fl.parquet(path, fields={"x": "ab"[n % 2]}),
     "npy": lambda path, n: fl.byte_windows(path, 2, stride=1),

@@ -5,15 +5,20 @@ import pytest
 
 from feedline.formats import _kernel
 from feedline.formats.picks import Picks
-from feedline.storage.cache.tables import pack_names
+from feedline.storage.cache.tables import Packed, pack_names, serialise
 from feedline.storage.ranges import packed
 
 
-def picks(tables, counts, numbers):
-    return Picks(tables, ["FILE"] * len(tables), np.array(counts), np.array(numbers))
+@pytest.fixture(params=[dict, lambda table: Packed(serialise(table))], ids=["dict", "packed"])
+def picks(request):
+    def of(tables, counts, numbers):
+        held = list(map(request.param, tables))
+        return Picks(held, ["FILE"] * len(tables), np.array(counts), np.array(numbers))
+
+    return of
 
 
-def test_columns_of_every_type_that_an_index_has():
+def test_columns_of_every_type_that_an_index_has(picks):
     rng = np.random.default_rng(0)
     types = ["u1", "i1", "<u4", "<i4", "<i8"] * 8
     # One byte in, so that no number is aligned.
@@ -24,14 +29,15 @@ def test_columns_of_every_type_that_an_index_has():
     assert found.column("a").tolist() == expected
 
 
-def test_only_an_optional_column_may_be_absent():
+def test_only_an_optional_column_may_be_absent(picks):
     some = picks([{}, {"a": np.array([7, 8], np.uint8)}], [2, 1], [5, 0, 1])
     assert some.column("a", optional=True).tolist() == [-1, -1, 8]
+    assert some.lengths("a").tolist() == [-1, 2] and ["a" in t for t in some.tables] == [0, 1]
     with pytest.raises(KeyError):
         some.column("a")
 
 
-def test_names():
+def test_names(picks):
     files = [[b"a", b"", b"bc"], [b"unused"], [b"d\0\xff"]]
     tables = [dict(zip("tb", pack_names(names), strict=True)) for names in files]
     found = picks(tables, [4, 0, 1], [2, 1, 0, 2, 0]).names("t", "b")
@@ -39,7 +45,7 @@ def test_names():
 
 
 @pytest.mark.parametrize("place", [-1, 3, 2**62, -(2**63)])
-def test_nothing_outside_an_array_is_read(place):
+def test_nothing_outside_an_array_is_read(picks, place):
     with pytest.raises(IndexError):
         picks([{"a": np.arange(3)}], [1], [place]).column("a")
     for span in ([0, place], [place, 2]):
@@ -47,16 +53,27 @@ def test_nothing_outside_an_array_is_read(place):
             picks([{"t": np.zeros(2, np.uint8), "b": np.array(span)}], [1], [0]).names("t", "b")
 
 
+def test_nothing_outside_a_packed_table_is_read():
+    data = serialise({"ba": np.arange(2), "a": np.arange(3)})
+    assert {name: list(array) for name, array in Packed(data).items()} == {
+        "ba": [0, 1],
+        "a": [0, 1, 2],
+    }
+    for size in range(len(data)):
+        with pytest.raises(IndexError):
+            Picks([Packed(data[:size])], ["FILE"], np.array([1]), np.array([0])).column("a")
+
+
 @pytest.mark.parametrize("dtype", ["f8", ">i8", "i2", "S3", "i4,i4"])
-def test_other_types_are_refused(dtype):
+def test_other_types_are_refused(picks, dtype):
     with pytest.raises(TypeError):
         picks([{"a": np.zeros(3, dtype)}], [1], [0]).column("a")
 
 
 @pytest.mark.parametrize("counts", [[2], [1, 0], [1, 2], [3, -1], [2**63 - 1] * 2, [1, 1, 0]])
 def test_counts_must_fit(counts):
-    arrays, rows = (np.zeros(3, np.uint8),) * 2, packed([0, 0])
+    tables, rows = ({"a": np.zeros(3, np.uint8)},) * 2, packed([0, 0])
     with pytest.raises(ValueError, match="counts"):
-        _kernel.pick_numbers(arrays, packed(counts), rows)
+        _kernel.pick_numbers(tables, "a", False, packed(counts), rows)
     with pytest.raises(ValueError, match="counts"):
-        _kernel.pick_strings(arrays, packed(counts), rows, rows)
+        _kernel.pick_strings(tables, "a", packed(counts), rows, rows)

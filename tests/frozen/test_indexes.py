@@ -4,7 +4,9 @@
 `shared.v*/`, what `feedline index --output` wrote. Never write them again: add a new version's.
 """
 
+import contextlib
 import functools
+import hashlib
 import os
 import shutil
 from pathlib import Path
@@ -17,6 +19,7 @@ from feedline.formats.tfrecord import TFRecords
 from feedline.formats.webdataset import Shards
 from feedline.planning.planning import planned_here
 from feedline.storage.cache import tables
+from feedline.storage.cache.records import RecordStore
 from feedline.storage.cache.space import Space
 from support import run
 
@@ -91,6 +94,16 @@ def test_an_index_in_the_cache(folder, monkeypatch, name):
     monkeypatch.setattr(tables, "store", forbidden)
     assert run(source(folder / name)) == samples
     assert state_of(source(folder / name)) == scanned
+
+
+@pytest.mark.parametrize("name", sorted(FILES.keys() - {"a.npy.gz"}))
+def test_a_small_files_index_in_the_store(folder, monkeypatch, name):
+    source, _, samples = FILES[name]
+    key = hashlib.sha256(key_of(folder / name).encode()).digest()[:20]
+    with contextlib.closing(RecordStore("small tables")) as store:
+        store.put([(key, (HERE / "cached.v2" / f"{name}.table").read_bytes())])
+    monkeypatch.setattr(tables, "store", forbidden)
+    assert run(source(folder / name)) == samples
 
 
 def test_an_image_folder_keeps_its_digest():

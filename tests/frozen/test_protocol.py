@@ -30,6 +30,7 @@ PACKING = r.Packing((1,), ("text", 2), DOCUMENTS, b"lengths", b"pieces", b"bound
 CHUNK = r.Chunk((PART,), 2, b"records", b"passes", True, ((3,),), (STEP,), (PACKING,))
 REQUESTS = [
     r.Listing((1,)),
+    r.Indexes(((b"wanted", True),), ((b"given", False, b"table"),)),
     r.Revision("branch"),
     r.Scan((PART,), True),
     CHUNK,

@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import feedline as fl
 from feedline.sources import contents
 from feedline.storage import recent
+from feedline.storage.cache import cache
 from sources.corpora import cache_bytes, read, state_of, tar_files, text_files
 from support import run
 
@@ -125,7 +127,8 @@ def test_files_that_are_forgotten_are_found_again_and_none_stays_open(tmp_path, 
     before = psutil.Process().num_fds()
     with fl.Loader(fl.webdataset(paths).shuffle().batch(16), workers=0) as loader:
         found = [number for batch in loader for number in batch["id"].tolist()]
-        assert psutil.Process().num_fds() <= before
+        assert psutil.Process().num_fds() <= before + 4  # The store of small indexes.
+    assert psutil.Process().num_fds() <= before
     assert sorted(found) == [*range(180)]
     assert len(scans) == 60
 
@@ -159,3 +162,46 @@ with fl.Loader(fl.text_lines({str(path)!r}).shuffle().take(5000).batch(100), wor
 """
     assert int(start("-c", program).communicate()[0]) < 25_000_000
     path.unlink()
+
+
+def test_many_small_files_have_no_cache_file_each_and_a_later_start_opens_no_index(
+    tmp_path, scans, new_host, monkeypatch
+):
+    monkeypatch.setattr("feedline.planning.manifest._SCAN_REQUESTS", 2)
+    for number in range(40):
+        (tmp_path / f"{number:02}.txt").write_text(f"{number}\n" * (1 + number % 3))
+
+    def start():
+        new_host(keep_cache=True)
+        with fl.Loader(fl.text_lines(tmp_path).shuffle(), workers=0) as loader:
+            state, opened = (len(loader), loader.state_dict()), len(recent.indexes)
+            return opened, state, [sample["text"] for sample in loader]
+
+    (cold, *first), (warm, *second) = start(), start()
+    assert (cold, warm, len(scans)) == (40, 0, 40) and first == second
+    assert cache.usage().kinds["indexes"].entries == 0
+    status = (path := tmp_path / "03.txt").stat()
+    path.write_text("\n\n")  # With its size, and then with its date of writing.
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert start()[2].count("") == 2 and scans[40:] == ["03.txt"]
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:40_000], lambda d: d.replace(b"<", b">")])
+def test_a_damaged_store_of_small_indexes_is_made_again(tmp_path, scans, new_host, damage):
+    paths = text_files(tmp_path, [3, 4])
+    for number in range(4):
+        assert read(fl.text_lines(paths)) == [*range(7)]
+        if number == 0:
+            (store,) = Path(os.environ["FEEDLINE_CACHE"]).glob("records/*/records.sqlite")
+            store.write_bytes(damage(store.read_bytes()))
+        new_host(keep_cache=True)
+    assert len(scans) == 4
+
+
+def test_small_indexes_do_not_count_as_mappings(tmp_path, monkeypatch):
+    kept = recent.Recent(1000, recent.weight_of, 3 * recent.MAPPING)
+    monkeypatch.setattr(recent, "indexes", kept)
+    for number in range(20):
+        (tmp_path / f"{number}.txt").write_text("line\n" * (10_000 if number > 15 else 1))
+    assert len(fl.text_lines(f"{tmp_path}/{{0..15}}.txt")) == len(kept) == 16
+    assert len(fl.text_lines(f"{tmp_path}/{{16..19}}.txt")) == 40_000 and len(kept) == 3

@@ -90,6 +90,7 @@ def test_a_file_that_lacks_even_its_header_is_refused(tmp_path, name, source, st
 
 def test_a_second_start_scans_nothing_and_a_damaged_index_is_rebuilt(tmp_path, monkeypatch):
     monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "9MB")  # Too little for a store of small indexes.
     shard = labelled(tmp_path / "s.tar", range(5))
     assert labels(shard) == list(range(5))
     (index,) = (tmp_path / "cache" / "indexes").iterdir()

@@ -84,7 +84,7 @@ def test_a_damaged_copy_is_made_again(source, when, tmp_path, publish, folder):
             path.unlink()
         loader.set_epoch(0)
         assert frozen(list(loader) if when == "during a run" else run(data)) == expected
-    assert not any(b"wrong" in path.read_bytes() for path in damaged)
+    assert not any(b"wrong" in path.read_bytes() for path in damaged if path.exists())
 
 
 def test_a_reader_checks_only_the_pages_that_it_takes(monkeypatch):
@@ -114,8 +114,9 @@ def test_any_damage_to_a_copy_shows(folder):
 @pytest.mark.parametrize("left", [0, 0.51])
 @pytest.mark.parametrize("source", [packed_lines, rows, digits, pictures, kept])
 def test_entries_that_are_cut_short_under_their_mappings_kill_no_one(
-    source, left, tmp_path, folder
+    source, left, tmp_path, folder, monkeypatch
 ):
+    monkeypatch.setattr("feedline.storage.cache.tables._PACKED_BYTES", 4096)  # So more is mapped.
     with fl.Loader(source(tmp_path / "a", None), workers=0) as loader:  # No death is hidden.
         expected, losses = frozen([*loader, *loader]), mapped.losses()
         loader.set_epoch(0)

@@ -24,6 +24,7 @@ from feedline.image.geometry import BoxFormat
 from feedline.pipeline.digests import checked_name
 from feedline.pipeline.pipeline import Packed, Pipeline
 from feedline.pipeline.source import MAX_LANES, Streaming
+from feedline.planning.exchange import whole_job
 from feedline.planning.manifest import Manifest
 from feedline.planning.planning import planned_here
 from feedline.stages import decode_image, decode_video
@@ -619,7 +620,7 @@ class Dataset:
         pipeline = self._pipeline
         refuse_unknown_length(pipeline)
         pipeline = in_lanes(pipeline)
-        with planned_here(pipeline, _manifests.get(pipeline.source)) as (plan, _):
+        with planned_here(pipeline, _manifests.get(pipeline.source), whole_job()) as (plan, _):
             _manifests[pipeline.source] = plan.survey.manifest
             return known_length(plan.steps)
 

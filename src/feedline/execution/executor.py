@@ -19,6 +19,7 @@ from feedline.core import limits, nested, timing
 from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.values import plain_columns
+from feedline.execution import indexes
 from feedline.execution.batching import assemble, refuse_none, step_stages, transform_batch
 from feedline.execution.caches import Key, Memory, hashed
 from feedline.execution.evaluation import BadSampleError, Evaluation
@@ -37,6 +38,7 @@ from feedline.pipeline.request import (
     Call,
     Chunk,
     Collate,
+    Indexes,
     Listing,
     Measure,
     Pull,
@@ -52,6 +54,7 @@ from feedline.stages.measure import Keep
 from feedline.stages.packed_rows import Census
 from feedline.stages.reorder import stage_keys
 from feedline.stages.stage import Keyed, Route
+from feedline.storage.cache import small_tables
 from feedline.storage.cache.mapped import surviving
 from feedline.storage.identity import begin_run
 
@@ -101,6 +104,7 @@ class Executor:
     def close(self) -> None:
         self._readers.close()
         self._memory.close()
+        small_tables.close()
 
     def _answer(
         self,
@@ -116,8 +120,9 @@ class Executor:
 
             return hub.latest_commit(request.branch)
         if isinstance(request, Scan):
-            source = self.pipeline.source_at(request.parts[0].source)
-            return source.scan(request.parts, costly=request.costly)
+            return indexes.scan(self.pipeline.source_at(request.parts[0].source), request)
+        if isinstance(request, Indexes):
+            return indexes.keep(request)
         if isinstance(request, Collate):
             samples, seed, step = pickle.loads(request.samples), request.seed, request.step
             return Block([assemble(self.pipeline, samples, seed, step, allocate)], 1, [])

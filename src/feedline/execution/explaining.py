@@ -9,6 +9,7 @@ from feedline.pipeline.request import (
     Advance,
     Call,
     Collate,
+    Indexes,
     Listing,
     Measure,
     Pull,
@@ -49,6 +50,8 @@ def describe(request: Request) -> str:
         return request.subject
     if isinstance(request, Listing):
         return "the list of files"
+    if isinstance(request, Indexes):
+        return "the indexes of another rank"
     if isinstance(request, Revision):
         return f"the commit of {request.branch}"
     if isinstance(request, Scan):

@@ -3,6 +3,7 @@
 from typing import TypeAlias
 
 from feedline.core.buffers import Array
+from feedline.storage.cache.tables import Table
 
 # As int64, for each record that has a key: its row, and where the key's entry starts and stops.
 _Places: TypeAlias = bytearray
@@ -58,9 +59,17 @@ def new_forms(data: bytes, starts: bytes, stops: bytes, /) -> bytes:
 
 # These take so many items of the first array, then so many of the next. All numbers are int64.
 
-def pick_numbers(arrays: tuple[Array | None, ...], counts: bytes, places: bytes, /) -> bytearray:
-    """Integers of 1, 4 or 8 bytes, as int64. An array that is None gives -1."""
+def pick_numbers(
+    tables: tuple[Table, ...], name: str, optional: bool, counts: bytes, places: bytes, /
+) -> bytearray:
+    """Integers of 1, 4 or 8 bytes, as int64. An `optional` array that is absent gives -1.
+
+    A table is a dict, or else a `Packed`.
+    """
+
+def array_lengths(tables: tuple[Table, ...], name: str, /) -> bytearray:
+    """As int64, with -1 where the array is absent."""
 
 def pick_strings(
-    arrays: tuple[Array, ...], counts: bytes, starts: bytes, stops: bytes, /
+    tables: tuple[Table, ...], name: str, counts: bytes, starts: bytes, stops: bytes, /
 ) -> list[bytes]: ...

@@ -59,7 +59,7 @@ class JsonLines(TextLines):
         return index_table(len(sums), digest.digest(), **arrays)
 
     def read(self, picks: Picks, reader: Reader, rows: Array) -> Slices:
-        are_arrays = np.array(["is_array" in table for table in picks.tables])
+        are_arrays = picks.lengths("is_array") >= 0
         if not are_arrays.any():
             return super().read(picks, reader, rows)
         if are_arrays.all():

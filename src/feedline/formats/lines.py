@@ -217,7 +217,7 @@ def _sums(block: bytes, starts: Array) -> Array:
 def _line_numbers(picks: Picks, after: Array) -> Array:
     """Of records that have so many `after` them in their files."""
     numbers: Array = picks.numbers + 1
-    if any(kept := [len(table["last_lines"]) for table in picks.tables]):
+    if (kept := picks.lengths("last_lines")).any():
         places = np.repeat(kept, picks.counts) - after - 1
         is_kept = places >= 0
         numbers[is_kept] = picks.spread(places, is_kept.astype(np.int64), 0).column("last_lines")

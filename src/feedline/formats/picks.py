@@ -5,7 +5,6 @@ A shuffled block may have one record from each of thousands of files, so that lo
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from operator import itemgetter, methodcaller
 
 import numpy as np
 
@@ -33,10 +32,8 @@ class Picks:
 
     def column(self, name: str, *, optional: bool = False) -> Array:
         """Each one's value in an array of its table, as int64; or -1 if an `optional` is absent."""
-        arrays = tuple(
-            map(methodcaller("get", name) if optional else itemgetter(name), self.tables)
-        )
-        found = _kernel.pick_numbers(arrays, packed(self.counts), packed(self.numbers))
+        places = packed(self.counts), packed(self.numbers)
+        found = _kernel.pick_numbers(tuple(self.tables), name, optional, *places)
         return np.frombuffer(found, np.int64)
 
     def spans(self, name: str) -> tuple[Array, Array]:
@@ -47,8 +44,12 @@ class Picks:
     def names(self, text: str, bounds: str) -> list[bytes]:
         """Each one's string, from the two arrays that `pack_names` made."""
         starts, sizes = self.spans(bounds)
-        texts = tuple(map(itemgetter(text), self.tables))
-        return _kernel.pick_strings(texts, *map(packed, (self.counts, starts, starts + sizes)))
+        places = map(packed, (self.counts, starts, starts + sizes))
+        return _kernel.pick_strings(tuple(self.tables), text, *places)
+
+    def lengths(self, name: str) -> Array:
+        """Of that array in each file's table, or -1 where it is absent."""
+        return np.frombuffer(_kernel.array_lengths(tuple(self.tables), name), np.int64)
 
     def end_to_end(self) -> Ranges:
         """For a format whose table has the records' "bounds"."""

@@ -167,7 +167,7 @@ class _Rows:
             key_bounds=key_bounds,
             field_text=field_text,
             field_bounds=field_bounds,
-            member_bounds=np.append(np.array(self._firsts, "<i8"), len(self)),
+            member_bounds=np.array(self._firsts + array.array("q", [len(self)]), "<i8"),
             offsets=np.array(self._offsets, "<i8"),
             sizes=np.array(self._sizes, "<i8"),
             fields=np.array(self._numbers, "<i4"),

@@ -87,9 +87,8 @@ class Shards(Format):
         return shard_index.index(file, path, self.split)
 
     def read(self, picks: Picks, reader: Reader, rows: Array) -> "list[Record] | _Alike":
-        for table, path in zip(picks.tables, picks.paths, strict=True):
-            if "dangling" in table:
-                shard_index.refuse_dangling(table, shown(path), self._is_wanted)
+        for n in np.flatnonzero(picks.lengths("dangling") >= 0):
+            shard_index.refuse_dangling(picks.tables[n], shown(picks.paths[n]), self._is_wanted)
         firsts, counts = picks.spans("member_bounds")
         # Samples have few different layouts, so what each needs is worked out once.
         layouts, layout_of = _layouts(picks, firsts, counts)

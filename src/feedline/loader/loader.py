@@ -26,8 +26,8 @@ from feedline.loader.seeds import refuse_other_orders
 from feedline.loader.state import MAX_EPOCH, MAX_PASSES
 from feedline.loader.statistics import Statistics
 from feedline.pipeline.request import Revision
+from feedline.planning.exchange import Team
 from feedline.planning.manifest import Manifest, refuse_other_lengths, scan
-from feedline.planning.measuring import Team
 from feedline.planning.plan import NO_STEP, Delivery, Plan, Position
 from feedline.planning.planning import make_plan
 from feedline.planning.survey import Survey
@@ -480,7 +480,8 @@ class Loader:
                     found = dict(zip(loose, workers.run(map(Revision, loose)), strict=True))
                 self._runner.read_at(self._runner.commits | revisions.agreed(found))
             with self._running() as workers:
-                manifest = scan(self._runner.pipeline, workers, scan_limit())
+                team = Team(*self._resolved_ranks())
+                manifest = scan(self._runner.pipeline, workers, scan_limit(), team)
             paths = [part.path for part in manifest.parts]
             if self._runner.commits.keys() >= set(hub_names.branches(paths)):
                 return manifest

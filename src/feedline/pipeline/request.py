@@ -68,6 +68,14 @@ class Scan(_Request, frozen=True):
 
     parts: tuple[Part, ...]
     costly: bool
+    with_indexes: bool = False  # If so, the answer is a pair, with the `given` of an `Indexes`.
+
+
+class Indexes(_Request, frozen=True):
+    """Puts tables into the worker's cache. It is answered by whether any `wanted` is absent."""
+
+    wanted: tuple[tuple[bytes, bool], ...]  # Each one's name, and whether its file is small.
+    given: tuple[tuple[bytes, bool, bytes], ...] = ()  # The same, and its bytes.
 
 
 class Chunk(_Request, frozen=True):
@@ -167,7 +175,9 @@ class Trial(_Request, frozen=True):
     doomed: dict[int, str] = msgspec.field(default_factory=dict)  # What to say of each such row.
 
 
-Request = Listing | Revision | Scan | Chunk | Collate | Measure | Pull | Call | Advance | Trial
+Request = (
+    Listing | Revision | Scan | Indexes | Chunk | Collate | Measure | Pull | Call | Advance | Trial
+)
 
 
 class Block(NamedTuple):

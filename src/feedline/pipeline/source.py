@@ -142,6 +142,10 @@ class Source(abc.ABC):
         """The parts, in order. A source in memory has one, with no path."""
         return [Listed("")]
 
+    def listed_names(self) -> Sequence[str]:
+        """The paths, URLs or patterns that `list_parts` starts from, if the program gives them."""
+        return ()
+
     def field_of_parts(self, first: Part) -> str | None:
         """A field that has one value throughout each part, and another in every other."""
         return None

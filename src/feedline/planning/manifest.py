@@ -3,12 +3,12 @@
 import hashlib
 import itertools
 import logging
+import operator
 import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from feedline.core.errors import FeedlineError
@@ -16,8 +16,10 @@ from feedline.core.progress import with_progress
 from feedline.core.settings import size_text
 from feedline.order.keys import Words, root_key
 from feedline.pipeline.pipeline import Pipeline
-from feedline.pipeline.request import Listing, Part, Scan
+from feedline.pipeline.request import Part
 from feedline.pipeline.source import Scanned
+from feedline.planning import scanning
+from feedline.planning.exchange import ALONE, Team
 from feedline.planning.workers import Workers
 from feedline.stages.stage import Route
 from feedline.storage.files import is_remote, shown
@@ -56,50 +58,48 @@ class Manifest:
         return [n for n, part in enumerate(self.parts) if part.source[: len(route)] == route]
 
 
-def list_parts(pipeline: Pipeline, workers: Workers) -> list[Part]:
-    routes = list(pipeline.sources())
-    return [
-        Part(os.fsencode(path), number, note=note, source=route)
-        for listing, route in zip(workers.run(map(Listing, routes)), routes, strict=True)
-        for number, (path, note) in enumerate(listing)
-    ]
-
-
-def scan(pipeline: Pipeline, workers: Workers, limit: int | None) -> Manifest:
+def scan(pipeline: Pipeline, workers: Workers, limit: int | None, team: Team = ALONE) -> Manifest:
     """List the parts, then scan those of indexed sources in parallel.
 
     It is refused if that would download or unpack more than `limit` bytes.
     """
-    listed = list_parts(pipeline, workers)
-    is_stream = {route: bool(source.streaming) for route, source in pipeline.sources().items()}
-    indexed = [part for part in listed if not is_stream[part.source]]
-    found = _scan_parts(workers, indexed, costly=limit is None)
-    if costs := {part: cost for part, cost in found.items() if isinstance(cost, int)}:
+    listed = {
+        route: [Part(os.fsencode(path), n, note=note, source=route) for n, (path, note) in found]
+        for route, listing in scanning.listings(pipeline, workers, team).items()
+        for found in [enumerate(listing)]
+    }
+    sources = pipeline.sources()
+    indexed = [
+        part for route, own in listed.items() if not sources[route].streaming for part in own
+    ]
+    found = _scan_parts(pipeline, workers, team, indexed, costly=limit is None)
+    if unscanned := [n for n, result in enumerate(found) if isinstance(result, int)]:
         assert limit is not None
+        costs = {indexed[n]: found[n] for n in unscanned}
         _refuse_past_limit(costs, limit)
-        found |= _scan_parts(workers, list(costs), costly=True)
-    for route, members in itertools.groupby(indexed, lambda part: part.source):
-        own = list(members)
-        scans = pipeline.source_at(route).agreed(own, [Scanned(*found[part]) for part in own])
-        found.update(zip(own, scans, strict=True))
-    parts, scanned, first_record = [], [], 0
-    namesakes: Counter[tuple[Route, str]] = Counter()
-    key_offsets: dict[str, int] = {}
-    for part in listed:
-        result = Scanned(*found[part]) if part in found else _unscanned(part, namesakes)
-        count, digest, note = result.records, result.digest, result.note
-        numbers = {"first_record": first_record, "count": count}
-        if part in found and (name := pipeline.main_part(part.source)) is not None:
-            # A remix moves a named part's records, and they must still get the same draws.
-            if name not in key_offsets:
-                key_offsets[name] = (root_key(0, name).item() - first_record) % 2**64
-            numbers["key_offset"] = key_offsets[name]
-        parts.append(msgspec.structs.replace(part, **numbers, digest=digest, note=note))
-        scanned.append(result)
-        first_record += count
-    for route, group in itertools.groupby(parts, lambda part: part.source):
-        if not is_stream[route]:
-            _report_empty(list(group), pipeline.source_at(route).why_empty())
+        later = _scan_parts(pipeline, workers, team, list(costs), costly=True)
+        for number, result in zip(unscanned, later, strict=True):
+            found[number] = result
+    parts, scanned, first_record = list[Part](), list[Scanned](), 0
+    results, key_offsets = itertools.starmap(Scanned, found), dict[str, int]()
+    for route, own in filter(operator.itemgetter(1), listed.items()):
+        key_offset, is_stream = 0, sources[route].streaming
+        if is_stream:
+            namesakes = Counter[str]()
+            scans: Sequence[Scanned] = [_unscanned(part, namesakes) for part in own]
+        else:
+            scans = sources[route].agreed(own, list(itertools.islice(results, len(own))))
+            if (name := pipeline.main_part(route)) is not None:
+                # A remix moves a named part's records, and they must still get the same draws.
+                offset = (root_key(0, name).item() - first_record) % 2**64
+                key_offset = key_offsets.setdefault(name, offset)
+        for part, (count, digest, note, _, _) in zip(own, scans, strict=True):
+            path, number = part.encoded_path, part.number
+            parts.append(Part(path, number, first_record, count, digest, note, route, key_offset))
+            first_record += count
+        scanned += scans
+        if not is_stream:
+            _report_empty(parts[-len(own) :], sources[route].why_empty())
     return Manifest(parts, scanned)
 
 
@@ -114,22 +114,25 @@ def refuse_other_lengths(pipeline: Pipeline, manifest: Manifest) -> None:
                 )
 
 
-def _scan_parts(workers: Workers, parts: list[Part], *, costly: bool) -> dict[Part, Any]:
-    size = max(1, min(len(parts) // _SCAN_REQUESTS, _MAX_PARTS_IN_A_SCAN))
+def _scan_parts(
+    pipeline: Pipeline, workers: Workers, team: Team, parts: list[Part], *, costly: bool
+) -> list[Any]:
+    size = max(1, min(len(parts) // max(_SCAN_REQUESTS, team.world_size), _MAX_PARTS_IN_A_SCAN))
     if not costly and all(is_remote(part.path) for part in parts):
         size = max(size, _ASKED_AT_ONCE)
     groups = [tuple(group) for _, group in itertools.groupby(parts, lambda part: part.source)]
-    scans = [Scan(g[i : i + size], costly) for g in groups for i in range(0, len(g), size)]
-    results = itertools.chain.from_iterable(workers.run(scans))
-    shown_results = with_progress(results, len(parts), "Indexing")
-    return {part: result for result, part in zip(shown_results, parts, strict=True)}
+    groups = [g[i : i + size] for g in groups for i in range(0, len(g), size)]
+    results = scanning.scans(pipeline, groups, costly, workers, team)
+    found = list(with_progress(results, len(parts), "Indexing"))
+    found.sort(key=lambda pair: (pair[0].source, pair[0].number))
+    return [result for _, result in found]
 
 
-def _unscanned(part: Part, namesakes: Counter[tuple[Route, str]]) -> Scanned:
+def _unscanned(part: Part, namesakes: Counter[str]) -> Scanned:
     """A stream's file is known by its name, and by running checksums once it is open."""
     name = public_name(part.path).rpartition("/")[2]
-    earlier = namesakes[part.source, name]
-    namesakes[part.source, name] += 1
+    earlier = namesakes[name]
+    namesakes[name] += 1
     text = f"{name}/{earlier}" if earlier else name
     return Scanned(0, hashlib.sha256(os.fsencode(text)).digest()[:16], part.note)
 
@@ -145,7 +148,7 @@ def _refuse_past_limit(costs: dict[Part, int], limit: int) -> None:
 
 
 def _report_empty(parts: list[Part], advice: str) -> None:
-    if empty := [part for part in parts if part.path and not part.count]:
+    if empty := [part for part in parts if not part.count and part.path]:
         message = f"There are no samples in {_first_of(empty)}. {advice}"
         if len(empty) == len(parts):
             raise FeedlineError(message)

@@ -7,6 +7,7 @@ from typing import Any
 from feedline.core.settings import scan_limit
 from feedline.pipeline.digests import Digests
 from feedline.pipeline.pipeline import Pipeline
+from feedline.planning.exchange import ALONE, Team
 from feedline.planning.here import Here
 from feedline.planning.indexed.buckets import BucketPlan
 from feedline.planning.indexed.planner import IndexedPlan
@@ -28,12 +29,12 @@ def make_plan(survey: Survey, rank: int = 0, world_size: int = 1, uneven: bool =
 
 @contextlib.contextmanager
 def planned_here(
-    pipeline: Pipeline, known: Manifest | None = None
+    pipeline: Pipeline, known: Manifest | None = None, team: Team = ALONE
 ) -> Iterator[tuple[Plan, Workers]]:
     """For questions that are asked outside a loader."""
     pipeline = pipeline.for_one_run()
     with contextlib.closing(Here(Digests(pipeline).applied())) as workers:
-        manifest = known or scan(pipeline, workers, scan_limit())
+        manifest = known or scan(pipeline, workers, scan_limit(), team)
         yield make_plan(Survey(pipeline, manifest, workers, 0, Policy())), workers
 
 

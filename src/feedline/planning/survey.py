@@ -10,9 +10,10 @@ from feedline.core.buffers import Array
 from feedline.order.keys import Words, root_key
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline
 from feedline.pipeline.request import Chunk, Measure, Packing, Part, Step
+from feedline.planning.exchange import Team
 from feedline.planning.indexed.values import by_parts
 from feedline.planning.manifest import Manifest
-from feedline.planning.measuring import Team, measured
+from feedline.planning.measuring import measured
 from feedline.planning.workers import Workers
 from feedline.stages.bad_samples import Policy
 from feedline.stages.bucket import Buckets, ByLength, Length

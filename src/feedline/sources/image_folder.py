@@ -133,6 +133,9 @@ class ClassFolders(Source):
             f"A class folder needs {self.kind.plural}, with names like NAME{self.kind.suffixes[0]}."
         )
 
+    def listed_names(self) -> Sequence[str]:
+        return [self.root]
+
     def list_parts(self) -> list[Listed]:
         if self.classes:
             return list(map(Listed, class_folders.named_in(self.root, self.classes, self.kind)))

@@ -18,8 +18,8 @@ from feedline.sources.contents import refuse_unwritten
 from feedline.sources.names import Files, Names, from_files, streamed
 from feedline.sources.records import read_block
 from feedline.sources.scans import Index
-from feedline.sources.versions import FileSource, note, remember, with_known_files
-from feedline.storage.files import File, changed_error, for_files, shown, stat
+from feedline.sources.versions import FileSource, for_parts, note, remember, with_known_files
+from feedline.storage.files import File, changed_error, shown, stat
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class IndexedFiles(FileSource):
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         """Whatever it costs, since there is no other way to read these files."""
-        return [*for_files(self._scan, parts, [part.path for part in parts])]
+        return [*for_parts(self._scan, parts)]
 
     def fetch(self, places: Places) -> Any:
         parts, _ = places.by_part()

@@ -24,6 +24,7 @@ from feedline.sources.fields import Fields, stored_names
 from feedline.sources.names import Files, Names, from_files
 from feedline.sources.versions import (
     FileSource,
+    for_parts,
     note,
     open_part,
     refuse_if_written,
@@ -112,7 +113,7 @@ class _Rows(FileSource):
         return self.listed(paths, terms)
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
-        return for_files(self._scan, parts, [part.path for part in parts])
+        return for_parts(self._scan, parts)
 
     def fetch(self, places: Places) -> list[Any]:
         require_pyarrow()
@@ -197,7 +198,7 @@ class _Rows(FileSource):
         if self.streaming:
             return build()
         return tables.load_or_build(
-            f"parquet index 2 for {self._columns} of {identity(file)}", build
+            f"parquet index 2 for {self._columns} of {identity(file)}", build, tables.is_small(file)
         )
 
     def _class_names(self, paths: Sequence[str]) -> dict[str, int]:

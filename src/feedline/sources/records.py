@@ -23,15 +23,17 @@ from feedline.sources import scans, side_files, sidecars
 from feedline.sources.contents import BlockReader, open_in_order, refuse_unwritten
 from feedline.sources.names import Files, Names, from_files
 from feedline.sources.scans import Index
+from feedline.sources.summaries import summarised
 from feedline.sources.versions import (
     FileSource,
+    for_parts,
     note,
     remember,
     scanned_as,
     terms_of,
     with_known_files,
 )
-from feedline.storage.files import File, changed_error, for_files, shown, stat
+from feedline.storage.files import File, changed_error, shown, stat
 from feedline.storage.listing import listing
 
 
@@ -88,13 +90,18 @@ class RecordFiles(FileSource):
             said = side_files.beside(paths)
         else:
             said = [sidecar for _, sidecar in found]
+        plain = self._note(None)
         return [
-            Listed(path, self._note(sidecar)) for path, sidecar in zip(paths, said, strict=True)
+            Listed(path, self._note(sidecar) if sidecar else plain)
+            for path, sidecar in zip(paths, said, strict=True)
         ]
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
-        scan_one = functools.partial(self._scan, costly=costly)
-        return for_files(scan_one, parts, [part.path for part in parts])
+        scan = functools.partial(for_parts, functools.partial(self._scan, costly=costly), parts)
+        # With `costly`, the indexes themselves may be what is wanted.
+        if costly or self.thorough or self.format.may_vary or _sidecar(parts[0]):
+            return scan()
+        return summarised(self.format, parts, scan)
 
     def fetch(self, places: Places) -> Any:
         parts, _ = places.by_part()

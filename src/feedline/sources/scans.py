@@ -1,6 +1,7 @@
 """A file's index, made by reading the file once and kept in the cache."""
 
 import io
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,12 @@ from feedline.sources.contents import (
     read_head,
     size_at_end,
 )
+from feedline.storage import disk
 from feedline.storage.cache import tables
 from feedline.storage.cache.tables import Table
-from feedline.storage.files import File, is_remote, shown
+from feedline.storage.files import File, changed_error, is_on_disk, is_remote, shown
 from feedline.storage.identity import identity
+from feedline.storage.names import on_disk
 
 _LARGE_INDEX = 100_000  # Records.
 _SMALL_FILE = 32 * 1024  # To scan so many bytes twice costs less than to take turns.
@@ -42,6 +45,11 @@ class Index(NamedTuple):
         return self.table["digest"].tobytes()
 
     @property
+    def packed_bytes(self) -> int | None:
+        """The memory that it takes, if it is known to hold no mapping."""
+        return len(self.table.data) if isinstance(self.table, tables.Packed) else None
+
+    @property
     def former(self) -> bytes:
         return self.table["former"].tobytes() if "former" in self.table else b""
 
@@ -52,7 +60,7 @@ def described(table: Table, compression: str | None, size: int) -> Table:
 
 
 def cached(format: IndexedFormat, file: File) -> Index | None:
-    table = tables.load(_key(format, file))
+    table = tables.load(_key(format, file), tables.is_small(file))
     return None if table is None or not format.is_current(table) else Index.of(file, table)
 
 
@@ -62,12 +70,12 @@ def scan_if_cheap(format: IndexedFormat, file: File) -> Index | None:
         return index
     if is_remote(file.path):
         return None
-    head = read_head(file, file.size if file.size <= _SMALL_FILE else HEAD_BYTES)
+    head = _small_file(file) if 0 < file.size <= _SMALL_FILE else read_head(file)
     if format.compression(head[:HEAD_BYTES]):
         return None
     if len(head) == file.size:
         table = described(format.index(io.BytesIO(head), shown(file.path)), None, file.size)
-        return Index.of(file, tables.store(_key(format, file), table))
+        return Index.of(file, tables.store(_key(format, file), table, small=True))
     return scan(format, file)
 
 
@@ -78,8 +86,9 @@ def scan(format: IndexedFormat, file: File, copy_remote: bool = False) -> Index:
             table = format.index(stream, shown(file.path))
             return described(table, compression, size_at_end(stream) if compression else file.size)
 
-    table = tables.load_or_build(key := _key(format, file), build)
-    index = Index.of(file, table if format.is_current(table) else tables.store(key, build()))
+    key, small = _key(format, file), tables.is_small(file)
+    table = tables.load_or_build(key, build, small)
+    index = Index.of(file, table if format.is_current(table) else tables.store(key, build(), small))
     # The C library would keep the memory that building took, which is more than the index.
     if index.records > _LARGE_INDEX:
         linux.release_freed_memory()
@@ -95,8 +104,19 @@ def glance(format: IndexedFormat, file: File) -> tuple[bytes, bool]:
         return {"digest": np.frombuffer(digest, np.uint8), "packed": np.array([is_packed])}
 
     key = f"{format.name} probe of {identity(file)}"
-    table = tables.load_or_build(key, build) if is_remote(file.path) else build()
+    table = (
+        tables.load_or_build(key, build, tables.is_small(file)) if is_remote(file.path) else build()
+    )
     return table["digest"].tobytes(), table["packed"].item()
+
+
+def _small_file(file: File) -> bytes:
+    if not is_on_disk(file.path):
+        return read_head(file, file.size)
+    data, found, _ = disk.read_version(on_disk(file.path), sys.maxsize)
+    if found[1:] != file[1:]:
+        raise changed_error(file.path)
+    return data
 
 
 def _key(format: IndexedFormat, file: File) -> str:

@@ -34,11 +34,12 @@ def data_files(paths: Sequence[str], format: Format) -> WithSidecars:
             found.append((path, None))
     # A glob may match both an index and the shards that it lists, which must not count twice.
     listed = {location(path) for path, sidecar in found if sidecar}
-    return [(path, sidecar) for path, sidecar in found if sidecar or location(path) not in listed]
+    return [each for each in found if not listed or each[1] or location(each[0]) not in listed]
 
 
 def is_wids_index(path: str) -> bool:
-    return not is_pipe(path) and location(path).lower().endswith(wids.SUFFIXES)
+    name = location(path) if is_remote(path) else path
+    return not is_pipe(path) and name.lower().endswith(wids.SUFFIXES)
 
 
 def beside(paths: Sequence[str]) -> list[Sidecar | None]:

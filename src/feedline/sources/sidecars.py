@@ -137,7 +137,8 @@ def _from_offsets(sidecar: Offsets, file: File) -> Index | None:
         return described(index_table(len(bounds) - 1, bytes(16), bounds=bounds), None, file.size)
 
     try:
-        table = tables.load_or_build(f"offsets {sidecar.version} for {identity(file)}", build)
+        key = f"offsets {sidecar.version} for {identity(file)}"
+        table = tables.load_or_build(key, build, tables.is_small(file))
     except _UnfitError:
         return None
     return Index.of(file, table) if "bounds" in table else None
@@ -170,7 +171,7 @@ def _key(sidecar: Shared, format: Format, file: File) -> str:
 def _table(sidecar: Shared, format: Format, file: File, index: str | None) -> Table:
     assert index is not None
     fetch = functools.partial(_shared_table, sidecar.entry, file, index)
-    return tables.load_or_build(_key(sidecar, format, file), fetch)
+    return tables.load_or_build(_key(sidecar, format, file), fetch, tables.is_small(file))
 
 
 def _shared_table(entry: index_file.Entry, file: File, index: str) -> Table:

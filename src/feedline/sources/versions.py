@@ -12,7 +12,7 @@ import itertools
 import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import msgspec
 
@@ -20,6 +20,7 @@ from feedline.core.errors import FeedlineError
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Source
 from feedline.storage import recent, stamps
+from feedline.storage.cache import tables
 from feedline.storage.cache.mapped import losses
 from feedline.storage.files import (
     File,
@@ -40,6 +41,7 @@ R = TypeVar("R")
 # A stream is for sets too large to be asked about file by file, on every rank.
 _WORTH_LISTING = 64  # Files in one folder of a bucket.
 _MAX_ASKED = 1024
+_BYTES_FOR_A_FILE = 900  # Its names and the like, beside its index.
 
 
 class _Note(msgspec.Struct, frozen=True, array_like=True):
@@ -50,6 +52,17 @@ class _Note(msgspec.Struct, frozen=True, array_like=True):
     viewpoint: stamps.Viewpoint | None = None  # None until the file has been looked at.
 
 
+class _Known(NamedTuple):
+    file: File
+    learnt: Any
+    weight: int  # As `recent.indexes` counts it.
+
+    @classmethod
+    def of(cls, file: File, learnt: object) -> "_Known":
+        size = getattr(learnt, "packed_bytes", None)
+        return cls(file, learnt, recent.MAPPING if size is None else size + _BYTES_FOR_A_FILE)
+
+
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(_Note).decode
 _key = operator.attrgetter("encoded_path", "digest", "note")
@@ -57,6 +70,9 @@ _key = operator.attrgetter("encoded_path", "digest", "note")
 
 class FileSource(Source):
     """Each part is a file, whose version is noted when it is scanned, or for a stream listed."""
+
+    def listed_names(self) -> Sequence[str]:
+        return getattr(getattr(self, "names", None), "names", ())
 
     def listed(self, paths: Sequence[str], terms: Sequence[bytes] = ()) -> list[Listed]:
         found = _versions(paths) if self.streaming else {}
@@ -84,13 +100,13 @@ class FileSource(Source):
                 refuse_if_written(part)
 
 
-def note(terms: bytes, scanned: File | None = None) -> bytes:
+def note(terms: bytes, scanned: File | None = None, attributes: int | None = None) -> bytes:
     """A part's note: as it is listed, or once its file is scanned."""
     if scanned is None:
         return _encode(_Note(terms))
     path, size, version = scanned
-    viewpoint = stamps.viewpoint(os.path.dirname(path))
-    return _encode(_Note(terms, size, version, stamps.attributes(path), viewpoint))
+    attributes = stamps.attributes(path) if attributes is None else attributes
+    return _encode(_Note(terms, size, version, attributes, stamps.viewpoint(_folder(path))))
 
 
 def terms_of(part: Part) -> bytes:
@@ -127,8 +143,14 @@ def refuse_if_written(part: Part, file: File | None = None) -> None:
         raise stamps.written_error(part.path)
 
 
+def for_parts(scan: Callable[[Part], R], parts: Sequence[Part]) -> list[R]:
+    paths = [part.path for part in parts]
+    with tables.together(" ".join(paths)):
+        return for_files(scan, parts, paths)
+
+
 def remember(part: Part, file: File, learnt: object) -> None:
-    recent.indexes.put((losses(), _key(part)), (file, learnt))
+    recent.indexes.put((losses(), _key(part)), _Known.of(file, learnt))
 
 
 def with_known_files(
@@ -154,7 +176,7 @@ def with_known_files(
         learnt = learn(part, file)
         if _was_written(part, file) and not (is_same and is_same(part, file)):
             raise stamps.written_error(file.path)
-        known[number] = (file, learnt)
+        known[number] = _Known.of(file, learnt)
         recent.indexes.put(keys[number], known[number])
 
     def attempt() -> R:
@@ -181,9 +203,13 @@ def _first_asked(part: Part, run: str) -> File:
 
 def _was_written(part: Part, file: File) -> bool:
     noted, scanned = _decode(part.note), None
-    if noted.viewpoint and stamps.sees_the_same(os.path.dirname(file.path), noted.viewpoint):
-        scanned = stamps.of_version(scanned_as(part), noted.attributes)
+    if noted.viewpoint and stamps.sees_the_same(_folder(file.path), noted.viewpoint):
+        scanned = stamps.of_version(File(file.path, noted.size, noted.version), noted.attributes)
     return stamps.was_written(file, scanned)
+
+
+def _folder(path: str) -> str:
+    return path.rpartition("/")[0] or "/"
 
 
 def _versions(paths: Sequence[str]) -> dict[str, File]:

@@ -11,7 +11,7 @@ from feedline.stages.reorder import Order, Span, Staged
 
 
 class Parts:
-    """Undoes each part's last stage, with one call for all that have the same, and so on inwards."""
+    """Undoes each part's last stage, in one call for all that have the same, and so on inwards."""
 
     def __init__(self, orders: Sequence[Order | None]) -> None:
         self._orders = orders

@@ -63,10 +63,13 @@ def dates(file: File) -> tuple[int, int]:
 
 
 def stat(path: str) -> File:
-    with explained(path):
+    try:  # `with explained` would cost as much as the call.
         status = os.stat(path)
         if modes.S_ISDIR(status.st_mode):
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+    except (OSError, ValueError):
+        with explained(path):
+            raise
     return _regular(path, status)
 
 
@@ -91,7 +94,8 @@ class Mappings:
         self._capacity = 0 if is_limited else _MAX_MAPPINGS
 
     def of(self, files: Sequence[File]) -> tuple[object | None, ...]:
-        if None not in (found := tuple(map(self._made.get, files))):
+        found = tuple(map(self._made.get, files))
+        if len(self._made) >= self._capacity or None not in found:
             return found
         for file in files:
             if len(self._made) < self._capacity and file not in self._made:

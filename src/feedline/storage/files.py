@@ -61,7 +61,7 @@ _LONG_REPLY = 1024 * 1024
 
 def is_on_disk(path: str) -> bool:
     """Whether the system's own calls reach it: it is no URL, and lies in no archive."""
-    return not (is_remote(path) or archives.member(path))
+    return not (is_remote(path) or (archives.may_lead_in(path) and archives.member(path)))
 
 
 def members_among(paths: Sequence[str]) -> dict[str, "Member"]:
@@ -74,7 +74,7 @@ def members_among(paths: Sequence[str]) -> dict[str, "Member"]:
 
 
 def stat(path: str) -> File:
-    if found := members_among([path]):
+    if archives.may_lead_in(path) and (found := members_among([path])):
         return found[path].file
     if is_pipe(path):
         raise no_ranges_error(path, "it is a command's output")
@@ -82,7 +82,7 @@ def stat(path: str) -> File:
         from feedline.storage.remote import remote
 
         return remote.stat(path)
-    return disk.stat(on_disk(path))._replace(path=path)
+    return File(path, *disk.stat(on_disk(path))[1:])
 
 
 def refuse_a_change(file: File) -> None:

@@ -39,10 +39,10 @@ def _identity(file: File, run: str) -> str:
 def _real_path(path: str, run: str) -> str:
     if os.path.islink(path):
         return os.path.realpath(path)
-    folder, name = os.path.split(path)
-    return os.path.join(_real_folder(folder, run), name)
+    folder, slash, name = path.rpartition("/")
+    return f"{_real_folder(folder + slash, run)}/{name}"
 
 
 @functools.lru_cache(maxsize=1024)
 def _real_folder(folder: str, run: str) -> str:
-    return os.path.realpath(folder)
+    return os.path.realpath(folder).rstrip("/")

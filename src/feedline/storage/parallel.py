@@ -4,6 +4,7 @@ import os
 import resource
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 from feedline.storage.names import is_remote
@@ -51,7 +52,9 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         for _ in range(min(len(work), MAX_THREADS) - 1):
             if errors or not spare.acquire(blocking=False):
                 break
-            thread = threading.Thread(target=assist, name="feedline-storage", daemon=True)
+            thread = threading.Thread(
+                None, copy_context().run, "feedline-storage", [assist], daemon=True
+            )
             try:
                 thread.start()
             except RuntimeError:  # The system allows no more threads.

@@ -12,7 +12,10 @@ T = TypeVar("T")
 class Recent(Generic[T]):
     """An LRU cache: a dict that forgets what was used longest ago. Any thread may use it."""
 
-    def __init__(self, capacity: int, size_of: Callable[[T], int] = lambda _: 0) -> None:
+    def __init__(
+        self, capacity: int, size_of: Callable[[T], int] = lambda _: 0, max_bytes: float = math.inf
+    ) -> None:
+        self._max_bytes = max_bytes
         self._capacity, self._size_of, self._bytes = capacity, size_of, 0
         self._values: OrderedDict[Hashable, T] = OrderedDict()
         self._lock = threading.Lock()
@@ -33,7 +36,7 @@ class Recent(Generic[T]):
 
     def put(self, key: Hashable, value: T, max_bytes: float = math.inf) -> list[T]:
         """Returns the values that made room. The new one stays, however large it is."""
-        evicted = []
+        evicted, max_bytes = [], min(max_bytes, self._max_bytes)
         with self._lock:
             self._remove(key)
             self._values[key] = value
@@ -60,4 +63,12 @@ class Recent(Generic[T]):
 
 # Of files and of class folders, with room for ImageNet-21k's. Each may be mapped, and Linux allows
 # a process 65,530 mappings: files of records take up to 8,192 more, and Parquet's sections 16,384.
-indexes: Recent[Any] = Recent(24_576)
+# So each counts as MAPPING bytes, unless it holds none and says what it takes as its `weight`.
+MAPPING = 16 * 1024
+
+
+def weight_of(value: object) -> int:
+    return getattr(value, "weight", MAPPING)
+
+
+indexes: Recent[Any] = Recent(1 << 20, weight_of, 24_576 * MAPPING)

@@ -86,7 +86,7 @@ def written_error(path: str) -> FeedlineError:
 def viewpoint(folder: str) -> Viewpoint:
     if is_remote(folder):
         return 0, 0
-    return _viewpoint(on_disk(folder), _machine(), this_run())
+    return _viewpoint(folder, _machine(), this_run())
 
 
 def sees_the_same(folder: str, other: Viewpoint) -> bool:
@@ -97,7 +97,7 @@ def sees_the_same(folder: str, other: Viewpoint) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _viewpoint(folder: str, machine: int, run: str) -> Viewpoint:
-    shared = 0
+    folder, shared = on_disk(folder), 0
     with contextlib.suppress(OSError):
         status = os.stat(folder)
         kind = _file_system(status.st_dev)

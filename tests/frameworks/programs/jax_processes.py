@@ -1,5 +1,8 @@
+import contextlib
 import functools
+import os
 import sys
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -12,7 +15,8 @@ from jaxlib import _jax
 from keras_model import ROWS, model_parallel, new_model
 
 import feedline as fl
-from support import ids, numbers, run
+from feedline.core.job_store import job_store, wait_for
+from support import counter, ids, numbers, run
 
 ADDRESS, RANK = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2])
 DATA = numbers(24).shuffle().batch(global_size=8)
@@ -62,6 +66,19 @@ def check_unequal_shapes_are_refused_at_their_step():
         next(batches)
     with refused(unequal):
         loader.batch_at(1)
+
+
+def check_hosts_share_their_passes_and_compare_seeds():
+    noting, notes = counter(Path("measured"))
+    data = numbers(40).map(noting).filter(lambda sample: sample["id"] % 2)
+    with mock.patch.dict(os.environ, FEEDLINE_CACHE=os.path.abspath(f"cache-{RANK}")):
+        assert len(local(data)) == 10 and notes() == list(range(40))
+    data = numbers(30).shuffle()
+    if RANK:
+        wait_for(job_store(), ["seeded"], 60)
+    with refused("on another, so") if RANK else contextlib.nullcontext():
+        len(local(data, seed=RANK))
+    job_store().values.set("seeded", "yes")
 
 
 def check_one_process_may_look_alone():

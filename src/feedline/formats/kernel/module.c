@@ -262,6 +262,7 @@ static PyMethodDef METHODS[] = {
     {"first_lines", py_first_lines, METH_VARARGS, NULL},
     {"new_forms", py_new_forms, METH_VARARGS, NULL},
     {"csv_rows", py_csv_rows, METH_VARARGS, NULL},
+    {"array_lengths", py_array_lengths, METH_VARARGS, NULL},
     {"pick_numbers", py_pick_numbers, METH_VARARGS, NULL},
     {"pick_strings", py_pick_strings, METH_VARARGS, NULL},
     {"parse_runs", py_parse_runs, METH_VARARGS, NULL},

@@ -2,5 +2,6 @@
 #pragma once
 #include <Python.h>
 
+PyObject *py_array_lengths(PyObject *module, PyObject *args);
 PyObject *py_pick_numbers(PyObject *module, PyObject *args);
 PyObject *py_pick_strings(PyObject *module, PyObject *args);

@@ -56,7 +56,7 @@ def sweep() -> None:
         space.remove(kind, path)
 
 
-def open_entry(space: Space, kind: str, key: str) -> BinaryIO | None:
+def open_entry(space: Space, kind: str, key: str | bytes) -> BinaryIO | None:
     if not space.limit:
         return None
     try:
@@ -77,7 +77,7 @@ def mark_used(file: BinaryIO) -> None:
 class Draft:
     """An entry that is being written. A fault costs a warning, and it takes nothing more."""
 
-    def __init__(self, space: Space, kind: str, key: str) -> None:
+    def __init__(self, space: Space, kind: str, key: str | bytes) -> None:
         self._space, self._kind, self._key = space, kind, key
         self._path = space.path("partial", os.urandom(16).hex())
         self._descriptor: int | None = None

@@ -52,9 +52,8 @@ class Space(NamedTuple):
     def current(cls) -> "Space":
         return _space(*map(os.environ.get, _SETTINGS))
 
-    def path(self, kind: str, key: str, mark: str = "") -> str:
-        digest = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:40]
-        return f"{self.folder}/{kind}/{digest}{mark}.feedline"
+    def path(self, kind: str, key: str | bytes, mark: str = "") -> str:
+        return f"{self.folder}/{kind}/{name_of(key).hex()}{mark}.feedline"
 
     def prepare(self, kind: str) -> None:
         if not os.path.isdir(folder := f"{self.folder}/{kind}"):
@@ -224,6 +223,13 @@ class Ledger:
 def _space(*settings: str | None) -> Space:
     """Working it out takes longer than reading a small file's index."""
     return Space(os.path.abspath(cache_folder()), cache_limit())
+
+
+def name_of(key: str | bytes) -> bytes:
+    """An entry's name, which shows no URL. It may be given in place of the key."""
+    if isinstance(key, bytes):
+        return key
+    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()[:20]
 
 
 def on_disk(size: int) -> int:

@@ -6,62 +6,143 @@ the header's end, and spaces and zeros keep every array on a multiple of eight b
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import os
+import re
 import struct
 import zlib
-from collections.abc import Callable
-from typing import BinaryIO
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 
 from feedline.core.buffers import Array
+from feedline.storage.cache import small_tables
 from feedline.storage.cache.cache import Draft, open_entry
 from feedline.storage.cache.mapped import map_entry
-from feedline.storage.cache.space import Space
+from feedline.storage.cache.space import Space, name_of
+from feedline.storage.names import File
 
 Table = dict[str, Array]
 
 MAGIC = b"FEEDLINE"
 FORMAT_VERSION = 2
 _PREFIX = struct.Struct("<8sIIQ")
+_START = struct.pack("<8sI", MAGIC, FORMAT_VERSION)
 _SMALL_BYTES = 4096  # To map so little costs more, in time and in memory, than to read it.
+SMALL_FILE_BYTES = 1 << 20
+_PACKED_BYTES = 16 * 1024  # A small file's table that is larger is still mapped from its own file.
 
 
-def load(key: str) -> Table | None:
+class Packed(Mapping[str, Array]):
+    """A table that stays serialised. Its arrays would take several times the time and the memory.
+
+    `formats/kernel/picks.c` finds an array in `data` in the same way.
+    """
+
+    __slots__ = ("data",)
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    def __getitem__(self, name: str) -> Array:
+        data = self.data
+        start = _PREFIX.size + _PREFIX.unpack_from(data)[3]
+        if not (found := _entry(name)(data, _PREFIX.size, start)):
+            raise KeyError(name)
+        dtype, offset, count = found.groups()
+        return np.frombuffer(data, _dtype(dtype), int(count), start + int(offset))
+
+    def __contains__(self, name: object) -> bool:
+        start = _PREFIX.size + _PREFIX.unpack_from(self.data)[3]
+        return _entry(name)(self.data, _PREFIX.size, start) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(deserialise(self.data) or ())
+
+    def __len__(self) -> int:
+        return len(deserialise(self.data) or ())
+
+
+_dtype = functools.cache(np.dtype)
+
+
+@functools.cache
+def _entry(name: str) -> Callable[[bytes, int, int], re.Match[bytes] | None]:
+    return re.compile(rb'"%b": \["([^"]+)", (\d+), (\d+)\]' % name.encode()).search
+
+
+together = small_tables.together
+
+Name = tuple[bytes, bool]  # A table's `name_of`, and whether it is that of a small file.
+
+_used: ContextVar[dict[Name, Table] | None] = ContextVar("used", default=None)
+
+
+@contextlib.contextmanager
+def noting() -> Iterator[dict[Name, Table]]:
+    """The tables that are loaded or stored meanwhile, which another host would have to make."""
+    token = _used.set(used := dict[Name, Table]())
+    try:
+        yield used
+    finally:
+        _used.reset(token)
+
+
+def is_small(file: File) -> bool:
+    """Whether its table is to be asked for as `small`."""
+    return file.size <= SMALL_FILE_BYTES
+
+
+def load(key: str | bytes, small: bool = False) -> Table | None:
     """The table kept under `key`, or None if it is absent or damaged: it can be made again."""
-    return _mapped(open_entry(Space.current(), "indexes", key))
+    space, name = Space.current(), name_of(key)
+    if small and (data := small_tables.load(space, name)).startswith(_START):
+        return _noted((name, small), cast(Table, Packed(data)))
+    table = _mapped(open_entry(space, "indexes", name))
+    return None if table is None else _noted((name, small), table)
 
 
-def store(key: str, table: Table) -> Table:
+def store(key: str | bytes, table: Table, small: bool = False) -> Table:
     """Publish a table atomically and return the shared copy, or `table` if the cache is no use."""
-    space = Space.current()
+    space, name = Space.current(), name_of(key)
+    _noted((name, small), table)
     if not space.limit:
         return table
     chunks = _chunks(table)
-    if (size := sum(map(len, chunks))) <= _SMALL_BYTES:
-        chunks = [b"".join(chunks)]
-    with contextlib.closing(Draft(space, "indexes", key)) as draft:
+    if (size := sum(map(len, chunks))) <= _PACKED_BYTES:
+        chunks = [data := b"".join(chunks)]
+        if small and small_tables.store(space, name, data):
+            return cast(Table, Packed(data))
+    with contextlib.closing(Draft(space, "indexes", name)) as draft:
         if draft.reserve(size) and all(map(draft.write, chunks)):
             return _mapped(draft.publish()) or table
     return table
 
 
-def load_or_build(key: str, build: Callable[[], Table]) -> Table:
+def load_or_build(key: str | bytes, build: Callable[[], Table], small: bool = False) -> Table:
     """The table kept under `key`. Of the processes that lack it, one builds and the rest wait."""
-    if (table := load(key)) is not None:
+    if (table := load(key, small)) is not None:
         return table
-    space = Space.current()
+    space, name = Space.current(), name_of(key).hex()
     if not space.limit:
-        return build()
-    with space.turn("indexes", key):
-        table = load(key)
-        return store(key, build()) if table is None else table
+        return _noted((name_of(key), small), build())
+    with small_tables.turn(space, name) if small else space.turn("indexes", name):
+        table = load(key, small)
+        return store(key, build(), small) if table is None else table
+
+
+def _noted(name: Name, table: Table) -> Table:
+    if (used := _used.get()) is not None:
+        used[name] = table
+    return table
 
 
 def serialise(table: Table) -> bytes:
-    return b"".join(_chunks(table))
+    return table.data if isinstance(table, Packed) else b"".join(_chunks(table))
 
 
 def deserialise(data: bytes | memoryview | Array) -> Table | None:
@@ -94,14 +175,17 @@ def _mapped(file: BinaryIO | None) -> Table | None:
 
 def _chunks(table: Table) -> list[bytes | memoryview]:
     """The file's parts. The arrays are not copied, since they can be most of a worker's memory."""
-    layout, offset = {}, 0
+    entries, offset = [], 0
     chunks: list[bytes | memoryview] = []
     for name, array in table.items():
-        layout[name] = [array.dtype.str, offset, array.size]
-        padding = bytes(-array.nbytes % 8)
-        chunks += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, padding]
-        offset += array.nbytes + len(padding)
-    header = json.dumps(layout).encode()
+        entries.append(b"%b%d, %d]" % (_entry_start(name, array.dtype), offset, array.size))
+        padding = bytes(-(size := array.nbytes) % 8)
+        if size <= _SMALL_BYTES:  # A view takes longer to make.
+            chunks.append(array.tobytes() + padding)
+        else:
+            chunks += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, padding]
+        offset += size + len(padding)
+    header = b"{%b}" % b", ".join(entries)
     header += b" " * (-len(header) % 8)
     checksum = zlib.crc32(header)
     for chunk in chunks:
@@ -109,10 +193,14 @@ def _chunks(table: Table) -> list[bytes | memoryview]:
     return [_PREFIX.pack(MAGIC, FORMAT_VERSION, checksum, len(header)) + header, *chunks]
 
 
+@functools.lru_cache(maxsize=256)
+def _entry_start(name: str, dtype: "np.dtype[Any]") -> bytes:
+    return f'{json.dumps(name)}: ["{dtype.str}", '.encode()
+
+
 def pack_names(names: list[bytes]) -> tuple[Array, Array]:
     """Many strings as two arrays: their bytes, and where each starts and the last ends."""
-    bounds = np.fromiter(itertools.chain([0], map(len, names)), "<i8", len(names) + 1)
-    np.cumsum(bounds, out=bounds)
+    bounds = np.fromiter(itertools.accumulate(map(len, names), initial=0), "<i8", len(names) + 1)
     return np.frombuffer(b"".join(names), np.uint8), bounds
 
 

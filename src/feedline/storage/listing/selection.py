@@ -9,7 +9,7 @@ import fnmatch
 import os
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from feedline.core.errors import FeedlineError
@@ -125,8 +125,10 @@ def _refuse_repeats(files: Sequence[tuple[str, str | None]]) -> None:
     revisions: dict[str, tuple[str, int]] = {}
     repeats = []
     for number, (path, pattern) in enumerate(files):
-        first = min(seen.setdefault(key, number) for key in _identities(path))
-        if pattern and (snapshot := _SNAPSHOT.match(path)):
+        first = seen.setdefault(_unpacked_name(location(path)), number)
+        if is_on_disk(path):
+            first = min(first, seen.setdefault(identity(path, status_of(path)), number))
+        if pattern and "/snapshots/" in path and (snapshot := _SNAPSHOT.match(path)):
             revision, earlier = revisions.setdefault(snapshot[1], (snapshot[2], number))
             if revision != snapshot[2] and files[earlier][1] == pattern:
                 first = min(first, earlier)
@@ -141,12 +143,6 @@ def _refuse_repeats(files: Sequence[tuple[str, str | None]]) -> None:
             "or use a glob that leaves it out",
             (path for _, original, path in repeats if path != original),
         )
-
-
-def _identities(path: str) -> Iterator[Hashable]:
-    yield _unpacked_name(location(path))
-    if is_on_disk(path):
-        yield identity(path, status_of(path))
 
 
 def _refuse_incomplete_shards(files: Sequence[tuple[str, str | None]]) -> None:
