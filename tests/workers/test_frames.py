@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import re
 import socket
 import threading
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -15,7 +17,7 @@ from feedline.workers.wire import channel, codec
 from feedline.workers.wire.channel import Channel
 from feedline.workers.wire.messages import Attach, Heartbeat, MacKey, Note, Session
 from feedline.workers.wire.transport import Outbox
-from support import capped, frozen, ids, numbers, run
+from support import capped, frozen, ids, numbers, run, worker_processes
 
 FRAME = "FEEDLINE_MAX_FRAME_SIZE"
 # The whole suite's modules travel with each pipeline, so a limit must leave room for them.
@@ -211,3 +213,24 @@ def test_a_program_that_dies_of_sigpipe_outlives_its_peer():
 def test_a_connections_keys_are_not_shown():
     session = Session(MacKey(b"upward", True), MacKey(b"downward", False))
     assert "ward" not in f"{session} {Attach(session, '')}"
+
+
+@pytest.mark.parametrize("long", [b"ab" * 50, "ab" * 50, "\udc80é" * 50], ids=ascii)
+def test_long_bytes_and_strings_stay_outside_the_tree(long, monkeypatch):
+    monkeypatch.setattr(codec, "LONG_BYTES", 100)
+    value = {"alone": long, "column": [long[:3], long], "gaps": [None, long]}
+    encoded = codec.encode(value)
+    assert len(encoded.tree) < 100
+    assert frozen(codec.decode(encoded.tree, encoded.arrays)) == frozen(value)
+
+
+def test_a_worker_holds_a_large_record_at_most_twice(tmp_path):
+    def peak():
+        status = Path(f"/proc/{worker_processes()[0].pid}/status").read_text()
+        return 1024 * int(re.search(r"VmHWM:\s+(\d+)", status)[1])
+
+    (path := tmp_path / "line.txt").write_bytes(b"x" * codec.LONG_BYTES)
+    with fl.Loader(fl.text_lines(path).batch(1), workers=1) as loader:
+        (batch,) = loader
+        assert batch["text"] == [path.read_text()]
+        assert peak() < 2 * codec.LONG_BYTES + 60e6

@@ -22,7 +22,7 @@ from feedline.core.values import plain_columns
 from feedline.execution import indexes
 from feedline.execution.batching import assemble, refuse_none, step_stages, transform_batch
 from feedline.execution.caches import Key, Memory, hashed
-from feedline.execution.evaluation import BadSampleError, Evaluation
+from feedline.execution.evaluation import BadSampleError, Evaluation, Samples
 from feedline.execution.explaining import describe, explained
 from feedline.execution.fetches import IndexedRecords, PulledRecords
 from feedline.execution.measures import KeptMeasures
@@ -48,6 +48,7 @@ from feedline.pipeline.request import (
     Step,
     Trial,
 )
+from feedline.stages.bad_samples import Fault
 from feedline.stages.cache import Cache
 from feedline.stages.map import Lookup
 from feedline.stages.measure import Keep
@@ -171,7 +172,7 @@ class Executor:
     def _samples(
         self, evaluation: Evaluation, route: Route, stages: list[Keyed], rows: Array
     ) -> Block:
-        samples, faults = evaluation.run(route, stages, rows)
+        samples, faults = _evaluated(evaluation, route, stages, rows)
         allocate = None if self._lends else evaluation.allocate
         try:
             columns = plain_columns(refuse_none(samples.columns), allocate)
@@ -245,7 +246,7 @@ class Executor:
         self, evaluation: Evaluation, rows: Array, step: Step, until: int | None = None
     ) -> Block:
         pipeline, seed = self.pipeline, evaluation.places.seed
-        samples, faults = evaluation.run((), evaluation.stages(()), rows)
+        samples, faults = _evaluated(evaluation, (), evaluation.stages(()), rows)
         if faults:
             return Block([None], 1, faults)  # The planner asks again, with others in their place.
         blame = functools.partial(evaluation.blame, samples)
@@ -341,6 +342,15 @@ def batch_here(pipeline: Pipeline, samples: list[Any], seed: int, step: Step) ->
 def _guarded(request: Request, work: Callable[[], T]) -> T:
     with explained(lambda: describe(request)):
         return seeding.as_on_a_worker(lambda: seeding.with_retries(lambda: surviving(work)))
+
+
+def _evaluated(
+    evaluation: Evaluation, route: Route, stages: list[Keyed], rows: Array
+) -> tuple[Samples, list[Fault]]:
+    result = evaluation.run(route, stages, rows)
+    if isinstance(evaluation.fetch, IndexedRecords):
+        evaluation.fetch.let_go()
+    return result
 
 
 def _chunk_of(request: Chunk | Measure) -> Chunk:

@@ -42,6 +42,7 @@ class IndexedRecords:
             for packing in chunk.packings
         }
         self._fetched: dict[tuple[Route, bytes, Fields], Future[Any]] = {}
+        self._used: list[tuple[Route, bytes, Fields]] = []
         self._rows_of: dict[Route, Array] = {}
 
     @functools.cached_property
@@ -86,7 +87,13 @@ class IndexedRecords:
             future = Future()
             future.set_result(self._fetch(route, rows, lazy))
             self._fetched[key] = future
+        self._used.append(key)
         return future.result()
+
+    def let_go(self) -> None:
+        """Of those that have become samples, before a batch is made of them."""
+        while self._used:
+            self._fetched.pop(self._used.pop(), None)
 
     def _fetch(self, route: Route, rows: Array, lazy: Fields) -> Any:
         if route in self._packings:

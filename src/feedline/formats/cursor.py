@@ -10,6 +10,7 @@ from typing import BinaryIO
 from feedline.core.errors import FeedlineError
 
 _PIECE = 1 << 24  # Memory is taken as bytes arrive, never on a header's word.
+_STEP = 1 << 20
 _SHORT = 1 << 13  # Reading this much costs no more than a seek.
 
 
@@ -30,12 +31,12 @@ class Cursor:
             self.skip(size)
             return b""
         else:
-            data = self._file.read(_PIECE)
+            data = self._file.read(size if self.seekable else _STEP)
         if len(data) < size:
             whole = io.BytesIO()
             while data:
                 whole.write(data)
-                data = self._file.read(min(size - whole.tell(), _PIECE))
+                data = self._file.read(min(size - whole.tell(), _STEP))
             data = whole.getvalue()
         self.offset += len(data)
         return data
@@ -49,7 +50,7 @@ class Cursor:
             self._file.seek((target if size <= _PIECE else min(target, self._end())) - 1)
             self.offset = self._file.tell() if self._file.read(1) else self._end()
         else:
-            while self.offset < target and self.read(min(target - self.offset, 1 << 20)):
+            while self.offset < target and self.read(min(target - self.offset, _STEP)):
                 pass
         return self.offset == target
 

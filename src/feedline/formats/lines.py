@@ -139,12 +139,13 @@ class TextLines(Format):
             if cursor.offset - offset > limit:
                 _refuse_a_long_line(data, offset, cursor.offset, limit, path)
             if end := data.rfind(b"\n") + 1:
-                block = b"".join([*unended, data[:end]])
+                block, unended = b"".join([*unended, data[:end]]), []
                 yield offset, block
-                offset, unended = offset + len(block), []
+                offset += len(block)
             unended.append(data[end:])
             data = cursor.read(size)
-        if last := b"".join(unended):
+        last, unended = b"".join(unended), []
+        if last:
             yield offset, last
 
 

@@ -1,11 +1,13 @@
 """Plain values (see `values.plain`) as MessagePack, so that a trainer never unpickles anything.
 
 None, booleans, floats, bytes and most integers and strings are themselves. All else is a list
-that starts with a tag. Large arrays stay outside, and are named by their place in a list.
+that starts with a tag. Large arrays, and very long bytes and strings, stay outside, and are
+named by their place in a list.
 """
 
 import collections
 import functools
+import operator
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,6 +19,8 @@ from feedline.core.buffers import POOLED_BYTES, Array, Bytes
 from feedline.core.errors import FeedlineError
 from feedline.core.limits import NESTING
 from feedline.core.nested import NUMERIC_KINDS
+
+LONG_BYTES = 64 << 20  # From here on, a copy of bytes or of a string matters to a worker's memory.
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DTYPE = re.compile(f"[<>|][{NUMERIC_KINDS}][0-9]{{1,2}}")  # NumPy would parse a small language.
@@ -79,6 +83,10 @@ def _flatten(value: Any, large: list[Array], depth: int) -> Any:
         return ["dict", *[_flatten(item, large, depth) for pair in value.items() for item in pair]]
     if isinstance(value, np.generic):
         return ["scalar", value.dtype.str, value.tobytes()]
+    if isinstance(value, bytes | str) and len(value) >= LONG_BYTES:
+        data = value.encode(errors="surrogatepass") if isinstance(value, str) else value
+        large.append(np.frombuffer(data, np.uint8))
+        return ["long", isinstance(value, str), len(large) - 1]
     if isinstance(value, str):  # File names may hold lone surrogates.
         return value if value.isascii() else ["str", value.encode(errors="surrogatepass")]
     if isinstance(value, int):
@@ -101,8 +109,12 @@ def _are_themselves(items: list[Any]) -> bool:
     if types == {int}:
         return bool(min(items) >= -(2**63) and max(items) < 2**63)
     if types == {str}:
+        if max(map(len, items)) >= LONG_BYTES:
+            return False
         return (text := "".join(items)).isascii() or not _SURROGATE.search(text)
-    return types <= {bytes, float, bool, type(None)}
+    if not types <= {bytes, float, bool, type(None)}:
+        return False
+    return bytes not in types or max(map(operator.length_hint, items)) < LONG_BYTES
 
 
 def _rebuild(node: Any, large: Sequence[Bytes], depth: int) -> Any:
@@ -128,6 +140,9 @@ def _rebuild(node: Any, large: Sequence[Bytes], depth: int) -> Any:
             return tuple(_rebuild_each(items, large, depth))
         case ["str", bytes() as data]:
             return data.decode(errors="surrogatepass")
+        case ["long", is_text, place]:
+            data = large[place].data
+            return str(data, errors="surrogatepass") if is_text else bytes(data)
         case ["int", digits]:
             return int(digits, 16)
     raise ValueError("a value is of no known kind")

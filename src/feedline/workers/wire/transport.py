@@ -68,6 +68,11 @@ def _private_memory(slot: int, capacity: int) -> Bytes:
     return np.empty(capacity, np.uint8)
 
 
+def _is_long(array: Array) -> bool:
+    """The trainer makes its own copy of such bytes, so a slot would only double the worker's."""
+    return array.nbytes >= codec.LONG_BYTES and type(array.base) is bytes
+
+
 class Outbox:
     """The worker's end."""
 
@@ -118,7 +123,10 @@ class Outbox:
             tree, large = NIL, [*large, np.frombuffer(value.tree, np.uint8)]
         flat = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in large]
         with self._lock:
-            slots = [self._share(data) if self._channel.is_local else None for data in flat]
+            slots = [
+                self._share(data) if self._channel.is_local and not _is_long(array) else None
+                for array, data in zip(large, flat, strict=True)
+            ]
             new = [self._unsent_descriptors.pop(s.number) for s in slots if s and s.is_new]
         try:
             buffers = [data for data, slot in zip(flat, slots, strict=True) if not slot]
