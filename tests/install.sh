@@ -38,10 +38,10 @@ tools/bin/pip install --quiet --no-compile build
 tools/bin/python -m build --outdir dist clone >build.log # The wheel is built from the sdist.
 wheel=$(echo "$scratch"/dist/*-abi3-*.whl)
 
-for url in "file://$wheel" "git+file://$scratch/clone"; do
+for url in "$wheel" "git+file://$scratch/clone"; do
   echo "From $url"
   renew
-  install "feedline @ $url"
+  install "$url"
   env/bin/feedline demo
   install "feedline[audio,text,video]" "tokenizers==$tokenizers" # The release that transformers takes.
   run_examples
@@ -50,6 +50,6 @@ done
 echo "With the oldest dependencies"
 renew
 sed -nE '/^dependencies/,/^]/s/ *"([^>]+)>=([^"]+)",.*/\1==\2/p' clone/pyproject.toml >oldest.txt
-install "feedline[test] @ file://$wheel" --requirement oldest.txt
+install "${wheel}[test]" --requirement oldest.txt
 cd clone
 ../env/bin/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadgroup @tests/core.txt
