@@ -49,10 +49,10 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/compare.py $(if $(DATA),--images "$(DATA)") $(ARGS)
 
 bench-dataloader: $(VENV)/.installed-dev
-	$(BIN)/python benchmarks/dataloader.py "$(or $(DATA),../shared/data/imagenet/images)" $(ARGS)
+	$(BIN)/python benchmarks/dataloader.py "$(DATA)" $(ARGS)
 
 bench-draft: $(VENV)/.installed
-	$(BIN)/python benchmarks/draft.py "$(or $(DATA),../shared/data/imagenet/images)"
+	$(BIN)/python benchmarks/draft.py "$(DATA)"
 
 bench-language: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/language.py $(ARGS)

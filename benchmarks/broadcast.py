@@ -30,8 +30,8 @@ import tensorcom
 from PIL import Image, ImageOps
 
 from harness import alternating, print_table, ratio, scratch_folder
+from inputs import photographs
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
 BATCH, SIDE, SHARDS, SAMPLES = 32, 224, 4, 2048
 CORES = len(os.sched_getaffinity(0))
 
@@ -108,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--images", type=Path, default=SHARED / "data/imagenet/images")
+    parser.add_argument("--images", type=photographs, default="")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2)
     parser.add_argument("--as-tensorcom", nargs=2, help=argparse.SUPPRESS)

@@ -23,6 +23,7 @@ from torchvision import datasets, transforms
 
 import feedline as fl
 from harness import alternating, chosen_parts, print_table, ratio, scratch_folder
+from inputs import photographs
 
 BATCH, PAGE = 64, 4096
 
@@ -80,7 +81,9 @@ def runner(kind: type, dataset: data.Dataset, by_cpu: list[float]) -> Callable[[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("images", type=Path, help="a folder with a folder of JPEGs for each class")
+    parser.add_argument(
+        "images", nargs="?", type=photographs, default="", help="a folder of classes"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1, help="of each run's length")
     arguments = chosen_parts(parser, [image_folder, large_tensors, small_tensors])

@@ -1,52 +1,44 @@
-"""Runs other loaders, each in an environment of its own, since they conflict.
+"""Installs other loaders. Each lies in a folder that is added to this environment when it runs.
 
-torch and its like are the project's own, from the extra `dev`.
+So all of them share the torch, TensorFlow and NumPy of the extra `dev`. The lists name what that
+extra lacks, since pip would otherwise fetch a second torch.
 """
 
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import platformdirs
 
 ENVIRONMENTS = platformdirs.user_cache_path("feedline-peers")
-TORCH = ["torch==2.14.1", "torchvision==0.29.1", "webdataset"]
-# Each peer's environment and packages. FFCV builds against OpenCV's and TurboJPEG's headers.
-PEERS = {
-    "ffcv": ("torch", [*TORCH, "ffcv", "numba", "opencv-python-headless"]),
-    "lhotse": ("torch", [*TORCH, "lhotse"]),
-    "dali": ("dali", ["nvidia-dali-cuda120"]),
-    "tensorflow": ("tensorflow", ["tensorflow-cpu"]),
-}
-# These need this environment's torch, so they lie in a folder that is added to it.
+OPENCV = "opencv-python-headless"
 ADDED = {
-    "albumentations": [
-        *("albumentations==2.0.8", "albucore==0.0.24", "opencv-python-headless"),
-        *("simsimd", "stringzilla"),
-    ]
+    "albumentations": f"albumentations==2.0.8 albucore==0.0.24 {OPENCV} simsimd stringzilla",
+    "dali": "nvidia-dali-cuda120 nvidia-nvimgcodec-cu12 dm-tree makefun nvtx",
+    # It is built against the headers of OpenCV and TurboJPEG.
+    "ffcv": f"ffcv==1.0.2 numba llvmlite {OPENCV} assertpy fastargs pytorch-pfn-extras "
+    "terminaltables",
+    "grain": f"grain==0.2.19 array-record etils importlib-resources portpicker zipp {OPENCV}",
+    "lhotse": "lhotse audioread cytoolz intervaltree tabulate toolz",
+    "spdl": "spdl-core==0.8.0 spdl-io==0.8.0",  # It loads the system's FFmpeg.
+    "tfrecord": "tfrecord crc32c",
+    "turboloader": "turboloader==2.39.0",
 }
+
+
+class NotInstalledError(Exception):
+    pass
 
 
 def variables_for(peer: str | None) -> dict[str, str]:
+    """The environment in which this Python can import it."""
     if peer not in ADDED:
         return dict(os.environ)
     if not (mark := ENVIRONMENTS / peer / ".complete").exists():
+        print(f"Installing {peer} in {mark.parent}", file=sys.stderr)
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade"]
-        subprocess.run([*install, "--target", mark.parent, *ADDED[peer]], check=True)
+        command = [*install, "--target", mark.parent, *ADDED[peer].split()]
+        if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
+            raise NotInstalledError(f"pip could not install {peer}:\n{result.stderr[-1500:]}")
         mark.touch()
     return os.environ | {"PYTHONPATH": str(mark.parent)}
-
-
-def python_with(peer: str | None) -> Path:
-    if peer not in PEERS:
-        return Path(sys.executable)
-    name, packages = PEERS[peer]
-    folder = ENVIRONMENTS / name
-    if not (mark := folder / f".has-{peer}").exists():
-        print(f"Installing {' '.join(packages)} in {folder}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        if subprocess.run([folder / "bin/pip", "install", "--quiet", *packages]).returncode:
-            sys.exit(f"{peer} could not be installed. Leave out its rows with --only.")
-        mark.touch()
-    return folder / "bin/python"

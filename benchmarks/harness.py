@@ -1,4 +1,4 @@
-"""What the benchmarks of the service and of storage share. It reads /proc, so it needs Linux."""
+"""What the benchmarks share. It reads /proc, so it needs Linux."""
 
 import argparse
 import contextlib
@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from rich.console import Console
 from rich.table import Table
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
+CORES = len(os.sched_getaffinity(0))
 
 Row = tuple[str, str, str]  # What was measured, the result, and the target.
 
@@ -28,6 +30,23 @@ def scratch_folder() -> Iterator[Path]:
         os.environ.update(FEEDLINE_CACHE=f"{scratch}/.cache", FEEDLINE_TOKEN=os.urandom(16).hex())
         os.environ["no_proxy"] = "127.0.0.1"
         yield Path(scratch)
+
+
+@contextlib.contextmanager
+def inputs_folder() -> Iterator[Path]:
+    """Where inputs are made. The processes that start meanwhile use the same folder."""
+    with tempfile.TemporaryDirectory() as own:
+        yield Path(os.environ.setdefault("BENCHMARK_INPUTS", own))
+
+
+def steady_rate(amounts: Iterator[float], seconds: float) -> float:
+    """Their sum for each second, after the first and a warm-up, which uses what was made ahead."""
+    next(amounts)
+    for limit in (seconds / 3, seconds):
+        total, start = 0.0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < limit:
+            total += next(amounts)
+    return total / elapsed
 
 
 def chosen_parts(parser: argparse.ArgumentParser, parts: Sequence[Callable]) -> argparse.Namespace:

@@ -26,7 +26,6 @@ import numpy as np
 import psutil
 
 import feedline as fl
-from compare import SHARED
 from feedline.core import timing
 from feedline.loader.statistics import Statistics
 from feedline.pipeline.request import Answer
@@ -34,6 +33,7 @@ from feedline.planning.tally import Tally
 from feedline.planning.workers import Task
 from feedline.tools.pipelines import load_pipeline
 from harness import TESTS, chosen_parts, print_table, scratch_folder
+from inputs import photographs
 
 sys.path.append(str(TESTS))
 
@@ -160,7 +160,7 @@ def cost(folder: Path, images: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=Path, default=SHARED / "data/imagenet/images")
+    parser.add_argument("--images", type=photographs, default="")
     arguments = chosen_parts(parser, [causes, cost])
     with scratch_folder() as folder:
         for part in arguments.parts:

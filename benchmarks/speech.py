@@ -117,7 +117,7 @@ def run_one(name: str, manifest: str, workers: int, batches: int) -> None:
 
 
 def segments(folder: Path, recordings: list[dict], options: argparse.Namespace) -> None:
-    from environments import python_with
+    from environments import variables_for
     from harness import alternating, print_table, ratio
 
     with open(manifest := folder / "cuts.jsonl", "w") as file:
@@ -126,12 +126,12 @@ def segments(folder: Path, recordings: list[dict], options: argparse.Namespace) 
             said = {**names, "recording_id": str(which), "start": 0.0, "text": "some words"}
             cut = {**names, "start": start, "supervisions": [said], "recording": recordings[which]}
             print(json.dumps({**cut, "type": "MonoCut"}), file=file)
-    peer = sys.executable if importlib.util.find_spec("lhotse") else python_with("lhotse")
+    variables = None if importlib.util.find_spec("lhotse") else variables_for("lhotse")
 
     def run(name: str) -> list[float]:
-        python = sys.executable if name == "Feedline" else peer
         arguments = json.dumps([name, str(manifest), options.workers, options.batches])
-        return json.loads(subprocess.check_output([python, __file__, "--run", arguments]))
+        command = [sys.executable, __file__, "--run", arguments]
+        return json.loads(subprocess.check_output(command, env=variables))
 
     runs = np.array(alternating(options.rounds, *(functools.partial(run, n) for n in LOADERS)))
     rows = [

@@ -35,7 +35,6 @@ from unittest import mock
 import google_crc32c
 
 import feedline as fl
-from compare import SHARED
 from feedline.sources import scans
 from harness import (
     TESTS,
@@ -48,6 +47,7 @@ from harness import (
     ratio,
     scratch_folder,
 )
+from inputs import photographs
 from recipe import BATCH
 
 sys.path.append(str(TESTS))
@@ -183,7 +183,7 @@ def memory(folder: Path, arguments: argparse.Namespace) -> Iterator[Row]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=Path, default=SHARED / "data/imagenet/images")
+    parser.add_argument("--images", type=photographs, default="")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = chosen_parts(parser, [latency, scanning, memory])
     rows: list[Row] = []
