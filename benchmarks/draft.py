@@ -11,7 +11,6 @@ import io
 import itertools
 import statistics
 import time
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -19,7 +18,7 @@ from PIL import Image
 from feedline.image import RandomResizedCrop, _kernel
 from feedline.image.render import Options, render
 from harness import alternating, print_table, ratio
-from recipe import jpegs
+from inputs import jpegs, photographs
 
 SIZES = [(1024, 768), (2048, 1536), (4032, 3024)]
 TILE, PICTURES, CROPS = (400, 300), 4, 10
@@ -39,7 +38,7 @@ def measure(name: str, files: list[bytes], keys: int) -> list[str]:
 
     def seconds(draft: bool) -> float:
         options, start = (
-            Options(draft=draft, seek_table=lambda d: tables[id(d)]),
+            Options(draft=draft, seek_table=lambda d, _: tables[id(d)]),
             time.process_time(),
         )
         jobs = enumerate(files * keys)
@@ -55,7 +54,7 @@ def measure(name: str, files: list[bytes], keys: int) -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("folder", nargs="?", type=photographs, default="")
     paths = jpegs(parser.parse_args().folder)
     large = [im for im in map(Image.open, paths) if im.width >= TILE[0] and im.height >= TILE[1]]
     tiles = itertools.cycle(image.convert("RGB").crop((0, 0, *TILE)) for image in large)

@@ -27,7 +27,7 @@ static Bytes decoded(const Baseline *jpeg, Bytes table, Box box, int pitch)
 {
     size_t size = (size_t)box.height * box.width * jpeg->channels;
     Bytes pixels = {malloc(size), size};
-    if (decode_box(jpeg, table.start, table.size, box, pitch, pixels))
+    if (decode_box(jpeg, table.start, table.size, box, pitch, pixels, NULL))
         return pixels;
     free(pixels.start);
     return (Bytes){0};

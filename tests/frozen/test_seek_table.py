@@ -8,8 +8,8 @@ import pytest
 import simplejpeg
 
 import feedline as fl
-from feedline.image import _kernel
 from feedline.image.jpeg import Jpeg
+from feedline.image.seek_tables import SeekTables
 from feedline.storage.cache.records import RollingStore
 from support import run
 
@@ -21,7 +21,10 @@ def test_it_still_finds_every_part_of_its_picture(tmp_path, monkeypatch):
     monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path))
     with contextlib.closing(RollingStore("seek tables 1", share=1)) as store:
         store.put([(KEY, (HERE / "seek_table.v1").read_bytes())])
-    monkeypatch.setattr(_kernel, "seek_table", lambda _: pytest.fail("It was made again"))
+    of = SeekTables.of
+    monkeypatch.setattr(
+        SeekTables, "of", lambda *given: of(*given[:2], lambda _: pytest.fail("It was made again"))
+    )
     monkeypatch.setattr(Jpeg, "_whole", lambda *_: pytest.fail("It was of no use"))
 
     data, crop = (HERE / "seek_table.jpg").read_bytes(), fl.image.RandomCrop(20)

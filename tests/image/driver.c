@@ -35,10 +35,12 @@ static void decode(const Baseline *jpeg, const uint8_t *table, size_t table_size
                    (full.width + pitch - 1) / pitch};
         size_t size = (size_t)box.height * box.width * jpeg->channels;
         Bytes out = {malloc(size), size};
+        uint8_t *made = malloc(seek_table_size(jpeg));
         for (int i = 0; i < 2; i++)
-            if (decode_box(jpeg, i ? NULL : table, table_size, box, pitch, out))
+            if (decode_box(jpeg, i ? NULL : table, table_size, box, pitch, out, made))
                 fwrite(out.start, 1, size, stdout);
         free(out.start);
+        free(made);
     }
 }
 

@@ -50,7 +50,7 @@ def assert_shrinks_alike(data, pitch, rng):
     boxes = [Box(y, x, rng.randint(1, height - y), rng.randint(1, width - x)) for y, x in corners]
     for box, given in itertools.product([Box(0, 0, height, width), *boxes], [table, None]):
         ours = np.empty((box.height, box.width, channels), np.uint8)
-        assert _kernel.decode(data, given, box, ours, pitch)
+        assert _kernel.decode(data, given, box, ours, pitch) == table
         assert np.array_equal(ours, box.of(theirs)), (source.size, box)
 
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import feedline as fl
-from feedline.image import _kernel
+from feedline.image.seek_tables import SeekTables
 from feedline.storage.cache import cache
 from image.pictures import encode, noise
 
@@ -25,8 +25,12 @@ def folder(photographs, tmp_path, monkeypatch):
 
 @pytest.fixture
 def scans(monkeypatch):
-    scanned, scan = [], _kernel.seek_table
-    monkeypatch.setattr(_kernel, "seek_table", lambda data: scanned.append(1) or scan(data))
+    scanned, of = [], SeekTables.of
+
+    def counted(tables, data, scan):
+        return of(tables, data, lambda data: scanned.append(1) or scan(data))
+
+    monkeypatch.setattr(SeekTables, "of", counted)
     return scanned
 
 

@@ -49,7 +49,7 @@ def test_crops_of_photographs_equal_the_full_decode(photographs, only_splices):
     for number, path in enumerate(photographs):
         data, rng = path.read_bytes(), random.Random(number)
         table = _kernel.seek_table(data)
-        source, full = open_jpeg(data, lambda _, table=table: table), shrunk(data, 1)
+        source, full = open_jpeg(data, lambda *_, table=table: table), shrunk(data, 1)
         boxes = [RandomResizedCrop(1).box(source.size, rng.random) for _ in range(6)]
         for box in boxes + [any_box(source.size, rng) for _ in range(14)]:
             assert np.array_equal(source.read(box), box.of(full)), (path.name, box)

@@ -66,9 +66,9 @@ def splice(jpeg: bytes, table: bytes, box: tuple[int, int, int, int], /) -> byte
 
 def decode(
     jpeg: bytes, table: bytes | None, box: tuple[int, int, int, int], out: Pixels, pitch: int = 1, /
-) -> bool:
-    """Fill `out` with that box of libjpeg's pixels. False for a file that is odd in any way.
+) -> bytes | None:
+    """Fill `out` with that box of libjpeg's pixels, and give the table. None for an odd file.
 
     The box lies in the picture as shrunk by `pitch`.
-    Without a table, the whole scan is checked on the way.
+    Without a table, the whole scan is checked on the way, which makes one.
     """

@@ -44,7 +44,8 @@ _LONGEST_SIDE = 65_500
 _NEARLY_ALL = 0.9  # Of an image: for more than this, a seek table saves less than it costs.
 _STRAY = re.compile(r"(\d+) extraneous bytes before marker 0x(\w\w)")
 
-SeekTable = Callable[[bytes], bytes | None]
+Scan = Callable[[bytes], bytes | None]  # Makes a file's seek table, if it can have one.
+SeekTable = Callable[[bytes, Scan], bytes | None]  # Finds it, or has it made.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,7 @@ class Jpeg:
     scan: int  # Where the first scan's compressed data starts.
     interval: int  # Units between restart markers, or 0.
     one_scan: bool
-    seek_table: SeekTable
+    seek_table: SeekTable | None
     may_be_cut: bool = False  # The end marker is ours, and the last scan is not yet checked.
 
     def pitch(self, most: int) -> int:
@@ -92,11 +93,19 @@ class Jpeg:
 
     def _part(self, box: Box, pitch: int) -> Pixels | None:
         """None if libjpeg must decode the whole image to get the box or to trust it."""
-        table, share = None, box.height * box.width * pitch**2 / (self.size[0] * self.size[1])
-        if share <= _NEARLY_ALL and (table := self.seek_table(self.data)) is None:
-            return None
-        pixels = np.empty((box.height, box.width, len(self.sampling)), np.uint8)
-        if _kernel.DECODES and _kernel.decode(self.data, table, box, pixels, pitch):
+        pixels, made = np.empty((box.height, box.width, len(self.sampling)), np.uint8), None
+
+        def decode(table: bytes | None) -> bytes | None:
+            return _kernel.decode(self.data, table, box, pixels, pitch) if _kernel.DECODES else None
+
+        def scan(data: bytes) -> bytes | None:
+            nonlocal made
+            return (made := decode(None)) or _kernel.seek_table(data)
+
+        if box.height * box.width * pitch**2 > _NEARLY_ALL * self.size[0] * self.size[1]:
+            return pixels if decode(None) else None
+        table = self.seek_table(self.data, scan) if self.seek_table else scan(self.data)
+        if made or (table and decode(table)):
             return pixels
         return self._spliced(box, pitch, table) if table else None
 
@@ -148,7 +157,7 @@ class Jpeg:
 def open_jpeg(data: bytes, seek_table: SeekTable | None = None) -> Jpeg | None:
     """Refuse a truncated JPEG. Give None for one that simplejpeg cannot read: Pillow takes it."""
     frame, scan, interval, in_scan = _find_scan(data)
-    source = _common_jpeg(data, frame, scan, interval, in_scan, seek_table or _kernel.seek_table)
+    source = _common_jpeg(data, frame, scan, interval, in_scan, seek_table)
     # Only an end after the header counts: a thumbnail in it has its own.
     if data.rfind(_END, scan) >= 0:
         return source
@@ -158,7 +167,12 @@ def open_jpeg(data: bytes, seek_table: SeekTable | None = None) -> Jpeg | None:
 
 
 def _common_jpeg(
-    data: bytes, frame: int | None, scan: int, interval: int, in_scan: int, seek_table: SeekTable
+    data: bytes,
+    frame: int | None,
+    scan: int,
+    interval: int,
+    in_scan: int,
+    seek_table: SeekTable | None,
 ) -> Jpeg | None:
     if frame is None or scan < frame + 10:
         return None

@@ -6,7 +6,7 @@ One that is missing or damaged is made again, which costs only time.
 
 import xxhash
 
-from feedline.image import _kernel
+from feedline.image.jpeg import Scan
 from feedline.storage.cache.records import RollingStore
 
 _FORMAT = 1  # Of `kernel/seek.c`.
@@ -19,16 +19,16 @@ class SeekTables:
         self._store: RollingStore | None = None
         self._new: list[tuple[bytes, bytes]] = []
 
-    def of(self, data: bytes) -> bytes | None:
+    def of(self, data: bytes, scan: Scan) -> bytes | None:
         """None if the file cannot have one."""
         if len(data) < _SMALL_BYTES:
-            return _kernel.seek_table(data)
+            return scan(data)
         if self._store is None:
             self._store = RollingStore(f"seek tables {_FORMAT}", share=SHARE_OF_CACHE)
         key = xxhash.xxh3_128_digest(data)
         (table,) = self._store.get([key])
         if table is None:
-            table = _kernel.seek_table(data) or b""
+            table = scan(data) or b""
             self._new.append((key, table))
         return bytes(table) or None
 

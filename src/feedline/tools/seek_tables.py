@@ -10,7 +10,7 @@ import numpy as np
 from feedline.core.errors import UsageError
 from feedline.core.progress import with_progress
 from feedline.core.settings import cache_limit, size_text
-from feedline.image import jpeg
+from feedline.image import _kernel, jpeg
 from feedline.image.seek_tables import SHARE_OF_CACHE, SeekTables
 from feedline.loader.loader import Loader
 from feedline.sources.image_folder import image_folder
@@ -48,7 +48,7 @@ def make_seek_tables(found: Found, workers: int | None, **options: Any) -> None:
 
 def _make_tables(samples: list[Any]) -> Any:
     with contextlib.closing(SeekTables()) as tables:
-        made = [tables.of(data) or b"" for data in _jpegs(samples)]
+        made = [tables.of(data, _kernel.seek_table) or b"" for data in _jpegs(samples)]
         tables.save()
     return np.array([len(made), sum(map(bool, made)), sum(map(len, made))])
 

@@ -30,7 +30,8 @@ AVX2 static inline __m256i narrow(__m256i a, __m256i b, __m256i shift)
 }
 
 /* Four outputs at a time, each summed as (r, g, b, unused) in half a vector. */
-AVX2 void avx2_across_rgb(uint8_t *restrict out, const uint8_t *line, const Weights *table)
+AVX2 static inline void across(uint8_t *restrict out, const uint8_t *line, const Weights *table,
+                               ptrdiff_t taps)
 {
     const __m256i taps01 = _mm256_broadcastsi128_si256(
         _mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1));
@@ -43,13 +44,14 @@ AVX2 void avx2_across_rgb(uint8_t *restrict out, const uint8_t *line, const Weig
     for (ptrdiff_t x = 0; x < table->count; x += GROUP) {
         const int32_t *starts = table->starts + x;
         __m256i even = half, odd = half; /* Outputs 0 and 2; outputs 1 and 3. */
-        for (ptrdiff_t tap = 0; tap < table->taps; tap += GROUP) {
+        for (ptrdiff_t tap = 0; tap < taps; tap += GROUP) {
+            const uint8_t *from = line + 3 * tap;
             __m256i w = load(weights_at(table, x, tap));
-            __m256i a = load_halves(line + 3 * (starts[0] + tap), line + 3 * (starts[2] + tap));
-            __m256i b = load_halves(line + 3 * (starts[1] + tap), line + 3 * (starts[3] + tap));
+            __m256i a = load_halves(from + 3L * starts[0], from + 3L * starts[2]);
+            __m256i b = load_halves(from + 3L * starts[1], from + 3L * starts[3]);
             even = add_products(even, pick(a, taps01), _mm256_shuffle_epi32(w, 0x00));
             odd = add_products(odd, pick(b, taps01), _mm256_shuffle_epi32(w, 0xAA));
-            if (table->is_short)
+            if (taps == 2)
                 break;
             even = add_products(even, pick(a, taps23), _mm256_shuffle_epi32(w, 0x55));
             odd = add_products(odd, pick(b, taps23), _mm256_shuffle_epi32(w, 0xFF));
@@ -59,6 +61,18 @@ AVX2 void avx2_across_rgb(uint8_t *restrict out, const uint8_t *line, const Weig
             _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
         _mm_storeu_si128((void *)(out + 3 * x), _mm_shuffle_epi8(bytes, colours));
     }
+}
+
+/* The usual numbers of taps are compiled apart, which leaves no inner loop. */
+AVX2 WHOLE void avx2_across_rgb(uint8_t *restrict out, const uint8_t *line, const Weights *table)
+{
+    Weights own = *table;
+    if (own.is_short)
+        across(out, line, &own, 2);
+    else if (own.taps == GROUP)
+        across(out, line, &own, GROUP);
+    else
+        across(out, line, &own, own.taps);
 }
 
 /* Add 32 bytes of two rows to 32 sums. Packing later undoes the order that unpacking gives them. */
@@ -75,28 +89,45 @@ AVX2 static inline void add_rows(__m256i sums[4], __m256i a, __m256i b, const in
     sums[3] = add_products(sums[3], _mm256_unpackhi_epi8(high, zero), w);
 }
 
-AVX2 void avx2_down(uint8_t *restrict out, ptrdiff_t size, const uint8_t *const *rows,
-                    const Weights *table, ptrdiff_t output)
+AVX2 static inline void down(uint8_t *restrict out, ptrdiff_t size, const uint8_t *const *rows,
+                             const Weights *table, ptrdiff_t output, ptrdiff_t taps)
 {
-    if (size < 32) {
-        portable_down(out, size, rows, table, output);
-        return;
-    }
     const __m256i half = _mm256_set1_epi32(1 << (table->shift - 1));
     const __m256i shift = _mm256_set1_epi32(table->shift);
 
     for (ptrdiff_t next = 0; next < size; next += 32) {
         ptrdiff_t x = next < size - 32 ? next : size - 32; /* The last vector overlaps. */
         __m256i sums[4] = {half, half, half, half};
-        for (ptrdiff_t tap = 0; tap < table->taps; tap += GROUP) {
+        for (ptrdiff_t tap = 0; tap < taps; tap += GROUP) {
             const int16_t *weights = weights_at(table, output, tap);
             add_rows(sums, load(rows[tap] + x), load(rows[tap + 1] + x), weights);
-            if (table->is_short)
+            if (taps == 2)
                 break;
             add_rows(sums, load(rows[tap + 2] + x), load(rows[tap + 3] + x), weights + 2);
         }
         __m256i low = narrow(sums[0], sums[1], shift), high = narrow(sums[2], sums[3], shift);
         _mm256_storeu_si256((void *)(out + x), _mm256_packus_epi16(low, high));
+    }
+}
+
+AVX2 WHOLE void avx2_down(uint8_t *restrict out, ptrdiff_t size, const uint8_t *const *rows,
+                          const Weights *table, ptrdiff_t output)
+{
+    if (size < 32) {
+        portable_down(out, size, rows, table, output);
+    } else if (table->is_short || table->taps == GROUP) {
+        /* Copies, which a store of bytes cannot change, stay in registers. */
+        const uint8_t *own_rows[GROUP];
+        int16_t weights[GROUP];
+        memcpy(own_rows, rows, sizeof own_rows);
+        memcpy(weights, weights_at(table, output, 0), sizeof weights);
+        Weights own = {.shift = table->shift, .weights = weights};
+        if (table->is_short)
+            down(out, size, own_rows, &own, 0, 2);
+        else
+            down(out, size, own_rows, &own, 0, GROUP);
+    } else {
+        down(out, size, rows, table, output, table->taps);
     }
 }
 

@@ -1,13 +1,11 @@
-/* Most of a decoder's time goes here, and most of that to branches that cannot be foreseen. So the
- * inner loop has only one: the end of a block and a long code both step far past the last place.
+/* Most of a decoder's time goes here. So one look-up reads up to two coefficients, and the inner loop
+ * has one branch: the end of a block and a long code both step far past the last place.
  */
 #include "coefficients.h"
 
 #include "paths.h"
 
 #ifdef HAVE_AVX2
-#include <string.h>
-
 #include "reader.h"
 
 enum { LAST = 63, ENDED = 96, UNKNOWN = 192, MAX_LEVEL = 2047 };
@@ -27,21 +25,57 @@ static uint8_t places_of(int symbol)
     return symbol == END_OF_BLOCK ? ENDED : UNKNOWN;
 }
 
-AVX2 void steps_build(Steps *steps, const Table *table)
+/* A step starts with its move: a byte of bits to pass, and one of places to advance. Then come: */
+enum {
+    FIRST_MOVE = 16,  /* That of the first symbol alone. A lone symbol is both first and last. */
+    FIRST_VALUE = 32, /* If there are two. */
+    OFFSET = 48,      /* Added to all the step's bits, as a number, it gives the last value. */
+};
+
+static inline Step move(int bits, int places) { return (Step)(places << 8 | bits); }
+static inline unsigned bits_in(Step step) { return (uint8_t)step; }
+static inline size_t places_in(Step step) { return (uint8_t)(step >> 8); }
+
+/* For each value of `width` bits that follow the number `word`: `first` with the symbol whose code
+ * and sign lie within them, or else `alone`. */
+static inline void add_symbols(Step *steps, int width, const Table *table, Step word, Step first,
+                               Step alone)
 {
     const uint8_t *symbol = table->symbols;
-    size_t next = 0;
-    memset(steps, 0, sizeof *steps);
-    memset(steps->places, UNKNOWN, sizeof steps->places);
-    for (int length = 1; length <= STEP_BITS; length++) {
-        size_t span = 1 << (STEP_BITS - length);
-        for (int n = table->counts[length - 1]; n--; symbol++, next += span) {
-            uint8_t places = places_of(*symbol), size = *symbol & 15;
-            for (size_t i = next; places != UNKNOWN && i < next + span; i++) {
-                steps->bits[i] = (uint8_t)(length + size);
-                steps->places[i] = places;
-                steps->masks[i] = (uint16_t)((1 << size) - 1);
+    Step *stop = steps + (1 << width);
+    for (int length = 1; length <= width; length++) {
+        int span = 1 << (width - length);
+        word *= 2;
+        for (int n = table->counts[length - 1]; n--; symbol++, word++, steps += span) {
+            int size = *symbol & 15, places = places_of(*symbol);
+            Step positive = alone, negative = alone; /* A value that starts with 0 is negative. */
+            if (places != UNKNOWN && (!size || span > 1)) {
+                positive = first + move(length + size, places) - (word << size << OFFSET);
+                negative = positive - (((Step)1 << size) - 1) * ((Step)1 << OFFSET);
             }
+            for (int i = 0; i < span / 2; i++)
+                steps[i] = negative;
+            for (int i = span / 2; i < span; i++)
+                steps[i] = positive;
+        }
+    }
+    while (steps < stop)
+        *steps++ = alone;
+}
+
+AVX2 WHOLE void steps_build(Steps *steps, const Table *table)
+{
+    add_symbols(steps->each, STEP_BITS, table, 0, 0, move(0, UNKNOWN));
+    for (unsigned i = 0; i < 1 << STEP_BITS;) {
+        Step alone = steps->each[i] | (Step)(uint16_t)steps->each[i] << FIRST_MOVE;
+        int rest = STEP_BITS - (int)bits_in(alone);
+        if (rest > 0 && places_in(alone) < ENDED) {
+            Step word = i >> rest, value = (uint16_t)(word + (alone >> OFFSET));
+            Step first = (uint32_t)alone | value << FIRST_VALUE;
+            add_symbols(steps->each + i, rest, table, word, first, alone);
+            i += 1 << rest;
+        } else {
+            steps->each[i++] = alone;
         }
     }
 }
@@ -52,21 +86,40 @@ void spread_quantisers(Pair *pair, const uint8_t *quantisers)
         pair->values[PLACES[i]] = pair->values[PLACES[i] + 8] = quantisers[i];
 }
 
-/* Passes `bits` bits, and gives the value that those under the mask stand for. */
-AVX2 static inline int16_t read_value(Reader *reader, unsigned bits, int mask)
+/* For a code that no step holds. Gives the place that it leads to. */
+AVX2 static inline size_t read_slowly(Reader *reader, const Code *code, int16_t *block, size_t place)
 {
-    int value = (int)(reader->window >> (-bits & 63)) & mask;
-    drop(reader, bits);
-    return (int16_t)(value - (mask & (2 * value - mask) >> 31)); /* A first 0 makes it negative. */
+    refill(reader);
+    int symbol = read_symbol(reader, code), size = symbol & 15;
+    place += places_of(symbol);
+    block[PLACES[place]] = (int16_t)read_value(reader, (unsigned)size);
+    return place;
 }
 
-AVX2 static inline size_t take_step(Reader *reader, const Steps *steps, uint64_t window,
-                                    int16_t *block, size_t place)
+AVX2 static inline Step look_up(const Steps *steps, const Reader *reader)
 {
-    size_t ahead = window >> (64 - STEP_BITS);
-    place += steps->places[ahead];
-    block[PLACES[place]] = read_value(reader, steps->bits[ahead], steps->masks[ahead]);
-    return place;
+    return steps->each[reader->window >> (64 - STEP_BITS)];
+}
+
+AVX2 static inline void store(int16_t *block, size_t place, Step step, uint64_t window)
+{
+    size_t first = PLACES[place + places_in(step >> FIRST_MOVE)];
+    size_t last = PLACES[place + places_in(step)];
+    block[first] = (int16_t)(step >> FIRST_VALUE);
+    block[last] = (int16_t)((window >> (-step & 63)) + (step >> OFFSET));
+}
+
+/* Gives the next step, whose look-up is begun first, since all else waits for it. */
+AVX2 static inline Step take(Reader *reader, const Steps *steps, Step step, int16_t *block,
+                             size_t *place)
+{
+    uint64_t window = reader->window;
+    reader->window <<= step & 63;
+    reader->count -= bits_in(step);
+    Step next = look_up(steps, reader);
+    store(block, *place, step, window);
+    *place += places_in(step);
+    return next;
 }
 
 /* It spoils the DC coefficient. */
@@ -74,26 +127,34 @@ AVX2 static inline bool read_ac(Reader *reader, const Code *code, const Steps *s
 {
     size_t place = 0;
     while (place < LAST) {
-        /* A refill makes all 64 bits true, and two steps take at most 52. So STEP_BITS are left,
-         * and the look-up need not wait for the next refill. */
-        uint64_t window = reader->window;
-        refill(reader);
-        place = take_step(reader, steps, window, block, place);
-        if (place < LAST)
-            place = take_step(reader, steps, reader->window, block, place);
-        if (place >= UNKNOWN) {
+        Step step = look_up(steps, reader);
+        for (;;) {
+            /* A refill makes all 64 bits true, and two steps take at most 48. So STEP_BITS are
+             * left, and a look-up need not wait for the next refill. */
             refill(reader);
-            int symbol = read_symbol(reader, code), size = symbol & 15;
-            place = place - UNKNOWN + places_of(symbol);
-            block[PLACES[place]] = read_value(reader, (unsigned)size, (1 << size) - 1);
+            if (place + places_in(step) >= LAST)
+                break;
+            step = take(reader, steps, step, block, &place);
+            if (place + places_in(step) >= LAST)
+                break;
+            step = take(reader, steps, step, block, &place);
         }
+        if (places_in(step) == UNKNOWN) {
+            place = read_slowly(reader, code, block, place);
+            continue;
+        }
+        store(block, place, step, reader->window);
+        /* Once the block is full, what seemed a second symbol belongs to the next block. */
+        step >>= FIRST_MOVE * (place + places_in(step >> FIRST_MOVE) >= LAST);
+        drop(reader, bits_in(step));
+        place += places_in(step);
     }
     return place == LAST || (ENDED <= place && place < UNKNOWN);
 }
 
 AVX2 bool read_units(Cursor *cursor, const Baseline *jpeg, const Target *targets, int count)
 {
-    for (int n = 0; n < count; n++, cursor->unit++) {
+    for (int n = 0; n < count; n++) {
         if (!begin_unit(cursor, jpeg))
             return false;
         Reader reader = reader_at(&cursor->bits);
@@ -108,6 +169,8 @@ AVX2 bool read_units(Cursor *cursor, const Baseline *jpeg, const Target *targets
                 return false;
             block[0] = (int16_t)*level;
         }
+        if (!end_unit(cursor))
+            return false;
     }
     return true;
 }

@@ -5,13 +5,14 @@
 #include "pixels.h"
 #include "seek.h"
 
-enum { STEP_BITS = 11 }; /* AC codes up to this long are found by one look-up. */
+enum { STEP_BITS = 10 }; /* More would take longer to build than they save. */
 
-/* What each value of the next STEP_BITS bits means. Apart, they are one cycle nearer. */
+/* What a value of the next STEP_BITS bits means: one AC symbol, or two if the second's code and
+ * sign lie within them. Its fields share a register, and coefficients.c explains them. */
+typedef uint64_t Step;
+
 typedef struct {
-    uint8_t bits[1 << STEP_BITS];   /* Of a code and its value. */
-    uint8_t places[1 << STEP_BITS]; /* By which it advances in the block. */
-    uint16_t masks[1 << STEP_BITS]; /* Of the value's bits. */
+    Step each[1 << STEP_BITS];
 } Steps;
 
 /* Where one of a unit's blocks goes: for the unit numbered n, to block `first + n * stride`. */

@@ -10,9 +10,9 @@
 bool can_decode(void) { return false; }
 
 bool decode_box(const Baseline *jpeg, const uint8_t *table, size_t table_size, Box box, int pitch,
-                Bytes out)
+                Bytes out, uint8_t *made)
 {
-    (void)jpeg, (void)table, (void)table_size, (void)box, (void)pitch, (void)out;
+    (void)jpeg, (void)table, (void)table_size, (void)box, (void)pitch, (void)out, (void)made;
     return false;
 }
 #else
@@ -184,13 +184,17 @@ static void write_line(const Decoder *d, int y, Box box, uint8_t *out)
 {
     int x = box.left - d->units.left * d->shape.unit_width;
     const uint8_t *pixels = samples_at(&d->channels[0], y) + x;
-    if (d->jpeg->channels == 3) {
-        to_rgb(d->line, pixels, colour_at(d, &d->channels[1], y) + x,
-               colour_at(d, &d->channels[2], y) + x, box.width);
-        pixels = d->line;
-    }
     size_t size = (size_t)box.width * (size_t)d->jpeg->channels;
-    memcpy(out + (size_t)(y - box.top) * size, pixels, size);
+    out += (size_t)(y - box.top) * size;
+    if (d->jpeg->channels == 3) { /* It may overrun into the lines that are yet to be written. */
+        int64_t room = (int64_t)(box.top + box.height - 1 - y) * box.width;
+        uint8_t *line = room < MARGIN ? d->line : out;
+        to_rgb(line, pixels, colour_at(d, &d->channels[1], y) + x,
+               colour_at(d, &d->channels[2], y) + x, box.width);
+        pixels = line;
+    }
+    if (pixels != out)
+        memcpy(out, pixels, size);
 }
 
 static bool fill(Decoder *d, Box box, uint8_t *out)
@@ -208,7 +212,7 @@ static bool fill(Decoder *d, Box box, uint8_t *out)
 }
 
 bool decode_box(const Baseline *jpeg, const uint8_t *table, size_t table_size, Box box, int pitch,
-                Bytes out)
+                Bytes out, uint8_t *made)
 {
     if (!can_decode() || !is_common(jpeg) || pitch < 1 || 8 % pitch)
         return false;
@@ -226,7 +230,7 @@ bool decode_box(const Baseline *jpeg, const uint8_t *table, size_t table_size, B
     d->jpeg = jpeg;
     d->shape = shape;
     d->table = table;
-    d->cursor.bits = jpeg->bits;
+    d->cursor = cursor_at_start(jpeg, table ? NULL : made);
     d->units = units_around(shape, box);
     bool done = prepare(d) && fill(d, box, out.start);
     release(d);

@@ -324,12 +324,17 @@ static PyObject *py_decode(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     PyThreadState *thread = PyEval_SaveThread();
     Baseline *jpeg = baseline_open((const uint8_t *)file, (size_t)size);
+    size_t made_size = jpeg && !table ? seek_table_size(jpeg) : 0;
+    Bytes made = {made_size ? malloc(made_size) : NULL, made_size};
     bool done = jpeg && decode_box(jpeg, (const void *)table, (size_t)table_size, box, pitch,
-                                   (Bytes){out.buf, (size_t)out.len});
+                                   (Bytes){out.buf, (size_t)out.len}, made.start);
     baseline_close(jpeg);
     PyEval_RestoreThread(thread);
     PyBuffer_Release(&out);
-    return PyBool_FromLong(done);
+    if (done && !table)
+        return hand_over(made);
+    free(made.start);
+    return Py_NewRef(done ? PyTuple_GetItem(args, 1) : Py_None);
 }
 
 static PyObject *py_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))

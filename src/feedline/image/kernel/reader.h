@@ -63,17 +63,22 @@ static inline int read_symbol(Reader *reader, const Code *code)
     return -1;
 }
 
+/* Of up to 15 bits. One that starts with 0 is negative. */
+static inline int64_t read_value(Reader *reader, unsigned size)
+{
+    int64_t value = (int64_t)(reader->window >> 1 >> (63 - size));
+    int64_t is_negative = (int64_t)(reader->window >> 63) - 1;
+    drop(reader, size);
+    return value - (is_negative & ((1 << size) - 1));
+}
+
 static inline bool read_dc(Reader *reader, const Code *code, int64_t *level)
 {
     refill(reader);
     unsigned size = (unsigned)read_symbol(reader, code);
     if (size > 15)
         return false;
-    /* A value that starts with 0 is negative. */
-    int64_t value = (int64_t)(reader->window >> 1 >> (63 - size));
-    int64_t is_negative = (int64_t)(reader->window >> 63) - 1;
-    *level += value - (is_negative & ((1 << size) - 1));
-    drop(reader, size);
+    *level += read_value(reader, size);
     return true;
 }
 

@@ -53,11 +53,27 @@ bool begin_unit(Cursor *cursor, const Baseline *jpeg)
     return byte == jpeg->restarts[cursor->unit / jpeg->interval - 1];
 }
 
+bool end_unit(Cursor *cursor)
+{
+    if (++cursor->unit != cursor->due)
+        return true;
+    cursor->due += cursor->stride;
+    cursor->point += sizeof(uint64_t);
+    return store_point(cursor->point - sizeof(uint64_t), cursor);
+}
+
+Cursor cursor_at_start(const Baseline *jpeg, uint8_t *made)
+{
+    int64_t stride = stride_of(jpeg);
+    return (Cursor){.bits = jpeg->bits, .point = made, .due = made ? stride : 0, .stride = stride};
+}
+
 static bool walk_to(Cursor *cursor, int64_t unit, const Baseline *jpeg)
 {
-    for (; cursor->unit < unit; cursor->unit++)
+    while (cursor->unit < unit)
         if (!begin_unit(cursor, jpeg) ||
-            !pass_unit(&cursor->bits, jpeg->blocks, jpeg->count, cursor->levels))
+            !pass_unit(&cursor->bits, jpeg->blocks, jpeg->count, cursor->levels) ||
+            !end_unit(cursor))
             return false;
     return true;
 }
@@ -73,21 +89,12 @@ size_t seek_table_size(const Baseline *jpeg)
     return (size_t)(jpeg->units / stride_of(jpeg)) * sizeof(uint64_t);
 }
 
-static bool fill(uint8_t *table, const Baseline *jpeg)
-{
-    Cursor cursor = {.bits = jpeg->bits};
-    int64_t stride = stride_of(jpeg);
-    for (int64_t unit = stride; unit <= jpeg->units; unit += stride, table += sizeof(uint64_t))
-        if (!walk_to(&cursor, unit, jpeg) || !store_point(table, &cursor))
-            return false;
-    return ends_soundly(&cursor, jpeg);
-}
-
 Bytes seek_table_make(const Baseline *jpeg)
 {
     size_t size = seek_table_size(jpeg);
     uint8_t *table = malloc(size);
-    if (table && fill(table, jpeg))
+    Cursor cursor = cursor_at_start(jpeg, table);
+    if (table && ends_soundly(&cursor, jpeg))
         return (Bytes){table, size};
     free(table);
     return (Bytes){0};
