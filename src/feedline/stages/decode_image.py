@@ -85,6 +85,8 @@ class DecodeImage(Stage):
         results = {name: Results(count, ops, allocate) for name, ops in ends.items()}
         work = watchdog.timed(self._views if self.views else self._images)
         try:
+            if tables:
+                tables.expect([row[name] for row in given for name in (self.field, *self.fellows)])
             moved = nested.each_row(lambda *row: work(*row, options, results), given, keys)
         finally:
             if tables:
