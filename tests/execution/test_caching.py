@@ -109,7 +109,7 @@ def test_large_cached_arrays_are_cropped_in_place_and_never_changed(monkeypatch)
     expected = epochs(stored.decode_image("image", crop).map(scribble))
     monkeypatch.setattr(render, "rendered", spy)
     assert epochs(stored.cache().decode_image("image", crop).map(scribble)) == expected
-    assert writable == [True] * 6 + [False] * 12  # The second kind lie in the cache's own map.
+    assert writable == [False] * 18  # None is a copy, not even in the pass that fills the cache.
     assert epochs(stored.cache().map(scribble)) == epochs(stored.map(scribble))
 
 

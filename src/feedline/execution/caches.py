@@ -50,16 +50,20 @@ class RunCache:
         return contextlib.nullcontext()
 
     def recall(self, keys: Sequence[Key], only_read: Label | None = None) -> list[Any]:
-        """A new copy of each value, or None. `only_read` is as for `loaded`."""
+        """A new copy of each value, or None. `only_read` is as for `Stored.value`."""
         if inputs.is_recording():  # For a named cache further on, which must see what they read.
             return [None] * len(keys)
         return _recall(self._run_store, keys, only_read)
 
     def remember(
-        self, keys: Sequence[Key], values: Sequence[Any], labelled: Labelled = lambda value: ()
+        self,
+        keys: Sequence[Key],
+        values: Sequence[Any],
+        labelled: Labelled = lambda value: (),
+        only_read: Label | None = None,
     ) -> list[Any]:
         """Returns them as `recall` would, so that the first pass is like the rest."""
-        return _remember(self._run_store, keys, values, labelled)
+        return _remember(self._run_store, keys, values, labelled, only_read)
 
 
 class NamedCache(RunCache):
@@ -94,11 +98,15 @@ class NamedCache(RunCache):
         return values
 
     def remember(
-        self, keys: Sequence[Key], values: Sequence[Any], labelled: Labelled = lambda value: ()
+        self,
+        keys: Sequence[Key],
+        values: Sequence[Any],
+        labelled: Labelled = lambda value: (),
+        only_read: Label | None = None,
     ) -> list[Any]:
         if self._inputs.unknown:
             self._warn()
-            return super().remember(keys, values, labelled)
+            return super().remember(keys, values, labelled, only_read)
         by_record, trail = self._inputs.by_record, self._seal_trail()
         own = [by_record.pop(key.record, []) for key in keys]
         others = [file for read in by_record.values() for file in read]  # Of a batch or a pack.
@@ -106,7 +114,9 @@ class NamedCache(RunCache):
             (value, list(map(tuple, read + others)), trail)
             for value, read in zip(values, own, strict=True)
         ]
-        copies = _remember(self._store, keys, entries, lambda entry: labelled(entry[0]), True)
+        copies = _remember(
+            self._store, keys, entries, lambda entry: labelled(entry[0]), only_read, True
+        )
         pairs = zip(keys, entries, strict=True)
         self._run_store.put([(_CHECKED + key.name, b"") for key, entry in pairs if any(entry[1:])])
         return [value for value, *_ in copies]
@@ -213,7 +223,7 @@ def _recall(store: RecordStore, keys: Sequence[Key], only_read: Label | None) ->
     values = []
     for data in store.get([key.name for key in keys]):
         try:
-            values.append(None if data is None else loaded(data, only_read))
+            values.append(None if data is None else loaded(data).value(only_read))
         except MemoryError:
             raise
         except Exception:  # A class has moved since an earlier run, so the value is made again.
@@ -226,11 +236,12 @@ def _remember(
     keys: Sequence[Key],
     values: Sequence[Any],
     labelled: Labelled,
+    only_read: Label | None,
     replace: bool = False,
 ) -> list[Any]:
     try:
         stored = [dumped(value, labelled) for value in values]
-        copies = [loaded(data, None) for data in stored]
+        copies = [each.value(only_read) for each in stored]
     except MemoryError:
         raise
     except Exception as error:
@@ -238,7 +249,6 @@ def _remember(
             f"cache() cannot store a sample: {error}. Map it to arrays, numbers or strings first."
         ) from error
     if mapped.is_trusted():
-        store.put(
-            [(key.name, data) for key, data in zip(keys, stored, strict=True)], replace=replace
-        )
+        items = [(key.name, each.pieces()) for key, each in zip(keys, stored, strict=True)]
+        store.put(items, replace=replace)
     return copies

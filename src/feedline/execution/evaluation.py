@@ -309,16 +309,17 @@ class Evaluation:
             with cache.making():
                 made = self.in_first_pass().through(route, stages[:-1], np.array(missing))
             found |= {row: [] for row in missing}
+            detach = functools.partial(_detached, stages[-2][0].makes if stages[1:] else ())
             made = self._guarded(
                 replace(made, columns=made.listed()),
-                lambda block, _: nested.each_row(nested.detached, block),
+                lambda block, _: nested.each_row(detach, block),
             )
             for place, sample in enumerate(made.listed()):
                 row, *lineage = _identity(made, place)
                 found[row].append((lineage, sample))
             sound = sorted(set(missing) - {bad.identity[0] for bad in self.faults or ()})
             families = [found[row] for row in sound]
-            stored = cache.remember([keys[row] for row in sound], families, _fields)
+            stored = cache.remember([keys[row] for row in sound], families, _fields, only_read)
             found |= zip(sound, stored, strict=True)
         members = [member for family in found.values() for member in family]
         return Samples(
@@ -400,6 +401,13 @@ def _as_measured(field: str, names: Sequence[Any], document: Any, length: int) -
             "it. Make the stages before pack depend only on the sample and the seeded generators."
         )
     return fields
+
+
+def _detached(made: Sequence[Label], sample: Any) -> Any:
+    """The arrays that the last stage has `made` are the sample's own already."""
+    new = {name: sample.get(name) for name in made} if type(sample) is dict else {}
+    new = {name: a for name, a in new.items() if type(a) is np.ndarray and a.flags.c_contiguous}
+    return nested.detached(sample | dict.fromkeys(new)) | new if new else nested.detached(sample)
 
 
 def _fields(family: list[tuple[Any, Any]]) -> Iterator[tuple[Label, Any]]:

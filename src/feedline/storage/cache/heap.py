@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterable
 
 from feedline.storage.cache.mapped import map_entry
 
@@ -13,14 +14,14 @@ class Heap:
         self._path = path
         self._mapped = memoryview(b"")
 
-    def append(self, value: bytes) -> int:
-        """Where the value starts. The caller must keep other writers out meanwhile."""
+    def append(self, pieces: Iterable[bytes | memoryview]) -> int:
+        """Where they start. The caller must keep other writers out meanwhile."""
         # Writers from before and after the cache was deleted share no lock. By appending, they
         # can at worst be wrong about the start, and never change what a reader has checked.
         with open(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as file:
             start = file.tell()
             start += file.write(bytes(-start % _ALIGNMENT))
-            file.write(value)
+            file.writelines(pieces)
         return start
 
     def view(self, start: int, size: int) -> memoryview:

@@ -35,6 +35,8 @@ _PAGE_BYTES = 16 * 1024
 _ROW_BYTES = 32  # What SQLite adds to a key and a value, about.
 _DROP_ROUNDS = 6  # For each put, so that a store far over its share shrinks without a stall.
 
+Pieces = list[bytes | memoryview]  # A value in parts, which saves the copy that would join them.
+
 log = logging.getLogger("feedline")
 
 _stores: "weakref.WeakSet[RecordStore]" = weakref.WeakSet()
@@ -76,7 +78,7 @@ class RecordStore:
                 values[row] = self._value(key)
         return values
 
-    def put(self, items: Sequence[tuple[bytes, bytes]], *, replace: bool = False) -> None:
+    def put(self, items: Sequence[tuple[bytes, bytes | Pieces]], *, replace: bool = False) -> None:
         """Keep these values. Unless they `replace` it, a key that has one already keeps that."""
         with self._guard, self._faults():
             if not (items and self._writable):
@@ -84,15 +86,16 @@ class RecordStore:
             if self._is_deleted():
                 self._disconnect()  # It would grow where no one counts it.
             database = self._connection()
-            checksums = [_checksum(key, value) for key, value in items]
-            size = sum(2 * len(key) + len(value) + _ROW_BYTES for key, value in items)
+            values = [(key, v if isinstance(v, list) else [v]) for key, v in items]
+            checksums = [_checksum(key, *value) for key, value in values]
+            size = sum(2 * len(key) + sum(map(len, value)) + _ROW_BYTES for key, value in values)
             if not self._make_way(size, len(items)):
                 return
             # The lock for writing comes first, so that one put at most is not yet in the files.
             database.execute("BEGIN IMMEDIATE")
             with database:
                 if self._reserve(size):
-                    for (key, value), checksum in zip(items, checksums, strict=True):
+                    for (key, value), checksum in zip(values, checksums, strict=True):
                         if replace or self._value(key) is None:  # Absent or damaged.
                             self._insert(key, value, checksum)
 
@@ -115,9 +118,10 @@ class RecordStore:
                 return value
         return None
 
-    def _insert(self, key: bytes, value: bytes, checksum: bytes) -> None:
-        is_mapped = self._has_heap and len(value) >= LARGE_BYTES
-        row = key, checksum, self._heap.append(value) if is_mapped else value, len(value)
+    def _insert(self, key: bytes, value: Pieces, checksum: bytes) -> None:
+        size = sum(map(len, value))
+        is_mapped = self._has_heap and size >= LARGE_BYTES
+        row = key, checksum, self._heap.append(value) if is_mapped else b"".join(value), size
         self._connection().execute("REPLACE INTO records VALUES (?, ?, ?, ?)", row)
 
     def _make_way(self, size: int, count: int) -> bool:
@@ -273,8 +277,11 @@ def _require_private(path: str) -> None:
         raise PermissionError(0, f"another user can write to {path}, so it is not trusted")
 
 
-def _checksum(key: bytes, value: bytes | memoryview) -> bytes:
-    return xxhash.xxh3_64_digest(value, xxhash.xxh3_64_intdigest(key))
+def _checksum(key: bytes, *pieces: bytes | memoryview) -> bytes:
+    digest = xxhash.xxh3_64(seed=xxhash.xxh3_64_intdigest(key))
+    for piece in pieces:
+        digest.update(piece)
+    return digest.digest()
 
 
 def _forget_the_parents_stores() -> None:
