@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import random
 import sys
 import time
@@ -53,6 +54,10 @@ def with_retries(work: Callable[[], T]) -> T:
         return work()
     finally:
         _may_retry.reset(token)
+
+
+def retrying(attempt: Callable[[Any, int], T]) -> Callable[[Any, int], T]:
+    return functools.partial(retried, attempt) if _may_retry.get() else attempt
 
 
 def retried(attempt: Callable[[Any, int], T], sample: Any, key: int) -> T:

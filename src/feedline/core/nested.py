@@ -113,8 +113,10 @@ def detached(
     """
     if type(sample) in SIMPLE:
         return sample
-    if isinstance(sample, dict | UserDict):
-        result, depth = copy.copy(sample), deeper(depth)
+    if type(sample) is np.ndarray and own and id(sample) in own:  # Common, and quick to tell.
+        return sample
+    if (is_dict := type(sample) is dict) or isinstance(sample, dict | UserDict):
+        result, depth = sample.copy() if is_dict else copy.copy(sample), deeper(depth)
         for name, value in sample.items():
             if type(value) not in SIMPLE:
                 result[name] = detached(value, lends, own, depth)

@@ -68,7 +68,7 @@ class Map(Stage):
 
     def _results(self, samples: list[Any], keys: list[int], each: int = 1) -> list[Any]:
         """Of a call for each sample, which has the time for `each` of them."""
-        call = functools.partial(seeding.retried, watchdog.timed(self._call, each))
+        call = seeding.retrying(watchdog.timed(self._call, each))
         calls = [call] * len(keys)
         if is_first := keys and not self.generators.are_known:
             self.mappings.find(self.function)
@@ -95,8 +95,7 @@ class Map(Stage):
         if self.seed_globals:
             seeding.seed_globals(key)
         self.generators.seed(key)
-        extra = [np.random.default_rng(key)] if self.rng else []
-        return self._run(sample, *extra)
+        return self._run(sample, np.random.default_rng(key)) if self.rng else self._run(sample)
 
     def _run(self, sample: Any, *extra: Any) -> Any:
         return seeding.call(self.label, self._result, sample, *extra)
@@ -106,8 +105,8 @@ class Map(Stage):
         if self.lends:
             return self.function(sample, *extra)
         given = sample.values() if type(sample) is dict else sample if type(sample) is tuple else ()
-        own = {id(value): value for value in (sample, *given)}
-        return nested.detached(self.function(sample, *extra), own=own)
+        held = (sample, *given)  # So that their ids stay theirs.
+        return nested.detached(self.function(sample, *extra), own=set(map(id, held)))
 
 
 class Lookup(Map):
