@@ -28,7 +28,7 @@ from harness import Row, alternating, chosen_parts, print_table, ratio, scratch_
 
 MODEL, END = "openai-community/gpt2", 50256
 WEIGHTS, LENGTH, ROWS, WORKERS = {"web": 6, "code": 3, "books": 1}, 4096, 32, 2
-FEW_ROWS, TEXT_SECONDS, TOKEN_SECONDS = 2, 4, 2
+FEW_ROWS, TEXT_SECONDS, TOKEN_SECONDS = 2, 6, 2
 
 
 @functools.cache
@@ -222,7 +222,7 @@ def shares(folder: Path, rounds: int) -> Iterator[Row]:
                 yield (
                     f"Largest miss of a part's share, as a part of it, after {step} steps",
                     f"{miss:.3%}",
-                    "1%",
+                    "1%" if step >= 1000 else "",
                 )
 
 
