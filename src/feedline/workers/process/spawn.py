@@ -193,18 +193,17 @@ class Spawner:
             yield child
 
     def _kept_or_new(self, modules: Collection[str]) -> Forker:
-        # A pipeline that needs no large package gets none, since torch must be seeded if present.
         wanted, alike = (
             _packages(modules),
             [f for f in _kept if f.surroundings == self.surroundings],
         )
         for forker in alike:
             code = forker.process.poll()
-            if code is None and wanted <= forker.packages and bool(wanted) == bool(forker.packages):
+            if code is None and _serves(forker.packages, wanted):
                 return forker
             if code and -code not in _OUTSIDE_SIGNALS and wanted and wanted == forker.packages:
                 return self._kept_or_new(())  # Its imports failed, or made it unsafe to fork.
-        others = [forker for forker in alike if forker.packages != wanted]
+        others = [forker for forker in alike if not _serves(wanted, forker.packages)]
         _kept[:] = [*others, Forker(self, modules)][-_MAX_FORKERS:]
         return _kept[-1]
 
@@ -302,6 +301,11 @@ def _packages(modules: Collection[str]) -> set[str]:
     return {name.partition(".")[0] for name in modules}
 
 
+def _serves(imported: set[str], wanted: set[str]) -> bool:
+    """A pipeline that needs no large package gets none, since torch must be seeded if present."""
+    return wanted <= imported and bool(wanted) == bool(imported)
+
+
 def _described(code: int) -> str:
     if code == OUT_OF_MEMORY:
         return "ran out of memory"
@@ -332,6 +336,7 @@ def _end_idle_forkers() -> None:
     for forker in list(_forkers):
         if not forker.in_use:
             forker.end()
+            forker.requests.close()
 
 
 def _forget_the_parents_forkers() -> None:
