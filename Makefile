@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
 .PHONY: demo test test-core pytest install-dev test-install servers lint fuzz soak docs reference
-.PHONY: bench bench-dataloader bench-draft bench-files bench-language bench-scaling bench-service bench-speech bench-storage bench-archives bench-tokenizing bench-tools bench-video
+.PHONY: bench bench-dataloader bench-draft bench-files bench-language bench-scaling bench-service bench-speech bench-storage bench-archives bench-tokenizing bench-tools bench-video bench-workers
 
 demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
@@ -67,6 +67,9 @@ bench-service: $(VENV)/.installed
 	$(BIN)/python benchmarks/resume.py
 	$(BIN)/python benchmarks/schedules.py
 	$(BIN)/python benchmarks/service.py
+
+bench-workers: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/workers.py
 
 bench-speech: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/speech.py $(ARGS)

@@ -38,6 +38,8 @@ def plain(value: Any, allocate: Allocate | None, path: str = "", depth: int = 0)
     """A copy. Without `allocate` its arrays are only lent, as read-only views."""
     if type(value) in SIMPLE:
         return value
+    if type(value) is np.ndarray and value.dtype.kind in NUMERIC_KINDS:  # The commonest by far.
+        return _plain_array(value, allocate)
     if isinstance(value, Mapping):
         depth = deeper(depth, path)
         return {
@@ -55,8 +57,10 @@ def plain(value: Any, allocate: Allocate | None, path: str = "", depth: int = 0)
     array = as_array(value, path)
     if array is None:
         raise _refusal(type(value).__name__, path)
-    if isinstance(value, _NUMBERS):
-        return array[()]
+    return array[()] if isinstance(value, _NUMBERS) else _plain_array(array, allocate)
+
+
+def _plain_array(array: Array, allocate: Allocate | None) -> Array:
     if allocate is None:
         return _lent(array.astype(array.dtype.newbyteorder("="), copy=False))
     result = allocate(array.shape, array.dtype.newbyteorder("="))

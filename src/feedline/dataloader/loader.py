@@ -26,7 +26,7 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
     """Takes the place of torch's DataLoader, with the same arguments, attributes and batches.
 
     It also survives the death of a worker, resumes at the next batch, and gives a map-style dataset
-    the same random numbers with any number of workers. Workers are fresh interpreters that stay
+    the same random numbers with any number of workers. Its workers are kept
     between epochs, so make the loader once. It needs torch.
 
     Args:
@@ -43,7 +43,7 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         drop_last: If true, a last batch that is short is left out.
         timeout: The most seconds to wait for a batch, apart from the workers' start. 0 is no limit.
         worker_init_fn: A function that each worker calls with its id when it starts.
-        multiprocessing_context: Has no effect, since workers are always fresh interpreters.
+        multiprocessing_context: Has no effect, since the trainer is never forked.
         generator: The torch generator that decides the order and the workers' seeds.
         prefetch_factor: The least number of batches that each worker makes ahead.
         persistent_workers: If true, an iterable dataset keeps its state between epochs, and seeds

@@ -274,7 +274,7 @@ class Evaluation:
     ) -> Samples:
         if self.faults is None or try_whole:
             try:
-                return replace(samples, columns=change(samples.columns, slice(None)))
+                return Samples(change(samples.columns, slice(None)), samples.rows, samples.lineage)
             except SampleError as error:
                 if self.faults is None:
                     blamed = self.blame(samples, error)

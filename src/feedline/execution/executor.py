@@ -286,7 +286,7 @@ class Executor:
         if not isinstance(request, Measure):
             parts = [request.part] if isinstance(request, Pull) else request.parts
             route = self.pipeline.workers_part(parts[0].source if parts else ())
-            return route, keyed_transforms(self.pipeline, route, request.seed)
+            return route, self._siblings.stages(route, request.seed)
         route, seed = request.pipeline, request.chunk.seed
         order = self.pipeline.at(route).sample_order
         keys = stage_keys(order, seed, "order", self.pipeline.named(route))

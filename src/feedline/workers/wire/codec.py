@@ -73,6 +73,10 @@ def _deeper(depth: int) -> int:
 
 
 def _flatten(value: Any, large: list[Array], depth: int) -> Any:
+    if value is None or type(value) in (bool, float):
+        return value
+    if type(value) is int:
+        return value if value.bit_length() < 64 else ["int", hex(value)]
     if isinstance(value, np.ndarray):
         if value.nbytes < POOLED_BYTES:
             return ["array", value.dtype.str, value.shape, value.tobytes()]
@@ -83,14 +87,14 @@ def _flatten(value: Any, large: list[Array], depth: int) -> Any:
         return ["dict", *[_flatten(item, large, depth) for pair in value.items() for item in pair]]
     if isinstance(value, np.generic):
         return ["scalar", value.dtype.str, value.tobytes()]
-    if isinstance(value, bytes | str) and len(value) >= LONG_BYTES:
+    if isinstance(value, (bytes, str)) and len(value) >= LONG_BYTES:
         data = value.encode(errors="surrogatepass") if isinstance(value, str) else value
         large.append(np.frombuffer(data, np.uint8))
         return ["long", isinstance(value, str), len(large) - 1]
     if isinstance(value, str):  # File names may hold lone surrogates.
         return value if value.isascii() else ["str", value.encode(errors="surrogatepass")]
     if isinstance(value, int):
-        return value if value.bit_length() < 64 else ["int", hex(value)]
+        return _flatten(int(value), large, depth)
     if type(value) is list and _are_themselves(value):
         return ["same", value]
     if isinstance(value, (list, tuple)):
