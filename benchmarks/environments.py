@@ -19,10 +19,12 @@ ADDED = {
     "ffcv": f"ffcv==1.0.2 numba llvmlite {OPENCV} assertpy fastargs pytorch-pfn-extras "
     "terminaltables",
     "grain": f"grain==0.2.19 array-record etils importlib-resources portpicker zipp {OPENCV}",
-    "lhotse": "lhotse audioread cytoolz intervaltree tabulate toolz",
+    # Without torchaudio, it resamples with SciPy, which is slower.
+    "lhotse": "lhotse==1.33.0 audioread cytoolz intervaltree tabulate toolz torchaudio",
     "spdl": "spdl-core==0.8.0 spdl-io==0.8.0",  # It loads the system's FFmpeg.
     "tfrecord": "tfrecord crc32c",
     "turboloader": "turboloader==2.39.0",
+    "video": "decord==0.6.0 torchcodec==1.0.0",  # torchcodec loads the system's FFmpeg.
 }
 
 

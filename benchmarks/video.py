@@ -9,7 +9,7 @@ files are touched, so that each clip has to make its index.
 http: what nginx sends for one clip of a ten-minute video whose index is in the cache, as the most
 of 20 random clips. The video is the 360p one, 60 times over.
 
-It needs `pip install torchcodec decord`, and for torchcodec the libraries of FFmpeg.
+torchcodec needs FFmpeg's libraries, from the system or from a folder in LD_LIBRARY_PATH.
 """
 
 import argparse
@@ -29,6 +29,7 @@ import av
 import psutil
 
 import feedline as fl
+from environments import variables_for
 from harness import TESTS, Row, alternating, chosen_parts, print_table, ratio, scratch_folder
 
 sys.path.append(str(TESTS))
@@ -107,6 +108,7 @@ def timed(batches: Iterator[Any], count: int, cpu: bool) -> float:
 
 
 def clips(folder: Path, arguments: argparse.Namespace) -> Iterator[Row]:
+    sys.path.append(variables_for("video")["PYTHONPATH"])
     import torch.utils.data
     import torchcodec.decoders  # noqa: F401  (Workers are forked, and then have it.)
 
@@ -121,7 +123,7 @@ def clips(folder: Path, arguments: argparse.Namespace) -> Iterator[Row]:
     def theirs(data: PeersClips) -> float:
         return timed(iter(torch.utils.data.DataLoader(data, BATCH, num_workers=1)), count, cpu)
 
-    for height in (360, 720):
+    for height in arguments.heights:
         videos = [ten_seconds(arguments.videos or folder, source, height) for source in SOURCES]
         paths, unseen = (
             [Path(shutil.copy(videos[n % 2], folder / f"{kind}{n}.mp4")) for n in range(count)]
@@ -163,7 +165,8 @@ def http(folder: Path, arguments: argparse.Namespace) -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--clips", type=int, default=12, help="in a run")
+    parser.add_argument("--clips", type=int, default=16, help="in a run")
+    parser.add_argument("--heights", type=int, nargs="+", default=[360, 720])
     parser.add_argument("--videos", type=Path, help="a folder that keeps the encoded videos")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
     arguments = chosen_parts(parser, [clips, http])

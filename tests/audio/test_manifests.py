@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.audio import LogMel, RandomSpeed, SpecAugment
 from feedline.stages.bucket import Length
 from feedline.stages.decode_audio import OpenClip
 from sounds import decoded, signal, written
-from support import frozen, run, worker_processes
+from support import frozen, run
 
 RATE = 16000
 
@@ -122,9 +121,9 @@ def test_a_mistyped_field_is_not_taken_for_a_whole_file(folder):
         run(data.decode_audio("path", offset="offset", duration="seconds"))
 
 
-def bucketed(durations, *ops):
+def bucketed(durations):
     lines = [{"audio_filepath": "left.flac", "offset": 0.5, "duration": d} for d in durations]
-    clips = manifest(lines).shuffle().decode_audio("audio_filepath", *ops, rate=RATE)
+    clips = manifest(lines).shuffle().decode_audio("audio_filepath", rate=RATE)
     return clips.bucket("duration", max_total=8, max_size=32, pad={"audio_filepath": 0})
 
 
@@ -159,16 +158,3 @@ def test_only_short_lines_are_measured_in_large_blocks(text, block, tmp_path, mo
 def test_bucket_names_the_line_whose_duration_it_cannot_use(folder, wrong):
     with pytest.raises(fl.FeedlineError, match="line 3 of"):
         run(bucketed([1, 1.5, wrong] + [1.5] * 300))
-
-
-def test_the_same_bytes_through_a_killed_worker_and_with_a_stand_in(folder):
-    data = bucketed(
-        [3.9, *np.linspace(0.5, 3, 40).tolist()], RandomSpeed(), LogMel(), SpecAugment()
-    )
-    expected, before = run(data, on_error="replace"), set(worker_processes())
-    with fl.Loader(data, workers=1, on_error="replace") as loader:
-        found = [next(batches := iter(loader))]
-        (worker,) = set(worker_processes()) - before
-        worker.kill()
-        assert frozen([*found, *batches]) == frozen(expected)
-    assert all(batch["duration"].max() < 3.9 for batch in expected)

@@ -5,6 +5,7 @@ import io
 import socket
 import wave
 
+import av
 import pytest
 
 import feedline as fl
@@ -12,6 +13,8 @@ from feedline.core import nested
 from feedline.core.errors import SampleError
 from feedline.media.containers import open_container
 from feedline.stages.stage import Stage
+from sounds import decoded
+from videos import clips, encoded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +34,9 @@ def silence():
 
 def test_bytes_paths_and_hugging_faces_dicts_all_become_files(tmp_path):
     (tmp_path / "a.wav").write_bytes(data := silence())
-    clips = [data, "a.wav", tmp_path / "a.wav"]
-    clips += [{"bytes": data, "path": "gone.wav"}, {"bytes": None, "path": "a.wav"}]
-    opened = fl.source([{"clip": clip} for clip in clips])._opened("heads", "clip", tmp_path)
+    values = [data, "a.wav", tmp_path / "a.wav"]
+    values += [{"bytes": data, "path": "gone.wav"}, {"bytes": None, "path": "a.wav"}]
+    opened = fl.source([{"clip": clip} for clip in values])._opened("heads", "clip", tmp_path)
     with fl.Loader(opened._transformed(Heads()), workers=0) as loader:
         assert [sample["clip"] for sample in loader] == [b"RIFF"] * 5
 
@@ -62,3 +65,32 @@ def test_a_playlist_is_refused_and_what_it_names_is_not_opened(tmp_path, monkeyp
 def test_a_file_of_another_kind_is_named(data, advice):
     with pytest.raises(SampleError, match=advice), open_container(io.BytesIO(data)):
         pass
+
+
+def referring(movie, path):
+    """A QuickTime reference movie: each track says that its bytes lie in the file at `path`."""
+    name = str(path).replace("/", ":").lstrip(":").encode().ljust(len(str(path)) + 1 & ~1, b"\0")
+    alias = bytes(130) + b"\0\1\0\1" + bytes(16) + b"\0\2" + len(name).to_bytes(2) + name
+    alias = b"alis" + bytes(4) + alias + b"\xff\xff\0\0"
+
+    def rewritten(boxes):
+        while boxes:
+            size, kind = int.from_bytes(boxes[:4]), boxes[4:8]
+            body, boxes = boxes[8:size], boxes[size:]
+            if kind in (b"moov", b"trak", b"mdia", b"minf", b"dinf"):
+                body = b"".join(rewritten(body))
+            elif kind == b"dref":
+                body = body[:8] + (4 + len(alias)).to_bytes(4) + alias
+            yield (8 + len(body)).to_bytes(4) + kind + body
+
+    return b"".join(rewritten(movie))
+
+
+def test_a_movie_that_refers_to_another_file_gets_nothing_from_it(tmp_path):
+    (other := tmp_path / "other.mov").write_bytes(movie := encoded("h264", "mov", sound=True))
+    (path := tmp_path / "reference.mov").write_bytes(referring(movie, other))
+    with av.open(path, options={"enable_drefs": "1", "use_absolute_path": "1"}) as container:
+        assert len(list(container.decode(video=0))) == 40  # FFmpeg can follow it.
+    for decode in (clips, decoded):
+        with pytest.raises(fl.FeedlineError, match=r"no frames|none of its sound"):
+            decode(path)

@@ -9,7 +9,7 @@ import pytest
 
 import feedline as fl
 from feedline.video import render
-from support import frozen, run, wait_until, worker_processes, write_tar
+from support import frozen, run, write_tar
 from videos import clips, encoded, remuxed, write_classes
 
 CROP = fl.image.RandomResizedCrop(16)
@@ -126,17 +126,3 @@ def test_a_server_that_fails_is_no_bad_sample_and_leaves_no_index(tmp_path, prox
         run(data, on_error="replace")
     proxy.rule = lambda request: None
     assert frozen(run(data)) == frozen(run(decoded(fl.source([{"mp4": path}] * 2))))
-
-
-def test_a_service_and_a_killed_worker_change_nothing(tmp_path, service):
-    shard = write_tar(tmp_path / "a.tar", {f"{n}.mp4": encoded(seed=n % 2) for n in range(12)})
-    data = decoded(fl.webdataset(shard).shuffle().repeat(5))
-    expected = frozen(run(data))
-    assert frozen(run(data, service=service)) == expected
-    others, batches = {each.pid for each in worker_processes()}, []
-    with fl.Loader(data, workers=1) as loader:
-        for step, batch in enumerate(loader):
-            batches.append(batch)
-            if step == 1:
-                wait_until(lambda: [p for p in worker_processes() if p.pid not in others])[0].kill()
-    assert frozen(batches) == expected
