@@ -75,6 +75,7 @@ MAPPED = records("tfrecord", "mapped")
 RECORDS = [
     ("Small TFRecords", "tfrecord", "tf.data", TF_RECORDS),
     ("Small TFRecords, as a stream", "tfrecord --stream", "tf.data", TF_RECORDS),
+    ("The same, in rounds of 10,000", "tfrecord --stream 1250", "tf.data", TF_RECORDS),
     ("Small TFRecords, with a map", "tfrecord --map", "torch", MAPPED),
     ("The same, seed_globals=False", "tfrecord --map --unseeded", "torch", MAPPED),
     ("Text lines", "lines", "tf.data", TF_LINES),

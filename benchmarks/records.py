@@ -40,13 +40,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=CASES)
     parser.add_argument("--seconds", type=float, default=5)
-    parser.add_argument("--stream", action="store_true", help="read with stream=True")
+    parser.add_argument(
+        "--stream", type=int, nargs="?", const=fl.Streaming().block_size, metavar="BLOCK_SIZE"
+    )
     parser.add_argument("--map", action="store_true", help="for tfrecord: a cheap function")
     parser.add_argument("--unseeded", action="store_true", help="map with seed_globals=False")
     given = parser.parse_args()
     write, source, field = CASES[given.case]
+    stream = fl.Streaming(block_size=given.stream) if given.stream else False
     with inputs_folder() as folder, scratch_folder():
-        data = source(inputs.made(folder / write.__name__, write), stream=given.stream)
+        data = source(inputs.made(folder / write.__name__, write), stream=stream)
         data = data.map(shifted, seed_globals=not given.unseeded) if given.map else data
         with fl.Loader(data.shuffle().repeat().batch(BATCH)) as loader:
             rate = steady_rate((size(batch[field]) for batch in loader), given.seconds)

@@ -333,7 +333,7 @@ def initialise(pipeline: Pipeline) -> None:
         ) from redacted(error)
 
 
-def batch_here(pipeline: Pipeline, samples: list[Any], seed: int, step: Step) -> Any:
+def batch_here(pipeline: Pipeline, samples: nested.Columns, seed: int, step: Step) -> Any:
     """A batch from samples that the trainer has, made as a worker would."""
     with explained(lambda: f"batch {step.number}"):
         return seeding.as_on_a_worker(lambda: assemble(pipeline, samples, seed, step, np.empty))

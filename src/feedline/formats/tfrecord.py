@@ -59,12 +59,14 @@ class TFRecords(Format):
     def index(self, file: BinaryIO, path: str) -> Table:
         cursor, digest, bounds = Cursor(file), hashlib.sha256(), array.array("q", [0])
         checks = bytearray()  # The first byte of each record's own checksum.
-        while (size := _next_length(cursor, path)) is not None:
+        while (size := _length(header := cursor.read(_HEADER.size))) is not None:
             cursor.skip(size)
-            checksum = _read_checksum(cursor, bounds[-1], path)
+            if len(checksum := cursor.read(_CHECKSUM)) < _CHECKSUM:
+                raise _cut_short(cursor, bounds[-1], path)
             digest.update(b"%d %b" % (size, checksum))
             checks.append(checksum[0])
             bounds.append(cursor.offset)
+        _refuse_all_but_the_end(header, cursor, path)
         return index_table(
             len(checks),
             digest.digest(),
@@ -93,11 +95,16 @@ class TFRecords(Format):
     def records_from(self, file: BinaryIO, path: str, bookmark: Bookmark) -> Iterator[Record]:
         (start,), bookmark.place_of = bookmark.start or (0,), lambda record: record[:1]
         cursor, limit = Cursor(file, start), RECORD.value
-        while (size := _next_length(cursor, path)) is not None:
-            offset = cursor.offset - _HEADER.size
+        read, offset = cursor.read, cursor.offset
+        while (size := _length(header := read(_HEADER.size))) is not None:
             if size > limit:
                 raise too_large(path, f"the record at byte {offset:,}", size)
-            yield offset, cursor.read(size), _read_checksum(cursor, offset, path)
+            data, checksum = read(size), read(_CHECKSUM)
+            if len(checksum) < _CHECKSUM:
+                raise _cut_short(cursor, offset, path)
+            yield offset, data, checksum
+            offset = cursor.offset
+        _refuse_all_but_the_end(header, cursor, path)
 
     def parse(self, records: Sequence[Record] | Slices) -> Columns:
         data: Sequence[bytes]
@@ -145,18 +152,17 @@ def _length(header: bytes) -> int | None:
     return size if _masked(crc32c(header[:8])) == checksum else None
 
 
-def _next_length(cursor: Cursor, path: str) -> int | None:
-    """The size of the next record's data, or None at the file's end."""
-    offset, header = cursor.offset, cursor.read(_HEADER.size)
-    if (size := _length(header)) is not None or not header:
-        return size
-    if offset == 0:
+def _refuse_all_but_the_end(header: bytes, cursor: Cursor, path: str) -> None:
+    """`header` was read in place of one."""
+    if not header:
+        return
+    if (offset := cursor.offset - len(header)) == 0:
         head = header + cursor.read(500)
         # The last bytes of a length are zeros, which tells a damaged file from most others.
         if recognise(head) or len(head[5:8].replace(b"\0", b"")) > 1:
             raise wrong_kind(path, "a TFRecord file", head, "Name only the files of records.")
     if len(header) < _HEADER.size:
-        raise cut_short(path, cursor.offset, f"inside the record at byte {offset:,}")
+        raise _cut_short(cursor, offset, path)
     raise FeedlineError(
         f"{path} is damaged at byte {offset:,}{'' if offset else ', or is not a TFRecord file'}: "
         "a record's length does not match its checksum, so no later record can be found. Copy or "
@@ -164,7 +170,5 @@ def _next_length(cursor: Cursor, path: str) -> int | None:
     )
 
 
-def _read_checksum(cursor: Cursor, offset: int, path: str) -> bytes:
-    if len(checksum := cursor.read(_CHECKSUM)) < _CHECKSUM:
-        raise cut_short(path, cursor.offset, f"inside the record at byte {offset:,}")
-    return checksum
+def _cut_short(cursor: Cursor, offset: int, path: str) -> FeedlineError:
+    return cut_short(path, cursor.offset, f"inside the record at byte {offset:,}")

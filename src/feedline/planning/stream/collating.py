@@ -14,6 +14,7 @@ from feedline.execution.executor import batch_here
 from feedline.execution.explaining import explained
 from feedline.pipeline.request import Collate
 from feedline.planning.plan import Delivery, Position
+from feedline.planning.stream.rows import gathered
 from feedline.planning.stream.steps import Drawn
 from feedline.planning.survey import Survey
 from feedline.planning.workers import Task, Workers
@@ -38,7 +39,7 @@ def delivery(survey: Survey, drawn: Drawn, pass_number: int, after: Position) ->
         return Delivery(with_valid(samples[0], not bad) if masks else samples[0], after, faults)
     masked = tuple(bad) if masks else None
     step = msgspec.structs.replace(step, pass_number=pass_number, masked=masked)
-    return Delivery(Drawn(samples, step), after, faults)
+    return Delivery(Drawn(gathered(samples), step), after, faults)
 
 
 def batched(survey: Survey, workers: Workers, feed: Iterator[Delivery]) -> Iterator[Delivery]:

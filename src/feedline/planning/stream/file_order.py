@@ -15,6 +15,7 @@ from feedline.pipeline.request import Block, Pull, Request
 from feedline.pipeline.source import Source, Streaming
 from feedline.planning.origins import traced
 from feedline.planning.survey import Survey
+from feedline.stages.batch import Batch
 from feedline.stages.flow import PassId
 from feedline.stages.shuffle import Shuffle
 from feedline.stages.stage import Route
@@ -41,6 +42,9 @@ class FileOrder:
         is_counted = not self.is_shuffled and any(isinstance(s, Take | Skip) for s in stages)
         self.is_ordered = survey.policy.ordered or is_counted or are_shared
         self.key = root_key(survey.seed, f"stream {survey.pipeline.named(route)}")
+        # Whether nothing looks at a sample between its lane and its batch.
+        is_stacked = type(pipeline.batch) is Batch and not pipeline.batch.collate
+        self.is_only_stacked = is_stacked and not route and rank_lanes == 1
         self.last_pass = 0  # The furthest that has been asked for.
         each = 2 * rank_lanes  # The next files are opened early.
         of_all_parts = min(each * _open_files(survey.pipeline), _MIX_OPEN_LIMIT)

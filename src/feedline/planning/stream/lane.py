@@ -21,6 +21,7 @@ from feedline.order.permutation import random_order
 from feedline.pipeline.request import Answer, Block
 from feedline.planning.stream.budget import BlockTask, Budget
 from feedline.planning.stream.file_order import FileOrder
+from feedline.planning.stream.rows import rows_of
 from feedline.planning.workers import Affinity
 from feedline.stages.bad_samples import StandIn
 from feedline.stages.flow import Flow, PassId, Saved, unpacked
@@ -112,7 +113,8 @@ class Lane(Flow):
         if self._taken and proof != self._proof:
             raise replay_error(" or ".join(self._file_order.name(file.number) for file in files))
         key = derive(self._file_order.key, self._pass_id.pass_number, 2, self._lane, self._round)
-        listed = [nested.rows(block.columns, block.size) for block in blocks]
+        rows = self._file_order.is_only_stacked and not self._traces and rows_of(blocks)
+        listed = [rows] if rows else [nested.rows(block.columns, block.size) for block in blocks]
         if self._traces:
             made = zip(listed, files, blocks, strict=True)
             listed = [self._file_order.traced(s, f.tasks[0].request, b) for s, f, b in made]

@@ -49,7 +49,7 @@ def lanes_in(place: Saved) -> set[int]:
 class Drawn(NamedTuple):
     """One step's samples."""
 
-    samples: list[Any]
+    samples: Any  # A list, until it is delivered. Then they may be columns.
     step: Step
 
 
