@@ -19,6 +19,7 @@ import signal
 import socket
 import sys
 import termios
+from typing import Any
 
 import numpy.random
 
@@ -44,7 +45,7 @@ def main(modules: list[str]) -> None:
     versions()
     if modules and not _import_safely(modules, trainer):
         os._exit(1)  # The trainer starts another, whose workers import for themselves.
-    generators = [each for each in gc.get_objects() if type(each) is random.Random]
+    generators: list[Any] = [each for each in gc.get_objects() if type(each) is random.Random]
     gc.freeze()  # Or each worker's collector would touch, and so copy, all these pages.
     _discard(1, 2)  # Each worker is given the trainer's. A reader may wait for these to close.
     forker = os.getpid()
@@ -53,7 +54,7 @@ def main(modules: list[str]) -> None:
     if not linux.can_fork():
         _work_in_a_new_interpreter(forker, descriptors)
     # No two may draw the same numbers.
-    for generator in filter(None, (*generators, numpy.random, torch_generator())):
+    for generator in filter(None, [*generators, numpy.random, torch_generator()]):
         generator.seed()
     _work(forker, descriptors)
 
@@ -92,14 +93,14 @@ def _serve(trainer: socket.socket) -> list[int]:
                 _kill(pid)
             os._exit(0)
         news, passed = request
-        if (pid := _fork(news, passed)) == 0:
+        if (new := _fork(news, passed)) == 0:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for each in (trainer, workers, endings, signalled, news, *children.values()):
                 each.close()
             return [for_spares.detach(), *passed]
-        if pid:
-            children[pid] = news
+        if new:
+            children[new] = news
             watched.register(news, select.POLLIN)
 
 
@@ -220,7 +221,7 @@ def _import_safely(modules: list[str], trainer: socket.socket) -> bool:
         fcntl.fcntl(trainer, fcntl.F_SETFL, flags)
 
 
-def _unshareable() -> set[object]:
+def _unshareable() -> set[str]:
     """Threads, open files, which CUDA has too, and modules that the trainer would have sent."""
     own = filter(user_code.is_own, list(sys.modules))
     # pyarrow's allocator has a thread that is made to be left behind by a fork.

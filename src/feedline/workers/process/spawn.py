@@ -107,7 +107,7 @@ class Forker:
             outputs = _outputs().values()
             self.process = subprocess.Popen(
                 [sys.executable, *OPTIONS, "-c", _ENTRY],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=None if 1 in outputs else subprocess.DEVNULL,
                 stderr=None if 2 in outputs else subprocess.DEVNULL,
                 cwd=spawner.folder if os.path.isdir(spawner.folder) else None,

@@ -10,7 +10,7 @@ import logging
 import os
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import msgspec
 import numpy as np
@@ -70,7 +70,7 @@ def _private_memory(slot: int, capacity: int) -> Bytes:
 
 def _is_long(array: Array) -> bool:
     """The trainer makes its own copy of such bytes, so a slot would only double the worker's."""
-    return array.nbytes >= codec.LONG_BYTES and type(array.base) is bytes
+    return array.nbytes >= codec.LONG_BYTES and isinstance(cast(object, array.base), bytes)
 
 
 class Outbox:
