@@ -208,6 +208,8 @@ class Evaluation:
     def _keyed_by_part(self, stages: list[Keyed], members: Array) -> list[Keyed]:
         """Stages that serve several siblings, with a key for each of the request's parts."""
         parts = self.places.parts
+        if any(isinstance(stage, Cache) for stage, _ in stages):  # It has no siblings, and one key.
+            return stages
         keys = np.zeros((len(stages), len(parts)), np.uint64)
         each = [self.stages(parts[member].source) for member in members.tolist()]
         keys[:, members] = [[own[n][1].item() for own in each] for n in range(len(stages))]
