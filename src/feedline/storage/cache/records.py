@@ -86,7 +86,7 @@ class RecordStore:
             if self._is_deleted():
                 self._disconnect()  # It would grow where no one counts it.
             database = self._connection()
-            values = [(key, v if isinstance(v, list) else [v]) for key, v in items]
+            values = [(key, v if isinstance(v, list) else Pieces([v])) for key, v in items]
             checksums = [_checksum(key, *value) for key, value in values]
             size = sum(2 * len(key) + sum(map(len, value)) + _ROW_BYTES for key, value in values)
             if not self._make_way(size, len(items)):
