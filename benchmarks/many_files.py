@@ -18,6 +18,7 @@ import contextlib
 import io
 import itertools
 import json
+import logging
 import multiprocessing
 import os
 import random
@@ -26,7 +27,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +44,8 @@ HOSTS, REMOTE_SHARDS = 8, 200
 
 
 def in_new_processes(*calls: tuple[Any, ...]) -> list[Any]:
-    with ProcessPoolExecutor(len(calls), multiprocessing.get_context("fork")) as pool:
-        return list(map(Future.result, [pool.submit(*call) for call in calls]))
+    with multiprocessing.get_context("fork").Pool(len(calls), maxtasksperchild=1) as pool:
+        return [result.get() for result in [pool.apply_async(f, rest) for f, *rest in calls]]
 
 
 def runs(function: Callable, cases: list[tuple[Any, ...]]) -> list[Callable[[], Any]]:
@@ -159,7 +159,7 @@ def host(folder: Path, rank: int, is_in_job: bool) -> None:
         torch.distributed.init_process_group(
             "gloo", f"file://{folder}/store", rank=rank, world_size=HOSTS
         )
-    data = fl.webdataset("s3://bucket/shards/").shuffle().batch(BATCH)
+    data = fl.webdataset("s3://bucket/shards/").shuffle().batch(BATCH, remainder="drop")
     with fl.Loader(data, workers=0, rank=rank, world_size=HOSTS) as loader:
         next(iter(loader))
     if is_in_job:
@@ -207,8 +207,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--shards", type=int, nargs="+", default=[40_000])
     arguments = chosen_parts(parser, [joined, shards, ranges, hosts])
-    rows: list[Row] = []
+    logging.getLogger("feedline").setLevel(logging.ERROR)  # No trainer waits for these batches.
     for part in arguments.parts:
         with scratch_folder() as folder:
-            rows += part(folder, arguments)
-    print_table(["", "Result", "Target"], rows)
+            print_table(["", "Result", "Target"], list(part(folder, arguments)))
