@@ -59,16 +59,22 @@ def host(tmp_path, monkeypatch):
     return become
 
 
-def epoch(files, rank):
+def epoch(files, rank, **options):
     return frozen(
-        run(fl.webdataset(files).shuffle().batch(50, remainder="pad"), rank=rank, world_size=HOSTS)
+        run(
+            fl.webdataset(files).shuffle().batch(50, remainder="pad"),
+            rank=rank,
+            world_size=HOSTS,
+            **options,
+        )
     )
 
 
 def test_later_hosts_ask_only_for_samples(bucket, host, tmp_path):
     for rank in range(HOSTS):
         host(rank)
-        assert epoch(URL, rank) == epoch(tmp_path / "root/bucket/shards", rank)
+        batches = epoch(URL, rank, workers=int(rank < 2))  # Indexes leave one, and reach another.
+        assert batches == epoch(tmp_path / "root/bucket/shards", rank)
         found = bucket.requests()
         assert (found["listings"], found["whole files"]) == ((0, 0) if rank else (1, SHARDS))
         assert bool(found["versions"]) == (rank == 0)

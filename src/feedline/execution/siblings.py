@@ -75,7 +75,7 @@ def split(rows: Array, groups: Array) -> Iterator[tuple[int, Array]]:
     return zip(found.tolist(), np.split(rows[order], starts[1:]), strict=True)
 
 
-def _likeness(value: Any, depth: int = 0) -> Hashable:
+def _likeness(value: Any, depth: int = 0) -> Any:
     """Feedline's own descriptions are compared by what they hold, and all else by identity."""
     kind, inside = type(value), None
     if value is None or kind in (bool, int, float, str, bytes) or isinstance(value, np.dtype):

@@ -87,7 +87,7 @@ class Shards(Format):
         return shard_index.index(file, path, self.split)
 
     def read(self, picks: Picks, reader: Reader, rows: Array) -> "list[Record] | _Alike":
-        for n in np.flatnonzero(picks.lengths("dangling") >= 0):
+        for n in np.flatnonzero(picks.lengths("dangling") >= 0).tolist():
             shard_index.refuse_dangling(picks.tables[n], shown(picks.paths[n]), self._is_wanted)
         firsts, counts = picks.spans("member_bounds")
         # Samples have few different layouts, so what each needs is worked out once.

@@ -19,7 +19,7 @@ CHUNK_SECONDS = 0.02
 CHUNK_BYTES = 2 << 20
 
 
-class Part(msgspec.Struct, frozen=True, array_like=True):
+class Part(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """What is scanned as a unit: a shard, a class folder, or a whole source in memory."""
 
     encoded_path: bytes  # Paths need not be valid Unicode.

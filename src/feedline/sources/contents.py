@@ -142,7 +142,8 @@ class BlockReader:
 
     @property
     def is_on_disk(self) -> bool:
-        files, compressions, _ = zip(*self.contents, strict=True)
+        files = [each.file for each in self.contents]
+        compressions = (each.compression for each in self.contents)
         are_local = {file.path[:1] for file in files} == {"/"} and not any(map(is_member, files))
         return are_local and not any(compressions)
 
@@ -169,8 +170,8 @@ class BlockReader:
         return self.each(Ranges.of([[(start + offset, size) for offset, size in pairs]]))
 
     def _read(self, ranges: Ranges, joined: bool) -> Any:
-        files, _, sizes = zip(*self.contents, strict=True)
-        ranges.refuse_beyond(files, sizes)
+        files = [each.file for each in self.contents]
+        ranges.refuse_beyond(files, [each.size for each in self.contents])
         if (limit := self.places.max_bytes) is not None and ranges.sizes.sum() > limit:
             raise FeedlineError("These records are too large to be read together.")
         if self.is_on_disk:

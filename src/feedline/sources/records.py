@@ -192,7 +192,8 @@ def read_block(source: Source, format: IndexedFormat, places: Places, indexes: l
     (_, counts), order = places.by_part(), places.in_stored_order()
     rows = np.empty_like(order)
     rows[order] = np.arange(len(order))
-    contents, tables = zip(*indexes, strict=True)
+    # `zip` would make an object for each file, and so wake the garbage collector.
+    contents, tables = [each.contents for each in indexes], tuple(each.table for each in indexes)
     picks = Picks(tables, [each.file.path for each in contents], counts, places.indexes[order])
     return format.read(picks, BlockReader(contents, source, places), rows)
 

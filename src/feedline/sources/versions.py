@@ -9,7 +9,6 @@ import collections
 import contextlib
 import functools
 import itertools
-import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple, TypeVar
@@ -65,7 +64,6 @@ class _Known(NamedTuple):
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(_Note).decode
-_key = operator.attrgetter("encoded_path", "digest", "note")
 
 
 class FileSource(Source):
@@ -150,7 +148,7 @@ def for_parts(scan: Callable[[Part], R], parts: Sequence[Part]) -> list[R]:
 
 
 def remember(part: Part, file: File, learnt: object) -> None:
-    recent.indexes.put((losses(), _key(part)), _Known.of(file, learnt))
+    recent.indexes.put(_keys([part])[0], _Known.of(file, learnt))
 
 
 def with_known_files(
@@ -164,7 +162,7 @@ def with_known_files(
     Nothing is asked about a file that is known, since reading it fails if its version is another.
     One that was written during the run is refused, unless `is_same` shows that every byte is.
     """
-    keys = list(zip(itertools.repeat(losses()), map(_key, parts)))
+    keys = _keys(parts)
     known = recent.indexes.get_each(keys)
     files = [
         found[0] if found else scanned_as(part) if is_remote(part.path) else stat(part.path)
@@ -206,6 +204,12 @@ def _was_written(part: Part, file: File) -> bool:
     if noted.viewpoint and stamps.sees_the_same(_folder(file.path), noted.viewpoint):
         scanned = stamps.of_version(File(file.path, noted.size, noted.version), noted.attributes)
     return stamps.was_written(file, scanned)
+
+
+def _keys(parts: Sequence[Part]) -> list[bytes]:
+    """No tuples, since thousands of those for each block would wake the garbage collector."""
+    lost = b"%d" % losses()
+    return [b"\0".join((lost, part.encoded_path, part.digest, part.note)) for part in parts]
 
 
 def _folder(path: str) -> str:
