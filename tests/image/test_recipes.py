@@ -171,6 +171,14 @@ def test_masks_and_boxes_follow_warps():
     np.testing.assert_allclose(ours["target"]["boxes"][:1], theirs, atol=1e-3)
 
 
+def test_a_box_that_a_warp_takes_past_a_corner_has_no_area():
+    (mask := np.zeros((100, 100), np.uint8))[:12, 20:80] = 1
+    sample = {"image": mask, "mask": mask, "box": [20, 0, 80, 12]}
+    warp = ops.RandomAffine((45, 45), scale=(2, 2))
+    (moved,) = run(sample, "image", warp, masks="mask", boxes="box")
+    assert not moved["mask"].any() and (moved["box"][:2] == moved["box"][2:]).all()
+
+
 def test_lists_and_mixed_batches_are_not_copied(monkeypatch):
     made, allocate = [], Results.__call__
     monkeypatch.setattr(

@@ -86,11 +86,20 @@ def _on(view: View, corners: Corners) -> Corners:
 
 
 def _hull(corners: Corners, view: Warped) -> Corners:
-    """The upright box around the four corners. One that had no area gets none."""
+    """The upright box around the four corners. One that had no area, or is lost, gets none."""
     a, b, c, d, e, f = view.matrix
     x, y = corners[:, :, None, 0] - c, corners[:, None, :, 1] - f
     points = np.stack([e * x - b * y, a * y - d * x], -1).reshape(-1, 4, 2) / (a * e - b * d)
-    first, has_area = points.min(1), (corners[:, 1] > corners[:, 0]).all(1, keepdims=True)
+    # Beyond a corner of the picture, a box may be lost though the upright one reaches into it.
+    shown = np.array(
+        [
+            (a * i + b * j + c, d * i + e * j + f)
+            for i in (0, view.size[1])
+            for j in (0, view.size[0])
+        ]
+    )
+    kept = corners.clip(shown.min(0), shown.max(0))
+    first, has_area = points.min(1), (kept[:, 1] > kept[:, 0]).all(1, keepdims=True)
     return np.stack([first, np.where(has_area, points.max(1), first)], 1)
 
 
