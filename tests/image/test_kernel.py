@@ -233,8 +233,7 @@ def test_arm_gives_the_same_bytes(jobs, crops, retouches, warps, program, tmp_pa
 
 
 def test_sanitizers_find_nothing(jobs, crops, retouches, warps, program, tmp_path):
-    flags = ["-O1", "-g", "-fsanitize=address,undefined,float-cast-overflow"]
-    flags.append("-Dflatten=used")  # Inlining it all for each path would take seconds.
+    flags = ["-O0", "-g1", "-fsanitize=address,undefined,float-cast-overflow"]
     driver = build_driver(program("gcc"), tmp_path, *flags, "-fno-sanitize-recover=all")
     for path in _kernel.paths():
         check_resampler([driver, path], jobs)
