@@ -14,6 +14,7 @@ from feedline.core.errors import SampleError
 from feedline.media.containers import open_container
 from feedline.stages.stage import Stage
 from sounds import decoded
+from support import frozen
 from videos import clips, encoded
 
 
@@ -94,3 +95,10 @@ def test_a_movie_that_refers_to_another_file_gets_nothing_from_it(tmp_path):
     for decode in (clips, decoded):
         with pytest.raises(fl.FeedlineError, match=r"no frames|none of its sound"):
             decode(path)
+
+
+def test_a_stream_that_begins_late_in_a_recording_is_passed_over():
+    recording = encoded("h264", "flv", count=200, size=(16, 16), stamps=tuple(range(0, 6000, 30)))
+    tag = b"\x08\0\0\3" + (390_000).to_bytes(3) + bytes(4) + b"\x32\0\0"  # One sample of sound.
+    late = recording + tag + len(tag).to_bytes(4)
+    assert frozen(clips(late, clip="uniform")) == frozen(clips(recording, clip="uniform"))

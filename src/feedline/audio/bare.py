@@ -15,6 +15,7 @@ from feedline.audio.ffmpeg import Placed, Track, between, counted, decoded
 from feedline.audio.frame_indexes import FrameIndexes
 from feedline.audio.recording import PREROLL, TOLERANCE, damaged
 from feedline.core.buffers import Array
+from feedline.media.containers import demux
 from feedline.media.read_ahead import ReadAhead
 
 _FRAMES_APART = 32
@@ -31,7 +32,7 @@ class Indexed:
 
     def read(self, start: int, stop: int) -> Array:
         first = max(0, int(self._starts.searchsorted(start - PREROLL * self.rate, "right")) - 1)
-        offset, end = self._offsets[[first, self._starts.searchsorted(stop)]].tolist()
+        offset, end = self._offsets[[first, int(self._starts.searchsorted(stop))]].tolist()
         self._file.expect((end - offset) / self._file.size)
         placed = self._decoded(offset, end, int(self._starts[first]))
         return between(placed, start, stop, self.channels)
@@ -39,7 +40,7 @@ class Indexed:
     def _index(self, track: Track) -> Array:
         self._file.expect(1)
         delay, marks = track.stream.start_time or 0, []
-        for number, packet in enumerate(track.container.demux(track.stream)):
+        for number, packet in enumerate(demux(track.stream)):
             if number % _FRAMES_APART == 0 and packet.pos is not None and packet.pts is not None:
                 marks.append((packet.pos, round((packet.pts - delay) * track.tick * self.rate)))
         offset, start = (marks[-2:] or [(0, 0)])[0]

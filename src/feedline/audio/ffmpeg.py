@@ -13,7 +13,7 @@ import numpy as np
 from feedline.audio.recording import TOLERANCE, Decoded, damaged, refuse_long
 from feedline.core.buffers import Array
 from feedline.core.errors import SampleError
-from feedline.media.containers import open_container
+from feedline.media.containers import demux, open_container
 from feedline.media.read_ahead import ReadAhead
 
 BARE = ("mp3", "aac")  # Formats that are only a row of frames, with no times and no index.
@@ -76,7 +76,7 @@ class Track:
     def frames(self, *, may_be_empty: bool = False) -> Iterator[av.AudioFrame]:
         """From where the file stands to its end, which must be where the file says that it is."""
         frame = None
-        for frame in decoded(self.codec, self.container.demux(self.stream), self.format in BARE):
+        for frame in decoded(self.codec, demux(self.stream), self.format in BARE):
             yield frame
         if frame is None and not may_be_empty:
             raise damaged("none of its sound can be decoded")

@@ -19,6 +19,7 @@ from feedline.audio.ffmpeg import Placed, Track, between, counted, open_track
 from feedline.audio.frame_indexes import FrameIndexes
 from feedline.audio.recording import PREROLL
 from feedline.core.buffers import Array
+from feedline.media.containers import demux
 from feedline.media.read_ahead import ReadAhead
 
 T = TypeVar("T")
@@ -69,8 +70,7 @@ class Timed:
     def _index(self) -> Array:
         with open_track(self._file) as track:
             self._file.expect(1)
-            packets = track.container.demux(track.stream)
-            times: list[Any] = [packet.pts for packet in packets if packet.size]
+            times: list[Any] = [packet.pts for packet in demux(track.stream) if packet.size]
         if len(times) > 1 and None not in times and self._track.codec.name != "vorbis":
             self._can_seek = self._keeps_step(times[-1] - times[1], len(times) - 2)
         return np.array([self._can_seek, self._measured()])

@@ -51,3 +51,10 @@ def open_container(
         raise SampleError(
             f"the file is damaged ({error.strerror}). Replace it, or leave it out."
         ) from None
+
+
+def demux(stream: Any) -> Iterator[Any]:
+    """A stream's packets, from where its file stands. The last is empty, and flushes a decoder."""
+    # After that one, PyAV may fail to flush another stream that began late, as in FLV or MPEG-TS.
+    with contextlib.suppress(IndexError):
+        yield from stream.container.demux(stream)

@@ -10,7 +10,7 @@ from av.stream import Discard, Disposition
 from feedline.core import limits
 from feedline.core.errors import SampleError
 from feedline.image.geometry import Size
-from feedline.media.containers import open_container
+from feedline.media.containers import demux, open_container
 from feedline.media.read_ahead import ReadAhead
 from feedline.storage.handles import Handle
 
@@ -47,7 +47,7 @@ def configure(decoder: av.VideoCodecContext) -> None:
 def packets(stream: av.VideoStream) -> Iterator["av.Packet[av.VideoStream]"]:
     """The last one is empty, and flushes the decoder."""
     most = limits.VIDEO_FRAMES.value
-    for count, packet in enumerate(stream.container.demux(stream)):  # type: ignore[attr-defined]
+    for count, packet in enumerate(demux(stream)):
         if packet.is_corrupt:
             raise SampleError(f"the video is cut short or damaged, after {count:,} frames. {FIX}")
         if count >= most and packet.size:
