@@ -183,9 +183,10 @@ def test_index_refuses_misuse_and_replaces_only_an_index(tmp_path, command, shar
 
 def test_cache_shows_and_clears(tmp_path, command):
     command("index", *text_files(tmp_path, [5, 5], packed=True), "--workers", 0)
-    assert "Indexes 8.19 kB 2 entries" in words(command("cache"))
+    said = words(command("cache"))
+    assert "downloaded files 8.19 kB 2 entries" in said and "Small indexes" in said
     (mine := tmp_path / os.environ["FEEDLINE_CACHE"] / "mine").write_text("kept")
-    assert "Removed 16.4 kB" in command("cache", "--clear")
+    assert "Removed 106 kB" in command("cache", "--clear")
     assert "0 B of 20 GB" in command("cache")
     assert mine.exists()
 

@@ -10,7 +10,7 @@ from feedline.tools.terminal import counted, say, say_columns
 _TITLES = {
     "indexes": "Indexes",
     "copies": "Unpacked and downloaded files",
-    "records": "Seek tables; results of cache() and filter()",
+    "records": "Small indexes; results of cache() and filter()",
     "partial": "Being written",
 }
 
