@@ -392,6 +392,12 @@ def _(stage):
     assert stage.names["loader"].stats()["parts"]["web"]["samples"] == 7
 
 
+@scene("service.md#the-service")
+def _(stage):
+    stage.stand_ins |= {'"/shared/': '"', '"__main__"': "__name__"}
+    yield
+
+
 @scene("service.md#sharing")
 def _(stage):
     stage.names["data"] = numbers(4).batch(4)
