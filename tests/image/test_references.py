@@ -1,6 +1,7 @@
 """Each op against torchvision or timm: its pixels with fixed parameters, and what it draws.
 
-`PHOTOGRAPHS=250 pytest -s tests/image/test_references.py -k pixels` prints the manual's table.
+`PHOTOGRAPHS=250 pytest -s --timeout 0 tests/image/test_references.py -k pixels` prints the figures
+of the manual's table.
 """
 
 import collections
