@@ -3,7 +3,7 @@
 import contextlib
 
 from feedline.core.settings import size_text
-from feedline.storage.cache import cache
+from feedline.storage.cache import cache, small_tables
 from feedline.storage.cache.space import Space
 from feedline.tools.terminal import counted, say, say_columns
 
@@ -42,6 +42,7 @@ def advice() -> str:
 
 def clear_cache() -> None:
     before = cache.usage()
+    small_tables.close()  # This process may have used it.
     cache.clear()
     left = cache.usage().total
     say(f"Removed {size_text(max(0, before.total - left))} from {before.folder}")
