@@ -15,7 +15,7 @@ import pytest
 
 import feedline as fl
 from services import in_dev_shm
-from support import ids, is_alive, numbers, run, wait_until, worker_processes
+from support import capped, ids, is_alive, numbers, run, wait_until, worker_processes
 
 TRAINER = """
 import os, subprocess, sys, time
@@ -101,6 +101,22 @@ def test_a_dropped_loader_ends_its_workers():
     del loader
     wait_until(lambda: not worker_processes())
     assert not batch.any()
+
+
+def test_a_dropped_loaders_data_is_freed_before_python_ends():
+    """A thread that is ended while it frees a tensor aborts the process."""
+    output = capped(
+        """
+        import os, time, feedline as fl
+        class Slow(list):
+            def __del__(self, trainer=os.getpid()):
+                if os.getpid() == trainer and self:
+                    time.sleep(0.2)
+                    print("freed", flush=True)
+        list(fl.Loader(fl.source(Slow([1, 2])), workers=1))
+        """
+    )
+    assert "freed" in output
 
 
 def test_an_interrupted_loader_goes_on_where_it_was(tmp_path):

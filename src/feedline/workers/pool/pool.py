@@ -5,6 +5,7 @@ batches arrive while the trainer computes, and a frozen peer holds up no one els
 connections is not known here: see `embedded` and `remote`.
 """
 
+import atexit
 import contextlib
 import itertools
 import logging
@@ -14,6 +15,7 @@ import queue
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import TypeVar
 
@@ -38,11 +40,14 @@ T = TypeVar("T")
 _TICK_SECONDS = 0.25
 _FROZEN_SECONDS = 5.0  # Of silence, at the most, before a trainer looks for other workers.
 _GATHER_SECONDS = 3.0
-_EXIT_SECONDS = 30.0
+_EXIT_SECONDS, _DROPPED_SECONDS = 30.0, 5.0
 _MAX_FAILED_STARTS = 3
 _MAX_FAILED_RESTARTS = 10  # A job that has loaded before more likely meets a passing fault.
 
 log = logging.getLogger("feedline")
+
+# Each with its pool's `closing`.
+_threads: weakref.WeakKeyDictionary[threading.Thread, threading.Event] = weakref.WeakKeyDictionary()
 
 
 class Pool(Workers):
@@ -173,6 +178,7 @@ class Pool(Workers):
                 self._failure = self._failure or error
 
         thread = start_thread("link", guarded)
+        _threads[thread] = self.closing
         if awaited:
             self._awaited.append(thread)
 
@@ -293,6 +299,18 @@ class Pool(Workers):
             self._gathering_until = 0.0
             for order in self._scheduler.assign(now, self.expected):
                 order.worker.send(order)
+
+
+@atexit.register
+def _await_dropped_pools() -> None:
+    """The last of their threads frees the user's dataset.
+
+    If Python ended that thread while it was freeing a tensor, the process would abort.
+    """
+    deadline = time.monotonic() + _DROPPED_SECONDS
+    for reference in _threads.keyrefs():
+        if (thread := reference()) and _threads[thread].is_set():
+            thread.join(max(0, deadline - time.monotonic()))
 
 
 def _crash_error(request: Request, ending: str) -> FeedlineError:
