@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
 .PHONY: demo test test-core pytest install-dev test-install servers lint fuzz soak docs reference
-.PHONY: bench bench-dataloader bench-draft bench-files bench-language bench-scaling bench-service bench-speech bench-storage bench-archives bench-tokenizing bench-tools bench-video bench-workers
+.PHONY: bench bench-dataloader bench-draft bench-files bench-language bench-scaling bench-service bench-speech bench-storage bench-archives bench-sources bench-tokenizing bench-tools bench-video bench-workers
 
 demo: $(VENV)/.installed
 	$(BIN)/feedline demo $(if $(DATA),"$(DATA)")
@@ -82,6 +82,9 @@ bench-storage: $(VENV)/.installed
 
 bench-archives: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/archives.py $(if $(DATA),--images "$(DATA)") $(ARGS)
+
+bench-sources: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/sources.py $(ARGS)
 
 bench-tokenizing: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/tokenizing.py $(ARGS)

@@ -21,6 +21,7 @@ from feedline.formats.refusals import wrong_kind
 from feedline.storage.cache.tables import Table
 
 _BLOCK_CELLS = 1 << 18
+_FIRST_CELLS = 64  # Which are enough to show most columns of text for what they are.
 _MAX_COLUMNS = 100_000
 _DELIMITERS = "\t,;|"
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
@@ -130,9 +131,12 @@ class _Columns:
             self._first, rows = rows.only(slice(1)), rows.only(slice(1, None))
         self._others += len(rows.lines)
         for column, evidence in enumerate(self.evidence):
-            if evidence.fits:
-                telling = rows.with_new_forms(column)
-                evidence.add(rows.texts(column, telling), rows.lines[telling].tolist())
+            if not evidence.fits:
+                continue
+            telling = rows.with_new_forms(column)
+            for some in (telling[:_FIRST_CELLS], telling[_FIRST_CELLS:]):
+                if evidence.fits and len(some):
+                    evidence.add(rows.texts(column, some), rows.lines[some].tolist())
         self._is_in_its_column = self._is_in_its_column or any(
             len(rows.holding(column, name)) for column, name in enumerate(self._header) if name
         )
