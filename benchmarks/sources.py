@@ -73,7 +73,9 @@ def csv(folder, scale):
         path := folder / "a.csv", index=False
     )
     ours = fl.csv(path).shuffle().batch(BATCH)
-    yield "CSV, 4 columns", "pandas", count, ours, with_pandas(lambda: pd.read_csv(path))
+    # By default pandas leaves a long column of text in pieces, and takes rows several times slower.
+    theirs = with_pandas(lambda: pd.read_csv(path, low_memory=False))
+    yield "CSV, 4 columns", "pandas", count, ours, theirs
 
 
 def json_array(folder, scale):
