@@ -87,7 +87,10 @@ else:
         return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
 
     def __dir__() -> list[str]:
-        return [*__all__, "__version__"]
+        from importlib.util import find_spec
+
+        absent = () if find_spec("torch") else ("DataLoader",)  # `help` gets all that is listed.
+        return [*(name for name in __all__ if name not in absent), "__version__"]
 
 
 logging.getLogger("feedline").addFilter(make_printable)

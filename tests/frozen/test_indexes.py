@@ -86,6 +86,8 @@ def state_of(data):
 
 @pytest.mark.parametrize("name", FILES)
 def test_an_index_in_the_cache(folder, monkeypatch, name):
+    if name.endswith(".parquet"):
+        pytest.importorskip("pyarrow")
     source, _, samples = FILES[name]
     scanned = state_of(source(HERE / name))
     monkeypatch.setenv("FEEDLINE_CACHE", str(folder.with_name("of an earlier release")))
@@ -98,6 +100,8 @@ def test_an_index_in_the_cache(folder, monkeypatch, name):
 
 @pytest.mark.parametrize("name", sorted(FILES.keys() - {"a.npy.gz"}))
 def test_a_small_files_index_in_the_store(folder, monkeypatch, name):
+    if name.endswith(".parquet"):
+        pytest.importorskip("pyarrow")
     source, _, samples = FILES[name]
     key = hashlib.sha256(key_of(folder / name).encode()).digest()[:20]
     with contextlib.closing(RecordStore("small tables")) as store:

@@ -25,6 +25,7 @@ def test_an_import_leaves_heavy_modules_unloaded(statement, unwanted, start):
 
 
 def test_type_checkers_and_programs_see_the_same_names():
+    pytest.importorskip("torch")  # For DataLoader.
     tree = ast.parse(Path(fl.__file__).read_text())
     (for_checkers,) = (node.body for node in tree.body if isinstance(node, ast.If))
     seen = {}
@@ -32,3 +33,8 @@ def test_type_checkers_and_programs_see_the_same_names():
     assert seen == {name: getattr(fl, name) for name in fl.__all__}
     assert set(seen) < set(dir(fl))
     assert not hasattr(fl, "no_such_name")
+
+
+def test_help_works_without_torch(start):
+    script = "import sys; sys.modules['torch'] = None; import feedline; help(feedline)"
+    assert "Read samples from WebDataset" in start("-c", script).communicate()[0]
