@@ -108,8 +108,8 @@ def measure(batches: Iterator[object], size: int, warm_up: int, seconds: float) 
     def one_round() -> int:
         return size * sum(1 for _ in itertools.islice(batches, vision_peers.CORES))
 
-    count = 0
-    while count < warm_up:
+    count, start = one_round(), time.perf_counter()
+    while count < warm_up or time.perf_counter() - start < 1:  # Any loader's memory grows at first.
         count += one_round()
     count, start, cpu_start = 0, time.perf_counter(), cpu_seconds(os.getpid())
     while (elapsed := time.perf_counter() - start) < seconds:
