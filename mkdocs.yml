@@ -27,35 +27,33 @@ nav:
       - Feedline: README.md
       - docs/quickstart.md
       - docs/concepts.md
-      - docs/moving.md
   - Guides:
       - docs/images.md
-      - docs/augmentation.md
-      - docs/presets.md
       - docs/language-models.md
-      - docs/sequences.md
       - docs/speech.md
       - docs/video.md
-  - Data:
+  - On a cluster:
+      - docs/service.md
+      - docs/deployment.md
+      - docs/security.md
+  - Reference:
       - docs/datasets.md
       - docs/formats.md
       - docs/tables.md
       - docs/storage.md
       - docs/indexes.md
       - docs/streams.md
-  - Training:
+      - docs/sequences.md
+      - docs/augmentation.md
       - docs/loader.md
       - docs/frameworks.md
+      - docs/presets.md
+      - docs/moving.md
       - docs/profiling.md
-  - On a cluster:
-      - docs/service.md
-      - docs/deployment.md
-      - docs/security.md
       - docs/broadcast.md
-  - Reference:
-      - docs/reference.md
       - docs/commands.md
       - docs/limits.md
+      - docs/reference.md
       - docs/performance.md
       - CHANGELOG.md
   - Internals:
