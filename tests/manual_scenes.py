@@ -363,6 +363,58 @@ def _(stage):
     assert run(stage.names["p"].data)[0]["image"].shape == (64, 128, 128, 3)
 
 
+def write_lines(name, samples):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text("".join(json.dumps(sample) + "\n" for sample in samples))
+
+
+def write_corpus():
+    towns, weathers = ("Leeds", "Oslo", "Lima", "Pune", "Cork"), ("dry", "wet", "cold")
+    days = [f"Day {n} in {towns[n % 5]} was {weathers[n % 3]}." for n in range(1, 400)]
+    texts = [" ".join(days[n : n + 1 + n % 7]) for n in range(390)]
+    write_lines("corpus/web/0.jsonl", [{"text": text} for text in texts])
+    functions = [f"def add_{n}(x):\n    return x + {n}" for n in range(1, 200)]
+    write_lines("corpus/code/0.jsonl", [{"text": text} for text in functions])
+
+
+def write_chats():
+    def chat(a, b):
+        question = {"role": "user", "content": f"What is {a} + {b}?"}
+        return {"messages": [question, {"role": "assistant", "content": f"It is {a + b}."}]}
+
+    write_lines("chats/0.jsonl", [chat(a, b) for a in range(2, 6) for b in range(2, 6)])
+
+
+@scene("language-models.md#pretraining")
+def _(stage):
+    write_corpus()
+    stage.stand_ins |= {'__name__ == "__main__"': "True", "(1, 31)": "(1, 2)", "128": "8"}
+    stage.stand_ins |= {"hidden_size=64": "hidden_size=8", 'to="torch"': 'to="torch", workers=0'}
+    yield
+    assert 10 < stage.names["loss"] < 11.5  # Near the log of the vocabulary's size.
+
+
+@scene("language-models.md#fine-tuning-on-conversations")
+def _(stage):
+    import transformers
+
+    write_chats()
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=49152, num_hidden_layers=1, **sizes)
+    stage.names["tiny"] = transformers.LlamaForCausalLM(config)
+    stage.stand_ins["transformers.AutoModelForCausalLM.from_pretrained(name)"] = "tiny"
+    stage.stand_ins |= {'__name__ == "__main__"': "True", "num_train_epochs=2": "max_steps=1"}
+    stage.stand_ins['to="torch"'] = 'to="torch", workers=0'
+    yield
+    assert stage.names["trainer"].state.global_step == 1
+
+
+@scene("language-models.md#saving")
+def _(stage):
+    stage.stand_ins['"tokenised")'] = '"tokenised", workers=0)'
+    yield
+
+
 @scene("sequences.md#packing")
 def _(stage):
     stage.names["tokenize"] = lambda document: {"tokens": list(document["text"].encode())}
