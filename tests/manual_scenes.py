@@ -6,7 +6,6 @@ import json
 import os
 import shlex
 import sys
-import tarfile
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -415,13 +414,6 @@ def _(stage):
     yield
 
 
-@scene("sequences.md#packing")
-def _(stage):
-    stage.names["tokenize"] = lambda document: {"tokens": list(document["text"].encode())}
-    yield
-    assert run(stage.names["data"].take(1))[0]["tokens"].shape == (8, 2048)
-
-
 @scene("sequences.md#bucketing")
 def _(stage):
     stage.names["clips"] = fl.source([{"seconds": n, "wave": np.ones(n)} for n in range(1, 40)])
@@ -484,7 +476,6 @@ def _(stage):
 
 @scene("streams.md#your-own-reader")
 def _(stage):
-    stage.names["tarfile"] = tarfile
     yield
     assert {clip["audio"] for clip in run(stage.names["data"])} == {
         b"clip %d" % n for n in range(100)

@@ -16,7 +16,14 @@ from feedline.cli.main import app
 from manual import PAGES, ROOT, blocks, inline
 from manual_scenes import SCENES, write_files
 
-WITH_TORCH = {"frameworks.md", "moving.md", "presets.md", "quickstart.md", "streams.md"}
+WITH_TORCH = {
+    "frameworks.md",
+    "language-models.md",
+    "moving.md",
+    "presets.md",
+    "quickstart.md",
+    "streams.md",
+}
 WITH_RAY = {"deployment.md"}  # test_ray.py runs it, on the cluster that it has.
 WITH_EXAMPLES = [page for page in PAGES if blocks(page, "python") and page not in WITH_RAY]
 
