@@ -386,11 +386,15 @@ def write_chats():
 
 @scene("language-models.md#pretraining")
 def _(stage):
+    from byte_tokenizer import write_byte_tokenizer
+
     write_corpus()
+    write_byte_tokenizer(Path("bytes"))
+    stage.stand_ins |= {"openai-community/gpt2": "bytes", "50257": "257"}
     stage.stand_ins |= {'__name__ == "__main__"': "True", "(1, 31)": "(1, 2)", "128": "8"}
     stage.stand_ins |= {"hidden_size=64": "hidden_size=8", 'to="torch"': 'to="torch", workers=0'}
     yield
-    assert 10 < stage.names["loss"] < 11.5  # Near the log of the vocabulary's size.
+    assert 5 < stage.names["loss"] < 6  # Near the log of the vocabulary's size.
 
 
 @scene("language-models.md#fine-tuning-on-conversations")
@@ -398,8 +402,9 @@ def _(stage):
     import transformers
 
     write_chats()
+    stage.stand_ins["HuggingFaceTB/SmolLM2-135M-Instruct"] = "bytes"
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
-    config = transformers.LlamaConfig(vocab_size=49152, num_hidden_layers=1, **sizes)
+    config = transformers.LlamaConfig(vocab_size=257, num_hidden_layers=1, **sizes)
     stage.names["tiny"] = transformers.LlamaForCausalLM(config)
     stage.stand_ins["transformers.AutoModelForCausalLM.from_pretrained(name)"] = "tiny"
     stage.stand_ins |= {'__name__ == "__main__"': "True", "num_train_epochs=2": "max_steps=1"}
@@ -410,7 +415,7 @@ def _(stage):
 
 @scene("language-models.md#saving")
 def _(stage):
-    stage.stand_ins['"tokenised")'] = '"tokenised", workers=0)'
+    stage.stand_ins |= {"openai-community/gpt2": "bytes", '"tokenised")': '"tokenised", workers=0)'}
     yield
 
 

@@ -6,28 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from byte_tokenizer import write_byte_tokenizer
+
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """A model's folder, whose tokenizer has a token for each byte."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    folder, alphabet = tmp_path_factory.mktemp("tiny"), sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.add_special_tokens(["</s>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    template = (
-        "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
-        "{% if add_generation_prompt %}assistant: {% endif %}"
-    )
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
-    (folder / "tokenizer_config.json").write_text(
-        json.dumps({**settings, "chat_template": template})
-    )
-    return folder
+    return write_byte_tokenizer(tmp_path_factory.mktemp("tiny"))
 
 
 def write_lines(path, samples):
