@@ -32,6 +32,7 @@ nav:
       - docs/language-models.md
       - docs/speech.md
       - docs/video.md
+      - docs/torch.md
   - On a cluster:
       - docs/service.md
       - docs/deployment.md

@@ -101,7 +101,9 @@ def _(stage):
     from sounds import write_manifests
 
     write_manifests(Path())
+    stage.stand_ins['"__main__"'] = "__name__"
     yield
+    assert stage.names["features"].shape[::2] == (4, 80)
 
 
 @scene("video.md#video")
@@ -112,6 +114,7 @@ def _(stage):
     names = [str(path.relative_to(folder)) for path in sorted(folder.glob("*/*"))]
     lines = [json.dumps({"video": name, "label": n // 4}) for n, name in enumerate(names)]
     Path("actions.jsonl").write_text("\n".join(lines))
+    stage.stand_ins['"__main__"'] = "__name__"
     yield
 
 
@@ -148,8 +151,29 @@ def _(stage):
     assert [line[:8] for line in stage.again()] == ["Epoch 1:"]
 
 
-@scene("moving.md#from-a-dataloader-to-a-pipeline")
+@scene("torch.md#an-existing-torch-script")
 def _(stage):
+    yield
+    stage.stand_ins["workers=2"] = "workers=0"  # The order is the same, and it is quicker.
+    printed = "\n".join(stage.again())
+    assert f"```text\n{printed}\n```" in (Path(__file__).parents[1] / "docs/torch.md").read_text()
+    stage.stand_ins |= {"from feedline import": "from torch.utils.data import"}
+    assert "\n".join(stage.again()) == printed
+    stage.names["DataLoader"] = fl.DataLoader
+
+
+@scene("torch.md#resuming")
+def _(stage):
+    seen = stage.names["seen"] = []
+    stage.stand_ins |= {"...  # Train.": "seen.append(features.tolist())", "workers=2": "workers=0"}
+    yield
+    stage.again()  # It goes on from step 10 of 12.
+    assert (len(seen), seen[12:]) == (14, seen[10:12])
+
+
+@scene("torch.md#from-a-dataloader-to-a-pipeline")
+def _(stage):
+    stage.stand_ins['to="torch"'] = 'to="torch", workers=0'
     yield
     batches = list(stage.names["loader"])
     assert [(tuple(x.shape), type(x).__name__) for x, _ in batches] == [((64, 8), "Tensor")] * 4

@@ -23,6 +23,7 @@ WITH_TORCH = {
     "presets.md",
     "quickstart.md",
     "streams.md",
+    "torch.md",
 }
 WITH_RAY = {"deployment.md"}  # test_ray.py runs it, on the cluster that it has.
 WITH_EXAMPLES = [page for page in PAGES if blocks(page, "python") and page not in WITH_RAY]
