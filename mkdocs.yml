@@ -46,6 +46,7 @@ nav:
       - docs/streams.md
       - docs/sequences.md
       - docs/augmentation.md
+      - docs/image-decoding.md
       - docs/loader.md
       - docs/frameworks.md
       - docs/presets.md

@@ -118,13 +118,6 @@ def _(stage):
     yield
 
 
-def with_objects():
-    def annotate(sample):
-        return {**sample, "segments": np.ones((40, 48), np.uint8), "boxes": [[0, 0, 48, 40]]}
-
-    return fl.image_folder("photos").map(annotate)
-
-
 def keras_model(*shape):
     os.environ["KERAS_BACKEND"] = "torch"  # It is imported already.
     import keras
@@ -328,19 +321,33 @@ def _(stage):
     assert (int(model.optimizer.iterations), loader.epoch) == (4, 90)
 
 
-@scene("augmentation.md#several-views")
-@scene("images.md#images")
-@scene("images.md#masks-and-boxes")
+@scene("images.md#train-a-classifier")
 def _(stage):
-    stage.names["data"] = with_objects()
+    with python(
+        Path(__file__).parents[1] / "examples" / "draw_shapes.py", "--count", 11
+    ) as drawing:
+        assert not drawing.communicate()[0]
+    stage.stand_ins |= {'"__main__"': "__name__", "range(5)": "range(1)"}
+    stage.stand_ins['to="torch"'] = 'to="torch", workers=0'
     yield
+    assert stage.names["total"] > 0
 
 
-@scene("images.md#boxes")
+@scene("images.md#validation")
 def _(stage):
-    stage.names["boxes"] = np.array([[0, 0, 2, 2], [5, 1, 5, 3]], np.float32)
+    stage.stand_ins |= {'"__main__"': "__name__", 'to="torch"': 'to="torch", workers=0'}
     yield
-    assert stage.names["visible"].tolist() == [True, False]
+    assert stage.names["count"] == 6
+
+
+@scene("images.md#detection")
+def _(stage):
+    yield
+    samples = [sample for batch in run(stage.names["detection"]) for sample in batch]
+    assert {(len(s["boxes"]), len(s["labels"]), len(s["masks"])) for s in samples} <= {
+        (1, 1, 1),
+        (2, 2, 2),
+    }
 
 
 @scene("indexes.md#sharing-an-index")

@@ -1,4 +1,4 @@
-"""The figures in docs/images.md. Run with `PHOTOGRAPHS=250` and -s to see them."""
+"""The figures in docs/image-decoding.md. Run with `PHOTOGRAPHS=250` and -s to see them."""
 
 import functools
 import random

@@ -18,6 +18,7 @@ from manual_scenes import SCENES, write_files
 
 WITH_TORCH = {
     "frameworks.md",
+    "images.md",
     "language-models.md",
     "moving.md",
     "presets.md",
