@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py src/feedline/*/kernel/*.[ch])
 
-.PHONY: demo test test-core pytest install-dev test-install servers lint fuzz soak docs reference
+.PHONY: demo test test-core test-slow pytest install-dev test-install servers lint fuzz soak docs reference
 .PHONY: bench bench-dataloader bench-draft bench-files bench-language bench-scaling bench-service bench-speech bench-storage bench-archives bench-sources bench-tokenizing bench-tools bench-video bench-workers
 
 demo: $(VENV)/.installed
@@ -15,7 +15,10 @@ test:
 
 # tests/conftest.py makes the groups, and puts the slow ones first.
 pytest: install-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder -m "not slow"
+
+test-slow: install-dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m slow
 
 install-dev: $(VENV)/.installed-dev servers
 

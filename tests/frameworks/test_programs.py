@@ -23,7 +23,9 @@ def test_tensorflow(passes):
     passes("tensorflow", "tensorflow_devices")
 
 
-@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+@pytest.mark.parametrize(
+    "backend", ["tensorflow", pytest.param("jax", marks=pytest.mark.slow), "torch"]
+)
 def test_keras(passes, backend):
     passes(backend, "keras_fit")
 
@@ -52,6 +54,7 @@ def test_transformers_on_two_ranks(passes):
     passes("torch", "transformers_trainer", ranks=2)
 
 
+@pytest.mark.slow
 def test_checkpoints_and_evaluation_on_two_ranks_and_then_three(passes):
     for ranks in (2, 3):
         passes("torch", "more_ranks", ranks=ranks)
@@ -65,6 +68,7 @@ def torchrun(launch, program, ranks, name, how=""):
     return job.communicate()[0]
 
 
+@pytest.mark.slow
 def test_a_torchrun_job_killed_and_resumed_ends_with_the_same_weights(launch):
     # Only the second run's ranks need be fresh interpreters, to share nothing with the first's.
     first = torchrun(launch, "torchrun_job", 2, "first", FORKED)
@@ -79,6 +83,7 @@ def test_a_packed_mix_loses_a_worker_and_goes_on_with_more_ranks_and_other_weigh
         assert output.count("is right") == ranks, output
 
 
+@pytest.mark.slow
 def test_iterable_datasets_on_two_ranks(passes):
     passes("torch", "iterables", ranks=2)
 
@@ -87,5 +92,6 @@ def test_dataloader(passes):
     passes("torch", "dataloader")
 
 
+@pytest.mark.slow
 def test_dataloader_on_two_ranks(passes):
     passes("torch", "dataloader_ranks", ranks=2)

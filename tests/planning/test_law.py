@@ -158,7 +158,8 @@ def built(folder, names, stream):
 
 def company(name, draw, trial):
     """The first trial must be quick, so it has a costly source or stage only if that is named."""
-    others = [each for each in (*SOURCES, *STAGES) if trial or each not in COSTLY]
+    left_out = COSTLY | ({"pack", "pack in lanes"} if name in COSTLY else set())
+    others = [each for each in (*SOURCES, *STAGES) if trial or each not in left_out]
     source = name if name in SOURCES else draw.choice([n for n in others if n in SOURCES])
     stages = [n for n in STAGES if n == name or (n in others and draw.random() < 0.15)]
     return [source, *stages, name if name in ENDS else draw.choice(["batch", "collate"])]

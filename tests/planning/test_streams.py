@@ -180,7 +180,7 @@ def test_resuming_reopens_only_the_open_files(tmp_path):
 
 
 @pytest.mark.parametrize("files", [30, 5])
-@pytest.mark.parametrize("size", [24, 72])
+@pytest.mark.parametrize("size", [24, pytest.param(72, marks=pytest.mark.slow)])
 def test_all_ranks_states_resume_on_other_ranks(tmp_path, files, size):
     paths = number_files(tmp_path, [max(11, 165 // files) + n % 5 for n in range(files)])
     data = number_stream(paths, lanes=24).shuffle().repeat().batch(global_size=size)

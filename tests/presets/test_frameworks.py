@@ -10,7 +10,9 @@ import feedline as fl
 from support import run
 
 
-@pytest.mark.parametrize("framework", ["numpy", "torch", "jax", "tensorflow"])
+@pytest.mark.parametrize(
+    "framework", ["numpy", pytest.param("torch", marks=pytest.mark.slow), "jax", "tensorflow"]
+)
 def test_host_device_and_fused_agree(framework, shared_data, start_with):
     script = Path(__file__).with_name("agreement.py")
     output = start_with(framework, script, framework, shared_data).communicate()[0]

@@ -254,7 +254,7 @@ def test_users_presets_by_name(cifar, tmp_path, monkeypatch):
     [
         ({"image_shape": (3, 8, 8)}, "1 or 3"),
         ({"image_shape": (16, 16, 3)}, r"eval_ops give images of \(8, 8\)"),
-        ({"train_ops": [abs]}, "fl.image's ops"),
+        ({"train_ops": ["flip"]}, "fl.image's ops"),
         ({"mean": (124, 116, 104)}, "white is 1"),
         ({"std": 58}, "white is 1"),
         ({"mean": np.nan}, "white is 1"),

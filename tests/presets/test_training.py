@@ -23,6 +23,7 @@ def train(start_with):
     return output_of
 
 
+@pytest.mark.slow
 def test_mnist_in_jax(train, digits, tmp_path):
     images, labels = digits
     write_idx(tmp_path, "train", images[:9000], labels[:9000])
@@ -31,6 +32,7 @@ def test_mnist_in_jax(train, digits, tmp_path):
     assert int(re.findall(r"(\d+) of 1000 right", output)[-1]) > 850
 
 
+@pytest.mark.slow
 def test_cifar_under_torchrun(train, shared_data):
     torchrun = ["torch", Path(__file__).with_name("loopback_torchrun.py"), "--nproc-per-node", 2]
     torchrun += ["--run-path", "--start-method", "fork"]  # So the ranks import nothing again.

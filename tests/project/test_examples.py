@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import pytest
 from PIL import Image
 
 from feedline.tools.demo import run_demo
@@ -11,6 +12,7 @@ from feedline.tools.demo import run_demo
 ROOT = Path(__file__).resolve().parents[2]
 
 
+@pytest.mark.slow
 def test_training_killed_and_resumed_ends_with_the_same_weights(
     shards, start_with, tmp_path, service
 ):
@@ -44,6 +46,7 @@ def test_the_demo(start):
     assert "Its work goes to another" in output and "memory" not in output
 
 
+@pytest.mark.slow
 def test_the_demo_on_a_folder_of_photographs(photographs, monkeypatch, capsys):
     monkeypatch.setattr("feedline.tools.demo._BATCH", 2)
     run_demo(str(photographs[0].parents[1]))

@@ -59,6 +59,7 @@ def accuracy(output):
     return float(re.findall(r"at [\d.]+ s: training accuracy (.*)%", output)[-1])
 
 
+@pytest.mark.slow
 def test_parallel_epochs_on_a_service_of_its_own(example):
     output = example("--local")
     assert "16 batches an epoch; passes: 2" in output and "All 32 batches" in output
@@ -71,6 +72,7 @@ def test_a_distributed_epoch_on_a_service_that_it_joins(example, service):
     assert accuracy(output) > 70
 
 
+@pytest.mark.slow
 def test_a_changed_a_missing_and_an_extra_batch_each_end_it(example, tmp_path):
     (spoiling := tmp_path / "spoiling.py").write_text(SPOILING)
     output = example("--local", "--distribute", code=1, wrapper=[spoiling])

@@ -30,6 +30,7 @@ def loopback_only():
         yield [ip, "netns", "exec", name] if name else []
 
 
+@pytest.mark.slow
 def test_on_a_cluster_of_several_nodes(loopback_only, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("RAY_", "XDG_"))]:
         monkeypatch.delenv(name)

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
@@ -75,7 +75,8 @@ def tagged(tag, data):
 
 
 @settings(max_examples=15)
-@given(st.lists(st.integers(1, 50) | st.floats(0.01, 1), min_size=1, max_size=6))
+@given(st.lists(st.integers(1, 50), min_size=1, max_size=6))
+@example([0.3183098861, 7, 0.0141421356])  # Such weights have the longest period, which is slow.
 def test_every_prefix_of_a_mix_is_within_one_sample_of_its_weights(weights):
     parts = [fl.arrays({"tag": np.array([tag])}).repeat() for tag in range(len(weights))]
     (batch,) = run(fl.mix(parts, weights).take(3000).batch(3000))

@@ -1,7 +1,7 @@
 """`tokenize`, against the libraries' own results."""
 
+import importlib
 import json
-import sys
 
 import pytest
 import tokenizers
@@ -157,7 +157,8 @@ def test_a_named_cache_follows_the_tokenizer():
 
 def test_workers_load_no_framework(smol):
     def loaded(sample):
-        return {"modules": " ".join(sys.modules), "last": sample["tokens"][-1]}
+        modules = importlib.import_module("sys").modules  # Named outright, all would seem needed.
+        return {"modules": " ".join(modules), "last": sample["tokens"][-1]}
 
     (sample,) = run(fl.source([{"text": "a"}]).tokenize(smol).map(loaded), workers=1)
     assert sample["last"] == smol.eos_token_id

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
+import cloudpickle
+
 from feedline.code.generators import values_reached
 from feedline.code.modules import is_own, variables_of
 
@@ -22,13 +24,13 @@ def large_imports(start: object) -> tuple[str, ...]:
     """Their modules that unpickling `start` would import. If one is missed, only time is lost."""
     shared = {name for name in _SHARED if name in sys.modules and not is_own(name)}
     waiting = set(map(_home, values_reached(start))) if shared else set()
-    seen, found = set(), set()
+    seen, found, by_value = set(), set(), cloudpickle.list_registry_pickle_by_value()
     while waiting:
         seen.add(name := waiting.pop())
         package = name.partition(".")[0]
         if package in shared and name in sys.modules:
             found.add(name)
-        elif package not in _NOT_SEARCHED:
+        elif package not in _NOT_SEARCHED and name not in by_value:
             waiting |= set(_imported_by(name)) - seen
     return tuple(sorted(found))
 

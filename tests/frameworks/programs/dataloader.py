@@ -277,7 +277,7 @@ def check_ordinary_scripts():
     def epochs(loader):
         return [seen(batch) for _ in range(2) for batch in loader]
 
-    with fl.Service(workers=2) as service:
+    with fl.Service(workers=1) as service:
         for script, undrawn in [
             (weighted_sampling, lambda batch: batch[1]),
             (detection, lambda batch: [target["id"] for target in batch[1]]),

@@ -27,7 +27,7 @@ from feedline.storage.files import shown
 
 Ask = Callable[[Chunk], Callable[[], Answer]]  # Begins a chunk. Its result waits for the answer.
 
-_FIRST_BLOCK, _SHARED_BLOCK, _MAX_BLOCK = 2, 16, 1024
+_FIRST_BLOCK, _SHARED_BLOCK, _MAX_BLOCK = 1, 16, 1024
 _BLOCK_BYTES, _RANK_BYTES = 1 << 20, 256 << 20
 _LOCATED_AT_ONCE = 256  # To find a few positions costs as much.
 _EMPTY_PASSES, _SUSPICIOUS_RECORDS = 24, 100_000
