@@ -206,6 +206,7 @@ def test_an_epoch_with_no_steps_is_reported_and_ends(caplog, anywhere):
         (lambda d: len(d.repeat()), "no length"),
         (lambda d: run(d.take(0).repeat()), "nothing to repeat"),
         (lambda d: run(d.map(lambda s: (1,)).batch(2, remainder="pad")), "not a dict"),
+        (lambda d: run(d.batch(3, collate=list, remainder="pad")), "collate returned a list"),
         (lambda d: run(d.map(lambda s: None).batch(2)), "returned None"),
         (lambda d: run(d.batch(2).map(lambda b: None)), "batch 0.*returned None"),
         (lambda d: run(d.decode_image("photo")), r"no field 'photo'.*\['id'\]"),

@@ -95,6 +95,12 @@ def _gather(
         for sample, arrays in zip(result if taken else (), taken, strict=True):
             if arrays:
                 sample.update(arrays)
+        if valid is not None and not isinstance(result, Mapping):
+            raise BatchError(
+                f"remainder='pad' and on_error='mask' add the field {VALID}, but collate returned "
+                f"a {type(result).__name__}, which is not a dict. Make collate return a dict, or "
+                "leave out remainder='pad' and use on_error='replace'."
+            )
     return result if valid is None else with_valid(result, valid)
 
 
