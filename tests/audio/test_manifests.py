@@ -111,6 +111,17 @@ def test_a_line_that_its_file_contradicts_is_a_bad_sample(folder, field, line, m
     assert run(data.filter(bool), on_error="replace") == []
 
 
+def test_an_offset_beside_any_other_field_is_not_ignored(folder):
+    line = {"path": "left.flac", "offset": 1, "duration": 2}
+    with pytest.raises(fl.FeedlineError, match="decode_audio's offset="):
+        run(fl.source([line]).decode_audio("path"))
+    with pytest.raises(fl.FeedlineError, match="Pass offset='offset'"):
+        run(fl.source([{**line, "duration": None}]).decode_audio("path"))
+    (segment,) = run(fl.source([line]).decode_audio("path", offset="offset"))
+    (cut_already,) = run(fl.source([{**line, "duration": 4}]).decode_audio("path"))
+    assert (len(segment["path"]), len(cut_already["path"])) == (2 * RATE, 4 * RATE)
+
+
 def test_a_mistyped_field_is_not_taken_for_a_whole_file(folder):
     data = fl.source([{"path": "left.flac", "start": 1, "seconds": 1}])
     with pytest.raises(fl.FeedlineError, match="there is no field 'offset'"):

@@ -45,13 +45,23 @@ def clip_of(sample: Any, field: Field, offset: Field | None, duration: Field | N
         clip = Clip(value if isinstance(value, list) and value else [value])
     if duration is not None:
         nested.field_of(sample, duration)
-    if duration is not None or field == NEMO:
+    # Under any name of the file's field, these two most likely describe a segment.
+    has_offset = isinstance(sample, Mapping) and ("offset" in sample or offset in sample)
+    if duration is not None or field == NEMO or (has_offset and not clip.columns):
         clip = clip._replace(
             duration=_seconds(sample, "duration" if duration is None else duration)
         )
     if offset is not None and clip.duration is None and field != NEMO:
         nested.field_of(sample, offset)
-    return clip if offset is None else clip._replace(offset=_seconds(sample, offset))
+    if offset is not None:
+        return clip._replace(offset=_seconds(sample, offset))
+    # With a duration, the file's own length shows whether it has been cut already.
+    if has_offset and clip.duration is None and _seconds(sample, "offset"):
+        raise SampleError(
+            f"it has an offset of {sample['offset']}, which would be ignored. Pass "
+            "offset='offset' to decode_audio, or rename that field to get the whole file."
+        )
+    return clip
 
 
 def _from_lhotse(recording: Mapping[str, Any], cut: Mapping[str, Any] | None) -> Clip:

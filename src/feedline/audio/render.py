@@ -79,9 +79,13 @@ def _segment(clip: Clip, recording: Recording, rate: int) -> Window:
     seconds, offset, duration = recording.length / recording.rate, clip.offset, clip.duration
     size = (2 * recording.length * rate + recording.rate) // (2 * recording.rate)
     if offset is None and duration is not None and abs(seconds - duration) > TOLERANCE:
+        part = (
+            " For a part of the file, name the field that holds its start in decode_audio's "
+            "offset=, and add an offset of 0 to lines that lack one."
+        )
         raise SampleError(
             f"its duration is given as {duration:g} s, but the file lasts {seconds:.3f} s. Fix "
-            f"the manifest{', or add an offset of 0 for a part of it' * (duration < seconds)}."
+            f"the manifest.{part * (duration < seconds)}"
         )
     if offset is None:
         return Window(rate, 0, size, size)
