@@ -337,3 +337,12 @@ def test_a_bad_value_is_refused_with_field_cause_and_fix(kind, value, cause):
         follow(PICTURE, OPS, **{kind: value})
     field = "seg" if kind == "mask" else "xyxy"
     assert re.fullmatch(rf".*field '{field}': [A-Z].+\. [A-Z].+\.", str(caught.value))
+
+
+@pytest.mark.parametrize("name", ["boxes", "masks"])
+def test_annotations_are_not_left_behind(name):
+    data = fl.source([{"image": np.zeros((4, 4, 3), np.uint8), name: [[0, 0, 2, 2]]}])
+    with pytest.raises(fl.FeedlineError, match=f"Pass {name}="):
+        run(data.decode_image("image", fl.image.RandomFlip()))
+    (sample,) = run(data.decode_image("image", fl.image.ColorJitter(0.1)))
+    assert sample[name] == [[0, 0, 2, 2]]

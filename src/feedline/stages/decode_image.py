@@ -18,7 +18,7 @@ from feedline.core.timing import Kind
 from feedline.image import compose
 from feedline.image.geometry import BoxFormat
 from feedline.image.last import ChannelsFirst, Normalize
-from feedline.image.ops import Op, output_size
+from feedline.image.ops import Op, SizeKeeping, output_size
 from feedline.stages.map import Map
 from feedline.stages.read import is_bytes_and_path
 from feedline.stages.stage import Resources, Stage
@@ -75,6 +75,7 @@ class DecodeImage(Stage):
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
         from feedline.image.render import Options  # The trainer has no need of the decoders.
 
+        self._refuse_left_behind(columns[0] if isinstance(columns, list) else columns)
         count, tables = len(keys), self.seek_tables
         names = (self.field, *self.fellows, *self.masks, *self.boxes)
         given = nested.rows({name: dotted.values(columns, name, count) for name in names}, count)
@@ -99,6 +100,17 @@ class DecodeImage(Stage):
         for name, column in made.items():
             columns = dotted.replaced(columns, name, column, count)
         return columns
+
+    def _refuse_left_behind(self, fields: Any) -> None:
+        """Only these names, which `fl.coco` and torchvision use, surely describe this image."""
+        if self.field != "image" or self.views or not isinstance(fields, dict):
+            return
+        for name in ("boxes", "masks"):
+            if name in fields and name not in self.makes and any(map(_moves_pixels, self.ops)):
+                raise UsageError(
+                    f"decode_image would move the image, but not its field {name!r}. Pass "
+                    f"{name}=[{name!r}]. To leave that field as it is, rename it first."
+                )
 
     def _images(
         self, row: dict[Field, Any], key: int, options: "Options", results: dict[Field, "Results"]
@@ -269,6 +281,10 @@ def _in_place_of(columns: Columns, field: Field, made: dict[str, Any], count: in
     if nested.are_alike_dicts(samples):
         return nested.by_field(samples) | made
     return [a | b for a, b in zip(samples, nested.rows(made, count), strict=True)]
+
+
+def _moves_pixels(op: Op) -> bool:
+    return not isinstance(op, SizeKeeping | compose.Call | compose.Group)
 
 
 def _unwrapped(value: Any, key: int) -> Any:
