@@ -5,22 +5,21 @@ import importlib
 import posixpath
 import re
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-import numpy as np
 
-from feedline.core.errors import FeedlineError, SampleError
-from feedline.core.nested import Columns, detached, each_row
+from feedline.core.errors import FeedlineError
 from feedline.dataset.dataset import Dataset
 from feedline.pipeline.request import Part
-from feedline.pipeline.source import Listed, Places, Scanned, Streaming
+from feedline.pipeline.source import Listed, Scanned, Streaming
+from feedline.sources.column_files import ColumnFiles, RowReader, refuse_other_classes
 from feedline.sources.contents import probe
 from feedline.sources.fields import Fields, stored_names
-from feedline.sources.names import Files, Names, from_files
+from feedline.sources.names import Files, from_files
 from feedline.sources.sidecars import stat_if_there
-from feedline.sources.versions import FileSource, note, open_part, terms_of, with_known_files
+from feedline.sources.versions import note, open_part, terms_of
 from feedline.storage.archives.paths import as_folder
 from feedline.storage.cache import tables
 from feedline.storage.cache.tables import Table
@@ -74,14 +73,7 @@ class _Splits(msgspec.Struct):
     splits: list[str]
 
 
-@dataclass(frozen=True, eq=False)
-class _Rows(FileSource):
-    names: Names
-    selection: dict[str, str] | None
-    streaming: Streaming | None = None
-
-    reads_for_others = True
-
+class _Rows(ColumnFiles):
     def list_parts(self) -> list[Listed]:
         paths = self._paths()
         # A stream has no scan in which to compare its files.
@@ -96,60 +88,36 @@ class _Rows(FileSource):
     def agreed(self, parts: Sequence[Part], scans: Sequence[Scanned]) -> Sequence[Scanned]:
         scanned = [msgspec.structs.replace(parts[0], note=scan.note) for scan in scans]
         for part, each in zip(parts, scanned, strict=True):
-            _refuse_other_classes(_classes(scanned[0]), _classes(each), part)
+            refuse_other_classes(_classes(scanned[0]), _classes(each), part)
         return scans
 
     def class_names(self) -> list[str] | None:
         labels = self._first_schema(self._paths()[0]).labels
         return labels[0] if len(labels) == 1 else None
 
-    def fetch(self, places: Places) -> list[Record]:
-        parts, counts = places.by_part()
-        groups = np.split(places.in_stored_order(), np.cumsum(counts[:-1]))
-        records: list[Any] = [None] * len(places)
-        columns, read_rows = self._columns, _reader().read_rows
-
-        def read(known: list[tuple[File, "Schema"]]) -> list[Record]:
-            def read_part(number: int) -> None:
-                rows, (file, schema) = groups[number], known[number]
-                found = read_rows(file, columns, places.indexes[rows].tolist())
-                for row, values in zip(rows.tolist(), found, strict=True):
-                    records[row] = values, schema.annotated
-
-            for_files(read_part, range(len(groups)), [file.path for file, _ in known])
-            return records
-
-        return with_known_files(parts, self._learn, read)
+    def row_reader(self, part: Part, file: File) -> RowReader:
+        if (table := self._index(file))["digest"].tobytes() != part.digest:
+            raise changed_error(part.path)
+        reader, columns = _reader(), self.columns
+        annotated = reader.Schema.of(table).annotated
+        return lambda rows: ((row, annotated) for row in reader.read_rows(file, columns, rows))
 
     def records(self, part: Part, key: int) -> Generator[Record, None, None]:
         with open_part(part) as file, _reader().opened(file, shown(part.path)) as (stored, batches):
-            schema = _reader().schema_of(stored, self._columns, shown(part.path))
-            _refuse_other_classes(_classes(part), schema.class_names, part)
+            schema = _reader().schema_of(stored, self.columns, shown(part.path))
+            refuse_other_classes(_classes(part), schema.class_names, part)
             for batch in batches:
-                rows = map(_reader().row_getter(batch, self._columns), range(batch.num_rows))
+                rows = map(_reader().row_getter(batch, self.columns), range(batch.num_rows))
                 yield from ((row, schema.annotated) for row in rows)
 
-    def parse(self, records: Any) -> Columns:
-        return each_row(self._sample, records)
-
-    def describe(self, part: Part, index: int, record: Any) -> str:
-        return f"row {index} of {shown(part.path)}"
-
-    @property
-    def _columns(self) -> tuple[str, ...] | None:
-        return tuple(sorted(set(self.selection.values()))) if self.selection else None
+    def values(self, record: Record) -> dict[str, Any] | str:
+        row, annotated = record
+        if annotated and not isinstance(row, str):
+            row = _reader().annotations.completed(row, annotated)
+        return row
 
     def _terms(self, classes: dict[str, int]) -> bytes:
-        return msgspec.msgpack.encode(("arrow", self._columns, classes))
-
-    def _sample(self, record: Record) -> dict[str, Any]:
-        row, annotated = record
-        if isinstance(row, str):
-            raise SampleError(row)
-        if annotated:
-            row = _reader().annotations.completed(row, annotated)
-        names = self.selection.items() if self.selection else zip(row, row, strict=True)
-        return {name: detached(row[column]) for name, column in names}
+        return msgspec.msgpack.encode(("arrow", self.columns, classes))
 
     def _paths(self) -> list[str]:
         names = self.names
@@ -168,7 +136,7 @@ class _Rows(FileSource):
 
     def _first_schema(self, path: str) -> "Schema":
         with open_file(path) as file, _reader().opened(file, shown(path)) as (stored, _):
-            schema: Schema = _reader().schema_of(stored, self._columns, shown(path))
+            schema: Schema = _reader().schema_of(stored, self.columns, shown(path))
             return schema
 
     def _scan(self, part: Part, costly: bool) -> Scanned | int:
@@ -181,20 +149,15 @@ class _Rows(FileSource):
             table["count"].item(), table["digest"].tobytes(), noted, table["decoded"].item()
         )
 
-    def _learn(self, part: Part, file: File) -> tuple[File, "Schema"]:
-        if (table := self._index(file))["digest"].tobytes() != part.digest:
-            raise changed_error(part.path)
-        return file, _reader().Schema.of(table)
-
     def _index(self, file: File) -> Table:
         def build() -> Table:
-            table: Table = _reader().index(file, self._columns, probe(file).digest)
+            table: Table = _reader().index(file, self.columns, probe(file).digest)
             return table
 
         return tables.load_or_build(self._key(file), build)
 
     def _key(self, file: File) -> str:
-        return f"arrow index for {self._columns} of {identity(file)}"
+        return f"arrow index for {self.columns} of {identity(file)}"
 
 
 def _saved(name: str, working_directory: str) -> list[str]:
@@ -222,15 +185,6 @@ def _saved(name: str, working_directory: str) -> list[str]:
 def _classes(part: Part) -> dict[str, int]:
     classes: dict[str, int] = msgspec.msgpack.decode(terms_of(part))[-1]
     return classes
-
-
-def _refuse_other_classes(first: dict[str, int], own: dict[str, int], part: Part) -> None:
-    for column in (column for column, names in own.items() if first.get(column, names) != names):
-        raise FeedlineError(
-            f"In {shown(part.path)}, the ClassLabel of the column {column!r} has other names than "
-            "in the first file, so one number would stand for two classes. Read each set on its "
-            "own, renumber it with map, and join them with concat."
-        )
 
 
 def _reader() -> Any:

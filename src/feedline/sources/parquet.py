@@ -1,4 +1,4 @@
-"""Parquet files. A row has no bytes of its own, so they are no `Format` of records."""
+"""Parquet files, with the columns that their partition folders add."""
 
 import contextlib
 import functools
@@ -6,34 +6,25 @@ import importlib
 import os
 import zlib
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from feedline.core.errors import FeedlineError, SampleError
-from feedline.core.nested import Columns, detached, each_row
+from feedline.core.errors import FeedlineError
 from feedline.dataset.dataset import Dataset
 from feedline.formats.bookmark import Bookmark
 from feedline.formats.cursor import temporary_copy
 from feedline.formats.partitions import partition_values
 from feedline.pipeline.request import Part
-from feedline.pipeline.source import Listed, Places, Scanned, Streaming
+from feedline.pipeline.source import Listed, Scanned, Streaming
+from feedline.sources.column_files import ColumnFiles, RowReader, refuse_other_classes
 from feedline.sources.fields import Fields, stored_names
-from feedline.sources.names import Files, Names, from_files
-from feedline.sources.versions import (
-    FileSource,
-    for_parts,
-    note,
-    open_part,
-    refuse_if_written,
-    terms_of,
-    with_known_files,
-)
+from feedline.sources.names import Files, from_files
+from feedline.sources.versions import for_parts, note, open_part, refuse_if_written, terms_of
 from feedline.storage.cache import tables
 from feedline.storage.cache.tables import Table
-from feedline.storage.files import File, changed_error, for_files, is_pipe, shown, stat
+from feedline.storage.files import File, changed_error, is_pipe, shown, stat
 from feedline.storage.identity import identity
 from feedline.storage.listing import listing
 from feedline.storage.listing.folders import has_suffix
@@ -93,48 +84,28 @@ class _Row(dict[str, Any]):
     reading: _Reading
 
 
-@dataclass(frozen=True, eq=False)
-class _Rows(FileSource):
-    names: Names
-    selection: dict[str, str] | None
-    streaming: Streaming | None = None
-
-    reads_for_others = True
-
+class _Rows(ColumnFiles):
     def list_parts(self) -> list[Listed]:
         selections = self.names.select(SUFFIXES + _TABLE_LOGS)
         _refuse_a_table(listed := [path for each in selections for path in each.paths])
         _refuse_unfinished(listed)
         paths = listing.checked_paths(selections)
         found_by = [each.pattern or path for each in selections for path in each.paths]
-        partitions = partition_values(list(zip(paths, found_by, strict=True)), self._columns)
-        columns, classes = zlib.crc32(repr(self._columns).encode()), self._class_names(paths)
+        partitions = partition_values(list(zip(paths, found_by, strict=True)), self.columns)
+        columns, classes = zlib.crc32(repr(self.columns).encode()), self._class_names(paths)
         terms = [msgspec.msgpack.encode(_Terms(columns, each, classes)) for each in partitions]
         return self.listed(paths, terms)
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
         return for_parts(self._scan, parts)
 
-    def fetch(self, places: Places) -> list[Any]:
-        require_pyarrow()
+    def row_reader(self, part: Part, file: File) -> RowReader:
+        if (table := self._index(file, part.path))["digest"].tobytes() != part.digest:
+            raise changed_error(part.path)
         from feedline.formats.parquet_rows import read_rows
 
-        parts, counts = places.by_part()
-        groups = np.split(places.in_stored_order(), np.cumsum(counts[:-1]))
-        records: list[Any] = [None] * len(places)
-
-        def read(known: list[tuple[File, Table, _Reading]]) -> list[Any]:
-            def read_part(number: int) -> None:
-                rows, numbers = groups[number].tolist(), places.indexes[groups[number]].tolist()
-                file, table, reading = known[number]
-                found = read_rows(file, table, reading.stored, numbers)
-                for row, record in zip(rows, map(reading.of, found), strict=True):
-                    records[row] = record
-
-            for_files(read_part, range(len(groups)), [file.path for file, *_ in known])
-            return records
-
-        return with_known_files(parts, self._learn, read)
+        reading = self._reading(part, table)
+        return lambda rows: map(reading.of, read_rows(file, table, reading.stored, rows))
 
     def records_from(self, part: Part, key: int, bookmark: Bookmark) -> Generator[Any, None, None]:
         require_pyarrow()
@@ -158,23 +129,8 @@ class _Rows(FileSource):
                     yield reading.of(get(row))
                 start += batch.num_rows
 
-    def parse(self, records: Any) -> Columns:
-        return each_row(self._sample, records)
-
-    def describe(self, part: Part, index: int, record: Any) -> str:
-        return f"row {index} of {shown(part.path)}"
-
-    @property
-    def _columns(self) -> tuple[str, ...] | None:
-        return tuple(sorted(set(self.selection.values()))) if self.selection else None
-
-    def _sample(self, record: dict[str, Any] | str) -> dict[str, Any]:
-        if isinstance(record, str):
-            raise SampleError(record)
-        if isinstance(record, _Row):
-            record = _completed(record)
-        names = self.selection.items() if self.selection else zip(record, record, strict=True)
-        return {name: detached(record[column]) for name, column in names}
+    def values(self, record: dict[str, Any] | str) -> dict[str, Any] | str:
+        return _completed(record) if isinstance(record, _Row) else record
 
     def _scan(self, part: Part) -> Scanned | int:
         table = self._index(file := stat(part.path), part.path)
@@ -184,21 +140,15 @@ class _Rows(FileSource):
             table["count"].item(), table["digest"].tobytes(), noted, int(table["sizes"].sum())
         )
 
-    def _learn(self, part: Part, file: File) -> tuple[File, Table, _Reading]:
-        table = self._index(file, part.path)
-        if table["digest"].tobytes() != part.digest:
-            raise changed_error(part.path)
-        return file, table, self._reading(part, table)
-
     def _index(self, file: File, path: str) -> Table:
         require_pyarrow()
         from feedline.formats.parquet import index
 
-        build = functools.partial(index, file, self._columns, shown(path))
+        build = functools.partial(index, file, self.columns, shown(path))
         if self.streaming:
             return build()
         return tables.load_or_build(
-            f"parquet index 2 for {self._columns} of {identity(file)}", build, tables.is_small(file)
+            f"parquet index 2 for {self.columns} of {identity(file)}", build, tables.is_small(file)
         )
 
     def _class_names(self, paths: Sequence[str]) -> dict[str, int]:
@@ -215,20 +165,14 @@ class _Rows(FileSource):
     def _reading(self, part: Part, table: Table) -> _Reading:
         from feedline.formats.parquet import Schema
 
-        schema, terms, wanted = Schema.of(table), _terms(part), self._columns
+        schema, terms, wanted = Schema.of(table), _terms(part), self.columns
         partition = {n: value for n, value in terms.partition.items() if n not in schema.columns}
         if absent := set(wanted or ()) - {*schema.columns, *partition}:
             raise FeedlineError(
                 f"{shown(part.path)} has no column {min(absent)!r}: it has "
                 f"{[*schema.columns, *partition]}. Name those in fields=."
             )
-        for column, names in schema.class_names.items():
-            if terms.class_names.get(column, names) != names:
-                raise FeedlineError(
-                    f"In {shown(part.path)}, the ClassLabel of the column {column!r} has other "
-                    "names than in the first file, so one number would stand for two classes. "
-                    "Read each set on its own, renumber it with map, and join them with concat."
-                )
+        refuse_other_classes(terms.class_names, schema.class_names, part)
         stored = wanted and tuple(name for name in wanted if name not in partition)
         return _Reading(stored, schema.annotated, partition)
 
