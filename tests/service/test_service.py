@@ -36,7 +36,7 @@ def cluster(start):
         def worker(self, *arguments, **options):
             command = ("-m", "feedline", "worker", self.address, "--processes", 1, *arguments)
             process = start(*command, **options)
-            said(process, "joined")
+            said(process, r"with (1 process|[2-9] processes), joined")
             return process
 
     with held_port() as port:

@@ -176,3 +176,9 @@ def test_packed_rows_with_no_tokenizer_show_their_numbers(preview):
     said, _ = preview("fl.source([{'tokens': [1, 2]}, {'tokens': [3]}]).pack('tokens', 4)")
     assert "document 1 0:2 [1 2] document 2 2:3 [3] padding 3:4" in " ".join(said.split())
     assert "--tokenizer" in said
+
+
+def test_a_batchs_lone_values_are_shown(preview):
+    data = "fl.arrays({'x': np.arange(3)}).batch(3).map(lambda b: {**b, 'most': 7, 'flag': False})"
+    lines = [line.split() for line in preview(data)[0].splitlines()]
+    assert ["most", "int", "7"] in lines and ["flag", "bool", "False"] in lines

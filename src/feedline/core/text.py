@@ -1,4 +1,4 @@
-"""Errors and the log name files, keys and peers. A terminal must show those, and not obey them."""
+"""Text for errors and the log, which name files, keys and peers. A terminal must not obey those."""
 
 import logging
 
@@ -15,3 +15,7 @@ def make_printable(record: logging.LogRecord) -> bool:
     if (shown := printable(message).replace("\n", "\n  ")) != message:
         record.msg, record.args = shown, ()
     return True
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

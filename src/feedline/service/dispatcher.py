@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
+from feedline.core.text import counted
 from feedline.service.net.listener import Address
 from feedline.service.net.network import Server
 from feedline.workers.wire.channel import Channel
@@ -95,7 +96,8 @@ class Dispatcher:
                 return
             self._workers[connection] = report
         if last is None:
-            self._note_change(offer, f"joined with {offer.processes} processes")
+            offered = counted(offer.processes, "process", "processes")
+            self._note_change(offer, f"joined with {offered}")
         elif report.is_draining and not last.is_draining:
             self._note_change(offer, "is draining")
 

@@ -14,6 +14,7 @@ import time
 
 from feedline.core.errors import WorkersError
 from feedline.core.shortage import reason, start_thread, with_fix
+from feedline.core.text import counted
 from feedline.service.dispatcher import CHECK_DISPATCHER, SILENCE_SECONDS
 from feedline.service.hosting import Host
 from feedline.service.net.listener import Address
@@ -118,11 +119,9 @@ class Worker:
         if ipaddress.ip_address(host).is_unspecified:
             host = "" if is_loopback(route) else route
         channel.socket.settimeout(SILENCE_SECONDS)
+        offered = counted(self._processes, "process", "processes")
         log.info(
-            "Worker on %s, with %d processes, joined %s.",
-            self._server.address,
-            self._processes,
-            self._dispatcher,
+            "Worker on %s, with %s, joined %s.", self._server.address, offered, self._dispatcher
         )
         while not self._closing.is_set():
             offer = Offer(self._identity, host, port, self._processes)

@@ -3,9 +3,10 @@
 import contextlib
 
 from feedline.core.settings import size_text
+from feedline.core.text import counted
 from feedline.storage.cache import cache, small_tables
 from feedline.storage.cache.space import Space
-from feedline.tools.terminal import counted, say, say_columns
+from feedline.tools.terminal import say, say_columns
 
 _TITLES = {
     "indexes": "Indexes",

@@ -13,6 +13,7 @@ from pathlib import Path
 from feedline.core.errors import FeedlineError
 from feedline.core.machine import rank_cores
 from feedline.core.progress import with_progress
+from feedline.core.text import counted
 from feedline.dataset.dataset import Dataset
 from feedline.formats.webdataset import Shards
 from feedline.image import RandomFlip, RandomResizedCrop
@@ -25,7 +26,7 @@ from feedline.storage.listing.listing import walk
 from feedline.storage.names import shown
 from feedline.tools.photographs import write_shards
 from feedline.tools.recognise import as_typed
-from feedline.tools.terminal import counted, say
+from feedline.tools.terminal import say
 
 _BATCH, _STEPS = 64, 60
 _SHARDS, _PER_SHARD = 4, 128

@@ -12,6 +12,7 @@ import feedline
 from feedline.core.errors import FeedlineError, UsageError, one_of
 from feedline.core.progress import with_progress
 from feedline.core.settings import cache_folder, size_text
+from feedline.core.text import counted
 from feedline.formats import index_file
 from feedline.formats.webdataset import DottedShards
 from feedline.loader.ranks import Ranks
@@ -32,7 +33,7 @@ from feedline.storage.listing import listing
 from feedline.storage.listing.listing import FileNames
 from feedline.tools import cache, layouts, recognise, seek_tables
 from feedline.tools.recognise import Found
-from feedline.tools.terminal import counted, say
+from feedline.tools.terminal import say
 
 FORMATS = {
     kind.format.name: kind

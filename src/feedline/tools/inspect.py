@@ -12,6 +12,7 @@ from feedline.audio.manifests import APPLIED
 from feedline.core import stacking
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.settings import scan_limit, size_text
+from feedline.core.text import counted
 from feedline.dataset.dataset import Dataset
 from feedline.loader.loader import Loader
 from feedline.pipeline.request import Part
@@ -24,7 +25,7 @@ from feedline.storage.listing import listing
 from feedline.tools import first_rows, layouts, recognise, sounds, token_files, videos
 from feedline.tools.choices import Choice, Named, choose
 from feedline.tools.fields import Field, brief, fields_of
-from feedline.tools.terminal import counted, say, say_columns, shell_word
+from feedline.tools.terminal import say, say_columns, shell_word
 
 _QUICK_SCAN_BYTES = 100_000_000
 _WINDOW = 1024

@@ -11,6 +11,7 @@ from PIL import Image
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.nested import inside
 from feedline.core.padding import VALID, given_axis
+from feedline.core.text import counted
 from feedline.dataset.dataset import Dataset
 from feedline.image.boxes import in_pixels
 from feedline.loader.loader import Loader
@@ -19,7 +20,7 @@ from feedline.stages.decode_image import DecodeImage
 from feedline.tools import rows_as_text, sheet, sound_pictures, videos
 from feedline.tools.fields import Field, brief, fields_of
 from feedline.tools.pipelines import load_pipeline
-from feedline.tools.terminal import counted, say, say_columns, unsigned
+from feedline.tools.terminal import say, say_columns, unsigned
 
 Sample = dict[str, Any]  # Flat: each value under its path.
 
@@ -122,6 +123,11 @@ def _split(batch: Sample) -> list[Sample]:
 
 
 def _range(values: Sequence[Any]) -> str:
+    """A lone value, such as one that a function has added to a batch, is shown as it is."""
+    if len(values) == 1 and isinstance(values[0], int | float | str | np.generic):
+        return (
+            _number(values[0]) if isinstance(values[0], float | np.floating) else brief(values[0])
+        )
     arrays = [v.ravel() for v in values if isinstance(v, np.ndarray) and v.dtype.kind in "iuf"]
     if not any(array.size for array in arrays):
         return ""

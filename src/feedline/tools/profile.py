@@ -11,10 +11,11 @@ from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.machine import rank_cores
 from feedline.core.progress import with_progress
 from feedline.core.settings import size_text
+from feedline.core.text import counted
 from feedline.loader.loader import Loader
 from feedline.planning.tally import Traced
 from feedline.tools.pipelines import load_pipeline
-from feedline.tools.terminal import counted, say, say_columns
+from feedline.tools.terminal import say, say_columns
 
 _WARM_UP = 0.25  # Of the time to measure. Workers import and fill their queues in it.
 _JOINING_SECONDS = 30.0

@@ -13,7 +13,8 @@ from rich.text import Text
 
 from feedline.core.buffers import Array
 from feedline.core.settings import size_text
-from feedline.tools.terminal import counted, printable, say
+from feedline.core.text import counted
+from feedline.tools.terminal import printable, say
 
 _REFRESH_SECONDS = 0.5
 

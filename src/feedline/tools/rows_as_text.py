@@ -8,11 +8,12 @@ import numpy as np
 
 from feedline.core.buffers import Array
 from feedline.core.padding import IGNORED_LABEL, VALID
+from feedline.core.text import counted
 from feedline.dataset.dataset import Dataset
 from feedline.stages.tokenize import Tokenize
 from feedline.text.encoder import decoder_of
 from feedline.text.tokenizer import tokenizer_of
-from feedline.tools.terminal import counted, say, say_columns
+from feedline.tools.terminal import say, say_columns
 
 Decode = Callable[[list[int]], str]
 Sample = Mapping[str, Any]

@@ -1,8 +1,9 @@
 """Writes a pipeline's samples as Parquet shards."""
 
+from feedline.core.text import counted
 from feedline.loader.saving import save
 from feedline.tools.pipelines import load_pipeline
-from feedline.tools.terminal import counted, say
+from feedline.tools.terminal import say
 
 
 def run_save(

@@ -10,6 +10,7 @@ import numpy as np
 from feedline.core.errors import UsageError
 from feedline.core.progress import with_progress
 from feedline.core.settings import cache_limit, size_text
+from feedline.core.text import counted
 from feedline.image import _kernel, jpeg
 from feedline.image.seek_tables import SHARE_OF_CACHE, SeekTables
 from feedline.loader.loader import Loader
@@ -18,7 +19,7 @@ from feedline.sources.parquet import parquet
 from feedline.sources.tfrecord import tfrecord
 from feedline.sources.webdataset import webdataset
 from feedline.tools.recognise import Found
-from feedline.tools.terminal import counted, say
+from feedline.tools.terminal import say
 
 _SOURCES: dict[str, Any] = {s.__name__: s for s in (image_folder, parquet, tfrecord, webdataset)}
 

@@ -15,10 +15,11 @@ from rich.text import Text
 from feedline.core.errors import WorkersError
 from feedline.core.settings import size_text
 from feedline.core.shortage import with_fix
+from feedline.core.text import counted
 from feedline.service.dispatcher import CHECK_DISPATCHER, SILENCE_SECONDS
 from feedline.service.net.listener import Address
 from feedline.service.net.network import connect
-from feedline.tools.terminal import counted, printable, say, say_columns, shell_word
+from feedline.tools.terminal import printable, say, say_columns, shell_word
 from feedline.workers.wire.reports import Activity, Inquiry, Overview, Report
 from feedline.workers.wire.trust import Role, load_token
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from feedline.core.errors import FeedlineError
 from feedline.core.progress import with_progress
+from feedline.core.text import counted
 from feedline.loader.loader import Loader
 from feedline.service.net.listener import Address
 from feedline.tools.pipelines import load_pipeline
-from feedline.tools.terminal import counted, say, unsigned
+from feedline.tools.terminal import say, unsigned
 
 _END = object()
 
