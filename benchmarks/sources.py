@@ -223,8 +223,9 @@ def compare(folder, rounds, title, peer, count, data, opened):
 
     def their_epoch(batch):
         order = draw.permutation(count).tolist()
-        for start in range(0, count, size):
-            batch(order[start : start + size])
+        # As in our loop and in any trainer's, a batch is held while the next one is made.
+        for _ in (batch(order[start : start + size]) for start in range(0, count, size)):
+            pass
 
     def our_start():
         recent.indexes.clear()
