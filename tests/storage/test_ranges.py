@@ -1,5 +1,7 @@
 import os
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -124,3 +126,50 @@ def test_a_file_may_have_any_date(tmp_path, year):
     (path := tmp_path / "a").write_bytes(b"abc")
     os.utime(path, ns=(0, (year - 1970) * 365 * 86_400 * 10**9 + 7))
     assert disk.read_ranges([disk.stat(str(path))], Ranges.of([[(1, 2)]])) == [b"bc"]
+    whole = b"abc", disk.stat(str(path)), disk.status_of(path.stat())
+    assert disk.read_versions([str(path)], 3) == [whole]
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 2_500_000])
+def test_a_pipe_is_read_whole_up_to_the_limit(tmp_path, size):
+    os.mkfifo(path := tmp_path / "pipe")
+    data = random.Random(0).randbytes(size)
+    with ThreadPoolExecutor(1) as writer:
+        writer.submit(path.write_bytes, data)
+        assert disk.read_file(str(path), size) == data
+    with pytest.raises(fl.FeedlineError, match="read whole, but has more than the limit"):
+        disk.read_file("/dev/zero", size)
+
+
+def test_the_file_that_cannot_be_read_whole_is_named(tmp_path):
+    (small := tmp_path / "small").write_bytes(b"abc")
+    (tmp_path / "large").write_bytes(b"abcd")
+    (tmp_path / "folder").mkdir()
+    before = psutil.Process().num_fds()
+    for name, limit, cause in [
+        ("large", 3, " is read whole, but has 4 bytes"),
+        ("absent", 3, " does not exist"),
+        ("folder", 2**70, ": Is a directory"),
+    ]:
+        with pytest.raises(fl.FeedlineError, match=name + cause):
+            disk.read_versions([str(small), str(tmp_path / name), str(small)], limit)
+    assert psutil.Process().num_fds() <= before
+
+
+def test_a_file_that_grows_while_it_is_read_whole_is_refused(tmp_path):
+    (path := tmp_path / "a").write_bytes(bytes(4_000_000))
+    done = threading.Event()
+
+    def grow():
+        with open(path, "ab", buffering=0) as file:
+            while not done.is_set():
+                file.write(b"x")
+
+    with ThreadPoolExecutor(1) as writer:
+        writer.submit(grow)
+        try:
+            with pytest.raises(fl.FeedlineError, match="it has changed"):
+                for _ in range(5000):
+                    disk.read_file(str(path), 2**30)
+        finally:
+            done.set()

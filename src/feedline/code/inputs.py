@@ -202,4 +202,4 @@ def _as_it_is(path: str) -> File:
     except (OSError, ValueError, FeedlineError):
         return File(path, 0, "absent")
     is_dated = stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
-    return disk.described(path, status) if is_dated else File(path, 0, "")
+    return disk.described(path, disk.status_of(status)) if is_dated else File(path, 0, "")

@@ -113,7 +113,7 @@ def glance(format: IndexedFormat, file: File) -> tuple[bytes, bool]:
 def _small_file(file: File) -> bytes:
     if not is_on_disk(file.path):
         return read_head(file, file.size)
-    data, found, _ = disk.read_version(on_disk(file.path), sys.maxsize)
+    ((data, found, _),) = disk.read_versions([on_disk(file.path)], sys.maxsize)
     if found[1:] != file[1:]:
         raise changed_error(file.path)
     return data

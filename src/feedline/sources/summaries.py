@@ -33,7 +33,7 @@ def summarised(
         statuses = []
     if not statuses:
         return scan()
-    files = list(map(disk.described, paths, statuses))
+    files = list(map(disk.described, paths, map(disk.status_of, statuses)))
     versions = "\0".join([f"{size} {version} {path}" for path, size, version in files])
     digest = xxhash.xxh3_128_hexdigest(os.fsencode(versions))
     key = f"{format.name} {format.index_name} summary of {digest}"

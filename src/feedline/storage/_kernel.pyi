@@ -1,11 +1,13 @@
 from collections.abc import Callable
 from typing import Self, TypeVar
 
+from feedline.storage.disk import Status
 from feedline.storage.names import File
 
 _T = TypeVar("_T")
 
 CHANGED: int
+TOO_LARGE: int
 
 class Mapped:
     """A read-only mapping of a file, which becomes zeros if it faults while it is `guarded`."""
@@ -39,4 +41,11 @@ def read(
     Each file has a version from `disk.described`. If one fails, the result is its
     place in `files`, and an errno or CHANGED. Ranges that follow closely are read together, and
     scattered ones are copied from the file's mapping if it has one, with SIGBUS caught meanwhile.
+    """
+
+def read_whole(path: str, limit: int, /) -> tuple[bytes | int, Status]:
+    """A file to its end, and its status after that. Releases the GIL, and raises `OSError`.
+
+    In place of the bytes, it gives TOO_LARGE if they pass the limit, or CHANGED if a regular file
+    was written to meanwhile.
     """

@@ -3,10 +3,13 @@
 import contextlib
 import errno
 import io
+import itertools
+import operator
 import os
 import resource
 import shutil
 import stat as modes
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
@@ -21,6 +24,12 @@ from feedline.storage.names import (
     too_large_error,
 )
 from feedline.storage.ranges import Ranges, packed
+
+# What tells a write from a change of attributes. An `os.stat_result` costs more than its call.
+Status = tuple[int, int, int, int, int, int, int]
+status_of = operator.attrgetter(
+    "st_size", "st_mtime_ns", "st_ctime_ns", "st_mode", "st_uid", "st_gid", "st_nlink"
+)
 
 _MAX_MAPPINGS = 8192
 _WORTH_MAPPING = 4096  # Bytes in a range. Larger ones would fault a page at a time.
@@ -50,10 +59,10 @@ def explained(path: str, action: str = "read") -> Iterator[None]:
         raise FeedlineError(f"Cannot {action} {shown(path)}: {cause}. {fix}.") from None
 
 
-def described(path: str, status: os.stat_result) -> File:
+def described(path: str, status: Status) -> File:
     # The change time catches a file that was replaced by one with its size and date. The
     # kernel reads this version too.
-    return File(path, status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
+    return File(path, status[0], f"{status[1]} {status[2]}")
 
 
 def dates(file: File) -> tuple[int, int]:
@@ -70,14 +79,12 @@ def stat(path: str) -> File:
     except (OSError, ValueError):
         with explained(path):
             raise
-    return _regular(path, status)
+    return _regular(path, status_of(status))
 
 
-def _regular(path: str, status: os.stat_result) -> File:
+def _regular(path: str, status: Status) -> File:
     # A named pipe's size reads as 0, and its dates change with every write.
-    return (
-        described(path, status) if modes.S_ISREG(status.st_mode) else File(path, UNKNOWN_SIZE, "")
-    )
+    return described(path, status) if modes.S_ISREG(status[3]) else File(path, UNKNOWN_SIZE, "")
 
 
 class Mappings:
@@ -131,37 +138,26 @@ def read_ranges(
 
 
 def read_file(path: str, limit: int) -> bytes:
-    return read_version(path, limit)[0]
+    return read_versions([path], limit)[0][0]
 
 
-def read_version(path: str, limit: int) -> tuple[bytes, File, os.stat_result]:
-    """A whole file, and the version that it had from first to last."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)  # `open` would make a call more, for each image.
-        try:
-            before = os.fstat(descriptor)
-            if (size := before.st_size) > limit:
-                raise too_large_error(path, size)
-            if len(data := os.read(descriptor, size + 1)) != size:
-                more = bytearray(data)  # It is a device or a pipe, or more than one call gives.
-                while len(more) <= limit and (piece := os.read(descriptor, _PIECE_BYTES)):
-                    more += piece
-                if len(more) > limit:
-                    raise too_large_error(path)
-                data = bytes(more)
-            _refuse_a_write(path, before, after := os.fstat(descriptor))
-        finally:
-            os.close(descriptor)
+def read_versions(paths: Sequence[str], limit: int) -> list[tuple[bytes, File, Status]]:
+    """Whole files, each with the version that it had from first to last."""
+    for path in paths:
+        sys.audit("open", path, None, os.O_RDONLY)  # As `os.open` does, for `code.inputs`.
+    found: list[Any] = []
+    try:  # No Python runs between the files, since each one's bytes empty the processor's cache.
+        found += map(_kernel.read_whole, paths, itertools.repeat(min(limit, sys.maxsize)))
     except (OSError, ValueError):
-        with explained(path):  # Only now, since to enter it costs as much as to open the file.
+        with explained(paths[len(found)]):
             raise
-    return data, _regular(path, after), after
-
-
-def _refuse_a_write(path: str, then: os.stat_result, now: os.stat_result) -> None:
-    is_same = (then.st_size, then.st_mtime_ns) == (now.st_size, now.st_mtime_ns)
-    if not is_same and modes.S_ISREG(now.st_mode):
-        raise changed_error(path)
+    versions = []
+    for path, (data, status) in zip(paths, found, strict=True):
+        if type(data) is not bytes:
+            size = status[0] if status[0] > limit else None
+            raise changed_error(path) if data == _kernel.CHANGED else too_large_error(path, size)
+        versions.append((data, _regular(path, status), status))
+    return versions
 
 
 def write_file(path: str, source: BinaryIO) -> None:
@@ -205,4 +201,6 @@ class DiskFile(io.FileIO):
         return data
 
     def _refuse_a_change(self) -> None:
-        _refuse_a_write(self.name, self._opened, os.fstat(self.fileno()))
+        now = os.fstat(self.fileno())
+        if status_of(now)[:2] != status_of(self._opened)[:2] and modes.S_ISREG(now.st_mode):
+            raise changed_error(self.name)

@@ -1,7 +1,6 @@
 """Reading and writing bytes, wherever they lie. Every function may be called from any thread."""
 
 import io
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, BinaryIO
@@ -50,7 +49,7 @@ __all__ = [
     "write_file",
 ]
 
-Whole = tuple[bytes, File, os.stat_result | None]  # Only a file on a disk has a status.
+Whole = tuple[bytes, File, disk.Status | None]  # Only a file on a disk has a status.
 
 _BUFFER_BYTES = 64 * 1024
 # Ranges are merged across a gap that costs less to read than another request does.
@@ -145,21 +144,27 @@ def read_versions(paths: Sequence[str]) -> list[Whole]:
     """Whole files, each with its version. Names may come from data, so no `pipe:` is run."""
     found: dict[str, Whole] = {}
     limit = RECORD.value
-    if likely := list(filter(archives.may_lead_in, paths)):
+    if archives.may_lead_in(" ".join(paths)):
         from feedline.storage.archives import members
 
-        found = members.read_versions(likely)
-    for path in paths:
+        found = members.read_versions(list(filter(archives.may_lead_in, paths)))
+    local, urls = {}, []
+    for path in dict.fromkeys(paths):
         if path in found:
             continue
-        if is_pipe(path):
+        if path[:1] == "/":  # As most are, and quick to tell.
+            local[path] = path
+        elif is_pipe(path):
             raise FeedlineError(
                 f"{shown(path)} is a command, which runs only if the program itself gives it to "
                 "a source. Name a file or a URL."
             )
-        if not is_remote(path):
-            found[path] = disk.read_version(on_disk(path), limit)
-    if urls := [path for path in dict.fromkeys(paths) if path not in found]:
+        elif is_remote(path):
+            urls.append(path)
+        else:
+            local[path] = on_disk(path)
+    found.update(zip(local, disk.read_versions([*local.values()], limit), strict=True))
+    if urls:
         from feedline.storage.remote import remote
 
         for url, (data, file) in zip(urls, remote.read_versions(urls, limit), strict=True):

@@ -14,6 +14,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from feedline.core.buffers import anonymous_file, map_file
+from feedline.storage import disk
 from feedline.storage.identity import this_run
 from feedline.storage.names import File
 from feedline.storage.stamps import written_error
@@ -40,18 +41,15 @@ def adopt(trainers: int) -> None:
     os.set_inheritable(_descriptor := trainers, False)
 
 
-def confirm(path: str, data: bytes | File, status: os.stat_result | None) -> None:
+def confirm(path: str, data: bytes | File, status: disk.Status | None) -> None:
     """A URL has no `status`. Its contents count, since a server's mirrors differ in their dates.
 
     But of one that is read in part, only the version is known.
     """
     name = this_run() + path
     if status:
-        mark = (
-            hash((status.st_size, status.st_mtime_ns)) & _WRITTEN
-            | hash((status.st_ctime_ns,)) & _CHANGED
-            | hash((status.st_mode, status.st_uid, status.st_gid, status.st_nlink)) & _ATTRIBUTES
-        )
+        written, changed, attributes = hash(status[:2]), hash(status[2:3]), hash(status[3:])
+        mark = written & _WRITTEN | changed & _CHANGED | attributes & _ATTRIBUTES
     elif isinstance(data, File):
         name, mark = f"part {name}", xxh3_64_intdigest(ascii(data[1:]).encode()) & _WRITTEN
     else:

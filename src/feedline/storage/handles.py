@@ -17,7 +17,7 @@ from feedline.storage.ranges import Pairs
 from feedline.storage.seekable import Seekable
 
 Read = Callable[[Pairs], list[bytes]]
-Opened = tuple["Handle | bytes", File, os.stat_result | None]
+Opened = tuple["Handle | bytes", File, disk.Status | None]
 
 _WORTH_A_HANDLE = 16 * 1024  # A smaller member of an archive is read whole, and so is checked.
 
@@ -101,9 +101,9 @@ def _open_version(path: str) -> Opened:
         file, status = files.stat(path), None
     else:
         with disk.explained(path):
-            file = disk.described(on_disk(path), status := os.stat(on_disk(path)))
+            file = disk.described(on_disk(path), status := disk.status_of(os.stat(on_disk(path))))
     # Without a version, two ranges could be of different contents.
-    if file.size <= 0 or not file.version or (status and not modes.S_ISREG(status.st_mode)):
+    if file.size <= 0 or not file.version or (status and not modes.S_ISREG(status[3])):
         return files.read_versions([path])[0]
     return Handle(file.size, _FileRanges(file).read, (file, 0)), file, status
 

@@ -7,6 +7,7 @@
 #include "guard.h"
 #include "mapped.h"
 #include "reading.h"
+#include "whole.h"
 
 /* For the whole process: well within the system's limit, and 128 MB of page tables at the most. */
 static const int64_t MAX_MAPPINGS = 8192, MAX_MAPPED_BYTES = (int64_t)1 << 36;
@@ -236,7 +237,8 @@ static PyModuleDef MODULE = {
 PyMODINIT_FUNC PyInit__kernel(void)
 {
     PyObject *module = PyModule_Create(&MODULE);
-    if (module && (PyModule_AddIntConstant(module, "CHANGED", CHANGED) < 0 || add_mapped(module)))
+    if (module && (PyModule_AddIntConstant(module, "CHANGED", CHANGED) < 0 || add_mapped(module) ||
+                   add_whole(module)))
         Py_CLEAR(module);
     return module;
 }

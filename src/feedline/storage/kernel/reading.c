@@ -10,11 +10,6 @@
 
 #include "guard.h"
 
-#ifdef __APPLE__
-#define st_mtim st_mtimespec
-#define st_ctim st_ctimespec
-#endif
-
 /* Ranges are merged across a gap that costs less to read than another call does. */
 enum { MAX_GAP = 2 * 1024, MAX_READ = 1 << 30 };
 enum { MAX_MAPPED_ROW = 8 * 1024 };

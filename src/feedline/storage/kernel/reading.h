@@ -3,8 +3,14 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* An outcome is 0, an errno, or CHANGED. */
-enum { CHANGED = -1, SCRATCH_BYTES = 64 * 1024 };
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
+#endif
+
+/* An outcome is 0, an errno, or one of these. */
+enum { CHANGED = -1, TOO_LARGE = -2 };
+enum { SCRATCH_BYTES = 64 * 1024 };
 
 typedef struct {
     int64_t start, stop;
