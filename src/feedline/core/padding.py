@@ -1,5 +1,6 @@
 """Stacks values of unequal shapes, by extending each with a fill value."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -78,8 +79,8 @@ def padded(
             axis = axis_of(values, path, axes)
             is_moved = path in alignment.left or alignment.multiple > 1
             batch, arrays = _stacked(values, path, fills[path], np.empty if is_moved else allocate)
-            lengths = np.array([length_of(array, axis, path) for array in arrays], np.int64)
-            result = {**fields, rest: batch, f"{rest}_length": lengths}
+            lengths = [length_of(a, axis, path) for a in arrays] if axis else [*map(len, arrays)]
+            result = {**fields, rest: batch, f"{rest}_length": np.array(lengths, np.int64)}
             if is_moved or path in alignment.masked:
                 mask = np.zeros(batch.shape[: 2 + axis % (batch.ndim - 1)], bool)
                 _mark(mask, values)
@@ -135,7 +136,7 @@ def axis_of(values: list[Any], path: str, axes: Axes) -> int:
     """
     if (axis := given_axis(axes, path)) is not None:
         return axis
-    if all(getattr(value, "ndim", 0) in (2, 3) for value in values) and _ends_in_time(values):
+    if {getattr(value, "ndim", 0) for value in values} <= {2, 3} and _ends_in_time(values):
         raise BatchError(
             f"field {path!r} has the shape {tuple(values[0].shape)}, and it is not clear which "
             "axis has its length. Pass length_axis=-1 to batch or bucket if time is last, as in "
@@ -150,10 +151,10 @@ def _ends_in_time(arrays: list[Any]) -> bool:
     if all(len(s) == 2 and s[0] <= _MAX_CHANNELS and s[1] >= _MIN_SOUND for s in shapes):
         # A few tokens' embeddings have that shape too, but only some widths.
         return len(lasts) > 1 or (len(heads) == 1 and min(lasts) not in _WIDTHS)
+    if not (len(heads) == 1 < len(lasts) and (len(head := min(heads)) == 1 or head[0] <= 2)):
+        return False
     # Waves and spectrograms, but not a picture's colours or a mask.
-    is_signal = any(kind in str(arrays[0].dtype) for kind in ("float", "complex", "int16"))
-    head = min(heads)
-    return is_signal and len(heads) == 1 < len(lasts) and (len(head) == 1 or head[0] <= 2)
+    return any(kind in str(arrays[0].dtype) for kind in ("float", "complex", "int16"))
 
 
 def length_of(value: Any, axis: int, path: str) -> int:
@@ -174,8 +175,8 @@ def _stacked(
         _check_fill(fill, dtype := values[0].dtype, path)
         batch = allocate((len(values), max(map(len, values)), *values[0].shape[1:]), dtype)
         batch[...] = fill
-        for row, array in zip(batch, values, strict=True):
-            row[: len(array)] = array
+        for row, array in enumerate(values):
+            batch[row, : len(array)] = array
         return batch, values
     arrays = nested.each_row(lambda value: _as_array(value, path, fill, depth), values)
     # An empty list says nothing of the type, nor of the axes inside it.
@@ -207,6 +208,7 @@ def _differ_only_in_length(arrays: list[Array]) -> bool:
     return not forms and axes > 0 and dtype.kind in nested.NUMERIC_KINDS and dtype.isnative
 
 
+@functools.lru_cache(maxsize=256, typed=True)
 def _check_fill(fill: Any, dtype: Any, path: str) -> None:
     with np.errstate(all="ignore"):
         if dtype.kind in "biu" and (

@@ -1,6 +1,5 @@
 """Takes one request's records through the stages before `batch`."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -41,7 +40,7 @@ class BadSampleError(FeedlineError):
     """Names its sample."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Samples:
     """A block on its way through the stages."""
 
@@ -114,8 +113,11 @@ class Evaluation:
             raise BadSampleError(f"In {faults[0].name}: {faults[0].message}")
         samples = None if len(rows) else Samples([], rows)
         if not faults:
-            with contextlib.suppress(*([BadSampleError] if tolerant else [])):
-                samples = samples or self.through(route, stages, rows)
+            try:
+                return samples or self.through(route, stages, rows), []
+            except BadSampleError:
+                if not tolerant:
+                    raise
         samples = samples or replace(self, faults=faults).through(route, stages, rows)
         faults.sort(key=lambda bad: bad.identity)
         gaps = np.searchsorted(samples.rows, [bad.identity[0] for bad in faults]).tolist()
@@ -257,9 +259,12 @@ class Evaluation:
 
     def _transformed(self, stage: Stage, key: Words, samples: Samples) -> Samples:
         places, rows = self.places, samples.rows
-        key = key if len(key) == 1 else key[places.part_of[rows]]
-        passes = 0 if stage.is_steady else places.passes[rows]
-        keys = derive(key, passes, places.key_numbers[rows], *samples.lineage).tolist()
+        if stage.draws:
+            key = key if len(key) == 1 else key[places.part_of[rows]]
+            passes = 0 if stage.is_steady else places.passes[rows]
+            keys = derive(key, passes, places.key_numbers[rows], *samples.lineage).tolist()
+        else:
+            keys = rows.tolist()
         samples = self._guarded(
             samples,
             lambda block, span: apply_stage(stage, block, keys[span], self.allocate),

@@ -3,8 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import Any
 
@@ -41,7 +40,7 @@ class IndexedRecords:
             packing.pipeline: (packing, IndexedRecords(siblings, packing.documents))
             for packing in chunk.packings
         }
-        self._fetched: dict[tuple[Route, bytes, Fields], Future[Any]] = {}
+        self._fetched: dict[tuple[Route, bytes, Fields], Callable[[], Any]] = {}
         self._used: list[tuple[Route, bytes, Fields]] = []
         self._rows_of: dict[Route, Array] = {}
 
@@ -61,9 +60,8 @@ class IndexedRecords:
         for group, own in split(rows, group_of[self.places.part_of[rows]]):
             if group in self._remote:
                 lazy = lazy_at(self._pipeline, route := leads[group])
-                self._fetched[route, own.tobytes(), lazy] = threads.submit(
-                    self._fetch, route, own, lazy
-                )
+                future = threads.submit(self._fetch, route, own, lazy)
+                self._fetched[route, own.tobytes(), lazy] = future.result
 
     @functools.cached_property
     def _groups(self) -> tuple[list[Route], Array]:
@@ -83,12 +81,11 @@ class IndexedRecords:
         return self._rows_of[route]
 
     def __call__(self, route: Route, rows: Array, lazy: Fields = NO_FIELDS) -> Any:
-        if (future := self._fetched.get(key := (route, rows.tobytes(), lazy))) is None:
-            future = Future()
-            future.set_result(self._fetch(route, rows, lazy))
-            self._fetched[key] = future
+        if (key := (route, rows.tobytes(), lazy)) not in self._fetched:
+            records = self._fetch(route, rows, lazy)
+            self._fetched[key] = lambda: records
         self._used.append(key)
-        return future.result()
+        return self._fetched[key]()
 
     def let_go(self) -> None:
         """Of those that have become samples, before a batch is made of them."""
@@ -99,9 +96,7 @@ class IndexedRecords:
         if route in self._packings:
             return self._spans(route, rows)
         is_windowed = any(route[: len(outer)] == outer for outer in self._chunk.windowed)
-        places = replace(
-            self.places.select(rows), whole_files=is_windowed, max_bytes=self._max_bytes, lazy=lazy
-        )
+        places = self.places.select(rows, is_windowed, self._max_bytes, lazy)
         # Here too, since this may run in a thread of its own and its result is kept.
         return surviving(functools.partial(self._pipeline.source_at(route).fetch, places))
 

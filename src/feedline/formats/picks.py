@@ -43,9 +43,10 @@ class Picks:
 
     def names(self, text: str, bounds: str) -> list[bytes]:
         """Each one's string, from the two arrays that `pack_names` made."""
-        starts, sizes = self.spans(bounds)
-        places = map(packed, (self.counts, starts, starts + sizes))
-        return _kernel.pick_strings(tuple(self.tables), text, *places)
+        tables, counts = tuple(self.tables), packed(self.counts)
+        starts = _kernel.pick_numbers(tables, bounds, False, counts, packed(self.numbers))
+        stops = _kernel.pick_numbers(tables, bounds, False, counts, packed(self.numbers + 1))
+        return _kernel.pick_strings(tables, text, counts, bytes(starts), bytes(stops))
 
     def lengths(self, name: str) -> Array:
         """Of that array in each file's table, or -1 where it is absent."""

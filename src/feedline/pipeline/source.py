@@ -89,12 +89,14 @@ class Places:
 
     def by_part(self) -> tuple[list[Part], Array]:
         """The parts that have rows, in order, and how many each has."""
+        if len(self.parts) == 1 and len(self.indexes):
+            return [*self.parts], np.array([len(self.indexes)])
         counts = np.bincount(self.part_of, minlength=len(self.parts))
         return list(itertools.compress(self.parts, counts.tolist())), counts[counts > 0]
 
     def in_stored_order(self) -> Array:
         """The rows, part by part and by index."""
-        return np.argsort(self.records)
+        return self.records.argsort()
 
     @functools.cached_property
     def key_numbers(self) -> Words:
@@ -107,16 +109,22 @@ class Places:
         """A random key for each row, for a source that draws."""
         return derive(root_key(self.seed, "source"), self.passes, self.key_numbers)
 
-    def select(self, rows: Array) -> "Places":
+    def select(
+        self,
+        rows: Array,
+        whole_files: bool = False,
+        max_bytes: int | None = None,
+        lazy: Fields = NO_FIELDS,
+    ) -> "Places":
         arrays = (self.part_of[rows], self.indexes[rows], self.records[rows], self.passes[rows])
-        return Places(self.parts, *arrays, self.seed)
+        return Places(self.parts, *arrays, self.seed, whole_files, max_bytes, lazy)
 
 
 def place_records(parts: tuple[Part, ...], records: bytes, passes: bytes, seed: int) -> Places:
     numbers = np.frombuffer(records, np.uint64)
     starts = np.array([part.first_record for part in parts], np.uint64)
-    part_of = np.searchsorted(starts, numbers, side="right") - 1
-    indexes = (numbers - starts[part_of]).astype(np.int64)
+    part_of = starts[1:].searchsorted(numbers, "right")
+    indexes = (numbers - starts[part_of]).view(np.int64)
     return Places(parts, part_of, indexes, numbers, np.frombuffer(passes, np.uint64), seed)
 
 

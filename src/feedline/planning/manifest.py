@@ -49,6 +49,8 @@ class Manifest:
         return np.searchsorted(self._starts, records, side="right") - 1
 
     def parts_holding(self, records: Words) -> tuple[Part, ...]:
+        if len(self.parts) == 1 and len(records):
+            return (self.parts[0],)
         numbers = self.numbers_holding(np.sort(records))  # Sorted ones are found much sooner.
         is_first = np.ones(len(numbers), bool)
         is_first[1:] = numbers[1:] != numbers[:-1]

@@ -76,7 +76,8 @@ class Survey:
     def chunk(
         self, records: Words, passes: Words, steps: Sequence[Step] = (), *, tolerant: bool = False
     ) -> Chunk:
-        parts, packings = self.manifest.parts_holding(records[records < _FIRST_ROW]), []
+        stored = records[records < _FIRST_ROW] if self.packs else records
+        parts, packings = self.manifest.parts_holding(stored), []
         for route, rows in self.packs.items():
             if (wanted := (records >= rows.first) & (records < rows.first + _ROWS_APART)).any():
                 digest = rows.digest + self.manifest.digest.encode()

@@ -179,7 +179,8 @@ def with_known_files(
 
     def attempt() -> R:
         unknown = [n for n, found in enumerate(known) if not found or found[0] != files[n]]
-        for_files(learn_one, unknown, [files[number].path for number in unknown])
+        if unknown:
+            for_files(learn_one, unknown, [files[number].path for number in unknown])
         return use([found[1] for found in known if found])
 
     try:

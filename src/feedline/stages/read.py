@@ -21,6 +21,13 @@ def is_bytes_and_path(value: Any) -> bool:
     return isinstance(value, dict) and "bytes" in value and "path" in value
 
 
+def _are_plain_names(values: list[Any]) -> bool:
+    """None is a URL, a command or a bad sample. That is usual, and quick to tell of all at once."""
+    if set(map(type, values)) != {str} or not all(values):
+        return False
+    return ":" not in (text := "".join(values)) and "\0" not in text
+
+
 @dataclass(frozen=True)
 class Bundle:
     """A field that stands for several files, each of which a decoder gets as a handle."""
@@ -33,7 +40,7 @@ class Bundle:
 class ReadFile(Stage):
     """Replaces a path or a URL by that file's bytes."""
 
-    overlaps_reads = True
+    overlaps_reads, draws = True, False
 
     field: str | int
     root: str
@@ -53,11 +60,14 @@ class ReadFile(Stage):
         return "storage", f"read({self.field!r})"
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
-        stage = replace(self, root=os.path.join(archives.as_folder(self.root), ""))
+        root = os.path.join(archives.as_folder(self.root), "")
 
         def contents(column: Columns) -> list[bytes]:
             values = nested.rows(column, len(keys))
-            found: list[Any] = nested.each_row(stage._bytes_or_path, values)
+            if _are_plain_names(values):
+                paths = [name if name[0] == "/" else root + name for name in values]
+                return inputs.read_files(paths, keys, self.is_lazy)
+            found: list[Any] = nested.each_row(replace(self, root=root)._bytes_or_path, values)
             rows = [row for row, each in enumerate(found) if isinstance(each, str)]
             paths = [found[row] for row in rows]
             read = iter(inputs.read_files(paths, [keys[row] for row in rows], self.is_lazy))

@@ -43,6 +43,7 @@ class Stage(abc.ABC):
 
     key_name: ClassVar[str] = ""  # See `stage_keys`.
     is_steady: ClassVar[bool] = False  # In every pass, it gets the keys of the first.
+    draws: ClassVar[bool] = True  # If not, its keys only tell a block's records apart.
     overlaps_reads: ClassVar[bool] = False  # It changes nothing in place, and is best given many.
 
     @property
