@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -136,6 +137,8 @@ def axis_of(values: list[Any], path: str, axes: Axes) -> int:
     """
     if (axis := given_axis(axes, path)) is not None:
         return axis
+    if values and getattr(values[0], "ndim", 0) < 2:  # As tokens have, and quick to tell.
+        return 0
     if {getattr(value, "ndim", 0) for value in values} <= {2, 3} and _ends_in_time(values):
         raise BatchError(
             f"field {path!r} has the shape {tuple(values[0].shape)}, and it is not clear which "
@@ -146,7 +149,7 @@ def axis_of(values: list[Any], path: str, axes: Axes) -> int:
 
 
 def _ends_in_time(arrays: list[Any]) -> bool:
-    shapes = {tuple(array.shape) for array in arrays}
+    shapes = set(map(tuple, map(attrgetter("shape"), arrays)))
     heads, lasts = {shape[:-1] for shape in shapes}, {shape[-1] for shape in shapes}
     if all(len(s) == 2 and s[0] <= _MAX_CHANNELS and s[1] >= _MIN_SOUND for s in shapes):
         # A few tokens' embeddings have that shape too, but only some widths.
@@ -203,7 +206,8 @@ def _stacked(
 
 def _differ_only_in_length(arrays: list[Array]) -> bool:
     """As tokens and boxes do, which can be padded with little Python for each."""
-    forms = {(array.dtype, array.ndim, array.shape[1:]) for array in arrays}
+    distinct = set(map(attrgetter("dtype", "shape"), arrays))
+    forms = {(dtype, len(shape), shape[1:]) for dtype, shape in distinct}
     dtype, axes, _ = forms.pop()
     return not forms and axes > 0 and dtype.kind in nested.NUMERIC_KINDS and dtype.isnative
 

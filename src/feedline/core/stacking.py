@@ -26,7 +26,11 @@ _form = operator.attrgetter("shape", "dtype")
 
 def stack(columns: Columns, allocate: Allocate, path: str = "", depth: int = 0) -> Any:
     """The batch for a block. Columns that are arrays already are not copied."""
+    if type(columns) is np.ndarray:
+        return columns
     if isinstance(columns, list):
+        if set(map(type, columns)) in ({bytes}, {str}):  # Quick to tell, as files and texts are.
+            return columns.copy()
         columns = transpose(columns, path)
     depth = deeper(depth, path) if isinstance(columns, dict | tuple) else depth
     if isinstance(columns, dict):

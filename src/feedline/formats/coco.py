@@ -235,8 +235,14 @@ def _column(field: str, schema: Schema, records: list[_Record]) -> list[Any]:
         if record.fault:
             raise SampleError(record.fault, row)
     if field == "labels":
-        return [np.frombuffer(record.labels, _LABEL).copy() for record in records]
-    return [np.frombuffer(record.boxes, _BOX).copy() for record in records]
+        return _arrays([record.labels for record in records], _LABEL)
+    return _arrays([record.boxes for record in records], _BOX)
+
+
+def _arrays(pieces: list[bytes], dtype: np.dtype[Any]) -> list[Array]:
+    """Parts of one new array, since to make each would cost several times as much."""
+    whole, size, stop = np.frombuffer(bytearray().join(pieces), dtype), dtype.itemsize, 0
+    return [whole[stop : (stop := stop + len(piece) // size)] for piece in pieces]
 
 
 def _value(field: str, schema: Schema, record: _Record) -> Any:

@@ -197,6 +197,9 @@ class Prefetcher:
         else:
             values = nested.rows(block.columns, block.size, own=True)
         self._size.note(made := len(values) + len(bad), answer)
+        if made == len(planned) and not bad:
+            planned.outcome = values
+            return [planned]
         pieces, start, good = [], 0, iter(values)
         for step in (*sorted(bad), made):
             if start < step:
