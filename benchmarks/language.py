@@ -28,7 +28,7 @@ from harness import Row, alternating, chosen_parts, print_table, ratio, scratch_
 
 MODEL, END = "openai-community/gpt2", 50256
 WEIGHTS, LENGTH, ROWS, WORKERS = {"web": 6, "code": 3, "books": 1}, 4096, 32, 2
-FEW_ROWS, TEXT_SECONDS, TOKEN_SECONDS = 2, 6, 2
+FEW_ROWS, TEXT_SECONDS, TOKEN_SECONDS = 2, 15, 2
 
 
 @functools.cache

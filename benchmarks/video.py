@@ -165,7 +165,7 @@ def http(folder: Path, arguments: argparse.Namespace) -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--clips", type=int, default=16, help="in a run")
+    parser.add_argument("--clips", type=int, default=48, help="in a run")
     parser.add_argument("--heights", type=int, nargs="+", default=[360, 720])
     parser.add_argument("--videos", type=Path, help="a folder that keeps the encoded videos")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
