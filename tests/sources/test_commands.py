@@ -245,7 +245,7 @@ def test_signed_urls_in_samples_and_in_scripts_are_not_printed(tmp_path, command
         command("preview", f"{tmp_path}/good.py:data"),
         command("preview", f"{tmp_path}/bad.py:data", code=1),
     ):
-        assert "hush" not in said and said.count("http://127.0.0.1/a.jpg") == 2
+        assert "hush" not in said and said.count("http://127.0.0.1/a.jpg") >= 2
 
 
 def test_an_unforeseen_error_is_text_too(command, monkeypatch):

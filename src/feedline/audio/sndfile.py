@@ -69,7 +69,8 @@ def opened(file: ReadAhead) -> Iterator[SndFile | None]:
         return
     with sound:
         is_exact = 0 < sound.frames < _NO_LENGTH and not sound.subtype.startswith("MPEG")
-        is_exact = is_exact and (sound.format != "OGG" or _is_one_stream(file))
+        # Whatever its length: libsndfile 1.2.0 states none for an Ogg file that was cut short.
+        is_exact = (sound.format != "OGG" or _is_one_stream(file)) and is_exact
         try:
             can_seek = soundfile.SoundFile.seekable(sound)
             yield SndFile(file, sound) if is_exact and can_seek else None
