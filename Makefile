@@ -119,8 +119,10 @@ UV_INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python --index-strate
 	$(addprefix --index-url ,$(or $(PIP_INDEX_URL),$(call PIP_SETTING,index-url))) \
 	$(addprefix --extra-index-url ,$(or $(PIP_EXTRA_INDEX_URL),$(call PIP_SETTING,extra-index-url)))
 
+# Among several indexes, uv may take a wheel that is not this platform's, such as soundfile's
+# without its library. So pip chooses that one.
 $(VENV)/.installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet uv
 	@$(UV_INSTALL) --editable '.[dev]'
-	@$(UV_INSTALL) --no-deps tensorcom==0.1.0
+	$(BIN)/pip install --quiet --no-deps --force-reinstall soundfile tensorcom==0.1.0
 	@touch $@ $(VENV)/.installed
