@@ -137,8 +137,8 @@ def test_the_token_goes_to_the_hub_alone(hub, tmp_path, monkeypatch):
 
 
 def test_the_rate_limit_is_waited_out(hub, monkeypatch, caplog):
-    monkeypatch.setenv("FEEDLINE_IO_RETRIES", "1")
-    monkeypatch.setattr(web, "_ROUNDING", 0.1)
+    monkeypatch.setenv("FEEDLINE_IO_RETRIES", "2")
+    monkeypatch.setattr(web, "_ROUNDING", 0.3)  # The wait must outlast a window of the mock.
     contents = {f"{n}.bin": b"%d" % n for n in range(12)}
     hub.push(contents)
     hub.quota, hub.window = 3, 0.1
