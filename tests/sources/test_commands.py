@@ -240,12 +240,12 @@ def test_signed_urls_in_samples_and_in_scripts_are_not_printed(tmp_path, command
     start = f"import feedline as fl\ndata = fl.jsonl('{tmp_path}/a.jsonl')\n"
     (tmp_path / "good.py").write_text(start)
     (tmp_path / "bad.py").write_text(f"{start}int('{url}')")
-    for said in (
-        command("inspect", tmp_path / "a.jsonl"),
-        command("preview", f"{tmp_path}/good.py:data"),
-        command("preview", f"{tmp_path}/bad.py:data", code=1),
+    for said, times in (
+        (command("inspect", tmp_path / "a.jsonl"), 2),
+        (command("preview", f"{tmp_path}/good.py:data"), 3),
+        (command("preview", f"{tmp_path}/bad.py:data", code=1), 2),
     ):
-        assert "hush" not in said and said.count("http://127.0.0.1/a.jpg") >= 2
+        assert "hush" not in said and said.count("http://127.0.0.1/a.jpg") == times
 
 
 def test_an_unforeseen_error_is_text_too(command, monkeypatch):
