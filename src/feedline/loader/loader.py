@@ -231,9 +231,7 @@ class Loader:
             step: The step within the epoch, counted from 0.
             epoch: The epoch, counted from 0.
         """
-        self._ranks.check()
-        plan, epoch = self._planned(), whole_number("epoch", epoch, 0, MAX_EPOCH)
-        step = whole_number("step", step, 0, plan.last_step())
+        plan, step, epoch = self._checked_step(step, epoch)
         with self._turn, self._running() as workers:
             delivery = plan.step_at(workers, step, epoch)
             unique = delivery._replace(after=Position(epoch, -1 - step))  # Ranks compare by this.
@@ -249,9 +247,7 @@ class Loader:
             step: The step within the epoch, counted from 0.
             epoch: The epoch, counted from 0.
         """
-        self._ranks.check()
-        plan, epoch = self._planned(), whole_number("epoch", epoch, 0, MAX_EPOCH)
-        step = whole_number("step", step, 0, plan.last_step())
+        plan, step, epoch = self._checked_step(step, epoch)
         with self._turn, self._running() as workers:
             rows = plan.origins_at(workers, step, epoch)
         return [parts.described(plan.pipeline, origins) for origins in rows]
@@ -437,6 +433,11 @@ class Loader:
             self._epoch_start = position
         if position != self._position:
             self._feed, self._position = None, position
+
+    def _checked_step(self, step: int, epoch: int) -> tuple[Plan, int, int]:
+        self._ranks.check()
+        plan, epoch = self._planned(), whole_number("epoch", epoch, 0, MAX_EPOCH)
+        return plan, whole_number("step", step, 0, plan.last_step()), epoch
 
     def _planned(self) -> Plan:
         with self._turn:
