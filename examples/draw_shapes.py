@@ -45,6 +45,9 @@ for split, count in {"train": args.count, "val": args.count // 5}.items():
             draw(picture, shape, centre, random.randint(28, 45))
             save(picture, f"shapes/{split}/{shape}/{number}.jpg")
 
+rows = [f"{shape}/{number}.jpg,{shape}" for shape in CORNERS for number in range(args.count)]
+Path("shapes/train.csv").write_text("\n".join(["file,kind", *rows]))
+
 # A scene has two shapes. A mask labels its pixels, and a file in COCO's format lists its objects.
 categories = [{"id": label, "name": shape} for label, shape in enumerate(CORNERS, 1)]
 coco = {"categories": categories, "images": [], "annotations": []}

@@ -333,6 +333,15 @@ def _(stage):
     assert stage.names["total"] > 0
 
 
+@scene("images.md#images-listed-in-a-table")
+def _(stage):
+    yield
+    (listed,), (found,) = (
+        run(stage.names[name].batch(33, collate=list)) for name in ("listed", "photos")
+    )
+    assert {(s["image"], s["label"]) for s in listed} == {(s["image"], s["label"]) for s in found}
+
+
 @scene("images.md#validation")
 def _(stage):
     stage.stand_ins |= {'"__main__"': "__name__", 'to="torch"': 'to="torch", workers=0'}

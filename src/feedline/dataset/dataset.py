@@ -603,7 +603,8 @@ class Dataset:
         if first is None or None in others:
             raise NoClassesError(
                 "Only class folders in image_folder, coco's categories and a ClassLabel in arrow "
-                "give a dataset classes."
+                "give a dataset classes. For other data, list the names yourself, and turn labels "
+                "of text into their numbers in a map."
             )
         if any(names != first for names in others):
             raise NoClassesError(
