@@ -451,6 +451,7 @@ def _(stage):
     stage.stand_ins['to="torch"'] = 'to="torch", workers=0'
     yield
     assert stage.names["trainer"].state.global_step == 1
+    assert Path("tuned/tokenizer.json").exists()
 
 
 @scene("language-models.md#saving")

@@ -82,8 +82,7 @@ class Chat:
         if "assistant" not in roles and not (self._is_marked or roles <= _OTHER_ROLES):
             raise SampleError(
                 f"the roles are {sorted(roles)}, so no token would get a label. "
-                "Map the model's role "
-                "to 'assistant'."
+                "Map the model's role to 'assistant', and the person's to 'user'."
             )
         return messages
 
