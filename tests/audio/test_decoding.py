@@ -103,6 +103,39 @@ def test_flac_files_that_were_joined_are_not_taken_for_the_first():
         decoded(sound("flac") * 2)
 
 
+def noise_in_flac(seed, size, silent):
+    """Its silence hides from the header how large a file of this length should be."""
+    noise = np.random.default_rng(seed).normal(0, 0.1, size) * (np.arange(size) > silent * size)
+    return written(noise, format="FLAC")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "silent", "is_summed"),
+    [
+        ([90_000, 200_000], 0, False),
+        ([90_000] * 7, 0, False),
+        ([200_000] * 2, 0.6, False),
+        ([30_000, 200_000], 0, True),
+    ],
+)
+def test_a_segment_of_joined_flac_files_never_comes_from_a_later_one(sizes, silent, is_summed):
+    parts = [noise_in_flac(seed, size, silent) for seed, size in enumerate(sizes)]
+    whole, file = plain_decode("flac", parts[0])[0][:, 0], b"".join(parts)
+    if is_summed:
+        file = file[:22] + sum(sizes).to_bytes(4) + file[26:]
+        with pytest.raises(fl.FeedlineError, match=r"no valid frame at 1\.88 s"):
+            segments(file, [(8, 0.01)])
+    starts = range(0, len(whole) - 200, 8000)
+    found = segments(file, [(start / 16000, 0.01) for start in starts])
+    np.testing.assert_array_equal(found, [whole[start : start + 160] for start in starts])
+
+
+def test_nor_does_it_if_they_are_tagged(long_from_3_seconds):
+    first, second = (noise_in_flac(seed, 100_000, 0) for seed in range(2))
+    found = segments(b"ID3\3\0\0\0\0\0\x0a" + bytes(10) + first + second, [(4, 1), (5, 1)])
+    np.testing.assert_array_equal(np.hstack(found), plain_decode("flac", first)[0][64000:96000, 0])
+
+
 def test_vorbis_in_webm_is_counted_from_its_start(long_from_3_seconds):
     file = muxed(signal(4, 44100, 2), "webm", "vorbis", 44100, options={"strict": "-2"})
     (found,) = segments(file, [(3.1, 0.5)], mono=False)

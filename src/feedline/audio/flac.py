@@ -15,6 +15,7 @@ _MORE = re.compile(rb"\xff[\xf8\xf9]|fLaC")  # Where files were joined without e
 _MOST_BLOCKS = 1000
 _MOST_AT_ONCE = 16 << 20
 _NEAR = 4  # Frames that are quicker to decode than to search past.
+_STRIDES = 4  # The fewest in which a search crosses a file.
 
 
 class _Place(NamedTuple):
@@ -33,7 +34,10 @@ class Flac:
         self._stream = (self.channels, self._bits, self._block)
         # A frame is stored plainly if coding would make it larger, unless the header says more.
         plain = self._block * self.channels * (self._bits + 1) // 8 + 64
-        self._largest = max(plain, int.from_bytes(head[15:18]))
+        stated = int.from_bytes(head[15:18])
+        self._largest = max(plain, stated)
+        frames = -(-self.length // max(1, int.from_bytes(head[8:10])))
+        self._most_bytes = frames * (stated or plain)
 
     @property
     def is_usual(self) -> bool:
@@ -49,7 +53,8 @@ class Flac:
     def read(self, start: int, stop: int) -> Array:
         samples = np.empty((stop - start, self.channels), np.float32)
         first = _Place(self._after_metadata(), 0)
-        offset, sample = self._before(start, first, _Place(self._file.size, self.length))
+        can_search = start > _NEAR * self._block and self._is_one_stream(first)
+        offset, sample = self._before(start, first) if can_search else first
         density = (self._file.size - first.offset) / self.length
         while sample < stop:
             size = min(int((stop - sample) * density * 1.1), _MOST_AT_ONCE) + self._largest
@@ -75,14 +80,34 @@ class Flac:
                 return offset
         raise damaged("its metadata does not end")
 
-    def _before(self, sample: int, low: _Place, high: _Place) -> _Place:
-        """A frame shortly before a sample. No frame from `high.offset` on is of use."""
-        turn = 0
+    def _is_one_stream(self, first: _Place) -> bool:
+        """Whether its size and its last frame fit its header.
+
+        Where files were joined, the frames' numbers start again, so a search could end in any.
+        """
+        reach = 2 * self._largest
+        tail = self._file.piece(max(first.offset, self._file.size - reach), reach)
+        if not (found := _kernel.find_frame(self._stream, tail)):
+            return False
+        last = np.empty((1, self.channels), np.float32)
+        frames = tail[found[0] :]
+        used, end = _kernel.decode_frames(self._stream, frames, found[1], last, self.length - 1)
+        size = self._file.size - first.offset - len(rest := frames[used:])
+        return end == self.length and not _MORE.match(rest) and size <= self._most_bytes
+
+    def _before(self, sample: int, low: _Place) -> _Place:
+        """A frame shortly before a sample. No frame from `high.offset` on is of use.
+
+        Joined files of equal lengths can pass for one. So no stride is long enough to cross a whole
+        file's worth of sound: one that lands in a later file finds a lower number, and goes back.
+        """
+        high, turn = _Place(self._file.size, self.length), 0
+        stride = max((high.offset - low.offset) // _STRIDES, 1)
         while sample - low.sample > _NEAR * self._block and high.offset - low.offset > 1:
             share = (sample - 2 * self._block - low.sample) / (high.sample - low.sample)
             if (turn := turn + 1) > 4 and turn % 2:  # Long silences can mislead every guess.
                 share = 0.5
-            guess = low.offset + max(1, int(share * (high.offset - low.offset)))
+            guess = low.offset + min(max(1, int(share * (high.offset - low.offset))), stride)
             found = _kernel.find_frame(self._stream, self._file.piece(guess, 2 * self._largest))
             if found and low.sample < found[1] <= sample:
                 low = _Place(guess + found[0], found[1])

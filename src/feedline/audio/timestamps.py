@@ -25,7 +25,7 @@ from feedline.media.read_ahead import ReadAhead
 T = TypeVar("T")
 
 _ROUNDING = 0.0015  # Seconds. Matroska's times are whole milliseconds.
-_CLOCKED = ("mov", "matroska", "flv", "mpegts")  # In the others, FFmpeg counts the samples.
+_CLOCKED = ("mov", "matroska", "flv", "mpegts", "flac")  # In the rest, FFmpeg counts the samples.
 
 
 class _IrregularError(Exception):
