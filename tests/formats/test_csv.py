@@ -165,6 +165,12 @@ def test_options(rows):
         (["Report\na;b\n1;2\n"], "skip_lines="),
         (["a.jpg,3\nb.jpg,4\n"], r"header=\[...\]"),
         (["a.jpg,cat\nb.jpg,cat\n"], r"header=\[...\]"),
+        (["a.jpg,cat\nb.png,dog\nc.jpg,owl\n"], r"header=\[...\]"),
+        (["one.wav\ntwo.wav\n"], r"header=\[...\]"),
+        (["s3://pets/a,cat\ns3://pets/b,dog\n"], r"header=\[...\]"),
+        (["19-198-0001|YES\n19-198-0002|NO\n"], r"header=\[...\]"),
+        (["good,I liked it a lot\nbad,It was far too long\n"], r"header=\[...\]"),
+        (["Hi\t你好。\nBye\t再见。\n"], r"header=\[...\]"),
         (['a,b\n1,"2\n3,4\n'], "starts on line 2 has a quote.*quotes=False"),
         (['a,b\n1,"1,234"\n'], "'b' has values such as '1,234' on line 2 of .*decimal="),
         (["a;b\n1;1.234\n"], "'1.234' on line 2.*decimal="),
@@ -189,6 +195,17 @@ def test_options(rows):
 def test_refusals(rows, texts, words):
     with pytest.raises(fl.FeedlineError, match=words):
         rows(*texts)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file.name,City/State,sha256\na.jpg,Austin/TX,12ab34\n",
+        "Do you like it?,No.,review text\nyes,one,It was far too long.\n",
+    ],
+)
+def test_odd_names_are_a_header_above_cells_of_other_forms(rows, text):
+    assert rows(text) == [dict(zip(*(line.split(",") for line in text.splitlines()), strict=True))]
 
 
 def test_a_header_is_no_sample_when_other_names_are_given(rows):

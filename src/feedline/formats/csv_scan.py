@@ -26,6 +26,9 @@ _MAX_COLUMNS = 100_000
 _DELIMITERS = "\t,;|"
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 _STARTS_A_VALUE = re.compile(r"\D{0,4}\d|\s*(true|false|-?inf)", re.IGNORECASE)
+_SUFFIX = re.compile(r"(?<=\S)\.[a-z][a-z\d]{1,3}$", re.IGNORECASE)
+_PLACE = re.compile(r"\w+://|\S*[/\\]\S+[/\\]")
+_ENDS_A_SENTENCE = (".", "!", "?", "。", "\uff01", "\uff1f")
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?\s*')
 _WORKBOOK = re.compile(
     rb"PK\x03\x04.{26}(\[Content_T|xl/|docProps/|_rels/|mimetype)|\xd0\xcf\x11", re.S
@@ -125,8 +128,11 @@ class _Columns:
         self._header, self._is_in_its_column = header, False
         self._first: Rows | None = None
         self._others = 0
+        self._top: Rows | None = None
 
     def add(self, rows: Rows) -> None:
+        if len(rows.lines) and not self._top:
+            self._top = rows.only(slice(_FIRST_CELLS))
         if len(rows.lines) and not self._first:
             self._first, rows = rows.only(slice(1)), rows.only(slice(1, None))
         self._others += len(rows.lines)
@@ -160,13 +166,34 @@ class _Columns:
         """A word above a column of numbers shows a header, as do pandas' 0, 1, 2."""
         names, pairs = self._header, zip(self._header, self.evidence, strict=False)
         are_numbers = [is_number(name) for name, each in pairs if name and each.is_numbers]
-        is_row = all(are_numbers) if are_numbers else self._is_in_its_column and len(names) > 1
+        recurs = self._is_in_its_column and len(names) > 1
+        is_row = all(are_numbers) if are_numbers else recurs or self._is_like_its_column()
         if is_row and [*filter(None, names)] != [str(n) for n in range(sum(map(bool, names)))]:
             raise FeedlineError(
                 f"The first row of {path} looks like the others, and not like names of columns: "
                 f"{names!r:.200}. If the file has no header, pass the names as header=[...]. If "
                 "these are the names, pass header=True."
             )
+
+    def _is_like_its_column(self) -> bool:
+        """Whether a name has a form that names seldom have, as a quarter of the cells below do."""
+        for column, name in enumerate(self._header):
+            if self._top and (form := _form_of(name)):
+                cells = self._top.texts(column, np.arange(len(self._top.lines)))
+                if 4 * [*map(_form_of, cells)].count(form) >= len(cells):
+                    return True
+        return False
+
+
+def _form_of(cell: str) -> str | None:
+    text = cell.encode("latin-1").decode(errors="replace").strip()
+    if _PLACE.match(text[:200]):
+        return "a path or URL"
+    if suffix := _SUFFIX.search(text[-6:]):
+        return f"a file's name that ends in {suffix[0].lower()}"
+    if text.count(" ") > 2 or len(cell) > 40 or text.endswith(_ENDS_A_SENTENCE):
+        return "a sentence"
+    return f"an id or a date of {len(text)} signs" if sum(map(str.isdigit, text)) > 3 else None
 
 
 def _refuse_a_total(line: int, row: list[str], path: str) -> None:
