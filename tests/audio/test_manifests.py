@@ -130,6 +130,21 @@ def test_a_mistyped_field_is_not_taken_for_a_whole_file(folder):
         run(data.decode_audio("path", offset="start", duration="duration"))
     with pytest.raises(fl.FeedlineError, match="given as 1 s"):
         run(data.decode_audio("path", offset="offset", duration="seconds"))
+    with pytest.raises(fl.FeedlineError, match="there is no field 'begin'"):
+        run(fl.source([nemo(start=1)[1]]).decode_audio("audio_filepath", offset="begin"))
+    (segment,) = run(fl.source([("left.flac", 1)]).decode_audio(0, offset=1))
+    assert len(segment[0]) == 3 * RATE
+
+
+def test_a_missing_recording_or_an_unpadded_one_gets_advice_that_fits(folder):
+    with pytest.raises(fl.FeedlineError, match=r"gone\.flac does not exist.* root="):
+        run(fl.source([{"path": "gone.flac"}]).decode_audio("path"))
+    with pytest.raises(fl.FeedlineError, match="does not exist") as raised:
+        run(fl.source([{"path": str(folder / "gone.flac")}]).decode_audio("path"))
+    assert "root=" not in str(raised.value)
+    clips = fl.source([nemo(offset=0, duration=d)[1] for d in (1, 1.1)])
+    with pytest.raises(fl.FeedlineError, match=r"\. Pass pad={'audio_filepath': 0} to batch or b"):
+        run(clips.decode_audio("audio_filepath").bucket("duration", max_total=8, max_size=2))
 
 
 def bucketed(durations):

@@ -315,7 +315,7 @@ def test_a_buckets_stand_in_is_never_too_long():
         (lambda d: run(d.batch(2, pad={"tokens": 0.5})), "int64.*cannot hold.*0.5"),
         (lambda d: d.batch(2, pad=["tokens"]), "Pass a dict"),
         (lambda d: d.batch(2, pad={"tokens": 0}, collate=list), "Pass one of them"),
-        (lambda d: run(d.batch(2)), "pad= or collate="),
+        (lambda d: run(d.batch(2)), "Pass pad={'tokens': 0} to batch"),
         (lambda d: fl.mix([d, d], [1]), "a number for each of the 2"),
         (lambda d: fl.mix([d, d], [1, -1]), "none below 0"),
         (lambda d: fl.mix([d, d], [1, 1e-9]), "below 1 in 262,144"),

@@ -31,35 +31,37 @@ def is_lhotse(value: Any) -> bool:
     )
 
 
-def offset_field(field: Field, given: Field | None) -> Field | None:
-    return "offset" if given is None and field == NEMO else given
+def offset_field(field: Field, named: Field | None) -> Field | None:
+    """NeMo's need not be named."""
+    return "offset" if named is None and field == NEMO else named
 
 
-def clip_of(sample: Any, field: Field, offset: Field | None, duration: Field | None) -> Clip:
-    """`offset` and `duration` are fields. A line that has a duration may lack its offset."""
+def clip_in(sample: Any, field: Field) -> Clip:
+    """What the field itself names. Only Lhotse's lines give times in that way."""
     value = nested.field_of(sample, field)
     if is_lhotse(value) and isinstance(sample, Mapping):
         recording = value if isinstance(value, Mapping) else {**sample, "sources": value}
-        clip = _from_lhotse(recording, sample if recording is value and "start" in sample else None)
-    else:  # NeMo lists a file for each channel.
-        clip = Clip(value if isinstance(value, list) and value else [value])
+        return _from_lhotse(recording, sample if recording is value and "start" in sample else None)
+    return Clip(value if isinstance(value, list) and value else [value])  # A file for each channel.
+
+
+def clip_of(sample: Any, field: Field, offset: Field | None, duration: Field | None) -> Clip:
+    """With the times in the fields that the user has named, or else in the usual ones."""
+    clip, start = clip_in(sample, field), offset_field(field, offset)
+    stray = sample.get("offset") if start is None and isinstance(sample, Mapping) else None
     if duration is not None:
-        nested.field_of(sample, duration)
-    # Under any name of the file's field, these two most likely describe a segment.
-    has_offset = isinstance(sample, Mapping) and ("offset" in sample or offset in sample)
-    if duration is not None or field == NEMO or (has_offset and not clip.columns):
-        clip = clip._replace(
-            duration=_seconds(sample, "duration" if duration is None else duration)
-        )
-    if offset is not None and clip.duration is None and field != NEMO:
-        nested.field_of(sample, offset)
-    if offset is not None:
-        return clip._replace(offset=_seconds(sample, offset))
-    # With a duration, the file's own length shows whether it has been cut already.
-    if has_offset and clip.duration is None and _seconds(sample, "offset"):
+        clip = clip._replace(duration=_seconds(sample, duration))
+    elif not clip.columns and (start is not None or stray is not None):
+        # Beside an offset it is seconds. By itself it may be in any unit.
+        clip = clip._replace(duration=_seconds(sample, "duration", may_lack=True))
+    # A duration is checked against the file, which shows an offset that was missed.
+    is_checked = clip.duration is not None
+    if start is not None:
+        return clip._replace(offset=_seconds(sample, start, may_lack=is_checked or offset is None))
+    if stray is not None and not is_checked and _seconds(sample, "offset"):
         raise SampleError(
-            f"it has an offset of {sample['offset']}, which would be ignored. Pass "
-            "offset='offset' to decode_audio, or rename that field to get the whole file."
+            f"it has an offset of {stray}, which would be ignored. Pass offset='offset' to "
+            "decode_audio, or rename that field to get the whole file."
         )
     return clip
 
@@ -89,7 +91,7 @@ def _from_lhotse(recording: Mapping[str, Any], cut: Mapping[str, Any] | None) ->
         tuple(held.index(channel) for channel in wanted),
         rate if isinstance(rate, int) and rate > 0 else None,
         _seconds(cut, "start") if cut else None,
-        _seconds(cut or recording, "duration"),
+        _seconds(cut or recording, "duration", may_lack=True),
     )
 
 
@@ -109,9 +111,12 @@ def _channels(value: Any) -> list[int]:
     return channels
 
 
-def _seconds(sample: Any, field: Field) -> float | None:
-    is_absent = isinstance(sample, Mapping) and field not in sample
-    value = None if is_absent else nested.field_of(sample, field)
+def _seconds(sample: Any, field: Field, *, may_lack: bool = False) -> float | None:
+    if may_lack and (
+        field not in sample if isinstance(sample, Mapping) else isinstance(field, str)
+    ):
+        return None
+    value = nested.field_of(sample, field)
     value = value.item() if getattr(value, "ndim", None) == 0 else value  # type: ignore[union-attr]
     if value is None:
         return None

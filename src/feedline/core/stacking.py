@@ -110,12 +110,21 @@ def _stack_arrays(arrays: list[Array], allocate: Allocate, path: str) -> Array:
         if array.shape != shape:
             raise SampleError(
                 f"{subject(path)} has shape {array.shape}, but in the batch's first sample it has "
-                f"{shape}. Make the shapes equal before batch (for images, with Resize and "
-                "CenterCrop), or pass pad= or collate= to batch.",
+                f"{shape}. {_way_to_one_shape(array, path)}",
                 row,
             )
         batch[row] = array
     return batch
+
+
+def _way_to_one_shape(array: Array, path: str) -> str:
+    if array.ndim > 2 or (array.ndim == 2 and array.dtype == np.uint8):
+        return (
+            "Make the shapes equal before batch (for images, with Resize and CenterCrop), or pass "
+            "pad= or collate= to batch."
+        )
+    pad = f"pad={{{path!r}: 0}}" if path.isidentifier() else "pad="
+    return f"Pass {pad} to batch or bucket to pad it, or collate=list for a list of samples."
 
 
 def _fits_int64(numbers: list[int]) -> bool:

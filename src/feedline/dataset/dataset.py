@@ -409,8 +409,8 @@ class Dataset:
                     f'seconds, as in {option}="{option}". RandomCrop gives clips of one length.'
                 )
         one_of("mono", mono, (True, False))
-        rate, offset = audio_ops.checked_rate(ops, rate), manifests.offset_field(field, offset)
         opener = functools.partial(OpenClip, offset=offset, duration=duration)
+        rate, offset = audio_ops.checked_rate(ops, rate), manifests.offset_field(field, offset)
         opened = self._opened("decode_audio", field, root, opener)
         return opened._transformed(DecodeAudio(field, ops, rate, mono, offset))
 

@@ -60,20 +60,29 @@ class ReadFile(Stage):
         return "storage", f"read({self.field!r})"
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
-        root = os.path.join(archives.as_folder(self.root), "")
-
         def contents(column: Columns) -> list[bytes]:
             values = nested.rows(column, len(keys))
             if _are_plain_names(values):
-                paths = [name if name[0] == "/" else root + name for name in values]
-                return inputs.read_files(paths, keys, self.is_lazy)
-            found: list[Any] = nested.each_row(replace(self, root=root)._bytes_or_path, values)
+                return self._read(values, keys)
+            found: list[Any] = nested.each_row(self._bytes_or_path, values)
             rows = [row for row, each in enumerate(found) if isinstance(each, str)]
-            paths = [found[row] for row in rows]
-            read = iter(inputs.read_files(paths, [keys[row] for row in rows], self.is_lazy))
+            read = iter(self._read([found[row] for row in rows], [keys[row] for row in rows]))
             return [next(read) if isinstance(each, str) else each for each in found]
 
         return nested.map_field(columns, self.field, contents)
+
+    def _read(self, names: list[str], keys: list[int]) -> list[Any]:
+        root = os.path.join(archives.as_folder(self.root), "")
+        paths = [name if name[0] == "/" or "://" in name else root + name for name in names]
+        try:
+            return inputs.read_files(paths, keys, self.is_lazy)
+        except files.MissingError as error:
+            if paths == names:
+                raise
+            raise files.MissingError(
+                f"{error} Relative names in field {self.field!r} start from "
+                f"{files.shown(self.root)}. If they lie elsewhere, pass that folder as root=."
+            ) from None
 
     def _bytes_or_path(self, value: Any) -> bytes | str:
         if not is_bytes_and_path(value):
@@ -91,7 +100,7 @@ class ReadFile(Stage):
             raise SampleError(
                 f"field {self.field!r} holds a pipe: command, which data may not run. Name a file."
             )
-        return path if path[0] == "/" or "://" in path else self.root + path
+        return path
 
 
 @dataclass(frozen=True)
