@@ -30,6 +30,7 @@ def files(tmp_path, monkeypatch):
         Path(f"recordings/{name}.jsonl").write_text(
             json.dumps({"wav": "a.flac", "duration": duration})
         )
+    Path("voices.tsv").write_text("path\tsentence\na.flac\tone\n")
     Path("a.m4a").write_bytes(sound("m4a", 6))
     Path("long").write_bytes(written(np.zeros(70_000), 1000))
 
@@ -47,6 +48,7 @@ def files(tmp_path, monkeypatch):
             "recordings/cuts.jsonl.gz",
             ['shuffle()\n    .decode_audio("recording"', '.bucket("duration"'],
         ),
+        ("voices.tsv", ['decode_audio("path", rate=16000, root="recordings")']),
         ("recordings/seconds.jsonl", ['duration="duration"', '.bucket("duration"']),
         ("recordings/milliseconds.jsonl", ['.batch(32, pad={"wav": 0.0})']),
     ],
@@ -58,6 +60,16 @@ def test_the_pipeline_that_inspect_writes_gives_sound(name, said, files, capsys)
     program = output[output.index("import ") :].replace("Loader(data", "Loader(data, workers=0")
     exec(program, names := {})
     assert any(getattr(value, "dtype", None) == np.float32 for value in names["batch"].values())
+
+
+def test_a_manifest_whose_files_are_elsewhere_and_a_table_of_text(tmp_path, capsys):
+    for line, words in [
+        ({"path": "a.wav", "offset": 1}, '"path", rate=16000)  # Its files were not found'),
+        ({"id": "a", "content": "print(1)"}, '# .tokenize(tokenizer, "content")'),
+    ]:
+        (path := tmp_path / f"{len(words)}.jsonl").write_text(json.dumps(line))
+        run_inspect([str(path)])
+        assert words in capsys.readouterr().out
 
 
 def test_a_damaged_file_and_a_folder_of_another_kind_are_named(files, capsys):

@@ -33,6 +33,7 @@ _SHOWN_CLASSES = 5
 _SMALL_SIDE = 96  # Images of one size, up to this, are used as they are.
 _WITHOUT_IMAGES = ["image_id", "file_name"]
 _IMAGE_FIELDS = ("jpg", "jpeg", "png", "webp")
+_TEXT_FIELDS = ("text", "content")
 _CLIP_FIELDS = {
     **dict.fromkeys([recognise.VIDEOS, recognise.VIDEO_FILES], "video"),
     **dict.fromkeys([recognise.SOUNDS, recognise.SOUND_FILES], "audio"),
@@ -153,7 +154,8 @@ def _decode_video(field: str, root: str = "") -> str:
 
 def _decode_audio(clips: sounds.Clips) -> str:
     root = [f"root={_literal(clips.root)}"] * bool(clips.root)
-    return f".decode_audio({', '.join([_literal(clips.field), *clips.arguments(), *root])})"
+    hint = "  # Its files were not found. Pass their folder as root=." * (not clips.is_found)
+    return f".decode_audio({', '.join([_literal(clips.field), *clips.arguments(), *root])}){hint}"
 
 
 def _batch_of_sound(sound: list[sounds.Clips]) -> str:
@@ -299,7 +301,22 @@ def _program(choice: Choice, samples: list[Any], fields: list[Field], stream: bo
     batch = _batch_of_sound(sound)
     if is_coco or not _can_be_stacked(samples):
         batch = ".batch(32, collate=list)  # The samples differ in their fields or shapes."
+    if not any(stage.startswith(".decode_") for stage in stages):
+        stages += _tokenizing(everywhere)
     return _around([*stages, batch])
+
+
+def _tokenizing(fields: list[Field]) -> list[str]:
+    """For the field with the most text, as comments, since the files do not name a tokenizer."""
+    texts = [field for field in fields if all(isinstance(value, str) for value in field.values)]
+    texts = [f for f in texts if f.name in _TEXT_FIELDS or any(v.count(" ") > 9 for v in f.values)]
+    if not texts:
+        return []
+    name = _literal(max(texts, key=lambda field: sum(map(len, field.values))).name)
+    return [
+        "# For a language model, add its tokenizer here:",
+        f'# .tokenize(tokenizer, {name}).repeat().pack("tokens", {_WINDOW})',
+    ]
 
 
 def _around(stages: list[str]) -> list[str]:

@@ -17,7 +17,7 @@ from feedline.stages.read import is_bytes_and_path
 from feedline.storage.files import is_pipe, shown
 from feedline.storage.handles import as_handle, open_versions
 from feedline.storage.listing.folders import has_suffix
-from feedline.tools.videos import root_for, span
+from feedline.tools.videos import are_names, root_for, span
 
 _SIGNATURE = re.compile(
     rb"(RIFF|RIFX|RF64)....WAVE|FORM....AIF[FC]|NIST_1A\n|OggS\0|fLaC[\0\x80]|ID3[\2-\4]|"
@@ -46,6 +46,7 @@ class Clips(NamedTuple):
     longest: float = 0
     times: tuple[str, ...] = ()  # Fields to name, as `decode_audio` would not find them.
     has_durations: bool = False
+    is_found: bool = True  # Whether the first file is there.
 
     @property
     def is_cropped(self) -> bool:
@@ -109,8 +110,10 @@ def in_samples(
     """The fields to decode. Beside sound that is sure, a file's name is more likely an id."""
     held = [of_headers(field, found) for field, found in headers.items() if found]
     known = [field for field in headers if _is_known(field, samples[0])]
-    named = (_in_manifest(field, samples, manifest) for field in known or headers)
-    return held or [clips for clips in named if clips]
+    if held:
+        return held
+    named = [*filter(None, (_in_manifest(field, samples, manifest) for field in known or headers))]
+    return [clips for clips in named if clips.is_found] or named[:1]
 
 
 def _is_known(field: str, sample: Mapping[str, Any]) -> bool:
@@ -120,25 +123,27 @@ def _is_known(field: str, sample: Mapping[str, Any]) -> bool:
 def _in_manifest(field: str, samples: Sequence[Mapping[str, Any]], manifest: str) -> Clips | None:
     """If the field names sound files, in any way that `decode_audio` takes."""
     try:
-        names = [manifests.clip_of(sample, field, None, None).files[0] for sample in samples]
+        names = [manifests.clip_in(sample, field).files[0] for sample in samples]
     except SampleError:
         return None
     is_known = _is_known(field, samples[0])
-    root = root_for(names, manifest, () if is_known else SOUNDS.suffixes)
-    if root is None and not is_known:
+    if not (is_known or are_names(names, SOUNDS.suffixes)):
         return None
+    root = root_for(names, manifest, ())
     stated = [sample.get("duration") for sample in samples]
     seconds = [float(each) for each in stated if isinstance(each, Real)]
     # Other manifests may count in milliseconds, so their durations must fit the first file.
-    has_durations = len(seconds) == len(samples) and (is_known or _fits(samples[0], names[0], root))
+    has_durations = len(seconds) == len(samples) and (
+        is_known or (root is not None and _fits(samples[0], names[0], root))
+    )
     times = [name for name in ("offset", "duration") if name in samples[0]]
     named = tuple(times) if has_durations and not is_known else ()
     longest = max(seconds) if has_durations else 0
-    return Clips(field, root or "", SPEECH_RATE, longest, named, has_durations)
+    return Clips(field, root or "", SPEECH_RATE, longest, named, has_durations, root is not None)
 
 
-def _fits(sample: Mapping[str, Any], name: Any, root: str | None) -> bool:
-    path = os.path.join(root or "", name) if isinstance(name, str) else "://"
+def _fits(sample: Mapping[str, Any], name: Any, root: str) -> bool:
+    path = os.path.join(root, name) if isinstance(name, str) else "://"
     if "://" in path or not (header := header_of(open_versions([path])[0][0])):
         return False  # Nobody has yet asked for requests to wherever the data says.
     spare = header.seconds - sample["duration"]

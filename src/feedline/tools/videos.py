@@ -89,18 +89,29 @@ def as_glob(files: str | list[str], paths: Sequence[str]) -> str | None:
     )
 
 
+def are_names(values: Sequence[Any], suffixes: tuple[str, ...]) -> bool:
+    names = map(_name_in, values)
+    return all(isinstance(n, str) and has_suffix(n.partition("?")[0], suffixes) for n in names)
+
+
 def root_for(
     values: Sequence[Any], manifest: str, suffixes: tuple[str, ...] = VIDEOS.suffixes
 ) -> str | None:
-    """If the values name such files: the folder beside the manifest that they start from, or ""."""
-    names = [value["path"] if is_bytes_and_path(value) else value for value in values]
-    if not all(isinstance(n, str) and has_suffix(n.partition("?")[0], suffixes) for n in names):
+    """If the values name such files: the folder by the manifest that they start from, or ""."""
+    if not are_names(values, suffixes):
         return None
-    if "://" in (name := names[0]) or os.path.exists(name):
+    if "://" in (name := _name_in(values[0])) or os.path.exists(name):
         return ""
     folder = manifest if os.path.isdir(manifest) else os.path.dirname(manifest)
-    is_beside = "://" in folder or os.path.exists(os.path.join(folder, name))
-    return folder if is_beside else None
+    if "://" in folder or os.path.exists(os.path.join(folder, name)):
+        return folder
+    # As Common Voice has its clips/. If several folders hold that name, they may be splits.
+    below = glob.glob(os.path.join(glob.escape(folder), "*", glob.escape(name)))
+    return below[0][: -len(name) - 1] if len(below) == 1 else None
+
+
+def _name_in(value: Any) -> Any:
+    return value["path"] if is_bytes_and_path(value) else value
 
 
 def film_strip(value: Any) -> list[Array] | None:
