@@ -206,7 +206,7 @@ def test_an_epoch_with_no_steps_is_reported_and_ends(caplog, anywhere):
         (lambda d: len(d.repeat()), "no length"),
         (lambda d: run(d.take(0).repeat()), "nothing to repeat"),
         (lambda d: run(d.map(lambda s: (1,)).batch(2, remainder="pad")), "not a dict"),
-        (lambda d: run(d.batch(3, collate=list, remainder="pad")), "collate returned a list"),
+        (lambda d: run(d.batch(3, collate=tuple, remainder="pad")), "collate returned a tuple"),
         (lambda d: run(d.map(lambda s: None).batch(2)), "returned None"),
         (lambda d: run(d.batch(2).map(lambda b: None)), "batch 0.*returned None"),
         (lambda d: run(d.decode_image("photo")), r"no field 'photo'.*\['id'\]"),
@@ -243,3 +243,14 @@ def test_epochs_differ_under_two_endless_repeats():
 def test_a_refused_order_names_only_the_stage_that_is_there(data, message):
     with pytest.raises(fl.FeedlineError, match=message):
         data.skip(1)
+
+
+def test_each_sample_in_a_list_says_whether_it_is_padding():
+    data = numbers(4).batch(3, collate=list, remainder="pad")
+    for same in (data, data.map(lambda batch: [dict(sample) for sample in batch])):
+        found = [[int(s["id"]) if s["__valid__"] else None for s in batch] for batch in run(same)]
+        assert found == [[0, 1, 2], [3, None, None]]
+    last = run(data.map(lambda batch: {"id": [sample["id"] for sample in batch]}))[-1]
+    assert last["__valid__"].tolist() == [True, False, False]
+    with pytest.raises(fl.FeedlineError, match="padding would pass for samples"):
+        run(data.map(lambda batch: [sample["id"] for sample in batch]))

@@ -95,6 +95,8 @@ def _gather(
         for sample, arrays in zip(result if taken else (), taken, strict=True):
             if arrays:
                 sample.update(arrays)
+        if valid is not None and batch.collate.function is list:
+            return list(map(with_valid, result, valid.tolist()))
         if valid is not None and not isinstance(result, Mapping):
             raise BatchError(
                 f"remainder='pad' and on_error='mask' add the field {VALID}, but collate returned "
@@ -115,8 +117,8 @@ def transform_batch(stages: Sequence[Keyed], batch: Any, step: Step, allocate: A
             start = perf_counter()
             (result,) = refuse_none(nested.rows(stage.apply([batch], keys, allocate), 1))
             timing.record(*stage.purpose(), start)
-            is_marked = isinstance(batch, Mapping) and VALID in batch  # Unless it was popped.
-            batch = _still_marked(result, batch[VALID], stage) if is_marked else result
+            valid = _marks(batch)  # Unless they were popped.
+            batch = result if valid is None else _still_marked(result, valid, stage)
         return batch if all(map(_holds_nothing, stages)) else plain(batch, allocate)
     except SampleError as error:
         raise BatchError(str(error)) from error.__cause__
@@ -128,9 +130,16 @@ def _holds_nothing(keyed: Keyed) -> bool:
     return isinstance(stage, Map) and getattr(stage.function, "holds_nothing", False) is True
 
 
+def _marks(batch: Any) -> Any:
+    """A dict has them in one field, and a list of samples in each of those. Otherwise None."""
+    if isinstance(batch, list) and all(isinstance(s, Mapping) and VALID in s for s in batch):
+        return [sample[VALID] for sample in batch] or None
+    return batch.get(VALID) if isinstance(batch, Mapping) else None
+
+
 def _still_marked(result: Any, valid: Any, stage: Stage) -> Any:
     """Padding and stand-ins would otherwise pass for samples."""
-    if isinstance(result, Mapping) and VALID in result:
+    if _marks(result) is not None or (isinstance(result, list) and not result):
         return result
     valid, leaves = np.asarray(valid), list(_leaves(result))
     if isinstance(result, Mapping):
