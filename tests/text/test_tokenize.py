@@ -246,3 +246,16 @@ def test_spaces_around_special_tokens_are_the_tokenizers_own():
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
     tokenizer.chat_template = EACH + "{{ m.content }} </s> <s>{% endfor %}"
     assert chat(tokenizer, TALK)[0] == tokenizer.apply_chat_template(TALK)["input_ids"]
+
+
+def test_a_rare_parts_wrong_field_is_refused_before_the_first_batch(smol):
+    def first_batch(code, **options):
+        texts = {"web": [{"text": "yes"}] * 9, "code": code}
+        parts = {name: fl.source(each).tokenize(smol) for name, each in texts.items()}
+        data = fl.mix(parts, {"web": 1000, "code": 1}, by="tokens").repeat().pack("tokens", 4)
+        with fl.Loader(data.batch(1), workers=0, **options) as loader:
+            return next(iter(loader))["tokens"]
+
+    with pytest.raises(fl.FeedlineError, match=r"no field 'text'.*\['content'\]"):
+        first_batch([{"content": "no"}] * 3)
+    assert first_batch([{"content": "no"}, {"text": "no"}], on_error="replace").shape == (1, 4)

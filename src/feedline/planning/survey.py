@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from feedline.core.buffers import Array
+from feedline.core.errors import FeedlineError
 from feedline.order.keys import Words, root_key
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline
 from feedline.pipeline.request import Chunk, Measure, Packing, Part, Step
@@ -15,7 +16,7 @@ from feedline.planning.indexed.values import by_parts
 from feedline.planning.manifest import Manifest
 from feedline.planning.measuring import measured
 from feedline.planning.workers import Workers
-from feedline.stages.bad_samples import Policy
+from feedline.stages.bad_samples import Fault, Policy
 from feedline.stages.bucket import Buckets, ByLength, Length
 from feedline.stages.concat import Concatenation
 from feedline.stages.measure import Counted, Keep
@@ -25,6 +26,7 @@ from feedline.stages.packed_rows import Census
 from feedline.stages.reorder import Order, Span, stage_keys
 from feedline.stages.shuffle import Shuffle, WindowedShuffle
 from feedline.stages.stage import Route
+from feedline.stages.tokenize import Tokenize
 from feedline.storage.names import is_remote
 
 # These are part of the order, so they cannot follow a host's cache. See docs/indexes.md.
@@ -34,6 +36,7 @@ _PACKED_WINDOW = 2 << 30
 # Packed rows are numbered as records too, in ranges of their own beyond any real ones.
 _FIRST_ROW, _ROWS_APART = 2**62, 2**48
 
+_TRIED = 8  # Records of each part.
 _MEASURE_REQUESTS = 64
 _MIN_MEASURED_BLOCK, _MAX_MEASURED_BLOCK = 4, 256
 _MAX_STORED_BLOCK, _STORED_BLOCK_BYTES = 8192, 2 << 20
@@ -72,6 +75,8 @@ class Survey:
         for route, inner in sorted(pipeline.walk(), key=lambda pair: -len(pair[0])):
             if not inner.streaming:
                 self.orders[route] = self._order(route, inner, workers)
+        if pipeline.is_dealt and len(pipeline.sources()) > 1:
+            self._try_text_fields(workers)
 
     def chunk(
         self, records: Words, passes: Words, steps: Sequence[Step] = (), *, tolerant: bool = False
@@ -103,6 +108,29 @@ class Survey:
             steps=tuple(steps),
             packings=tuple(packings),
         )
+
+    def _try_text_fields(self, workers: Workers) -> None:
+        """A part with a small weight, or a late one, might not show a wrong field for hours.
+
+        Remote parts are left out, since a few of their records can cost a large download.
+        """
+        fields, chunks = [], []
+        for route, order in self.orders.items():
+            part = self.pipeline.at(route)
+            stage = next(iter(part.sample_transforms), None)
+            if isinstance(stage, Tokenize) and not part.nested and order.length != 0:
+                positions = np.arange(min(_TRIED, order.length or _TRIED), dtype=np.uint64)
+                chunk = self.chunk(
+                    *order.locate(positions, np.zeros_like(positions)), tolerant=True
+                )
+                if not any(is_remote(each.path) for each in chunk.parts):
+                    fields.append(stage.field)
+                    chunks.append(chunk)
+        for field, chunk, block in zip(fields, chunks, workers.run(chunks), strict=True):
+            faults = [Fault(*fault) for fault in block.faults]
+            lacking = [f for f in faults if f.message.startswith(f"there is no field {field!r}")]
+            if len(lacking) == len(chunk.records) // 8:
+                raise FeedlineError(f"In {lacking[0].name}: {lacking[0].message}")
 
     def _order(self, route: Route, pipeline: Pipeline, workers: Workers) -> Order:
         order, stages = self._source_order(route, pipeline), pipeline.sample_order
