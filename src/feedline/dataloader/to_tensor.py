@@ -1,8 +1,8 @@
 """torchvision's `ToTensor` and then `Normalize`, which end most recipes, in one pass on a worker.
 
 Together they make six passes over a picture, a sixth of the ImageNet recipe's time. But each
-result depends only on a pixel's level and channel, so it can be looked up. The transforms
-themselves fill the table, which makes the bytes theirs.
+result depends only on a pixel's level and channel, so it can be looked up. torchvision's
+own functions fill the table, which makes the bytes the same.
 """
 
 import contextlib
@@ -73,6 +73,7 @@ def _is_unwatched(transforms: Any, normalize: Any) -> bool:
     )
     return all(map(_is_torchvisions, functions)) and not (
         "__call__" in vars(transforms.Normalize)
+        or getattr(normalize, "_compiled_call_impl", None)  # It may round otherwise.
         or normalize._forward_hooks
         or normalize._forward_pre_hooks
         or modules._global_forward_hooks
@@ -93,5 +94,6 @@ def _looked_up(transforms: Any, picture: Any, normalize: Any) -> Any:
 @functools.lru_cache(16)
 def _tables(transforms: Any, mean: tuple[Any, ...], std: tuple[Any, ...]) -> Array:
     levels = np.arange(256, dtype=np.uint8).repeat(3).reshape(1, 256, 3)
-    tables: Array = transforms.Normalize(mean, std)(transforms.ToTensor()(levels))[:, 0].numpy()
+    # Not by new transforms, whose constructors may have been replaced.
+    tables: Array = transforms.F.normalize(transforms.F.to_tensor(levels), mean, std)[:, 0].numpy()
     return tables
