@@ -1,29 +1,35 @@
-"""Version 1 of an MP3's index. Run this file to write its sample."""
+"""Version 1 of the indexes of MP3 and Matroska. Run this file to write a missing sample."""
 
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from feedline.audio import opening
 from feedline.audio.frame_indexes import FrameIndexes
 from feedline.storage.handles import as_handle
 
-SOUND = Path(__file__).with_name("sound_index.mp3")
-INDEX = SOUND.with_suffix(".v1")
+HERE = Path(__file__).parent
+KINDS = {  # Each one's file, index and container, and what makes the index.
+    "frames": ("sound_index.mp3", "sound_index.v1", "mp3", "bare.Indexed._index"),
+    "clock": ("sound_clock.mka", "sound_clock.v1", "matroska", "timestamps.Timed._index"),
+}
 
 
-def read(indexes):
-    handle = as_handle(SOUND.read_bytes())
+def read(name, indexes):
+    handle = as_handle((HERE / name).read_bytes())
     with opening.open_recording(handle, indexes, is_whole=False) as recording:
         return handle.cache_key(), recording.read(20_000, recording.length)
 
 
-def test_a_stored_index_is_what_is_made_and_gives_the_same_samples(monkeypatch):
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stored_index_is_what_is_made_and_gives_the_same_samples(kind, monkeypatch):
+    name, index, _, maker = KINDS[kind]
     monkeypatch.setattr(opening, "_SHORT", 1)
-    key, first = read(indexes := FrameIndexes())
-    assert indexes.store.get([key]) == [INDEX.read_bytes()]
-    monkeypatch.delattr("feedline.audio.bare.Indexed._index")
-    np.testing.assert_array_equal(read(indexes)[1], first)
+    key, first = read(name, indexes := FrameIndexes())
+    assert indexes.store.get([key]) == [(HERE / index).read_bytes()]
+    monkeypatch.setattr(f"feedline.audio.{maker}", None)
+    np.testing.assert_array_equal(read(name, indexes)[1], first)
     assert len(first) == 4000
     indexes.close()
 
@@ -31,7 +37,10 @@ def test_a_stored_index_is_what_is_made_and_gives_the_same_samples(monkeypatch):
 if __name__ == "__main__":
     from sounds import muxed, signal
 
-    SOUND.write_bytes(muxed(signal(3, 8000), "mp3", "libmp3lame", 8000, options={"b": "8000"}))
     opening._SHORT = 1
-    key, _ = read(indexes := FrameIndexes())
-    INDEX.write_bytes(indexes.store.get([key])[0])
+    for name, index, container, _ in KINDS.values():
+        if not (HERE / name).exists():
+            sound = muxed(signal(3, 8000), container, "libmp3lame", 8000, options={"b": "8000"})
+            (HERE / name).write_bytes(sound)
+            key, _ = read(name, indexes := FrameIndexes())
+            (HERE / index).write_bytes(indexes.store.get([key])[0])

@@ -208,6 +208,16 @@ def check_distributed_checkpoints_of_the_release_open():
     assert found == entries[case]["batches"]
 
 
+def check_a_distributed_checkpoint_that_lists_its_ranks_lanes_opens():
+    """The sample has the keys of two ranks, as `dcp.save` merged them."""
+    saved = json.loads(released.STATES.with_name("distributed_checkpoint.v2.json").read_text())
+    dcp.save({"loader": saved}, checkpoint_id=(name := f"listed{RANK}"), no_dist=True)
+    for loader in (loaders := released.ranks("lanes", None, 2)):
+        dcp.load({"loader": loader}, checkpoint_id=name, no_dist=True)
+    found = released.advance(map(released.endlessly, loaders), released.STEPS_AFTER)
+    assert found == json.loads(released.STATES.read_text())["lanes"]["batches"]
+
+
 def check_hosts_share_a_measuring_pass():
     """Each process has a cache of its own, as on a host of its own."""
     noting, notes = counter(Path("measured"))
