@@ -117,8 +117,8 @@ class Survey:
         fields, chunks = [], []
         for route, order in self.orders.items():
             part = self.pipeline.at(route)
-            stage = next(iter(part.sample_transforms), None)
-            if isinstance(stage, Tokenize) and not part.nested and order.length != 0:
+            stage = next((s for s in part.sample_transforms if isinstance(s, Tokenize)), None)
+            if stage and not part.nested and order.length != 0:
                 positions = np.arange(min(_TRIED, order.length or _TRIED), dtype=np.uint64)
                 chunk = self.chunk(
                     *order.locate(positions, np.zeros_like(positions)), tolerant=True
@@ -129,7 +129,7 @@ class Survey:
         for field, chunk, block in zip(fields, chunks, workers.run(chunks), strict=True):
             faults = [Fault(*fault) for fault in block.faults]
             lacking = [f for f in faults if f.message.startswith(f"there is no field {field!r}")]
-            if len(lacking) == len(chunk.records) // 8:
+            if len({fault.row for fault in lacking}) == len(chunk.records) // 8:
                 raise FeedlineError(f"In {lacking[0].name}: {lacking[0].message}")
 
     def _order(self, route: Route, pipeline: Pipeline, workers: Workers) -> Order:
