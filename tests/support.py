@@ -44,6 +44,13 @@ def frozen(value):
     return (type(value).__name__, value)
 
 
+def pasted(said):
+    """The first batch of the pipeline that `inspect` printed."""
+    program = said[said.index("\nimport ") :].replace("Loader(data)", "Loader(data, workers=0)")
+    exec(program, names := {})
+    return names["batch"]
+
+
 def write_tar(path, files, **options):
     with tarfile.open(path, "w", **options) as archive:
         for name, data in files.items() if isinstance(files, dict) else files:

@@ -13,7 +13,7 @@ import feedline as fl
 from feedline.tools.inspect import run_inspect
 from feedline.tools.preview import run_preview
 from sounds import sound, write_classes, write_manifests, written
-from support import write_tar
+from support import pasted, write_tar
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "speech_ctc.py"
 
@@ -57,9 +57,7 @@ def test_the_pipeline_that_inspect_writes_gives_sound(name, said, files, capsys)
     run_inspect([name])
     output = capsys.readouterr().out
     assert all(words in output for words in said), output
-    program = output[output.index("import ") :].replace("Loader(data", "Loader(data, workers=0")
-    exec(program, names := {})
-    assert any(getattr(value, "dtype", None) == np.float32 for value in names["batch"].values())
+    assert any(getattr(value, "dtype", None) == np.float32 for value in pasted(output).values())
 
 
 def test_a_manifest_whose_files_are_elsewhere_and_a_table_of_text(tmp_path, capsys):

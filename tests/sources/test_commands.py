@@ -15,14 +15,7 @@ import feedline as fl
 from feedline.tools import inspect
 from feedline.tools.terminal import shell_word
 from sources.corpora import tar_files, text_files
-from support import python, write_tar
-
-
-def pasted(said):
-    """The first batch of the pipeline that `inspect` printed."""
-    program, names = said[said.index("import feedline") :], {}
-    exec(program.replace("Loader(data)", "Loader(data, workers=0)"), names)
-    return names["batch"]
+from support import pasted, python, write_tar
 
 
 def words(said):

@@ -9,8 +9,7 @@ import pytest
 
 import feedline as fl
 from feedline.storage.listing.listing import FileNames
-from sources.test_commands import pasted
-from support import run, write_tar
+from support import pasted, run, write_tar
 
 SNAPSHOTS = [f"snapshots/{digit * 40}" for digit in "01"]
 

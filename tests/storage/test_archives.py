@@ -19,7 +19,7 @@ from feedline.storage import files, handles
 from feedline.tools.inspect import run_inspect
 from frozen.test_loader_states import TABLE, write_data
 from packed_by_others import write_all
-from support import capped, frozen, run
+from support import capped, frozen, pasted, run
 
 NOISE = random.Random(0).randbytes(300_000)
 PHOTOS = {
@@ -358,10 +358,6 @@ def test_inspect_prints_a_pipeline_with_the_right_labels(photographs, tmp_path, 
     contents = {f"pets/{s}/{c}/a.jpg": image for s in ("train", "val") for c in ("cat", "dog")}
     run_inspect([str(write_zip(tmp_path / "pets.zip", contents))])
     printed = capsys.readouterr().out
-    exec(
-        printed[printed.index("import feedline") :].replace("(data)", "(data, workers=0)"),
-        made := {},
-    )
-    assert sorted(made["batch"]["label"]) == [0, 1] and "pets.zip/pets/train" in printed
+    assert sorted(pasted(printed)["label"]) == [0, 1] and "pets.zip/pets/train" in printed
     run_inspect([str(write_zip(tmp_path / "rows.zip", {"rows/a.jsonl": '{"id": 1}'}))])
     assert "fl.jsonl(" in capsys.readouterr().out

@@ -10,6 +10,7 @@ from feedline.tools import first_rows
 from feedline.tools.index import run_index
 from feedline.tools.inspect import run_inspect
 from packed_by_others import picture, write_all, write_coco, write_pets
+from support import pasted
 
 
 @pytest.fixture
@@ -19,10 +20,8 @@ def inspected(capsys, tmp_path, monkeypatch):
 
     def inspect(name):
         run_inspect([str(name)])
-        said, names = capsys.readouterr().out, {}
-        program = said[said.index("import feedline") :]
-        exec(program.replace("Loader(data)", "Loader(data, workers=0)"), names)
-        return " ".join(said.split()), names["batch"]
+        said = capsys.readouterr().out
+        return " ".join(said.split()), pasted(said)
 
     return inspect
 

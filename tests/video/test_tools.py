@@ -11,7 +11,7 @@ from PIL import Image
 import feedline as fl
 from feedline.tools.inspect import run_inspect
 from feedline.tools.preview import run_preview
-from support import write_tar
+from support import pasted, write_tar
 from videos import encoded, write_classes
 
 SUMMARY = "h264, 64 x 48, 1.3 s at 30 fps"
@@ -41,9 +41,7 @@ def test_the_pipeline_that_inspect_writes_gives_clips(name, said, files, capsys)
     run_inspect([name])
     output = capsys.readouterr().out
     assert all(words in output for words in said), output
-    program = output[output.index("import ") :].replace("Loader(data", "Loader(data, workers=0")
-    exec(program, names := {})
-    assert (16, 224, 224, 3) in [np.shape(value)[1:] for value in names["batch"].values()]
+    assert (16, 224, 224, 3) in [np.shape(value)[1:] for value in pasted(output).values()]
 
 
 def test_inspect_names_a_damaged_video(files, capsys):
