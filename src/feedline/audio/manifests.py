@@ -117,7 +117,7 @@ def _seconds(sample: Any, field: Field, *, may_lack: bool = False) -> float | No
     ):
         return None
     value = nested.field_of(sample, field)
-    value = value.item() if getattr(value, "ndim", None) == 0 else value  # type: ignore[union-attr]
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
     if value is None:
         return None
     if isinstance(value, Real) and not isinstance(value, bool) and 0 <= value < 1e9:  # type: ignore[operator]
