@@ -163,8 +163,9 @@ def test_a_buckets_ranges_take_no_threads_and_pass_through_faults(proxied, path,
         assert read_ranges(ranges) == expected
     proxy.inject(None, 503, Cut(50), Cut(), 429)
     assert read_ranges(ranges) == expected
-    long = [(ranges[0][0], 300_000, 1_500_000), *ranges[:2]]
-    assert read_ranges(long) == [DATA[300_000:1_800_000], *expected[:2]]
+    for size in (200_000, 1_500_000):
+        long = [(ranges[0][0], 300_000, size), *ranges[:2]]
+        assert read_ranges(long) == [DATA[300_000:][:size], *expected[:2]]
 
     async def in_a_notebook():
         return read_ranges(ranges)

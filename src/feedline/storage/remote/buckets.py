@@ -39,6 +39,7 @@ from feedline.storage.remote.replies import (
 )
 
 _CHUNK_BYTES = 64 * 1024
+_TINY_BYTES = 128 * 1024  # A socket's buffer takes so much, so it arrives while no one reads.
 _SHORT_BYTES = 1 << 20  # A longer reply is worth a thread, in which a fault loses nothing.
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")
@@ -140,16 +141,21 @@ async def _burst(downloads: Sequence[Download], futures: list[Any]) -> None:
     for each, head in zip(downloads, futures[:], strict=False):
         try:
             each.accept(reply := _Object(each.url, result := await head))
-            if 0 < reply.stop - reply.start <= _SHORT_BYTES:
+            if 0 < (size := reply.stop - reply.start) <= _TINY_BYTES:
+                bodies.append((each, reply, result))  # A future costs more than such a body.
+            elif 0 < size <= _SHORT_BYTES:
                 futures.append(body := result.bytes_async())
                 bodies.append((each, reply, body))
         except Exception as error:
             fail(each, error)
+    has_failed = False  # If so, threads take the tiny ones, or their timeouts would add up.
     for each, reply, body in bodies:
         try:
-            reply.hold(await body)
-            each.collect()
+            if (is_future := asyncio.isfuture(body)) or not has_failed:
+                reply.hold(await body if is_future else body.bytes())
+                each.collect()
         except Exception as error:
+            has_failed = True
             fail(each, error)
 
 
