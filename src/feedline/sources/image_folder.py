@@ -77,11 +77,9 @@ def video_folder(
     `image_folder`.
 
     Args:
-        root: The folder, which may be on a disk, in a bucket or in a zip archive.
-        classes: The names of the class folders, in the order of their labels. A class may then lack
-            a folder, so `classes=train.classes` gives another split the same labels.
-        stream: If true or a `Streaming`, the result is a stream. The folders are still listed
-            first.
+        root: The folder of videos, on a disk, in a bucket or in a zip archive.
+        classes: The class folders' names in the order of their labels, as in `image_folder`.
+        stream: Whether the result is a stream, as in `image_folder`.
     """
     return _by_class(root, classes, stream, VIDEOS)
 
@@ -98,11 +96,9 @@ def audio_folder(
     `image_folder`.
 
     Args:
-        root: The folder, which may be on a disk, in a bucket or in a zip archive.
-        classes: The names of the class folders, in the order of their labels. A class may then lack
-            a folder, so `classes=train.classes` gives another split the same labels.
-        stream: If true or a `Streaming`, the result is a stream. The folders are still listed
-            first.
+        root: The folder of sound files, on a disk, in a bucket or in a zip archive.
+        classes: The class folders' names in the order of their labels, as in `image_folder`.
+        stream: Whether the result is a stream, as in `image_folder`.
     """
     return _by_class(root, classes, stream, SOUNDS)
 
