@@ -12,6 +12,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import xxhash
 
 import feedline as fl
 from feedline.formats.lines import TextLines
@@ -74,6 +75,13 @@ def key_of(path):
     return FILES[path.name][1].format(file=f"{version(path)} {path}", side=side)
 
 
+def put_in_the_store(key, name, monkeypatch):
+    monkeypatch.setattr("socket.gethostname", lambda: "")  # As on a local disk.
+    table = (HERE / "cached.v2" / f"{name}.table").read_bytes()
+    with contextlib.closing(RecordStore("small tables")) as store:
+        store.put([(hashlib.sha256(key.encode()).digest()[:20], table)])
+
+
 def forbidden(*arguments):
     pytest.fail("the index was made again")
 
@@ -103,11 +111,26 @@ def test_a_small_files_index_in_the_store(folder, monkeypatch, name):
     if name.endswith(".parquet"):
         pytest.importorskip("pyarrow")
     source, _, samples = FILES[name]
-    key = hashlib.sha256(key_of(folder / name).encode()).digest()[:20]
-    with contextlib.closing(RecordStore("small tables")) as store:
-        store.put([(key, (HERE / "cached.v2" / f"{name}.table").read_bytes())])
+    put_in_the_store(key_of(folder / name), name, monkeypatch)
     monkeypatch.setattr(tables, "store", forbidden)
     assert run(source(folder / name)) == samples
+
+
+def test_the_summary_of_a_scan(folder, monkeypatch):
+    """It is of 16 files, of which each has one line more than the last."""
+    monkeypatch.setattr("feedline.planning.manifest._SCAN_REQUESTS", 1)
+    paths = [folder / f"{number}.txt" for number in range(16)]
+    for number, path in enumerate(paths):
+        path.write_text(f"{number}\n" * (number + 1))
+    scanned = state_of(fl.text_lines(paths))
+    monkeypatch.setenv("FEEDLINE_CACHE", str(folder.with_name("of an earlier release")))
+    versions = "\0".join(f"{version(path)} {path}" for path in paths)
+    key = f"text index summary of {xxhash.xxh3_128_hexdigest(versions.encode())}"
+    put_in_the_store(key, "summary", monkeypatch)
+    with monkeypatch.context() as patch:
+        patch.setattr(TextLines, "index", forbidden)
+        assert len(fl.text_lines(paths)) == 136
+    assert state_of(fl.text_lines(paths)) == scanned
 
 
 def test_an_image_folder_keeps_its_digest():

@@ -186,6 +186,19 @@ def test_many_small_files_have_no_cache_file_each_and_a_later_start_opens_no_ind
     assert start()[2].count("") == 2 and scans[40:] == ["03.txt"]
 
 
+@pytest.mark.parametrize(("file_system", "count"), [("ext4", 2), ("nfs4", 4), ("", 4)])
+def test_small_indexes_outlast_a_host_name_unless_the_disk_may_be_shared(
+    tmp_path, scans, new_host, monkeypatch, file_system, count
+):
+    paths = text_files(tmp_path, [3, 4])
+    monkeypatch.setattr("feedline.core.linux.file_system", lambda device: file_system)
+    for name in ("one container", "another"):
+        monkeypatch.setattr("socket.gethostname", lambda name=name: name)
+        assert read(fl.text_lines(paths)) == [*range(7)]
+        new_host(keep_cache=True)
+    assert len(scans) == count
+
+
 @pytest.mark.parametrize("damage", [lambda data: data[:40_000], lambda d: d.replace(b"<", b">")])
 def test_a_damaged_store_of_small_indexes_is_made_again(tmp_path, scans, new_host, damage):
     paths = text_files(tmp_path, [3, 4])

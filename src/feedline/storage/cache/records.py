@@ -56,8 +56,7 @@ class RecordStore:
 
     def __init__(self, key: str, *, temporary: bool = False) -> None:
         self._space = Space.current()
-        # The log's index is shared memory, which hosts with one network disk do not share.
-        owner = f"{FORMAT_VERSION} {socket.gethostname()} {os.geteuid()} {key}"
+        owner = f"{FORMAT_VERSION} {self._host()} {os.geteuid()} {key}"
         self._folder = self._space.path("records", owner, TEMPORARY if temporary else "")
         self._heap = Heap(f"{self._folder}/heap")
         self._guard = threading.Lock()
@@ -102,6 +101,10 @@ class RecordStore:
     def close(self) -> None:
         with self._guard, self._faults():
             self._close()
+
+    def _host(self) -> str:
+        """The log's index is shared memory, which hosts with one network disk do not share."""
+        return socket.gethostname()
 
     def _is_deleted(self) -> bool:
         try:

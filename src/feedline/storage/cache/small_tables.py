@@ -10,14 +10,24 @@ import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from feedline.core import linux
 from feedline.storage.cache.records import RollingStore
 from feedline.storage.cache.space import Space
 
 SHARE_OF_CACHE = 0.25
 _MIN_CACHE_BYTES = 32 << 20  # In a smaller one, the database's own pages would crowd out the rest.
+_LOCAL_FILE_SYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay")
 
 
 class _Store(RollingStore):
+    def _host(self) -> str:
+        """Only one kernel can use a local disk, whatever names its containers have."""
+        with contextlib.suppress(OSError):
+            self._space.prepare("records")
+            if linux.file_system(os.stat(self._space.folder).st_dev) in _LOCAL_FILE_SYSTEMS:
+                return ""
+        return super()._host()
+
     def _warn(self, reason: str, fix: str) -> None:
         """Each table then gets a file of its own, and if that fails too, a warning."""
 
@@ -34,6 +44,7 @@ class _Group:
 
     def __init__(self, key: str, stack: contextlib.ExitStack) -> None:
         self.new: dict[bytes, bytes] = {}
+        self.space = Space.current()
         self._key, self._stack, self._lock = key, stack, threading.Lock()
         self._has_turn = False
 
@@ -59,7 +70,12 @@ def together(key: str) -> Iterator[None]:
         finally:
             _group.reset(token)
             if group.new:
-                _store(Space.current()).put([*group.new.items()], replace=True)
+                _store(group.space).put([*group.new.items()], replace=True)
+
+
+def current_space() -> Space:
+    """A group reads the settings once for all its files."""
+    return group.space if (group := _group.get()) else Space.current()
 
 
 def turn(space: Space, key: str) -> contextlib.AbstractContextManager[None]:
