@@ -15,6 +15,7 @@ from feedline.core import nested
 from feedline.core.errors import SampleError
 from feedline.formats.picks import Picks
 from feedline.storage.compression import unpacked
+from feedline.storage.names import File
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -60,7 +61,7 @@ def picked(form, table, numbers, data, asked=None):
             asked.extend(pairs)
         return [data[offset : offset + size].ljust(size) for offset, size in pairs]
 
-    picks = Picks([table], ["FILE"], np.array([len(numbers)]), np.array(numbers))
+    picks = Picks([table], [File("FILE", 0, "")], np.array([len(numbers)]), np.array(numbers))
     reader = SimpleNamespace(lazy=(), each=each, joined=lambda ranges: b"".join(each(ranges)))
     return list(form.read(picks, reader, np.arange(len(numbers))))
 

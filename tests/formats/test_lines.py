@@ -17,6 +17,7 @@ from feedline.formats import lines
 from feedline.formats.jsonl import JsonLines
 from feedline.formats.lines import BOM, TextLines, decode_line
 from feedline.formats.picks import Picks
+from feedline.storage.names import File
 from formats.reading import PACKERS, Pipe, assert_refused, digest, parsed, picked, records, samples
 from support import frozen, run, write_tar
 
@@ -214,7 +215,9 @@ def test_offsets_widen_past_four_gibibytes():
         def _blocks(self, file, path, size):
             return iter([(0, b"a\n"), (2**32 - 2, b"b\nc\n")])
 
-    picks = Picks([Far().index(None, "FILE")], ["FILE"], np.array([2]), np.array([1, 2]))
+    picks = Picks(
+        [Far().index(None, "FILE")], [File("FILE", 0, "")], np.array([2]), np.array([1, 2])
+    )
     assert picks.end_to_end().by_file() == [[(2**32 - 2, 2), (2**32, 2)]]
 
 

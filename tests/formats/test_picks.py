@@ -6,14 +6,17 @@ import pytest
 from feedline.formats import _kernel
 from feedline.formats.picks import Picks
 from feedline.storage.cache.tables import Packed, pack_names, serialise
+from feedline.storage.names import File
 from feedline.storage.ranges import packed
 
+FILE = File("FILE", 0, "")
 
-@pytest.fixture(params=[dict, lambda table: Packed(serialise(table))], ids=["dict", "packed"])
+
+@pytest.fixture(params=[dict, serialise], ids=["dict", "packed"])
 def picks(request):
     def of(tables, counts, numbers):
         held = list(map(request.param, tables))
-        return Picks(held, ["FILE"] * len(tables), np.array(counts), np.array(numbers))
+        return Picks(held, [FILE] * len(tables), np.array(counts), np.array(numbers))
 
     return of
 
@@ -35,6 +38,15 @@ def test_only_an_optional_column_may_be_absent(picks):
     assert some.lengths("a").tolist() == [-1, 2] and ["a" in t for t in some.tables] == [0, 1]
     with pytest.raises(KeyError):
         some.column("a")
+
+
+def test_an_array_is_found_wherever_each_table_has_it(picks):
+    names = [["a", "aa"], ["aa", "ba", "a"], ["a"], ["ab", "a"], ["ab"], ["ab", "a"]]
+    tables = [
+        {name: np.array([n if name == "a" else 99]) for name in own} for n, own in enumerate(names)
+    ]
+    found = picks(tables * 3, [1] * 18, [0] * 18).column("a", optional=True)
+    assert found.tolist() == [0, 1, 2, 3, -1, 5] * 3
 
 
 def test_names(picks):
@@ -61,7 +73,7 @@ def test_nothing_outside_a_packed_table_is_read():
     }
     for size in range(len(data)):
         with pytest.raises(IndexError):
-            Picks([Packed(data[:size])], ["FILE"], np.array([1]), np.array([0])).column("a")
+            Picks([data[:size]], [FILE], np.array([1]), np.array([0])).column("a")
 
 
 @pytest.mark.parametrize("dtype", ["f8", ">i8", "i2", "S3", "i4,i4"])

@@ -3,7 +3,7 @@
 from typing import TypeAlias
 
 from feedline.core.buffers import Array
-from feedline.storage.cache.tables import Table
+from feedline.storage.cache.tables import Held
 
 # As int64, for each record that has a key: its row, and where the key's entry starts and stops.
 _Places: TypeAlias = bytearray
@@ -25,6 +25,9 @@ def parse_runs(text: str | bytes, /) -> bytes:
 
 def draw_runs(runs: bytes, mask: Array, height: int, /) -> bool:
     """Into a uint8 mask of zeros. False unless they add up to it."""
+
+def tar_header(block: bytes, /) -> tuple[bytes, int, bytes]:
+    """Its name, size and kind. What is no whole and sound header is a ValueError."""
 
 def riegeli_hash(data: bytes | memoryview, /) -> int:
     """HighwayHash, of 64 bits and with Riegeli's key."""
@@ -60,16 +63,13 @@ def new_forms(data: bytes, starts: bytes, stops: bytes, /) -> bytes:
 # These take so many items of the first array, then so many of the next. All numbers are int64.
 
 def pick_numbers(
-    tables: tuple[Table, ...], name: str, optional: bool, counts: bytes, places: bytes, /
+    tables: tuple[Held, ...], name: str, optional: bool, counts: bytes, places: bytes, /
 ) -> bytearray:
-    """Integers of 1, 4 or 8 bytes, as int64. An `optional` array that is absent gives -1.
+    """Integers of 1, 4 or 8 bytes, as int64. An `optional` array that is absent gives -1."""
 
-    A table is a dict, or else a `Packed`.
-    """
-
-def array_lengths(tables: tuple[Table, ...], name: str, /) -> bytearray:
+def array_lengths(tables: tuple[Held, ...], name: str, /) -> bytearray:
     """As int64, with -1 where the array is absent."""
 
 def pick_strings(
-    tables: tuple[Table, ...], name: str, counts: bytes, starts: bytes, stops: bytes, /
+    tables: tuple[Held, ...], name: str, counts: bytes, starts: bytes, stops: bytes, /
 ) -> list[bytes]: ...

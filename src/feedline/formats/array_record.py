@@ -67,7 +67,7 @@ class ArrayRecords(IndexedFormat):
         return index_table(firsts.item(-1), digest, bounds=bounds, firsts=firsts)
 
     def read(self, picks: Picks, reader: Reader, rows: Array) -> list[bytes]:
-        files = np.arange(len(picks.tables)).repeat(picks.counts)
+        files = np.arange(len(picks.files)).repeat(picks.counts)
         parts = zip(picks.tables, np.split(picks.numbers, picks.counts.cumsum()[:-1]), strict=True)
         found = [table["firsts"].searchsorted(numbers, "right") - 1 for table, numbers in parts]
         chunks = picks.at(np.concatenate(found))
@@ -76,7 +76,7 @@ class ArrayRecords(IndexedFormat):
         # Picks come in stored order, so those of one chunk lie together.
         is_new = np.append(True, (np.diff(offsets) != 0) | (np.diff(files) != 0))
         files, offsets, sizes, counts = (each[is_new] for each in (files, offsets, sizes, counts))
-        ranges = Ranges(np.bincount(files, minlength=len(picks.tables)), offsets, sizes)
+        ranges = Ranges(np.bincount(files, minlength=len(picks.files)), offsets, sizes)
         paths, limit = list(map(shown, picks.paths)), RECORD.value
         stated = zip(
             reader.each(ranges), *(a.tolist() for a in (files, offsets, counts)), strict=True

@@ -12,8 +12,8 @@ from feedline.core.buffers import Array
 from feedline.core.limits import RECORD
 from feedline.formats import _kernel
 from feedline.formats.refusals import misfit, too_large
-from feedline.storage.cache.tables import Table
-from feedline.storage.names import shown
+from feedline.storage.cache.tables import Held, Table, opened
+from feedline.storage.names import File, shown
 from feedline.storage.ranges import Ranges, owner, packed
 
 
@@ -21,10 +21,18 @@ from feedline.storage.ranges import Ranges, owner, packed
 class Picks:
     """So many of the first file, then so many of the next. They may repeat, in any order."""
 
-    tables: Sequence[Table]
-    paths: Sequence[str]
+    held: Sequence[Held]
+    files: Sequence[File]
     counts: Array
     numbers: Array  # Each within its file.
+
+    @property
+    def tables(self) -> list[Table]:
+        return list(map(opened, self.held))
+
+    @property
+    def paths(self) -> list[str]:
+        return [file.path for file in self.files]
 
     def at(self, numbers: Array) -> "Picks":
         """For each of these, another row of its table."""
@@ -33,7 +41,7 @@ class Picks:
     def column(self, name: str, *, optional: bool = False) -> Array:
         """Each one's value in an array of its table, as int64; or -1 if an `optional` is absent."""
         places = packed(self.counts), packed(self.numbers)
-        found = _kernel.pick_numbers(tuple(self.tables), name, optional, *places)
+        found = _kernel.pick_numbers(tuple(self.held), name, optional, *places)
         return np.frombuffer(found, np.int64)
 
     def spans(self, name: str) -> tuple[Array, Array]:
@@ -43,14 +51,14 @@ class Picks:
 
     def names(self, text: str, bounds: str) -> list[bytes]:
         """Each one's string, from the two arrays that `pack_names` made."""
-        tables, counts = tuple(self.tables), packed(self.counts)
+        tables, counts = tuple(self.held), packed(self.counts)
         starts = _kernel.pick_numbers(tables, bounds, False, counts, packed(self.numbers))
         stops = _kernel.pick_numbers(tables, bounds, False, counts, packed(self.numbers + 1))
         return _kernel.pick_strings(tables, text, counts, bytes(starts), bytes(stops))
 
     def lengths(self, name: str) -> Array:
         """Of that array in each file's table, or -1 where it is absent."""
-        return np.frombuffer(_kernel.array_lengths(tuple(self.tables), name), np.int64)
+        return np.frombuffer(_kernel.array_lengths(tuple(self.held), name), np.int64)
 
     def end_to_end(self) -> Ranges:
         """For a format whose table has the records' "bounds"."""
@@ -73,4 +81,4 @@ class Picks:
             raise too_large(self._path(row), f"{noun} {self.numbers[row]:,}", sizes.item(row))
 
     def _path(self, row: int) -> str:
-        return shown(self.paths[owner(self.counts, row)])
+        return shown(self.files[owner(self.counts, row)].path)

@@ -21,6 +21,7 @@ from feedline.storage.cache.tables import Table, pack_names
 Split = Callable[[bytes], tuple[bytes, str] | None]  # From a name to its key and field.
 _Row = tuple[bytes, str, int, int, int]  # A file's key, field, offset, size and check.
 _GAP_BYTES = 1 << 16
+_INT64, _INT32, _UINT32 = map(np.dtype, ("i8", "i4", "u4"))
 
 
 def index(file: BinaryIO, path: str, split: Split) -> Table:
@@ -133,7 +134,7 @@ class _Rows:
     def __init__(self) -> None:
         self.keys: list[bytes] = []
         self._fields: dict[str, int] = {}
-        self._firsts, self._offsets, self._sizes = (array.array("q") for _ in range(3))
+        self._firsts, self._offsets, self._sizes = map(array.array, "qqq")
         self._numbers, self._checks = array.array("i"), array.array("I")
 
     def __len__(self) -> int:
@@ -160,16 +161,16 @@ class _Rows:
     def table(self, digest: bytes) -> Table:
         key_text, key_bounds = pack_names(self.keys)
         field_text, field_bounds = pack_names([field.encode() for field in self._fields])
-        return index_table(
+        return index_table(  # It views these rows, which can then take no more.
             len(self.keys),
             digest,
             key_text=key_text,
             key_bounds=key_bounds,
             field_text=field_text,
             field_bounds=field_bounds,
-            member_bounds=np.array(self._firsts + array.array("q", [len(self)]), "<i8"),
-            offsets=np.array(self._offsets, "<i8"),
-            sizes=np.array(self._sizes, "<i8"),
-            fields=np.array(self._numbers, "<i4"),
-            checks=np.array(self._checks, "<u4"),
+            member_bounds=np.frombuffer(self._firsts + array.array("q", [len(self)]), _INT64),
+            offsets=np.frombuffer(self._offsets, _INT64),
+            sizes=np.frombuffer(self._sizes, _INT64),
+            fields=np.frombuffer(self._numbers, _INT32),
+            checks=np.frombuffer(self._checks, _UINT32),
         )

@@ -6,12 +6,12 @@ silence, and it is several times slower than a scan needs to be.
 
 import io
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from feedline.core.errors import FeedlineError
 from feedline.core.limits import RECORD
+from feedline.formats._kernel import tar_header
 from feedline.formats.cursor import Cursor
 from feedline.formats.refusals import cut_short, recognise, too_large, wrong_kind
 
@@ -46,7 +46,7 @@ _Entry = tuple[bytes, int, bytes, bytes]  # Its name, size and kind, and a link'
 
 def is_header(block: bytes) -> bool:
     try:
-        _parse_header(block[:BLOCK])
+        tar_header(block)
     except ValueError:
         return False
     return True
@@ -66,13 +66,16 @@ def files(
         name, size, kind, target = entry
         start, member = cursor.offset, None
         if kind in _REGULAR and not name.endswith(b"/"):
-            taken = size if size <= BLOCK else int(min(size, max(wanted(name), BLOCK)))
-            if taken > BLOCK and taken > limit:
+            if size <= BLOCK:  # With its padding, which saves a read.
+                data = cursor.read(size and BLOCK)[:size]
+            elif (taken := int(min(size, max(wanted(name), BLOCK)))) > max(limit, BLOCK):
                 raise too_large(path, quoted(name), size)
-            member = Member(name, start, size, cursor.read(taken))
+            else:
+                data = cursor.read(taken)
+            member = Member(name, start, size, data)
         elif kind in (_HARD_LINK, _SYMBOLIC_LINK):
             member = Member(name, start, 0, b"", target, kind == _HARD_LINK)
-        if not cursor.skip(start + size + -size % BLOCK - cursor.offset):
+        if (rest := start + size + -size % BLOCK - cursor.offset) and not cursor.skip(rest):
             raise cut_short(path, cursor.offset, f"inside {quoted(name)}")
         if member:
             yield member
@@ -84,7 +87,7 @@ def last_names(file: BinaryIO) -> Iterator[bytes]:
     tail = file.read()
     for start in reversed(range(0, len(tail), BLOCK)):
         if tail.startswith(b"ustar", start + 257) and is_header(tail[start : start + BLOCK]):
-            yield _parse_header(tail[start : start + BLOCK])[0]
+            yield tar_header(tail[start : start + BLOCK])[0]
 
 
 def _next_entry(cursor: Cursor, path: str) -> _Entry | None:
@@ -106,7 +109,7 @@ def _next_entry(cursor: Cursor, path: str) -> _Entry | None:
             )
         zeros = 0
         try:
-            name, size, kind = _parse_header(header)
+            name, size, kind = tar_header(header)
             if kind in _REGULAR and not overrides:  # As nearly all are.
                 return name, size, kind, b""
             overrides = overrides or {}
@@ -126,33 +129,6 @@ def _next_entry(cursor: Cursor, path: str) -> _Entry | None:
     if zeros < BLOCK:
         raise cut_short(path, cursor.offset, "with no end-of-archive mark")
     return None
-
-
-def _parse_header(header: bytes) -> tuple[bytes, int, bytes]:
-    if len(header) < BLOCK:
-        raise ValueError
-    # The checksum counts its own eight bytes as spaces. Adler's low half is a quick sum, plus one.
-    field = header[148:156]
-    stated = _number(field) + sum(field) - 256
-    if (stated + 1) % 65521 != zlib.adler32(header) & 0xFFFF and stated != _signed_sum(header):
-        raise ValueError
-    name = header[:100].partition(b"\0")[0]
-    if header[257:263] == b"ustar\0" and header[345]:
-        name = header[345:500].partition(b"\0")[0] + b"/" + name
-    return name, _number(header[124:136]), header[156:157]
-
-
-def _signed_sum(header: bytes) -> int:
-    """Some archivers take the bytes of a name that is not ASCII for negative numbers."""
-    return sum(memoryview(header).cast("b"))
-
-
-def _number(field: bytes) -> int:
-    if field[0] == 0x80:  # GNU's binary form, for sizes of 8 GiB and more.
-        return int.from_bytes(field[1:], "big")
-    if (number := int(field.partition(b"\0")[0].strip() or b"0", 8)) < 0:
-        raise ValueError
-    return number
 
 
 def _unsigned(value: bytes | int) -> int:

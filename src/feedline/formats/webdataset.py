@@ -21,7 +21,7 @@ from feedline.formats.base import Format, Reader
 from feedline.formats.bookmark import Bookmark
 from feedline.formats.decoders import decode_column, stays_bytes
 from feedline.formats.picks import Picks
-from feedline.storage.cache.tables import Table
+from feedline.storage.cache.tables import Table, opened
 from feedline.storage.compression import detect, with_compressed
 from feedline.storage.names import public_name, shown
 from feedline.storage.ranges import Ranges
@@ -88,7 +88,8 @@ class Shards(Format):
 
     def read(self, picks: Picks, reader: Reader, rows: Array) -> "list[Record] | _Alike":
         for n in np.flatnonzero(picks.lengths("dangling") >= 0).tolist():
-            shard_index.refuse_dangling(picks.tables[n], shown(picks.paths[n]), self._is_wanted)
+            table, path = opened(picks.held[n]), shown(picks.files[n].path)
+            shard_index.refuse_dangling(table, path, self._is_wanted)
         firsts, counts = picks.spans("member_bounds")
         # Samples have few different layouts, so what each needs is worked out once.
         layouts, layout_of = _layouts(picks, firsts, counts)
@@ -111,8 +112,10 @@ class Shards(Format):
             if len(chunks[n]) < handle.size:
                 chunks[n] = handle
         keys, starts = _at(picks.names("key_text", "key_bounds"), rows), starts[rows]
-        shards = np.array(list(map(self._url, picks.paths)), object)
-        urls = shards.repeat(picks.counts)[rows].tolist()
+        urls = [b""] * len(rows)
+        if URL in self._choices:
+            shards = np.array(list(map(self._url, picks.paths)), object)
+            urls = shards.repeat(picks.counts)[rows].tolist()
         if len(layouts) == 1:
             data = {field: _at(chunks, starts + n) for n, field in enumerate(used[0])}
             return _Alike(keys, urls, layouts[0], data)

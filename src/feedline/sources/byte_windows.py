@@ -216,7 +216,7 @@ class _Windows(FileSource):
     def _run(self, part: Part, file: File, outline: Table) -> tuple[Run, bytes]:
         found = self._items(part, outline["head"].tobytes())
         size = outline["size"].item()
-        held = Contents(file, outline["compression"].tobytes().decode() or None, size)
+        held = Contents.of(file, outline["compression"].tobytes().decode() or None, size)
         run = Run(
             held, not found.stored.isnative, found.offset, found.total(size, shown(file.path))
         )

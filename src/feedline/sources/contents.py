@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any, BinaryIO, NamedTuple
 
 from feedline.core.errors import FeedlineError
@@ -62,6 +63,12 @@ class Contents(NamedTuple):
     file: File
     compression: str | None
     size: int  # Unpacked.
+    is_on_disk: bool  # And plain. It is kept, since a block may ask it of thousands.
+
+    @classmethod
+    def of(cls, file: File, compression: str | None, size: int) -> "Contents":
+        is_on_disk = file.path[:1] == "/" and not (compression or is_member(file))
+        return cls(file, compression, size, is_on_disk)
 
 
 class Probe(NamedTuple):
@@ -140,12 +147,13 @@ class BlockReader:
         is_read_now = self.places.lazy and any(each.compression for each in self.contents)
         return () if is_read_now else self.places.lazy
 
+    @functools.cached_property
+    def files(self) -> tuple[File, ...]:
+        return tuple(map(attrgetter("file"), self.contents))
+
     @property
     def is_on_disk(self) -> bool:
-        files = [each.file for each in self.contents]
-        compressions = (each.compression for each in self.contents)
-        are_local = {file.path[:1] for file in files} == {"/"} and not any(map(is_member, files))
-        return are_local and not any(compressions)
+        return all(map(attrgetter("is_on_disk"), self.contents))
 
     def handles(self, ranges: Ranges) -> list[Handle]:
         return [
@@ -170,8 +178,7 @@ class BlockReader:
         return self.each(Ranges.of([[(start + offset, size) for offset, size in pairs]]))
 
     def _read(self, ranges: Ranges, joined: bool) -> Any:
-        files = [each.file for each in self.contents]
-        ranges.refuse_beyond(files, [each.size for each in self.contents])
+        ranges.refuse_beyond(files := self.files, [*map(attrgetter("size"), self.contents)])
         if (limit := self.places.max_bytes) is not None and ranges.sizes.sum() > limit:
             raise FeedlineError("These records are too large to be read together.")
         if self.is_on_disk:
@@ -213,7 +220,7 @@ def _from_anywhere(wanted: list[tuple[Contents, Pairs]], copy_remote: bool) -> l
 
 
 def _from_copy(contents: Contents, ranges: Pairs, block: int, make: bool) -> list[bytes] | None:
-    file, compression, size = contents
+    file, compression, size, _ = contents
     if compression and not is_remote(file.path):
         refuse_a_change(file)
     key = _copy_key(file, compression)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, BinaryIO
 
 import msgspec
@@ -193,9 +194,9 @@ def read_block(source: Source, format: IndexedFormat, places: Places, indexes: l
     rows = np.empty_like(order)
     rows[order] = np.arange(len(order))
     # `zip` would make an object for each file, and so wake the garbage collector.
-    contents, tables = [each.contents for each in indexes], tuple(each.table for each in indexes)
-    picks = Picks(tables, [each.file.path for each in contents], counts, places.indexes[order])
-    return format.read(picks, BlockReader(contents, source, places), rows)
+    reader = BlockReader([*map(attrgetter("contents"), indexes)], source, places)
+    held = tuple(map(attrgetter("held"), indexes))
+    return format.read(Picks(held, reader.files, counts, places.indexes[order]), reader, rows)
 
 
 def _sidecar(part: Part) -> sidecars.Sidecar | None:

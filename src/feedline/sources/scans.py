@@ -29,12 +29,18 @@ _SMALL_FILE = 32 * 1024  # To scan so many bytes twice costs less than to take t
 
 class Index(NamedTuple):
     contents: Contents
-    table: Table  # The format's own, and what `described` adds.
+    held: tables.Held
 
     @classmethod
     def of(cls, file: File, table: Table) -> "Index":
         compression = table["compression"].tobytes().decode() or None
-        return cls(Contents(file, compression, table["unpacked_size"].item()), table)
+        contents = Contents.of(file, compression, table["unpacked_size"].item())
+        return cls(contents, tables.held(table))
+
+    @property
+    def table(self) -> Table:
+        """The format's own, and what `described` adds."""
+        return tables.opened(self.held)
 
     @property
     def records(self) -> int:
@@ -47,7 +53,7 @@ class Index(NamedTuple):
     @property
     def packed_bytes(self) -> int | None:
         """The memory that it takes, if it is known to hold no mapping."""
-        return len(self.table.data) if isinstance(self.table, tables.Packed) else None
+        return len(self.held) if isinstance(self.held, bytes) else None
 
     @property
     def former(self) -> bytes:

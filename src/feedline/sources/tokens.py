@@ -131,8 +131,9 @@ class _Tokens(FileSource):
 
         def read(indexes: list[_Index]) -> list[Array]:
             held, dtypes, found = zip(*indexes, strict=True)
-            picks = Picks(found, [part.path for part in parts], counts, places.indexes[order])
-            chunks = contents.BlockReader(held, self, places).each(picks.end_to_end())
+            reader = contents.BlockReader(held, self, places)
+            picks = Picks([*map(tables.held, found)], reader.files, counts, places.indexes[order])
+            chunks = reader.each(picks.end_to_end())
             types = itertools.chain.from_iterable(map(itertools.repeat, dtypes, counts.tolist()))
             arrays = list(map(np.frombuffer, chunks, types))
             return [arrays[row] for row in np.argsort(order).tolist()]
@@ -161,7 +162,7 @@ class _Tokens(FileSource):
         """Unless `costly`, None if the file would have to be downloaded or unpacked."""
         if (outline := outline_of(file, costly)) is None:
             return None
-        held = Contents(
+        held = Contents.of(
             file, outline["compression"].tobytes().decode() or None, outline["size"].item()
         )
         beside, head = index_beside(file.path, self.dtype is not None), outline["head"].tobytes()

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple, TypeVar
@@ -163,11 +164,11 @@ def with_known_files(
     One that was written during the run is refused, unless `is_same` shows that every byte is.
     """
     keys = _keys(parts)
-    known = recent.indexes.get_each(keys)
-    files = [
-        found[0] if found else scanned_as(part) if is_remote(part.path) else stat(part.path)
-        for part, found in zip(parts, known, strict=True)
-    ]
+    known: list[Any] = recent.indexes.get_each(keys)
+    files: dict[int, File] = {}  # By place: the versions that have yet to be learnt.
+    for number in itertools.compress(itertools.count(), map(operator.not_, known)):
+        path = parts[number].path
+        files[number] = scanned_as(parts[number]) if is_remote(path) else stat(path)
 
     def learn_one(number: int) -> None:
         part, file = parts[number], files[number]
@@ -178,18 +179,17 @@ def with_known_files(
         recent.indexes.put(keys[number], known[number])
 
     def attempt() -> R:
-        unknown = [n for n, found in enumerate(known) if not found or found[0] != files[n]]
-        if unknown:
-            for_files(learn_one, unknown, [files[number].path for number in unknown])
-        return use([found[1] for found in known if found])
+        for_files(learn_one, [*files], [file.path for file in files.values()])
+        return use([*map(operator.attrgetter("learnt"), known)])
 
     try:
         return attempt()
     except FeedlineError:
-        paths = [file.path for file in files]
-        if (current := for_files(stat, paths, paths)) == files:
+        tried = [files.get(number) or found.file for number, found in enumerate(known)]
+        paths = [file.path for file in tried]
+        if (current := for_files(stat, paths, paths)) == tried:
             raise
-    files = current
+    files = {n: file for n, file in enumerate(current) if not known[n] or known[n].file != file}
     return attempt()
 
 

@@ -72,14 +72,19 @@ def dates(file: File) -> tuple[int, int]:
 
 
 def stat(path: str) -> File:
+    return _regular(path, status_of(status(path)))
+
+
+def status(path: str) -> os.stat_result:
+    """Of anything but a folder."""
     try:  # `with explained` would cost as much as the call.
-        status = os.stat(path)
-        if modes.S_ISDIR(status.st_mode):
+        found = os.stat(path)
+        if modes.S_ISDIR(found.st_mode):
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
     except (OSError, ValueError):
         with explained(path):
             raise
-    return _regular(path, status_of(status))
+    return found
 
 
 def _regular(path: str, status: Status) -> File:

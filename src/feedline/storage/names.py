@@ -156,6 +156,8 @@ def public_name(path: str) -> str:
 
 def shown(path: str) -> str:
     """A name that is fit for messages and logs."""
+    if ":" not in path and "?" not in path:  # As most are, and quick to tell.
+        return path
     if is_pipe(path):
         return public_name(path)
     if is_remote(path):

@@ -8,6 +8,8 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+_MANY, _NEARLY_FULL = 1024, 7 / 8
+
 
 class Recent(Generic[T]):
     """An LRU cache: a dict that forgets what was used longest ago. Any thread may use it."""
@@ -19,6 +21,9 @@ class Recent(Generic[T]):
         self._capacity, self._size_of, self._bytes = capacity, size_of, 0
         self._values: OrderedDict[Hashable, T] = OrderedDict()
         self._lock = threading.Lock()
+        # Keeping many values in order costs more than finding them, so that waits until they near
+        # a bound. Those in use then move to the end long before anything is evicted.
+        self._is_roomy = False
 
     def __len__(self) -> int:
         return len(self._values)
@@ -29,9 +34,10 @@ class Recent(Generic[T]):
     def get_each(self, keys: Sequence[Hashable]) -> list[T | None]:
         with self._lock:
             values = list(map(self._values.get, keys))
-            for key, value in zip(keys, values, strict=True):
-                if value is not None:
-                    self._values.move_to_end(key)
+            if not self._is_roomy:
+                for key, value in zip(keys, values, strict=True):
+                    if value is not None:
+                        self._values.move_to_end(key)
         return values
 
     def put(self, key: Hashable, value: T, max_bytes: float = math.inf) -> list[T]:
@@ -44,6 +50,8 @@ class Recent(Generic[T]):
             while len(self) > self._capacity or (self._bytes > max_bytes and len(self) > 1):
                 evicted.append(oldest := self._values.popitem(last=False)[1])
                 self._bytes -= self._size_of(oldest)
+            fullness = max(len(self) / self._capacity, self._bytes / max(max_bytes, 1))
+            self._is_roomy = len(self) > _MANY and fullness < _NEARLY_FULL
         return evicted
 
     def pop(self, key: Hashable) -> T | None:

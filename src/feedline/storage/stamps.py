@@ -44,8 +44,7 @@ def attributes(path: str) -> int:
     """For the owner, the mode and the number of hard links."""
     if not is_on_disk(path):
         return 0
-    with disk.explained(path):
-        return of_status(os.stat(on_disk(path)))[3]
+    return of_status(disk.status(on_disk(path)))[3]
 
 
 def was_written(file: File, scanned: Stamp | None) -> bool:

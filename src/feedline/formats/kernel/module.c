@@ -10,6 +10,7 @@
 #include "picks.h"
 #include "runs.h"
 #include "slices.h"
+#include "tar.h"
 
 /* An entry, as offsets within the record in a row. */
 typedef struct {
@@ -268,6 +269,7 @@ static PyMethodDef METHODS[] = {
     {"parse_runs", py_parse_runs, METH_VARARGS, NULL},
     {"draw_runs", py_draw_runs, METH_VARARGS, NULL},
     {"riegeli_hash", py_riegeli_hash, METH_O, NULL},
+    {"tar_header", py_tar_header, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

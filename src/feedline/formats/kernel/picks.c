@@ -41,9 +41,11 @@ static int64_t widened(const char *item, Py_ssize_t width, bool is_signed)
 
 /* An array's name: as a dict's key, and as it stands in a serialised table's header. */
 typedef struct {
-    PyObject *key, *attribute;
+    PyObject *key;
     char quoted[64];
     size_t size;
+    /* Where the last such table had its entry and its items. Files of a set are much alike. */
+    int64_t entry, items;
 } Name;
 
 /* One array of a table. `length` is -1 if it is absent, and `width` 0 if it holds no integers. */
@@ -57,16 +59,15 @@ typedef struct {
 
 static bool parse_name(PyObject *key, Name *name)
 {
-    static PyObject *attribute;
     const char *text = PyUnicode_AsUTF8AndSize(key, NULL);
-    if (!text || !(attribute || (attribute = PyUnicode_InternFromString("data"))))
+    if (!text)
         return false;
-    *name = (Name){.key = key, .attribute = attribute};
+    *name = (Name){.key = key};
     name->size = (size_t)snprintf(name->quoted, sizeof name->quoted, "\"%.48s\": [\"", text);
     return true;
 }
 
-static bool in_dict(PyObject *table, const Name *name, Column *column)
+static bool in_dict(PyObject *table, Name *name, Column *column)
 {
     PyObject *array = PyDict_GetItemWithError(table, name->key);
     if (!array)
@@ -94,21 +95,36 @@ static int64_t next_number(const char **text, const char *end)
     return number;
 }
 
+/* Quicker than `memmem`, which first makes a table of its own. */
+static const char *search(const char *header, int64_t size, Name *name)
+{
+    int64_t last = size - (int64_t)name->size;
+    if (name->entry <= last && !memcmp(header + name->entry, name->quoted, name->size))
+        return header + name->entry;
+    for (const char *at = header; at - header < last; at++) {
+        if (!(at = memchr(at + 1, name->quoted[1], (size_t)(last - (at - header)))))
+            break;
+        if (!memcmp(--at, name->quoted, name->size)) {
+            name->entry = at - header;
+            return at;
+        }
+    }
+    return NULL;
+}
+
 /* As storage/cache/tables.py writes it: a prefix, then entries such as "a": ["<i8", 16, 3]. */
-static bool in_packed(PyObject *table, const Name *name, Column *column)
+static bool in_bytes(PyObject *table, Name *name, Column *column)
 {
     enum { PREFIX = 24 };
-    PyObject *data = PyObject_GetAttr(table, name->attribute);
-    bool has_bytes = data && PyObject_GetBuffer(data, &column->view, PyBUF_SIMPLE) == 0;
-    Py_XDECREF(data);
-    if (!has_bytes)
+    char *bytes;
+    Py_ssize_t whole;
+    if (PyBytes_AsStringAndSize(table, &bytes, &whole) < 0)
         return false;
-    const char *bytes = column->view.buf;
-    int64_t size = column->view.len - PREFIX, header = size < 0 ? -1 : number_at(bytes, 2);
+    int64_t size = whole - PREFIX, header = size < 0 ? -1 : number_at(bytes, 2);
     if (header < 0 || header > size)
         return outside();
     const char *end = bytes + PREFIX + header;
-    const char *text = memmem(bytes + PREFIX, (size_t)header, name->quoted, name->size);
+    const char *text = search(bytes + PREFIX, header, name);
     if (!text || end - (text += name->size) < 3)
         return true;
     bool is_integer = text[0] != '>' && (text[1] == 'i' || text[1] == 'u');
@@ -117,6 +133,7 @@ static bool in_packed(PyObject *table, const Name *name, Column *column)
     int64_t length = next_number(&text, end);
     if (width < 1 || offset > size - header || length > (size - header - offset) / width)
         return outside();
+    name->items = header + offset;
     column->items = end + offset;
     column->size = length * width;
     column->length = length;
@@ -125,11 +142,22 @@ static bool in_packed(PyObject *table, const Name *name, Column *column)
 }
 
 /* Whatever the outcome, the caller releases the column's view. */
-static bool find(PyObject *table, const Name *name, bool is_optional, Column *column)
+static bool find(PyObject *tables, Py_ssize_t number, Name *name, bool is_optional, Column *column)
 {
+    /* Thousands of tables do not fit in the processor's cache, so a later one is sent for now. */
+    enum { AHEAD = 8, LINE = 64, BEFORE_HEADER = 56 };
+    if (number + AHEAD < PyTuple_Size(tables)) {
+        uintptr_t later = (uintptr_t)PyTuple_GetItem(tables, number + AHEAD);
+        const int64_t places[] = {0, BEFORE_HEADER + name->entry, BEFORE_HEADER + name->items};
+        for (int n = 0; n < 3; n++) {
+            __builtin_prefetch((void *)(later + (uintptr_t)places[n]));
+            __builtin_prefetch((void *)(later + (uintptr_t)places[n] + LINE - 1));
+        }
+    }
+    PyObject *table = PyTuple_GetItem(tables, number);
     column->length = -1;
     column->view.obj = NULL;
-    if (!(PyDict_Check(table) ? in_dict : in_packed)(table, name, column))
+    if (!(PyBytes_CheckExact(table) ? in_bytes : in_dict)(table, name, column))
         return false;
     if (column->length < 0 && !is_optional)
         PyErr_SetObject(PyExc_KeyError, name->key);
@@ -145,7 +173,7 @@ PyObject *py_array_lengths(PyObject *Py_UNUSED(module), PyObject *args)
     PyObject *lengths = PyByteArray_FromStringAndSize(NULL, PyTuple_Size(tables) * 8);
     for (Py_ssize_t n = 0; lengths && n < PyTuple_Size(tables); n++) {
         Column column;
-        if (find(PyTuple_GetItem(tables, n), &name, true, &column))
+        if (find(tables, n, &name, true, &column))
             memcpy(PyByteArray_AsString(lengths) + n * 8, &column.length, 8);
         else
             Py_CLEAR(lengths);
@@ -191,7 +219,7 @@ PyObject *py_pick_numbers(PyObject *Py_UNUSED(module), PyObject *args)
         Column column;
         int64_t count = number_at(counts, n);
         char *room = PyByteArray_AsString(numbers) + done * 8;
-        if (!find(PyTuple_GetItem(tables, n), &name, is_optional, &column) ||
+        if (!find(tables, n, &name, is_optional, &column) ||
             !copy_numbers(&column, places + done * 8, count, room))
             Py_CLEAR(numbers);
         PyBuffer_Release(&column.view);
@@ -229,7 +257,7 @@ PyObject *py_pick_strings(PyObject *Py_UNUSED(module), PyObject *args)
     for (Py_ssize_t n = 0, done = 0; strings && n < PyTuple_Size(tables); n++) {
         Column column;
         Py_ssize_t end = done + number_at(counts, n);
-        if (!find(PyTuple_GetItem(tables, n), &name, false, &column) ||
+        if (!find(tables, n, &name, false, &column) ||
             !copy_strings(&column, starts, stops, done, end, strings))
             Py_CLEAR(strings);
         PyBuffer_Release(&column.view);

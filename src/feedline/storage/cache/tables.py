@@ -23,10 +23,11 @@ from feedline.core.buffers import Array
 from feedline.storage.cache import small_tables
 from feedline.storage.cache.cache import Draft, open_entry
 from feedline.storage.cache.mapped import map_entry
-from feedline.storage.cache.space import Space, name_of
+from feedline.storage.cache.space import name_of
 from feedline.storage.names import File
 
 Table = dict[str, Array]
+Held = Table | bytes  # As it is kept in memory: a `Packed` as its bytes alone.
 
 MAGIC = b"FEEDLINE"
 FORMAT_VERSION = 2
@@ -67,6 +68,14 @@ class Packed(Mapping[str, Array]):
         return len(deserialise(self.data) or ())
 
 
+def held(table: Table) -> Held:
+    return table.data if isinstance(table, Packed) else table
+
+
+def opened(table: Held) -> Table:
+    return cast(Table, Packed(table)) if isinstance(table, bytes) else table
+
+
 _dtype = functools.cache(np.dtype)
 
 
@@ -99,16 +108,16 @@ def is_small(file: File) -> bool:
 
 def load(key: str | bytes, small: bool = False) -> Table | None:
     """The table kept under `key`, or None if it is absent or damaged: it can be made again."""
-    space, name = Space.current(), name_of(key)
+    space, name = small_tables.current_space(), name_of(key)
     if small and (data := small_tables.load(space, name)).startswith(_START):
-        return _noted((name, small), cast(Table, Packed(data)))
+        return _noted((name, small), opened(data))
     table = _mapped(open_entry(space, "indexes", name))
     return None if table is None else _noted((name, small), table)
 
 
 def store(key: str | bytes, table: Table, small: bool = False) -> Table:
     """Publish a table atomically and return the shared copy, or `table` if the cache is no use."""
-    space, name = Space.current(), name_of(key)
+    space, name = small_tables.current_space(), name_of(key)
     _noted((name, small), table)
     if not space.limit:
         return table
@@ -116,7 +125,7 @@ def store(key: str | bytes, table: Table, small: bool = False) -> Table:
     if (size := sum(map(len, chunks))) <= _PACKED_BYTES:
         chunks = [data := b"".join(chunks)]
         if small and small_tables.store(space, name, data):
-            return cast(Table, Packed(data))
+            return opened(data)
     with contextlib.closing(Draft(space, "indexes", name)) as draft:
         if draft.reserve(size) and all(map(draft.write, chunks)):
             return _mapped(draft.publish()) or table
@@ -127,7 +136,7 @@ def load_or_build(key: str | bytes, build: Callable[[], Table], small: bool = Fa
     """The table kept under `key`. Of the processes that lack it, one builds and the rest wait."""
     if (table := load(key, small)) is not None:
         return table
-    space, name = Space.current(), name_of(key).hex()
+    space, name = small_tables.current_space(), name_of(key).hex()
     if not space.limit:
         return _noted((name_of(key), small), build())
     with small_tables.turn(space, name) if small else space.turn("indexes", name):
