@@ -30,7 +30,9 @@ def files(tmp_path, monkeypatch):
         Path(f"recordings/{name}.jsonl").write_text(
             json.dumps({"wav": "a.flac", "duration": duration})
         )
-    Path("voices.tsv").write_text("path\tsentence\na.flac\tone\n")
+    Path("voices/clips").mkdir(parents=True)
+    Path("voices/clips/v.wav").write_bytes(sound("wav"))
+    Path("voices/train.tsv").write_text('path\tsentence\nv.wav\t"One," she said.\n')
     Path("a.m4a").write_bytes(sound("m4a", 6))
     Path("long").write_bytes(written(np.zeros(70_000), 1000))
 
@@ -48,7 +50,7 @@ def files(tmp_path, monkeypatch):
             "recordings/cuts.jsonl.gz",
             ['shuffle()\n    .decode_audio("recording"', '.bucket("duration"'],
         ),
-        ("voices.tsv", ['decode_audio("path", rate=16000, root="recordings")']),
+        ("voices", ['"voices/train.tsv", quotes=False', 'rate=16000, root="voices/clips")']),
         ("recordings/seconds.jsonl", ['duration="duration"', '.bucket("duration"']),
         ("recordings/milliseconds.jsonl", ['.batch(32, pad={"wav": 0.0})']),
     ],

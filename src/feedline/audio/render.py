@@ -85,7 +85,7 @@ def _segment(clip: Clip, recording: Recording, rate: int) -> Window:
         )
         raise SampleError(
             f"its duration is given as {duration:g} s, but the file lasts {seconds:.3f} s. Fix "
-            f"the manifest.{part * (duration < seconds)}"
+            f"the manifest, whose times must be in seconds.{part * (duration < seconds)}"
         )
     if offset is None:
         return Window(rate, 0, size, size)

@@ -602,7 +602,7 @@ class Dataset:
         first, *others = (source.class_names() for source in self._pipeline.sources().values())
         if first is None or None in others:
             raise NoClassesError(
-                "Only class folders in image_folder, coco's categories and a ClassLabel in arrow "
+                "Only folders of classes, coco's categories and a ClassLabel in arrow "
                 "give a dataset classes. For other data, list the names yourself, and turn labels "
                 "of text into their numbers in a map."
             )

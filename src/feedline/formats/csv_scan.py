@@ -14,7 +14,7 @@ import xxhash
 from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.formats.base import index_table
-from feedline.formats.csv_text import Layout, Rows, Text
+from feedline.formats.csv_text import Layout, QuotesError, Rows, Text
 from feedline.formats.csv_types import Evidence, is_missing, is_number
 from feedline.formats.lines import TextLines, decode_line
 from feedline.formats.refusals import wrong_kind
@@ -113,7 +113,7 @@ def _refuse_swallowed_rows(rows: Rows, next_line: int, width: int, path: str) ->
     for row in np.flatnonzero(np.diff(rows.lines, append=next_line) > 1).tolist():
         lines = rows.data[rows.starts[row] : rows.stops[row]].splitlines()
         if all(line.count(b"\t") == width - 1 for line in lines):
-            raise FeedlineError(
+            raise QuotesError(
                 f"In {path}, quotes make one row of the {len(lines):,} lines from line "
                 f"{rows.lines[row]:,} on, but each looks like a whole row. Pass quotes=False if "
                 "the file's quotes are plain text, or quotes=True if they enclose a cell."

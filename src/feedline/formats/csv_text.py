@@ -138,8 +138,12 @@ class Text:
         self._data, self._at, self._is_last = rest + more, 0, not more
 
 
-def _quote_error(path: str, line: int) -> FeedlineError:
-    return FeedlineError(
+class QuotesError(FeedlineError):
+    """The file's quotes may be plain text."""
+
+
+def _quote_error(path: str, line: int) -> QuotesError:
+    return QuotesError(
         f"In {path}, the row that starts on line {line:,} has a quote that is not closed where its "
         "cell ends. Copy the file again if it is cut short. If its quotes are plain text, pass "
         'quotes=False; within a quoted cell, write a quote as "".'

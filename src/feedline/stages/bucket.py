@@ -71,7 +71,8 @@ class Length(Stage):
         if float(length) > self.limit:
             raise SampleError(
                 f"its length is {length}, more than max_total={self.limit:.15g} allows a whole "
-                "batch. Raise max_total, or filter or cut such samples first."
+                "batch. Both are in the field's own unit, such as seconds, frames or tokens. "
+                "Raise max_total, or filter or cut such samples first."
             )
         return float(length)
 

@@ -1,7 +1,8 @@
 """What to read of a folder or a glob that its source would refuse."""
 
 import os
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from feedline.core.errors import FeedlineError
 from feedline.sources import image_folder
@@ -40,7 +41,7 @@ class Choice(NamedTuple):
     refusal: str | None = None  # Of what was named.
     all_files: list[str] | None = None  # What that stands for, if it is refused.
     named: Named | None = None
-    texts: tuple[str, ...] = ()  # A CSV's columns that are read only once their type is stated.
+    options: Mapping[str, Any] = {}  # Without which a CSV is refused.
 
 
 def choose(found: Found) -> Choice:

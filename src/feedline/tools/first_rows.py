@@ -8,12 +8,13 @@ from typing import Any
 
 from feedline.core.errors import FeedlineError
 from feedline.dataset.dataset import Dataset
+from feedline.formats.csv_text import QuotesError
 from feedline.formats.csv_types import AmbiguousError
 from feedline.loader.loader import Loader
 from feedline.sources.contents import open_in_order
 from feedline.sources.csv_files import csv
 from feedline.storage.files import for_files, shown, stat
-from feedline.tools.recognise import compression
+from feedline.tools.recognise import compression, head_of
 
 WHOLE_CSV_BYTES = 20_000_000  # Up to this, CSV files are scanned.
 
@@ -35,16 +36,21 @@ def of(dataset: Dataset) -> list[Sample]:
     return samples
 
 
-def of_csv(paths: Sequence[str]) -> tuple[list[Sample], tuple[str, ...]]:
-    """With the columns that need a stated type, and have been read as text."""
+def of_csv(paths: Sequence[str]) -> tuple[list[Sample], dict[str, Any]]:
+    """With the options that `csv` needed. Those chosen keep the cells' text as it is."""
     is_large = sum(file.size for file in for_files(stat, paths, paths)) > WHOLE_CSV_BYTES
-    texts: list[str] = []
+    options: dict[str, Any] = {}
     with _start_of(paths[0]) if is_large else contextlib.nullcontext(paths) as files:
         while True:
             try:
-                return of(csv(files, types=dict.fromkeys(texts, str))), tuple(texts)
+                return of(csv(files, **options)), options
             except AmbiguousError as error:
-                texts.append(error.column)
+                options.setdefault("types", {})[error.column] = str
+            except QuotesError:
+                # Between commas, an open quote more likely means that the file was cut.
+                if b"\t" not in head_of(paths[0]).partition(b"\n")[0] or "quotes" in options:
+                    raise
+                options["quotes"] = False
 
 
 @contextlib.contextmanager

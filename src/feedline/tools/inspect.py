@@ -56,8 +56,8 @@ def run_inspect(names: Sequence[str]) -> None:
         return
     first = None
     if choice.found.kind is recognise.CSV:
-        first, texts = first_rows.of_csv(_paths(choice))
-        choice = choice._replace(texts=texts)
+        first, options = first_rows.of_csv(_paths(choice))
+        choice = choice._replace(options=options)
     census = _census(choice)
     say_columns(census.rows, "  ")
     samples = _first_samples(choice, first)
@@ -170,8 +170,7 @@ def _dataset(choice: Choice, **options: Any) -> Dataset:
     found = choice.found
     if choice.classes:
         options["classes"] = choice.classes
-    if choice.texts:
-        options["types"] = dict.fromkeys(choice.texts, str)
+    options |= choice.options
     if found.kind is recognise.COCO and not choice.named:
         options["fields"] = _WITHOUT_IMAGES
     source = getattr(feedline, found.kind.source)
@@ -269,8 +268,9 @@ def _program(choice: Choice, samples: list[Any], fields: list[Field], stream: bo
     arguments += [f"classes={_literal(choice.classes)}"] * bool(choice.classes)
     arguments += ["stream=True"] * stream
     is_coco, hint = found.kind is recognise.COCO, ""
-    if choice.texts:
-        arguments.append(f"types={{{', '.join(f'{_literal(n)}: str' for n in choice.texts)}}}")
+    arguments += ["quotes=False"] * ("quotes" in choice.options)
+    if texts := choice.options.get("types"):
+        arguments.append(f"types={{{', '.join(f'{_literal(n)}: str' for n in texts)}}}")
         hint = "  # For numbers, state float, and perhaps decimal=."
     if is_coco and not choice.named:
         arguments.append(f"fields={_literal(_WITHOUT_IMAGES)}")

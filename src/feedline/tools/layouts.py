@@ -16,7 +16,7 @@ from feedline.storage.files import is_pipe, is_remote, stat
 from feedline.storage.listing import folders, listing
 from feedline.storage.listing.splits import SPLITS, TEST, TRAIN, VALIDATION
 from feedline.storage.names import is_web
-from feedline.tools import first_rows, recognise
+from feedline.tools import first_rows, recognise, videos
 from feedline.tools.choices import Choice, Named
 from feedline.tools.recognise import ARROW, COCO, CSV, IMAGES, JSONL, MDS, Found
 
@@ -26,6 +26,7 @@ _SPLIT = re.compile(rf"(?<![a-z])({'|'.join(sorted(SPLITS, key=len, reverse=True
 _COCO_LIST = re.compile(rb'"(images|annotations|categories|licenses)"\s*:\s*\[\s*[{\]]')
 _COCO_KEY = re.compile(rb'"(file_name|image_id|coco_url|supercategory)"\s*:')
 _IMAGE_NAME = re.compile(rb'\.(jpe?g|png|webp|bmp|tiff?)"', re.IGNORECASE)
+_CLIP_SUFFIXES = (*recognise.SOUNDS.suffixes, *recognise.VIDEOS.suffixes)
 _SAVED = {
     arrow.STATE_NAME: (ARROW, b'"_data_files"'),
     mds.INDEX_NAME: (MDS, b'"column_encodings"'),
@@ -120,7 +121,7 @@ def _tree(start: str) -> Iterator[_Folder]:
 
 
 def _paired(path: str, below: str, tree: list[_Folder]) -> Choice | None:
-    """A table or COCO's annotations, with the folder in which the images that it names lie."""
+    """A table or COCO's annotations, if it names files that are there. Images get their folder."""
     try:
         found, columns = _first_columns(path)
     except FeedlineError:
@@ -138,7 +139,9 @@ def _paired(path: str, below: str, tree: list[_Folder]) -> Choice | None:
         files = [f"{name}{suffix}" for name in names[:_NAMES_TRIED]]
         if all(_is_image(root.path, file) for file in files):
             return Choice(found, named=Named(column, root.path, suffix))
-    return None
+    # The clips alone would give a pipeline without their transcripts, labels and splits.
+    clip_roots = (videos.root_for(names, path, _CLIP_SUFFIXES) for names in columns.values())
+    return Choice(found) if any(root is not None for root in clip_roots) else None
 
 
 def _first_columns(path: str) -> tuple[Found, dict[str, list[Any]]]:
