@@ -14,7 +14,6 @@ import pytest
 import feedline as fl
 from feedline.core import nested
 from feedline.core.errors import SampleError
-from feedline.dataset import building
 from feedline.stages.stage import Stage
 from support import run, write_tar
 
@@ -48,7 +47,7 @@ class Decode(Stage):
 
 
 def decoded(data, function=ends, field="image"):
-    return fl.Dataset(building.transformed(data._pipeline, Decode(field, function)))
+    return data._transformed(Decode(field, function))
 
 
 def images(data, **options):

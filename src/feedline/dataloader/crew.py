@@ -11,7 +11,7 @@ from feedline.dataloader.inherited import Inherited
 from feedline.dataloader.source import TorchSource
 from feedline.loader.ranks import Ranks
 from feedline.loader.runner import Runner
-from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.kinds import IndexedPipeline
 from feedline.planning.workers import Workers
 from feedline.workers.pool.pool import Pool
 
@@ -27,7 +27,7 @@ class Crew:
         self.runs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # By feed.
         self._source = TorchSource(recipe, Inherited.here(), is_trusted, service is None)
         count = None if service else recipe.num_workers
-        self._runner = Runner(Pipeline(self._source).for_one_run(), count, service)
+        self._runner = Runner(IndexedPipeline(self._source).for_one_run(), count, service)
 
     def renew(self, recipe: Recipe) -> None:
         """Before a loop. If anything has changed, the workers start again."""

@@ -22,7 +22,7 @@ from feedline.dataset.lanes import in_lanes
 from feedline.image.compose import Transform
 from feedline.image.geometry import BoxFormat
 from feedline.pipeline.digests import checked_name
-from feedline.pipeline.pipeline import Packed, Pipeline
+from feedline.pipeline.pipeline import UNROLLED, Packed, Pipeline
 from feedline.pipeline.source import MAX_LANES, Streaming
 from feedline.planning.exchange import whole_job
 from feedline.planning.manifest import Manifest
@@ -36,11 +36,9 @@ from feedline.stages.decode_audio import DecodeAudio, OpenClip
 from feedline.stages.map import Filter, FlatMap, Map
 from feedline.stages.packed_rows import Pack, TooLong
 from feedline.stages.read import OpenFile, ReadFile
-from feedline.stages.reorder import Reorder
 from feedline.stages.repeat import Repeat
 from feedline.stages.sample import RepeatEach, checked_weights
 from feedline.stages.shuffle import Shuffle
-from feedline.stages.split import HashSplit, Split
 from feedline.stages.stage import Stage
 from feedline.stages.take import Skip
 from feedline.stages.tokenize import Tokenize
@@ -91,7 +89,7 @@ class Dataset:
             times: The number of passes. By default they never end.
         """
         times = None if times is None else whole_number("times", times, 1)
-        return self if self._pipeline.endless else self._reordered(Repeat(times))
+        return self if self._pipeline.endless else Dataset(self._pipeline.reordered(Repeat(times)))
 
     def sample(
         self, weights: Field | ArrayLike, n: int | None = None, *, replace: bool = True
@@ -140,8 +138,8 @@ class Dataset:
             n: The number of samples to leave out, or after `batch` the number of steps.
         """
         self._refuse_after_shuffle("skip")
-        building.check_holding_out(self._pipeline, "skip")
-        return self._reordered(Skip(whole_number("n", n, 0)))
+        self._pipeline.check_holding_out("skip")
+        return Dataset(self._pipeline.reordered(Skip(whole_number("n", n, 0))))
 
     def split(self, fractions: Iterable[float], seed: int = 0) -> tuple["Dataset", ...]:
         """Divide the samples at random, and return a tuple of disjoint datasets.
@@ -156,18 +154,13 @@ class Dataset:
         self._refuse_after_batch("split", "would divide batches, not samples")
         self._refuse_after_shuffle("split")
         building.check_stream_order(self._pipeline, "split")
-        inside = [inner for _, inner in self._pipeline.walk()]
-        if any(isinstance(stage, Repeat | RepeatEach) for inner in inside for stage in inner.order):
+        stages = (stage for _, inner in self._pipeline.walk() for stage in inner.order)
+        if any(isinstance(stage, Repeat | RepeatEach) for stage in stages):
             raise UsageError(
                 "split after repeat would put copies of a sample in different parts. Split first."
             )
         shares, seed = _shares(fractions), whole_number("seed", seed)
-        pieces = range(len(shares))
-        if not self._pipeline.streaming:
-            building.check_holding_out(self._pipeline, "split")
-            return tuple(self._reordered(Split(shares, piece, seed)) for piece in pieces)
-        depth = sum(isinstance(s, HashSplit) for inner in inside for s in inner.sample_transforms)
-        return tuple(self._transformed(HashSplit(shares, piece, seed, depth)) for piece in pieces)
+        return tuple(Dataset(self._pipeline.split(shares, n, seed)) for n in range(len(shares)))
 
     def map(
         self,
@@ -240,14 +233,17 @@ class Dataset:
             rng: If true, the call is `fn(sample, generator)`, with a seeded NumPy generator.
             stream: A `Streaming`, to set how indexed data is read once it becomes a stream.
         """
-        if stream is not None and (self._pipeline.streaming or not isinstance(stream, Streaming)):
-            raise UsageError(
+        if stream is not None:
+            refusal = (
                 f"flat_map got stream={stream!r}. Pass an fl.Streaming, and only on indexed data."
             )
+            self._pipeline.require_index(refusal)
+            if not isinstance(stream, Streaming):
+                raise UsageError(refusal)
         self._refuse_after_batch("flat_map", "would give the ranks different steps")
         building.check_stream_order(self._pipeline, "flat_map")
         stage = FlatMap(fn, _label("flat_map", fn), seed_globals, rng)
-        return Dataset(building.as_stream(self._pipeline, stream, "flat_map"))._transformed(stage)
+        return Dataset(self._pipeline.as_stream(stream or UNROLLED, "flat_map").transformed(stage))
 
     def read(self, field: Field, root: listing.PathLike | None = None) -> "Dataset":
         """Replace a path or URL in each sample by the bytes of that file.
@@ -273,8 +269,11 @@ class Dataset:
                 closes.
         """
         self._refuse_after_shuffle("cache", "would repeat the first epoch's order or choice")
-        if self._pipeline.streaming:
-            self._refuse_after_batch("cache", "cannot keep a stream's steps, which no worker sees")
+        if self._pipeline.batch:
+            self._pipeline.require_index(
+                "cache after batch cannot keep a stream's steps, which no worker sees. Call cache "
+                "before batch."
+            )
         return self._transformed(Cache(checked_name(name)))
 
     def decode_image(
@@ -640,11 +639,8 @@ class Dataset:
     def __bool__(self) -> bool:
         return True  # Otherwise `if dataset:` would call `len`, and scan.
 
-    def _reordered(self, stage: Reorder) -> "Dataset":
-        return Dataset(building.reordered(self._pipeline, stage))
-
     def _transformed(self, stage: Stage) -> "Dataset":
-        return Dataset(building.transformed(self._pipeline, stage))
+        return Dataset(self._pipeline.transformed(stage))
 
     def _opened(
         self,

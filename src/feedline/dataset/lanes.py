@@ -8,6 +8,7 @@ stages suit a stream. The form that was built also serves the states that were s
 from dataclasses import replace
 
 from feedline.dataset import building
+from feedline.pipeline.kinds import StreamPipeline
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline, Unrolled, without_last
 from feedline.pipeline.source import Streaming
 from feedline.stages.batched_map import BatchedMap
@@ -30,21 +31,21 @@ def in_lanes(pipeline: Pipeline) -> Pipeline:
 
 def _converted(old: Pipeline) -> Pipeline | None:
     source, order = old.source, old.sample_order
-    if isinstance(source, Joined) and (old.streaming or old.is_mix):
+    if isinstance(source, Joined):
         parts = list(map(_converted, old.nested))
         if old.streaming and any(parts):
             return old.with_nested(
                 [new or same for new, same in zip(parts, old.nested, strict=True)]
             )
         if all(parts) and all(part.endless for part in old.nested) and _suits_stream(old):
-            return old.with_nested([part for part in parts if part])
+            return _over(replace(source, pipelines=tuple(filter(None, parts))), old)
     if not isinstance(source, Packed):
         return None
     if source.was_endless:
         old = replace(old, sample_order=order[order.index(_ENDLESS) + 1 :])
     if not (source.pipeline.endless or (source.was_endless and _suits_stream(old))):
         return None
-    streams = [s.streaming for s in source.pipeline.sources().values() if s.streaming]
+    streams = source.pipeline.file_streams()
     if streams and not (source.pipeline.weights and source.pipeline.weights.names):
         return None  # Its files are in lanes already.
     if any(isinstance(inner.source, Packed) for _, inner in source.pipeline.walk()):
@@ -53,7 +54,12 @@ def _converted(old: Pipeline) -> Pipeline | None:
     documents = _endless(source.pipeline, Streaming(1, 1, lanes))
     if documents.varies:
         old = replace(old, sample_order=_cut(old.sample_order), step_order=_cut(old.step_order))
-    return replace(old, source=Packed(documents, source.pack, in_lanes=True))
+    return _over(Packed(documents, source.pack, in_lanes=True), old)
+
+
+def _over(source: Joined | Packed, old: Pipeline) -> Pipeline:
+    """A pipeline's stages, on the stream that its source has become."""
+    return StreamPipeline(**vars(old) | {"source": source})
 
 
 def _cut(order: tuple[Reorder, ...]) -> tuple[Reorder, ...]:
@@ -79,18 +85,17 @@ def _endless(old: Pipeline, how: Streaming) -> Pipeline:
     if isinstance(source, Joined) and source.weights and not (source.is_fixed or bare.order):
         names = source.weights.names or tuple(map(str, range(len(old.nested))))
         parts = tuple(_endless(part, how) for part in old.nested)
-        return replace(bare, source=Joined(parts, replace(source.weights, names=names)))
+        return _over(Joined(parts, replace(source.weights, names=names)), bare)
     if isinstance(source, Unrolled) and not without_last(old, Shuffle, Repeat)[0].order:
         inner = source.pipeline
         if Shuffle() in old.order and not (inner.endless and inner.varies):
             inner = building.shuffled_part(inner, Shuffle())
         inner = _endless(inner, how)
         return replace(inner, sample_transforms=inner.sample_transforms + old.sample_transforms)
+    endless = old if old.endless else old.reordered(_ENDLESS)
     if old.streaming:
-        return old if old.endless else building.reordered(old, _ENDLESS)
-    old = _unmeasured(old)
-    endless = old if old.endless else building.reordered(old, _ENDLESS)
-    return Pipeline(Unrolled(endless, how, "pack", is_dealt=True))
+        return endless
+    return StreamPipeline(Unrolled(_unmeasured(endless), how, "pack", is_dealt=True))
 
 
 def _unmeasured(old: Pipeline) -> Pipeline:

@@ -503,9 +503,9 @@ class Loader:
         return self._ranks.ranks()
 
     def _refuse_leaving_endless(self, epoch: int) -> None:
-        pipeline, has_begun = self._pipeline, self._taken > 1 or self._restored
+        has_begun = self._taken > 1 or self._restored
         is_going = has_begun and self._position.samples and epoch > self.epoch
-        if is_going and pipeline.endless and (pipeline.streaming or pipeline.goes_on):
+        if is_going and self._pipeline.loses_by_restart:
             raise UsageError(
                 f"set_epoch({epoch}) would start an endless stream or mix anew, so samples would "
                 "come again while the rest is never reached. Leave the call out, since a new loop "

@@ -1,9 +1,12 @@
 """The frozen description of a pipeline: all that planners and the executor know of it."""
 
+import abc
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
+from feedline.core.errors import UsageError
 from feedline.pipeline.source import Source, Streaming
 from feedline.stages.batch import Batch
 from feedline.stages.cache import Cache
@@ -14,6 +17,9 @@ from feedline.stages.repeat import Repeat
 from feedline.stages.stage import Route, Stage
 from feedline.stages.take import Cut, Take
 
+# All that a block's samples become is held at once, so `flat_map` takes fewer than a file gives.
+UNROLLED = Streaming(block_size=64)
+
 
 @dataclass(frozen=True, eq=False)
 class Joined:
@@ -22,6 +28,10 @@ class Joined:
     pipelines: tuple["Pipeline", ...]
     weights: Weights | None = None
     is_fixed: bool = False  # Whether a mix starts its parts anew in each pass.
+
+    @property
+    def streaming(self) -> Streaming | None:
+        return self.pipelines[0].source.streaming
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +42,10 @@ class Packed:
     pack: Pack
     was_endless: bool = False  # Whether the `repeat` after it was written before it.
     in_lanes: bool = False  # See `dataset/lanes.py`.
+
+    @property
+    def streaming(self) -> Streaming | None:
+        return self.pipeline.source.streaming
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +59,11 @@ class Unrolled:
 
 
 @dataclass(frozen=True)
-class Pipeline:
-    """Randomness is keyed by record, so transforms and reorderings commute and are kept apart."""
+class Pipeline(abc.ABC):
+    """A source and its stages. It is one of the two types in `kinds.py`.
+
+    Randomness is keyed by record, so transforms and reorderings commute and are kept apart.
+    """
 
     source: Source | Joined | Packed | Unrolled
     sample_order: tuple[Reorder, ...] = ()
@@ -60,13 +77,22 @@ class Pipeline:
     worker: int = 0  # On a worker: a small number that none of the loader's others has.
 
     @property
+    @abc.abstractmethod
     def kind(self) -> str:
         """For people, who cannot see from a stage's name whether it has made a stream."""
-        if not self.streaming:
-            return "indexed"
-        sources = (inner.source for _, inner in self.walk())
-        cause = next((s.cause for s in sources if isinstance(s, Unrolled) and s.cause), None)
-        return f"a stream from {cause} on" if cause else "a stream"
+
+    @abc.abstractmethod
+    def as_stream(self, streaming: Streaming = UNROLLED, cause: str = "") -> "Pipeline": ...
+
+    @abc.abstractmethod
+    def measured(self, *tests: Stage, name: str | None = None) -> "Pipeline | None":
+        """With a measuring pass, if that would meet the same samples in every pass."""
+
+    @abc.abstractmethod
+    def split(self, shares: tuple[Fraction, ...], piece: int, seed: int) -> "Pipeline": ...
+
+    def require_index(self, refusal: str) -> None:  # noqa: B027
+        """For what a stream cannot do."""
 
     @property
     def order(self) -> tuple[Reorder, ...]:
@@ -98,6 +124,11 @@ class Pipeline:
         return is_moving or any(isinstance(stage, Cut) for stage in self.order)
 
     @property
+    def loses_by_restart(self) -> bool:
+        """Whether a new epoch would give samples again, while others are never reached."""
+        return self.endless and self.goes_on
+
+    @property
     def has_cache(self) -> bool:
         stages = (s for _, p in self.walk() for s in p.sample_transforms + p.step_transforms)
         return any(isinstance(stage, Cache) for stage in stages)
@@ -113,8 +144,6 @@ class Pipeline:
 
     @property
     def streaming(self) -> Streaming | None:
-        if isinstance(self.source, Joined | Packed):
-            return self.nested[0].streaming
         return self.source.streaming
 
     @property
@@ -154,7 +183,27 @@ class Pipeline:
     @property
     def packs_here(self) -> bool:
         """Whether its source is rows that lanes make, which the executor never sees."""
-        return isinstance(self.source, Packed) and self.streaming is not None
+        return False
+
+    def reordered(self, *stages: Reorder) -> "Pipeline":
+        if self.batch:
+            return replace(self, step_order=self.step_order + stages)
+        return replace(self, sample_order=self.sample_order + stages)
+
+    def transformed(self, stage: Stage) -> "Pipeline":
+        if self.batch:
+            return replace(self, step_transforms=(*self.step_transforms, stage))
+        return replace(self, sample_transforms=(*self.sample_transforms, stage))
+
+    def check_holding_out(self, stage: str) -> None:
+        """Positions in a mix hold other samples in each pass, so they cannot keep any apart."""
+        if self.goes_on and not self.endless:
+            raise UsageError(
+                f"{stage} after mix would choose other samples in each epoch, since the parts of a "
+                "mix go on where they stopped, and so mix training and held-out data. Call "
+                f"{stage} on the parts, and mix the results. Or fix the mix's samples first: "
+                "mix.take(len(mix))."
+            )
 
     def with_nested(self, nested: Sequence["Pipeline"]) -> "Pipeline":
         if isinstance(self.source, Joined):
@@ -193,6 +242,14 @@ class Pipeline:
         yield route, self
         for number, inner in enumerate(self.nested):
             yield from inner.walk((*route, number))
+
+    def streams(self, route: Route = ()) -> Iterator[tuple[Route, "Pipeline"]]:
+        """As `walk`, but only the streams. Indexed data has none within it."""
+        return iter(())
+
+    def file_streams(self) -> list[Streaming]:
+        """The settings of the sources that are read in order."""
+        return [source.streaming for source in self.sources().values() if source.streaming]
 
     def named(self, route: Route) -> tuple[int | str, ...]:
         """For random keys, so that a part draws the same wherever it stands in its mix."""

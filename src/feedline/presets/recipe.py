@@ -14,7 +14,7 @@ from feedline.dataset.dataset import Dataset
 from feedline.image.compose import Transform
 from feedline.image.last import ChannelsFirst, Normalize
 from feedline.image.ops import Op, output_size
-from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.kinds import IndexedPipeline
 from feedline.presets.finding import Wanted
 from feedline.presets.frameworks import type_name
 from feedline.presets.normalise import Normalisation
@@ -248,7 +248,7 @@ class Recipe:
 
     def _synthetic(self, split: str, where: str) -> Dataset:
         shape = self.image_shape if where == "host" else (1, 1, self.image_shape[2])
-        return Dataset(Pipeline(Synthetic(self.splits[split], shape, self.num_classes)))
+        return Dataset(IndexedPipeline(Synthetic(self.splits[split], shape, self.num_classes)))
 
     def _samples(
         self, path: listing.Files | Dataset | None, split: str, download: bool | str
@@ -276,7 +276,7 @@ class Recipe:
             )
         mirrors = origin.mirrors if download is True else (download,) if download else ()
         wanted = Wanted(self.name, origin, files, split, mirrors)
-        return Dataset(Pipeline(SplitFiles(wanted, self.num_classes)))
+        return Dataset(IndexedPipeline(SplitFiles(wanted, self.num_classes)))
 
     def _prepared(
         self, samples: Dataset, step: Sizes, is_training: bool, shuffle: bool, cache: bool | str

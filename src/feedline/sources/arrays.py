@@ -17,7 +17,7 @@ from feedline.core.buffers import Array
 from feedline.core.errors import UsageError
 from feedline.core.nested import Columns
 from feedline.dataset.dataset import Dataset
-from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.kinds import IndexedPipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Scanned, Source
 from feedline.sources.versions import note, refuse_if_written
@@ -52,7 +52,7 @@ def arrays(dict_or_tuple: Any) -> Dataset:
             "The first axis counts samples."
         )
     has_files = any(column.path for _, column in _leaves(columns, ""))
-    return Dataset(Pipeline(_Arrays(columns, has_files)))
+    return Dataset(IndexedPipeline(_Arrays(columns, has_files)))
 
 
 class _Column:

@@ -14,7 +14,7 @@ import xxhash
 
 from feedline.core.nested import Columns
 from feedline.dataset.dataset import Dataset
-from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.kinds import IndexedPipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Places, Scanned, Source, Streaming
 from feedline.sources import class_folders
@@ -112,7 +112,7 @@ def _by_class(
         from feedline.sources.zipped_images import ZippedClasses
 
         source = ZippedClasses
-    return streamed(Dataset(Pipeline(source(root, names, kind=kind))), stream)
+    return streamed(Dataset(IndexedPipeline(source(root, names, kind=kind))), stream)
 
 
 @dataclass(frozen=True, eq=False)

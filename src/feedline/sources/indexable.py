@@ -12,7 +12,7 @@ from feedline.code.mappings import OwnMappings
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.nested import Columns
 from feedline.dataset.dataset import Dataset
-from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.kinds import IndexedPipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Scanned, Source
 from feedline.stages.map import Lookup
@@ -48,7 +48,7 @@ def source(obj: Any) -> Dataset:
     indexes = _Indexes(obj)
     mappings = OwnMappings(is_strict=isinstance(obj, np.ndarray))  # As for `arrays`.
     lookup = Lookup(indexes.get, f"{kind}.__getitem__", mappings=mappings)
-    return Dataset(Pipeline(indexes, sample_transforms=(lookup,)))
+    return Dataset(IndexedPipeline(indexes, sample_transforms=(lookup,)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,7 +23,7 @@ from feedline.core.limits import SHARD
 from feedline.core.nested import is_instance
 from feedline.core.timing import Kind
 from feedline.dataset.dataset import Dataset
-from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.kinds import StreamPipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Listed, Scanned, Streaming
 from feedline.sources import hugging_face
@@ -66,7 +66,7 @@ def iterable(obj: Any, shards: int | None = None, *, stream: bool | Streaming = 
     else:
         _check_object(obj, shards)
         shards = hugging_face.shard_count(obj) if hugging_face.is_dataset(obj) else None
-    return Dataset(Pipeline(_Iterable(obj, is_called, shards, streaming)))
+    return Dataset(StreamPipeline(_Iterable(obj, is_called, shards, streaming)))
 
 
 def _check_function(function: Callable[..., Any], shards: int | None) -> None:

@@ -3,14 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 from feedline.core.errors import UsageError
-from feedline.dataset.building import as_stream, as_stream_beside
 from feedline.dataset.dataset import Dataset
 from feedline.order.mixing import MAX_PERIOD, whole_counts
-from feedline.pipeline.pipeline import Joined, Pipeline
+from feedline.pipeline.kinds import pipeline_of
+from feedline.pipeline.pipeline import UNROLLED, Joined, Pipeline
 from feedline.stages.mix import Weights
 
 
@@ -26,7 +27,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
             raise UsageError(
                 f"concat's dataset {number} has no end. Add take(n), or call repeat after concat."
             )
-    return Dataset(Pipeline(Joined(pipelines)))
+    return Dataset(pipeline_of(Joined(pipelines)))
 
 
 def mix(
@@ -61,12 +62,12 @@ def mix(
         first = schedule[0][1]
         used = tuple(pipeline for pipeline, weight in zip(pipelines, first, strict=True) if weight)
         counts = _counts([weight for weight in first if weight])
-        return Dataset(Pipeline(Joined(used, Weights(((0, counts),), by=by))))
+        return Dataset(pipeline_of(Joined(used, Weights(((0, counts),), by=by))))
     phases = tuple((at, _counts(each) if by_samples else _shares(each)) for at, each in schedule)
     if not by_samples:  # No order can say which sample comes next without their lengths.
-        pipelines = tuple(as_stream(pipeline, cause="mix") for pipeline in pipelines)
+        pipelines = tuple(pipeline.as_stream(cause="mix") for pipeline in pipelines)
     names = names or list(map(str, range(len(pipelines))))
-    return Dataset(Pipeline(Joined(pipelines, Weights(phases, tuple(names), by))))
+    return Dataset(pipeline_of(Joined(pipelines, Weights(phases, tuple(names), by))))
 
 
 def _phases(weights: Any) -> list[tuple[int, Any]]:
@@ -129,4 +130,6 @@ def _parts(name: str, datasets: Iterable[Dataset]) -> tuple[Pipeline, ...]:
         return pipelines
     if len(lanes := {streaming.lanes for streaming in streams}) > 1:
         raise UsageError(f"{name}'s streams have the lanes {lanes}. Give them all the same number.")
-    return tuple(as_stream_beside(pipeline, streams[0]) for pipeline in pipelines)
+    # Indexed data is read as the stream is, in the same lanes.
+    alike = replace(streams[0], block_size=min(streams[0].block_size, UNROLLED.block_size))
+    return tuple(pipeline.as_stream(alike) for pipeline in pipelines)

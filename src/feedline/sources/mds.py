@@ -9,7 +9,7 @@ from feedline.core.errors import FeedlineError
 from feedline.dataset.dataset import Dataset
 from feedline.formats.base import Count, Size
 from feedline.formats.mds import Mds
-from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.kinds import pipeline_of
 from feedline.pipeline.source import Listed, Streaming
 from feedline.sources.fields import Fields, stored_names
 from feedline.sources.names import streaming_of
@@ -37,7 +37,7 @@ def mds(folder: PathLike, fields: Fields = None, *, stream: bool | Streaming = F
     selection = stored_names(fields, "columns", {"image": "x"})
     format = Mds(tuple(selection.items()) if selection else None)
     path = absolute(folder).rstrip("/").removesuffix(f"/{INDEX_NAME}")
-    return Dataset(Pipeline(_Shards(FileNames.of([path]), format, streaming_of(stream))))
+    return Dataset(pipeline_of(_Shards(FileNames.of([path]), format, streaming_of(stream))))
 
 
 class _Stored(msgspec.Struct):

@@ -7,8 +7,8 @@ from typing import Any
 
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.nested import describe
-from feedline.dataset import building
 from feedline.dataset.dataset import Dataset
+from feedline.pipeline.kinds import pipeline_of
 from feedline.pipeline.pipeline import Pipeline, without_last
 from feedline.pipeline.source import Source, Streaming
 from feedline.planning.planning import first_epoch
@@ -56,7 +56,7 @@ def from_files(
     streaming = streaming_of(stream)
     if not isinstance(files, Dataset):
         names = FileNames.of(files)
-        return Dataset(Pipeline(make_source(names, streaming or streaming_of(names.has_pipe))))
+        return Dataset(pipeline_of(make_source(names, streaming or streaming_of(names.has_pipe))))
     # The names are listed once, so shuffling and repeating them is done to their files.
     fixed, later = without_last(files._pipeline, Shuffle, Repeat)
     if fixed.batch or fixed.endless or fixed.varies:
@@ -65,13 +65,13 @@ def from_files(
             "be the same in every pass. Call shuffle and repeat last, and batch on the source."
         )
     source = make_source(_NamesInData(fixed, os.getcwd()), streaming)
-    return Dataset(building.reordered(Pipeline(source), *later))
+    return Dataset(pipeline_of(source).reordered(*later))
 
 
 def streamed(dataset: Dataset, stream: bool | Streaming) -> Dataset:
     """An indexed dataset, as a stream if `stream` asks for one."""
     streaming = streaming_of(stream)
-    return Dataset(building.as_stream(dataset._pipeline, streaming)) if streaming else dataset
+    return Dataset(dataset._pipeline.as_stream(streaming)) if streaming else dataset
 
 
 def streaming_of(stream: object) -> Streaming | None:

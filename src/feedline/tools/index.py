@@ -17,7 +17,7 @@ from feedline.formats import index_file
 from feedline.formats.webdataset import DottedShards
 from feedline.loader.ranks import Ranks
 from feedline.loader.runner import Runner
-from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.kinds import pipeline_of
 from feedline.pipeline.request import Part
 from feedline.planning import manifest
 from feedline.sources.contents import read_head
@@ -105,9 +105,9 @@ def _index(given: Found, output: str | None, workers: int | None) -> None:
     assert kind.format is not None
     began = time.monotonic()
     source = RecordFiles(FileNames.of(files), kind.format, thorough=True)
-    runner = Runner(Pipeline(source), workers)
+    runner = Runner(pipeline_of(source), workers)
     with contextlib.closing(runner):
-        found = manifest.scan(Pipeline(source), runner.workers(Ranks(0, 1)), None)
+        found = manifest.scan(pipeline_of(source), runner.workers(Ranks(0, 1)), None)
     if not output and any(for_files(source.scan_size, found.parts, [p.path for p in found.parts])):
         raise _not_kept()
     written = _write(source, found.parts, listing.absolute(output)) if output else 0

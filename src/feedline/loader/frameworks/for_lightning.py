@@ -33,7 +33,7 @@ def _load_what_lightning_left(fit: Any, loader: Any, epoch: int) -> None:
 
 def _refuse_restarts(pipeline: Any) -> None:
     """Going on instead would give other batches after a resume that sets the epoch."""
-    if pipeline.endless and (pipeline.streaming or pipeline.goes_on):
+    if pipeline.loses_by_restart:
         raise UsageError(
             "Lightning would start this endless stream or mix anew in each epoch, so samples would "
             "come again while the rest is never reached. Make epochs with take(steps) after batch, "

@@ -57,22 +57,22 @@ def length_after(
 
 def goes_on(pipeline: Pipeline) -> bool:
     """Whether a pass begins at cursors that the one before it has left."""
-    return any(inner.streaming and inner.goes_on_itself for _, inner in pipeline.walk())
+    return any(inner.goes_on_itself for _, inner in pipeline.streams())
 
 
 def is_one_pass(pipeline: Pipeline) -> bool:
     """Whether the epochs are cut from an endless, shuffled stream, and so all draw as the first."""
     last = "step_order" if pipeline.step_order else "sample_order"
     *earlier, cut = getattr(pipeline, last) or [None]
-    stages = (stage for _, inner in pipeline.walk() if inner.streaming for stage in inner.order)
+    stages = (stage for _, inner in pipeline.streams() for stage in inner.order)
     uncut = replace(pipeline, **{last: tuple(earlier)})  # type: ignore[arg-type]
     return isinstance(cut, Take) and uncut.endless and Shuffle() in stages
 
 
 def refuse_skip(pipeline: Pipeline, lanes: int) -> None:
-    for _, inner in pipeline.walk():
+    for _, inner in pipeline.streams():
         before = itertools.takewhile(lambda stage: stage != Repeat(None), inner.order)
-        if inner.streaming and any(isinstance(stage, Skip) and stage.count for stage in before):
+        if any(isinstance(stage, Skip) and stage.count for stage in before):
             raise UsageError(
                 f"A stream in {lanes} lanes has no first samples to skip, so what take holds out "
                 "would be trained on. Hold data out with split, or by files; drop headers with "
