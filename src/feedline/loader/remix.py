@@ -12,10 +12,7 @@ import msgspec
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.pipeline.pipeline import Packed
 from feedline.pipeline.request import Part
-from feedline.planning.indexed.planner import IndexedPlan
 from feedline.planning.plan import History, Plan, Position
-from feedline.planning.stream import shape
-from feedline.planning.stream.planner import StreamPlan
 from feedline.planning.survey import Survey
 from feedline.stages.stage import Route
 
@@ -49,9 +46,7 @@ def entry(plan: Plan, position: Position) -> dict[str, str]:
     if not (outline := _outline(plan)):
         return {}
     history = plan.history or History(outline.marks)
-    given: dict[str, int] = {}
-    if isinstance(plan, IndexedPlan):
-        given = {**history.given, **dict(zip(outline.marks, plan.given(position), strict=True))}
+    given = {**history.given, **dict(zip(outline.marks, plan.given(position), strict=False))}
     counts = [given.get(name, 0) for name in history.marks] if given else []
     saved = _Saved(history.marks, *outline[1:], counts, history.start, history.is_remixed)
     text = msgspec.json.encode(saved).decode()
@@ -77,22 +72,6 @@ def history_of(plan: Plan, state: Mapping[str, Any], is_remix: bool) -> History 
         _check(old, outline, plan)
     given = dict(zip(old.marks, old.given, strict=False))
     return History(old.marks | outline.marks, given, old.start, old.is_remixed or is_remix)
-
-
-def go_on(plan: Plan, history: History | None, position: Position, is_remix: bool) -> None:
-    """Make an indexed mix begin each part where the state has it."""
-    plan.history = history
-    if isinstance(plan, IndexedPlan) and (outline := _outline(plan)):
-        history = history or History(outline.marks)
-        mixture, now, _ = plan.mixture_at(position)
-        start = now if is_remix else history.start
-        mixture.phases.begin(start, [0] * len(outline.marks))
-        since = mixture.phases.given(now)
-        before = [
-            history.given.get(name, n) - n for name, n in zip(outline.marks, since, strict=True)
-        ]
-        mixture.phases.begin(start, before)
-        plan.history = history._replace(start=start)
 
 
 def _check(old: _Saved, new: _Outline, plan: Plan) -> None:
@@ -136,31 +115,21 @@ def _outlined(plan: Plan) -> _Outline | None:
     is_in_lanes = isinstance(source, Packed) and source.in_lanes
     row_length = source.pack.length if isinstance(source, Packed) and is_in_lanes else 0
     weights = None if route is None else pipeline.at(route).weights
-    parts: dict[str, Route]
-    if route is None or not (weights and weights.names):
-        parts, whole = ({"": ()}, "") if is_in_lanes else ({}, "")
-        texts = {"": ""}
-    elif isinstance(plan, StreamPlan):
-        is_endless = pipeline.endless or plan.goes_on
-        if not (is_endless and pipeline.at(route).streaming):
+    parts: dict[str, Route] = {"": ()}
+    whole, texts = "", [""]
+    if route is not None and weights and weights.names:
+        if not (described := plan.describe_mix(route)):
             return None
+        whole, *texts = described
         parts = {name: (*route, n) for n, name in enumerate(weights.names)}
-        texts = {name: shape.describe(survey, part) for name, part in parts.items()}
-        whole = shape.describe_source(survey, route)
-    elif isinstance(plan, IndexedPlan) and plan.mixes_without_end:
-        parts = {name: (n,) for n, name in enumerate(weights.names)}
-        texts = {name: str(survey.orders[part]) for name, part in parts.items()}
-        whole = str(survey.mixes[-1])
-    else:
-        return None
-    if not parts:
+    elif not is_in_lanes:
         return None
     text = text.replace(whole, f"mix by {weights and weights.field}") if whole else text
     text = re.sub(r"\.pack\(\d+", ".pack(", text) if row_length else text
     files: dict[Route, list[Part]] = {part: [] for part in parts.values()}
     for file in survey.manifest.parts:
         files[file.source[: len(next(iter(files)))]].append(file)
-    marks = {name: _mark(texts[name], files[part]) for name, part in parts.items()}
+    marks = dict(zip(parts, map(_mark, texts, files.values()), strict=True))
     return _Outline(marks, _digest(text), row_length)
 
 

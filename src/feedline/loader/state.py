@@ -115,7 +115,7 @@ def _restored(plan: Plan, given: Any, is_remix: bool) -> tuple[Plan, Position]:
     else:
         position = _agreed([state.position for state in states])
     plan.check_resumable(position)
-    remix.go_on(plan, history, position, is_remix)
+    plan.go_on(history, position, is_remix)
     return plan, position
 
 

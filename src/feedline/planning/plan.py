@@ -12,6 +12,7 @@ from feedline.planning.workers import Workers
 from feedline.stages.bad_samples import Fault
 from feedline.stages.mix import Progress
 from feedline.stages.origins import Origins
+from feedline.stages.stage import Route
 
 NO_STEP = object()  # The value with which an epoch is found to have no more steps.
 
@@ -78,6 +79,18 @@ class Plan(abc.ABC):
     @abc.abstractmethod
     def describe_order(self) -> tuple[str, str]:
         """What decides the order of the samples, and of the steps, as a saved state has them."""
+
+    @abc.abstractmethod
+    def describe_mix(self, route: Route) -> list[str] | None:
+        """The same for the main mix and then for each of its parts, if a remix can change it."""
+
+    def given(self, position: Position) -> list[int]:
+        """How many samples each of those parts has given, unless the position holds that."""
+        return []
+
+    def go_on(self, history: History | None, position: Position, is_remix: bool) -> None:
+        """Take up a restored run."""
+        self.history = history
 
     def last_step(self) -> int:
         return 2**63 // self.global_size if self.steps is None else self.steps - 1

@@ -13,13 +13,14 @@ from feedline.pipeline.request import Step
 from feedline.planning.indexed.prefetcher import RECORD, ChunkSize, Planned, Prefetcher
 from feedline.planning.indexed.shared import SharedPrefetcher
 from feedline.planning.origins import origins_in
-from feedline.planning.plan import NO_STEP, Delivery, Plan, Position
+from feedline.planning.plan import NO_STEP, Delivery, History, Plan, Position
 from feedline.planning.survey import Survey
 from feedline.planning.workers import Workers
 from feedline.stages.mix import Mixture, Progress
 from feedline.stages.origins import Origins
 from feedline.stages.reorder import Order, Span, stage_keys
 from feedline.stages.repeat import Repeat
+from feedline.stages.stage import Route
 from feedline.stages.take import Skip, Take
 
 # NumPy's cost per call outweighs its cost per element until arrays are about this long.
@@ -66,32 +67,43 @@ class IndexedPlan(Plan):
             plan, epoch, samples = self, epoch + 1, 0
 
     def step_at(self, workers: Workers, step: int, epoch: int) -> Delivery:
-        planned = self._planned(epoch, np.array([step], np.uint64))
-        prefetcher = self._prefetcher(self.survey, workers, lambda _: iter([planned]))
-        return prefetcher.deliver(epoch, Position(0, 0))
+        return self._alone(self._planned(epoch, np.array([step], np.uint64)), workers)
 
     def origins_at(self, workers: Workers, step: int, epoch: int) -> list[Origins]:
         planned = self._planned(epoch, np.array([step], np.uint64))
         if self.survey.policy.tolerant:  # Only making it shows which samples have stand-ins.
-            prefetcher = self._prefetcher(self.survey, workers, lambda _: iter([planned]))
-            prefetcher.deliver(epoch, Position(0, 0))
+            self._alone(planned, workers)
         return origins_in(self.survey.chunk(*planned.spots[RECORD:]))
 
     def progress(self, position: Position) -> dict[str, Progress]:
-        if not (self._follows_mix and self.pipeline.weights):
+        if not self._names:
             return {}
-        mixture, *place = self.mixture_at(position)
-        return dict(zip(self.pipeline.weights.names, mixture.progress(*place), strict=True))
+        mixture, *place = self._mixture_at(position)
+        return dict(zip(self._names, mixture.progress(*place), strict=True))
+
+    def describe_mix(self, route: Route) -> list[str] | None:
+        if not self._names or self._mixture_at(Position(0, 0))[0].length is not None:
+            return None
+        parts = (self.survey.orders[number,] for number in range(len(self._names)))
+        return list(map(str, (self.survey.mixes[-1], *parts)))
 
     def given(self, position: Position) -> list[int]:
-        mixture, *place = self.mixture_at(position)
+        mixture, *place = self._mixture_at(position)
         return mixture.given(*place)
 
-    @property
-    def mixes_without_end(self) -> bool:
-        return self._follows_mix and self.mixture_at(Position(0, 0))[0].length is None
+    def go_on(self, history: History | None, position: Position, is_remix: bool) -> None:
+        """An endless mix begins each part where the state has it."""
+        self.history = history
+        if self.describe_mix(()):
+            mixture, now, _ = self._mixture_at(position)
+            start, given = (history.start, history.given) if history else (0, {})
+            start = now if is_remix else start
+            mixture.phases.begin(start, [0] * len(self._names))
+            since = zip(self._names, mixture.phases.given(now), strict=True)
+            mixture.phases.begin(start, [given.get(name, n) - n for name, n in since])
+            self.history = history and history._replace(start=start)
 
-    def mixture_at(self, position: Position) -> tuple[Mixture, int, int]:
+    def _mixture_at(self, position: Position) -> tuple[Mixture, int, int]:
         """The main mix, with its own position and pass."""
         step, within = divmod(position.samples, self.global_size)
         _, step, pass_number = self._steps.innermost(step, position.epoch)
@@ -100,11 +112,11 @@ class IndexedPlan(Plan):
         return mixture, place[0], place[1]
 
     @property
-    def _follows_mix(self) -> bool:
-        """Whether its samples are those of a named mix, in that one's order."""
+    def _names(self) -> tuple[str, ...]:
+        """Those of its mix's parts, if its samples come in that one's order."""
         weights, stages = self.pipeline.weights, self.pipeline.order
         is_in_order = all(isinstance(stage, Repeat | Take | Skip) for stage in stages)
-        return bool(weights and weights.names and is_in_order and self.steps != 0)
+        return weights.names if weights and is_in_order and self.steps != 0 else ()
 
     def check_resumable(self, position: Position) -> None:
         end = max(self._samples.length or 0, (self.steps or 0) * self.global_size)
@@ -118,6 +130,10 @@ class IndexedPlan(Plan):
     def describe_order(self) -> tuple[str, str]:
         # How samples are cut into batches has no effect on their order, unless steps are reordered.
         return str(self._samples), self._describe_steps() if self.pipeline.step_order else ""
+
+    def _alone(self, planned: Planned, workers: Workers) -> Delivery:
+        prefetcher = self._prefetcher(self.survey, workers, lambda _: iter([planned]))
+        return prefetcher.deliver(planned.epoch, Position(0, 0))
 
     def _dealt(self) -> Order:
         return self.survey.orders[()]

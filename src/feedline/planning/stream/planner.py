@@ -29,6 +29,7 @@ from feedline.stages.bucket import Buckets
 from feedline.stages.flow import Flow, PassId, Saved
 from feedline.stages.mix import Progress, before_remix, summed
 from feedline.stages.origins import Origins, origins_of
+from feedline.stages.stage import Route
 from feedline.storage.files import is_pipe, shown
 
 log = logging.getLogger("feedline")
@@ -173,6 +174,13 @@ class StreamPlan(Plan):
         buckets = f".{self.pipeline.batch}" if isinstance(self.pipeline.batch, Buckets) else ""
         steps = self._describe_steps() if self.counts_steps else ""
         return shape.describe(self.survey) + buckets, steps
+
+    def describe_mix(self, route: Route) -> list[str] | None:
+        if not ((self.pipeline.endless or self.goes_on) and route in dict(self.pipeline.streams())):
+            return None
+        numbers = range(len(self.pipeline.at(route).nested))
+        parts = (shape.describe(self.survey, (*route, number)) for number in numbers)
+        return [shape.describe_source(self.survey, route), *parts]
 
     @property
     def _is_remixed(self) -> bool:
