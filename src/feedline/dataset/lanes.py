@@ -6,6 +6,7 @@ stages suit a stream. The form that was built also serves the states that were s
 """
 
 from dataclasses import replace
+from typing import Any
 
 from feedline.dataset import building
 from feedline.pipeline.kinds import StreamPipeline
@@ -13,7 +14,6 @@ from feedline.pipeline.pipeline import Joined, Packed, Pipeline, Unrolled, witho
 from feedline.pipeline.source import Streaming
 from feedline.stages.batched_map import BatchedMap
 from feedline.stages.bucket import Buckets
-from feedline.stages.cache import Cache
 from feedline.stages.map import Filter, Map, SteadyFilter
 from feedline.stages.measure import Keep
 from feedline.stages.reorder import Reorder
@@ -59,7 +59,8 @@ def _converted(old: Pipeline) -> Pipeline | None:
 
 def _over(source: Joined | Packed, old: Pipeline) -> Pipeline:
     """A pipeline's stages, on the stream that its source has become."""
-    return StreamPipeline(**vars(old) | {"source": source})
+    fields: dict[str, Any] = vars(old) | {"source": source}
+    return StreamPipeline(**fields)
 
 
 def _cut(order: tuple[Reorder, ...]) -> tuple[Reorder, ...]:
@@ -76,7 +77,7 @@ def _suits_stream(rows: Pipeline) -> bool:
         and not (is_cut and rows.batch and rows.batch.remainder == "pad")
         and not isinstance(rows.batch, Buckets)
         and not any(isinstance(stage, Skip) for stage in rows.step_order)
-        and not any(isinstance(stage, Cache) for stage in rows.step_transforms)
+        and not any(stage.kept_under for stage in rows.step_transforms)
     )
 
 

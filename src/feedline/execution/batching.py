@@ -1,7 +1,6 @@
 """From a step's samples to its batch."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -11,17 +10,15 @@ from feedline.core import nested, timing
 from feedline.core.buffers import Allocate
 from feedline.core.errors import BatchError, SampleError
 from feedline.core.nested import Columns
-from feedline.core.padding import VALID, axis_of, padded
+from feedline.core.padding import VALID, padded
 from feedline.core.stacking import stack
 from feedline.core.values import plain
 from feedline.order.keys import derive, root_key
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Step
 from feedline.stages.batch import Batch
-from feedline.stages.bucket import Buckets
-from feedline.stages.map import Map
 from feedline.stages.packed_rows import as_filler, completed
-from feedline.stages.reorder import stage_keys
+from feedline.stages.reorder import keyed
 from feedline.stages.stage import Keyed, Stage
 
 
@@ -54,7 +51,7 @@ def _taken(sample: Any, fields: Sequence[str | int]) -> dict[Any, Any]:
 
 def step_stages(pipeline: Pipeline, seed: int) -> list[Keyed]:
     stages = pipeline.step_transforms
-    return list(zip(stages, stage_keys(stages, seed, "step"), strict=True)) if stages else []
+    return keyed(stages, seed, "step") if stages else []
 
 
 def _gather(
@@ -82,9 +79,7 @@ def _gather(
         timing.record("batching", "stacking", start)
     else:
         samples = nested.rows(columns, count)
-        if isinstance(batch, Buckets) and isinstance(field := batch.length.of, str | int):
-            values = [nested.field_of(sample, field) for sample in samples]
-            axis_of(values, str(field), batch.length_axis)  # It may have been measured wrongly.
+        batch.check(samples)
         # The plain list that detection models take can hand over a decoder's arrays as they are.
         taken = (
             [_taken(sample, new) for sample in samples] if batch.collate.function is list else []
@@ -111,23 +106,16 @@ def transform_batch(stages: Sequence[Keyed], batch: Any, step: Step, allocate: A
         return batch
     try:
         for number, (stage, key) in enumerate(stages, 1):
-            if isinstance(stage, Map) and number == len(stages):
-                stage = replace(stage, lends=True)
+            stage = stage.lending() if number == len(stages) else stage
             keys = derive(key, step.pass_number, step.number, step.rank).tolist()
             start = perf_counter()
             (result,) = refuse_none(nested.rows(stage.apply([batch], keys, allocate), 1))
             timing.record(*stage.purpose(), start)
             valid = _marks(batch)  # Unless they were popped.
             batch = result if valid is None else _still_marked(result, valid, stage)
-        return batch if all(map(_holds_nothing, stages)) else plain(batch, allocate)
+        return batch if all(stage.holds_nothing for stage, _ in stages) else plain(batch, allocate)
     except SampleError as error:
         raise BatchError(str(error)) from error.__cause__
-
-
-def _holds_nothing(keyed: Keyed) -> bool:
-    """A function of ours that gives a plain batch and keeps no hold on it, so it needs no copy."""
-    stage = keyed[0]
-    return isinstance(stage, Map) and getattr(stage.function, "holds_nothing", False) is True
 
 
 def _marks(batch: Any) -> Any:

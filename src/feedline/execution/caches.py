@@ -14,7 +14,6 @@ from feedline.code import inputs
 from feedline.core.errors import FeedlineError
 from feedline.execution.stored import FORMAT_VERSION, Label, Labelled, dumped, loaded
 from feedline.order.keys import Words
-from feedline.stages.cache import Cache
 from feedline.stages.stage import Resources
 from feedline.storage.cache import mapped
 from feedline.storage.cache.records import RecordStore
@@ -184,13 +183,13 @@ class Memory:
         self._stores: list[RecordStore] = []
         self.resources = Resources()
 
-    def cache(self, stage: Cache, key: Words) -> RunCache:
-        if (name := f"{stage.name!a} {stage.digest} {key.item()}") not in self._caches:
-            assert stage.digest
+    def cache(self, given_name: str | None, digest: str, key: Words) -> RunCache:
+        if (name := f"{given_name!a} {digest} {key.item()}") not in self._caches:
+            assert digest
             run_store = self._store(f"run {self._run_name} {name}", temporary=True)
             self._caches[name] = (
                 RunCache(run_store)
-                if stage.name is None
+                if given_name is None
                 else NamedCache(run_store, self._store(f"name {name}"), self._trails)
             )
         return self._caches[name]

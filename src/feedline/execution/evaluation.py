@@ -1,10 +1,11 @@
 """Takes one request's records through the stages before `batch`."""
 
+import abc
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,54 +14,50 @@ from feedline.core import nested, timing
 from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import FeedlineError, SampleError, trace_of
 from feedline.core.nested import Columns
-from feedline.execution.caches import Key, Memory, hashed
+from feedline.execution.caches import Key, Memory, RunCache, hashed
 from feedline.execution.handles import apply_stage, lazy_at, lazy_before
 from feedline.execution.siblings import Siblings, split
 from feedline.execution.stored import Label
 from feedline.order.keys import Words, derive, root_key
 from feedline.pipeline.pipeline import Packed, Pipeline
+from feedline.pipeline.request import Block
 from feedline.pipeline.source import Places, Source
 from feedline.stages.bad_samples import Fault
-from feedline.stages.cache import Cache
-from feedline.stages.map import Filter, FlatMap, Spread
 from feedline.stages.packed_rows import Pack, packable, packed_row
-from feedline.stages.split import HashSplit
+from feedline.stages.samples import Faults, Identity, Samples
 from feedline.stages.stage import NO_FIELDS, Fields, Keyed, Route, Stage
 
 Branch = tuple[Route, list[Keyed]]
 
 
-class Fetch(Protocol):
-    """Gives the records at some rows of a request, all from the source at a route."""
+class Records(abc.ABC):
+    """Those of one request."""
 
-    def __call__(self, route: Route, rows: Array, lazy: Fields = ..., /) -> Any: ...
+    places: Places
+
+    @abc.abstractmethod
+    def __call__(self, route: Route, rows: Array, lazy: Fields = NO_FIELDS) -> Any:
+        """The records at some rows, all from the source at a route."""
+
+    def confirm(self, route: Route) -> None:  # noqa: B027
+        """Refuse a source's records, which have been parsed, if their files have changed."""
+
+    def let_go(self) -> None:  # noqa: B027
+        """Of those that have become samples, before a batch is made of them."""
+
+    def answer(self, prepare: Callable[[Array], Block], is_whole: bool) -> Block:
+        """The samples of them all, which may be prepared in pieces unless `is_whole`."""
+        return prepare(np.arange(len(self.places)))
 
 
 class BadSampleError(FeedlineError):
     """Names its sample."""
 
 
-@dataclass(slots=True)
-class Samples:
-    """A block on its way through the stages."""
-
-    columns: Columns
-    rows: Array  # For each sample, its record's row in the request. They never decrease.
-    lineage: tuple[Words, ...] = ()  # For each `flat_map` so far, which child each sample is.
-
-    def listed(self) -> list[Any]:
-        return nested.rows(self.columns, len(self.rows))
-
-    def picked(self, columns: Columns, places: Any) -> "Samples":
-        """Other columns, whose samples come from those at `places`."""
-        return Samples(columns, self.rows[places], tuple(line[places] for line in self.lineage))
-
-
 class RowSpan(NamedTuple):
     """The record of a packed row: some of a request's documents."""
 
-    places: Places
-    fetch: Fetch
+    documents: Records
     fields: tuple[str | int, ...]
     lengths: Array
     pieces: list[list[int]]  # Each one's document, start and stop.
@@ -71,32 +68,21 @@ def documents_of(spans: Sequence[RowSpan]) -> Array:
 
 
 @dataclass
-class _Bad:
-    """A bad sample, before its place among the good ones is known."""
-
-    identity: tuple[int, ...]
-    name: str
-    message: str
-    trace: str = ""
-    is_unjudged: bool = False  # A filter follows, which might not have kept it.
-
-
-@dataclass
 class Evaluation:
-    """With a list of `faults`, it goes a sample at a time and leaves out the bad ones."""
+    """With `faults`, it goes a sample at a time and leaves out the bad ones."""
 
     siblings: Siblings
     places: Places
-    fetch: Fetch
+    fetch: Records
     memory: Memory
     allocate: Allocate
     tolerant: bool = False  # Whether bad samples are reported, or raised.
     doomed: Mapping[int, str] = field(default_factory=dict)  # Rows that crash, and how.
-    faults: list[_Bad] | None = None
+    faults: Faults | None = None
     # What has been worked out for one of a chunk's steps, and serves the others too.
     _joins: dict[Route, tuple[list[Branch], Array]] = field(default_factory=dict)
     _editions: dict[int, bytes] = field(default_factory=dict)
-    _inners: dict[int, "Evaluation"] = field(default_factory=dict)
+    _inners: dict[Records, "Evaluation"] = field(default_factory=dict)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -108,9 +94,10 @@ class Evaluation:
         """All rows as one block, which is fastest, and a sample at a time only if one is bad."""
         doomed, tolerant = self.doomed, self.tolerant
         rows = np.setdiff1d(rows, list(doomed)) if doomed else rows
-        faults = [_Bad((row,), self._name((row,)), message) for row, message in doomed.items()]
+        faults: Faults = {(n,): Fault(n, 0, self._name((n,)), how) for n, how in doomed.items()}
         if faults and not tolerant:
-            raise BadSampleError(f"In {faults[0].name}: {faults[0].message}")
+            first, *_ = faults.values()
+            raise BadSampleError(f"In {first.name}: {first.message}")
         samples = None if len(rows) else Samples([], rows)
         if not faults:
             try:
@@ -119,14 +106,11 @@ class Evaluation:
                 if not tolerant:
                     raise
         samples = samples or replace(self, faults=faults).through(route, stages, rows)
-        faults.sort(key=lambda bad: bad.identity)
-        gaps = np.searchsorted(samples.rows, [bad.identity[0] for bad in faults]).tolist()
-        return samples, [
-            Fault(
-                bad.identity[0], None if bad.is_unjudged else gap, bad.name, bad.message, bad.trace
-            )
-            for bad, gap in zip(faults, gaps, strict=True)
-        ]
+        found = [faults[identity] for identity in sorted(faults)]
+        gaps = zip(
+            found, np.searchsorted(samples.rows, [f.row for f in found]).tolist(), strict=True
+        )
+        return samples, [f if f.gap is None else f._replace(gap=gap) for f, gap in gaps]
 
     def output(self, route: Route, rows: Array, lazy: Fields = NO_FIELDS) -> Samples:
         return self.through(route, self.stages(route), rows, lazy=lazy)
@@ -146,25 +130,21 @@ class Evaluation:
         if not stages:
             return self._input(route, rows, lazy)
         stage, key = stages[-1]
-        if isinstance(stage, Cache):
-            return self._cached(route, stages, rows, then)
+        if kept := stage.kept_under:
+            return self._cached(self.memory.cache(*kept, key), route, stages[:-1], rows, then)
         samples = self.through(route, stages[:-1], rows, stage, lazy_before(stage, lazy))
-        if isinstance(stage, HashSplit):
-            return self._split(stage, samples)
         if len(samples.rows):
             start = perf_counter()
             ready = (stage.leaving_unread(lazy) if lazy else stage).on_worker(self.memory.resources)
             samples = self._transformed(ready, key, samples)
             timing.record(*stage.purpose(), start)
-        for bad in (self.faults or ()) if isinstance(stage, Filter) else ():
-            bad.is_unjudged = True
-        return samples
+        return stage.chosen(samples, self.faults or {}, self._where) if stage.chooses else samples
 
     def in_first_pass(self) -> "Evaluation":
         return replace(self, places=replace(self.places, passes=np.zeros_like(self.places.passes)))
 
     def blame(self, samples: Samples, error: SampleError) -> BadSampleError:
-        name = self._name(_identity(samples, error.row))
+        name = self._name(samples.identity(error.row))
         blamed = BadSampleError(f"In {name}: {error}")
         blamed.__cause__ = error.__cause__
         return blamed
@@ -210,7 +190,7 @@ class Evaluation:
     def _keyed_by_part(self, stages: list[Keyed], members: Array) -> list[Keyed]:
         """Stages that serve several siblings, with a key for each of the request's parts."""
         parts = self.places.parts
-        if any(isinstance(stage, Cache) for stage, _ in stages):  # It has no siblings, and one key.
+        if any(stage.kept_under for stage, _ in stages):  # It has no siblings, and one key.
             return stages
         keys = np.zeros((len(stages), len(parts)), np.uint64)
         each = [self.stages(parts[member].source) for member in members.tolist()]
@@ -223,8 +203,7 @@ class Evaluation:
         timing.record("storage", "reading files", start)
         start = perf_counter()
         samples = self._guarded(Samples(records, rows), lambda block, _: source.parse(block))
-        if not source.streaming:
-            source.confirm(part for part in self.places.parts if part.source == route)
+        self.fetch.confirm(route)
         if inputs.is_recording() and not all(
             map(self._edition, self.places.part_of[rows].tolist())
         ):
@@ -272,9 +251,7 @@ class Evaluation:
         )
         if inputs.is_recording():
             inputs.assign(keys, places.records[rows].tolist())
-        return (
-            _spread(samples, isinstance(stage, FlatMap)) if isinstance(stage, Spread) else samples
-        )
+        return samples
 
     def _guarded(
         self, samples: Samples, change: Callable[[Any, slice], Columns], try_whole: bool = False
@@ -293,19 +270,20 @@ class Evaluation:
                 results += nested.rows(change(nested.sliced(samples.columns, span), span), 1)
                 kept.append(place)
             except SampleError as error:
-                identity = _identity(samples, place)
-                self.faults.append(
-                    _Bad(identity, self._name(identity), str(error), trace_of(error))
-                )
+                identity = samples.identity(place)
+                name = self._name(identity)
+                self.faults[identity] = Fault(identity[0], 0, name, str(error), trace_of(error))
         return samples.picked(results, kept)
 
     def _cached(
-        self, route: Route, stages: Sequence[Keyed], rows: Array, then: Stage | None
+        self,
+        cache: RunCache,
+        route: Route,
+        stages: Sequence[Keyed],
+        rows: Array,
+        then: Stage | None,
     ) -> Samples:
         """What is kept for a record is all the samples that it has become, with their lineage."""
-        stage, key = stages[-1]
-        assert isinstance(stage, Cache)
-        cache = self.memory.cache(stage, key)
         keys = {row: self.cache_key(row) for row in rows.tolist()}
         start = perf_counter()
         only_read = then.only_reads if then else None
@@ -314,17 +292,17 @@ class Evaluation:
         timing.record("storage", "cache()", start)
         if missing := [row for row, family in found.items() if family is None]:
             with cache.making():
-                made = self.in_first_pass().through(route, stages[:-1], np.array(missing))
+                made = self.in_first_pass().through(route, stages, np.array(missing))
             found |= {row: [] for row in missing}
-            detach = functools.partial(_detached, stages[-2][0].makes if stages[1:] else ())
+            detach = functools.partial(_detached, stages[-1][0].makes if stages else ())
             made = self._guarded(
                 replace(made, columns=made.listed()),
                 lambda block, _: nested.each_row(detach, block),
             )
             for place, sample in enumerate(made.listed()):
-                row, *lineage = _identity(made, place)
+                row, *lineage = made.identity(place)
                 found[row].append((lineage, sample))
-            sound = sorted(set(missing) - {bad.identity[0] for bad in self.faults or ()})
+            sound = sorted(set(missing) - {row for row, *_ in self.faults or ()})
             families = [found[row] for row in sound]
             stored = cache.remember([keys[row] for row in sound], families, _fields, only_read)
             found |= zip(sound, stored, strict=True)
@@ -356,10 +334,10 @@ class Evaluation:
 
     def _inner(self, span: RowSpan) -> "Evaluation":
         """That of a pack's documents."""
-        if id(span.places) not in self._inners:
-            inner = Evaluation(self.siblings, span.places, span.fetch, self.memory, np.empty)
-            self._inners[id(span.places)] = inner
-        return self._inners[id(span.places)]
+        if (records := span.documents) not in self._inners:
+            inner = Evaluation(self.siblings, records.places, records, self.memory, np.empty)
+            self._inners[records] = inner
+        return self._inners[records]
 
     def _edition(self, number: int) -> bytes:
         """Of one of the parts; empty if no edit would show."""
@@ -370,25 +348,12 @@ class Evaluation:
             self._editions[number] = b"" if edition is None else hashed(edition)
         return self._editions[number]
 
-    def _split(self, stage: HashSplit, samples: Samples) -> Samples:
-        if self.faults:  # The other pieces' bad samples are not this one's concern.
-            self.faults[:] = [
-                bad
-                for bad in self.faults
-                if len(bad.identity) <= len(samples.lineage)
-                or self._in_piece(stage, *np.array(bad.identity, np.uint64)[:, None])
-            ]
-        kept = np.flatnonzero(self._in_piece(stage, samples.rows, *samples.lineage))
-        listed = samples.listed()
-        return samples.picked([listed[place] for place in kept.tolist()], kept)
-
-    def _in_piece(self, stage: HashSplit, rows: Array, *lineage: Words) -> Array:
+    def _where(self, rows: Array) -> tuple[Words, Words]:
         # Not by `records`, which change when a file is added or one piece is put into a concat.
         parts = np.concatenate([root_key(0, part.digest.hex()) for part in self.places.parts])
-        where = parts[self.places.part_of[rows]], self.places.indexes[rows].astype(np.uint64)
-        return stage.holds(*where, *lineage)
+        return parts[self.places.part_of[rows]], self.places.indexes[rows].astype(np.uint64)
 
-    def _name(self, identity: tuple[int, ...]) -> str:
+    def _name(self, identity: Identity) -> str:
         row, *lineage = identity
         part, index = self.places[row]
         if isinstance(self.pipeline.at(part.source).source, Packed):
@@ -424,19 +389,3 @@ def _fields(family: list[tuple[Any, Any]]) -> Iterator[tuple[Label, Any]]:
             yield from (item for item in sample.items() if type(item[0]) in (str, int))
         elif isinstance(sample, tuple):
             yield from enumerate(sample)
-
-
-def _identity(samples: Samples, place: int) -> tuple[int, ...]:
-    """A sample's row, and then its lineage."""
-    return tuple(int(numbers[place]) for numbers in (samples.rows, *samples.lineage))
-
-
-def _spread(samples: Samples, is_new_generation: bool) -> Samples:
-    families = samples.listed()
-    sizes = np.array([len(family) for family in families], np.int64)
-    parents = np.arange(len(families)).repeat(sizes)
-    result = samples.picked([child for family in families for child in family], parents)
-    if not is_new_generation:
-        return result
-    numbers = np.arange(len(parents)) - (np.cumsum(sizes) - sizes)[parents]
-    return replace(result, lineage=(*result.lineage, numbers.astype(np.uint64)))

@@ -22,12 +22,12 @@ from feedline.core.values import plain_columns
 from feedline.execution import indexes
 from feedline.execution.batching import assemble, refuse_none, step_stages, transform_batch
 from feedline.execution.caches import Key, Memory, hashed
-from feedline.execution.evaluation import BadSampleError, Evaluation, Samples
+from feedline.execution.evaluation import BadSampleError, Evaluation, Records
 from feedline.execution.explaining import describe, explained
 from feedline.execution.fetches import IndexedRecords, PulledRecords
 from feedline.execution.measures import KeptMeasures
 from feedline.execution.readers import Readers
-from feedline.execution.siblings import Siblings, keyed_transforms
+from feedline.execution.siblings import Siblings
 from feedline.order.keys import derive
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import (
@@ -48,19 +48,16 @@ from feedline.pipeline.request import (
     Step,
     Trial,
 )
-from feedline.stages.bad_samples import Fault
 from feedline.stages.cache import Cache
-from feedline.stages.map import Lookup
 from feedline.stages.measure import Keep
 from feedline.stages.packed_rows import Census
-from feedline.stages.reorder import stage_keys
+from feedline.stages.reorder import keyed
 from feedline.stages.stage import Keyed, Route
 from feedline.storage.cache import small_tables
 from feedline.storage.cache.mapped import surviving
 from feedline.storage.identity import begin_run
 
 T = TypeVar("T")
-Records = IndexedRecords | PulledRecords
 
 _OVERRUN = 4  # A chunk is cut short once it is so many times as slow or as large as is meant.
 
@@ -80,8 +77,8 @@ class Executor:
         self._threads = ThreadPoolExecutor(2, "feedline-fetch")
         self._on_trial: tuple[Request, Records] | None = None
         # How many of the stages after `batch` lie up to the last cache.
-        kinds = map(type, pipeline.step_transforms)
-        self._cached_steps = max((n for n, kind in enumerate(kinds, 1) if kind is Cache), default=0)
+        numbered = enumerate(pipeline.step_transforms, 1)
+        self._cached_steps = max((n for n, stage in numbered if stage.kept_under), default=0)
         self._reads_ahead = not pipeline.has_cache
 
     def begin(self, request: Request, *, early: bool = False) -> Finish:
@@ -138,15 +135,14 @@ class Executor:
         rows = np.arange(len(records.places))
         if isinstance(request, Chunk) and request.steps:
             return self._batch(evaluation, rows, request.steps[0])
-        route, stages = self._stages(request)
-        if self._lends and len(rows) == 1 and isinstance(request, Chunk):
-            stages = _uncopied(stages)
+        route, stages = self._stages(request, evaluation)
         if isinstance(request, Measure):
             return self._measured(request, evaluation, stages, rows)
+        if self._lends and len(rows) == len(stages) == 1 and isinstance(request, Chunk):
+            # A lone record's sample goes straight to the trainer.
+            stages = [(stage.lending(), key) for stage, key in stages]
         prepare = functools.partial(self._samples, evaluation, route, stages)
-        if isinstance(records, PulledRecords):
-            return records.answer(prepare, is_whole=bool(doomed))
-        return prepare(rows)
+        return records.answer(prepare, is_whole=bool(doomed))
 
     def _measured(
         self, request: Measure, evaluation: Evaluation, stages: list[Keyed], rows: Array
@@ -157,7 +153,7 @@ class Executor:
             samples, faults = evaluation.run(request.pipeline, stages, rows)
             return Block((samples.rows, *_lengths(samples.listed())), len(samples.rows), faults)
 
-        digest = cast(Keep, self.pipeline.at(request.pipeline).sample_order[request.stage]).digest
+        digest = self._keep(request).digest
         if not digest or evaluation.doomed:
             return measure()
         settings = (str(request.chunk.seed), request.pipeline, request.field, limits.current())
@@ -172,7 +168,8 @@ class Executor:
     def _samples(
         self, evaluation: Evaluation, route: Route, stages: list[Keyed], rows: Array
     ) -> Block:
-        samples, faults = _evaluated(evaluation, route, stages, rows)
+        samples, faults = evaluation.run(route, stages, rows)
+        evaluation.fetch.let_go()
         allocate = None if self._lends else evaluation.allocate
         try:
             columns = plain_columns(refuse_none(samples.columns), allocate)
@@ -229,8 +226,9 @@ class Executor:
             return self._assembled(evaluation, rows, step)
         stages = step_stages(self.pipeline, evaluation.places.seed)
         stage, key = stages[cut - 1]
-        assert isinstance(stage, Cache)
-        cache, first = self._memory.cache(stage, key), msgspec.structs.replace(step, pass_number=0)
+        assert stage.kept_under
+        cache = self._memory.cache(*stage.kept_under, key)
+        first = msgspec.structs.replace(step, pass_number=0)
         names = [evaluation.cache_key(row).name for row in rows.tolist()]
         keys = [Key(hashed(names, (step.number, 0, step.rank, step.valid, step.masked)))]
         (kept,) = cache.recall(keys)
@@ -246,7 +244,8 @@ class Executor:
         self, evaluation: Evaluation, rows: Array, step: Step, until: int | None = None
     ) -> Block:
         pipeline, seed = self.pipeline, evaluation.places.seed
-        samples, faults = _evaluated(evaluation, (), evaluation.stages(()), rows)
+        samples, faults = evaluation.run((), evaluation.stages(()), rows)
+        evaluation.fetch.let_go()
         if faults:
             return Block([None], 1, faults)  # The planner asks again, with others in their place.
         blame = functools.partial(evaluation.blame, samples)
@@ -266,33 +265,38 @@ class Executor:
         doomed: Mapping[int, str],
     ) -> Evaluation:
         tolerant = isinstance(request, Pull) or _chunk_of(request).tolerant
-        pipeline = self._pipeline_for(request)
-        siblings = self._siblings if pipeline is self.pipeline else Siblings(pipeline)
-        inputs = (siblings, records.places, records, self._memory)
-        return Evaluation(*inputs, allocate, tolerant, doomed)
+        siblings = self._siblings
+        if isinstance(request, Measure) and request.field is not None:
+            inner, (*filters, (_, last)) = (
+                self.pipeline.at(request.pipeline),
+                self._keep(request).tests,
+            )
+            inner = replace(inner, sample_transforms=inner.sample_transforms[:last])
+            inner = inner.for_field(
+                request.field, max((after for _, after in filters), default=None)
+            )
+            siblings = Siblings(self.pipeline.with_at(request.pipeline, inner))
+        return Evaluation(
+            siblings, records.places, records, self._memory, allocate, tolerant, doomed
+        )
 
-    def _pipeline_for(self, request: Chunk | Measure | Pull) -> Pipeline:
-        if not isinstance(request, Measure) or request.field is None:
-            return self.pipeline
-        inner = self.pipeline.at(request.pipeline)
-        keep = inner.sample_order[request.stage]
-        assert isinstance(keep, Keep)
-        tested = max((after for _, after in keep.tests[:-1]), default=None)
-        inner = replace(inner, sample_transforms=inner.sample_transforms[: keep.tests[-1][1]])
-        return self.pipeline.with_at(request.pipeline, inner.for_field(request.field, tested))
+    def _keep(self, request: Measure) -> Keep:
+        return cast(Keep, self.pipeline.at(request.pipeline).sample_order[request.stage])
 
-    def _stages(self, request: Chunk | Measure | Pull) -> tuple[Route, list[Keyed]]:
+    def _stages(
+        self, request: Chunk | Measure | Pull, evaluation: Evaluation
+    ) -> tuple[Route, list[Keyed]]:
         """The pipeline whose samples a request wants, and that one's stages up to there."""
         if not isinstance(request, Measure):
-            parts = [request.part] if isinstance(request, Pull) else request.parts
+            parts = evaluation.places.parts
             route = self.pipeline.workers_part(parts[0].source if parts else ())
-            return route, self._siblings.stages(route, request.seed)
-        route, seed = request.pipeline, request.chunk.seed
+            return route, evaluation.stages(route)
+        route, keep = request.pipeline, self._keep(request)
         order = self.pipeline.at(route).sample_order
-        keys = stage_keys(order, seed, "order", self.pipeline.named(route))
-        keep, key = order[request.stage], keys[request.stage]
-        assert isinstance(keep, Keep)
-        transforms = keyed_transforms(self._pipeline_for(request), route, seed)
+        _, key = keyed(order, request.chunk.seed, "order", self.pipeline.named(route))[
+            request.stage
+        ]
+        transforms = evaluation.stages(route)
         stages, done = [], 0
         for number, (test, after) in enumerate(keep.tests):
             stages += [*transforms[done:after], (test, derive(key, number))]
@@ -316,7 +320,7 @@ class Executor:
             if trial.doomed:  # This raises, with the sample's name.
                 replace(evaluation, tolerant=False).run((), [], rows)
             with contextlib.suppress(BadSampleError):  # Only a crash matters here.
-                evaluation.through(*self._stages(request), rows)
+                evaluation.through(*self._stages(request, evaluation), rows)
         return len(records.places)
 
 
@@ -344,15 +348,6 @@ def _guarded(request: Request, work: Callable[[], T]) -> T:
         return seeding.as_on_a_worker(lambda: seeding.with_retries(lambda: surviving(work)))
 
 
-def _evaluated(
-    evaluation: Evaluation, route: Route, stages: list[Keyed], rows: Array
-) -> tuple[Samples, list[Fault]]:
-    result = evaluation.run(route, stages, rows)
-    if isinstance(evaluation.fetch, IndexedRecords):
-        evaluation.fetch.let_go()
-    return result
-
-
 def _chunk_of(request: Chunk | Measure) -> Chunk:
     return request.chunk if isinstance(request, Measure) else request
 
@@ -360,14 +355,6 @@ def _chunk_of(request: Chunk | Measure) -> Chunk:
 def _rows_of_steps(chunk: Chunk) -> list[Array]:
     bounds = itertools.accumulate((step.size for step in chunk.steps), initial=0)
     return [np.arange(start, stop) for start, stop in itertools.pairwise(bounds)]
-
-
-def _uncopied(stages: list[Keyed]) -> list[Keyed]:
-    """For a lone record, whose sample goes straight to the trainer."""
-    match stages:
-        case [(Lookup() as stage, key)]:
-            return [(replace(stage, lends=True), key)]
-    return stages
 
 
 def _lengths(measured: list[Any]) -> tuple[Array, dict[Any, tuple[int, ...]]]:

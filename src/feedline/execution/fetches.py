@@ -14,7 +14,7 @@ from feedline.core import nested, timing
 from feedline.core.buffers import Array
 from feedline.execution.block_bytes import AT_ONCE, Meter
 from feedline.execution.caches import Key, Memory, hashed
-from feedline.execution.evaluation import RowSpan, documents_of
+from feedline.execution.evaluation import Records, RowSpan, documents_of
 from feedline.execution.handles import lazy_at
 from feedline.execution.readers import Readers, replay_error
 from feedline.execution.siblings import Siblings, keyed_transforms, split
@@ -23,14 +23,12 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Block, Chunk, Pull
 from feedline.pipeline.source import Places, place_records
 from feedline.stages.bad_samples import Fault
-from feedline.stages.cache import Cache
-from feedline.stages.split import HashSplit
 from feedline.stages.stage import NO_FIELDS, Fields, Route
 from feedline.storage.cache.mapped import surviving
 from feedline.storage.files import is_remote, shown
 
 
-class IndexedRecords:
+class IndexedRecords(Records):
     """The records of one request, each fetched once though a bad sample makes a second try."""
 
     def __init__(self, siblings: Siblings, chunk: Chunk, max_bytes: int | None = None) -> None:
@@ -45,7 +43,7 @@ class IndexedRecords:
         self._rows_of: dict[Route, Array] = {}
 
     @functools.cached_property
-    def places(self) -> Places:
+    def places(self) -> Places:  # type: ignore[override]
         chunk = self._chunk
         return place_records(chunk.parts, chunk.records, chunk.passes, chunk.seed)
 
@@ -87,8 +85,10 @@ class IndexedRecords:
         self._used.append(key)
         return self._fetched[key]()
 
+    def confirm(self, route: Route) -> None:
+        self._pipeline.source_at(route).confirm(p for p in self.places.parts if p.source == route)
+
     def let_go(self) -> None:
-        """Of those that have become samples, before a batch is made of them."""
         while self._used:
             self._fetched.pop(self._used.pop(), None)
 
@@ -105,11 +105,11 @@ class IndexedRecords:
         numbers = np.searchsorted(self._rows(route), rows)
         pieces = np.frombuffer(packing.pieces, np.int64).reshape(-1, 3)
         lengths, bounds = (np.frombuffer(b, np.int64) for b in (packing.lengths, packing.bounds))
-        common = (documents.places, documents, packing.fields, lengths)
+        common = (documents, packing.fields, lengths)
         return [RowSpan(*common, pieces[bounds[n] : bounds[n + 1]].tolist()) for n in numbers]
 
 
-class PulledRecords:
+class PulledRecords(Records):
     """A block of a stream. If a cache knows its size and checksum, the file may stay closed."""
 
     def __init__(self, pipeline: Pipeline, pull: Pull, readers: Readers, memory: Memory) -> None:
@@ -125,9 +125,9 @@ class PulledRecords:
             for depth in range(len(part.source) + 1)
             for keyed in keyed_transforms(pipeline, part.source[:depth], pull.seed)
         ]
-        caches = [memory.cache(s, key) for s, key in stages if isinstance(s, Cache)]
+        caches = [memory.cache(*s.kept_under, key) for s, key in stages if s.kept_under]
         file = root_key(part.number, f"file {pipeline.named(part.source)}")
-        if any(isinstance(stage, HashSplit) for stage, _ in stages):
+        if any(stage.goes_by_place for stage, _ in stages):
             # A split goes by place, so a reader that shuffles must do so alike in every run.
             key, source = root_key(0, part.digest.hex()).item(), source.in_epoch(0)
         else:

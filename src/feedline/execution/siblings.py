@@ -14,9 +14,7 @@ from feedline.core.buffers import Array
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Source
-from feedline.stages.cache import Cache
-from feedline.stages.map import Spread
-from feedline.stages.reorder import stage_keys
+from feedline.stages.reorder import keyed
 from feedline.stages.shuffle import Shuffle
 from feedline.stages.stage import Keyed, Route
 
@@ -24,8 +22,7 @@ _MAX_DEPTH, _MAX_ITEMS = 8, 256  # Of what is looked into.
 
 
 def keyed_transforms(pipeline: Pipeline, route: Route, seed: int) -> list[Keyed]:
-    stages = pipeline.at(route).sample_transforms
-    return list(zip(stages, stage_keys(stages, seed, "sample", pipeline.named(route)), strict=True))
+    return keyed(pipeline.at(route).sample_transforms, seed, "sample", pipeline.named(route))
 
 
 class Siblings:
@@ -55,7 +52,7 @@ class Siblings:
     def _find_lead(self, route: Route) -> tuple[Route, Source | None]:
         inner = self.pipeline.at(route)
         source, stages = inner.source, inner.sample_transforms
-        is_apart = not route or any(isinstance(stage, Cache | Spread) for stage in stages)
+        is_apart = not route or any(stage.kept_under or stage.chooses for stage in stages)
         if is_apart or not (isinstance(source, Source) and source.reads_for_others):
             self._leads[route] = route, None
         else:

@@ -21,7 +21,6 @@ from feedline.planning.tally import Tally
 from feedline.planning.workers import Workers
 from feedline.service.net.listener import Address
 from feedline.service.remote import ServiceClient, Share
-from feedline.stages.cache import Cache
 from feedline.storage.cache import cache
 from feedline.workers.job import Job
 from feedline.workers.pool import embedded
@@ -175,7 +174,7 @@ def _check_share(name: object, pipeline: Pipeline, service: str | None) -> None:
             f"share={name!r} needs service=, since a loader's own workers serve no other. Start "
             "one with fl.Service(), or with `feedline dispatcher` and `feedline worker`."
         )
-    if any(isinstance(stage, Cache) for stage in pipeline.step_transforms):
+    if any(stage.kept_under for stage in pipeline.step_transforms):
         raise UsageError(
             "With share=, no worker sees the batches, so none can cache them. Call cache before "
             "batch."

@@ -9,7 +9,6 @@ from feedline.code.digest import digest_of
 from feedline.code.versions import versions
 from feedline.core.errors import UsageError
 from feedline.pipeline.pipeline import Pipeline
-from feedline.stages.cache import Cache
 from feedline.stages.measure import Keep
 from feedline.stages.stage import Route
 
@@ -97,9 +96,9 @@ def _what_lies_before(pipeline: Pipeline) -> Iterator[tuple[Place, Any]]:
                 before = transforms[: keep.tests[-1][1]]
                 yield Place(route, "sample_order", n), (source, before, keep.tests)
         for n, stage in enumerate(transforms):
-            if isinstance(stage, Cache):
+            if stage.kept_under:
                 yield Place(route, "sample_transforms", n), (source, transforms[:n])
         for n, stage in enumerate(inner.step_transforms):
-            if isinstance(stage, Cache):
+            if stage.kept_under:
                 before = (*transforms, *inner.step_transforms[:n])
                 yield Place(route, "step_transforms", n), (source, before, inner.batch)

@@ -9,7 +9,6 @@ from feedline.core.errors import UsageError
 from feedline.pipeline.pipeline import UNROLLED, Joined, Packed, Pipeline, Unrolled, without_last
 from feedline.pipeline.source import Source, Streaming
 from feedline.stages.batched_map import BatchedMap
-from feedline.stages.cache import Cache
 from feedline.stages.map import Map
 from feedline.stages.measure import Keep
 from feedline.stages.repeat import Repeat
@@ -45,7 +44,7 @@ class IndexedPipeline(Pipeline):
         # Filters just before share the pass, unless what they leave out would then be remembered.
         if isinstance(last := (None, *fixed.sample_order)[-1], Keep) and not last.name:
             between = self.sample_transforms[last.tests[0][1] :]
-            if not any(isinstance(stage, Cache) for stage in between):
+            if not any(stage.kept_under for stage in between):
                 fixed = replace(fixed, sample_order=fixed.sample_order[:-1])
                 placed = last.tests[:-1] + placed
         return fixed.reordered(Keep(placed, name), *later)

@@ -9,7 +9,6 @@ from fractions import Fraction
 from feedline.core.errors import UsageError
 from feedline.pipeline.source import Source, Streaming
 from feedline.stages.batch import Batch
-from feedline.stages.cache import Cache
 from feedline.stages.mix import Weights
 from feedline.stages.packed_rows import Pack
 from feedline.stages.reorder import Reorder
@@ -131,7 +130,7 @@ class Pipeline(abc.ABC):
     @property
     def has_cache(self) -> bool:
         stages = (s for _, p in self.walk() for s in p.sample_transforms + p.step_transforms)
-        return any(isinstance(stage, Cache) for stage in stages)
+        return any(stage.kept_under for stage in stages)
 
     @property
     def reads_together(self) -> bool:

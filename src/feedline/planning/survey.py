@@ -11,19 +11,19 @@ from feedline.core.errors import FeedlineError
 from feedline.order.keys import Words, root_key
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline
 from feedline.pipeline.request import Chunk, Measure, Packing, Part, Step
-from feedline.planning.exchange import Team
+from feedline.planning.exchange import ALONE, Team
 from feedline.planning.indexed.values import by_parts
 from feedline.planning.manifest import Manifest
 from feedline.planning.measuring import measured
 from feedline.planning.workers import Workers
 from feedline.stages.bad_samples import Fault, Policy
-from feedline.stages.bucket import Buckets, ByLength, Length
+from feedline.stages.bucket import Buckets, ByLength
 from feedline.stages.concat import Concatenation
-from feedline.stages.measure import Counted, Keep
+from feedline.stages.measure import Keep
 from feedline.stages.mix import Mixture
-from feedline.stages.pack import CutRows, Rows, TokenCount, WholeRows
+from feedline.stages.pack import CutRows, Rows, WholeRows
 from feedline.stages.packed_rows import Census
-from feedline.stages.reorder import Order, Span, stage_keys
+from feedline.stages.reorder import Order, Span, keyed
 from feedline.stages.shuffle import Shuffle, WindowedShuffle
 from feedline.stages.stage import Route
 from feedline.stages.tokenize import Tokenize
@@ -55,9 +55,9 @@ class Survey:
         seed: int,
         policy: Policy,
         whole_samples: bool = False,
-        team: Team | None = None,
+        team: Team = ALONE,
     ) -> None:
-        self._team = team or Team()
+        self._team = team
         self.whole_samples = whole_samples  # Whether `bucket` runs stages that keep its field too.
         self.pipeline, self.manifest, self.seed, self.policy = pipeline, manifest, seed, policy
         # Remote reads are better begun a batch ahead, to overlap the work.
@@ -66,9 +66,7 @@ class Survey:
         )
         self.windowed: list[Route] = []
         self.packs: dict[Route, Rows] = {}
-        self._measured: dict[
-            Route, tuple[Order, Array]
-        ] = {}  # What each `Keep` has left, and lengths.
+        self._measured: dict[Route, tuple[Order, Array]] = {}  # What is kept, and its lengths.
         self._packed_fields: dict[Route, tuple[str | int, ...]] = {}
         self.mixes: list[Mixture] = []
         self.orders: dict[Route, Order] = {}  # Of each indexed pipeline.
@@ -90,14 +88,8 @@ class Survey:
                 documents, *sizes = rows.contents(records[wanted] - rows.first, passes[wanted])
                 # In the first pass, since in any other they could have other lengths.
                 chunk = self.chunk(documents, np.zeros_like(documents))
-                packings.append(
-                    Packing(
-                        route,
-                        self._packed_fields[*route, 0],
-                        chunk,
-                        *(array.tobytes() for array in sizes),
-                    )
-                )
+                fields = self._packed_fields[*route, 0]
+                packings.append(Packing(route, fields, chunk, *(a.tobytes() for a in sizes)))
         return Chunk(
             parts=parts,
             seed=self.seed,
@@ -135,9 +127,8 @@ class Survey:
     def _order(self, route: Route, pipeline: Pipeline, workers: Workers) -> Order:
         order, stages = self._source_order(route, pipeline), pipeline.sample_order
         varies = any(inner.varies for inner in pipeline.nested)
-        keys = stage_keys(stages, self.seed, "order", self.pipeline.named(route))
-        for number, key in enumerate(keys):
-            stage = stages[number]
+        pairs = keyed(stages, self.seed, "order", self.pipeline.named(route))
+        for number, (stage, key) in enumerate(pairs):
             if isinstance(stage, Keep):
                 known = by_parts(pipeline, stage, order, self.manifest, route)
                 stage = known or self._measure(route, number, stage, order, workers)
@@ -153,20 +144,16 @@ class Survey:
         return order
 
     def _source_order(self, route: Route, pipeline: Pipeline) -> Order:
-        source, inner = (
-            pipeline.source,
-            [self.orders[*route, n] for n in range(len(pipeline.nested))],
-        )
+        source = pipeline.source
+        inner = [self.orders[*route, n] for n in range(len(pipeline.nested))]
         if isinstance(source, Joined) and source.weights:
             self.mixes.append(Mixture(inner, source.weights, source.is_fixed))
             return self.mixes[-1]
         if isinstance(source, Joined):
             return Concatenation(inner)
         if isinstance(source, Packed):
-            (kept, lengths), first = (
-                self._measured[*route, 0],
-                _FIRST_ROW + _ROWS_APART * len(self.packs),
-            )
+            kept, lengths = self._measured[*route, 0]
+            first = _FIRST_ROW + _ROWS_APART * len(self.packs)
             kind = WholeRows if source.pack.whole else CutRows
             self.packs[route] = rows = kind(inner[0], kept.records(), lengths, source.pack, first)
             if isinstance(rows, WholeRows) and source.pipeline.varies:
@@ -181,11 +168,10 @@ class Survey:
     def _measure(
         self, route: Route, stage: int, keep: Keep, before: Order, workers: Workers
     ) -> Keep:
-        length = before.length or 0
-        size = max(_MIN_MEASURED_BLOCK, min(length // _MEASURE_REQUESTS, self._largest_block(keep)))
-        starts, last_test = range(0, length, size), keep.tests[-1][0]
-        of = last_test.of if isinstance(last_test, Length) and not self.whole_samples else None
-        field = of if isinstance(of, str | int) else None
+        length, measurer = before.length or 0, keep.measurer
+        field = None if self.whole_samples else measurer.field
+        size = min(length // _MEASURE_REQUESTS, self._largest_block(keep, field))
+        starts = range(0, length, size := max(_MIN_MEASURED_BLOCK, size))
 
         def request(number: int) -> Measure:
             positions = np.arange(
@@ -205,25 +191,19 @@ class Survey:
         for number, start in enumerate(starts):
             rows, values, fields = answers.pop(number)
             census.add(fields)
-            used = values > 0 if isinstance(last_test, TokenCount) else slice(None)
+            used = values > 0 if measurer.drops_empty else slice(None)
             kept.append(rows[used].astype(np.uint64) + np.uint64(start))
-            lengths += [] if isinstance(last_test, Counted) else [values[used]]
+            lengths += [values[used]] if measurer.has_lengths else []
         positions = np.concatenate(kept)
-        # By majority, since a short document is as long as some other field now and then.
-        packed = tuple(name for name, count in census.items() if 2 * count.alike > len(positions))
-        self._packed_fields[route] = packed
-        if isinstance(last_test, TokenCount):
-            census.refuse_losses(last_test.pack.field, packed)
+        self._packed_fields[route] = measurer.packed_fields(census, len(positions))
         if length and not len(positions):
             log.warning("None of %d samples is kept. Check what your filter returns.", length)
-        found = None if isinstance(last_test, Counted) else np.concatenate(lengths)
+        found = np.concatenate(lengths) if measurer.has_lengths else None
         return replace(keep, tests=(), positions=positions, lengths=found)
 
-    def _largest_block(self, keep: Keep) -> int:
+    def _largest_block(self, keep: Keep, field: str | int | None) -> int:
         """Where a field of small records is only read, as in a manifest, requests are the cost."""
-        *filters, (test, _) = keep.tests
-        field = test.of if isinstance(test, Length) and not self.whole_samples else None
-        if not isinstance(field, str | int) or any(after for _, after in filters):
+        if field is None or any(after for _, after in keep.tests[:-1]):
             return _MAX_MEASURED_BLOCK
         inside = [inner for _, inner in self.pipeline.for_field(field).walk()]
         if any(inner.sample_transforms or isinstance(inner.source, Packed) for inner in inside):

@@ -23,3 +23,6 @@ class Batch:
     length_axis: Axes = None
     alignment: Alignment = _PLAIN
     filler: Mapping[str, Any] | None = None  # If its samples are rows of `pack`, that one's `pad`.
+
+    def check(self, samples: list[Any]) -> None:
+        """Before `collate`, which takes the place of the stacking and its checks."""

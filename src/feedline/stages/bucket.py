@@ -14,7 +14,7 @@ from feedline.core import nested
 from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.nested import Columns
-from feedline.core.padding import length_of
+from feedline.core.padding import axis_of, length_of
 from feedline.order.buckets import cut_batches, sweeps, within_bands
 from feedline.order.keys import Words, derive
 from feedline.order.permutation import random_order
@@ -22,21 +22,25 @@ from feedline.stages.bad_samples import Policy, bad_sample, is_good
 from feedline.stages.batch import Batch
 from feedline.stages.flow import Flow, Open, PassId, Saved, unpacked
 from feedline.stages.map import Map
+from feedline.stages.measure import Measurer
 from feedline.stages.reorder import Order, Reorder, each_pass
-from feedline.stages.stage import Stage
 
 _WINDOW_BATCHES = 64  # Sorted together. Fewer would need more padding, and more would need memory.
 _DRAWN_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Length(Stage):
+class Length(Measurer):
     """A field's length, or its value if it is a number; or what a function says."""
 
     of: str | int | Map
     limit: float
     axis: int = 0  # Of a field that has several.
     multiple: int = 1  # To which the field is padded.
+
+    @property
+    def field(self) -> str | int | None:
+        return None if isinstance(self.of, Map) else self.of
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> list[float]:
         if isinstance(self.of, Map):
@@ -83,6 +87,10 @@ class Buckets(Batch):
 
     length: Length
     max_size: int
+
+    def check(self, samples: list[Any]) -> None:
+        if (field := self.length.field) is not None:  # It may have been measured on the wrong axis.
+            axis_of([nested.field_of(s, field) for s in samples], str(field), self.length_axis)
 
     def __str__(self) -> str:
         total = repr(self.length.limit).removesuffix(".0")

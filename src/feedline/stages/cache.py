@@ -14,5 +14,9 @@ class Cache(Marker):
     name: str | None
     digest: str = ""  # See `pipeline/digests.py`.
 
+    @property
+    def kept_under(self) -> tuple[str | None, str]:
+        return self.name, self.digest
+
     def keeps(self, field: str | int) -> bool:
         return True

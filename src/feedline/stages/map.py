@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ from feedline.core.errors import BatchError, SampleError
 from feedline.core.nested import Columns
 from feedline.core.timing import Kind
 from feedline.image import torch_transforms
-from feedline.stages.stage import Stage
+from feedline.stages.samples import Faults, Samples
+from feedline.stages.stage import Stage, Where
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,13 @@ class Map(Stage):
     lends: bool = False  # Its result is not copied, since it is used up before the next call.
     generators: OwnGenerators = field(default_factory=OwnGenerators, compare=False)
     mappings: OwnMappings = field(default_factory=OwnMappings, compare=False)
+
+    @property
+    def holds_nothing(self) -> bool:
+        return getattr(self.function, "holds_nothing", False) is True  # As some of ours say.
+
+    def lending(self) -> "Map":
+        return replace(self, lends=True)
 
     def keeps(self, field: str | int) -> bool:
         return field in self.kept
@@ -119,11 +127,23 @@ class Lookup(Map):
 class Spread(Map):
     """Gives a list for each sample, whose items take its place. Only a stream can have one."""
 
+    chooses = True
+
+    def chosen(self, made: Samples, faults: Faults, where: Where) -> Samples:
+        families = made.listed()
+        parents = np.arange(len(families)).repeat(np.fromiter(map(len, families), np.int64))
+        return made.picked([child for family in families for child in family], parents)
+
 
 class Filter(Spread):
     """Keeps the samples that the user's function accepts."""
 
     key_name = "Filter"
+
+    def chosen(self, made: Samples, faults: Faults, where: Where) -> Samples:
+        # It might not have kept the bad samples, so they have no place among the others.
+        faults |= {identity: fault._replace(gap=None) for identity, fault in faults.items()}
+        return super().chosen(made, faults, where)
 
     def _result(self, sample: Any, *extra: Any) -> list[Any]:
         return [sample] if self.function(sample) else []
@@ -142,6 +162,12 @@ class FlatMap(Spread):
     """Replaces each sample by all that the user's function yields."""
 
     key_name = "FlatMap"
+
+    def chosen(self, made: Samples, faults: Faults, where: Where) -> Samples:
+        sizes = np.fromiter(map(len, made.listed()), np.int64)
+        numbers = np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)
+        children = super().chosen(made, faults, where)
+        return replace(children, lineage=(*children.lineage, numbers.astype(np.uint64)))
 
     def _result(self, sample: Any, *extra: Any) -> list[Any]:
         children = self.function(sample, *extra)

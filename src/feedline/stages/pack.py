@@ -14,17 +14,25 @@ from feedline.core.buffers import Allocate, Array
 from feedline.core.nested import Columns
 from feedline.order.keys import Words
 from feedline.order.packing import all_rows
+from feedline.stages.measure import Measurer
 from feedline.stages.packed_rows import Census, Pack, packable
 from feedline.stages.reorder import Order
 from feedline.stages.shuffle import Shuffle
-from feedline.stages.stage import Stage
 
 
 @dataclass(frozen=True)
-class TokenCount(Stage):
+class TokenCount(Measurer):
     """Gives each document's length, and its census."""
 
+    drops_empty = True
+
     pack: Pack
+
+    def packed_fields(self, census: Census, count: int) -> tuple[str | int, ...]:
+        # By majority, since a short document is as long as some other field now and then.
+        packed = tuple(name for name, own in census.items() if 2 * own.alike > count)
+        census.refuse_losses(self.pack.field, packed)
+        return packed
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
         def count(document: Any) -> tuple[int, Census]:

@@ -3,7 +3,7 @@
 import abc
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from feedline.core.buffers import Array
 from feedline.order.keys import Words, derive, root_key
 from feedline.stages.flow import Open
 from feedline.stages.stage import Stage
+
+S = TypeVar("S", bound="Reorder | Stage")
 
 
 class Reorder(abc.ABC):
@@ -20,7 +22,7 @@ class Reorder(abc.ABC):
     it belongs to. A length of None means endless. After `batch`, positions count steps.
     """
 
-    key_name: ClassVar[str] = ""  # See `stage_keys`.
+    key_name: ClassVar[str] = ""  # See `keyed`.
     varies: ClassVar[bool] = False  # Whether a position may hold another record in each pass.
     # Whether `locate` also takes arrays as `before` and `key`, with a value for each position.
     takes_lengths: ClassVar[bool] = False
@@ -129,17 +131,25 @@ def each_pass(positions: Words, passes: Words, locate: Callable[[int, Words], Ar
     return result
 
 
-def stage_keys(
-    stages: Sequence[Reorder | Stage], seed: int, scope: str, route: Sequence[int | str] = ()
-) -> list[Words]:
-    """A key for each stage. Each kind is counted apart, so that other stages can come and go.
+def keyed(
+    stages: Sequence[S], seed: int, scope: str, route: Sequence[int | str] = ()
+) -> list[tuple[S, Words]]:
+    """Each stage with a key. Each kind is counted apart, so that other stages can come and go.
 
     A stage that uses its key has a `key_name`. That decides its draws, so it must never change.
     """
     scope = " ".join(map(str, (scope, *route)))
     seen: Counter[str] = Counter()
-    keys = []
+    pairs = []
     for stage in stages:
-        keys.append(root_key(seed, f"{scope} {stage.key_name} {seen[stage.key_name]}"))
+        pairs.append((stage, root_key(seed, f"{scope} {stage.key_name} {seen[stage.key_name]}")))
         seen[stage.key_name] += 1
-    return keys
+    return pairs
+
+
+def order_of(count: int | None, stages: Sequence[Reorder], seed: int) -> Order:
+    """Of so many batches."""
+    order: Order = Span(0, count)
+    for stage, key in keyed(stages, seed, "order"):
+        order = order.then(stage, key)
+    return order

@@ -45,6 +45,8 @@ class RepeatEach(Reorder):
 class Value(Length):
     """A number that stands for a field's value, by which `sample` counts equal ones."""
 
+    only_compares = True
+
     def _plain_numbers(self, columns: nested.Columns) -> None:
         """No number may stand for itself, or it would differ from its like in a mixed block."""
 

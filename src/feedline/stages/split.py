@@ -6,11 +6,13 @@ from fractions import Fraction
 import numpy as np
 
 from feedline.core.buffers import Array
+from feedline.core.timing import Kind
 from feedline.order.keys import Words, derive, root_key
 from feedline.order.permutation import permute
 from feedline.order.slices import split_bounds
 from feedline.stages.reorder import Reorder
-from feedline.stages.stage import Marker
+from feedline.stages.samples import Faults, Samples
+from feedline.stages.stage import Marker, Where
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,26 @@ class Split(Reorder):
 class HashSplit(Marker):
     """A stream's `split`: a fixed hash of where each sample lies decides its piece."""
 
+    chooses = goes_by_place = overlaps_reads = True
+    draws = False
+
     shares: tuple[Fraction, ...]
     piece: int
     seed: int
     depth: int  # How many splits come before it, each of which must hash in its own way.
 
-    def holds(self, *place: Words) -> Array:
+    def purpose(self) -> tuple[Kind, str]:
+        return "batching", "split()"
+
+    def chosen(self, made: Samples, faults: Faults, where: Where) -> Samples:
+        for identity in list(faults):  # The other pieces' bad samples are not this one's concern.
+            row, *lineage = np.array(identity, np.uint64)[:, None]
+            if len(lineage) >= len(made.lineage) and not self._holds(*where(row), *lineage):
+                del faults[identity]
+        kept, samples = np.flatnonzero(self._holds(*where(made.rows), *made.lineage)), made.listed()
+        return made.picked([samples[place] for place in kept.tolist()], kept)
+
+    def _holds(self, *place: Words) -> Array:
         """For each sample: its file's key, its index there, and which child of that it is."""
         key = derive(root_key(self.seed, "split"), self.depth, *place)
         low, high = split_bounds(2**63, self.shares)[self.piece : self.piece + 2]

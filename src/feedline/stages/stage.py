@@ -4,16 +4,18 @@ import abc
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
-from feedline.core.buffers import Allocate
+from feedline.core.buffers import Allocate, Array
 from feedline.core.nested import Columns
 from feedline.core.timing import Kind
 from feedline.order.keys import Words
+from feedline.stages.samples import Faults, Samples
 
 T = TypeVar("T")
 # The way from the whole pipeline down to one that is nested in it, as by `concat`.
 Route = tuple[int, ...]
 Fields = frozenset[str | int]
 NO_FIELDS: Fields = frozenset()
+Where = Callable[[Array], tuple[Words, Words]]  # For some rows: each one's file's key, and index.
 
 
 class Resources:
@@ -41,10 +43,17 @@ class Stage(abc.ABC):
     which `nested.each_row` gives its row.
     """
 
-    key_name: ClassVar[str] = ""  # See `stage_keys`.
+    key_name: ClassVar[str] = ""  # See `keyed`.
     is_steady: ClassVar[bool] = False  # In every pass, it gets the keys of the first.
     draws: ClassVar[bool] = True  # If not, its keys only tell a block's records apart.
     overlaps_reads: ClassVar[bool] = False  # It changes nothing in place, and is best given many.
+    chooses: ClassVar[bool] = False  # It has `chosen`, and its `str` goes into a stream's states.
+    goes_by_place: ClassVar[bool] = False  # It uses `where`, so readers must keep to one order.
+
+    @property
+    def kept_under(self) -> tuple[str | None, str] | None:
+        """A name and a digest, if the stages before it are to run only once for each record."""
+        return None
 
     @property
     def only_reads(self) -> str | int | None:
@@ -63,6 +72,15 @@ class Stage(abc.ABC):
     def makes(self) -> tuple[str | int, ...]:
         """Fields that it fills with new arrays, so that a plain list of samples needs no copy."""
         return ()
+
+    @property
+    def holds_nothing(self) -> bool:
+        """Whether it gives a plain batch and keeps no hold on it, so that no copy is needed."""
+        return False
+
+    def lending(self) -> "Stage":
+        """The stage to run if each result is used up before the next call."""
+        return self
 
     def leaving_unread(self, fields: Fields) -> "Stage":
         """The stage to run if it may give handles for these fields, which are read in part."""
@@ -84,12 +102,16 @@ class Stage(abc.ABC):
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
         """`keys` has a random key for each row. Arrays from `allocate` travel with no copy."""
 
+    def chosen(self, made: Samples, faults: Faults, where: Where) -> Samples:
+        """The samples that go on after `apply`. It may change the `faults` of those left out."""
+        return made
+
 
 Keyed = tuple[Stage, Words]  # A stage, with its random key.
 
 
 class Marker(Stage):
-    """A stage that needs more than samples and their keys, and so is the executor's work."""
+    """A stage that changes no sample."""
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
         return columns

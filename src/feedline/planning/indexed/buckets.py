@@ -7,7 +7,7 @@ from feedline.pipeline.pipeline import without_last
 from feedline.planning.indexed.planner import IndexedPlan
 from feedline.planning.indexed.prefetcher import Planned
 from feedline.stages.bucket import ByLength, Sweeps
-from feedline.stages.reorder import Order, Span, stage_keys
+from feedline.stages.reorder import Order, order_of
 from feedline.stages.repeat import Repeat
 from feedline.stages.shuffle import Shuffle
 
@@ -29,10 +29,7 @@ class BucketPlan(IndexedPlan):
         self._bounds = samples.batch_bounds
         later = without_last(self.pipeline, Shuffle, Repeat)[1]
         stages = [Sweeps()] * (Shuffle() in later) + [s for s in later if isinstance(s, Repeat)]
-        order: Order = Span(0, len(self._bounds) - 1)
-        for stage, key in zip(stages, stage_keys(stages, self.survey.seed, "order"), strict=True):
-            order = order.then(stage, key)
-        return order
+        return order_of(len(self._bounds) - 1, stages, self.survey.seed)
 
     def _steps_at_once(self) -> int:
         return _BATCHES_AT_ONCE

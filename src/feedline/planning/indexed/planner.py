@@ -18,7 +18,7 @@ from feedline.planning.survey import Survey
 from feedline.planning.workers import Workers
 from feedline.stages.mix import Mixture, Progress
 from feedline.stages.origins import Origins
-from feedline.stages.reorder import Order, Span, stage_keys
+from feedline.stages.reorder import Order, order_of
 from feedline.stages.repeat import Repeat
 from feedline.stages.stage import Route
 from feedline.stages.take import Skip, Take
@@ -37,11 +37,9 @@ class IndexedPlan(Plan):
     def __init__(self, survey: Survey, rank: int, world_size: int, offset: int = 0) -> None:
         super().__init__(survey, rank, world_size)
         self._samples, self._offset = self._dealt(), offset
-        length, stages = self._samples.length, self.pipeline.step_order
+        length = self._samples.length
         batches = None if length is None else self._count_batches(max(0, length - offset))
-        self._steps: Order = Span(0, batches)
-        for stage, key in zip(stages, stage_keys(stages, survey.seed, "order"), strict=True):
-            self._steps = self._steps.then(stage, key)
+        self._steps = order_of(batches, self.pipeline.step_order, survey.seed)
         self.steps = self._steps.length
         self._prefetcher = SharedPrefetcher if survey.policy.is_shared else Prefetcher
 

@@ -9,7 +9,6 @@ from feedline.pipeline.source import Source
 from feedline.planning.manifest import Manifest
 from feedline.stages.measure import Keep
 from feedline.stages.reorder import Order
-from feedline.stages.sample import Value
 from feedline.stages.stage import Route
 
 
@@ -17,11 +16,11 @@ def by_parts(
     pipeline: Pipeline, keep: Keep, before: Order, manifest: Manifest, route: Route
 ) -> Keep | None:
     """What measuring would find, if each part has a value of its own, as a class's folder has."""
-    (test, after), source = keep.tests[0], pipeline.source
-    if not (isinstance(test, Value) and isinstance(source, Source)):
+    (*filters, (_, after)), source = keep.tests, pipeline.source
+    if filters or not (keep.measurer.only_compares and isinstance(source, Source)):
         return None
     field = source.field_of_parts(manifest.parts[manifest.numbers_under(route)[0]])
-    if field is None or field != test.of:
+    if field is None or field != keep.measurer.field:
         return None
     if not all(stage.keeps(field) for stage in pipeline.sample_transforms[:after]):
         return None

@@ -8,11 +8,9 @@ from enum import Enum
 from feedline.core.errors import UsageError
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline, Unrolled
 from feedline.planning.survey import Survey
-from feedline.stages.map import Spread
 from feedline.stages.reorder import Reorder
 from feedline.stages.repeat import Repeat
 from feedline.stages.shuffle import Shuffle
-from feedline.stages.split import HashSplit
 from feedline.stages.stage import Route
 from feedline.stages.take import Skip, Take
 
@@ -83,7 +81,7 @@ def refuse_skip(pipeline: Pipeline, lanes: int) -> None:
 def describe(survey: Survey, route: Route = ()) -> str:
     """What decides the order of the samples, as a saved state has it."""
     pipeline = survey.pipeline.at(route)
-    choices = (s for s in pipeline.sample_transforms if isinstance(s, Spread | HashSplit))
+    choices = (s for s in pipeline.sample_transforms if s.chooses)
     return ".".join(map(str, (describe_source(survey, route), *choices, *pipeline.sample_order)))
 
 
@@ -105,5 +103,5 @@ def describe_source(survey: Survey, route: Route) -> str:
         if not source.is_dealt:
             return f"{order}.stream({settings})".removeprefix(".")
         stages = (s for _, p in source.pipeline.walk() for s in p.sample_transforms)
-        return ".".join(map(str, (order, *(s for s in stages if isinstance(s, Spread)))))
+        return ".".join(map(str, (order, *(s for s in stages if s.chooses))))
     return f"stream({settings})"
