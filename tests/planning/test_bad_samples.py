@@ -117,6 +117,13 @@ def test_a_streams_filter_and_split_get_no_stand_ins_for_what_they_would_not_kee
         assert len(run(piece, on_error="replace")) == len(run(clean))
 
 
+def test_each_piece_of_a_split_meets_a_bad_parent_though_its_block_has_no_other(tmp_path):
+    parents = number_stream(number_files(tmp_path, [3]), block_size=1).map(failing_on({1}))
+    for piece in parents.flat_map(lambda sample: [sample] * 8).split([0.5, 0.5]):
+        with pytest.raises(fl.FeedlineError, match="sample 1 of"):
+            run(piece)
+
+
 def test_a_stream_raises_only_for_a_sample_that_it_hands_over(tmp_path, anywhere):
     data = number_stream(number_files(tmp_path, [20]), block_size=50).map(failing_on(BAD))
     assert ids(run(data.skip(5).take(12), **anywhere)) == list(range(5, 17))
