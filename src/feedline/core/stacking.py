@@ -11,15 +11,12 @@ from feedline.core.errors import SampleError
 from feedline.core.nested import (
     NUMERIC_KINDS,
     Columns,
-    deeper,
     describe,
     each_row,
-    inside,
-    like_tuple,
     subject,
     transpose,
 )
-from feedline.core.values import as_array, common_dtype, each_plain, plain_key
+from feedline.core.values import as_array, common_dtype, each_part, each_plain
 
 _form = operator.attrgetter("shape", "dtype")
 
@@ -32,17 +29,8 @@ def stack(columns: Columns, allocate: Allocate, path: str = "", depth: int = 0) 
         if set(map(type, columns)) in ({bytes}, {str}):  # Quick to tell, as files and texts are.
             return columns.copy()
         columns = transpose(columns, path)
-    depth = deeper(depth, path) if isinstance(columns, dict | tuple) else depth
-    if isinstance(columns, dict):
-        return {
-            plain_key(name, path): stack(column, allocate, inside(path, name), depth)
-            for name, column in columns.items()
-        }
-    if isinstance(columns, tuple):
-        return like_tuple(
-            columns,
-            (stack(part, allocate, inside(path, i), depth) for i, part in enumerate(columns)),
-        )
+    if isinstance(columns, dict | tuple):
+        return each_part(stack, columns, allocate, path, depth)
     return _stack_values(columns, allocate, path, depth) if isinstance(columns, list) else columns
 
 

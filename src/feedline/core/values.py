@@ -1,6 +1,6 @@
 """Users' values as the few plain types that can travel, and so are the same from anywhere."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from numbers import Integral
 from typing import Any
@@ -40,16 +40,8 @@ def plain(value: Any, allocate: Allocate | None, path: str = "", depth: int = 0)
         return value
     if type(value) is np.ndarray and value.dtype.kind in NUMERIC_KINDS:  # The commonest by far.
         return _plain_array(value, allocate)
-    if isinstance(value, Mapping):
-        depth = deeper(depth, path)
-        return {
-            plain_key(name, path): plain(item, allocate, inside(path, name), depth)
-            for name, item in value.items()
-        }
-    if isinstance(value, tuple | list):
-        depth = deeper(depth, path)
-        items = [plain(item, allocate, inside(path, i), depth) for i, item in enumerate(value)]
-        return like_tuple(value, items) if isinstance(value, tuple) else items
+    if isinstance(value, Mapping | tuple | list):
+        return each_part(plain, value, allocate, path, depth)
     if isinstance(value, str):
         return "".join(value)  # A subclass's own __str__ may say something else.
     if isinstance(value, bytes | bytearray | memoryview):
@@ -58,6 +50,18 @@ def plain(value: Any, allocate: Allocate | None, path: str = "", depth: int = 0)
     if array is None:
         raise _refusal(type(value).__name__, path)
     return array[()] if isinstance(value, _NUMBERS) else _plain_array(array, allocate)
+
+
+def each_part(change: Callable[..., Any], whole: Any, allocate: Any, path: str, depth: int) -> Any:
+    """A plain dict, tuple or list, of what `change` makes of each value in one."""
+    depth = deeper(depth, path)
+    if not isinstance(whole, (tuple, list)):
+        return {
+            plain_key(name, path): change(part, allocate, inside(path, name), depth)
+            for name, part in whole.items()
+        }
+    parts = [change(part, allocate, inside(path, n), depth) for n, part in enumerate(whole)]
+    return like_tuple(whole, parts) if isinstance(whole, tuple) else parts
 
 
 def _plain_array(array: Array, allocate: Allocate | None) -> Array:
@@ -80,17 +84,8 @@ def plain_columns(
     """A block that can travel, by field where it can. Arrays of a whole column are not copied."""
     if isinstance(columns, list) and are_alike_dicts(columns):
         columns = by_field(columns)
-    depth = deeper(depth, path) if isinstance(columns, dict | tuple) else depth
-    if isinstance(columns, dict):
-        return {
-            plain_key(name, path): plain_columns(column, allocate, inside(path, name), depth)
-            for name, column in columns.items()
-        }
-    if isinstance(columns, tuple):
-        parts = (
-            plain_columns(part, allocate, inside(path, i), depth) for i, part in enumerate(columns)
-        )
-        return like_tuple(columns, parts)
+    if isinstance(columns, dict | tuple):
+        return each_part(plain_columns, columns, allocate, path, depth)  # type: ignore[no-any-return]
     return each_plain(columns, allocate, path, depth) if isinstance(columns, list) else columns
 
 

@@ -26,15 +26,17 @@ class BatchedMap(Map):
         # Padding changes the shortest sample, and a running count or sum the last.
         rows = sorted(range(len(samples)), key=lambda row: (_size(samples[row]), -row))
         checked = rows[:1] if self.generators.are_known else {0, *rows[:_FIRST_CHECKS]}
-        spares = [nested.detached(sample, own=()) for sample in samples]  # It may work in place.
+        lists = nested.by_field(samples)
+        spares = nested.detached(lists, own=())  # It may work in place.
         try:
-            results = self._together(samples, keys[0])
+            results = self._together(lists, len(samples), keys[0])
         except SampleError as error:
-            nested.each_row(self._alone, spares, keys)  # This raises, with the sample's row.
+            # This raises, with the sample's row.
+            nested.each_row(self._alone, nested.rows(spares, len(keys)), keys)
             raise self._dependence(f"Only on a group, {error}") from error.__cause__
         for row in checked:
             try:
-                alone = self._alone(spares[row], keys[row])
+                alone = self._alone({name: own[row] for name, own in spares.items()}, keys[row])
             except SampleError as error:
                 raise self._dependence(f"Only on a sample alone, {error}") from error.__cause__
             if contents_of(alone) != contents_of(results[row]):
@@ -42,11 +44,10 @@ class BatchedMap(Map):
         return results
 
     def _alone(self, sample: Any, key: int) -> Any:
-        return self._together([sample], key)[0]
+        return self._together(nested.by_field([sample]), 1, key)[0]
 
-    def _together(self, samples: list[Any], key: int) -> list[Any]:
-        lists = {name: [sample[name] for sample in samples] for name in samples[0]}
-        (made,) = super()._results([lists], [key], len(samples))
+    def _together(self, lists: dict[Any, Any], count: int, key: int) -> list[Any]:
+        (made,) = super()._results([lists], [key], count)
         if not isinstance(made, Mapping):
             raise BatchError(
                 f"{self.label} returned a value {nested.describe(made)}. With batched=True, "
@@ -54,13 +55,13 @@ class BatchedMap(Map):
             )
         for name, values in made.items():
             is_column = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
-            if not is_column or len(values) != len(samples):
+            if not is_column or len(values) != count:
                 found = f"{len(values)} values" if is_column else f"a {type(values).__name__}"
                 raise BatchError(
-                    f"{self.label} got {len(samples)} samples, and returned {found} for {name!r}. "
+                    f"{self.label} got {count} samples, and returned {found} for {name!r}. "
                     "Return a list with one value for each. To add or drop samples, use flat_map."
                 )
-        return nested.rows({name: list(values) for name, values in made.items()}, len(samples))
+        return nested.rows({name: list(values) for name, values in made.items()}, count)
 
     def _run(self, sample: Any, *extra: Any) -> Any:
         # A first call may draw only to set itself up, as when it builds a model.
