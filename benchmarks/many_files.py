@@ -1,11 +1,13 @@
-"""What many files cost. Times are CPU time, with workers=0, and each run is a new process.
+"""What many files cost. Times are CPU time, with workers=0, in new processes.
 
 joined: 300 files of about 1,000 JSON lines as a concat and as a mix, against them as one source.
 Shuffled batches of 64 are timed, after 100 that have opened the files.
 
-shards: tar shards of 8 tiny samples. The first batch is timed with an empty cache and with a full
-one. Then comes the rest of that shuffled epoch, in which each index is loaded, and more batches.
-Those are timed as they are, when many are read at once, and with a map, which has them read singly.
+shards: tar shards of 8 tiny samples. For the first number of them, the first batch is timed with an
+empty cache and with a full one. Each number then has one process, whose cache is full. It reads
+half of a shuffled epoch, in which nearly every index is loaded, and then takes turns with the
+others at later batches. Those are timed as they are, when many are read at once, and with a map.
+The shards and their full caches are kept in BENCHMARK_INPUTS, if that is set. 200,000 take 2.6 GB.
 
 hosts: the requests that ranks of torch.distributed make of a bucket, up to their first batches.
 Each rank has a cache of its own. nginx plays the bucket, and its access log is counted.
@@ -27,12 +29,22 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import feedline as fl
 from feedline.storage.files import read_ranges, stat
-from harness import TESTS, Row, alternating, chosen_parts, print_table, ratio, scratch_folder
+from harness import (
+    TESTS,
+    Row,
+    alternating,
+    chosen_parts,
+    inputs_folder,
+    print_table,
+    ratio,
+    scratch_folder,
+)
 
 sys.path.append(str(TESTS))
 
@@ -96,50 +108,77 @@ def write_shards(folder: Path, count: int, samples: int) -> Path:
     return folder
 
 
-def first_batch(data: fl.Dataset) -> float:
+def first_batch(shards: Path, cache: Path) -> float:
+    os.environ["FEEDLINE_CACHE"] = str(cache)
     start = time.process_time()
-    with fl.Loader(data.batch(BATCH), workers=0) as loader:
+    with fl.Loader(fl.webdataset(shards).shuffle().batch(BATCH), workers=0) as loader:
         next(iter(loader))
         return time.process_time() - start
 
 
-def cold_start(shards: Path, cache: Path) -> tuple[float, int]:
-    os.environ["FEEDLINE_CACHE"] = str(cache)
-    seconds = first_batch(fl.webdataset(shards).shuffle())
-    return seconds, sum(path.is_file() for path in cache.rglob("*"))
+def cold_and_warm(shards: Path, folder: Path) -> tuple[float, float, int]:
+    with tempfile.TemporaryDirectory(dir=folder) as cache:
+        cold, warm = (run() for run in runs(first_batch, [(shards, cache)] * 2))
+        return cold, warm, sum(path.is_file() for path in Path(cache).rglob("*"))
 
 
-def warm_start(shards: Path, cache: Path, count: int) -> list[float]:
-    os.environ["FEEDLINE_CACHE"] = str(cache)
-    data = fl.webdataset(shards).shuffle().repeat()
-    start = time.process_time()
-    with fl.Loader(data.batch(BATCH), workers=0) as loader:
-        next(batches := iter(loader))
-        times = [time.process_time() - start]
-        times.append(microseconds_each(itertools.islice(batches, max(count * 4 // BATCH, 512))))
-        times.append(microseconds_each(itertools.islice(batches, 1024)))
-    with fl.Loader(data.map(same).batch(BATCH), workers=0) as loader:
-        microseconds_each(itertools.islice(batches := iter(loader), 300))
-        return [*times, microseconds_each(itertools.islice(batches, 300))]
+def made_shards(inputs: Path, count: int) -> Path:
+    """A folder with `shards` and their `cache`."""
+    if not (folder := inputs / f"shards-{count}").exists():
+        partial = Path(tempfile.mkdtemp(dir=inputs))
+        write_shards(partial / "shards", count, 8)
+        partial.rename(folder)
+    return folder
+
+
+def read_in_turns(folder: Path, count: int, turns: Connection) -> None:
+    """Answers each turn with the times of its batches."""
+    os.environ["FEEDLINE_CACHE"] = str(folder / "cache")
+    data = fl.webdataset(folder / "shards").shuffle().repeat()
+    plain, mapped = (iter(fl.Loader(d.batch(BATCH), workers=0)) for d in (data, data.map(same)))
+    next(plain)
+    first = microseconds_each(itertools.islice(plain, max(count * 4 // BATCH, 512)))
+    microseconds_each(itertools.islice(mapped, 100))
+    turns.send(first)
+    while turns.recv():
+        wanted = ((plain, 2048), (mapped, 256))
+        turns.send([microseconds_each(itertools.islice(*each)) for each in wanted])
+
+
+@contextlib.contextmanager
+def reader(folder: Path, count: int) -> Iterator[tuple[float, Callable[[], Any]]]:
+    """The time of its first batches, and a function that gives it a turn."""
+    in_new_processes((first_batch, folder / "shards", folder / "cache"))
+    ours, theirs = (context := multiprocessing.get_context("fork")).Pipe()
+    (process := context.Process(target=read_in_turns, args=(folder, count, theirs))).start()
+    theirs.close()
+    try:
+        yield ours.recv(), lambda: ours.send(True) or ours.recv()
+    finally:
+        process.kill()
+        process.join()
 
 
 def shards(folder: Path, arguments: argparse.Namespace) -> Iterator[Row]:
-    counts = [FEW_SHARDS, *arguments.shards]
-    sets = [(write_shards(folder / str(n), n, 8), folder / f"cache-{n}", n) for n in counts]
-    colds = [run() for run in runs(cold_start, [each[:2] for each in sets])]
-    few, *others = (
-        list(zip(*results, strict=True))
-        for results in alternating(arguments.rounds, *runs(warm_start, sets))
-    )
-    for count, (cold, files), (warm, *later) in zip(counts[1:], colds[1:], others, strict=True):
+    with inputs_folder() as inputs, contextlib.ExitStack() as stack:
+        made = {count: made_shards(inputs, count) for count in (FEW_SHARDS, *arguments.shards)}
+        count = arguments.shards[0]
+        starts = [cold_and_warm(made[count] / "shards", folder) for _ in range(arguments.rounds)]
+        cold, warm, files = map(statistics.median, zip(*starts, strict=True))
         title, target = f"{count:,} shards", "20 and 3 s" * (count == 40_000)
-        starts = f"{cold:.1f} and {statistics.median(warm):.1f} s"
-        yield f"{title}: the first batch, cold (one run) and warm", starts, target
-        yield f"{title}: files in the cache", str(files), ""
-        kinds = ("the next batches", "later batches", "later batches with a map")
-        for kind, times, base in zip(kinds, later, few[1:], strict=True):
+        yield f"{title}: the first batch, cold and warm", f"{cold:.1f} and {warm:.1f} s", target
+        yield f"{title}: files in the cache", f"{files:.0f}", ""
+        readers = [stack.enter_context(reader(each, count)) for count, each in made.items()]
+        rounds = alternating(arguments.rounds, *(turn for _, turn in readers))
+    few, *others = (
+        [[first], *zip(*times, strict=True)]
+        for (first, _), times in zip(readers, rounds, strict=True)
+    )
+    kinds = ("the next batches (one run)", "later batches", "later batches with a map")
+    for count, found in zip(arguments.shards, others, strict=True):
+        for kind, times, base in zip(kinds, found, few, strict=True):
             result = f"{statistics.median(times):.0f} µs, {ratio(times, base)} x"
-            yield f"{title}: {kind}, against {FEW_SHARDS:,}", result, "under 1.5 x"
+            yield f"{count:,} shards: {kind}, against {FEW_SHARDS:,}", result, "under 1.5 x"
 
 
 @contextlib.contextmanager
@@ -205,7 +244,7 @@ def ranges(folder: Path, arguments: argparse.Namespace) -> Iterator[Row]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--shards", type=int, nargs="+", default=[40_000])
+    parser.add_argument("--shards", type=int, nargs="+", default=[40_000, 200_000])
     arguments = chosen_parts(parser, [joined, shards, ranges, hosts])
     logging.getLogger("feedline").setLevel(logging.ERROR)  # No trainer waits for these batches.
     for part in arguments.parts:
