@@ -30,8 +30,8 @@ from feedline.stages.stage import NO_FIELDS, Fields, Keyed, Route, Stage
 Branch = tuple[Route, list[Keyed]]
 
 
-class Records(abc.ABC):
-    """Those of one request."""
+class Fetch(abc.ABC):
+    """Gives the records of one request."""
 
     places: Places
 
@@ -57,7 +57,7 @@ class BadSampleError(FeedlineError):
 class RowSpan(NamedTuple):
     """The record of a packed row: some of a request's documents."""
 
-    documents: Records
+    documents: Fetch
     fields: tuple[str | int, ...]
     lengths: Array
     pieces: list[list[int]]  # Each one's document, start and stop.
@@ -73,7 +73,7 @@ class Evaluation:
 
     siblings: Siblings
     places: Places
-    fetch: Records
+    fetch: Fetch
     memory: Memory
     allocate: Allocate
     tolerant: bool = False  # Whether bad samples are reported, or raised.
@@ -82,7 +82,7 @@ class Evaluation:
     # What has been worked out for one of a chunk's steps, and serves the others too.
     _joins: dict[Route, tuple[list[Branch], Array]] = field(default_factory=dict)
     _editions: dict[int, bytes] = field(default_factory=dict)
-    _inners: dict[Records, "Evaluation"] = field(default_factory=dict)
+    _inners: dict[Fetch, "Evaluation"] = field(default_factory=dict)
 
     @property
     def pipeline(self) -> Pipeline:

@@ -22,7 +22,7 @@ from feedline.core.values import plain_columns
 from feedline.execution import indexes
 from feedline.execution.batching import assemble, refuse_none, step_stages, transform_batch
 from feedline.execution.caches import Key, Memory, hashed
-from feedline.execution.evaluation import BadSampleError, Evaluation, Records
+from feedline.execution.evaluation import BadSampleError, Evaluation, Fetch
 from feedline.execution.explaining import describe, explained
 from feedline.execution.fetches import IndexedRecords, PulledRecords
 from feedline.execution.measures import KeptMeasures
@@ -75,7 +75,7 @@ class Executor:
         self.pipeline, self._lends, self._siblings = pipeline, lends, Siblings(pipeline)
         self._memory, self._readers = Memory(pipeline.run_name), Readers()
         self._threads = ThreadPoolExecutor(2, "feedline-fetch")
-        self._on_trial: tuple[Request, Records] | None = None
+        self._on_trial: tuple[Request, Fetch] | None = None
         # How many of the stages after `batch` lie up to the last cache.
         numbered = enumerate(pipeline.step_transforms, 1)
         self._cached_steps = max((n for n, stage in numbered if stage.kept_under), default=0)
@@ -107,7 +107,7 @@ class Executor:
     def _answer(
         self,
         request: Request,
-        records: Records | None,
+        records: Fetch | None,
         allocate: Allocate,
         doomed: Mapping[int, str],
     ) -> Any:
@@ -252,7 +252,7 @@ class Executor:
         batch = assemble(pipeline, samples.columns, seed, step, evaluation.allocate, blame, until)
         return Block([batch], 1, [])
 
-    def _records(self, request: Chunk | Measure | Pull) -> Records:
+    def _records(self, request: Chunk | Measure | Pull) -> Fetch:
         if isinstance(request, Pull):
             return PulledRecords(self.pipeline, request, self._readers, self._memory)
         return IndexedRecords(self._siblings, _chunk_of(request))
@@ -260,7 +260,7 @@ class Executor:
     def _evaluation(
         self,
         request: Chunk | Measure | Pull,
-        records: Records,
+        records: Fetch,
         allocate: Allocate,
         doomed: Mapping[int, str],
     ) -> Evaluation:

@@ -14,7 +14,7 @@ from feedline.core import nested, timing
 from feedline.core.buffers import Array
 from feedline.execution.block_bytes import AT_ONCE, Meter
 from feedline.execution.caches import Key, Memory, hashed
-from feedline.execution.evaluation import Records, RowSpan, documents_of
+from feedline.execution.evaluation import Fetch, RowSpan, documents_of
 from feedline.execution.handles import lazy_at
 from feedline.execution.readers import Readers, replay_error
 from feedline.execution.siblings import Siblings, keyed_transforms, split
@@ -28,7 +28,7 @@ from feedline.storage.cache.mapped import surviving
 from feedline.storage.files import is_remote, shown
 
 
-class IndexedRecords(Records):
+class IndexedRecords(Fetch):
     """The records of one request, each fetched once though a bad sample makes a second try."""
 
     def __init__(self, siblings: Siblings, chunk: Chunk, max_bytes: int | None = None) -> None:
@@ -109,7 +109,7 @@ class IndexedRecords(Records):
         return [RowSpan(*common, pieces[bounds[n] : bounds[n + 1]].tolist()) for n in numbers]
 
 
-class PulledRecords(Records):
+class PulledRecords(Fetch):
     """A block of a stream. If a cache knows its size and checksum, the file may stay closed."""
 
     def __init__(self, pipeline: Pipeline, pull: Pull, readers: Readers, memory: Memory) -> None:
