@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 import feedline as fl
+from feedline.core import buffers
 from support import frozen, numbers, run, worker_processes
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -248,13 +249,25 @@ def test_slots_that_a_burst_needed_are_given_back():
         (worker,) = worker_processes()
         return sum("memfd" in m.path and m.rss > 0 for m in worker.memory_maps(grouped=False))
 
-    with fl.Loader(numbers(300).map(large).batch(1), workers=1) as loader:
+    def hurry():
+        buffers._IDLE_BORROWS = 64
+
+    with fl.Loader(numbers(140).map(large).batch(1), workers=1, worker_init=hurry) as loader:
         kept = list(loader)
         assert slots_with_pages() >= 128
         del kept
         for step, batch in enumerate(loader):
             assert (batch["x"] == step).all()
         assert slots_with_pages() <= 32  # Three chunks, and some to spare.
+
+
+def test_spare_slots_outlast_the_time_between_a_trainers_delays():
+    made = []
+    pool = buffers.SlotPool(lambda slot, size: made.append(slot) or np.empty(size, np.uint8))
+    for chunks in [4, *[1] * 30] * 3:
+        held = [pool.borrow(buffers.POOLED_BYTES) for _ in range(16 * chunks)]
+        held.clear()
+    assert len(made) == 64
 
 
 def test_pictures_and_mixed_lists_in_a_source_are_not_changed_either():

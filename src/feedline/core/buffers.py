@@ -22,7 +22,8 @@ Allocate = Callable[[tuple[int, ...], DTypeLike], Array]
 # Smaller arrays get memory of their own, so that a trainer that keeps its labels pins no slot.
 POOLED_BYTES = 64 * 1024
 MAX_SLOTS = 128  # A few chunks of arrays that are only just large.
-_IDLE_BORROWS = 2 * MAX_SLOTS
+# A new slot costs as much as several uses, and a late trainer needs a whole chunk of spare ones.
+_IDLE_BORROWS = 16 * MAX_SLOTS
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
