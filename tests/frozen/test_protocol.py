@@ -77,9 +77,10 @@ VALUE = r.Block(
 class Recording(socket.socket):
     said = b""
 
-    def sendall(self, data, *flags):
-        self.said += bytes(data)
-        super().sendall(data, *flags)
+    def sendmsg(self, pieces, *_):
+        self.said += (data := b"".join(pieces))
+        self.sendall(data)
+        return len(data)
 
 
 def as_client(connection):

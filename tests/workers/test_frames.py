@@ -55,6 +55,19 @@ def test_the_end_of_a_large_array_arrives_though_nothing_follows(timeout):
             assert np.array_equal(receiver.receive().buffers[0], data[:size])
 
 
+@pytest.mark.parametrize("timeout", [None, 60])  # With one, a call sends only what fits at once.
+def test_a_frame_of_many_arrays_arrives_whole_with_its_descriptors(timeout):
+    arrays = [np.full(9_000 + n, n, np.uint8) for n in range(100)]
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.settimeout(timeout)
+        in_background(Channel(ours, None).send, Heartbeat(), arrays, [ours.fileno()])
+        _, buffers, descriptors = Channel(theirs, None).receive()
+    channel.close_all(descriptors)
+    assert len(descriptors) == 1
+    assert list(map(bytes, buffers)) == list(map(bytes, arrays))
+
+
 @pytest.mark.parametrize("place", ["workers", "service"])
 def test_a_batch_past_the_limit_is_an_error_and_no_crash(place, service, monkeypatch, caplog):
     where, data = {place: service if place == "service" else 1}, numbers(4).map(growing).batch(1)

@@ -184,11 +184,6 @@ def release_freed_memory() -> None:
 # Sockets.
 
 
-def more_follows() -> int:
-    """The flag with which a send waits for the next one to fill its packet."""
-    return socket.MSG_MORE if IS_LINUX else 0
-
-
 def receive_descriptors(
     connection: socket.socket, view: memoryview, most: int
 ) -> tuple[int, list[int]]:

@@ -58,6 +58,7 @@ from feedline.storage.cache.mapped import surviving
 from feedline.storage.identity import begin_run
 
 T = TypeVar("T")
+SoFar = Callable[[Block], None]
 
 _OVERRUN = 4  # A chunk is cut short once it is so many times as slow or as large as is meant.
 
@@ -65,7 +66,7 @@ _OVERRUN = 4  # A chunk is cut short once it is so many times as slow or as larg
 class Finish(Protocol):
     """Answers a request. As a chunk's batches are made, `so_far` gets each shorter answer."""
 
-    def __call__(self, allocate: Allocate, so_far: Callable[[Block], None] = ...) -> Any: ...
+    def __call__(self, allocate: Allocate, so_far: SoFar = ...) -> Any: ...
 
 
 class Executor:
@@ -92,7 +93,7 @@ class Executor:
                 rows = _rows_of_steps(chunk) or [np.arange(len(records.places))]
                 records.start(self._threads, rows[0])
 
-        def finish(allocate: Allocate, so_far: Callable[[Block], None] = lambda _: None) -> Any:
+        def finish(allocate: Allocate, so_far: SoFar = lambda _: None) -> Any:
             if records and isinstance(request, Chunk) and len(request.steps) > 1:
                 return self._batches(request, records, allocate, so_far)
             return _guarded(request, lambda: self._answer(request, records, allocate, {}))
@@ -179,11 +180,7 @@ class Executor:
         return Block(columns, len(samples.rows), faults, origins=origins)
 
     def _batches(
-        self,
-        chunk: Chunk,
-        records: IndexedRecords,
-        allocate: Allocate,
-        so_far: Callable[[Block], None],
+        self, chunk: Chunk, records: IndexedRecords, allocate: Allocate, so_far: SoFar
     ) -> Block:
         """As many of a chunk's batches as come before an error or an overrun, and at least one."""
         if chunk.together_bytes:

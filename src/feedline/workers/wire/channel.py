@@ -7,7 +7,6 @@ is an HMAC-SHA256 of the frame's number and its parts so far, under a key for th
 direction. The third is left out if there are no buffers, or if the key does not cover them.
 """
 
-import array
 import contextlib
 import hmac
 import os
@@ -102,13 +101,7 @@ class Channel:
             tags = _Tags(self.session.outgoing if self.session else None, self._sent)
             self._sent += 1
             head = b"".join([prefix, tags.after(prefix), rest, tags.after(rest)])
-            if descriptors:
-                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors)
-                head = head[self.socket.sendmsg([head], [rights], linux.NO_SIGNAL) :]
-            parts: list[bytes | memoryview] = [head, *views, tags.after_buffers(views)]
-            pieces = [part for part in parts if part]
-            for number, piece in enumerate(pieces, 1):
-                self._stream.send(piece, number < len(pieces))
+            self._stream.send(head, *views, tags.after_buffers(views), descriptors=descriptors)
 
     def receive(self, allocate: Callable[[int], Bytes] = _fresh_bytes) -> Frame:
         if self._pending_tls:

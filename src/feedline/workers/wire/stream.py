@@ -1,10 +1,14 @@
 """A socket's bytes, sent and read in full. `tls.Tunnel` is the same with encryption."""
 
+import array
 import select
 import socket
 import time
+from collections.abc import Sequence
 
-from feedline.core.linux import NO_SIGNAL, more_follows
+from feedline.core.linux import NO_SIGNAL
+
+_GATHERED = 64  # Pieces for one call. Every system takes so many.
 
 
 class Stream:
@@ -13,8 +17,14 @@ class Stream:
     def __init__(self, connection: socket.socket, deadline: float | None = None) -> None:
         self.socket, self.deadline = connection, deadline
 
-    def send(self, data: bytes | memoryview, has_more: bool = False) -> None:
-        self.socket.sendall(data, NO_SIGNAL | more_follows() * has_more)
+    def send(self, *pieces: bytes | memoryview, descriptors: Sequence[int] = ()) -> None:
+        # One call is usually enough. After each, this thread may have to wait for the GIL.
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors)
+        sent = self.socket.sendmsg(pieces[:_GATHERED], [rights] if descriptors else [], NO_SIGNAL)
+        for piece in pieces:
+            if sent < len(piece):
+                self.socket.sendall(memoryview(piece)[sent:], NO_SIGNAL)
+            sent = max(0, sent - len(piece))
 
     def fill(self, view: memoryview) -> None:
         # One call for all of it, so a busy trainer is asked for the GIL once, not per packet.

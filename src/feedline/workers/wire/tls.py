@@ -10,6 +10,7 @@ import os
 import re
 import socket
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -108,13 +109,13 @@ class Tunnel(Stream):
                 super().send(self._outgoing.read())
                 return hashlib.sha256(self._tls.getpeercert(binary_form=True) or b"").digest()
 
-    def send(self, data: bytes | memoryview, has_more: bool = False) -> None:
-        view = memoryview(data)
-        for start in range(0, len(view), _CHUNK_BYTES):
-            with self._lock:
-                self._tls.write(view[start : start + _CHUNK_BYTES])
-                records = self._outgoing.read()
-            super().send(records)
+    def send(self, *pieces: bytes | memoryview, descriptors: Sequence[int] = ()) -> None:
+        for view in map(memoryview, pieces):
+            for start in range(0, len(view), _CHUNK_BYTES):
+                with self._lock:
+                    self._tls.write(view[start : start + _CHUNK_BYTES])
+                    records = self._outgoing.read()
+                super().send(records)
 
     def fill(self, view: memoryview) -> None:
         while view:
