@@ -9,6 +9,7 @@ import itertools
 import json
 import multiprocessing
 import socket
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -112,22 +113,27 @@ def gigabytes(images: np.ndarray, labels: np.ndarray) -> float:
     return (images.nbytes + labels.nbytes) / 1e9
 
 
-def tcp(folder: Path) -> Iterator[float]:
-    """A bare socket, which receives every batch into the same memory."""
+def tcp(folder: Path, pace: float = 0) -> Iterator[float]:
+    """A bare socket, which receives every batch into the same memory, or `pace` in a second."""
     batch = ready_batch()
 
     def send(address):
         with socket.socket() as link, contextlib.suppress(ConnectionError):
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")  # BBR would pace.
             link.connect(address)
-            for array in itertools.cycle(batch):
-                link.sendall(array)
+            while True:
+                for array in batch:
+                    link.sendall(array)
+                if pace:
+                    time.sleep(-time.monotonic() % (1 / pace))
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         forked = multiprocessing.get_context("fork")
         forked.Process(target=send, args=[server.getsockname()], daemon=True).start()
         link, _ = server.accept()
     with link:
+        if pace:  # Few wake-ups cost the least.
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 2**20)
         while all(link.recv_into(array, array.nbytes, socket.MSG_WAITALL) for array in batch):
             yield gigabytes(*batch)
 
@@ -148,6 +154,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--pace", type=float, help="for tcp: batches a second; gives the CPU's use")
     given = parser.parse_args()
     with inputs_folder() as folder:
-        print(json.dumps({"rate": round(steady_rate(cases[given.case](folder), given.seconds), 2)}))
+        if given.pace:
+            next(amounts := tcp(folder, given.pace))
+            start, cpu_start = time.perf_counter(), time.process_time()
+            result = {"rate": round(steady_rate(amounts, given.seconds), 3)}
+            result["core_share"] = (time.process_time() - cpu_start) / (time.perf_counter() - start)
+        else:
+            result = {"rate": round(steady_rate(cases[given.case](folder), given.seconds), 2)}
+    print(json.dumps(result))
