@@ -4,6 +4,8 @@ from glob import glob
 
 from setuptools import Extension, setup
 
+KERNELS = ("audio", "code", "formats", "image", "storage", "video")
+
 
 def kernel(package: str) -> Extension:
     folder = f"src/feedline/{package}/kernel"
@@ -18,7 +20,7 @@ def kernel(package: str) -> Extension:
 
 
 setup(
-    ext_modules=[kernel(name) for name in ("audio", "formats", "image", "storage", "video")],
+    ext_modules=[kernel(name) for name in KERNELS],
     exclude_package_data={"": ["*.c", "*.h"]},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from feedline.code import seeding
+from feedline.code import seeding, twisters
 from feedline.code.generators import OwnGenerators
 from feedline.code.inputs import watched
 from feedline.code.mappings import OwnMappings
@@ -76,16 +75,17 @@ class Map(Stage):
 
     def _results(self, samples: list[Any], keys: list[int], each: int = 1) -> list[Any]:
         """Of a call for each sample, which has the time for `each` of them."""
-        call = seeding.retrying(watchdog.timed(self._call, each))
-        calls = [call] * len(keys)
+        seed = twisters.seeder(keys) if self.seed_globals else None
+        call = seeding.retrying(watchdog.timed(functools.partial(self._call, seed), each))
         if is_first := keys and not self.generators.are_known:
             self.mappings.find(self.function)
             self.generators.find(self.function)
-            calls[0] = functools.partial(self._first_call, call)
+            calls = iter([functools.partial(self._first_call, call), *[call] * len(keys)])
+            call = lambda sample, key: next(calls)(sample, key)  # noqa: E731
         self.mappings.confirm()  # Also before, since to touch a file that has shrunk is fatal.
         shared = seeding.globals_restored() if self.seed_globals else contextlib.nullcontext()
         with shared, self.generators.restored(), torch_transforms.refusing_arrays(), watched():
-            made = nested.each_row(operator.call, calls, samples, keys)
+            made = nested.each_row(call, samples, keys)
         if is_first:
             self.mappings.find(self.function, has_run=True)
         self.mappings.confirm()
@@ -99,9 +99,9 @@ class Map(Stage):
         result = call(sample, key)
         return call(spare, key) if self.generators.find(self.function, is_final=True) else result
 
-    def _call(self, sample: Any, key: int) -> Any:
-        if self.seed_globals:
-            seeding.seed_globals(key)
+    def _call(self, seed: Callable[[int], None] | None, sample: Any, key: int) -> Any:
+        if seed:
+            seed(key)
         self.generators.seed(key)
         return self._run(sample, np.random.default_rng(key)) if self.rng else self._run(sample)
 
@@ -114,7 +114,7 @@ class Map(Stage):
             return self.function(sample, *extra)
         given = sample.values() if type(sample) is dict else sample if type(sample) is tuple else ()
         held = (sample, *given)  # So that their ids stay theirs.
-        return nested.detached(self.function(sample, *extra), own=set(map(id, held)))
+        return nested.detached(self.function(sample, *extra), False, {*map(id, held)})
 
 
 class Lookup(Map):
