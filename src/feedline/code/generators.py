@@ -224,7 +224,7 @@ def _attributes(value: Any) -> list[tuple[Any, Any]]:
         return [("bits", value.bit_generator)]
     if issubclass(kind, ModuleType | logging.Logger):
         return []
-    if issubclass(kind, type) and value.__flags__ & _IMMUTABLE:
+    if issubclass(kind, type) and (value.__flags__ & _IMMUTABLE or _is_ours(value)):
         return []
     if issubclass(kind, type):
         return [*_by_name(vars(value)), *enumerate(value.__bases__)]
@@ -233,6 +233,11 @@ def _attributes(value: Any) -> list[tuple[Any, Any]]:
         # Hugging Face draws only from copies, and its seed decides what `take` holds out.
         variables.pop("generator", None)
     return [*_by_name(variables), ("__class__", kind)]
+
+
+def _is_ours(kind: type) -> bool:
+    """Feedline's classes hold nothing of the user's, and lead to hundreds of functions."""
+    return str(vars(kind).get("__module__")).startswith("feedline.")
 
 
 def _is_own_cache(value: Any) -> bool:

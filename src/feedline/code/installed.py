@@ -3,12 +3,14 @@
 import functools
 import os
 import sys
-import sysconfig
+
+_STANDARD = os.path.join(os.path.dirname(functools.__file__), "")
 
 
+@functools.cache  # Each loader asks about every module.
 def is_own_place(path: str) -> bool:
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
-    return not is_installed and not f"{path}{os.sep}".startswith((_standard_folder(), "<frozen "))
+    return not is_installed and not f"{path}{os.sep}".startswith((_STANDARD, "<frozen "))
 
 
 def search_path() -> list[str]:
@@ -27,8 +29,3 @@ def working_folder() -> str:
         return os.getcwd()
     except FileNotFoundError:  # It has been deleted.
         return ""
-
-
-@functools.cache
-def _standard_folder() -> str:
-    return os.path.join(sysconfig.get_path("stdlib"), "")

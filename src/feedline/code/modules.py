@@ -7,7 +7,6 @@ such as its parsed arguments, is sent too.
 
 import contextlib
 import functools
-import importlib.abc
 import importlib.util
 import linecache
 import marshal
@@ -190,7 +189,7 @@ def variables_of(module: object) -> dict[str, Any]:
     return object.__getattribute__(module, "__dict__") if is_module else {}
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _Finder:
     """Gives a worker's imports the trainer's modules."""
 
     def __init__(self, modules: Modules) -> None:
@@ -224,7 +223,7 @@ class _Finder(importlib.abc.MetaPathFinder):
                 return self._folder(name, path, spec.submodule_search_locations)
             return spec if spec and _is_own(name, spec.origin) else None
         if (spec := self._workers_own(name, path)) and _is_own(name, spec.origin):
-            spec.loader = _Unchecked()
+            spec.loader = _Unchecked(name, str(spec.origin))
         return spec
 
     def _folder(
@@ -244,7 +243,7 @@ class _Finder(importlib.abc.MetaPathFinder):
         return next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
 
 
-class _Unchecked(importlib.abc.Loader):
+class _Unchecked(SourceFileLoader):
     """Refuses a worker's own copy of a module that the trainer did not send."""
 
     def exec_module(self, module: ModuleType) -> None:

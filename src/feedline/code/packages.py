@@ -23,7 +23,9 @@ _NOT_SEARCHED = {"", "__main__", "feedline", "numpy", *sys.stdlib_module_names}
 def large_imports(start: object) -> tuple[str, ...]:
     """Their modules that unpickling `start` would import. If one is missed, only time is lost."""
     shared = {name for name in _SHARED if name in sys.modules and not is_own(name)}
-    waiting = set(map(_home, values_reached(start))) if shared else set()
+    if not shared:
+        return ()
+    waiting = set(map(_home, values_reached(start)))
     seen, found, by_value = set(), set(), cloudpickle.list_registry_pickle_by_value()
     while waiting:
         seen.add(name := waiting.pop())

@@ -4,8 +4,6 @@ import os
 import re
 from pathlib import Path
 
-import platformdirs
-
 from feedline.core.errors import UsageError
 
 VERSION = "0.1.0"
@@ -15,8 +13,11 @@ _PREFIXES = "kMGTP"
 
 
 def cache_folder() -> Path:
-    chosen = os.environ.get("FEEDLINE_CACHE")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("feedline")
+    if chosen := os.environ.get("FEEDLINE_CACHE"):
+        return Path(chosen).expanduser()
+    import platformdirs  # It would be a quarter of `import feedline`.
+
+    return platformdirs.user_cache_path("feedline")
 
 
 def cache_limit() -> int:
@@ -40,6 +41,8 @@ def io_retries() -> int:
 
 
 def token_file() -> Path:
+    import platformdirs
+
     return platformdirs.user_config_path("feedline") / "token"
 
 

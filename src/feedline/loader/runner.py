@@ -81,13 +81,15 @@ class Runner:
             self._started = Here(self._with_digests(), self.tally)
             self._when_dropped = weakref.finalize(self, self._started.close)
         elif self._started is None:
+            # Its imports go on while the job is packed.
+            spawner = None if self._service else embedded.spawner_for(self.pipeline)
             job, share = self._job = self._job or self._packed()
             self._started = pool = Pool(job, self.tally, self._sample_timeout, bool(share))
             self._when_dropped = weakref.finalize(self, pool.stop)
             if self._service:
                 ServiceClient(pool, self._service, *ranks, self._service_timeout, share).start()
-            else:
-                embedded.start_workers(pool, self._count, self.pipeline)
+            elif spawner:
+                embedded.start_workers(pool, self._count, spawner)
         return self._started
 
     @property

@@ -13,7 +13,6 @@ from feedline.planning.indexed.buckets import BucketPlan
 from feedline.planning.indexed.planner import IndexedPlan
 from feedline.planning.manifest import Manifest, scan
 from feedline.planning.plan import NO_STEP, Plan, Position
-from feedline.planning.stream.planner import StreamPlan
 from feedline.planning.survey import Survey
 from feedline.planning.workers import Workers
 from feedline.stages.bad_samples import Policy
@@ -22,6 +21,8 @@ from feedline.stages.bucket import Buckets
 
 def make_plan(survey: Survey, rank: int = 0, world_size: int = 1, uneven: bool = False) -> Plan:
     if survey.pipeline.streaming:
+        from feedline.planning.stream.planner import StreamPlan  # Large, and workers import this.
+
         return StreamPlan(survey, rank, world_size, uneven)
     kind = BucketPlan if isinstance(survey.pipeline.batch, Buckets) else IndexedPlan
     return kind(survey, rank, world_size)

@@ -1,6 +1,5 @@
 """A loader's own worker processes, each on a socket pair, and replaced when they die."""
 
-import contextlib
 import functools
 
 from feedline.code.packages import large_imports
@@ -15,13 +14,16 @@ from feedline.workers.process.spawn import CoreLock, Spawner
 def begin_imports(needs: object) -> None:
     """Have the large packages that `needs` refers to imported while the trainer does other work."""
     if modules := large_imports(needs):
-        with contextlib.suppress(OSError):  # It is reported if it lasts until workers are needed.
-            Spawner(modules).forker()
+        Spawner(modules).begin()
 
 
-def start_workers(pool: Pool, count: int | None, needs: object) -> None:
+def spawner_for(needs: object) -> Spawner:
+    (spawner := Spawner(large_imports(needs))).begin()
+    return spawner
+
+
+def start_workers(pool: Pool, count: int | None, spawner: Spawner) -> None:
     """With no count: a process for each of this rank's cores, shared with its other loaders."""
-    spawner = Spawner(large_imports(needs))
     pool.expected, pool.outage = count or rank_cores(), None
     for number in range(pool.expected):
         core_lock = None if count else (_lock_file(), number)

@@ -9,6 +9,7 @@ the trainer hangs up. `spawn.py` is the other end.
 import contextlib
 import errno
 import fcntl
+import functools
 import gc
 import importlib
 import marshal
@@ -33,7 +34,12 @@ from feedline.workers.wire.stream import Stream
 
 _MAX_DESCRIPTORS = 8
 _KEPT_BYTES = 64 << 20
-_COMMON = "feedline.sources.records"  # It imports nearly all of Feedline that a pipeline refers to.
+_COMMON = "feedline.dataset.dataset"  # Every source's module imports it.
+# The first workers do not wait for these. But once workers come and go, many would import them.
+_USUAL = (
+    *("sources.records", "sources.arrays", "sources.indexable", "sources.image_folder"),
+    *("image.render", "image.seek_tables", "planning.stream.worker_lanes"),
+)
 
 
 def main(modules: list[str]) -> None:
@@ -67,7 +73,7 @@ def _serve(trainer: socket.socket) -> list[int]:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(signalled.fileno(), warn_on_full_buffer=False)
     children: dict[int, socket.socket] = {}  # Each one's news, by its id.
-    watched = select.poll()
+    watched, has_seen_an_end = select.poll(), False
     for each in (trainer, workers, endings):
         watched.register(each, select.POLLIN)
     for asker in (trainer, workers):
@@ -84,6 +90,7 @@ def _serve(trainer: socket.socket) -> list[int]:
                 with contextlib.suppress(KeyError):
                     watched.unregister(news)
             if ended:
+                has_seen_an_end = True
                 with children.pop(pid):
                     _tell(news, os.waitstatus_to_exitcode(status))
         if not (askers := [each for each in (trainer, workers) if each.fileno() in ready]):
@@ -93,6 +100,8 @@ def _serve(trainer: socket.socket) -> list[int]:
                 _kill(pid)
             os._exit(0)
         news, passed = request
+        if has_seen_an_end:
+            _import_the_usual()
         if (new := _fork(news, passed)) == 0:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -102,6 +111,14 @@ def _serve(trainer: socket.socket) -> list[int]:
         if new:
             children[new] = news
             watched.register(news, select.POLLIN)
+
+
+@functools.cache
+def _import_the_usual() -> None:
+    with contextlib.suppress(Exception):  # A worker that needs it meets it again, and reports it.
+        for name in _USUAL if linux.can_fork() else ():
+            importlib.import_module(f"feedline.{name}")
+    gc.freeze()
 
 
 def _request(asker: socket.socket) -> tuple[socket.socket, list[int]] | None:

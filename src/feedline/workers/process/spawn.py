@@ -45,7 +45,7 @@ _ENTRY = (
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
 _LIMITS = [value for name, value in vars(resource).items() if name.startswith("RLIMIT_")]
-_MAX_FORKERS = 3  # That are kept. Each may hold a framework.
+_MAX_FORKERS = 3  # That are kept with large packages, and as many without.
 _MAX_TRIES = 4
 
 # A file and one of its bytes, which is locked while computing. So loaders take turns on a core.
@@ -101,6 +101,7 @@ class Forker:
     def __init__(self, spawner: "Spawner", modules: Collection[str]) -> None:
         self.surroundings, self.packages = spawner.surroundings, _packages(modules)
         self.in_use: set[socket.socket] = set()
+        self.has_served = False
         self.requests, theirs = _socket_pair()
         with theirs, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(self.requests)
@@ -128,7 +129,7 @@ class Forker:
 
 
 _forkers: weakref.WeakSet[Forker] = weakref.WeakSet()
-_kept: list[Forker] = []  # The latest is last.
+_kept: list[Forker] = []  # The one that was last wanted is last.
 _keeping = threading.Lock()
 _own_forker: socket.socket | None = None  # In a worker: the way to the one that it came from.
 
@@ -156,6 +157,11 @@ class Spawner:
         self._is_for_spares = is_for_spares
         self._forker: Forker | None = None
         self._turn = threading.Lock()  # The kernel limits how many descriptors are on their way.
+
+    def begin(self) -> None:
+        """Start the imports, and do not wait for them."""
+        with contextlib.suppress(OSError):  # It is reported if it lasts until workers are needed.
+            self.forker()
 
     def forker(self) -> Forker:
         """One that is running, though it may still be importing. Raises `OSError`."""
@@ -193,19 +199,23 @@ class Spawner:
             yield child
 
     def _kept_or_new(self, modules: Collection[str]) -> Forker:
-        wanted, alike = (
-            _packages(modules),
-            [f for f in _kept if f.surroundings == self.surroundings],
-        )
+        wanted = _packages(modules)
+        alike = [forker for forker in _kept if forker.surroundings == self.surroundings]
         for forker in alike:
             code = forker.process.poll()
             if code is None and _serves(forker.packages, wanted):
+                _kept.append(_kept.pop(_kept.index(forker)))
                 return forker
             if code and -code not in _OUTSIDE_SIGNALS and wanted and wanted == forker.packages:
                 return self._kept_or_new(())  # Its imports failed, or made it unsafe to fork.
-        others = [forker for forker in alike if not _serves(wanted, forker.packages)]
-        _kept[:] = [*others, Forker(self, modules)][-_MAX_FORKERS:]
-        return _kept[-1]
+        # Surroundings often change back. But an import that was begun too early is dropped.
+        _kept[:] = [
+            f for f in _kept if (not _serves(wanted, f.packages) if f in alike else f.has_served)
+        ]
+        _kept.append(new := Forker(self, modules))
+        if len(same_kind := [f for f in _kept if bool(f.packages) == bool(wanted)]) > _MAX_FORKERS:
+            _kept.remove(same_kind[0])
+        return new
 
     def _forked(
         self, passed: Collection[int], stack: contextlib.ExitStack, unless: threading.Event | None
@@ -220,6 +230,7 @@ class Spawner:
             with contextlib.ExitStack() as attempt:
                 if child := _ask(requests, passed, attempt):
                     if forker:
+                        forker.has_served = True
                         forker.in_use.add(child.channel.socket)
                         stack.callback(forker.in_use.discard, child.channel.socket)
                     stack.enter_context(attempt.pop_all())
