@@ -222,6 +222,19 @@ def test_bad_arguments_are_refused_with_value_and_fix(build, shown):
         build()
 
 
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("ToTensor", "Normalize(0, 1)"),
+        ("RandomHorizontalFlip", "fl.image.RandomFlip"),
+        ("RandomPerspective", "among the ops of decode_image"),
+    ],
+)
+def test_a_name_of_torchvisions_says_what_to_use(name, advice):
+    with pytest.raises(AttributeError, match=f"no '{name}'.*{re.escape(advice)}"):
+        getattr(feedline.image, name)
+
+
 def test_the_ops_are_exported_without_a_decoder():
     assert len(feedline.image.__all__) == 20
     code = "import sys, feedline.image; print({'PIL', 'simplejpeg'} & set(sys.modules))"
