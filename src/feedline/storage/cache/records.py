@@ -33,6 +33,7 @@ LARGE_BYTES = 32 * 1024  # From here on, a value is mapped and not copied.
 
 _PAGE_BYTES = 16 * 1024
 _ROW_BYTES = 32  # What SQLite adds to a key and a value, about.
+_KEYS_AT_ONCE = 128
 _DROP_ROUNDS = 6  # For each put, so that a store far over its share shrinks without a stall.
 
 Pieces = list[bytes | memoryview]  # A value in parts, which saves the copy that would join them.
@@ -73,8 +74,8 @@ class RecordStore:
     def get(self, keys: Sequence[bytes]) -> list[bytes | memoryview | None]:
         values: list[bytes | memoryview | None] = [None] * len(keys)
         with self._guard, self._faults():
-            for row, key in enumerate(keys if self._readable else ()):
-                values[row] = self._value(key)
+            if self._readable:
+                values = list(map(self._found(keys).get, keys))
         return values
 
     def put(self, items: Sequence[tuple[bytes, bytes | Pieces]], *, replace: bool = False) -> None:
@@ -94,9 +95,11 @@ class RecordStore:
             database.execute("BEGIN IMMEDIATE")
             with database:
                 if self._reserve(size):
+                    kept = set(() if replace else self._found([key for key, _ in values]))
                     for (key, value), checksum in zip(values, checksums, strict=True):
-                        if replace or self._value(key) is None:  # Absent or damaged.
+                        if replace or key not in kept:  # Absent or damaged.
                             self._insert(key, value, checksum)
+                            kept.add(key)
 
     def close(self) -> None:
         with self._guard, self._faults():
@@ -112,14 +115,19 @@ class RecordStore:
         except OSError:  # On NFS, by another host.
             return True
 
-    def _value(self, key: bytes) -> bytes | memoryview | None:
-        query = "SELECT checksum, value, size FROM records WHERE key = ?"
-        for checksum, value, size in self._connection().execute(query, (key,)).fetchall():
-            if isinstance(value, int) and isinstance(size, int):
-                value = self._heap.view(value, size)
-            if isinstance(value, bytes | memoryview) and checksum == _checksum(key, value):
-                return value
-        return None
+    def _found(self, keys: Sequence[bytes]) -> dict[bytes, bytes | memoryview]:
+        """The sound values. Each query takes a lock, so one asks for many."""
+        found = {}
+        for start in range(0, len(keys), _KEYS_AT_ONCE):
+            some = keys[start : start + _KEYS_AT_ONCE]
+            query = f"SELECT * FROM records WHERE key IN (?{',?' * (len(some) - 1)})"
+            for key, checksum, value, size in self._connection().execute(query, some).fetchall():
+                if isinstance(value, int) and isinstance(size, int):
+                    value = self._heap.view(value, size)
+                is_whole = isinstance(key, bytes) and isinstance(value, bytes | memoryview)
+                if is_whole and checksum == _checksum(key, value):
+                    found[key] = value
+        return found
 
     def _insert(self, key: bytes, value: Pieces, checksum: bytes) -> None:
         size = sum(map(len, value))
