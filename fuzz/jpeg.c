@@ -71,6 +71,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         Bits bits = {data + 2 * sizeof(Table), (int64_t)(size - 2 * sizeof(Table)), 0};
         walk(&bits, (const Table *)data, 1, INT64_MAX);
     }
+    if (size && outline_of(data, size).scan >= size)
+        abort();
     Baseline *jpeg = size > 8 ? baseline_open(data, size - 8) : NULL;
     if (!jpeg)
         return 0;

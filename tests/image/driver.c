@@ -53,6 +53,8 @@ static int crop_all(void crop(const Baseline *, const uint8_t *, size_t, Box))
         uint8_t *file = malloc(size), *table = malloc(table_size);
         if (fread(file, 1, size, stdin) != size || fread(table, 1, table_size, stdin) != table_size)
             return 1;
+        if (outline_of(file, size).scan > size)
+            return 1;
         Baseline *jpeg = baseline_open(file, size);
         if (jpeg)
             crop(jpeg, table, table_size, (Box){n[0], n[1], n[2], n[3]});

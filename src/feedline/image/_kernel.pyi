@@ -58,6 +58,12 @@ def walk(data: bytes, tables: bytes, bit: int, limit: int, /) -> tuple[int, int]
     `tables` has a DC and an AC table for each block of a unit: 16 counts, then 256 symbols.
     """
 
+def outline(jpeg: bytes, /) -> tuple[int, int, int, int]:
+    """Where a common frame and the scan's data start, the restart interval, the scan's channels.
+
+    A place is 0 if the file has no such part.
+    """
+
 def seek_table(jpeg: bytes, /) -> bytes | None:
     """None unless it is a common kind of JPEG, with nothing odd or damaged in its scan."""
 

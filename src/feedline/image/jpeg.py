@@ -33,9 +33,7 @@ _SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")  # A marker that a length fo
 _SEGMENT_OR_END = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 _RESTART = re.compile(rb"(\xff[\xd0-\xd7])")
 _SEQUENTIAL = (0xC0, 0xC1)
-_PROGRESSIVE = 0xC2
 _SCAN = 0xDA
-_INTERVAL = 0xDD
 _EVERY_COEFFICIENT = b"\x00\x3f\x00"  # How the header of a sequential scan must end.
 _COLOURS = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 _USUAL_SAMPLING = (b"\x22\x11\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x12\x11\x11", b"\x11")
@@ -48,7 +46,7 @@ Scan = Callable[[bytes], bytes | None]  # Makes a file's seek table, if it can h
 SeekTable = Callable[[bytes, Scan], bytes | None]  # Finds it, or has it made.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Never changed, but a frozen one is slow to make.
 class Jpeg:
     data: bytes
     size: Size
@@ -156,7 +154,9 @@ class Jpeg:
 
 def open_jpeg(data: bytes, seek_table: SeekTable | None = None) -> Jpeg | None:
     """Refuse a truncated JPEG. Give None for one that simplejpeg cannot read: Pillow takes it."""
-    frame, scan, interval, in_scan = _find_scan(data)
+    frame, scan, interval, in_scan = _kernel.outline(data)
+    if not scan:
+        raise _truncated(data)
     source = _common_jpeg(data, frame, scan, interval, in_scan, seek_table)
     # Only an end after the header counts: a thumbnail in it has its own.
     if data.rfind(_END, scan) >= 0:
@@ -168,13 +168,13 @@ def open_jpeg(data: bytes, seek_table: SeekTable | None = None) -> Jpeg | None:
 
 def _common_jpeg(
     data: bytes,
-    frame: int | None,
+    frame: int,
     scan: int,
     interval: int,
     in_scan: int,
     seek_table: SeekTable | None,
 ) -> Jpeg | None:
-    if frame is None or scan < frame + 10:
+    if not frame or scan < frame + 10:
         return None
     kind, bits, height, width, channels = struct.unpack_from(">xB2xBHHB", data, frame)
     if bits != 8 or channels not in _COLOURS:
@@ -225,24 +225,6 @@ def _header_is_readable(data: bytes) -> bool:
     except KeyError:  # A subsampling that it decodes, but has no name for.
         pass
     return True
-
-
-def _find_scan(data: bytes) -> tuple[int | None, int, int, int]:
-    """Where a common frame and the scan's data start, the restart interval, the scan's channels."""
-    frame, interval, position = None, 0, 2
-    while found := _SEGMENT.search(data, position):
-        start = found.start()
-        marker = data[start + 1]
-        position = start + 2 + int.from_bytes(data[start + 2 : start + 4])
-        if marker in _SEQUENTIAL or marker == _PROGRESSIVE:
-            frame = start
-        elif marker == _INTERVAL:
-            interval = int.from_bytes(data[start + 4 : start + 6])
-        elif marker == _SCAN:
-            if max(position, start + 4) < len(data):
-                return frame, position, interval, data[start + 4]
-            break
-    raise _truncated(data)
 
 
 def _is_adobes(segment: bytes) -> bool:
@@ -300,7 +282,7 @@ def _has_every_scan(data: bytes, frame: int) -> bool:
 
 def _mended(data: bytes) -> bytes:
     """With the values that libjpeg assumes anyway in place of those that it warns of."""
-    frame = _find_scan(data)[0] or 0
+    frame = _kernel.outline(data)[0]
     sequential, channels = data[frame + 1] in _SEQUENTIAL, data[frame + 9]
     parts = [_START]
     for segment, after in _segments(data):

@@ -29,59 +29,69 @@ AVX2 static inline __m256i narrow(__m256i a, __m256i b, __m256i shift)
     return _mm256_packs_epi32(_mm256_srav_epi32(a, shift), _mm256_srav_epi32(b, shift));
 }
 
-/* Four outputs at a time, each summed as (r, g, b, unused) in half a vector. */
-AVX2 static inline void across(uint8_t *restrict out, const uint8_t *line, const Weights *table,
-                               ptrdiff_t taps)
+AVX2 static inline __m256i two_weights(const int16_t *weights)
+{
+    int32_t both;
+    memcpy(&both, weights, sizeof both);
+    return _mm256_set1_epi32(both);
+}
+
+/* Each half of a vector belongs to one row, and sums an output as (r, g, b, unused). */
+AVX2 static inline void across(uint8_t *const outs[2], const uint8_t *const lines[2],
+                               const Weights *table, ptrdiff_t taps)
 {
     const __m256i taps01 = _mm256_broadcastsi128_si256(
         _mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1));
     const __m256i taps23 = _mm256_broadcastsi128_si256(
         _mm_setr_epi8(6, -1, 9, -1, 7, -1, 10, -1, 8, -1, 11, -1, -1, -1, -1, -1));
-    const __m128i colours = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1);
+    const __m256i colours = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1));
     const __m256i half = _mm256_set1_epi32(1 << (table->shift - 1));
     const __m256i shift = _mm256_set1_epi32(table->shift);
+    const uint8_t *upper = lines[0], *lower = lines[1];
+    uint8_t *upper_out = outs[0], *lower_out = outs[1];
 
     for (ptrdiff_t x = 0; x < table->count; x += GROUP) {
-        const int32_t *starts = table->starts + x;
-        __m256i even = half, odd = half; /* Outputs 0 and 2; outputs 1 and 3. */
+        __m256i sums[GROUP] = {half, half, half, half};
         for (ptrdiff_t tap = 0; tap < taps; tap += GROUP) {
-            const uint8_t *from = line + 3 * tap;
-            __m256i w = load(weights_at(table, x, tap));
-            __m256i a = load_halves(from + 3L * starts[0], from + 3L * starts[2]);
-            __m256i b = load_halves(from + 3L * starts[1], from + 3L * starts[3]);
-            even = add_products(even, pick(a, taps01), _mm256_shuffle_epi32(w, 0x00));
-            odd = add_products(odd, pick(b, taps01), _mm256_shuffle_epi32(w, 0xAA));
-            if (taps == 2)
-                break;
-            even = add_products(even, pick(a, taps23), _mm256_shuffle_epi32(w, 0x55));
-            odd = add_products(odd, pick(b, taps23), _mm256_shuffle_epi32(w, 0xFF));
+            for (int i = 0; i < GROUP; i++) {
+                ptrdiff_t from = 3 * (table->starts[x + i] + tap);
+                const int16_t *weights = weights_at(table, x + i, tap);
+                __m256i bytes = load_halves(upper + from, lower + from);
+                sums[i] = add_products(sums[i], pick(bytes, taps01), two_weights(weights));
+                if (tap + 2 < taps)
+                    sums[i] = add_products(sums[i], pick(bytes, taps23), two_weights(weights + 2));
+            }
         }
-        __m256i words = narrow(even, odd, shift);
-        __m128i bytes =
-            _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-        _mm_storeu_si128((void *)(out + 3 * x), _mm_shuffle_epi8(bytes, colours));
+        __m256i bytes =
+            _mm256_packus_epi16(narrow(sums[0], sums[1], shift), narrow(sums[2], sums[3], shift));
+        _mm256_storeu2_m128i((void *)(lower_out + 3 * x), (void *)(upper_out + 3 * x),
+                             pick(bytes, colours));
     }
 }
 
 /* The usual numbers of taps are compiled apart, which leaves no inner loop. */
-AVX2 WHOLE void avx2_across_rgb(uint8_t *restrict out, const uint8_t *line, const Weights *table)
+AVX2 WHOLE void avx2_across_rgb(uint8_t *const outs[2], const uint8_t *const lines[2],
+                                const Weights *table)
 {
     Weights own = *table;
-    if (own.is_short)
-        across(out, line, &own, 2);
-    else if (own.taps == GROUP)
-        across(out, line, &own, GROUP);
+    if (own.used == 2)
+        across(outs, lines, &own, 2);
+    else if (own.used == 4)
+        across(outs, lines, &own, 4);
+    else if (own.used == 6)
+        across(outs, lines, &own, 6);
+    else if (own.used == 8)
+        across(outs, lines, &own, 8);
     else
-        across(out, line, &own, own.taps);
+        across(outs, lines, &own, own.taps);
 }
 
 /* Add 32 bytes of two rows to 32 sums. Packing later undoes the order that unpacking gives them. */
 AVX2 static inline void add_rows(__m256i sums[4], __m256i a, __m256i b, const int16_t *weights)
 {
     const __m256i zero = _mm256_setzero_si256();
-    int32_t both;
-    memcpy(&both, weights, sizeof both);
-    __m256i w = _mm256_set1_epi32(both);
+    __m256i w = two_weights(weights);
     __m256i low = _mm256_unpacklo_epi8(a, b), high = _mm256_unpackhi_epi8(a, b);
     sums[0] = add_products(sums[0], _mm256_unpacklo_epi8(low, zero), w);
     sums[1] = add_products(sums[1], _mm256_unpackhi_epi8(low, zero), w);
@@ -98,37 +108,43 @@ AVX2 static inline void down(uint8_t *restrict out, ptrdiff_t size, const uint8_
     for (ptrdiff_t next = 0; next < size; next += 32) {
         ptrdiff_t x = next < size - 32 ? next : size - 32; /* The last vector overlaps. */
         __m256i sums[4] = {half, half, half, half};
-        for (ptrdiff_t tap = 0; tap < taps; tap += GROUP) {
-            const int16_t *weights = weights_at(table, output, tap);
-            add_rows(sums, load(rows[tap] + x), load(rows[tap + 1] + x), weights);
-            if (taps == 2)
-                break;
-            add_rows(sums, load(rows[tap + 2] + x), load(rows[tap + 3] + x), weights + 2);
-        }
+        for (ptrdiff_t tap = 0; tap < taps; tap += 2)
+            add_rows(sums, load(rows[tap] + x), load(rows[tap + 1] + x),
+                     weights_at(table, output, tap & -GROUP) + tap % GROUP);
         __m256i low = narrow(sums[0], sums[1], shift), high = narrow(sums[2], sums[3], shift);
         _mm256_storeu_si256((void *)(out + x), _mm256_packus_epi16(low, high));
     }
 }
 
+/* With copies, which a store of bytes cannot change, and which so stay in registers. */
+AVX2 static inline void down_few(uint8_t *restrict out, ptrdiff_t size, const uint8_t *const *rows,
+                                 const Weights *table, ptrdiff_t output, ptrdiff_t taps)
+{
+    const uint8_t *own_rows[2 * GROUP];
+    int16_t weights[2 * GROUP];
+    memcpy(own_rows, rows, taps * sizeof *rows);
+    for (ptrdiff_t tap = 0; tap < taps; tap += GROUP)
+        memcpy(weights + tap, weights_at(table, output, tap), GROUP * sizeof *weights);
+    down(out, size, own_rows, &(Weights){.count = 1, .shift = table->shift, .weights = weights}, 0,
+         taps);
+}
+
 AVX2 WHOLE void avx2_down(uint8_t *restrict out, ptrdiff_t size, const uint8_t *const *rows,
                           const Weights *table, ptrdiff_t output)
 {
-    if (size < 32) {
+    ptrdiff_t taps = table->used;
+    const int16_t *last = weights_at(table, output, (taps - 2) & -GROUP) + (taps - 2) % GROUP;
+    taps -= taps > 2 && !last[0] && !last[1] ? 2 : 0; /* Many rows have one tap fewer. */
+    if (size < 32)
         portable_down(out, size, rows, table, output);
-    } else if (table->is_short || table->taps == GROUP) {
-        /* Copies, which a store of bytes cannot change, stay in registers. */
-        const uint8_t *own_rows[GROUP];
-        int16_t weights[GROUP];
-        memcpy(own_rows, rows, sizeof own_rows);
-        memcpy(weights, weights_at(table, output, 0), sizeof weights);
-        Weights own = {.shift = table->shift, .weights = weights};
-        if (table->is_short)
-            down(out, size, own_rows, &own, 0, 2);
-        else
-            down(out, size, own_rows, &own, 0, GROUP);
-    } else {
-        down(out, size, rows, table, output, table->taps);
-    }
+    else if (taps == 2)
+        down_few(out, size, rows, table, output, 2);
+    else if (taps == 4)
+        down_few(out, size, rows, table, output, 4);
+    else if (taps == 6)
+        down_few(out, size, rows, table, output, 6);
+    else
+        down(out, size, rows, table, output, taps);
 }
 
 #endif

@@ -3,9 +3,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 enum {
     FRAME = 0xc0,
     EXTENDED_FRAME = 0xc1,
+    PROGRESSIVE_FRAME = 0xc2,
     HUFFMAN_TABLES = 0xc4,
     FIRST_RESTART = 0xd0,
     START = 0xd8,
@@ -29,6 +34,35 @@ typedef struct {
 
 static int two_bytes(const uint8_t *bytes) { return bytes[0] << 8 | bytes[1]; }
 static int64_t divided_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+static bool has_length(int marker)
+{
+    return (FRAME <= marker && marker < FIRST_RESTART) || (SCAN <= marker && marker <= COMMENT);
+}
+
+Outline outline_of(const uint8_t *file, size_t size)
+{
+    Outline found = {0};
+    for (size_t at = 2; at + 6 <= size;) {
+        int marker = file[at + 1];
+        if (file[at] != 0xff || !has_length(marker)) {
+            at++;
+            continue;
+        }
+        size_t next = at + 2 + (size_t)two_bytes(file + at + 2);
+        if (FRAME <= marker && marker <= PROGRESSIVE_FRAME) {
+            found.frame = at;
+        } else if (marker == INTERVAL) {
+            found.interval = two_bytes(file + at + 4);
+        } else if (marker == SCAN) {
+            found.scan = next < size ? next : 0;
+            found.channels = file[at + 4];
+            break;
+        }
+        at = next;
+    }
+    return found;
+}
 
 static bool read_frame(Baseline *jpeg, Header *header, const uint8_t *body, size_t size)
 {
@@ -146,6 +180,28 @@ static bool read_header(Baseline *jpeg, size_t size)
     return false;
 }
 
+/* Copies at least up to and with the first 0xff. Gives its place, or `size` if there is none. */
+static size_t copy_to_marker(uint8_t *out, const uint8_t *bytes, size_t size)
+{
+    size_t at = 0;
+#ifdef __SSE2__ /* Runs are short, so the library's two calls would cost more. */
+    for (const __m128i ones = _mm_set1_epi8(-1); at + 32 <= size; at += 32) {
+        unsigned marks = 0;
+        for (int i = 0; i < 32; i += 16) {
+            __m128i some = _mm_loadu_si128((const void *)(bytes + at + i));
+            _mm_storeu_si128((void *)(out + at + i), some);
+            marks |= (unsigned)_mm_movemask_epi8(_mm_cmpeq_epi8(some, ones)) << i;
+        }
+        if (marks)
+            return at + (size_t)__builtin_ctz(marks);
+    }
+#endif
+    const uint8_t *found = memchr(bytes + at, 0xff, size - at);
+    if (found)
+        memcpy(out + at, bytes + at, (size_t)(found + 1 - bytes) - at);
+    return found ? (size_t)(found - bytes) : size;
+}
+
 /* False unless the restart markers are all there and in order, and the end marker follows. */
 static bool unstuff(Baseline *jpeg, size_t size)
 {
@@ -159,8 +215,7 @@ static bool unstuff(Baseline *jpeg, size_t size)
     if (!out || !jpeg->restarts)
         return false;
 
-    while ((found = memchr(next, 0xff, (size_t)(stop - next))) && found + 1 < stop) {
-        memcpy(out, next, (size_t)(found + 1 - next));
+    while (stop - (found = next + copy_to_marker(out, next, (size_t)(stop - next))) > 1) {
         out += found - next;
         next = found + 2;
         if (found[1] == 0) {

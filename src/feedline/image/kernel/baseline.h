@@ -42,6 +42,17 @@ typedef struct {
     size_t size;
 } Bytes;
 
+/* Where the parts of any JPEG's header lie. */
+typedef struct {
+    size_t frame; /* The header of a sequential or progressive frame, or 0. */
+    size_t scan;  /* The first scan's data, or 0 if the file ends before that. */
+    int interval; /* Units between restart markers, or 0. */
+    int channels; /* In that scan. */
+} Outline;
+
+/* As libjpeg does, it passes over stray bytes between segments. */
+Outline outline_of(const uint8_t *file, size_t size);
+
 /* NULL for any other kind of file, or if memory ran out. The result refers to `file`. */
 Baseline *baseline_open(const uint8_t *file, size_t size);
 void baseline_close(Baseline *jpeg);

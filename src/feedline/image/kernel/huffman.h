@@ -7,7 +7,7 @@
 
 enum {
     SHORT_BITS = 9, /* Codes up to this long are found by one look-up. */
-    SKIP_BITS = 12, /* As many codes as end within this many bits are skipped by one look-up. */
+    SKIP_BITS = 11, /* As many codes as end within this many bits are skipped by one look-up. */
     OVERRUN = 320,  /* More bytes than a block can take. */
 };
 

@@ -282,18 +282,39 @@ static PyObject *py_walk(PyObject *Py_UNUSED(module), PyObject *args)
     return done < 0 ? PyErr_NoMemory() : Py_BuildValue("LL", done, (long long)bits.bit);
 }
 
+static PyObject *py_outline(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *file;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "y#", &file, &size))
+        return NULL;
+    Outline found = outline_of((const uint8_t *)file, (size_t)size);
+    return Py_BuildValue("nnii", (Py_ssize_t)found.frame, (Py_ssize_t)found.scan, found.interval,
+                         found.channels);
+}
+
+/* A splice of the box or, without a table, the file's table; or None. */
+static PyObject *made_of(const char *file, Py_ssize_t size, const char *table, Py_ssize_t table_size,
+                         Box box)
+{
+    PyThreadState *thread = PyEval_SaveThread();
+    Baseline *jpeg = baseline_open((const uint8_t *)file, (size_t)size);
+    Bytes made = {0};
+    if (jpeg)
+        made = table ? splice_box(jpeg, (const void *)table, (size_t)table_size, box)
+                     : seek_table_make(jpeg);
+    baseline_close(jpeg);
+    PyEval_RestoreThread(thread);
+    return hand_over(made);
+}
+
 static PyObject *py_seek_table(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *file;
     Py_ssize_t size;
     if (!PyArg_ParseTuple(args, "y#", &file, &size))
         return NULL;
-    PyThreadState *thread = PyEval_SaveThread();
-    Baseline *jpeg = baseline_open((const uint8_t *)file, (size_t)size);
-    Bytes table = jpeg ? seek_table_make(jpeg) : (Bytes){0};
-    baseline_close(jpeg);
-    PyEval_RestoreThread(thread);
-    return hand_over(table);
+    return made_of(file, size, NULL, 0, (Box){0});
 }
 
 static PyObject *py_splice(PyObject *Py_UNUSED(module), PyObject *args)
@@ -304,12 +325,7 @@ static PyObject *py_splice(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, "y#y#(iiii)", &file, &size, &table, &table_size, &box.top,
                           &box.left, &box.height, &box.width))
         return NULL;
-    PyThreadState *thread = PyEval_SaveThread();
-    Baseline *jpeg = baseline_open((const uint8_t *)file, (size_t)size);
-    Bytes part = jpeg ? splice_box(jpeg, (const void *)table, (size_t)table_size, box) : (Bytes){0};
-    baseline_close(jpeg);
-    PyEval_RestoreThread(thread);
-    return hand_over(part);
+    return made_of(file, size, table, table_size, box);
 }
 
 static PyObject *py_decode(PyObject *Py_UNUSED(module), PyObject *args)
@@ -356,6 +372,7 @@ static PyMethodDef METHODS[] = {
     {"pick", py_pick, METH_VARARGS, NULL},
     {"reach", py_reach, METH_VARARGS, NULL},
     {"walk", py_walk, METH_VARARGS, NULL},
+    {"outline", py_outline, METH_VARARGS, NULL},
     {"seek_table", py_seek_table, METH_VARARGS, NULL},
     {"splice", py_splice, METH_VARARGS, NULL},
     {"decode", py_decode, METH_VARARGS, NULL},

@@ -29,7 +29,7 @@ static inline int32x4_t sum_pixel(const uint8_t *line, const Weights *table, ptr
     return sums;
 }
 
-void neon_across_rgb(uint8_t *restrict out, const uint8_t *line, const Weights *table)
+static inline void across(uint8_t *restrict out, const uint8_t *line, const Weights *table)
 {
     const uint8x8_t colours = {0, 1, 2, 4, 5, 6, 7, 7};
     for (ptrdiff_t x = 0; x < table->count; x += 2) {
@@ -37,6 +37,12 @@ void neon_across_rgb(uint8_t *restrict out, const uint8_t *line, const Weights *
             to_bytes(sum_pixel(line, table, x), sum_pixel(line, table, x + 1), table->shift);
         vst1_u8(out + 3 * x, vtbl1_u8(bytes, colours));
     }
+}
+
+void neon_across_rgb(uint8_t *const outs[2], const uint8_t *const lines[2], const Weights *table)
+{
+    for (int row = 0; row < 2; row++)
+        across(outs[row], lines[row], table);
 }
 
 static inline void add_row(int32x4_t sums[4], uint8x16_t bytes, int16_t weight)

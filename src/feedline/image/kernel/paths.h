@@ -11,8 +11,8 @@
 
 enum { SLACK = 32 }; /* How many bytes `Across` may overrun its padded input and output by. */
 
-/* Resize one row: table->count pixels, padding included, from `line` into `out`. */
-typedef void Across(uint8_t *out, const uint8_t *line, const Weights *table);
+/* Resize two rows: table->count pixels, padding included, from `lines` into `outs`. */
+typedef void Across(uint8_t *const outs[2], const uint8_t *const lines[2], const Weights *table);
 
 /* Blend table->taps rows into exactly `size` bytes of the row numbered `output`. */
 typedef void Down(uint8_t *out, ptrdiff_t size, const uint8_t *const *rows, const Weights *table,

@@ -12,20 +12,28 @@
 enum { PLAUSIBLE = 1 << 13 }; /* Twice what a picture reaches between the transform's passes. */
 
 /* Cosines times 2^13 * sqrt(2), each as libjpeg's "slow" integer transform happens to round it. For
- * outputs 0 to 3, the weights of inputs 1, 3, 5 and 7. Outputs 7 to 4 have their opposites. */
-static const int16_t ODD[4][4] = {
-    {11363, 9633, 6437, 2260},
-    {9633, -2259, -11362, -6436},
-    {6437, -11362, 2261, 9633},
-    {2260, -6436, 9633, -11363},
+ * the first half of the outputs, these are the weights of the inputs 0, 4, 2, 6, 1, 3, 5 and 7. The
+ * second half mirrors them, with the opposite weights for odd inputs. A block that shrinks has their
+ * sums over neighbouring outputs. All are negated, since 16 bits hold -32768 but not 32768. */
+static const int16_t TO_EIGHT[4][8] = {
+    {-8192, -8192, -10703, -4433, -11363, -9633, -6437, -2260},
+    {-8192, 8192, -4433, 10704, -9633, 2259, 11362, 6436},
+    {-8192, 8192, 4433, -10704, -6437, 11362, -2261, -9633},
+    {-8192, -8192, 10703, 4433, -2260, 6436, -9633, 11363},
 };
+static const int16_t TO_FOUR[4][8] = {
+    {-16384, 0, -15137, 6270, -20995, -7373, 4926, 4176},
+    {-16384, 0, 15137, -6270, -8697, 17799, -11893, 1730},
+};
+static const int16_t TO_TWO[4][8] = {{-32768, 0, 0, 0, -29692, 10426, -6967, 5906}};
 
-/* Their sums over two and over four neighbouring outputs, for blocks that shrink. */
-static const int16_t ODD_BY_TWOS[2][4] = {
-    {20995, 7373, -4926, -4176},
-    {8697, -17799, 11893, -1730},
-};
-static const int16_t ODD_BY_FOURS[1][4] = {{29692, -10426, 6967, -5906}};
+INLINE const int16_t *weights_of(int output, int side)
+{
+    return (side == 8 ? TO_EIGHT : side == 4 ? TO_FOUR : TO_TWO)[output];
+}
+
+/* So a sum over neighbours becomes their mean. */
+INLINE int extra_shift(int side) { return side == 8 ? 0 : side == 4 ? 1 : 2; }
 
 AVX2 static inline __m256i weighed(__m256i pairs, int16_t first, int16_t second)
 {
@@ -33,65 +41,63 @@ AVX2 static inline __m256i weighed(__m256i pairs, int16_t first, int16_t second)
     return _mm256_madd_epi16(pairs, _mm256_set1_epi32((int32_t)both));
 }
 
-/* `side` outputs of 32 bits, from inputs that are interleaved two by two. */
-AVX2 INLINE void combine(__m256i out[8], __m256i in04, __m256i in26, __m256i in13, __m256i in57,
-                         int shift, int side)
+/* Transforms four columns of each block into `side` rows of 32 bits. It leaves zeros behind. */
+AVX2 INLINE void columns(__m256i rows[8], int16_t *values, const int16_t *quantisers, int side)
 {
-    shift += side == 8 ? 0 : side == 4 ? 1 : 2; /* So a sum becomes a mean. */
-    __m256i half = _mm256_set1_epi32(1 << (shift - 1)), even[4];
-    if (side == 8) {
-        __m256i sum = _mm256_add_epi32(weighed(in04, 8192, 8192), half);
-        __m256i difference = _mm256_add_epi32(weighed(in04, 8192, -8192), half);
-        __m256i outer = weighed(in26, 10703, 4433), inner = weighed(in26, 4433, -10704);
-        even[0] = _mm256_add_epi32(sum, outer);
-        even[1] = _mm256_add_epi32(difference, inner);
-        even[2] = _mm256_sub_epi32(difference, inner);
-        even[3] = _mm256_sub_epi32(sum, outer);
-    } else if (side == 4) {
-        __m256i level = _mm256_add_epi32(weighed(in04, 16384, 0), half);
-        even[0] = _mm256_add_epi32(level, weighed(in26, 15137, -6270));
-        even[1] = _mm256_sub_epi32(level, weighed(in26, 15137, -6270));
-    } else {
-        even[0] = _mm256_sub_epi32(half, weighed(in04, -32768, 0));
+    __m256i in[4];
+    for (int i = 0; i < 4; i++) {
+        void *place = values + 16 * i;
+        __m256i factors = _mm256_loadu_si256((const void *)(quantisers + 16 * i));
+        in[i] = _mm256_mullo_epi16(_mm256_loadu_si256(place), factors);
+        _mm256_storeu_si256(place, _mm256_setzero_si256());
     }
-    for (int i = 0; i < side / 2; i++) {
-        const int16_t *by = side == 8 ? ODD[i] : side == 4 ? ODD_BY_TWOS[i] : ODD_BY_FOURS[i];
-        __m256i odd = _mm256_add_epi32(weighed(in13, by[0], by[1]), weighed(in57, by[2], by[3]));
-        out[i] = _mm256_srai_epi32(_mm256_add_epi32(even[i], odd), shift);
-        out[side - 1 - i] = _mm256_srai_epi32(_mm256_sub_epi32(even[i], odd), shift);
+    int shift = 11 + extra_shift(side);
+    for (int i = 0, last = side / 2 - 1; i <= last; i++) {
+        /* Two outputs differ only in the sign of what the inputs 2 and 6 add. */
+        const int16_t *by = weights_of(i, side), *twin = weights_of(last - i, side);
+        __m256i even = _mm256_sub_epi32(_mm256_set1_epi32(1 << (shift - 1)),
+                                        weighed(in[0], by[0], by[1]));
+        even = 2 * i <= last ? _mm256_sub_epi32(even, weighed(in[1], by[2], by[3]))
+                             : _mm256_add_epi32(even, weighed(in[1], twin[2], twin[3]));
+        __m256i odd = _mm256_add_epi32(weighed(in[2], by[4], by[5]), weighed(in[3], by[6], by[7]));
+        rows[i] = _mm256_srai_epi32(_mm256_sub_epi32(even, odd), shift);
+        rows[side - 1 - i] = _mm256_srai_epi32(_mm256_add_epi32(even, odd), shift);
     }
 }
 
-/* Transforms the first `columns` columns of two blocks, and makes them the rows. */
-AVX2 INLINE void pass(__m256i v[8], int shift, int columns, int side)
+/* From four inputs of each row, two outputs: one with the weights `a`, and one with `b`. */
+AVX2 INLINE __m256i two_sums(__m256i in, const int16_t *a, const int16_t *b)
 {
-    __m256i low[8] = {0}, high[8] = {0}, twos[8], fours[8];
-    combine(low, _mm256_unpacklo_epi16(v[0], v[4]), _mm256_unpacklo_epi16(v[2], v[6]),
-            _mm256_unpacklo_epi16(v[1], v[3]), _mm256_unpacklo_epi16(v[5], v[7]), shift, side);
-    if (columns > 4)
-        combine(high, _mm256_unpackhi_epi16(v[0], v[4]), _mm256_unpackhi_epi16(v[2], v[6]),
-                _mm256_unpackhi_epi16(v[1], v[3]), _mm256_unpackhi_epi16(v[5], v[7]), shift, side);
-    for (int i = 0; i < 8; i += 2) {
-        __m256i a = _mm256_packs_epi32(low[i], high[i]);
-        __m256i b = _mm256_packs_epi32(low[i + 1], high[i + 1]);
-        twos[i] = _mm256_unpacklo_epi16(a, b);
-        twos[i + 1] = _mm256_unpackhi_epi16(a, b);
-    }
-    for (int i = 0; i < 4; i++) {
-        int from = i / 2 * 4 + i % 2;
-        fours[2 * i] = _mm256_unpacklo_epi32(twos[from], twos[from + 2]);
-        fours[2 * i + 1] = _mm256_unpackhi_epi32(twos[from], twos[from + 2]);
-    }
-    for (int i = 0; i < 4; i++) {
-        v[2 * i] = _mm256_unpacklo_epi64(fours[i], fours[i + 4]);
-        v[2 * i + 1] = _mm256_unpackhi_epi64(fours[i], fours[i + 4]);
-    }
+    __m256i straight = _mm256_setr_epi16(a[0], a[1], b[2], b[3], a[0], a[1], b[2], b[3], //
+                                         a[0], a[1], b[2], b[3], a[0], a[1], b[2], b[3]);
+    __m256i crossed = _mm256_setr_epi16(a[2], a[3], b[0], b[1], a[2], a[3], b[0], b[1], //
+                                        a[2], a[3], b[0], b[1], a[2], a[3], b[0], b[1]);
+    return _mm256_add_epi32(_mm256_madd_epi16(in, straight),
+                            _mm256_madd_epi16(_mm256_shuffle_epi32(in, 0xb1), crossed));
 }
 
-/* Each half of `lines` holds two lines of a block, 8 bytes apart. */
+/* Transforms two rows of each block where they lie, which needs no transposition. Each half of the
+ * result has the two lines of a block, 8 bytes apart. */
+AVX2 INLINE __m256i two_lines(__m256i evens, __m256i odds, int side)
+{
+    int shift = 18 + extra_shift(side);
+    __m256i middle = _mm256_set1_epi32(257 << (shift - 1)), front[2] = {0}, back[2] = {0};
+    for (int i = 0; 4 * i < side; i++) {
+        const int16_t *a = weights_of(2 * i, side), *b = weights_of(2 * i + 1, side);
+        __m256i even = _mm256_sub_epi32(middle, two_sums(evens, a, b));
+        __m256i odd = two_sums(odds, a + 4, b + 4);
+        front[i] = _mm256_srai_epi32(_mm256_sub_epi32(even, odd), shift);
+        back[i] = _mm256_srai_epi32(_mm256_add_epi32(even, odd), shift);
+    }
+    __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(front[0], front[1]),
+                                        _mm256_packs_epi32(back[0], back[1]));
+    int64_t order = side == 8 ? 0x08090c0d05040100 : side == 4 ? 0x08090100 : 0x0800;
+    int64_t below = order + 0x0202020202020202;
+    return _mm256_shuffle_epi8(bytes, _mm256_setr_epi64x(order, below, order, below));
+}
+
 AVX2 INLINE void store(uint8_t *out, ptrdiff_t stride, __m256i lines, int side)
 {
-    lines = _mm256_xor_si256(lines, _mm256_set1_epi8(-128)); /* Adds 128. */
     if (side == 8) {
         lines = _mm256_permute4x64_epi64(lines, 0xd8);
         _mm256_storeu2_m128i((void *)(out + stride), (void *)out, lines);
@@ -108,21 +114,17 @@ AVX2 INLINE bool to_side(uint8_t *out, Pair *pairs, ptrdiff_t count, const Pair 
 {
     __m256i reached = _mm256_setzero_si256();
     for (Pair *pair = pairs; pair < pairs + count; pair++, out += 2 * side) {
-        __m256i v[8];
-        for (int i = 0; i < 8; i++) {
-            __m256i factors = _mm256_loadu_si256((const void *)(quantisers->values + 16 * i));
-            void *row = pair->values + 16 * i;
-            v[i] = _mm256_mullo_epi16(_mm256_loadu_si256(row), factors);
-            _mm256_storeu_si256(row, _mm256_setzero_si256());
+        __m256i rows[8], packed[2][4]; /* The even columns of two rows at a time, then the odd. */
+        for (int half = 0; half < 2; half++) {
+            columns(rows, pair->values + 64 * half, quantisers->values + 64 * half, side);
+            for (int i = 0; i < side / 2; i++) {
+                packed[half][i] = _mm256_packs_epi32(rows[2 * i], rows[2 * i + 1]);
+                reached = _mm256_or_si256(reached, _mm256_abs_epi16(packed[half][i]));
+            }
         }
-        pass(v, 11, 8, side);
-        for (int i = 0; i < 8; i++)
-            reached = _mm256_or_si256(reached, _mm256_abs_epi16(v[i]));
-        pass(v, 18, side, side);
-        for (int i = 0; i < side; i += 2) {
-            __m256i lines = _mm256_packs_epi16(v[i], v[i + 1]);
-            store(out + i * 16 * count, 16 * count, lines, side);
-        }
+        for (int i = 0; i < side / 2; i++)
+            store(out + i * 32 * count, 16 * count, two_lines(packed[0][i], packed[1][i], side),
+                  side);
     }
     return _mm256_testz_si256(reached, _mm256_set1_epi16(-PLAUSIBLE));
 }

@@ -11,7 +11,9 @@ enum {
     MARGIN = 16, /* How many pixels `to_rgb` may overrun its inputs and its output by. */
 };
 
-/* Two blocks side by side: 8 rows of 16. */
+/* Two blocks side by side: 8 vectors, each with 8 values of one block and then 8 of the other. They
+ * lie as the transform multiplies them. The first four vectors have the columns 0, 4, 2 and 6, and
+ * the others 1, 3, 5 and 7. Each interleaves two rows: 0 and 4, 2 and 6, 1 and 3, or 5 and 7. */
 typedef struct {
     int16_t values[PAIR_SAMPLES];
 } Pair;

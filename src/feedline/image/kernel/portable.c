@@ -26,19 +26,25 @@ static inline void across(uint8_t *restrict out, const uint8_t *line, const Weig
     }
 }
 
-void portable_across_gray(uint8_t *out, const uint8_t *line, const Weights *table)
+void portable_across_gray(uint8_t *const outs[2], const uint8_t *const lines[2],
+                          const Weights *table)
 {
-    across(out, line, table, 1);
+    for (int row = 0; row < 2; row++)
+        across(outs[row], lines[row], table, 1);
 }
 
-void portable_across_rgb(uint8_t *out, const uint8_t *line, const Weights *table)
+void portable_across_rgb(uint8_t *const outs[2], const uint8_t *const lines[2],
+                         const Weights *table)
 {
-    across(out, line, table, 3);
+    for (int row = 0; row < 2; row++)
+        across(outs[row], lines[row], table, 3);
 }
 
-void portable_across_rgba(uint8_t *out, const uint8_t *line, const Weights *table)
+void portable_across_rgba(uint8_t *const outs[2], const uint8_t *const lines[2],
+                          const Weights *table)
 {
-    across(out, line, table, 4);
+    for (int row = 0; row < 2; row++)
+        across(outs[row], lines[row], table, 4);
 }
 
 void portable_down(uint8_t *restrict out, ptrdiff_t size, const uint8_t *const *rows,

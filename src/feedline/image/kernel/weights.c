@@ -92,8 +92,8 @@ bool weights_build(Weights *table, Axis axis, Filter filter, bool reversed)
 {
     int64_t most_taps = (filter * coarse_pixel(axis) + half_step(axis) - 1) / half_step(axis);
     table->count = padded(axis.count);
-    table->taps = padded(smaller(most_taps, source_length(axis)));
-    table->is_short = most_taps <= 2;
+    table->used = (smaller(most_taps, source_length(axis)) + 1) / 2 * 2;
+    table->taps = padded(table->used);
     table->shift = precision(axis);
     table->starts = calloc(table->count, sizeof *table->starts);
     table->weights = calloc(table->count, table->taps * sizeof *table->weights);

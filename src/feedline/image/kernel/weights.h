@@ -27,7 +27,7 @@ typedef struct {
 typedef struct {
     ptrdiff_t count;  /* Outputs, padded. */
     ptrdiff_t taps;   /* Source pixels to an output, padded. Padding has weight 0. */
-    bool is_short;    /* No output has more than two taps, as when enlarging bilinearly. */
+    ptrdiff_t used;   /* The same, but padded only to an even number. */
     int shift;        /* The weights of an output add up to exactly 1 << shift. */
     int32_t *starts;  /* Each output's first source pixel, counted from the start of the reach. */
     int16_t *weights; /* Shaped (taps / GROUP, count, GROUP): one load serves several outputs. */
