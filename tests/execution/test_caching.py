@@ -104,10 +104,10 @@ def test_large_cached_arrays_are_cropped_in_place_and_never_changed(monkeypatch)
         with fl.Loader(data.batch(3), workers=0) as loader:
             return [[v.tobytes() for v in batch.values()] for _ in range(3) for batch in loader]
 
-    writable, paint = [], render.rendered
+    writable, paint = [], render.planned
     spy = lambda value, *rest: writable.append(value.flags.writeable) or paint(value, *rest)  # noqa: E731
     expected = epochs(stored.decode_image("image", crop).map(scribble))
-    monkeypatch.setattr(render, "rendered", spy)
+    monkeypatch.setattr(render, "planned", spy)
     assert epochs(stored.cache().decode_image("image", crop).map(scribble)) == expected
     assert writable == [False] * 18  # None is a copy, not even in the pass that fills the cache.
     assert epochs(stored.cache().map(scribble)) == epochs(stored.map(scribble))

@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 import feedline as fl
 from feedline.core.errors import SampleError
 from feedline.image import CenterCrop, Pad, RandomCrop, RandomFlip, RandomResizedCrop, Resize
-from feedline.image.render import Options, rendered
+from feedline.image.render import Options, planned
 from image.pictures import draw, encode, noise
 from support import run
 
@@ -43,9 +43,9 @@ keys = st.integers(0, 2**64 - 1)
 
 
 def follow(image, ops, key=0, *, mask=None, boxes=None, exif=False):
-    done = rendered(image, ops, key, Options(exif=exif), np.empty)
-    moved = done.follow({"seg": mask}, {"xyxy": boxes}, Options())
-    return done.array, moved["seg"], moved["xyxy"]
+    plan = planned(image, ops, key, Options(exif=exif))
+    moved = plan.follow({"seg": mask}, {"xyxy": boxes}, Options())
+    return plan.painted(np.empty), moved["seg"], moved["xyxy"]
 
 
 def moved_mask(mask):

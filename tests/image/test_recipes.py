@@ -3,6 +3,7 @@
 import io
 import random
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -282,3 +283,27 @@ BOXED = {"a": JPEG, "b": [], "taken": 1}
 def test_mistakes_are_named(attempt, message):
     with pytest.raises(fl.FeedlineError, match=re.escape(message)):
         attempt()
+
+
+def first_batch(images):
+    data = fl.source([{"image": each} for each in images]).decode_image("image", CROP)
+    with fl.Loader(data.batch(len(images)), workers=0) as loader:
+        return next(iter(loader))
+
+
+def test_of_two_bad_images_the_first_is_named_though_its_fault_shows_later():
+    damaged = JPEG[:-400] + JPEG[-2:]
+    with pytest.raises(fl.FeedlineError, match=r"1\b.*JPEG is damaged"):
+        first_batch([JPEG, damaged, b"no image"])
+
+
+def test_images_that_are_decoded_whole_are_not_all_held_at_once():
+    pixels = np.zeros((600, 600, 3), np.uint8)
+    images = [encode(pixels, "BMP")] * 16
+    first_batch(images[:1])  # Imports would count.
+    tracemalloc.start()
+    try:
+        first_batch(images)
+        assert pixels.nbytes < tracemalloc.get_traced_memory()[1] < 4 * pixels.nbytes
+    finally:
+        tracemalloc.stop()

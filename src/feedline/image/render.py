@@ -30,13 +30,27 @@ class Options(NamedTuple):
     alpha: bool = False
 
 
-class Rendered(NamedTuple):
-    """A result, and what a mask or a box needs to follow it."""
+class Plan(NamedTuple):
+    """What the ops make of an image, or of each of its frames, before that is painted."""
 
-    array: Array
+    frames: list[tuple[Painter, View]]
+    is_clip: bool
     stored_size: Size
     orientation: int
-    view: View
+    holds_pixels: bool  # Its size was known only once it was decoded.
+
+    @property
+    def view(self) -> View:
+        return self.frames[0][1]
+
+    def painted(self, allocate: Allocate) -> Array:
+        if not self.is_clip:
+            painter, view = self.frames[0]
+            return painter.finish(view, allocate)
+        stack = _Stack(len(self.frames), allocate)
+        for painter, view in self.frames:
+            painter.finish(view, stack)
+        return stack.array
 
     def follow(
         self,
@@ -71,28 +85,24 @@ def render(
     `value` is encoded bytes, a Pillow image or a uint8 array. The frames of an array (T, H, W, C)
     all get the same draw. A bad value raises SampleError.
     """
-    return rendered(value, ops, key, options, np.empty if out is None else _into(out)).array
+    return planned(value, ops, key, options).painted(np.empty if out is None else _into(out))
 
 
-def rendered(
-    value: object,
-    ops: Sequence[Op],
-    key: int,
-    options: Options,
-    allocate: Allocate,
-    like: Rendered | None = None,
-) -> Rendered:
+def planned(
+    value: object, ops: Sequence[Op], key: int, options: Options, like: Plan | None = None
+) -> Plan:
     """With `like`, the image shares that one's geometry, and its size may be a multiple."""
     if isinstance(value, np.ndarray) and value.ndim == 4 and len(value):
-        stack = _Stack(len(value), allocate)
-        done = [rendered(frame, ops, key, options, stack, like) for frame in value]
-        return done[0]._replace(array=stack.array)
+        plans = [planned(frame, ops, key, options, like) for frame in value]
+        return plans[0]._replace(frames=[plan.frames[0] for plan in plans], is_clip=True)
     painter, stored_size, orientation = _open(value, options)
-    if like and (times := _times(painter.source.size, like, ops)) > 1:
+    source = painter.source
+    if like and (times := _times(source.size, like, ops)) > 1:
         view = enlarged(like.view, times)
     else:
-        view = applied(ops, Whole(painter.source.size, painter.show), draws(key))
-    return Rendered(painter.finish(view, allocate), stored_size, orientation, view)
+        view = applied(ops, Whole(source.size, painter.show), draws(key))
+    is_decoded = isinstance(source, Decoded) and not isinstance(value, np.ndarray)
+    return Plan([(painter, view)], False, stored_size, orientation, is_decoded)
 
 
 def render_views(
@@ -172,7 +182,7 @@ def _into(out: Array) -> Allocate:
     return allocate
 
 
-def _times(size: Size, like: Rendered, ops: Sequence[Op]) -> int:
+def _times(size: Size, like: Plan, ops: Sequence[Op]) -> int:
     first = root_of(like.view).size
     times = size[0] // first[0]
     if size == first or (size == (times * first[0], times * first[1]) and not calls(ops)):

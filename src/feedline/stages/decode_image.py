@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
@@ -25,11 +26,12 @@ from feedline.stages.stage import Resources, Stage
 from feedline.storage.names import MissingError, shown
 
 if TYPE_CHECKING:
-    from feedline.image.render import Options
+    from feedline.image.render import Options, Plan
     from feedline.image.seek_tables import SeekTables
 
 Field = str | int
 Ops = tuple[Op, ...]
+Row = dict[Field, Any]
 
 _CHANNELS = {"rgb": 3, "gray": 1, "rgba": 4}
 
@@ -84,11 +86,14 @@ class DecodeImage(Stage):
         ends: dict[Any, Ops] = {name: (*self.ops, *group[0]) for name, group in self.views}
         ends = ends or dict.fromkeys((self.field, *self.fellows), self.ops)
         results = {name: Results(count, ops, allocate) for name, ops in ends.items()}
-        work = watchdog.timed(self._views if self.views else self._images)
         try:
             if tables:
                 tables.expect([row[name] for row in given for name in (self.field, *self.fellows)])
-            moved = nested.each_row(lambda *row: work(*row, options, results), given, keys)
+            if self.views:
+                work = watchdog.timed(self._views)
+                nested.each_row(lambda row, key: work(row, key, options, results), given, keys)
+            else:
+                moved = self._images(given, keys, options, results)
         finally:
             if tables:
                 tables.save()
@@ -113,18 +118,39 @@ class DecodeImage(Stage):
                 )
 
     def _images(
-        self, row: dict[Field, Any], key: int, options: "Options", results: dict[Field, "Results"]
-    ) -> dict[Field, Any]:
-        """Returns the masks and boxes."""
+        self, given: list[Row], keys: list[int], options: "Options", results: dict[Field, "Results"]
+    ) -> list[Row]:
+        """Returns each row's masks and boxes."""
+        plan, paint = watchdog.timed(self._planned), watchdog.timed(self._painted)
+        plans: Iterator[list[Plan]] = map(plan, given, keys, repeat(options))
+        plans = plans if compose.calls(self.ops) else _ahead(plans)  # Functions make pixels.
+        return nested.each_row(lambda *row: paint(*row, options, results), given, keys, plans)
+
+    def _planned(self, row: Row, key: int, options: "Options") -> list["Plan"]:
         from feedline.image import render
 
-        name, first = self.field, None
-        try:
-            for name, allocate in results.items():
+        plans: list[Plan] = []
+        for name in (self.field, *self.fellows):
+            try:
                 value = _unwrapped(row[name], key)
-                done = render.rendered(value, self.ops, key, options, allocate, first)
-                first = first or done
-            if not (first and (self.masks or self.boxes)):
+                plans.append(render.planned(value, self.ops, key, options, *plans[:1]))
+            except SampleError as error:
+                raise SampleError(f"field {name!r}: {error}") from self._cause(error)
+        return plans
+
+    def _painted(
+        self,
+        row: Row,
+        key: int,
+        plans: list["Plan"],
+        options: "Options",
+        results: dict[Field, "Results"],
+    ) -> Row:
+        name, first = self.field, plans[0]
+        try:
+            for name in results:
+                plans.pop(0).painted(results[name])  # Its pixels go before the next row's come.
+            if not (self.masks or self.boxes):
                 return {}
             name, masks = self.field, {each: _unwrapped(row[each], key) for each in self.masks}
             return first.follow(
@@ -134,8 +160,8 @@ class DecodeImage(Stage):
             raise SampleError(f"field {name!r}: {error}") from self._cause(error)
 
     def _views(
-        self, row: dict[Field, Any], key: int, options: "Options", results: dict[Field, "Results"]
-    ) -> dict[Field, Any]:
+        self, row: Row, key: int, options: "Options", results: dict[Field, "Results"]
+    ) -> Row:
         from feedline.image import render
 
         groups = [group for _, group in self.views]
@@ -281,6 +307,24 @@ def _in_place_of(columns: Columns, field: Field, made: dict[str, Any], count: in
     if nested.are_alike_dicts(samples):
         return nested.by_field(samples) | made
     return [a | b for a, b in zip(samples, nested.rows(made, count), strict=True)]
+
+
+def _ahead(rows: Iterator[list["Plan"]]) -> Iterator[list["Plan"]]:
+    """Plans many rows before the first is painted, which drives the interpreter out of the cache.
+
+    A row that holds pixels is painted at once, and an error waits for the rows before it.
+    """
+    waiting = []
+    try:
+        for plans in rows:
+            waiting.append(plans)
+            if any(plan.holds_pixels for plan in plans):
+                yield from waiting
+                waiting.clear()
+    except SampleError:
+        yield from waiting
+        raise
+    yield from waiting
 
 
 def _moves_pixels(op: Op) -> bool:
