@@ -154,6 +154,8 @@ async def _burst(downloads: Sequence[Download], futures: list[Any]) -> None:
             if (is_future := asyncio.isfuture(body)) or not has_failed:
                 reply.hold(await body if is_future else body.bytes())
                 each.collect()
+                if each.is_done:
+                    each.close()  # The next body then takes the same memory.
         except Exception as error:
             has_failed = True
             fail(each, error)
