@@ -17,7 +17,7 @@ from feedline.formats.refusals import cut_short, recognise, too_large, wrong_kin
 
 BLOCK = 512
 _EMPTY_BLOCK = bytes(BLOCK)
-_REGULAR = b"0\x007"
+_REGULAR = (b"0", b"\0", b"7")
 _WITHOUT_DATA = b"123456"  # Links, devices, folders and pipes.
 _HARD_LINK, _SYMBOLIC_LINK = b"1", b"2"
 _EXTENSIONS = b"LKxXg"  # GNU's long name and target; PAX's, also as Solaris marks it; a global one.

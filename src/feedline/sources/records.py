@@ -24,7 +24,7 @@ from feedline.sources import scans, side_files, sidecars
 from feedline.sources.contents import BlockReader, open_in_order, refuse_unwritten
 from feedline.sources.names import Files, Names, from_files
 from feedline.sources.scans import Index
-from feedline.sources.summaries import summarised
+from feedline.sources.summaries import Seen, summarised
 from feedline.sources.versions import (
     FileSource,
     for_parts,
@@ -98,10 +98,12 @@ class RecordFiles(FileSource):
         ]
 
     def scan(self, parts: Sequence[Part], *, costly: bool) -> list[Scanned | int]:
-        scan = functools.partial(for_parts, functools.partial(self._scan, costly=costly), parts)
+        def scan(seen: Seen) -> list[Scanned | int]:
+            return for_parts(functools.partial(self._scan, costly, seen), parts)
+
         # With `costly`, the indexes themselves may be what is wanted.
         if costly or self.thorough or self.format.may_vary or _sidecar(parts[0]):
-            return scan()
+            return scan({})
         return summarised(self.format, parts, scan)
 
     def fetch(self, places: Places) -> Any:
@@ -158,8 +160,9 @@ class RecordFiles(FileSource):
         file, sidecar = stat(part.path), _sidecar(part)
         return 0 if sidecar or scans.cached(self.format, file) else file.size
 
-    def _scan(self, part: Part, costly: bool) -> Scanned | int:
-        file, sidecar = stat(part.path), _sidecar(part)
+    def _scan(self, costly: bool, seen: Seen, part: Part) -> Scanned | int:
+        file, attributes = seen.get(part.path) or (stat(part.path), None)
+        sidecar = _sidecar(part)
         refuse_unwritten(file.path, file.size)
         index = None
         if sidecar and (summary := sidecars.summary(sidecar, self.format, file, self.index)):
@@ -169,7 +172,7 @@ class RecordFiles(FileSource):
             is_packed = index.contents.compression is not None
         else:
             return file.size
-        part = replace(part, count=count, digest=digest, note=self._note(sidecar, file))
+        part = replace(part, count=count, digest=digest, note=self._note(sidecar, file, attributes))
         if index:  # With the cache off, this is the only copy.
             remember(part, file, index)
         elif self.thorough:
@@ -178,8 +181,13 @@ class RecordFiles(FileSource):
         former = index.former if index else shared
         return Scanned(count, digest, part.note, file.size if is_packed else 0, former)
 
-    def _note(self, sidecar: sidecars.Sidecar | None, scanned: File | None = None) -> bytes:
-        return note(_encode((self.format.name, sidecar)), scanned)
+    def _note(
+        self,
+        sidecar: sidecars.Sidecar | None,
+        scanned: File | None = None,
+        attributes: int | None = None,
+    ) -> bytes:
+        return note(_encode((self.format.name, sidecar)), scanned, attributes)
 
     def _is_same(self, part: Part, file: File) -> bool:
         """Of a file that `index_of` has passed, which with no sidecar means that it scanned it."""
