@@ -34,6 +34,15 @@ def paths(tmp_path):
     return number_files(tmp_path, SIZES)
 
 
+def json_stream(paths, **settings):
+    """The samples of `number_stream`, without the cost of guarding a user's reader."""
+    for path in paths:
+        lines = [f'{{"id": {n}}}\n' for n in path.read_text().split()]
+        path.with_suffix(".jsonl").write_text("".join(lines))
+    stream = fl.Streaming(block_size=4, **settings)
+    return fl.jsonl([path.with_suffix(".jsonl") for path in paths], stream=stream)
+
+
 def with_draw(sample):
     return {**sample, "draw": random.random()}
 
@@ -150,7 +159,7 @@ def test_the_first_batch_reads_only_the_start_of_a_few_files(tmp_path):
 @pytest.mark.parametrize("remainder", ["keep", "drop", "pad"])
 @pytest.mark.parametrize("after", [lambda d: d, lambda d: d.take(9).repeat(2).take(14)])
 def test_resuming_at_every_step(paths, remainder, after):
-    data = number_stream(paths, open_files=2, lanes=3).shuffle().map(with_draw)
+    data = json_stream(paths, open_files=2, lanes=3).shuffle().map(with_draw)
     data = after(data.batch(7, remainder=remainder, multiple_of=1 if remainder == "keep" else 5))
     expected, batches = run(data, epochs=2), []
     state = saved(fl.Loader(data, workers=0))
@@ -183,7 +192,7 @@ def test_resuming_reopens_only_the_open_files(tmp_path):
 @pytest.mark.parametrize("size", [24, pytest.param(72, marks=pytest.mark.slow)])
 def test_all_ranks_states_resume_on_other_ranks(tmp_path, files, size):
     paths = number_files(tmp_path, [max(11, 165 // files) + n % 5 for n in range(files)])
-    data = number_stream(paths, lanes=24).shuffle().repeat().batch(global_size=size)
+    data = json_stream(paths, lanes=24).shuffle().repeat().batch(global_size=size)
     expected, found, states = global_batches(ranks(data, 1), 9), [], None
     for world_size in (4, 3, 8):
         loaders = ranks(data, world_size)
@@ -238,7 +247,7 @@ ENDLESS = {
     ("worlds", "only_first"), [((2, 3, 4), False), ((4, 3, 3), True), ((1, 2, 3), False)], ids=str
 )
 def test_an_endless_stream_goes_on_with_any_ranks(paths, worlds, build, only_first):
-    data = build(number_stream(paths[:4], open_files=2), number_stream(paths[4:]))
+    data = build(json_stream(paths[:4], open_files=2), json_stream(paths[4:]))
     turns = list(zip(worlds, (3, 2, 3), strict=True))
     whole = data.batch(global_size=12).take(9)
     assert in_turn(whole, turns, only_first) == in_turn(whole, [(worlds[0], 8)])
@@ -294,7 +303,7 @@ FINITE = {
     ids=str,
 )
 def test_a_stream_that_ends_gives_each_sample_once_on_any_ranks(paths, turns, build):
-    steps = in_turn(build(number_stream(paths, open_files=2)), turns, uneven=True)
+    steps = in_turn(build(json_stream(paths, open_files=2)), turns, uneven=True)
     assert sorted(map(int, itertools.chain(*steps))) == list(range(80))
 
 

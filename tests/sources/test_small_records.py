@@ -11,7 +11,6 @@ from feedline.core.nested import rough_size
 from feedline.execution import executor
 from feedline.planning.here import Here
 from feedline.planning.indexed import prefetcher
-from feedline.planning.stream import lane, rows
 from formats.wire import example, floats, framed, ints, strings
 from support import frozen, write_tar
 
@@ -183,30 +182,3 @@ def test_a_users_function_is_never_run_for_a_chunk(tmp_path, chunks):
     for made in (data.map(dict).batch(7), data.batch(7).map(dict), data.batch(7, collate=list)):
         list(fl.Loader(made, workers=0))
     assert not chunks
-
-
-@pytest.mark.parametrize("remainder", ["keep", "pad"])
-def test_a_streams_samples_stay_in_columns_and_stack_as_they_would_alone(
-    tmp_path, monkeypatch, remainder
-):
-    def record(file, n):
-        some = ints(*range(n % 3 if file == 1 else 2))  # In columns an array, but in one a list.
-        return example(id=ints(file * 100 + n), x=floats(n), name=strings(b"%d" % n), some=some)
-
-    for file, count in enumerate([70, 9, 50]):
-        records = [record(file, n) for n in range(count)]
-        records[30:31] = [b"\xff"] * (file == 0)
-        (tmp_path / f"{file}.tfrecord").write_bytes(framed(*records))
-    data = fl.tfrecord(tmp_path, ragged=["some"], stream=fl.Streaming(block_size=6)).shuffle()
-    data = data.repeat(2).batch(7, remainder=remainder, pad={"some": -1})
-
-    def batches(rows_of):
-        monkeypatch.setattr(lane, "rows_of", rows_of)
-        with fl.Loader(data, workers=0, on_error="mask") as loader:
-            return frozen(list(loader))
-
-    rounds = []
-    assert batches(lambda b: rounds.append(rows.rows_of(b)) or rounds[-1]) == batches(
-        lambda _: None
-    )
-    assert {type(each) for each in rounds} == {list, type(None)}

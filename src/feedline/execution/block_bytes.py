@@ -10,6 +10,7 @@ from feedline.core import settings
 from feedline.core.errors import FeedlineError
 from feedline.core.machine import rank_memory
 from feedline.core.settings import size_text
+from feedline.formats.slices import Records, end_to_end
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Streaming
 from feedline.storage.files import shown
@@ -42,7 +43,7 @@ def size_of(value: Any) -> int:
         return (
             size if size < _LARGE_BYTES or len(value) <= _SAMPLED else _estimated(value, _COUNTED)
         )
-    stated = getattr(value, "nbytes", None)  # Of an array or a tensor.
+    stated = getattr(value, "nbytes", None)  # Of an array, a tensor or `Slices`.
     return stated if type(stated) is int else _OBJECT_BYTES
 
 
@@ -71,16 +72,10 @@ class Meter:
             yield piece
             start = stop
 
-    def block(self, records: Iterator[Any], count: int, part: Part) -> list[Any]:
-        """The next records, and fewer only at the end."""
-
-        def take(start: int, stop: int) -> list[Any]:
-            return list(itertools.islice(records, stop - start))
-
-        block: list[Any] = []
-        for piece in itertools.takewhile(bool, self.pieces(count, take, part)):
-            block += piece
-        return block
+    def block(self, take: Callable[[int], Records], count: int, part: Part) -> Records:
+        """The next records, of which `take` gives as many as it is asked for until the end."""
+        pieces = self.pieces(count, lambda start, stop: take(stop - start), part)
+        return end_to_end(itertools.takewhile(len, pieces))
 
     def _refusal(self, part: Part, count: int, size: int) -> FeedlineError:
         return FeedlineError(

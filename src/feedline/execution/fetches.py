@@ -1,4 +1,4 @@
-"""Where a request's records come from: places in indexed parts, or the next block of a file."""
+"""Where a request's records come from: places in indexed parts, or the next blocks of a file."""
 
 import contextlib
 import functools
@@ -16,8 +16,9 @@ from feedline.execution.block_bytes import AT_ONCE, Meter
 from feedline.execution.caches import Key, Memory, hashed
 from feedline.execution.evaluation import Fetch, RowSpan, documents_of
 from feedline.execution.handles import lazy_at
-from feedline.execution.readers import Readers, replay_error
+from feedline.execution.readers import Cursor, Readers, replay_error
 from feedline.execution.siblings import Siblings, keyed_transforms, split
+from feedline.formats.slices import Records, Slices
 from feedline.order.keys import derive, root_key
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Block, Chunk, Pull
@@ -110,7 +111,7 @@ class IndexedRecords(Fetch):
 
 
 class PulledRecords(Fetch):
-    """A block of a stream. If a cache knows its size and checksum, the file may stay closed."""
+    """Blocks of a stream. If a cache knows one's size and checksum, the file may stay closed."""
 
     def __init__(self, pipeline: Pipeline, pull: Pull, readers: Readers, memory: Memory) -> None:
         part, source = pull.part, pipeline.source_at(pull.part.source)
@@ -135,7 +136,8 @@ class PulledRecords(Fetch):
             key = derive(root_key(pull.seed, "reader"), epoch, file).item()
             source = source.in_epoch(epoch) if epoch else source  # The user may have set one.
         self._part, self._read = part, functools.partial(readers.read, source, pull, key)
-        self._records: list[Any] | None = None
+        self._records: Records | None = None
+        self._earlier: list[Cursor] = []  # After each block but the last.
         self.checksum: int
         self._purpose = source.purpose()
         cursor = (pull.stride, pull.phase, block_size, pull.blocks, pull.checksum)
@@ -152,7 +154,8 @@ class PulledRecords(Fetch):
                 caches[0].remember(keys, [known])
         size, self.checksum, *mark = known
         self.mark = tuple(mark)
-        self.is_last = size < block_size
+        self.is_last = size < block_size * (len(self._earlier) + 1)
+        self._cuts = [(n * block_size, c.checksum, c.mark) for n, c in enumerate(self._earlier, 1)]
         indexes = (pull.blocks * block_size + np.arange(size)) * pull.stride + pull.phase
         self.places = Places(
             parts=(part,),
@@ -163,10 +166,12 @@ class PulledRecords(Fetch):
             seed=pull.seed,
         )
 
-    def __call__(self, route: Route, rows: Array, lazy: Fields = NO_FIELDS) -> list[Any]:
+    def __call__(self, route: Route, rows: Array, lazy: Fields = NO_FIELDS) -> Records:
         if self._records is None and self._outline()[1] != self.checksum:
             raise replay_error(shown(self._part.path))
         assert self._records is not None
+        if isinstance(self._records, Slices):
+            return self._records[rows]
         return [self._records[row] for row in rows.tolist()]
 
     def answer(self, prepare: Callable[[Array], Block], is_whole: bool) -> Block:
@@ -177,11 +182,13 @@ class PulledRecords(Fetch):
         else:
             pieces = self._meter.pieces(len(rows), lambda a, b: prepare(rows[a:b]), self._part)
             block = _joined(list(pieces))
-        return block._replace(checksum=self.checksum, is_last=self.is_last, mark=self.mark)
+        return block._replace(
+            checksum=self.checksum, is_last=self.is_last, mark=self.mark, cuts=self._cuts
+        )
 
     def _outline(self) -> tuple[int, ...]:
         start = perf_counter()
-        self._records, cursor = self._read()
+        self._records, (*self._earlier, cursor) = self._read()
         timing.record(*self._purpose, start)
         return len(self._records), cursor.checksum, *cursor.mark
 

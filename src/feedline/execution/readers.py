@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
-from feedline.core.checksum import checksum, contents_of
+from feedline.core.checksum import contents_of
 from feedline.core.errors import FeedlineError
-from feedline.execution.block_bytes import Meter
+from feedline.execution.block_bytes import Meter, size_of
 from feedline.formats.bookmark import Bookmark, Place
+from feedline.formats.slices import Records, Slices, checksum_of, end_to_end, one_by_one
 from feedline.pipeline.request import Pull
 from feedline.pipeline.source import Source
 from feedline.stages.stage import Route
@@ -34,18 +35,55 @@ class _Reader:
             self.records = _run_twice(source, pull, key)
         else:
             self.records = source.records_from(pull.part, key, self._bookmark)
-        self._own = itertools.islice(self.records, 0 if start else pull.phase, None, pull.stride)
+        self._own: Iterator[Any] = self.records
+        if pull.stride > 1:
+            first = 0 if start else pull.phase
+            self._own = itertools.islice(one_by_one(self.records), first, None, pull.stride)
+        self._run: Records = []  # What is left of several records that came at once.
         assert source.streaming is not None
         self._meter, self.cursor = Meter(source.streaming), Cursor()
+        self._put_back: tuple[Records, Cursor] | None = None
 
-    def next_block(self, size: int) -> list[Any]:
+    def next_blocks(self, size: int, pull: Pull) -> tuple[Records, list[Cursor]]:
+        """The records of as many as a request wants, and the cursor after each."""
+        blocks, cursors = [self.next_block(size)], [self.cursor]
+        room = pull.most_bytes - (last := size_of(blocks[0]))
+        while len(blocks) < pull.most_blocks and len(blocks[-1]) == size and last <= room:
+            last = size_of(block := self.next_block(size))
+            if last > room + pull.most_bytes:  # It must wait for its own round to make room.
+                self._put_back, self.cursor = (block, self.cursor), cursors[-1]
+                break
+            blocks.append(block)
+            cursors.append(self.cursor)
+            room -= last
+        return end_to_end(blocks), cursors
+
+    def next_block(self, size: int) -> Records:
+        if self._put_back:
+            (block, self.cursor), self._put_back = self._put_back, None
+            return block
         try:
-            block = self._meter.block(self._own, size, self._part)
+            block = self._meter.block(self._take, size, self._part)
         finally:  # A change is also the true cause of what looks like damage.
             self._source.confirm([self._part])
-        mark = self._bookmark.mark(block[-1]) if len(block) == size else ()
-        self.cursor = Cursor(self.cursor.blocks + 1, checksum(block, self.cursor.checksum), mark)
+        mark = self._bookmark.mark(*block[-1:]) if len(block) == size else ()
+        self.cursor = Cursor(self.cursor.blocks + 1, checksum_of(block, self.cursor.checksum), mark)
         return block
+
+    def _take(self, count: int) -> Records:
+        pieces: list[Records] = []
+        while True:
+            pieces.append(self._run[:count])
+            self._run, count = self._run[count:] or [], count - len(pieces[-1])
+            singles: list[Any] = []
+            pieces.append(singles)
+            for item in itertools.islice(self._own, count):
+                if type(item) is Slices:
+                    self._run, count = item, count - len(singles)
+                    break
+                singles.append(item)
+            else:
+                return end_to_end(pieces)
 
 
 def _at_mark(source: Source, pull: Pull, key: int) -> _Reader | None:
@@ -67,8 +105,8 @@ class Readers:
         self._open: dict[tuple[object, ...], _Reader] = {}  # The longest unused comes first.
         self.meters: dict[Route, Meter] = {}  # For each source's prepared samples.
 
-    def read(self, source: Source, pull: Pull, key: int) -> tuple[list[Any], Cursor]:
-        """The records of a block, and the cursor after it."""
+    def read(self, source: Source, pull: Pull, key: int) -> tuple[Records, list[Cursor]]:
+        """The records of a request's blocks, and the cursor after each."""
         assert source.streaming is not None
         size = source.streaming.block_size
         name = (pull.part, pull.pass_number, pull.stride, pull.phase)
@@ -85,10 +123,10 @@ class Readers:
                     raise replay_error(shown(pull.part.path))
             if reader.cursor.checksum != pull.checksum:
                 raise replay_error(shown(pull.part.path))
-            block = reader.next_block(size)
-            if len(block) == size:
+            records, cursors = reader.next_blocks(size, pull)
+            if len(records) == size * len(cursors):
                 self._open[name] = reader
-            return block, reader.cursor
+            return records, cursors
         finally:
             if name not in self._open:
                 reader.records.close()
@@ -105,8 +143,8 @@ def _run_twice(source: Source, pull: Pull, key: int) -> Generator[Any, None, Non
         contextlib.closing(source.records_from(pull.part, key, Bookmark())) as first,
         contextlib.closing(source.records_from(pull.part, key, Bookmark())) as second,
     ):
-        sums = map(contents_of, second)
-        for record in first:
+        sums = map(contents_of, one_by_one(second))
+        for record in one_by_one(first):
             if contents_of(record) != next(sums, None):
                 raise _varying_error(pull)
             yield record

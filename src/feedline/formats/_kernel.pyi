@@ -48,6 +48,9 @@ def csv_rows(
     Both are int64, as `Row` and `Cell` in csv.h.
     """
 
+def tfrecord_sizes(data: bytes, limit: int, /) -> bytes:
+    """As int64 and with their frames, up to one that is cut short, damaged or over the limit."""
+
 # These take slices of one buffer, whose starts and stops are int64.
 
 def strings(data: bytes | Array, starts: bytes, stops: bytes, /) -> list[bytes]: ...
@@ -59,6 +62,9 @@ def first_lines(data: bytes, starts: bytes, stops: bytes, /) -> bytes:
 
 def new_forms(data: bytes, starts: bytes, stops: bytes, /) -> bytes:
     """For each cell, 0 if it is a plain number of the same form as an earlier one, or else 1."""
+
+def message_pack(slices: tuple[bytes, bytes, bytes], labels: bytes, tail: int, /) -> bytearray:
+    """As msgspec encodes a list of (label, bytes), with any last `tail` bytes as a third item."""
 
 # These take so many items of the first array, then so many of the next. All numbers are int64.
 

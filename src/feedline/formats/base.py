@@ -97,7 +97,10 @@ class Format(IndexedFormat):
         """Every record in order, reading little ahead. `file` may not be seekable."""
 
     def records_from(self, file: BinaryIO, path: str, bookmark: Bookmark) -> Iterator[Any]:
-        """The same, for a format that can begin at a bookmark. Others are read up to it."""
+        """The same, for a format that can begin at a bookmark. Others are read up to it.
+
+        It may give several small records at once, as a `Slices` that is not empty.
+        """
         return self.records(file, path)
 
     def stream(

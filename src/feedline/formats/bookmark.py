@@ -15,8 +15,8 @@ _NEAR = 1 << 18  # To read so much again costs about what a seek does, and check
 class Bookmark:
     """Tells a reader at which record to `start`, and learns from it where later ones lie.
 
-    The reader sets `place_of`, which is only asked about the record that it gave last. If the file
-    can seek, its source sets `file_check`, from contents that every copy of the file has.
+    The reader sets `place_of`, which is only asked about a record of the last item that it gave. If
+    the file can seek, its source sets `file_check`, from contents that every copy of it has.
     """
 
     start: Place = ()

@@ -72,7 +72,9 @@ class JsonLines(TextLines):
         ]
         return Slices.of(found)[np.argsort(np.argsort(~is_item, kind="stable"))[rows]]
 
-    def records_from(self, file: BinaryIO, path: str, bookmark: Bookmark) -> Iterator[Record]:
+    def records_from(
+        self, file: BinaryIO, path: str, bookmark: Bookmark
+    ) -> Iterator[Record | Slices]:
         if bookmark.start:  # Only lines have bookmarks.
             yield from super().records_from(file, path, bookmark)
         elif (peeked := _Peeked(file)).is_array:

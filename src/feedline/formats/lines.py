@@ -5,7 +5,6 @@ import functools
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import BinaryIO, ClassVar
 
 import numpy as np
@@ -20,7 +19,7 @@ from feedline.formats.bookmark import Bookmark
 from feedline.formats.cursor import Cursor
 from feedline.formats.picks import Picks
 from feedline.formats.refusals import recognise, too_large, wrong_kind
-from feedline.formats.slices import Slices
+from feedline.formats.slices import Slices, one_by_one
 from feedline.storage.cache.tables import Table
 from feedline.storage.compression import detect, with_compressed
 from feedline.storage.ranges import packed
@@ -84,18 +83,20 @@ class TextLines(Format):
         return Slices(_line_numbers(picks, after), data, starts, starts + lengths)[rows]
 
     def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
-        return self.records_from(file, path, Bookmark())
+        return one_by_one(self.records_from(file, path, Bookmark()))
 
-    def records_from(self, file: BinaryIO, path: str, bookmark: Bookmark) -> Iterator[Record]:
+    def records_from(
+        self, file: BinaryIO, path: str, bookmark: Bookmark
+    ) -> Iterator[Record | Slices]:
         start, seen = bookmark.start or (0, 0)
         for offset, block in self._blocks(file, path, _HEAD, start):
-            lines = block.removesuffix(b"\n").split(b"\n")
-            bookmark.place_of = _Run(offset, seen, block).place_of
-            records = enumerate(lines, seen + 1)
-            # Where every line opens an object, as is usual, none needs a look of its own.
-            sifts = self.skips_blanks and block.count(b"\n{") + block.startswith(b"{") < len(lines)
-            yield from (r for r in records if not _is_blank(r[1])) if sifts else records
-            seen += len(lines)
+            starts = _line_starts(block)
+            stops = np.append(starts[1:] - 1, len(block) - block.endswith(b"\n"))
+            bookmark.place_of = functools.partial(_place_of, offset, seen, starts)
+            lines = Slices(np.arange(seen + 1, seen + 1 + len(starts)), block, starts, stops)
+            if lines := lines[_filled_lines(block, starts)] if self.skips_blanks else lines:
+                yield lines
+            seen += len(starts)
 
     def parse(self, records: Sequence[Record] | Slices) -> Columns:
         lines = Slices.of(records)
@@ -166,22 +167,10 @@ def decode_line(line: bytes) -> str:
     return text.removeprefix("\ufeff").rstrip("\r")
 
 
-@dataclass
-class _Run:
-    """Whole lines that begin at `offset`, after `seen` others."""
-
-    offset: int
-    seen: int
-    block: bytes
-
-    @functools.cached_property
-    def _starts(self) -> Array:
-        return _line_starts(self.block)
-
-    def place_of(self, record: Record) -> tuple[int, int]:
-        """Its offset, and the lines before it."""
-        before = record[0] - 1
-        return self.offset + int(self._starts[before - self.seen]), before
+def _place_of(offset: int, seen: int, starts: Array, record: Record) -> tuple[int, int]:
+    """A line's offset and the lines before it, in a run that begins after `seen` others."""
+    before = record[0] - 1
+    return offset + starts.item(before - seen), before
 
 
 def _line_starts(block: bytes) -> Array:

@@ -18,18 +18,20 @@ from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.core.limits import RECORD
 from feedline.core.nested import Columns
+from feedline.formats import _kernel
 from feedline.formats.base import Format, Reader, index_table
 from feedline.formats.bookmark import Bookmark
 from feedline.formats.cursor import Cursor
 from feedline.formats.example import parse_examples
 from feedline.formats.picks import Picks
 from feedline.formats.refusals import cut_short, recognise, too_large, wrong_kind
-from feedline.formats.slices import Slices, numbers_at
+from feedline.formats.slices import Slices, numbers_at, one_by_one
 from feedline.storage.cache.tables import Table
 from feedline.storage.compression import detect
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = 4
+_SMALL = 1 << 12  # Larger records cost more to copy than to read one by one.
 _DIGIT = "[0-9]"
 _STEMS = (
     *(".tfrecord", ".tfrecords", ".tfrec", ".tfr", ".record", ".records"),
@@ -90,19 +92,28 @@ class TFRecords(Format):
         return Slices(offsets, data, starts, starts + lengths, _CHECKSUM)[rows]
 
     def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
-        return self.records_from(file, path, Bookmark())
+        return one_by_one(self.records_from(file, path, Bookmark()))
 
-    def records_from(self, file: BinaryIO, path: str, bookmark: Bookmark) -> Iterator[Record]:
+    def records_from(
+        self, file: BinaryIO, path: str, bookmark: Bookmark
+    ) -> Iterator[Record | Slices]:
         (start,), bookmark.place_of = bookmark.start or (0,), lambda record: record[:1]
         cursor, limit = Cursor(file, start), RECORD.value
-        read, offset = cursor.read, cursor.offset
+        read, offset, peek = cursor.read, cursor.offset, getattr(file, "peek", None)
         while (size := _length(header := read(_HEADER.size))) is not None:
             if size > limit:
                 raise too_large(path, f"the record at byte {offset:,}", size)
             data, checksum = read(size), read(_CHECKSUM)
             if len(checksum) < _CHECKSUM:
                 raise _cut_short(cursor, offset, path)
-            yield offset, data, checksum
+            if size > _SMALL or not peek:
+                yield offset, data, checksum
+            else:
+                yield _whole_records(header + data + checksum, offset, limit)
+                # What is in the file's buffer takes no more waiting or reading than one record.
+                if run := _whole_records(peek(1), cursor.offset, limit):
+                    read(run.stops.item(-1) + _CHECKSUM)
+                    yield run
             offset = cursor.offset
         _refuse_all_but_the_end(header, cursor, path)
 
@@ -128,6 +139,13 @@ class TFRecords(Format):
 
 def is_record(head: bytes) -> bool:
     return _length(head[: _HEADER.size]) is not None
+
+
+def _whole_records(data: bytes, offset: int, limit: int) -> Slices:
+    """Those at the start of some bytes of a file, as far as there is nothing to refuse."""
+    sizes = np.frombuffer(_kernel.tfrecord_sizes(data, min(limit, len(data))), np.int64)
+    heads = (ends := sizes.cumsum()) - sizes
+    return Slices(heads + offset, data, heads + _HEADER.size, ends - _CHECKSUM, _CHECKSUM)
 
 
 def _masked(crc: Any) -> Any:

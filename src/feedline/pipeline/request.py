@@ -140,6 +140,8 @@ class Pull(_Request, frozen=True):
     is_divided: bool = False  # Whether other lanes or ranks read the file too, and keep the rest.
     mark: tuple[int, ...] = ()  # The `Bookmark`'s for the last record before this block.
     at_once: int = 1  # How many of its lane's blocks can be in the making together.
+    most_blocks: int = 1  # The answer goes on with later blocks, up to so many in all,
+    most_bytes: int = 0  # for as long as their records take about this much.
 
 
 class Call(_Request, frozen=True):
@@ -190,6 +192,9 @@ class Block(NamedTuple):
     is_last: bool = True
     mark: tuple[int, ...] = ()
     origins: bytes = b""  # As int32, for samples: each one's record's row in the request.
+    # If it holds several of a stream's blocks, where each but the last ends: the records so far,
+    # their checksum and the mark.
+    cuts: Sequence[tuple[int, int, tuple[int, ...]]] = ()
 
 
 class Answer(NamedTuple):

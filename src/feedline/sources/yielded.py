@@ -59,7 +59,7 @@ class Yielded(Source):
         with contextlib.closing(samples):
             for number in itertools.count():
                 with around(number):
-                    block = meter.block(samples, size, part)
+                    block = list(meter.block(lambda n: [*itertools.islice(samples, n)], size, part))
                 is_last = len(block) < size
                 block.reverse()
                 while block:  # An open file must not keep the samples that it has given.

@@ -8,6 +8,8 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from feedline.core.rows import Items
+
 Saved = Sequence[Any]
 _ONWARD = "onward"  # A mark before the counters, which version 1 of the state lacks.
 
@@ -23,7 +25,7 @@ class Flow(abc.ABC):
     """A cursor that moves through a stream's samples or steps, and can be saved."""
 
     @abc.abstractmethod
-    def draw(self, count: int) -> list[Any]:
+    def draw(self, count: int) -> Items:
         """The next items, and fewer only at the end."""
 
     @abc.abstractmethod
@@ -69,7 +71,7 @@ class Onward(Flow):
             pass_id = PassId(*numbers)
         self._pass_id, self._inner = pass_id, inner(pass_id, saved)
 
-    def draw(self, count: int) -> list[Any]:
+    def draw(self, count: int) -> Items:
         items = self._inner.draw(count)
         if len(items) < count and not self._is_from_start:
             self._pass_id = PassId(
@@ -96,7 +98,7 @@ class Idle(Flow):
     def __init__(self, pass_id: PassId, saved: Saved | None) -> None:
         self._saved = saved
 
-    def draw(self, count: int) -> list[Any]:
+    def draw(self, count: int) -> Items:
         return []
 
     def save(self) -> Any:
@@ -118,7 +120,7 @@ class InTurn(Flow):
     @abc.abstractmethod
     def _has_next(self, empty_in_a_row: int) -> bool: ...
 
-    def draw(self, count: int) -> list[Any]:
+    def draw(self, count: int) -> Items:
         items, empty_in_a_row = self._inner.draw(count), 0
         while len(items) < count and self._has_next(empty_in_a_row):
             self._begin(self._number + 1)

@@ -2,10 +2,11 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
+from feedline.core.rows import Items
 from feedline.order.keys import Words
 from feedline.order.lanes import share
 from feedline.stages.flow import Flow, Onward, Open, PassId, Saved, unpacked
@@ -95,7 +96,7 @@ class _Counted(Flow):
         self._count = 0
         self._inner.renew(pass_id._replace(turn=0))
 
-    def _draw_counted(self, count: int) -> list[Any]:
+    def _draw_counted(self, count: int) -> Items:
         count = min(count, self._limit - self._count)
         items = self._inner.draw(count) if count else []
         self._count += len(items)
@@ -105,14 +106,14 @@ class _Counted(Flow):
 class _Taken(_Counted):
     """A lane's first samples."""
 
-    def draw(self, count: int) -> list[Any]:
+    def draw(self, count: int) -> Items:
         return self._draw_counted(count)
 
 
 class _Skipped(_Counted):
     """All but a lane's first samples."""
 
-    def draw(self, count: int) -> list[Any]:
+    def draw(self, count: int) -> Items:
         while self._draw_counted(_SKIPPED_AT_ONCE):
             pass
         return self._inner.draw(count)

@@ -11,6 +11,7 @@
 #include "runs.h"
 #include "slices.h"
 #include "tar.h"
+#include "tfrecord.h"
 
 /* An entry, as offsets within the record in a row. */
 typedef struct {
@@ -255,6 +256,23 @@ static PyObject *py_csv_rows(PyObject *Py_UNUSED(module), PyObject *args)
     return result;
 }
 
+static PyObject *py_tfrecord_sizes(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const uint8_t *data;
+    Py_ssize_t size, limit, count = 0;
+    if (!PyArg_ParseTuple(args, "y#n", &data, &size, &limit))
+        return NULL;
+    int64_t *sizes = PyMem_Malloc(((size_t)size / TFRECORD_HEADER + 1) * sizeof *sizes);
+    if (!sizes)
+        return PyErr_NoMemory();
+    Span text = {data, data + size};
+    while ((sizes[count] = (int64_t)first_tfrecord(text, (uint64_t)limit)))
+        text.at += sizes[count++];
+    PyObject *result = PyBytes_FromStringAndSize((char *)sizes, count * (Py_ssize_t)sizeof *sizes);
+    PyMem_Free(sizes);
+    return result;
+}
+
 static PyMethodDef METHODS[] = {
     {"entries", py_entries, METH_VARARGS, NULL},
     {"column", py_column, METH_VARARGS, NULL},
@@ -262,6 +280,8 @@ static PyMethodDef METHODS[] = {
     {"texts", py_texts, METH_VARARGS, NULL},
     {"first_lines", py_first_lines, METH_VARARGS, NULL},
     {"new_forms", py_new_forms, METH_VARARGS, NULL},
+    {"message_pack", py_message_pack, METH_VARARGS, NULL},
+    {"tfrecord_sizes", py_tfrecord_sizes, METH_VARARGS, NULL},
     {"csv_rows", py_csv_rows, METH_VARARGS, NULL},
     {"array_lengths", py_array_lengths, METH_VARARGS, NULL},
     {"pick_numbers", py_pick_numbers, METH_VARARGS, NULL},

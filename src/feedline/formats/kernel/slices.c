@@ -7,6 +7,8 @@
 #include "slices.h"
 
 enum { AHEAD = 8, CACHE_LINE = 64, PREFETCHED = 512 };
+/* MessagePack's tags, and the most bytes that those of one record take with their numbers. */
+enum { FIXED_ARRAY = 0x90, BIN_8 = 0xC4, UINT_8 = 0xCC, ARRAY_16 = 0xDC, ARRAY_32, MOST_TAGS = 20 };
 
 typedef struct {
     Py_buffer data;
@@ -123,4 +125,69 @@ PyObject *py_new_forms(PyObject *Py_UNUSED(module), PyObject *args)
     }
     PyBuffer_Release(&slices.data);
     return flags;
+}
+
+/* A MessagePack tag, and a big-endian number of so many bytes. */
+static uint8_t *put_tagged(uint8_t *out, int tag, uint64_t number, int width)
+{
+    *out++ = (uint8_t)tag;
+    while (width--)
+        *out++ = (uint8_t)(number >> 8 * width);
+    return out;
+}
+
+/* `tag` is for a number of one byte, and those after it for two, four and eight. */
+static uint8_t *put_shortest(uint8_t *out, int tag, uint64_t number)
+{
+    int step = (number > UINT8_MAX) + (number > UINT16_MAX) + (number > UINT32_MAX);
+    return put_tagged(out, tag + step, number, 1 << step);
+}
+
+static uint8_t *put_bytes(uint8_t *out, const uint8_t *bytes, size_t size)
+{
+    return (uint8_t *)memcpy(put_shortest(out, BIN_8, size), bytes, size) + size;
+}
+
+static uint8_t *put_records(uint8_t *out, const Slices *slices, const char *labels, size_t tail)
+{
+    uint64_t count = (uint64_t)slices->count;
+    out = count < 16            ? put_tagged(out, FIXED_ARRAY + (int)count, 0, 0)
+          : count <= UINT16_MAX ? put_tagged(out, ARRAY_16, count, 2)
+                                : put_tagged(out, ARRAY_32, count, 4);
+    for (Py_ssize_t n = 0; n < slices->count; n++) {
+        uint64_t label = (uint64_t)number_at(labels, n);
+        Span span = slice_at(slices, n);
+        out = put_tagged(out, FIXED_ARRAY + (tail ? 3 : 2), 0, 0);
+        out = label < 128 ? put_tagged(out, (int)label, 0, 0) : put_shortest(out, UINT_8, label);
+        out = put_bytes(out, span.at, span_size(span) - tail);
+        out = tail ? put_bytes(out, span.end - tail, tail) : out;
+    }
+    return out;
+}
+
+PyObject *py_message_pack(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *three, *result = NULL;
+    const char *labels;
+    Py_ssize_t labels_size, tail;
+    Slices slices;
+    if (!PyArg_ParseTuple(args, "O!y#n", &PyTuple_Type, &three, &labels, &labels_size, &tail) ||
+        !parse_slices(three, &slices))
+        return NULL;
+    bool fit = labels_size == slices.count * 8 && tail >= 0;
+    size_t room = MOST_TAGS;
+    for (Py_ssize_t n = 0; fit && n < slices.count; n++) {
+        size_t size = span_size(slice_at(&slices, n));
+        fit = size >= (size_t)tail && size <= UINT32_MAX && number_at(labels, n) >= 0;
+        room += MOST_TAGS + size;
+    }
+    if (!fit) {
+        PyErr_SetString(PyExc_ValueError, "a label or a slice is out of range");
+    } else if ((result = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)room))) {
+        uint8_t *start = (uint8_t *)PyByteArray_AsString(result);
+        if (PyByteArray_Resize(result, put_records(start, &slices, labels, (size_t)tail) - start))
+            Py_CLEAR(result);
+    }
+    PyBuffer_Release(&slices.data);
+    return result;
 }

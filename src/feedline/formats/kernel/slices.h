@@ -6,3 +6,4 @@ PyObject *py_strings(PyObject *module, PyObject *args);
 PyObject *py_texts(PyObject *module, PyObject *args);
 PyObject *py_first_lines(PyObject *module, PyObject *args);
 PyObject *py_new_forms(PyObject *module, PyObject *args);
+PyObject *py_message_pack(PyObject *module, PyObject *args);

@@ -9,12 +9,12 @@ import msgspec
 
 from feedline.core import pictures
 from feedline.core.errors import FeedlineError
+from feedline.core.rows import Rows
 from feedline.execution.batching import with_valid
 from feedline.execution.executor import batch_here
 from feedline.execution.explaining import explained
 from feedline.pipeline.request import Collate
 from feedline.planning.plan import Delivery, Position
-from feedline.planning.stream.rows import gathered
 from feedline.planning.stream.steps import Drawn
 from feedline.planning.survey import Survey
 from feedline.planning.workers import Task, Workers
@@ -29,17 +29,19 @@ def delivery(survey: Survey, drawn: Drawn, pass_number: int, after: Position) ->
     if isinstance(batch, Buckets):
         (samples,) = samples
         step = msgspec.structs.replace(step, size=len(samples), valid=len(samples))
-    bad = {row: s.fault for row, s in enumerate(samples) if type(s) is StandIn}
+    samples = samples.columns if isinstance(samples, Rows) else samples
+    listed = samples if isinstance(samples, list) else []
+    bad = {row: s.fault for row, s in enumerate(listed) if type(s) is StandIn}
     if bad and not survey.policy.tolerant:
         raise fault_error(bad[min(bad)])
     if bad:
-        samples = [s.sample if row in bad else s for row, s in enumerate(samples)]
+        samples = [s.sample if row in bad else s for row, s in enumerate(listed)]
     faults = list(bad.values())
     if batch is None:
         return Delivery(with_valid(samples[0], not bad) if masks else samples[0], after, faults)
     masked = tuple(bad) if masks else None
     step = msgspec.structs.replace(step, pass_number=pass_number, masked=masked)
-    return Delivery(Drawn(gathered(samples), step), after, faults)
+    return Delivery(Drawn(samples, step), after, faults)
 
 
 def batched(survey: Survey, workers: Workers, feed: Iterator[Delivery]) -> Iterator[Delivery]:

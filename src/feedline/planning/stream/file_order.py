@@ -7,24 +7,26 @@ from typing import Any
 
 import numpy as np
 
+from feedline.execution.block_bytes import stream_memory
 from feedline.execution.readers import Cursor
 from feedline.order.keys import derive, root_key
 from feedline.order.permutation import permute
 from feedline.pipeline.pipeline import Joined, Pipeline, Unrolled
-from feedline.pipeline.request import Block, Pull, Request
+from feedline.pipeline.request import Block, Part, Pull, Request
 from feedline.pipeline.source import Source, Streaming
 from feedline.planning.origins import traced
 from feedline.planning.survey import Survey
-from feedline.stages.batch import Batch
 from feedline.stages.flow import PassId
 from feedline.stages.shuffle import Shuffle
 from feedline.stages.stage import Route
 from feedline.stages.take import Skip, Take
-from feedline.storage.files import shown
+from feedline.storage.files import is_pipe, shown
 
 _DEALT_AT_ONCE = 1024
 _ENDLESS = 2**62
 _MIX_OPEN_LIMIT = 512  # A process may usually have 1,024 files open.
+# A request for small blocks costs more than to read one, so it asks for several.
+_REQUEST_BLOCKS, _REQUEST_BYTES, _ALL_REQUESTS_BYTES = 32, 1 << 20, 32 << 20
 
 
 class FileOrder:
@@ -42,13 +44,13 @@ class FileOrder:
         is_counted = not self.is_shuffled and any(isinstance(s, Take | Skip) for s in stages)
         self.is_ordered = survey.policy.ordered or is_counted or are_shared
         self.key = root_key(survey.seed, f"stream {survey.pipeline.named(route)}")
-        # Whether nothing looks at a sample between its lane and its batch.
-        is_stacked = type(pipeline.batch) is Batch and not pipeline.batch.collate
-        self.is_only_stacked = is_stacked and not route and rank_lanes == 1
         self.last_pass = 0  # The furthest that has been asked for.
         each = 2 * rank_lanes  # The next files are opened early.
         of_all_parts = min(each * _open_files(survey.pipeline), _MIX_OPEN_LIMIT)
         self._open_limit = max(each * self.open_files, of_all_parts)
+        room = min(_ALL_REQUESTS_BYTES, stream_memory() // 64)
+        self.request_bytes = min(_REQUEST_BYTES, room // self._open_limit)
+        self.blocks_taken = 0  # Requests grow with it, so a short run reads little ahead.
         self._sources = list(self._find_sources(pipeline, route))
         self._starts = [0, *itertools.accumulate(len(files) for _, files in self._sources)]
         # With fewer files than lanes, each lane reads them all and keeps its share of the records.
@@ -77,11 +79,12 @@ class FileOrder:
         if isinstance(files, range):
             return self._run(route, files, number, phase, pass_id)
         part = self.survey.manifest.parts[files[number]]
+        source = self.survey.pipeline.source_at(route)
         if self._lane_files > self.open_files:
-            source = self.survey.pipeline.at(route).source
-            assert isinstance(source, Source) and source.streaming is not None
+            assert source.streaming is not None
             records = cursor.blocks * source.streaming.block_size * self._stride
             source.refuse_endless(part, records, self._lane_files)
+        wanted = min(_REQUEST_BLOCKS, 1 + self.blocks_taken // self._open_limit)
         return Pull(
             part=part,
             seed=self.survey.seed,
@@ -94,6 +97,8 @@ class FileOrder:
             open_limit=self._open_limit,
             is_divided=self._is_divided,
             at_once=max(1, min(workers, self._most_open)),
+            most_blocks=wanted if self._is_only_read(source, part) else 1,
+            most_bytes=self.request_bytes,
         )
 
     def traced(self, samples: list[Any], request: Request, block: Block) -> list[Any]:
@@ -107,6 +112,13 @@ class FileOrder:
         if isinstance(files, range):
             return f"the samples from {files[number]} on"
         return shown(self.survey.manifest.parts[files[number]].path)
+
+    def _is_only_read(self, source: Source, part: Part) -> bool:
+        """Whether to read on in it runs no stage or code of the user's, and waits for no writer."""
+        holders = (self.survey.pipeline.at(part.source[:n]) for n in range(len(part.source) + 1))
+        if self.survey.policy.is_shared or any(each.sample_transforms for each in holders):
+            return False
+        return source.reads_together and not (source.may_vary or is_pipe(part.path))
 
     def _find(self, file: int) -> tuple[Route, Sequence[int], int]:
         source = bisect.bisect_right(self._starts, file) - 1

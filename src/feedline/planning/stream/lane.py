@@ -8,6 +8,7 @@ in each file at the round's start, with how much of the round has been taken.
 import itertools
 import logging
 from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,18 +16,22 @@ import numpy as np
 
 from feedline.core import nested
 from feedline.core.checksum import checksum
+from feedline.core.errors import FeedlineError
+from feedline.core.rows import Items, Rows, joined, taken
+from feedline.execution.block_bytes import size_of
 from feedline.execution.readers import Cursor, replay_error
 from feedline.order.keys import Words, derive
 from feedline.order.permutation import random_order
-from feedline.pipeline.request import Answer, Block
+from feedline.pipeline.request import Answer, Block, Pull
 from feedline.planning.stream.budget import BlockTask, Budget
 from feedline.planning.stream.file_order import FileOrder
-from feedline.planning.stream.rows import rows_of
 from feedline.planning.workers import Affinity
 from feedline.stages.bad_samples import StandIn
 from feedline.stages.flow import Flow, PassId, Saved, unpacked
 
 _SUSPICIOUS_ROUNDS = 1000
+_FEW = 16  # To draw fewer samples at a time, it is cheaper to have them in a list.
+_BEYOND = 2**31 - 1  # No row of a request.
 
 log = logging.getLogger("feedline")
 
@@ -38,16 +43,20 @@ class _File:
     number: int
     cursor: Cursor = field(default_factory=Cursor)
     affinity: Affinity = field(default_factory=Affinity)
-    tasks: deque[BlockTask] = field(default_factory=deque)  # For this round, and the next.
+    tasks: deque[BlockTask] = field(default_factory=deque)  # This round's, and the next one.
+    blocks: deque[Block] = field(default_factory=deque)  # What is left of the first task's.
+
+    def block(self) -> Block:
+        self.blocks = self.blocks or deque(_split(self.tasks[0].answer().value))
+        return self.blocks[0]
 
     def move_on(self) -> bool:
         """Let go of this round's block, and say whether it was the last."""
-        block: Block = self.tasks.popleft().answer().value
-        self.cursor = self.after(block)
+        block = self.blocks.popleft()
+        self.cursor = Cursor(self.cursor.blocks + 1, block.checksum, block.mark)
+        if not self.blocks:
+            self.tasks.popleft()
         return block.is_last
-
-    def after(self, block: Block) -> Cursor:
-        return Cursor(self.cursor.blocks + 1, block.checksum, block.mark)
 
 
 class Lane(Flow):
@@ -78,19 +87,21 @@ class Lane(Flow):
         ]
         self._opened_early: deque[_File] = deque()
         self._in_round: list[_File] = []
-        self._samples: list[Any] = []
+        self._columns: nested.Columns = []  # The round's samples,
+        self._order: Sequence[int] = ()  # and the order in which they are given.
         self._empty_rounds, self._are_views = 0, False
         self._top_up()
 
-    def draw(self, count: int) -> list[Any]:
-        drawn: list[Any] = []
+    def draw(self, count: int) -> Items:
+        drawn: Items = []
+        are_few = count < _FEW
         while len(drawn) < count and self._open:
             if not self._in_round:
-                self._start_round()
+                self._start_round(are_few)
             drawn += self._from_round(count - len(drawn))
-            if self._taken >= len(self._samples):
+            if self._taken >= len(self._order):
                 self._end_round()
-        return drawn
+        return list(drawn) if are_few else drawn
 
     def save(self) -> Saved:
         return (self._dealt, self._round, self._taken, self._proof, self._cursors)
@@ -98,42 +109,53 @@ class Lane(Flow):
     def renew(self, pass_id: PassId) -> None:
         self._start(pass_id, None)
 
-    def _from_round(self, count: int) -> list[Any]:
-        samples = self._samples[self._taken : self._taken + count]
-        self._taken += len(samples)
+    def _from_round(self, count: int) -> Items:
+        rows = self._order[self._taken : self._taken + count]
+        self._taken += len(rows)
+        samples = taken(self._columns, rows)
+        if not isinstance(samples, list):
+            return Rows((samples, len(rows)))
         # A view would keep its whole block, while the trainer keeps it or a batch is being filled.
         is_copied = self._budget.is_tight or not self._file_order.survey.pipeline.batch
         return list(map(nested.detached, samples)) if is_copied and self._are_views else samples
 
-    def _start_round(self) -> None:
+    def _start_round(self, is_listed: bool) -> None:
         files = self._budget.workers.wait(self._arrived)
-        blocks: list[Block] = [file.tasks[0].answer().value for file in files]
+        blocks = [file.block() for file in files]
         # A cursor vouches for what lies before the round, and this for the round itself.
         proof = checksum([(block.checksum, block.size) for block in blocks])
         if self._taken and proof != self._proof:
             raise replay_error(" or ".join(self._file_order.name(file.number) for file in files))
         key = derive(self._file_order.key, self._pass_id.pass_number, 2, self._lane, self._round)
-        rows = self._file_order.is_only_stacked and not self._traces and rows_of(blocks)
-        listed = [rows] if rows else [nested.rows(block.columns, block.size) for block in blocks]
-        if self._traces:
-            made = zip(listed, files, blocks, strict=True)
-            listed = [self._file_order.traced(s, f.tasks[0].request, b) for s, f, b in made]
-        samples = self._with_stand_ins(listed, blocks, key)
-        self._empty_rounds = 0 if samples else self._empty_rounds + 1
+        # Large blocks are not copied, but viewed by their samples.
+        are_large = any(size_of(b.columns) > 2 * self._file_order.request_bytes for b in blocks)
+        if is_listed or are_large or self._traces or any(block.faults for block in blocks):
+            self._columns = self._with_stand_ins(self._listed(files), blocks, key)
+            size = len(self._columns)
+        else:
+            self._columns = joined([(block.columns, block.size) for block in blocks])
+            size = sum(block.size for block in blocks)
+        self._empty_rounds = 0 if size else self._empty_rounds + 1
         if self._empty_rounds == _SUSPICIOUS_ROUNDS:
             log.warning(
                 "A stream has read many records without giving a sample. "
                 "Check its filter and flat_map."
             )
-        if self._file_order.is_shuffled:
-            samples = [samples[place] for place in random_order(len(samples), key)]
+        self._order = random_order(size, key) if self._file_order.is_shuffled else range(size)
         self._are_views = not self._traces and any(_gives_views(b.columns) for b in blocks)
-        self._in_round, self._samples, self._proof = files, samples, proof
+        self._in_round, self._proof = files, proof
+
+    def _listed(self, files: list[_File]) -> list[list[Any]]:
+        listed = [nested.rows(file.block().columns, file.block().size) for file in files]
+        if not self._traces:
+            return listed
+        made = zip(listed, files, strict=True)
+        return [self._file_order.traced(s, f.tasks[0].request, f.block()) for s, f in made]
 
     def _with_stand_ins(
         self, listed: list[list[Any]], blocks: list[Block], key: Words
     ) -> list[Any]:
-        good = [sample for samples in listed for sample in samples]
+        good = list(itertools.chain.from_iterable(listed))
         faults = [(number, fault) for number, block in enumerate(blocks) for fault in block.faults]
         if self._policy.tolerant:
             lacking = [fault for _, fault in faults if fault.gap is None or not good]
@@ -148,7 +170,8 @@ class Lane(Flow):
         for file in self._in_round:
             if file.move_on():
                 self._open.remove(file)
-        self._in_round, self._samples = [], []
+        self._file_order.blocks_taken += len(self._in_round)
+        self._in_round, self._columns = [], []
         self._round, self._taken, self._proof = self._round + 1, 0, 0
         self._top_up()
 
@@ -161,16 +184,23 @@ class Lane(Flow):
         self._budget.need(file.tasks[0] for file in self._open)
 
     def _arrived(self) -> list[_File] | None:
-        """The files of the next round, once they have answered. Wants the round after it."""
+        """The files of the next round, once they have answered. Wants the blocks after those."""
         arrived, ending = [], 0
         for file in self._open:
-            if (outcome := file.tasks[0].outcome) is None:
+            if (outcome := (task := file.tasks[0]).outcome) is None:
+                continue
+            if isinstance(outcome, FeedlineError) and task.can_split:
+                # A block at a time, so that the error comes at its own step.
+                self._file_order.blocks_taken = 0
+                file.tasks.clear()
+                self._budget.need(self._begin(file).tasks)
                 continue
             arrived.append(file)
             if isinstance(outcome, Answer) and outcome.value.is_last:
                 ending += 1
             elif isinstance(outcome, Answer) and len(file.tasks) == 1:
-                self._ask(file, file.after(outcome.value))
+                last, left = outcome.value, len(file.blocks) or len(outcome.value.cuts) + 1
+                self._ask(file, Cursor(file.cursor.blocks + left, last.checksum, last.mark))
         self._open_early(ending)
         self._budget.advance([file.tasks[0] for file in self._open])
         is_enough = len(arrived) == len(self._open) or (arrived and not self._file_order.is_ordered)
@@ -187,8 +217,25 @@ class Lane(Flow):
     def _ask(self, file: _File, cursor: Cursor) -> None:
         workers = self._budget.workers.count()
         request = self._file_order.request(file.number, self._lane, self._pass_id, cursor, workers)
-        task = BlockTask(request, file.affinity, kind=self._file_order)
+        can_split = isinstance(request, Pull) and request.most_blocks > 1
+        task = BlockTask(request, file.affinity, can_split, kind=self._file_order)
         file.tasks.append(self._budget.want(task))
+
+
+def _split(whole: Block) -> Iterator[Block]:
+    """The blocks in an answer. Their rows are still counted from the start of the request."""
+    origins, first, start = np.frombuffer(whole.origins, np.int32), 0, 0
+    for end, crc, mark in [*whole.cuts, (_BEYOND, whole.checksum, whole.mark)]:
+        stop = int(origins.searchsorted(end))
+        faults = [
+            fault if fault.gap is None else fault._replace(gap=fault.gap - start)
+            for fault in whole.faults
+            if first <= fault.row < end
+        ]
+        columns, own = nested.sliced(whole.columns, slice(start, stop)), origins[start:stop]
+        is_last = whole.is_last and end == _BEYOND
+        yield Block(columns, stop - start, faults, crc, is_last, mark, own.tobytes())
+        first, start = end, stop
 
 
 def _gives_views(columns: nested.Columns) -> bool:

@@ -246,7 +246,7 @@ class StreamPlan(Plan):
             epoch, samples = epoch + 1, 0
 
     def _draw(self, flow: Flow, samples: int) -> list[Drawn]:
-        drawn = flow.draw(1)
+        drawn = list(flow.draw(1))
         is_owed = samples < (self.steps or 0) * self.global_size
         if not drawn and (self.pipeline.endless or is_owed):
             raise FeedlineError(

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from feedline.core import nested
 from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.rows import Items
 from feedline.order.lanes import RowRange, share
 from feedline.pipeline.request import Step
 from feedline.planning.plan import Plan
@@ -49,7 +50,7 @@ def lanes_in(place: Saved) -> set[int]:
 class Drawn(NamedTuple):
     """One step's samples."""
 
-    samples: Any  # A list, until it is delivered. Then they may be columns.
+    samples: Any  # Items, until it is delivered. Then they are columns.
     step: Step
 
 
@@ -146,16 +147,16 @@ class Steps(Flow):
             self._behind = {lane: left for lane, left in self._behind.items() if left > 0}
         return True
 
-    def _draw_batches(self, done: int) -> tuple[list[list[Any]], list[dict[int, int]]]:
+    def _draw_batches(self, done: int) -> tuple[list[Items], list[dict[int, int]]]:
         """A group's batches, and how much of each lane has been used after each.
 
         The first `done` were given before a resume, perhaps by other ranks, and only serve to pad.
         """
-        batches: list[list[Any]] = []
+        batches: list[Items] = []
         after: list[dict[int, int]] = []
         used, size = dict.fromkeys(self._openers, 0), self._rows.stop - self._rows.start
 
-        def take(lane: int, count: int) -> list[Any]:
+        def take(lane: int, count: int) -> Items:
             if self._used_before:
                 count = min(count, self._used_before.get(lane, 0) - used[lane])
             samples = self._lanes[lane].draw(count) if count and lane in self._lanes else []
@@ -163,7 +164,7 @@ class Steps(Flow):
             return samples
 
         for step in range(-done, self._group - done):
-            batch: list[Any] = []
+            batch: Items = []
             for lane, count, kept in self._rows.draws(
                 self._samples + step * self._rows.global_size
             ):
@@ -179,7 +180,7 @@ class Steps(Flow):
             after.append(dict(used))
         return batches, after
 
-    def _last_group(self, batches: list[list[Any]], size: int) -> list[list[Any]]:
+    def _last_group(self, batches: list[Items], size: int) -> list[Items]:
         if not (rest := [sample for batch in batches for sample in batch]):
             return []
         if self._plan.remainder == "drop":
