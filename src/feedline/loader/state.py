@@ -59,25 +59,15 @@ class _State(NamedTuple):
 
 
 def save(plan: Plan, position: Position, passes: int | None) -> dict[str, Any]:
-    epoch, samples, place = position
+    epoch, samples, _ = position
     state: dict[str, Any] = {"version": FORMAT_VERSION, "epoch": epoch, "samples": samples}
     if passes is not None:
         state["passes"] = passes
-    if isinstance(plan, StreamPlan):
-        entries = [plan.layout, place, plan.rank, _stands_alone(plan, position)]
-        if isinstance(place, Layout):  # Restored, and not yet replayed.
-            entries = [place, None]
+    if entries := plan.saved_place(position):
         # As text, since tools that convert, flatten or shard a checkpoint leave that as it is.
-        text = json.dumps([plan.lanes, plan.own_lanes, *entries], separators=(",", ":"))
+        text = json.dumps(entries, separators=(",", ":"))
         state["stream"] = f"{_seal(epoch, samples, text)} {text}"
     return {**state, **remix.entry(plan, position), "fingerprint": _fingerprint(plan)}
-
-
-def _stands_alone(plan: StreamPlan, position: Position) -> bool:
-    """Where lanes end, a replay knows one layout only, and a team's ranks can fall out of step."""
-    has_moved = plan.moved_in is not None and (plan.goes_on or plan.moved_in == position.epoch)
-    can_drift = plan.lanes % plan.world_size and plan.pipeline.step_order
-    return plan.lane_length is None or not position.place or not (has_moved or can_drift)
 
 
 def listed(given: Any) -> Sequence[Any]:
@@ -127,13 +117,11 @@ def lanes_of(state: Mapping[str, Any]) -> str:
 def needed(plan: Plan, lanes: Sequence[str]) -> Sequence[int]:
     """The numbers of the states that this rank must read, going by each one's `lanes_of`."""
     every = range(len(lanes))
-    if not (isinstance(plan, StreamPlan) and plan.pipeline.is_dealt and plan.lane_length is None):
-        return every
     heads = [text.partition(",[") for text in lanes]
     counts = {int(count or 0) for count, _, _ in heads}
     if len(counts) != 1 or not 0 < min(counts) <= MAX_LANES:
         return every
-    own = set(map(str, plan.with_lanes(min(counts)).own_lanes))
+    own = set(map(str, plan.lanes_needed(min(counts))))
     return [n for n in every if not own.isdisjoint(heads[n][2].split(","))] or every
 
 
@@ -275,7 +263,6 @@ def _refuse_other_ranks(version: int, states: list[_State], plan: StreamPlan) ->
 
 def _with_their_lanes(plan: StreamPlan, states: list[_State]) -> StreamPlan:
     counts = {state.lanes for state in states}
-    assert plan.pipeline.streaming is not None
     if 0 in counts:
         raise _malformed("a stream's has the key 'stream'")
     if len(every := counts | {plan.pipeline.streaming.lanes or min(counts)}) > 1:

@@ -92,6 +92,14 @@ class Plan(abc.ABC):
         """Take up a restored run."""
         self.history = history
 
+    def saved_place(self, position: Position) -> list[Any]:
+        """What a state must hold beside the position's epoch and samples."""
+        return []
+
+    def lanes_needed(self, lanes: int) -> Sequence[int]:
+        """Of a run with so many, those whose states are enough for this rank. Empty means all."""
+        return ()
+
     def last_step(self) -> int:
         return 2**63 // self.global_size if self.steps is None else self.steps - 1
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from feedline.core.settings import scan_limit
 from feedline.pipeline.digests import Digests
+from feedline.pipeline.kinds import StreamPipeline
 from feedline.pipeline.pipeline import Pipeline
 from feedline.planning.exchange import ALONE, Team
 from feedline.planning.here import Here
@@ -20,7 +21,7 @@ from feedline.stages.bucket import Buckets
 
 
 def make_plan(survey: Survey, rank: int = 0, world_size: int = 1, uneven: bool = False) -> Plan:
-    if survey.pipeline.streaming:
+    if isinstance(survey.pipeline, StreamPipeline):
         from feedline.planning.stream.planner import StreamPlan  # Large, and workers import this.
 
         return StreamPlan(survey, rank, world_size, uneven)

@@ -142,9 +142,6 @@ class Sweeps(Reorder):
             lambda count, key: sweeps(count, np.array([key], np.uint64))
         )
 
-    def length(self, before: int | None) -> int | None:
-        return before
-
     def locate(
         self, positions: Words, passes: Words, before: int | None, key: Words
     ) -> tuple[Words, Words]:

@@ -27,8 +27,8 @@ class Reorder(abc.ABC):
     # Whether `locate` also takes arrays as `before` and `key`, with a value for each position.
     takes_lengths: ClassVar[bool] = False
 
-    @abc.abstractmethod
-    def length(self, before: int | None) -> int | None: ...
+    def length(self, before: int | None) -> int | None:
+        return before
 
     @abc.abstractmethod
     def locate(

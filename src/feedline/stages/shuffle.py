@@ -21,9 +21,6 @@ class Shuffle(Reorder):
 
     window_files: int | None = None
 
-    def length(self, before: int | None) -> int | None:
-        return before
-
     def locate(
         self, positions: Words, passes: Words, before: int | None, key: Words
     ) -> tuple[Words, Words]:

@@ -16,12 +16,19 @@ from feedline.stages.stage import Marker, Where
 
 
 @dataclass(frozen=True)
-class Split(Reorder):
-    """One piece of a fixed permutation, the same whatever the loader's seed and the epoch."""
+class _Piece:
+    """Which of a `split`'s results this is."""
 
     shares: tuple[Fraction, ...]
     piece: int
     seed: int
+
+    def __str__(self) -> str:
+        return f"split([{', '.join(map(str, self.shares))}], seed={self.seed})[{self.piece}]"
+
+
+class Split(_Piece, Reorder):
+    """One piece of a fixed permutation, the same whatever the loader's seed and the epoch."""
 
     def length(self, before: int | None) -> int | None:
         assert before is not None
@@ -35,20 +42,14 @@ class Split(Reorder):
         start = np.uint64(split_bounds(before, self.shares)[self.piece])
         return permute(positions + start, before, root_key(self.seed, "split")), passes
 
-    def __str__(self) -> str:
-        return f"split([{', '.join(map(str, self.shares))}], seed={self.seed})[{self.piece}]"
-
 
 @dataclass(frozen=True)
-class HashSplit(Marker):
+class HashSplit(_Piece, Marker):
     """A stream's `split`: a fixed hash of where each sample lies decides its piece."""
 
     chooses = goes_by_place = overlaps_reads = True
     draws = False
 
-    shares: tuple[Fraction, ...]
-    piece: int
-    seed: int
     depth: int  # How many splits come before it, each of which must hash in its own way.
 
     def purpose(self) -> tuple[Kind, str]:
@@ -67,6 +68,3 @@ class HashSplit(Marker):
         key = derive(root_key(self.seed, "split"), self.depth, *place)
         low, high = split_bounds(2**63, self.shares)[self.piece : self.piece + 2]
         return (key >> 1 >= low) & (key >> 1 < high)
-
-    def __str__(self) -> str:
-        return f"split([{', '.join(map(str, self.shares))}], seed={self.seed})[{self.piece}]"

@@ -7,11 +7,12 @@ import logging
 import math
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.execution.readers import REPLAY_FAULT
 from feedline.order.lanes import RowRange
+from feedline.pipeline.kinds import StreamPipeline
 from feedline.pipeline.pipeline import Packed
 from feedline.pipeline.request import Scan
 from feedline.pipeline.source import Scanned
@@ -45,12 +46,13 @@ class Layout(NamedTuple):
 class StreamPlan(Plan):
     """Draws steps from the lanes that this rank's rows come from."""
 
+    pipeline: StreamPipeline
+
     def __init__(
         self, survey: Survey, rank: int, world_size: int, uneven: bool, lanes: int | None = None
     ) -> None:
         super().__init__(survey, rank, world_size)
         pipeline = self.pipeline
-        assert pipeline.streaming is not None
         self._uneven = uneven
         usual = self.global_size if pipeline.is_dealt else world_size
         self.lanes = lanes or pipeline.streaming.lanes or usual
@@ -181,6 +183,19 @@ class StreamPlan(Plan):
         numbers = range(len(self.pipeline.at(route).nested))
         parts = (shape.describe(self.survey, (*route, number)) for number in numbers)
         return [shape.describe_source(self.survey, route), *parts]
+
+    def saved_place(self, position: Position) -> list[Any]:
+        if isinstance(position.place, Layout):  # Restored, and not yet replayed.
+            return [self.lanes, self.own_lanes, position.place, None]
+        # Where lanes end, a replay knows one layout only, and a team's ranks can fall out of step.
+        has_moved = self.moved_in is not None and (self.goes_on or self.moved_in == position.epoch)
+        can_drift = self.lanes % self.world_size and self.pipeline.step_order
+        stands_alone = self.lane_length is None or not (position.place and (has_moved or can_drift))
+        return [self.lanes, self.own_lanes, self.layout, position.place, self.rank, stands_alone]
+
+    def lanes_needed(self, lanes: int) -> list[int]:
+        are_apart = self.pipeline.is_dealt and self.lane_length is None
+        return self.with_lanes(lanes).own_lanes if are_apart else []
 
     @property
     def _is_remixed(self) -> bool:
