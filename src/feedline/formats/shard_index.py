@@ -134,7 +134,7 @@ class _Rows:
     def __init__(self) -> None:
         self.keys: list[bytes] = []
         self._fields: dict[str, int] = {}
-        self._firsts, self._offsets, self._sizes = map(array.array, "qqq")
+        self._firsts, self._offsets, self._sizes = (array.array("q") for _ in range(3))
         self._numbers, self._checks = array.array("i"), array.array("I")
 
     def __len__(self) -> int:
