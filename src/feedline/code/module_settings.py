@@ -52,6 +52,32 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
+class _TooLargeError(Exception):
+    """A value's arrays may be past `_MAX_USED`."""
+
+
+class _SmallPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Gives up before it copies that much."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        room = _MAX_USED
+
+        def count(size: int) -> bool:
+            nonlocal room
+            if (room := room - size) < 0:
+                raise _TooLargeError
+            return True
+
+        self._count = count
+        super().__init__(file, 5, lambda buffer: count(memoryview(buffer).nbytes))
+
+    def reducer_override(self, value: Any) -> Any:
+        kind, tensor = type(value), getattr(sys.modules.get("torch"), "Tensor", None)
+        if kind is tensor or issubclass(kind, np.memmap):  # They hand over no buffer, but a copy.
+            self._count(value.numel() * value.element_size() if kind is tensor else value.nbytes)
+        return super().reducer_override(value)
+
+
 def _is_setting(kind: type) -> bool:
     if kind.__module__ == "__main__" or kind.__module__.startswith("feedline."):
         return False
@@ -91,6 +117,9 @@ def _pickled(value: Any, is_used: bool) -> bytes:
         _Pickler(file := io.BytesIO()).dump(value)
         return file.getvalue()
     try:
+        with contextlib.suppress(_TooLargeError):
+            _SmallPickler(file := io.BytesIO()).dump(value)
+            return file.getvalue()
         size, checksum = array_checksum(value)
         return _CHECKSUM + checksum if size > _MAX_USED else bytes(cloudpickle.dumps(value))
     except Exception:
