@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 
 import feedline as fl
 from feedline.code import packages
+from feedline.service import hosting
 from support import ids, is_alive, numbers, run, wait_until, worker_processes
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -58,6 +60,41 @@ def test_one_import_begins_with_the_loader_and_serves_every_worker_and_spare(ins
     assert [3] not in ids(run(numbers(8).map(crash).batch(1), workers=1, on_error="replace"))
     assert importers() == [forker]
     assert not on_a_worker(lambda: "large" in sys.modules)
+
+
+def test_a_services_processes_share_one_import_that_holds_up_no_other_job(
+    install, tmp_path, monkeypatch
+):
+    gate = tmp_path / "gate"
+    large, importers = install(
+        f"while not os.path.exists({str(gate)!r}): __import__('time').sleep(0.01)"
+    )
+    data = fl.source([0, 1]).map(lambda _: large.same(os.getppid()))
+    with fl.Service(workers=2) as service, ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(run, data, service=service.address)
+        (forker,) = wait_until(importers)
+        plain = fl.source([0]).map(lambda _: "large" in sys.modules)
+        assert run(plain, service=service.address) == [False]
+        gate.touch()
+        assert waiting.result() == run(data, service=service.address) == [forker] * 2
+        assert importers() == [forker]
+        monkeypatch.setattr(hosting, "_IDLE_SECONDS", 0)
+        wait_until(lambda: not psutil.pid_exists(forker))
+
+
+def test_a_services_processes_import_for_themselves_what_cannot_be_shared(install):
+    large, importers = install("file = open(__file__)")
+    with fl.Service(workers=1) as service:
+        data = fl.source([0]).map(lambda _: large.same(os.getpid()))
+        assert run(data, service=service.address) == importers()[1:]
+
+
+def test_a_forker_outlasts_a_passing_change_of_the_environment(monkeypatch):
+    first = on_a_worker(os.getppid)
+    with monkeypatch.context() as patch:
+        patch.setenv("LATER", "1")
+        assert on_a_worker(os.getppid) != first
+    assert on_a_worker(os.getppid) == first
 
 
 def test_workers_share_no_generator(install, tmp_path):

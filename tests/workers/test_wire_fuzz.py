@@ -273,7 +273,7 @@ def fuzz_handshake(address, role, token):
     greeting = trust._GREETING.pack(b"FEEDLINE", trust.PROTOCOL_VERSION, Role.CLIENT, 0, 0, b"")
     for rng in seeded(60):
         with socket.create_connection(address) as peer:
-            peer.sendall(damaged(greeting, rng) + rng.randbytes(rng.choice([0, 96, 500])))
+            peer.sendall(damaged(greeting, rng) + rng.randbytes(rng.choice([0, 224, 500])))
             read_to_the_end(peer)
     with pytest.raises(fl.FeedlineError) as refusal, connect(address, role, token + b"x"):
         pass

@@ -1,7 +1,7 @@
 """Which large installed packages a pipeline needs, so that its workers can share one import."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -35,6 +35,16 @@ def large_imports(start: object) -> tuple[str, ...]:
         elif package not in _NOT_SEARCHED and name not in by_value:
             waiting |= set(_imported_by(name)) - seen
     return tuple(sorted(found))
+
+
+def as_text(modules: Iterable[str]) -> bytes:
+    """Their packages, for a service's worker."""
+    return " ".join(sorted({name.partition(".")[0] for name in modules})).encode()
+
+
+def from_text(text: bytes) -> tuple[str, ...]:
+    """Only those that are known to be sound after a fork."""
+    return tuple(name for name in _SHARED if name.encode() in text.split())
 
 
 def _imported_by(name: str) -> Iterator[str]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from feedline.code import modules
 from feedline.code.digest import digest_of
+from feedline.code.packages import large_imports
 from feedline.code.versions import versions
 from feedline.core import limits
 from feedline.core.errors import UsageError, seconds, whole_number
@@ -87,7 +88,8 @@ class Runner:
             self._started = pool = Pool(job, self.tally, self._sample_timeout, bool(share))
             self._when_dropped = weakref.finalize(self, pool.stop)
             if self._service:
-                ServiceClient(pool, self._service, *ranks, self._service_timeout, share).start()
+                wishes = (self._service_timeout, share, large_imports(self.pipeline))
+                ServiceClient(pool, self._service, *ranks, *wishes).start()
             elif spawner:
                 embedded.start_workers(pool, self._count, spawner)
         return self._started

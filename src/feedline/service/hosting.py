@@ -4,8 +4,10 @@ import contextlib
 import logging
 import select
 import threading
+import time
 from dataclasses import dataclass, field
 
+from feedline.code import packages
 from feedline.core.errors import WorkersError
 from feedline.workers.process.spawn import Child, Spawner
 from feedline.workers.sharing import are_in_conflict
@@ -13,6 +15,8 @@ from feedline.workers.wire.channel import Channel
 from feedline.workers.wire.messages import Attach, Heartbeat, Refusal
 
 _HUNG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)
+_IMPORT_SECONDS = 2.0  # A trainer that has waited so long is told why, and asks again at once.
+_IDLE_SECONDS = 60.0  # For which imports are kept, so that a job's next loader finds them.
 _CONFLICT = (
     "Another job has this one's share= name, but another seed, sample_timeout, limit on input or "
     "pipeline before batch, so the two share nothing. Check what their functions refer to."
@@ -47,6 +51,8 @@ class Host:
         self._is_draining = False
         self._max_processes, self._spawner = max_processes, Spawner()
         self._processes: set[_Hosted] = set()
+        # For each set of large packages, with when it was last needed.
+        self._importers: dict[tuple[str, ...], tuple[Spawner, float]] = {}
         self._lock = threading.Lock()
 
     @property
@@ -64,12 +70,31 @@ class Host:
                 with contextlib.suppress(OSError):
                     process.child.channel.send(Heartbeat(is_leaving=True))
 
+    def drop_idle_imports(self, seconds: float | None = None) -> None:
+        """Their forkers end here, unless a trainer has just come."""
+        now, limit = time.monotonic(), _IDLE_SECONDS if seconds is None else seconds
+        with self._lock:
+            before = self._importers  # It outlasts the lock, so no forker is waited for under it.
+            self._importers = {
+                names: (spawner, now if spawner.has_processes else needed)
+                for names, (spawner, needed) in before.items()
+                if spawner.has_processes or now < needed + limit
+            }
+
     def serve(self, channel: Channel) -> None:
         assert channel.session is not None
-        share_key = channel.session.share_key
+        share_key, spawner = channel.session.share_key, self._spawner
+        if names := packages.from_text(channel.session.packages):
+            with self._lock:
+                known = self._importers.get(names)
+                spawner = known[0] if known else spawner.importing(names)
+                self._importers[names] = spawner, time.monotonic()
+            if not spawner.has_imported(_IMPORT_SECONDS):
+                channel.send(Refusal(f"is importing {', '.join(names)}.", is_final=False))
+                return
         with contextlib.ExitStack() as stack:
             with self._lock:
-                if isinstance(process := self._find(share_key, stack), str):
+                if isinstance(process := self._find(share_key, spawner, stack), str):
                     channel.send(Refusal(process, is_final=False))
                     return
                 process.trainers += 1
@@ -83,7 +108,9 @@ class Host:
             # The process would see a hang-up itself, but not while users' code holds its GIL.
             _watching(channel, process.child.channel).poll()
 
-    def _find(self, share_key: bytes, stack: contextlib.ExitStack) -> _Hosted | str:
+    def _find(
+        self, share_key: bytes, spawner: Spawner, stack: contextlib.ExitStack
+    ) -> _Hosted | str:
         """The process for a trainer, or why there is none. A new one ends with `stack`."""
         if self._is_draining:
             return "is shutting down."
@@ -97,7 +124,7 @@ class Host:
             )
         afterwards = stack.enter_context(contextlib.ExitStack())  # Once the process is gone.
         try:
-            child = stack.enter_context(self._spawner.child(is_hosted=True))
+            child = stack.enter_context(spawner.child(is_hosted=True))
         except WorkersError as error:  # It may pass, as other jobs end.
             log.warning("%s", error)
             return f"has no process to give. {error}"

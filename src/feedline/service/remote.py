@@ -9,10 +9,11 @@ import secrets
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from feedline.code import packages
 from feedline.core.errors import WorkersError
 from feedline.core.shortage import is_shortage, with_fix
 from feedline.service.dispatcher import CHECK_DISPATCHER, SILENCE_SECONDS
@@ -86,10 +87,11 @@ class ServiceClient:
         world_size: int,
         timeout: float | None,
         share: Share | None,
+        modules: Sequence[str],
     ) -> None:
         self._pool, self._dispatcher, self._timeout = pool, dispatcher, timeout
         self._rank, self._world_size = rank, world_size
-        self._share = share
+        self._share, self._packages = share, packages.as_text(modules)
         self._token = load_token()
         self._ring = _Ring([])
         self._slots: dict[tuple[Offer, int], _Slot] = {}  # Those that this rank has tried.
@@ -188,14 +190,17 @@ class ServiceClient:
         return self._slots[worker, number]
 
     def _use(self, slot: _Slot) -> None:
+        began = time.monotonic()
         try:
             share_key = share_key_for(*self._share, slot.number) if self._share else b""
-            with connect(slot.address, Role.WORKER, self._token, share_key) as channel:
+            with connect(
+                slot.address, Role.WORKER, self._token, share_key, self._packages
+            ) as channel:
                 slot.problem = ""
                 self._pool.serve(channel, f"at {slot.address}", slot.name)
             slot.failed_starts = 0
         except BusyError as error:
-            slot.problem, slot.retry_at = str(error), time.monotonic() + _RETRY_SECONDS
+            slot.problem, slot.retry_at = str(error), began + _RETRY_SECONDS
         except OSError as error:
             slot.retry_at = time.monotonic() + _RETRY_SECONDS
             fix = "Start it with a --host and --port that trainers can reach."

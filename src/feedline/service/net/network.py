@@ -19,7 +19,7 @@ _LINGER_SECONDS = 1.0
 
 @contextlib.contextmanager
 def connect(
-    address: Address, role: Role, token: bytes, share_key: bytes = b""
+    address: Address, role: Role, token: bytes, share_key: bytes = b"", packages: bytes = b""
 ) -> Iterator[Channel]:
     try:
         files = tls.configured()
@@ -35,7 +35,9 @@ def connect(
             raise ConnectionRefusedError("Connection refused")
         _tune(connection)
         try:
-            session = shake_hands(connection, token, Role.CLIENT, role, share_key, files)
+            session = shake_hands(
+                connection, token, Role.CLIENT, role, share_key, files, packages=packages
+            )
         except RefusedError as error:
             raise RefusedError(f"The {role.name.lower()} at {address} {error}.") from None
         yield Channel(connection, session)

@@ -7,6 +7,7 @@ forkers for later loaders, for as long as a new one would be the same.
 import array
 import atexit
 import contextlib
+import copy
 import marshal
 import os
 import resource
@@ -162,6 +163,23 @@ class Spawner:
         """Start the imports, and do not wait for them."""
         with contextlib.suppress(OSError):  # It is reported if it lasts until workers are needed.
             self.forker()
+
+    def importing(self, modules: Collection[str]) -> "Spawner":
+        """One like this, with a forker of its own that ends with it. Should that forker fail or
+        die, later processes import for themselves.
+        """
+        other = copy.copy(self)
+        with contextlib.suppress(OSError):
+            other._forker = Forker(self, modules) if linux.can_fork() else None
+        return other
+
+    def has_imported(self, seconds: float) -> bool:
+        """Waits up to so long for a forker that has been started."""
+        return (forker := self._forker) is None or is_readable(forker.requests, seconds)
+
+    @property
+    def has_processes(self) -> bool:
+        return bool(self._forker and self._forker.in_use)
 
     def forker(self) -> Forker:
         """One that is running, though it may still be importing. Raises `OSError`."""

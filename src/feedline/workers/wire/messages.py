@@ -32,6 +32,7 @@ class Session(msgspec.Struct, frozen=True):
     incoming: MacKey
     share_key: bytes = b""  # Clients with the same one get the same process of a worker.
     encryption: tls.Parameters | None = None
+    packages: bytes = b""  # The large ones that a client's job imports, with spaces between.
 
 
 class Load(Tagged, frozen=True):

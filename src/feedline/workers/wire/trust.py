@@ -34,7 +34,7 @@ HANDSHAKE_SECONDS = 5.0
 _MAGIC = b"FEEDLINE"
 _OPENING = struct.Struct("<8sH")  # Magic and version. Every version of the protocol starts so.
 _GREETING = struct.Struct("<8sHB??32s")  # The opening, role, off loopback, TLS, nonce.
-_SHARE_KEY_BYTES = 64
+_WISHES = struct.Struct("64s128s")  # A client's share key and packages.
 _PROOF_BYTES = 32
 
 
@@ -89,10 +89,12 @@ def shake_hands(
     share_key: bytes = b"",
     files: tls.Files | None = None,
     admit: Callable[[], bool] = lambda: True,
+    packages: bytes = b"",
 ) -> Session:
     """Raises `RefusedError` with a clause about the peer, or `OSError` if it went quiet.
 
-    A client's `share_key` is up to 64 bytes of text, which name the process that it wants.
+    A client's `share_key` is up to 64 bytes of text, which name the process that it wants. Its
+    `packages` are those that the process should start with.
     A server's `admit` is asked whether there is room for a client that has proven the token.
     """
     deadline = time.monotonic() + HANDSHAKE_SECONDS
@@ -105,16 +107,12 @@ def shake_hands(
             wire = tls.Tunnel(connection, files, not is_client, deadline)
             parameters = tls.Parameters(files, not is_client, peer=wire.start())
             transcript += _clients_first(is_client, wire.our_digest, parameters.peer)
-        share_key = (
-            share_key.ljust(_SHARE_KEY_BYTES, b"\0")[:_SHARE_KEY_BYTES]
-            if is_client
-            else wire.read(_SHARE_KEY_BYTES)
-        )
+        wishes = _WISHES.pack(share_key, packages) if is_client else wire.read(_WISHES.size)
 
         def secret(purpose: bytes) -> bytes:
-            return hmac.digest(token, purpose + transcript + share_key, "sha256")
+            return hmac.digest(token, purpose + transcript + wishes, "sha256")
 
-        proven = _ask(wire, secret, share_key) if is_client else _answer(wire, secret, admit)
+        proven = _ask(wire, secret, wishes) if is_client else _answer(wire, secret, admit)
     except OSError as error:
         if files and (complaint := tls.complaint(error)):
             raise RefusedError(complaint) from None
@@ -128,11 +126,10 @@ def shake_hands(
     # Code goes up, and is always signed. Batches come down, and need no second pass over their
     # bytes where they cannot be tampered with: on loopback, or in TLS between proven certificates.
     up, down = MacKey(secret(b"up"), True), MacKey(secret(b"down"), is_exposed and not files)
-    return (
-        Session(up, down, b"", parameters)
-        if is_client
-        else Session(down, up, share_key.rstrip(b"\0"), parameters)
-    )
+    if is_client:
+        return Session(up, down, b"", parameters)
+    share_key, packages = (wish.rstrip(b"\0") for wish in _WISHES.unpack(wishes))
+    return Session(down, up, share_key, parameters, packages)
 
 
 def is_loopback(ip: str) -> bool:
@@ -166,8 +163,8 @@ def _greet(wire: Stream, ours: Role, theirs: Role, has_tls: bool) -> tuple[bytes
     return _clients_first(ours is Role.CLIENT, sent, received), exposed or peer_exposed
 
 
-def _ask(wire: Stream, secret: Callable[[bytes], bytes], share_key: bytes) -> bool:
-    wire.send(share_key + secret(b"client proof"))
+def _ask(wire: Stream, secret: Callable[[bytes], bytes], wishes: bytes) -> bool:
+    wire.send(wishes + secret(b"client proof"))
     if hmac.compare_digest(proof := wire.read(_PROOF_BYTES), secret(b"server is full")):
         raise ConnectionRefusedError("it has no room for another connection (see its log)")
     return hmac.compare_digest(proof, secret(b"server proof"))
