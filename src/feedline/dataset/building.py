@@ -109,7 +109,7 @@ def packed(old: Pipeline, pack: Pack) -> Pipeline:
 
 def bucketed(old: Pipeline, buckets: Buckets) -> Pipeline:
     # Sorting all samples by length would undo what windows of files are for.
-    is_local = any(isinstance(s, Shuffle) and s.window_files for s in old.sample_order)
+    is_local = any(stage.window_files for stage in old.sample_order)
     inner = None if is_local else old.measured(buckets.length)
     return replace(inner or old.as_stream(cause="bucket"), batch=buckets)
 

@@ -115,11 +115,10 @@ class PulledRecords(Fetch):
 
     def __init__(self, pipeline: Pipeline, pull: Pull, readers: Readers, memory: Memory) -> None:
         part, source = pull.part, pipeline.source_at(pull.part.source)
-        assert source.streaming is not None
-        block_size = source.streaming.block_size
+        block_size = source.stream_settings.block_size
         AT_ONCE.set(pull.at_once)
         if part.source not in readers.meters:
-            readers.meters[part.source] = Meter(source.streaming)
+            readers.meters[part.source] = Meter(source.stream_settings)
         self._meter = readers.meters[part.source]
         stages = [
             keyed

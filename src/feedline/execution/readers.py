@@ -40,8 +40,7 @@ class _Reader:
             first = 0 if start else pull.phase
             self._own = itertools.islice(one_by_one(self.records), first, None, pull.stride)
         self._run: Records = []  # What is left of several records that came at once.
-        assert source.streaming is not None
-        self._meter, self.cursor = Meter(source.streaming), Cursor()
+        self._meter, self.cursor = Meter(source.stream_settings), Cursor()
         self._put_back: tuple[Records, Cursor] | None = None
 
     def next_blocks(self, size: int, pull: Pull) -> tuple[Records, list[Cursor]]:
@@ -107,8 +106,7 @@ class Readers:
 
     def read(self, source: Source, pull: Pull, key: int) -> tuple[Records, list[Cursor]]:
         """The records of a request's blocks, and the cursor after each."""
-        assert source.streaming is not None
-        size = source.streaming.block_size
+        size = source.stream_settings.block_size
         name = (pull.part, pull.pass_number, pull.stride, pull.phase)
         reader = self._open.pop(name, None)
         if reader and (behind := pull.blocks - reader.cursor.blocks) and (behind < 0 or pull.mark):

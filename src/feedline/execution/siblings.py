@@ -15,7 +15,6 @@ from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Source
 from feedline.stages.reorder import keyed
-from feedline.stages.shuffle import Shuffle
 from feedline.stages.stage import Keyed, Route
 
 _MAX_DEPTH, _MAX_ITEMS = 8, 256  # Of what is looked into.
@@ -57,7 +56,7 @@ class Siblings:
             self._leads[route] = route, None
         else:
             options = [value for name, value in vars(source).items() if name != "names"]
-            is_windowed = any(isinstance(s, Shuffle) and s.window_files for s in inner.sample_order)
+            is_windowed = any(stage.window_files for stage in inner.sample_order)
             likeness = _likeness((route[:-1], type(source), options, stages, is_windowed))
             self._leads[route] = self._by_likeness.setdefault(likeness, route), source
         return self._leads[route]

@@ -142,6 +142,12 @@ class Source(abc.ABC):
     maps_files = False  # Whether workers map the files of its `np.memmap`s, and get no copy.
 
     @property
+    def stream_settings(self) -> Streaming:
+        """For code that only a stream reaches."""
+        assert self.streaming is not None
+        return self.streaming
+
+    @property
     def may_vary(self) -> bool:
         """Whether two runs may differ, so that lanes that divide a part must check it."""
         return False

@@ -54,8 +54,7 @@ class Yielded(Source):
         around: Callable[[int], contextlib.AbstractContextManager[None]],
     ) -> Samples:
         """Each block is made within `around(number)`, so that no other part disturbs its draws."""
-        assert self.streaming is not None
-        size, meter = self.streaming.block_size, Meter(self.streaming)
+        size, meter = self.stream_settings.block_size, Meter(self.stream_settings)
         with contextlib.closing(samples):
             for number in itertools.count():
                 with around(number):

@@ -26,6 +26,7 @@ class Reorder(abc.ABC):
     varies: ClassVar[bool] = False  # Whether a position may hold another record in each pass.
     # Whether `locate` also takes arrays as `before` and `key`, with a value for each position.
     takes_lengths: ClassVar[bool] = False
+    window_files: int | None = None  # If set, the records of so many files come together.
 
     def length(self, before: int | None) -> int | None:
         return before

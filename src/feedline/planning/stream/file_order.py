@@ -81,8 +81,7 @@ class FileOrder:
         part = self.survey.manifest.parts[files[number]]
         source = self.survey.pipeline.source_at(route)
         if self._lane_files > self.open_files:
-            assert source.streaming is not None
-            records = cursor.blocks * source.streaming.block_size * self._stride
+            records = cursor.blocks * source.stream_settings.block_size * self._stride
             source.refuse_endless(part, records, self._lane_files)
         wanted = min(_REQUEST_BLOCKS, 1 + self.blocks_taken // self._open_limit)
         return Pull(
@@ -102,10 +101,10 @@ class FileOrder:
         )
 
     def traced(self, samples: list[Any], request: Request, block: Block) -> list[Any]:
-        pulled = (
-            isinstance(request, Pull) and self.survey.pipeline.at(request.part.source).streaming
-        )
-        return traced(samples, request, block, pulled.block_size if pulled else 0)
+        if not isinstance(request, Pull):
+            return traced(samples, request, block)
+        source = self.survey.pipeline.source_at(request.part.source)
+        return traced(samples, request, block, source.stream_settings.block_size)
 
     def name(self, file: int) -> str:
         _, files, number = self._find(file)
