@@ -134,11 +134,11 @@ def test_what_was_made_from_a_lost_entry_is_not_kept(folder, monkeypatch):
             os.truncate(path, 0)
         monkeypatch.undo()
         monkeypatch.setenv("FEEDLINE_CACHE", str(folder))
-        return render.rendered(*arguments)
+        return render.planned(*arguments)
 
     pixels = fl.arrays({"image": np.ones((2, 110, 110, 3), np.uint8)}).cache(name="pixels")
     run(pixels)
-    monkeypatch.setattr(render, "rendered", cutting)
+    monkeypatch.setattr(render, "planned", cutting)
     crops = run(pixels.decode_image("image", fl.image.CenterCrop(9)).cache(), epochs=2)
     assert [crop["image"].min() for crop in crops] == [1] * 4
 
