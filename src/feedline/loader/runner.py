@@ -89,7 +89,7 @@ class Runner:
             self._when_dropped = weakref.finalize(self, pool.stop)
             if self._service:
                 wishes = (self._service_timeout, share, large_imports(self.pipeline))
-                ServiceClient(pool, self._service, *ranks, *wishes).start()
+                ServiceClient(pool, self._service, ranks.rank, ranks.world_size, *wishes).start()
             elif spawner:
                 embedded.start_workers(pool, self._count, spawner)
         return self._started
