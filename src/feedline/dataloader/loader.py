@@ -134,7 +134,7 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
             feed = start.resumed(saved)
         else:
             if saved and saved.now and saved.is_like(place):
-                causes.set_generators(saved.now)
+                causes.go_on_from(saved)
             feed = start.anew(saved or self._place or place)
         # After a checkpoint, Lightning starts a loop before it sets the sampler's epoch.
         if self.num_workers and not (saved and lightning_trainer()):

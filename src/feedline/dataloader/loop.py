@@ -123,7 +123,7 @@ class Start:
         if not is_alike and causes.snapshot().generators != before.generators:
             raise _other_rank_error(saved, place)
         if is_alike and saved.now:
-            causes.set_generators(saved.now, shared_only=True)
+            causes.go_on_from(saved)
         return feed if draws is None else self._feed(draws)
 
     def _draws(self) -> feeds.Draws | None:
@@ -152,9 +152,10 @@ class Start:
         if is_own and place.checksums != saved.checksums:
             raise FeedlineError(
                 "The sampler has given other indices than when this state was saved, so going on "
-                "would lose or repeat samples. Call set_epoch as it was called then. A sampler "
-                "that draws while the loop runs needs a generator of its own, and one that follows "
-                "the training can resume only between epochs."
+                "would lose or repeat samples. Build it with the same data and weights, and if it "
+                "has set_epoch, call that as it was called then. A sampler that draws while the "
+                "loop runs needs a generator of its own, and one that follows the training can "
+                "resume only between epochs."
             )
         place.taken = saved.taken
 

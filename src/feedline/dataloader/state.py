@@ -6,7 +6,7 @@ That needs the generators as they were then, and a checksum tells whether the re
 import base64
 import json
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -59,6 +59,10 @@ class Place(msgspec.Struct):
         return self.rank == other.rank or self.initial_seed == other.initial_seed
 
 
+# By a generator's id: the state that it was given since the latest load, and from which place.
+_restored: dict[int, tuple[str, Place]] = {}
+
+
 class Causes:
     """The generators and the counts of epochs that a loader's order may rest on."""
 
@@ -83,15 +87,36 @@ class Causes:
     def snapshot(self) -> Snapshot:
         return Snapshot([*map(_state, self._generators)], [*map(_epoch, self._owners)])
 
-    def set_generators(self, snapshot: Snapshot, *, shared_only: bool = False) -> None:
+    def set_generators(self, snapshot: Snapshot, left: Container[int] = ()) -> None:
+        """All but those whose ids are in `left`."""
         if len(snapshot.generators) != len(self._generators):
             raise other_loader_error("its sampler or dataset holds other random generators")
-        chosen = self._shared if shared_only else self._generators
-        for generator, state in zip(chosen, snapshot.generators, strict=False):
+        for generator, state in zip(self._generators, snapshot.generators, strict=True):
             try:
-                _set_state(generator, state)
+                if id(generator) not in left:
+                    _set_state(generator, state)
             except (TypeError, ValueError, LookupError, RuntimeError):
                 raise other_loader_error("its random generators are of other kinds") from None
+
+    def go_on_from(self, saved: Place) -> None:
+        """Put the generators as they were at the save.
+
+        If another loader of the same checkpoint has done that, the program has run on since, and
+        the next loop of this one must not rewind it. Within a loop, the replay has moved the
+        sampler's own generators to their places.
+        """
+        assert saved.now
+        states = dict(zip(map(id, self._generators), saved.now.generators, strict=False))
+        if saved.is_over:
+            left = {
+                key
+                for key, (state, by) in _restored.items()
+                if by is not saved and states.get(key) == state
+            }
+        else:
+            left = states.keys() - map(id, self._shared)
+        self.set_generators(saved.now, left)
+        _restored.update({key: (states[key], saved) for key in states.keys() - left})
 
     def set_epochs(self, snapshot: Snapshot) -> None:
         for owner, epoch in zip(self._owners, snapshot.epochs, strict=False):
@@ -163,6 +188,7 @@ def load(state: Any, rank: int) -> Place:
             "This is not the state of a DataLoader. Pass what fl.DataLoader.state_dict() returned, "
             "unchanged."
         ) from None
+    _restored.clear()
     return place
 
 

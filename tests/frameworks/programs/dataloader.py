@@ -474,6 +474,27 @@ def check_a_state_from_between_epochs_begins_the_next():
         assert seen(list(loader)) == expected
 
 
+def check_a_validation_loaders_state_does_not_rewind_the_training():
+    """Each step draws, as dropout does."""
+
+    def run(loaders, first):
+        for number in range(first, 6):
+            for batch in loaders[number % 2]:
+                yield number, batch.tolist(), torch.rand(()).item(), [*map(saved, loaders)]
+            yield number + 1, None, None, [*map(saved, loaders)]
+
+    def made():
+        return [fl.DataLoader(range(6), 2, shuffle=is_training) for is_training in (True, False)]
+
+    seed_all(4)
+    whole = list(run(made(), 0))
+    for stop, (number, _, _, states) in enumerate(whole[:16]):
+        seed_all(5)
+        for loader, state in zip(loaders := made(), states, strict=True):
+            loader.load_state_dict(state)
+        assert [s[:3] for s in run(loaders, number)] == [s[:3] for s in whole[stop + 1 :]], stop
+
+
 def check_an_iterable_with_no_workers_follows_the_trainers_seeds():
     """Ranks that shuffle alike and then take a share each would otherwise overlap."""
 
