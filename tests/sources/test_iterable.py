@@ -1,6 +1,7 @@
 """`fl.iterable` on plain Python. For torch and Hugging Face, see `frameworks/programs`."""
 
 import argparse
+import contextlib
 import functools
 import itertools
 import os
@@ -165,7 +166,46 @@ def test_endless_shards_are_all_read_or_refused(monkeypatch):
     monkeypatch.setenv("FEEDLINE_MAX_SHARD_SAMPLES", "10")
     assert sorted(run(fl.iterable(tens, 3, stream=SMALL))) == list(range(30))
     with pytest.raises(fl.FeedlineError, match=r"is endless.*open_files=3.*SHARD_SAMPLES"):
-        run(fl.iterable(lambda shard: itertools.repeat(shard), 3, stream=SMALL).take(100))
+        run(fl.iterable(lambda shard: iter(int, 1), 3, stream=SMALL).take(100))
+
+
+def test_shards_that_loop_without_end_are_refused_at_once_and_no_others():
+    def counts(shard):
+        for n in itertools.count(shard):
+            yield {"n": n}
+
+    def cycles(shard):
+        yield from itertools.cycle([shard])
+
+    class Wraps:
+        def __call__(self, shard):
+            return (sample for sample in counts(shard))
+
+    for endless in (counts, cycles, Wraps(), lambda shard: itertools.repeat(shard)):
+        with pytest.raises(fl.FeedlineError, match=r"never ends.*open_files=3"):
+            run(fl.iterable(endless, 3, stream=SMALL).take(1))
+
+    def breaks(shard):
+        for n in itertools.count():
+            if n:
+                break
+            yield shard
+
+    def returns(shard):
+        for _ in itertools.count():
+            yield shard
+            return
+
+    def shadows(shard, cycles=range):
+        yield from cycles(shard, shard + 1)
+
+    def catches(shard):
+        with contextlib.suppress(IndexError):
+            for n in itertools.count():
+                yield [shard][n]
+
+    for finite in (breaks, returns, shadows, catches, lambda shard: itertools.repeat(shard, 1)):
+        assert sorted(run(fl.iterable(finite, 3, stream=SMALL))) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ import numpy as np
 
 from feedline.code import bytecode, causes, inputs, seeding
 from feedline.code.digest import mapping
+from feedline.code.endless import is_endless
 from feedline.code.generators import OwnGenerators, held_by, reached_from
 from feedline.core.checksum import checksum, contents_of
 from feedline.core.errors import FeedlineError, UsageError, whole_number
@@ -200,7 +201,7 @@ class _Iterable(Yielded):
         if not (self.is_called and self.shards):
             return
         fix = f"Open them all at once, with stream=fl.Streaming(open_files={files})"
-        if self._never_returns:
+        if not records and is_endless(self.obj):
             raise UsageError(
                 f"{self._name} never ends, so only {self.streaming.open_files} of a lane's {files} "
                 f"shards would ever be read. {fix}; or let each shard end, and call repeat()."
@@ -217,11 +218,6 @@ class _Iterable(Yielded):
     @property
     def _name(self) -> str:
         return seeding.function_name(self.obj)
-
-    @property
-    def _never_returns(self) -> bool:
-        function = self.obj.func if isinstance(self.obj, functools.partial) else self.obj
-        return inspect.isgeneratorfunction(function) and not bytecode.may_return(function.__code__)
 
     def _first_checksum(self, part: Part) -> int:
         with contextlib.closing(self.records(part, 0)) as records:
