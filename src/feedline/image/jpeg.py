@@ -64,9 +64,12 @@ class Jpeg:
         most = min(most, min(self.size) // 8)
         return next((pitch for pitch in (8, 4, 2) if pitch <= most), 1)
 
-    def read(self, box: Box, pitch: int = 1) -> Pixels:
-        """That part of the image, after it has shrunk by the factor `pitch`."""
-        pixels = self._part(box, pitch) if self.one_scan else None
+    def read(self, box: Box, pitch: int = 1, spare: Pixels | None = None) -> Pixels:
+        """That part of the image, shrunk by the factor `pitch`. It may be written to `spare`."""
+        shape = (box.height, box.width, len(self.sampling))
+        if spare is None or spare.shape != shape or not spare.flags.c_contiguous:
+            spare = np.empty(shape, np.uint8)
+        pixels = self._part(box, pitch, spare) if self.one_scan else None
         pixels = box.of(self._whole(pitch)) if pixels is None else pixels
         if len(self.sampling) == 4:  # Stored inverted, as Adobe's marker says.
             inks = Image.frombytes("CMYK", (box.width, box.height), (~pixels).tobytes())
@@ -89,9 +92,9 @@ class Jpeg:
         coded = trimmed(self.data[self.scan :], blocks, units, self.interval)
         return replace(self, data=self.data[: self.scan] + coded + _END) if coded else None
 
-    def _part(self, box: Box, pitch: int) -> Pixels | None:
+    def _part(self, box: Box, pitch: int, pixels: Pixels) -> Pixels | None:
         """None if libjpeg must decode the whole image to get the box or to trust it."""
-        pixels, made = np.empty((box.height, box.width, len(self.sampling)), np.uint8), None
+        made = None
 
         def decode(table: bytes | None) -> bytes | None:
             return _kernel.decode(self.data, table, box, pixels, pitch) if _kernel.DECODES else None

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import add
 from time import perf_counter
 from typing import NamedTuple
 
@@ -68,10 +69,10 @@ class Painter:
         needs = [box for view in views if (box := _need(view))]
         if self.kept or not needs:
             return
-        pitch = min(map(self._pitch, views))
-        top, left = min(box.top for box in needs), min(box.left for box in needs)
-        bottom = max(box.top + box.height for box in needs)
-        right = max(box.left + box.width for box in needs)
+        pitch = min(map(self._pitch, views)) if self.draft else 1
+        tops, lefts, heights, widths = zip(*needs, strict=True)
+        top, left = min(tops), min(lefts)
+        bottom, right = max(map(add, tops, heights)), max(map(add, lefts, widths))
         if pitch > 1:  # A draft's filter reaches a little further.
             top, left, bottom, right = 0, 0, *(-(-side // pitch) for side in self.source.size)
         pixels = self._decoded(Box(top, left, bottom - top, right - left), pitch)
@@ -128,6 +129,9 @@ class Painter:
                 self._paint_window(view, box, flip, out)
             case Mirrored():
                 self.paint(view.parent, box.mirrored(view.size[1]), not flip, out)
+            case Whole() if isinstance(self.source, Jpeg) and not (flip or self.kept):
+                # NumPy copies nothing if the pixels were decoded in place.
+                out[...] = to_mode(self.source.read(box, 1, out), self.channels)
             case Whole() | Replaced():
                 _copy(self.read(view, box), flip, out)
             case _ if flip or box[2:] != view.size:  # The rest are made whole.
@@ -146,7 +150,8 @@ class Painter:
 
     def _decoded(self, box: Box, pitch: int) -> Pixels:
         if kept := self.kept:
-            return box.moved(-kept.top, -kept.left).of(kept.pixels)
+            top, left = box.top - kept.top, box.left - kept.left
+            return kept.pixels[top : top + box.height, left : left + box.width]
         if isinstance(self.source, Jpeg):
             return to_mode(self.source.read(box, pitch), self.channels)
         return to_mode(self.source.read(box), self.channels)
