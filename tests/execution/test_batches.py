@@ -4,6 +4,7 @@ import collections
 import gc
 import io
 import os
+import platform
 import resource
 
 import numpy as np
@@ -268,6 +269,24 @@ def test_spare_slots_outlast_the_time_between_a_trainers_delays():
         held = [pool.borrow(buffers.POOLED_BYTES) for _ in range(16 * chunks)]
         held.clear()
     assert len(made) == 64
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is glibc's malloc that trims.")
+def test_small_records_that_come_and_go_use_the_same_pages(start):
+    script = """
+from resource import RUSAGE_SELF, getrusage
+from feedline.core.buffers import expect_reuse
+
+def faults():
+    before = getrusage(RUSAGE_SELF).ru_minflt
+    for _ in range(20):
+        [bytes([1]) * 1000 for _ in range(4000)]
+    return getrusage(RUSAGE_SELF).ru_minflt - before
+
+expect_reuse(8 << 20)
+print(faults())
+"""
+    assert int(start("-c", script).communicate()[0]) < 5000  # Each round has 1,000 pages.
 
 
 def test_pictures_and_mixed_lists_in_a_source_are_not_changed_either():

@@ -1,5 +1,6 @@
 """Memory for batches: pooled, so that its pages stay warm, and shared between processes."""
 
+import contextlib
 import ctypes
 import math
 import mmap
@@ -60,6 +61,16 @@ def map_file(descriptor: int, *, shared: bool) -> Bytes:
 def free_pages(memory: Bytes) -> None:
     """Give a shared mapping's pages back to the system, though other processes map it too."""
     linux.free_pages(memory.ctypes.data, memory.size)
+
+
+def expect_reuse(size: int) -> None:
+    """Have `malloc` keep the pages of small objects that come and go, `size` bytes at a time.
+
+    glibc keeps twice the largest block that has been freed. This one's pages are never touched,
+    and unlike `mallopt` it leaves the program's own settings alone.
+    """
+    with contextlib.suppress(MemoryError):
+        np.empty(size, np.uint8)
 
 
 class Loans(Generic[T]):

@@ -16,6 +16,7 @@ import msgspec
 import numpy as np
 
 from feedline.core import nested
+from feedline.core.buffers import expect_reuse
 from feedline.core.errors import FeedlineError
 from feedline.execution.batching import with_valid
 from feedline.order.keys import Words, derive, root_key
@@ -112,6 +113,8 @@ class Prefetcher:
     ) -> None:
         self._survey, self._policy, self._workers = survey, survey.policy, workers
         self._size = ChunkSize(_limits(survey, workers))
+        if survey.reads_together and workers.are_elsewhere:
+            expect_reuse(2 * _TOGETHER.size)
         self._upcoming = upcoming(self._size)
         self._queue: deque[Planned] = deque()
         self._unsent = 0  # In the queue: pieces that wait for room in the window.
