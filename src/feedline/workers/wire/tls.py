@@ -110,7 +110,7 @@ class Tunnel(Stream):
                 return hashlib.sha256(self._tls.getpeercert(binary_form=True) or b"").digest()
 
     def send(self, *pieces: bytes | memoryview, descriptors: Sequence[int] = ()) -> None:
-        for view in map(memoryview, pieces):
+        for view in (memoryview(piece) for piece in pieces):
             for start in range(0, len(view), _CHUNK_BYTES):
                 with self._lock:
                     self._tls.write(view[start : start + _CHUNK_BYTES])
