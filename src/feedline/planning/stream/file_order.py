@@ -26,7 +26,7 @@ _DEALT_AT_ONCE = 1024
 _ENDLESS = 2**62
 _MIX_OPEN_LIMIT = 512  # A process may usually have 1,024 files open.
 # A request for small blocks costs more than to read one, so it asks for several.
-_REQUEST_BLOCKS, _REQUEST_BYTES, _ALL_REQUESTS_BYTES = 32, 1 << 20, 32 << 20
+_REQUEST_BLOCKS, _REQUEST_BYTES, _ALL_REQUESTS_BYTES = 32, 2 << 20, 32 << 20
 
 
 class FileOrder:

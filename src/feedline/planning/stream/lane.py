@@ -73,6 +73,7 @@ class Lane(Flow):
     ) -> None:
         self._file_order, self._budget, self._lane = file_order, budget, lane
         self._policy, self._traces = file_order.survey.policy, traces
+        self._is_batched = file_order.survey.pipeline.batch is not None
         self._start(pass_id, saved)
 
     def _start(self, pass_id: PassId, saved: Saved | None) -> None:
@@ -112,12 +113,13 @@ class Lane(Flow):
     def _from_round(self, count: int) -> Items:
         rows = self._order[self._taken : self._taken + count]
         self._taken += len(rows)
-        samples = taken(self._columns, rows)
-        if not isinstance(samples, list):
-            return Rows((samples, len(rows)))
+        if not isinstance(columns := self._columns, list):
+            return Rows((taken(columns, rows), len(rows)))
+        samples = [columns[row] for row in rows]
         # A view would keep its whole block, while the trainer keeps it or a batch is being filled.
-        is_copied = self._budget.is_tight or not self._file_order.survey.pipeline.batch
-        return list(map(nested.detached, samples)) if is_copied and self._are_views else samples
+        if self._are_views and (self._budget.is_tight or not self._is_batched):
+            return list(map(nested.detached, samples))
+        return samples
 
     def _start_round(self, is_listed: bool) -> None:
         files = self._budget.workers.wait(self._arrived)
