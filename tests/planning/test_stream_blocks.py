@@ -17,7 +17,7 @@ from feedline.pipeline.request import Answer, Pull
 from feedline.planning.here import Here
 from feedline.planning.stream import file_order, lane
 from formats.wire import example, floats, framed, ints, strings
-from support import frozen, number_files, run
+from support import frozen, number_files, run, wait_until, worker_processes
 
 
 @pytest.fixture
@@ -45,7 +45,10 @@ def steps_and_states(data, workers=0, **options):
     found = []
     with fl.Loader(data, workers=workers, **options) as loader:
         try:
-            found.extend((frozen(batch), loader.state_dict()) for batch in loader)
+            for batch in loader:
+                found.append((frozen(batch), loader.state_dict()))
+                if workers and len(found) == 15:  # By now its requests are for several blocks.
+                    wait_until(worker_processes)[0].kill()
         except fl.FeedlineError as error:
             found.append(str(error))
     return found
