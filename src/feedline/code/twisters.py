@@ -22,14 +22,15 @@ _FEW = 8  # For fewer keys, the generators' own methods are faster.
 
 def seeder(keys: list[int]) -> Callable[[int], None]:
     """`seed_globals`, for these keys."""
-    python, bits = global_generators()[0], np.random.get_bit_generator()
+    numpy: Any = np.random  # Its stubs leave these two out.
+    current, install = numpy.get_bit_generator, numpy.set_bit_generator
+    python, bits = global_generators()[0], current()
     if len(keys) < _FEW or type(bits) is not np.random.MT19937 or not _is_layout_known():
         return seed_globals
     write = functools.partial(
         _kernel.seed, *_memory(python, bits), np.array(keys, np.uint64).tobytes()
     )
     rows, lock = {key: row for row, key in enumerate(keys)}, bits.lock
-    current, install = np.random.get_bit_generator, np.random.set_bit_generator
 
     def seed(key: int) -> None:
         if current() is not bits:

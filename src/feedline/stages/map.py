@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -80,8 +81,7 @@ class Map(Stage):
         if is_first := keys and not self.generators.are_known:
             self.mappings.find(self.function)
             self.generators.find(self.function)
-            calls = iter([functools.partial(self._first_call, call), *[call] * len(keys)])
-            call = lambda sample, key: next(calls)(sample, key)  # noqa: E731
+            call = _first_then(functools.partial(self._first_call, call), call)
         self.mappings.confirm()  # Also before, since to touch a file that has shrunk is fatal.
         shared = seeding.globals_restored() if self.seed_globals else contextlib.nullcontext()
         with shared, self.generators.restored(), torch_transforms.refusing_arrays(), watched():
@@ -115,6 +115,11 @@ class Map(Stage):
         given = sample.values() if type(sample) is dict else sample if type(sample) is tuple else ()
         held = (sample, *given)  # So that their ids stay theirs.
         return nested.detached(self.function(sample, *extra), False, {*map(id, held)})
+
+
+def _first_then(first: Callable[..., Any], later: Callable[..., Any]) -> Callable[..., Any]:
+    calls = itertools.chain([first], itertools.repeat(later))
+    return lambda *arguments: next(calls)(*arguments)
 
 
 class Lookup(Map):
