@@ -89,6 +89,24 @@ def test_a_services_processes_import_for_themselves_what_cannot_be_shared(instal
         assert run(data, service=service.address) == importers()[1:]
 
 
+def test_a_variable_that_a_module_sets_before_its_imports_holds_on_a_service(
+    install, tmp_path, monkeypatch
+):
+    install("HOME = os.environ.get('LARGE_HOME')")
+    (tmp_path / "places.py").write_text("import os\nos.environ['LARGE_HOME'] = HOME = 'ours'\n")
+    (tmp_path / "homely.py").write_text(
+        "from places import HOME\nimport large\ndef home(_): return large.HOME\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        with fl.Service(workers=1) as service:
+            data = fl.source([0]).map(__import__("homely").home)
+            del os.environ["LARGE_HOME"]  # As on another host.
+            assert run(data, service=service.address) == ["ours"]
+    finally:
+        del sys.modules["homely"], sys.modules["places"]
+
+
 def test_a_forker_outlasts_a_passing_change_of_the_environment(monkeypatch):
     first = on_a_worker(os.getppid)
     with monkeypatch.context() as patch:

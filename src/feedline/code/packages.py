@@ -1,5 +1,6 @@
 """Which large installed packages a pipeline needs, so that its workers can share one import."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
@@ -7,7 +8,9 @@ from typing import Any
 
 import cloudpickle
 
+from feedline.code import late_imports
 from feedline.code.generators import values_reached
+from feedline.code.imported import imported_code
 from feedline.code.modules import is_own, variables_of
 
 # Slow to import, and known to be sound after a fork. Another package might seed a generator of its
@@ -18,10 +21,17 @@ _SHARED = (
 )
 # A script's functions are sent without the rest of it.
 _NOT_SEARCHED = {"", "__main__", "feedline", "numpy", *sys.stdlib_module_names}
+_SETS_A_VARIABLE = re.compile(
+    rb"environ\s*(\[.*\]\s*\+?=[^=]|\|=|\.(setdefault|update|pop))|putenv|dotenv"
+)
 
 
-def large_imports(start: object) -> tuple[str, ...]:
-    """Their modules that unpickling `start` would import. If one is missed, only time is lost."""
+def large_imports(start: object, *, is_for_service: bool = False) -> tuple[str, ...]:
+    """Their modules that unpickling `start` would import. If one is missed, only time is lost.
+
+    A service lacks the trainer's environment. So where the user's modules set variables, such as
+    HF_HOME, it must import nothing before them.
+    """
     shared = {name for name in _SHARED if name in sys.modules and not is_own(name)}
     if not shared:
         return ()
@@ -34,6 +44,8 @@ def large_imports(start: object) -> tuple[str, ...]:
             found.add(name)
         elif package not in _NOT_SEARCHED and name not in by_value:
             waiting |= set(_imported_by(name)) - seen
+    if found and is_for_service and _may_set_variables(seen - by_value):
+        return ()
     return tuple(sorted(found))
 
 
@@ -45,6 +57,20 @@ def as_text(modules: Iterable[str]) -> bytes:
 def from_text(text: bytes) -> tuple[str, ...]:
     """Only those that are known to be sound after a fork."""
     return tuple(name for name in _SHARED if name.encode() in text.split())
+
+
+def _may_set_variables(names: set[str]) -> bool:
+    """Whether the user's modules among these do, or any of the user's that they import."""
+    waiting, seen = set(names), {"", "__main__"}
+    while waiting := waiting - seen:
+        seen.add(name := waiting.pop())
+        waiting.add(name.rpartition(".")[0])
+        variables = variables_of(sys.modules.get(name))
+        if is_own(name) and (code := imported_code(variables["__file__"], variables)):
+            if code.source is None or _SETS_A_VARIABLE.search(code.source):
+                return True
+            waiting.update(late_imports.in_source(code.source, variables.get("__package__")))
+    return False
 
 
 def _imported_by(name: str) -> Iterator[str]:

@@ -88,7 +88,8 @@ class Runner:
             self._started = pool = Pool(job, self.tally, self._sample_timeout, bool(share))
             self._when_dropped = weakref.finalize(self, pool.stop)
             if self._service:
-                wishes = (self._service_timeout, share, large_imports(self.pipeline))
+                modules = large_imports(self.pipeline, is_for_service=True)
+                wishes = (self._service_timeout, share, modules)
                 ServiceClient(pool, self._service, ranks.rank, ranks.world_size, *wishes).start()
             elif spawner:
                 embedded.start_workers(pool, self._count, spawner)
