@@ -3,6 +3,8 @@
 import gzip
 import io
 import itertools
+import os
+import threading
 
 import numpy as np
 import pytest
@@ -135,6 +137,9 @@ def test_stages_pipes_and_readers_never_run_further_ahead(tmp_path, pulls):
     run(fl.concat([fl.text_lines(path, stream=stream)] * 2).map(dict))
     run(fl.text_lines(f"pipe:cat {path}", stream=stream))
     run(fl.files(path, list, stream=stream))
+    os.mkfifo(named := tmp_path / "named")
+    threading.Thread(target=named.write_text, args=["line\n" * 40], daemon=True).start()
+    assert len(run(fl.text_lines(named, stream=stream))) == 40
     assert max(blocks_in(pulls)) == 1
 
 

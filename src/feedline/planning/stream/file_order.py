@@ -21,6 +21,7 @@ from feedline.stages.shuffle import Shuffle
 from feedline.stages.stage import Route
 from feedline.stages.take import Skip, Take
 from feedline.storage.files import is_pipe, shown
+from feedline.storage.names import UNKNOWN_SIZE
 
 _DEALT_AT_ONCE = 1024
 _ENDLESS = 2**62
@@ -117,7 +118,9 @@ class FileOrder:
         holders = (self.survey.pipeline.at(part.source[:n]) for n in range(len(part.source) + 1))
         if self.survey.policy.is_shared or any(each.sample_transforms for each in holders):
             return False
-        return source.reads_together and not (source.may_vary or is_pipe(part.path))
+        # A named pipe has no size, and cannot be read again to find an error's own block.
+        is_piped = is_pipe(part.path) or source.stored_size(part) == UNKNOWN_SIZE
+        return source.reads_together and not (source.may_vary or is_piped)
 
     def _find(self, file: int) -> tuple[Route, Sequence[int], int]:
         source = bisect.bisect_right(self._starts, file) - 1
