@@ -13,6 +13,7 @@ import feedline as fl
 from feedline.core.checksum import checksum
 from feedline.core.rows import Rows
 from feedline.formats.bookmark import Bookmark
+from feedline.formats.jsonl import JsonLines, _are_flat
 from feedline.formats.slices import Slices, checksum_of, one_by_one
 from feedline.formats.tfrecord import TFRecords
 from feedline.pipeline.request import Answer, Pull
@@ -120,6 +121,18 @@ def test_damage_in_a_later_block_comes_at_its_own_step(tmp_path, monkeypatch, pu
     assert any(t.can_split and isinstance(t.outcome, fl.FeedlineError) for t in pulls)
     assert len(found) == 102 and "inside the record" in found[-1]
     assert found == plainly(monkeypatch, data)
+
+
+def test_a_bad_line_does_not_slow_the_rest_of_its_request(tmp_path, monkeypatch):
+    lines = ["[" if n == 700 else f'{{"n": {n}}}' for n in range(1000)]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    seen, parse = [], JsonLines.parse
+    monkeypatch.setattr(JsonLines, "parse", lambda self, own: seen.append(own) or parse(self, own))
+    data = fl.jsonl(tmp_path, stream=fl.Streaming(1, 1000)).batch(1000)
+    (batch,) = run(data, on_error="mask")
+    assert batch["n"][batch["__valid__"]].tolist() == [*range(700), *range(701, 1000)]
+    assert len(seen) < 100
+    assert _are_flat(seen[-1])  # It looks only at its own part of the buffer.
 
 
 def test_a_request_holds_few_bytes_and_leaves_out_a_large_block(tmp_path, monkeypatch, pulls):

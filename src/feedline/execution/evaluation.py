@@ -29,6 +29,8 @@ from feedline.stages.stage import NO_FIELDS, Fields, Keyed, Route, Stage
 
 Branch = tuple[Route, list[Keyed]]
 
+_PARSED_AT_ONCE = 64  # In a request with a bad record, which may hold thousands of good ones.
+
 
 class Fetch(abc.ABC):
     """Gives the records of one request."""
@@ -202,7 +204,10 @@ class Evaluation:
         records = self.fetch(route, rows, lazy)
         timing.record("storage", "reading files", start)
         start = perf_counter()
-        samples = self._guarded(Samples(records, rows), lambda block, _: source.parse(block))
+        group = _PARSED_AT_ONCE if source.reads_together and not source.may_vary else 1
+        samples = self._guarded(
+            Samples(records, rows), lambda block, _: source.parse(block), group=group
+        )
         self.fetch.confirm(route)
         if inputs.is_recording() and not all(
             map(self._edition, self.places.part_of[rows].tolist())
@@ -254,8 +259,13 @@ class Evaluation:
         return samples
 
     def _guarded(
-        self, samples: Samples, change: Callable[[Any, slice], Columns], try_whole: bool = False
+        self,
+        samples: Samples,
+        change: Callable[[Any, slice], Columns],
+        try_whole: bool = False,
+        group: int = 1,
     ) -> Samples:
+        """With `faults`, it tries a `group` at a time, and the samples of one that fails alone."""
         if self.faults is None or try_whole:
             try:
                 return Samples(change(samples.columns, slice(None)), samples.rows, samples.lineage)
@@ -263,14 +273,22 @@ class Evaluation:
                 if self.faults is None:
                     blamed = self.blame(samples, error)
                     raise blamed from blamed.__cause__
-        results, kept = [], []
-        for place in range(len(samples.rows)):
-            span = slice(place, place + 1)
+        results: list[Any] = []
+        kept: list[int] = []
+        every = range(len(samples.rows))
+        waiting = [every[first : first + group] for first in reversed(every[::group])]
+        while waiting:
+            places = waiting.pop()
+            span = slice(places.start, places.stop)
             try:
-                results += nested.rows(change(nested.sliced(samples.columns, span), span), 1)
-                kept.append(place)
+                made = change(nested.sliced(samples.columns, span), span)
+                results += nested.rows(made, len(places))
+                kept += places
             except SampleError as error:
-                identity = samples.identity(place)
+                if len(places) > 1:
+                    waiting += [range(place, place + 1) for place in reversed(places)]
+                    continue
+                identity = samples.identity(places[0])
                 name = self._name(identity)
                 self.faults[identity] = Fault(identity[0], 0, name, str(error), trace_of(error))
         return samples.picked(results, kept)

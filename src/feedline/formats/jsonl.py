@@ -136,7 +136,8 @@ def _are_flat(records: Sequence[Record] | Slices) -> bool:
     """Whether one look at a whole block of objects shows that none has another bracket."""
     if not isinstance(records, Slices):
         return False
-    return b"[" not in records.data and records.data.count(b"{") == len(records)
+    data, span = records.data, (records.starts.min(), records.stops.max())  # It may hold many more.
+    return data.find(b"[", *span) < 0 and data.count(b"{", *span) == len(records)
 
 
 def _read_items(picks: Picks, reader: Reader) -> Slices:
