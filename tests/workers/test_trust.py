@@ -244,7 +244,7 @@ def test_a_server_must_prove_itself_too(opening, message):
     def impostor():
         with listener.accept()[0] as peer, contextlib.suppress(ConnectionError):
             peer.sendall(opening)
-            peer.recv(trust._GREETING.size + trust._SHARE_KEY_BYTES, socket.MSG_WAITALL)
+            peer.recv(trust._GREETING.size + trust._WISHES.size, socket.MSG_WAITALL)
             peer.sendall(peer.recv(32, socket.MSG_WAITALL))
 
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -67,7 +67,7 @@ def expect_reuse(size: int) -> None:
     """Have `malloc` keep the pages of small objects that come and go, `size` bytes at a time.
 
     glibc keeps twice the largest block that has been freed. This one's pages are never touched,
-    and unlike `mallopt` it leaves the program's own settings alone.
+    and the settings that the program has given `malloc` stay as they are.
     """
     with contextlib.suppress(MemoryError):
         np.empty(size, np.uint8)
