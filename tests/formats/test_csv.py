@@ -104,7 +104,7 @@ def test_the_last_of_many_cells_counts_as_much_as_in_a_file_of_its_own(rows, las
     [
         ("\ufeff" + CLEAN.replace("\n", "\r\n").rstrip(), {}),
         (CLEAN.replace("\n", "\r"), {}),
-        (gzip.compress(CLEAN.encode()), {}),
+        (gzip.compress(CLEAN.encode(), mtime=0), {}),
         ("\n,,\n" + CLEAN.replace("\n", ",,\n,,\n \n"), {}),
         (CLEAN.replace("0.5\n", "0.5\n\ufeffname,count,score\n"), {}),
         ('name, count, score\n"Ada, é", 3, 0.5\n007, 1200 , -2.25\n', {}),

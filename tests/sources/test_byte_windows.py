@@ -176,11 +176,11 @@ def test_raw_tokens_may_start_like_a_compressed_file(tmp_path, magic, stream):
         ({"a": llmc([1, 2])[:-2]}, "uint16", "says that 2 items follow, but 2 bytes"),
         ({"a": llmc([1, 2], version=2)}, "uint16", "llm.c.*version 2"),
         ({"a": llmc([1, 2], 20240522)}, "uint16", "llm.c.*20240522"),
-        ({"a.bin": gzip.compress(bytes(99))[:-12]}, "uint16", "cut short"),
+        ({"a.bin": gzip.compress(bytes(99), mtime=0)[:-12]}, "uint16", "cut short"),
         ({"a.bin": zstd.compress(bytes(99))[:-3]}, "uint16", "cut short"),
         ({"a.npy": bytes(8)}, None, "no .npy header"),
         ({"a.npz": b"PK\x03\x04" + bytes(8)}, None, "zip archive"),
-        ({"a.gz": gzip.compress(bytes(99))[:-9]}, None, "cut short"),
+        ({"a.gz": gzip.compress(bytes(99), mtime=0)[:-9]}, None, "cut short"),
         ({"a": b"version https://git-lfs.github.com/spec/v1\n"}, None, "Git LFS pointer"),
     ],
 )

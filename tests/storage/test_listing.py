@@ -219,7 +219,7 @@ def listed(path):
         PLAIN.encode("utf-16-be"),
         f"# Made by hand\n{PLAIN}".encode(),
         PLAIN.replace("/", "\\").encode(),
-        gzip.compress(SIZED.encode()),
+        gzip.compress(SIZED.encode(), mtime=0),
         ["wc", "-c"],
         ["du", "-b"],
     ],

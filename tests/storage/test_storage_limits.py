@@ -157,7 +157,10 @@ def test_read_takes_a_file_up_to_the_limit(scheme, publish, tmp_path, monkeypatc
 
 @pytest.mark.parametrize(
     "rest",
-    [b"\r\n" + bytes(1000), b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(bytes(1000))],
+    [
+        b"\r\n" + bytes(1000),
+        b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(bytes(1000), mtime=0),
+    ],
     ids=["no length", "encoded"],
 )
 def test_a_reply_is_held_to_the_limit_as_it_comes(rest, proxied, tmp_path, monkeypatch):
