@@ -70,7 +70,7 @@ VALUE = r.Block(
         7: namedtuple("Point", "x y")(1, 2),
     },
     2,
-    [r.Fault(1, 2, "name", "message", "trace")],
+    [r.Fault(1, 2, "name", "message", "trace", "field")],
 )
 
 

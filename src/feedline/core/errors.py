@@ -38,9 +38,9 @@ class WorkersError(FeedlineError):
 class SampleError(FeedlineError):
     """One sample is bad. Its raiser knows at most its row in the block; the executor names it."""
 
-    def __init__(self, message: str, row: int = 0) -> None:
+    def __init__(self, message: str, row: int = 0, *, lacks: str | int | None = None) -> None:
         super().__init__(message)
-        self.row = row
+        self.row, self.lacks = row, lacks  # The field whose absence is the cause, if that is it.
 
 
 class BatchError(FeedlineError):

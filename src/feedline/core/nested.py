@@ -174,7 +174,8 @@ def field_of(sample: Any, field: Any) -> Any:
     if isinstance(sample, tuple) and field in range(len(sample)):
         return sample[field]
     raise SampleError(
-        f"there is no field {field!r}: the sample is {describe(sample)}. Name one that it has."
+        f"there is no field {field!r}: the sample is {describe(sample)}. Name one that it has.",
+        lacks=field,
     )
 
 

@@ -289,8 +289,8 @@ class Evaluation:
                     waiting += [range(place, place + 1) for place in reversed(places)]
                     continue
                 identity = samples.identity(places[0])
-                name = self._name(identity)
-                self.faults[identity] = Fault(identity[0], 0, name, str(error), trace_of(error))
+                cause = (str(error), trace_of(error), error.lacks)
+                self.faults[identity] = Fault(identity[0], 0, self._name(identity), *cause)
         return samples.picked(results, kept)
 
     def _cached(

@@ -6,7 +6,7 @@ from feedline.core import nested
 from feedline.core.buffers import Allocate
 from feedline.core.errors import SampleError
 from feedline.core.nested import Columns
-from feedline.pipeline.pipeline import Packed, Pipeline
+from feedline.pipeline.pipeline import Pipeline
 from feedline.stages.read import Bundle, is_bytes_and_path
 from feedline.stages.stage import NO_FIELDS, Fields, Route, Stage
 from feedline.storage.handles import Handle, as_handle
@@ -27,7 +27,7 @@ def lazy_at(pipeline: Pipeline, route: Route) -> Fields:
         inner = pipeline.at(route[:depth])
         for stage in reversed(inner.sample_transforms):
             lazy = lazy_before(stage, lazy)
-        lazy = NO_FIELDS if isinstance(inner.source, Packed) else lazy
+        lazy = NO_FIELDS if inner.pack else lazy
     return lazy
 
 

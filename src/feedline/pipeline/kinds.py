@@ -73,7 +73,7 @@ class StreamPipeline(Pipeline):
 
     @property
     def packs_here(self) -> bool:
-        return isinstance(self.source, Packed)
+        return self.pack is not None
 
     @property
     def loses_by_restart(self) -> bool:
@@ -104,5 +104,5 @@ class StreamPipeline(Pipeline):
 
     def split(self, shares: tuple[Fraction, ...], piece: int, seed: int) -> Pipeline:
         stages = (stage for _, inner in self.streams() for stage in inner.sample_transforms)
-        depth = sum(isinstance(stage, HashSplit) for stage in stages)
+        depth = sum(stage.goes_by_place for stage in stages)
         return self.transformed(HashSplit(shares, piece, seed, depth))

@@ -12,9 +12,7 @@ from feedline.stages.batch import Batch
 from feedline.stages.mix import Weights
 from feedline.stages.packed_rows import Pack
 from feedline.stages.reorder import Reorder
-from feedline.stages.repeat import Repeat
 from feedline.stages.stage import Route, Stage
-from feedline.stages.take import Cut, Take
 
 # All that a block's samples become is held at once, so `flat_map` takes fewer than a file gives.
 UNROLLED = Streaming(block_size=64)
@@ -99,12 +97,10 @@ class Pipeline(abc.ABC):
 
     @property
     def endless(self) -> bool:
-        for stage in reversed(self.order):
-            if isinstance(stage, Take):
-                return False
-            if stage == Repeat(None):
-                return True
-        return bool(self.nested) and all(inner.endless for inner in self.nested)
+        endless = bool(self.nested) and all(inner.endless for inner in self.nested)
+        for stage in self.order:
+            endless = stage.is_endless(endless)
+        return endless
 
     @property
     def varies(self) -> bool:
@@ -120,7 +116,7 @@ class Pipeline(abc.ABC):
     def goes_on_itself(self) -> bool:
         source = self.source
         is_moving = isinstance(source, Joined) and bool(source.weights) and not source.is_fixed
-        return is_moving or any(isinstance(stage, Cut) for stage in self.order)
+        return is_moving or any(stage.goes_on for stage in self.order)
 
     @property
     def loses_by_restart(self) -> bool:
@@ -136,7 +132,7 @@ class Pipeline(abc.ABC):
     def reads_together(self) -> bool:
         """Whether several batches may be read and parsed at once, since they are only stacked."""
         changes = self.step_transforms or any(p.sample_transforms for _, p in self.walk())
-        packs = any(isinstance(p.source, Packed) for _, p in self.walk())
+        packs = any(p.pack for _, p in self.walk())
         if changes or packs or self.batch is None or self.batch.collate:
             return False
         return all(source.reads_together for source in self.sources().values())
@@ -158,6 +154,10 @@ class Pipeline(abc.ABC):
     @property
     def weights(self) -> Weights | None:
         return self.source.weights if isinstance(self.source, Joined) else None
+
+    @property
+    def pack(self) -> Pack | None:
+        return self.source.pack if isinstance(self.source, Packed) else None
 
     @property
     def is_dealt(self) -> bool:

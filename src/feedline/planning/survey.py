@@ -16,7 +16,7 @@ from feedline.planning.indexed.values import by_parts
 from feedline.planning.manifest import Manifest
 from feedline.planning.measuring import measured
 from feedline.planning.workers import Workers
-from feedline.stages.bad_samples import Fault, Policy
+from feedline.stages.bad_samples import Policy
 from feedline.stages.bucket import Buckets, ByLength
 from feedline.stages.concat import Concatenation
 from feedline.stages.measure import Keep
@@ -26,7 +26,6 @@ from feedline.stages.packed_rows import Census
 from feedline.stages.reorder import Order, Span, keyed
 from feedline.stages.shuffle import Shuffle, WindowedShuffle
 from feedline.stages.stage import Route
-from feedline.stages.tokenize import Tokenize
 from feedline.storage.names import is_remote
 
 # These are part of the order, so they cannot follow a host's cache. See docs/indexes.md.
@@ -74,7 +73,7 @@ class Survey:
             if not inner.streaming:
                 self.orders[route] = self._order(route, inner, workers)
         if pipeline.is_dealt and len(pipeline.sources()) > 1:
-            self._try_text_fields(workers)
+            self._try_fields(workers)
 
     def chunk(
         self, records: Words, passes: Words, steps: Sequence[Step] = (), *, tolerant: bool = False
@@ -101,27 +100,25 @@ class Survey:
             packings=tuple(packings),
         )
 
-    def _try_text_fields(self, workers: Workers) -> None:
+    def _try_fields(self, workers: Workers) -> None:
         """A part with a small weight, or a late one, might not show a wrong field for hours.
 
         Remote parts are left out, since a few of their records can cost a large download.
         """
-        fields, chunks = [], []
+        tried = []
         for route, order in self.orders.items():
             part = self.pipeline.at(route)
-            stage = next((s for s in part.sample_transforms if isinstance(s, Tokenize)), None)
-            if stage and not part.nested and order.length != 0:
+            needed = [stage.needs for stage in part.sample_transforms if stage.needs is not None]
+            if needed and not part.nested and order.length != 0:
                 positions = np.arange(min(_TRIED, order.length or _TRIED), dtype=np.uint64)
-                chunk = self.chunk(
-                    *order.locate(positions, np.zeros_like(positions)), tolerant=True
-                )
+                located = order.locate(positions, np.zeros_like(positions))
+                chunk = self.chunk(*located, tolerant=True)
                 if not any(is_remote(each.path) for each in chunk.parts):
-                    fields.append(stage.field)
-                    chunks.append(chunk)
-        for field, chunk, block in zip(fields, chunks, workers.run(chunks), strict=True):
-            faults = [Fault(*fault) for fault in block.faults]
-            lacking = [f for f in faults if f.message.startswith(f"there is no field {field!r}")]
-            if len({fault.row for fault in lacking}) == len(chunk.records) // 8:
+                    tried.append((chunk, needed[0], len(positions)))
+        blocks = workers.run(chunk for chunk, _, _ in tried)
+        for (_, field, count), block in zip(tried, blocks, strict=True):
+            lacking = [fault for fault in block.faults if fault.lacks == field]
+            if len({fault.row for fault in lacking}) == count:
                 raise FeedlineError(f"In {lacking[0].name}: {lacking[0].message}")
 
     def _order(self, route: Route, pipeline: Pipeline, workers: Workers) -> Order:
@@ -206,7 +203,7 @@ class Survey:
         if field is None or any(after for _, after in keep.tests[:-1]):
             return _MAX_MEASURED_BLOCK
         inside = [inner for _, inner in self.pipeline.for_field(field).walk()]
-        if any(inner.sample_transforms or isinstance(inner.source, Packed) for inner in inside):
+        if any(inner.sample_transforms or inner.pack for inner in inside):
             return _MAX_MEASURED_BLOCK
         most = _MAX_STORED_BLOCK
         for part in filter(lambda part: part.count, self.manifest.parts):

@@ -21,6 +21,7 @@ class Fault(NamedTuple):
     name: str
     message: str
     trace: str = ""  # Of the error in the user's function.
+    lacks: str | int | None = None  # The field whose absence is the cause, if that is it.
 
 
 class StandIn(NamedTuple):

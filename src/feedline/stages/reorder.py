@@ -26,9 +26,15 @@ class Reorder(abc.ABC):
     varies: ClassVar[bool] = False  # Whether a position may hold another record in each pass.
     # Whether `locate` also takes arrays as `before` and `key`, with a value for each position.
     takes_lengths: ClassVar[bool] = False
+    keeps_order: ClassVar[bool] = False  # Whether it only cuts its input short, or repeats it.
+    goes_on: ClassVar[bool] = False  # Whether each pass begins where the last one stopped.
     window_files: int | None = None  # If set, the records of so many files come together.
 
     def length(self, before: int | None) -> int | None:
+        return before
+
+    def is_endless(self, before: bool) -> bool:
+        """As `length`, for a pipeline whose files have not been scanned."""
         return before
 
     @abc.abstractmethod

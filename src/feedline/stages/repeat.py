@@ -17,7 +17,7 @@ _EMPTY_PASSES_PER_LANE = 24  # So many that a lane is not given up for a run of 
 class Repeat(Reorder):
     """Several passes in one epoch, or with None passes without end."""
 
-    takes_lengths = True
+    takes_lengths = keeps_order = True
 
     times: int | None
 
@@ -31,6 +31,9 @@ class Repeat(Reorder):
                 "and that a batch with remainder='drop' is not larger than the data."
             )
         return None
+
+    def is_endless(self, before: bool) -> bool:
+        return before or self.times is None
 
     def locate(
         self, positions: Words, passes: Words, before: int | None, key: Words

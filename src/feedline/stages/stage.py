@@ -56,6 +56,11 @@ class Stage(abc.ABC):
         return None
 
     @property
+    def needs(self) -> str | int | None:
+        """A field that each part of an endless mix is tried for, before the first batch."""
+        return None
+
+    @property
     def only_reads(self) -> str | int | None:
         """A field that it replaces and never writes to, so a cache need not copy it first."""
         return None

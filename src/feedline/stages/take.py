@@ -19,7 +19,7 @@ _SKIPPED_AT_ONCE = 1024
 class _Count(Reorder):
     """A stage that counts positions from the start."""
 
-    takes_lengths = True
+    takes_lengths = keeps_order = True
 
     count: int
 
@@ -32,6 +32,9 @@ class Take(_Count):
 
     def length(self, before: int | None) -> int | None:
         return self.count if before is None else min(self.count, before)
+
+    def is_endless(self, before: bool) -> bool:
+        return False
 
     def locate(
         self, positions: Words, passes: Words, before: int | None, key: Words
@@ -47,6 +50,8 @@ class Take(_Count):
 
 class Cut(Take):
     """A `take` that cuts one run of samples into passes: each begins where the last one stopped."""
+
+    goes_on = True
 
     def locate(
         self, positions: Words, passes: Words, before: int | None, key: Words

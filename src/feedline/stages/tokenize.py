@@ -41,6 +41,10 @@ class Tokenize(Stage):
     def __str__(self) -> str:
         return f"tokenize({self.field!r}, {self.identity})"
 
+    @property
+    def needs(self) -> str:
+        return self.field
+
     def keeps(self, field: str | int) -> bool:
         return field not in (self.field, f"{self.prefix}tokens", f"{self.prefix}labels")
 

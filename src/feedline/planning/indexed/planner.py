@@ -19,9 +19,7 @@ from feedline.planning.workers import Workers
 from feedline.stages.mix import Mixture, Progress
 from feedline.stages.origins import Origins
 from feedline.stages.reorder import Order, order_of
-from feedline.stages.repeat import Repeat
 from feedline.stages.stage import Route
-from feedline.stages.take import Skip, Take
 
 # NumPy's cost per call outweighs its cost per element until arrays are about this long.
 _POSITIONS_AT_ONCE = 4096
@@ -112,8 +110,8 @@ class IndexedPlan(Plan):
     @property
     def _names(self) -> tuple[str, ...]:
         """Those of its mix's parts, if its samples come in that one's order."""
-        weights, stages = self.pipeline.weights, self.pipeline.order
-        is_in_order = all(isinstance(stage, Repeat | Take | Skip) for stage in stages)
+        weights = self.pipeline.weights
+        is_in_order = all(stage.keeps_order for stage in self.pipeline.order)
         return weights.names if weights and is_in_order and self.steps != 0 else ()
 
     def check_resumable(self, position: Position) -> None:
