@@ -181,7 +181,25 @@ def test_shards_that_loop_without_end_are_refused_at_once_and_no_others():
         def __call__(self, shard):
             return (sample for sample in counts(shard))
 
-    for endless in (counts, cycles, Wraps(), lambda shard: itertools.repeat(shard)):
+    class Shard:
+        def __init__(self, number):
+            self.number = number
+
+        def __iter__(self):
+            while True:
+                yield self.number
+
+    class Short(Shard):
+        def __iter__(self):
+            yield self.number
+
+    for endless in (
+        *(counts, cycles, Wraps(), Shard),
+        lambda shard: itertools.repeat(shard),
+        lambda shard: iter(Shard(shard)),
+        lambda shard: map(str, enumerate(counts(shard))),
+        lambda shard: zip(itertools.count(), Shard(shard), strict=False),
+    ):
         with pytest.raises(fl.FeedlineError, match=r"never ends.*open_files=3"):
             run(fl.iterable(endless, 3, stream=SMALL).take(1))
 
@@ -204,7 +222,11 @@ def test_shards_that_loop_without_end_are_refused_at_once_and_no_others():
             for n in itertools.count():
                 yield [shard][n]
 
-    for finite in (breaks, returns, shadows, catches, lambda shard: itertools.repeat(shard, 1)):
+    for finite in (
+        *(breaks, returns, shadows, catches, Short),
+        lambda shard: itertools.repeat(shard, 1),
+        lambda shard: map(max, Shard(shard), [0]),
+    ):
         assert sorted(run(fl.iterable(finite, 3, stream=SMALL))) == [0, 1, 2]
 
 

@@ -1,6 +1,7 @@
 """Tells, without running it, whether what a function yields or returns can never end."""
 
 import ast
+import builtins
 import contextlib
 import functools
 import inspect
@@ -17,7 +18,9 @@ def is_endless(function: Any, depth: int = _DEPTH) -> bool:
     """False if it cannot be told."""
     while isinstance(function, functools.partial):
         function = function.func
-    if not inspect.isroutine(function):
+    if isinstance(function, type):
+        function = inspect.getattr_static(function, "__iter__", None)
+    elif not inspect.isroutine(function):
         function = inspect.getattr_static(type(function), "__call__", None)
     function = function.__func__ if inspect.ismethod(function) else function
     return isinstance(function, FunctionType) and _is_endless(function, depth)
@@ -57,19 +60,25 @@ def _goes_on(value: ast.expr, within: FunctionType, depth: int) -> bool:
     if called is itertools.repeat:
         is_starred = any(isinstance(argument, ast.Starred) for argument in value.args)
         return len(value.args) == 1 and not (value.keywords or is_starred)
+    if called is map or called is zip:  # They end with the shortest.
+        inputs = value.args[1:] if called is map else value.args
+        return bool(inputs) and all(_goes_on(each, within, depth) for each in inputs)
+    if called is enumerate or called is iter:
+        return len(value.args) == 1 and _goes_on(value.args[0], within, depth)
     return called is itertools.count or called is itertools.cycle or is_endless(called, depth - 1)
 
 
 def _named(name: ast.expr, within: FunctionType) -> Any:
-    """A global, a variable of a closure, or what a module that is one has."""
+    """A global, a builtin, a variable of a closure, or what a module that is one has."""
     code = within.__code__
     if isinstance(name, ast.Attribute):
         module = _named(name.value, within)
         return vars(module).get(name.attr) if isinstance(module, ModuleType) else None
     if not isinstance(name, ast.Name) or name.id in code.co_varnames + code.co_cellvars:
         return None
-    known = bytecode.closure(within) if name.id in code.co_freevars else within.__globals__
-    return known.get(name.id)
+    if name.id in code.co_freevars:
+        return bytecode.closure(within).get(name.id)
+    return within.__globals__.get(name.id, vars(builtins).get(name.id))
 
 
 @functools.cache
