@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import cloudpickle
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -249,5 +250,7 @@ def start_with(warm_server):
 
 @pytest.fixture(autouse=True)
 def no_worker_outlives_its_test():
+    before = set(psutil.pids())
     yield
-    wait_until(lambda: not worker_processes())
+    if set(psutil.pids()) - before:  # The search would be much of a short test's time.
+        wait_until(lambda: not worker_processes())

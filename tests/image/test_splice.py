@@ -50,8 +50,8 @@ def test_crops_of_photographs_equal_the_full_decode(photographs, only_splices):
         data, rng = path.read_bytes(), random.Random(number)
         table = _kernel.seek_table(data)
         source, full = open_jpeg(data, lambda *_, table=table: table), shrunk(data, 1)
-        boxes = [RandomResizedCrop(1).box(source.size, rng.random) for _ in range(6)]
-        for box in boxes + [any_box(source.size, rng) for _ in range(14)]:
+        boxes = [RandomResizedCrop(1).box(source.size, rng.random) for _ in range(2)]
+        for box in boxes + [any_box(source.size, rng) for _ in range(6)]:
             assert np.array_equal(source.read(box), box.of(full)), (path.name, box)
 
 

@@ -3,6 +3,7 @@
 python agreement.py FRAMEWORK DATA_FOLDER
 """
 
+import functools
 import importlib
 import sys
 from pathlib import Path
@@ -38,18 +39,22 @@ def as_float64(array):
     return np.asarray(array.float() if to == "torch" else array).astype(np.float64)
 
 
-def check(name, dtype, how, path, split):
-    recipe = fl.presets.get(name)
+@functools.cache
+def expected_of(name):
+    plain = fl.presets.get(name)(*SETS[name], 4)
+    return FORMULAS[name](first_images(plain, "numpy").astype(np.float64))
+
+
+def check(name, dtype, how):
     # Each framework's own name for the type will do.
     given = dtype if to == "numpy" else getattr(library, dtype)
-    preset = recipe(path, split, 4, dtype=given, **how)
+    preset = fl.presets.get(name)(*SETS[name], 4, dtype=given, **how)
     sent = first_images(preset, to)
     result = preset.on_device(sent)
     assert type(result) is type(sent)
     assert dtype in str(result.dtype)
     assert result is sent if how.get("preprocess") else "uint8" in str(sent.dtype)
-    result = as_float64(result)
-    expected = FORMULAS[name](first_images(recipe(path, split, 4), "numpy").astype(np.float64))
+    result, expected = as_float64(result), expected_of(name)
     if how.get("fused") and name != "mnist":
         expected = np.pad(expected, [(0, 0)] * 3 + [(0, 1)])
         assert not result[..., 3].any()
@@ -66,13 +71,13 @@ SETS = {
 }
 # torch takes seconds to compile each step.
 FUSED_IN_TORCH = {("imagenet", "float16"), ("cifar10", "bfloat16")}
-for name, where in SETS.items():
+for name in SETS:
     for dtype in HALF_A_STEP:
-        check(name, dtype, {}, *where)
+        check(name, dtype, {})
         if dtype != "bfloat16":
-            check(name, dtype, {"preprocess": "host"}, *where)
+            check(name, dtype, {"preprocess": "host"})
         if to != "torch" or (name, dtype) in FUSED_IN_TORCH:
-            check(name, dtype, {"fused": True}, *where)
+            check(name, dtype, {"fused": True})
 
 flat = fl.presets.cifar10(
     fl.source([(np.full((32, 32, 3), 7 * n, "u1"), 0) for n in (0, 5)]), "test"

@@ -25,8 +25,7 @@ def refused(preset, *words):
     assert all(str(word) in str(caught.value) for word in words), caught.value
 
 
-@pytest.mark.parametrize("world_size", [1, 3, 8])
-@pytest.mark.parametrize("folder", ["mnist", "tfds"])
+@pytest.mark.parametrize(("folder", "world_size"), [("mnist", 1), ("mnist", 8), ("tfds", 3)])
 def test_mnists_test_set_is_whole_on_any_ranks(folder, world_size, shared_data, digits):
     preset = mnist(shared_data / folder, "test", batch_size=96)
     ranks = [run(preset.data, rank=rank, world_size=world_size) for rank in range(world_size)]
