@@ -122,10 +122,12 @@ def test_packages_and_modules_that_only_functions_import(hosts, worker_has):
     if worker_has != "nothing":
         write(hosts.there, {"plain/__init__.py": "raise SystemExit('deleted long ago')"})
     output = hosts.train("""
+        import gc
         from app.steps.text import step
         def both(sample):
             from lone import word
             return (*step(sample), word(), sorted(os.listdir()) != [])
+        gc.freeze()  # As trainers do before they fork. It hides `both` from the collector.
         print(*remote(both), {"lone", "plain", "app.third"} & set(sys.modules))
     """)
     assert output == f"{'fresh ' * 5}{worker_has != 'nothing'} set()\n"

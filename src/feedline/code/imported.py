@@ -12,7 +12,7 @@ import os
 import sys
 import warnings
 import zipimport
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType
@@ -38,22 +38,22 @@ def imported_code(path: str, variables: dict[str, Any]) -> ModuleCode | None:
     """None for a module that only claims to have a file."""
     spec = variables.get("__spec__")
     loader = getattr(spec, "loader", None)
-    try:
-        source = (
-            loader.get_data(path)
-            if isinstance(loader, zipimport.zipimporter)
-            else Path(path).read_bytes()
-        )
-    except OSError:
-        source = None
     # Another loader may rewrite code, and IPython's autoreload makes it follow the file.
     if type(loader) is not SourceFileLoader or "IPython.extensions.autoreload" in sys.modules:
-        return None if source is None else ModuleCode(source)
+        return None if (source := _text(path, loader)) is None else ModuleCode(source)
     if path not in _known or _known[path][0] is not spec:
-        if (code := _deduce(path, source, variables)) == ModuleCode():
+        if (code := _deduce(path, _text(path, loader), variables)) == ModuleCode():
             return code  # The user may yet put the file back.
         _known[path] = spec, code
     return _known[path][1]
+
+
+def _text(path: str, loader: object) -> bytes | None:
+    with contextlib.suppress(OSError):
+        if isinstance(loader, zipimport.zipimporter):
+            return loader.get_data(path)
+        return Path(path).read_bytes()
+    return None
 
 
 def _deduce(path: str, source: bytes | None, variables: dict[str, Any]) -> ModuleCode:
@@ -62,7 +62,7 @@ def _deduce(path: str, source: bytes | None, variables: dict[str, Any]) -> Modul
         status = os.stat(path)
     if status and status.st_ctime < _started:
         return ModuleCode(source)
-    running = {_bare(code) for code in functions_in(variables) if code.co_filename == path}
+    running = set(map(_bare, defined_in(variables)))
     with contextlib.suppress(OSError, EOFError, ValueError):
         if (bytecode := _outdated_bytecode(path, status)) and running <= _all(
             marshal.loads(bytecode)
@@ -86,17 +86,24 @@ def _outdated_bytecode(path: str, status: os.stat_result | None) -> bytes | None
     return data[16:] if is_dated and not is_current else None
 
 
-def functions_in(variables: dict[str, Any]) -> Iterator[CodeType]:
-    """Those in a module and its classes, through the usual wrappers. It wakes no lazy object."""
-    waiting, seen = list(variables.values()), {}
+def defined_in(variables: dict[str, Any]) -> list[CodeType]:
+    """The code of the functions that a module's own file defines."""
+    codes = (each.__code__ for each in functions_in(variables.values(), variables.get("__name__")))
+    return [code for code in codes if code.co_filename == variables.get("__file__")]
+
+
+def functions_in(values: Iterable[Any], module: str | None = None) -> Iterator[FunctionType]:
+    """Also within the usual wrappers, and the classes of `module`. It wakes no lazy object."""
+    waiting, seen = list(values), {}
     while waiting:
         if id(value := waiting.pop()) in seen:
             continue
         seen[id(value)] = value
         if type(value) is FunctionType:
-            yield value.__code__
-        if issubclass(type(value), type):
-            if vars(value).get("__module__") == variables["__name__"]:
+            yield value
+            waiting.append(vars(value).get("__wrapped__"))
+        elif issubclass(type(value), type):
+            if module and vars(value).get("__module__") == module:
                 waiting += vars(value).values()
         elif type(value) in (staticmethod, classmethod):
             waiting.append(value.__func__)

@@ -1,8 +1,7 @@
 """What code may import later, from inside a function, found without running any of it."""
 
-import builtins
 import dis
-import gc
+import functools
 import importlib.util
 import re
 import sys
@@ -18,21 +17,23 @@ _STATEMENT = re.compile(
 _IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 
 
-def in_source(source: bytes, package: str | None) -> Iterator[str]:
+@functools.cache  # Each loader asks about every module.
+def in_source(source: bytes, package: str | None) -> tuple[str, ...]:
     """Names that may be those of modules. Most of those after `from` are not."""
+    found: list[str] = []
     for origin, listed in _STATEMENT.findall(source.decode(errors="replace")):
         items = re.sub(r"#.*|[()\\]", " ", listed).split(",")
         names = [words[0] for item in items if (words := item.split())]
-        yield from _under(origin, names, package) if origin else names
+        found += _under(origin, names, package) if origin else names
+    return tuple(found)
 
 
-def in_scripts() -> Iterator[str]:
-    """The same for functions that belong to no module, such as a notebook's, which has no file."""
-    for function in gc.get_referrers(vars(builtins)):  # Every function refers to these.
-        if type(function) is FunctionType:
-            home = function.__globals__.get("__name__")
-            if home == "__main__" or not (isinstance(home, str) and home in sys.modules):
-                yield from in_code(function.__code__, function.__globals__.get("__package__"))
+def in_scripts(functions: Iterable[FunctionType]) -> Iterator[str]:
+    """The same for those that belong to no module, such as a notebook's, which has no file."""
+    for function in functions:
+        home = function.__globals__.get("__name__")
+        if home == "__main__" or not (isinstance(home, str) and home in sys.modules):
+            yield from in_code(function.__code__, function.__globals__.get("__package__"))
 
 
 def in_code(code: CodeType, package: str | None) -> Iterator[str]:

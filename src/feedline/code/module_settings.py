@@ -20,7 +20,7 @@ import cloudpickle
 import numpy as np
 
 from feedline.code import bytecode
-from feedline.code.imported import functions_in
+from feedline.code.imported import defined_in, functions_in
 from feedline.code.installed import is_own_place
 from feedline.code.live import array_checksum
 from feedline.core.errors import WorkersError
@@ -102,8 +102,7 @@ def _bookkeeping(variables: dict[str, Any], names: set[str]) -> set[str]:
 
     A flag that says a library is set up, or a registry of names, would mislead another process.
     """
-    path, codes = variables.get("__file__"), functions_in(variables) if names else ()
-    own = (code for code in codes if code.co_filename == path)
+    own = defined_in(variables) if names else ()
     uses = [(code.co_name, bytecode.uses(code)) for code in own if names & bytecode.names(code)]
     found: set[str] = set()
     for _, ours in uses:
@@ -175,5 +174,5 @@ def _is_as_defined(module: dict[str, Any], name: str, value: Any) -> bool:
     """Whether a function or a class stands where the module's code has put it."""
     if issubclass(type(value), type):
         return (value.__module__, value.__qualname__) == (module["__name__"], name)
-    codes = functions_in({"__name__": "", name: value})
+    codes = (function.__code__ for function in functions_in([value]))
     return any((c.co_filename, c.co_qualname) == (module.get("__file__"), name) for c in codes)

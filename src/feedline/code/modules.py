@@ -13,15 +13,15 @@ import marshal
 import os
 import socket
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from feedline.code import bytecode, late_imports
-from feedline.code.generators import reached_from
-from feedline.code.imported import ModuleCode, imported_code
+from feedline.code.generators import values_reached
+from feedline.code.imported import ModuleCode, functions_in, imported_code
 from feedline.code.installed import is_own_place, search_path
 from feedline.code.module_settings import Settings, apply_settings, settings_of, values_in
 from feedline.core import linux
@@ -38,7 +38,7 @@ class Module(NamedTuple):
     path: str | None  # None for a folder with no __init__.py.
     code: ModuleCode
     package_path: list[str] | None
-    settings: Settings
+    settings: Settings = {}  # noqa: RUF012
     used: frozenset[str] = frozenset()  # The variables that the pipeline's functions refer to.
     made: frozenset[str] = frozenset()  # Those of them that they also assign or fill.
 
@@ -51,32 +51,27 @@ class Modules(dict[str, Module]):
     own_names: set[str]  # Those that the trainer's own top-level modules and packages may have.
 
 
-def collect(pipeline: object = None) -> Modules:
-    """Each module that is not installed, standard or Feedline's, and is or may be imported."""
-    found, (codes, reached) = Modules(), reached_from(pipeline)
+def collect(pipeline: object) -> Modules:
+    """The user's modules, with what the trainer has set in them."""
+    values = values_reached(pipeline)
+    functions = [value for value in values if type(value) is FunctionType]
+    found, reached = Modules(_own_modules(functions)), set(map(id, values))
+    codes = [each.__code__ for each in functions if is_own_place(each.__code__.co_filename)]
     uses = [bytecode.uses(code) for code in codes]
     # A class's attribute has a dot before it. `self.data` may be one, but is no module's `data`.
     mentioned = {f".{name}" for code in codes for name in bytecode.names(code)}
     mentioned.update(*(each.beyond_self for each in uses))
     changed = {f".{name}" for each in uses for name in each.changed}
     changed.update(*(each.changed & each.beyond_self for each in uses))
-    for name, module in sys.modules.copy().items():
-        variables = variables_of(module)
-        path, folders = variables.get("__file__", ""), variables.get("__path__")
-        if (
-            _is_own(name, path)
-            and variables.get("__name__") == name
-            and (code := imported_code(path, variables))
-        ):
-            used = frozenset(
-                own
-                for own, value in values_in(variables)
-                if id(value) in reached and _last(own) in mentioned
-            )
-            made = frozenset(own for own in used if _last(own) in changed)
-            settings = settings_of(variables, used)
-            found[name] = Module(path, code, folders and [*folders], settings, used, made)
-    _add_late_imports(found)
+    for name, module in found.items():
+        variables = variables_of(sys.modules.get(name)) if module.path else {}
+        used = frozenset(
+            own
+            for own, value in values_in(variables)
+            if id(value) in reached and _last(own) in mentioned
+        )
+        made = frozenset(own for own in used if _last(own) in changed)
+        found[name] = module._replace(settings=settings_of(variables, used), used=used, made=made)
     found.view, found.search_path = _view(), search_path()
     found.own_names = {name.partition(".")[0] for name in found}
     for folder in filter(is_own_place, found.search_path):
@@ -96,9 +91,9 @@ def is_own(name: object) -> bool:
     return name == "__main__" or _is_own(str(name), path)
 
 
-def not_yet_imported() -> dict[str, ModuleCode]:
+def not_yet_imported(pipeline: object) -> dict[str, ModuleCode]:
     """Of a module that only a function will import, there is nothing to see but its text."""
-    found = collect()
+    found = _own_modules([each for each in values_reached(pipeline) if type(each) is FunctionType])
     return {name: found[name].code for name in sorted(found.keys() - sys.modules.keys())}
 
 
@@ -113,7 +108,24 @@ def load(modules: Modules, unpickle: Callable[[], T]) -> T:
     return result
 
 
-def _add_late_imports(found: Modules) -> None:
+def _own_modules(reached: list[FunctionType]) -> dict[str, Module]:
+    """Each module that is not installed, standard or Feedline's, and is or may be imported."""
+    found = {}
+    for name, module in sys.modules.copy().items():
+        variables = variables_of(module)
+        path, folders = variables.get("__file__", ""), variables.get("__path__")
+        if (
+            _is_own(name, path)
+            and variables.get("__name__") == name
+            and (code := imported_code(path, variables))
+        ):
+            found[name] = Module(path, code, folders and [*folders])
+    script = functions_in(variables_of(sys.modules.get("__main__")).values(), "__main__")
+    _add_late_imports(found, late_imports.in_scripts([*reached, *script]))
+    return found
+
+
+def _add_late_imports(found: dict[str, Module], in_scripts: Iterable[str]) -> None:
     """Add what the modules and the script name in `import` statements, and the folders above."""
 
     @functools.cache
@@ -135,20 +147,22 @@ def _add_late_imports(found: Modules) -> None:
         with contextlib.suppress(OSError, TypeError):
             folders = folders and [*folders]
             if path is None and folders and any(map(is_own_place, folders)):
-                found[name] = Module(None, ModuleCode(), folders, {})
+                found[name] = Module(None, ModuleCode(), folders)
             elif path and _is_own(name, path) and name not in sys.modules:
-                found[name] = Module(path, ModuleCode(Path(path).read_bytes()), folders, {})
+                found[name] = Module(path, ModuleCode(Path(path).read_bytes()), folders)
                 waiting.append(name)
         return folders if name in found else None
 
     waiting = list(found)
-    for name in set(late_imports.in_scripts()):
+    for name in set(in_scripts):
         visit(name)
     while waiting:
         module = found[name := waiting.pop()]
         package = name if module.package_path is not None else name.rpartition(".")[0]
         if module.code.bytecode:
-            names = late_imports.in_code(marshal.loads(module.code.bytecode), package)
+            names: Iterable[str] = late_imports.in_code(
+                marshal.loads(module.code.bytecode), package
+            )
         else:
             names = late_imports.in_source(module.code.source or b"", package)
         for other in (name, *names):
@@ -168,9 +182,9 @@ def _locate(name: str, folders: list[str] | None) -> ModuleSpec | None:
 def _is_own(name: str, path: object) -> bool:
     return (
         isinstance(path, str)
+        and is_own_place(path)
         and path.endswith(".py")
         and name.partition(".")[0] not in ("__main__", "feedline")
-        and is_own_place(path)
     )
 
 

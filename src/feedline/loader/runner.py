@@ -151,7 +151,7 @@ class Runner:
         # A time-out or a limit decides which samples are bad, so it is no one job's own affair.
         settings = (self._share_name, self._seed, self._sample_timeout, versions())
         alike = (_before_batch(self.pipeline), settings, limits.current())
-        digest = digest_of((alike, modules.not_yet_imported()), self.pipeline.run_name)
+        digest = digest_of((alike, modules.not_yet_imported(alike)), self.pipeline.run_name)
         common = replace(_before_batch(self._with_digests()), run_name=digest)
         return Job(common), Share(self._share_name, digest)
 

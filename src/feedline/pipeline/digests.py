@@ -40,7 +40,7 @@ class Digests:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._before = pipeline, dict(_what_lies_before(pipeline))
         lasts = any(place.is_measure or place.stage(pipeline).name for place in self._before)
-        self._installed = (versions(), modules.not_yet_imported()) if lasts else None
+        self._installed = (versions(), modules.not_yet_imported(pipeline)) if lasts else None
         self._in_use = self._seen = self._now()
 
     def applied(self) -> Pipeline:
