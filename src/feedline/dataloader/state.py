@@ -59,8 +59,9 @@ class Place(msgspec.Struct):
         return self.rank == other.rank or self.initial_seed == other.initial_seed
 
 
-# By a generator's id: the state that it was given since the latest load, and from which place.
-_restored: dict[int, tuple[str, Place]] = {}
+# The state that each generator was given since the latest load, and from which place. Loaders share
+# the global generators, so this is the process's too.
+_restored: dict[Any, tuple[str, Place]] = {}
 
 
 class Causes:
@@ -87,13 +88,13 @@ class Causes:
     def snapshot(self) -> Snapshot:
         return Snapshot([*map(_state, self._generators)], [*map(_epoch, self._owners)])
 
-    def set_generators(self, snapshot: Snapshot, left: Container[int] = ()) -> None:
-        """All but those whose ids are in `left`."""
+    def set_generators(self, snapshot: Snapshot, left: Container[Any] = ()) -> None:
+        """All but those in `left`."""
         if len(snapshot.generators) != len(self._generators):
             raise other_loader_error("its sampler or dataset holds other random generators")
         for generator, state in zip(self._generators, snapshot.generators, strict=True):
             try:
-                if id(generator) not in left:
+                if generator not in left:
                     _set_state(generator, state)
             except (TypeError, ValueError, LookupError, RuntimeError):
                 raise other_loader_error("its random generators are of other kinds") from None
@@ -106,17 +107,17 @@ class Causes:
         sampler's own generators to their places.
         """
         assert saved.now
-        states = dict(zip(map(id, self._generators), saved.now.generators, strict=False))
+        states = dict(zip(self._generators, saved.now.generators, strict=False))
         if saved.is_over:
             left = {
-                key
-                for key, (state, by) in _restored.items()
-                if by is not saved and states.get(key) == state
+                generator
+                for generator, (state, by) in _restored.items()
+                if by is not saved and states.get(generator) == state
             }
         else:
-            left = states.keys() - map(id, self._shared)
+            left = states.keys() - self._shared
         self.set_generators(saved.now, left)
-        _restored.update({key: (states[key], saved) for key in states.keys() - left})
+        _restored.update({each: (states[each], saved) for each in states.keys() - left})
 
     def set_epochs(self, snapshot: Snapshot) -> None:
         for owner, epoch in zip(self._owners, snapshot.epochs, strict=False):
