@@ -57,11 +57,11 @@ def with_retries(work: Callable[[], T]) -> T:
 
 
 def retrying(attempt: Callable[[Any, int], T]) -> Callable[[Any, int], T]:
-    return functools.partial(retried, attempt) if _may_retry.get() else attempt
+    return functools.partial(_retried, attempt) if _may_retry.get() else attempt
 
 
-def retried(attempt: Callable[[Any, int], T], sample: Any, key: int) -> T:
-    for faults in range(1, io_retries() + 1) if _may_retry.get() else ():
+def _retried(attempt: Callable[[Any, int], T], sample: Any, key: int) -> T:
+    for faults in range(1, io_retries() + 1):
         spare = nested.detached(sample, own=())
         with contextlib.suppress(PassingError):
             return attempt(sample, key)

@@ -4,6 +4,7 @@ Blocks differ with the batch size, the ranks and the workers' pace. So the bytes
 if a sample's result does not depend on the others, which is checked as far as it can be.
 """
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -75,6 +76,9 @@ class BatchedMap(Map):
             f"{self.label} draws random numbers, so with batched=True a sample's result would "
             "depend on the others. Draw in a map without batched, or in one after batch."
         )
+
+    def _parts(self, sample: Any) -> tuple[Any, ...]:
+        return tuple(itertools.chain.from_iterable(sample.values()))
 
     def _field_names(self, sample: Any) -> tuple[Any, ...]:
         if not isinstance(sample, Mapping):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -81,7 +80,7 @@ class Map(Stage):
         if is_first := keys and not self.generators.are_known:
             self.mappings.find(self.function)
             self.generators.find(self.function)
-            call = _first_then(functools.partial(self._first_call, call), call)
+            call = functools.partial(self._first_call, call)
         self.mappings.confirm()  # Also before, since to touch a file that has shrunk is fatal.
         shared = seeding.globals_restored() if self.seed_globals else contextlib.nullcontext()
         with shared, self.generators.restored(), torch_transforms.refusing_arrays(), watched():
@@ -93,6 +92,8 @@ class Map(Stage):
 
     def _first_call(self, call: Callable[..., Any], sample: Any, key: int) -> Any:
         """A generator that this call makes is used before it can be seeded."""
+        if self.generators.are_known:  # It is a later call for the first block.
+            return call(sample, key)
         spare = sample
         with contextlib.suppress(SampleError):  # The function may be what flattens it.
             spare = nested.detached(sample, own=())
@@ -112,14 +113,13 @@ class Map(Stage):
         """The function may return a buffer that it fills again, so what is new in it is copied."""
         if self.lends:
             return self.function(sample, *extra)
-        given = sample.values() if type(sample) is dict else sample if type(sample) is tuple else ()
-        held = (sample, *given)  # So that their ids stay theirs.
+        held = self._parts(sample)  # So that their ids stay theirs.
         return nested.detached(self.function(sample, *extra), False, {*map(id, held)})
 
-
-def _first_then(first: Callable[..., Any], later: Callable[..., Any]) -> Callable[..., Any]:
-    calls = itertools.chain([first], itertools.repeat(later))
-    return lambda *arguments: next(calls)(*arguments)
+    def _parts(self, sample: Any) -> tuple[Any, ...]:
+        """The sample's own objects, which need no copy if the function returns them."""
+        given = sample.values() if type(sample) is dict else sample if type(sample) is tuple else ()
+        return (sample, *given)
 
 
 class Lookup(Map):
