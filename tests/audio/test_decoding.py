@@ -130,10 +130,41 @@ def test_a_segment_of_joined_flac_files_never_comes_from_a_later_one(sizes, sile
     np.testing.assert_array_equal(found, [whole[start : start + 160] for start in starts])
 
 
+@pytest.mark.parametrize(
+    "heard",
+    [
+        [(0, 0.03), (0, 1)],
+        [(0.3, 0.33), (0, 0.9)],
+        [(0, 0.9), (0.8, 0.83)],
+        [(0, 0.4), (0.45, 0.95)],
+        [(0, 0.2), (0, 0), (0.2, 0.9)],
+    ],
+    ids=str,
+)
+def test_nor_does_it_if_they_are_of_one_length_and_partly_silent(heard):
+    """Between its start and stop each one has noise, and elsewhere a constant of its own."""
+    time, draw = np.arange(size := 60 * 4096) / size, np.random.default_rng(0)
+    parts = [
+        np.where((start <= time) & (time < stop), draw.normal(0, 0.1 - n / 40, size), n / 8)
+        for n, (start, stop) in enumerate(heard)
+    ]
+    parts = [written(part, format="FLAC") for part in parts]
+    whole, starts = plain_decode("flac", parts[0])[0][:, 0], range(0, size - 200, 8000)
+    found = segments(b"".join(parts), [(start / 16000, 0.01) for start in starts])
+    np.testing.assert_array_equal(found, [whole[start : start + 160] for start in starts])
+
+
 def test_nor_does_it_if_they_are_tagged(long_from_3_seconds):
     first, second = (noise_in_flac(seed, 100_000, 0) for seed in range(2))
     found = segments(b"ID3\3\0\0\0\0\0\x0a" + bytes(10) + first + second, [(4, 1), (5, 1)])
     np.testing.assert_array_equal(np.hstack(found), plain_decode("flac", first)[0][64000:96000, 0])
+
+
+def test_a_damaged_flac_frame_spoils_no_segment_elsewhere():
+    file = bytearray(noise_in_flac(0, 200_000, 0.1))
+    whole = decoded(bytes(file))
+    file[len(file) // 3] ^= 1
+    np.testing.assert_array_equal(segments(bytes(file), [(10, 1)])[0], whole[160_000:176_000])
 
 
 def test_vorbis_in_webm_is_counted_from_its_start(long_from_3_seconds):

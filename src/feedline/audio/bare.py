@@ -26,7 +26,7 @@ class Indexed:
     def __init__(self, file: ReadAhead, track: Track, indexes: FrameIndexes) -> None:
         self._file, self._codec = file, track.codec.name
         self.rate, self.channels = track.codec.sample_rate, track.codec.channels
-        index = indexes.of(file.handle, lambda: self._index(track))
+        index = indexes.of(file.handle, lambda: self._index(track), av.ffmpeg_version_info)
         self._offsets, self._starts = index.reshape(-1, 2).T
         self.length = int(self._starts[-1])
 

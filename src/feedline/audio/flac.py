@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.audio import _kernel
+from feedline.audio.frame_indexes import FrameIndexes
 from feedline.audio.recording import damaged
 from feedline.core.buffers import Array
 from feedline.media.read_ahead import ReadAhead
@@ -16,6 +17,7 @@ _MOST_BLOCKS = 1000
 _MOST_AT_ONCE = 16 << 20
 _NEAR = 4  # Frames that are quicker to decode than to search past.
 _STRIDES = 4  # The fewest in which a search crosses a file.
+_WORTH_A_REQUEST = 1 << 20  # Where strides are shorter, reading the whole file is quicker.
 
 
 class _Place(NamedTuple):
@@ -24,10 +26,14 @@ class _Place(NamedTuple):
 
 
 class Flac:
-    """Every frame says which sample it starts at, and has a checksum."""
+    """Every frame says which sample it starts at, and has a checksum.
 
-    def __init__(self, file: ReadAhead) -> None:
-        self._file, head = file, file.piece(0, _HEAD)
+    Where files were joined, the frames' numbers start again, so a plain search could end in any of
+    them. A file's index is the `_Place` of a frame near the end of its first recording.
+    """
+
+    def __init__(self, file: ReadAhead, indexes: FrameIndexes) -> None:
+        self._file, self._indexes, head = file, indexes, file.piece(0, _HEAD)
         self._block, fields = int.from_bytes(head[10:12]), int.from_bytes(head[18:26])
         self.rate, self.length = fields >> 44, fields & (1 << 36) - 1
         self.channels, self._bits = (fields >> 41 & 7) + 1, (fields >> 36 & 31) + 1
@@ -38,6 +44,8 @@ class Flac:
         self._largest = max(plain, stated)
         frames = -(-self.length // max(1, int.from_bytes(head[8:10])))
         self._most_bytes = frames * (stated or plain)
+        self._silent = 8 + 2 * self.channels  # No frame of any recording has fewer bytes.
+        self._smallest = max(self._silent, int.from_bytes(head[12:15]))
 
     @property
     def is_usual(self) -> bool:
@@ -53,8 +61,7 @@ class Flac:
     def read(self, start: int, stop: int) -> Array:
         samples = np.empty((stop - start, self.channels), np.float32)
         first = _Place(self._after_metadata(), 0)
-        can_search = start > _NEAR * self._block and self._is_one_stream(first)
-        offset, sample = self._before(start, first) if can_search else first
+        offset, sample = self._before(start, first) if start > _NEAR * self._block else first
         density = (self._file.size - first.offset) / self.length
         while sample < stop:
             size = min(int((stop - sample) * density * 1.1), _MOST_AT_ONCE) + self._largest
@@ -80,11 +87,20 @@ class Flac:
                 return offset
         raise damaged("its metadata does not end")
 
-    def _is_one_stream(self, first: _Place) -> bool:
-        """Whether its size and its last frame fit its header.
+    def _before(self, sample: int, first: _Place) -> _Place:
+        """A frame of the first recording, shortly before a sample if the file can be searched."""
+        last = _Place(*self._indexes.of(self._file.handle, lambda: self._index(first)).tolist())
+        return self._search(sample, first, last) if sample < last.sample else last
 
-        Where files were joined, the frames' numbers start again, so a search could end in any.
-        """
+    def _index(self, first: _Place) -> Array:
+        if not self._fits_its_header(first):
+            return np.array(first)
+        if self._stride(first) < _WORTH_A_REQUEST:
+            self._file.expect(1)
+        return np.array(self._search(self.length, first))
+
+    def _fits_its_header(self, first: _Place) -> bool:
+        """Whether its size and its last frame do. Joined files of equal lengths can pass."""
         reach = 2 * self._largest
         tail = self._file.piece(max(first.offset, self._file.size - reach), reach)
         if not (found := _kernel.find_frame(self._stream, tail)):
@@ -95,20 +111,30 @@ class Flac:
         size = self._file.size - first.offset - len(rest := frames[used:])
         return end == self.length and not _MORE.match(rest) and size <= self._most_bytes
 
-    def _before(self, sample: int, low: _Place) -> _Place:
-        """A frame shortly before a sample. No frame from `high.offset` on is of use.
+    def _stride(self, place: _Place) -> int:
+        """Too few bytes to get from this frame to one with a higher number in a later recording.
 
-        Joined files of equal lengths can pass for one. So no stride is long enough to cross a whole
-        file's worth of sound: one that lands in a later file finds a lower number, and goes back.
+        Between them lie the rest of this recording, whose header states its smallest frame, and
+        the start of that one, which may be silent.
         """
-        high, turn = _Place(self._file.size, self.length), 0
-        stride = max((high.offset - low.offset) // _STRIDES, 1)
+        rest, start = (self.length - place.sample) // self._block, place.sample // self._block
+        return min(rest * self._smallest + start * self._silent - 1, self._file.size // _STRIDES)
+
+    def _search(self, sample: int, low: _Place, last: _Place | None = None) -> _Place:
+        """No frame from `high.offset` on is of use.
+
+        Unless a `last` frame is known to be of the first recording, it goes by strides. One that
+        lands in a later recording finds a lower number, and goes back.
+        """
+        high, turn = last or _Place(self._file.size, self.length), 0
         while sample - low.sample > _NEAR * self._block and high.offset - low.offset > 1:
             share = (sample - 2 * self._block - low.sample) / (high.sample - low.sample)
             if (turn := turn + 1) > 4 and turn % 2:  # Long silences can mislead every guess.
                 share = 0.5
-            guess = low.offset + min(max(1, int(share * (high.offset - low.offset))), stride)
-            found = _kernel.find_frame(self._stream, self._file.piece(guess, 2 * self._largest))
+            step = int(share * (high.offset - low.offset))
+            guess = low.offset + max(1, step if last else min(step, self._stride(low)))
+            # A part of a frame, one that may be damaged, and a whole one.
+            found = _kernel.find_frame(self._stream, self._file.piece(guess, 3 * self._largest))
             if found and low.sample < found[1] <= sample:
                 low = _Place(guess + found[0], found[1])
             else:

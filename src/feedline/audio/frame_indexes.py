@@ -1,6 +1,6 @@
-"""Where the indexes of long recordings are kept. One that is lost is made again.
+"""Where the indexes of recordings are kept. One that is lost is made again.
 
-An index is little-endian int64 numbers. `bare.py` and `timestamps.py` say what theirs mean.
+An index is little-endian int64 numbers. Each reader says what its own mean.
 """
 
 import threading
@@ -25,15 +25,14 @@ class FrameIndexes:
 
     @property
     def store(self) -> RollingStore:
-        from av import ffmpeg_version_info  # Another FFmpeg may count otherwise.
-
-        name = f"sound indexes {_FORMAT} {ffmpeg_version_info}"
+        name = f"sound indexes {_FORMAT}"
         with self._opening:
             self._store = self._store or RollingStore(name, _SHARE_OF_CACHE)
         return self._store
 
-    def of(self, file: Handle, make: Callable[[], Array]) -> Array:
-        (index,) = self.store.get([key := file.cache_key()])
+    def of(self, file: Handle, make: Callable[[], Array], maker: str = "") -> Array:
+        """`maker` is the version of any library that counts, since another may count otherwise."""
+        (index,) = self.store.get([key := file.cache_key() + maker.encode()])
         if index is None:
             index = make().astype("<i8").tobytes()
             file.raise_fault()  # To FFmpeg it looked like the file's end.

@@ -21,7 +21,7 @@ def open_recording(handle: Handle, indexes: FrameIndexes, *, is_whole: bool) -> 
     """`is_whole` says that all of it will be read."""
     file = ReadAhead(handle, is_whole)
     head = file.piece(0, 12)
-    if head.startswith(b"fLaC") and (flac := Flac(file)).is_usual:
+    if head.startswith(b"fLaC") and (flac := Flac(file, indexes)).is_usual:
         yield flac
         return
     if _FOR_SNDFILE.match(head):

@@ -48,7 +48,8 @@ class Timed:
         if self._can_seek:
             self.length = self._measured()
         else:
-            can_seek, self.length = indexes.of(file.handle, self._index).tolist()
+            index = indexes.of(file.handle, self._index, av.ffmpeg_version_info)
+            can_seek, self.length = index.tolist()
             self._can_seek = bool(can_seek)
 
     def read(self, start: int, stop: int) -> Array:
