@@ -7,7 +7,7 @@ import array
 import functools
 import hashlib
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -83,12 +83,11 @@ class TFRecords(Format):
         data, heads = reader.joined(ranges), np.cumsum(sizes) - sizes
         starts = heads + _HEADER.size
         checks = picks.column("checks", optional=True)  # DALI's offsets come with none.
-        picks.refuse(
-            (numbers_at(data, heads, "<i8") != lengths)
-            | (numbers_at(data, heads + 8, "<u4") != _length_checksums(lengths))
-            | ((checks >= 0) & (numbers_at(data, starts + lengths, "u1") != checks)),
-            offsets,
-        )
+        framed = _framed_sizes(data, len(data))[: len(sizes)]
+        is_misfit = (checks >= 0) & (numbers_at(data, starts + lengths, "u1") != checks)
+        is_misfit[: len(framed)] |= framed != sizes[: len(framed)]
+        is_misfit[len(framed) :] = True
+        picks.refuse(is_misfit, offsets)
         return Slices(offsets, data, starts, starts + lengths, _CHECKSUM)[rows]
 
     def records(self, file: BinaryIO, path: str) -> Iterator[Record]:
@@ -124,7 +123,7 @@ class TFRecords(Format):
         else:
             _, data, checksums = zip(*records, strict=True)
             stated = np.frombuffer(b"".join(checksums), "<u4")
-        if (bad := _masked_crcs(data) != stated).any():
+        if (bad := _masked(np.fromiter(map(crc32c, data), np.uint32)) != stated).any():
             raise SampleError(
                 "the record's data does not match its checksum. Copy or write the file again.",
                 int(bad.argmax()),
@@ -141,24 +140,19 @@ def is_record(head: bytes) -> bool:
     return _length(head[: _HEADER.size]) is not None
 
 
+def _framed_sizes(data: bytes, limit: int) -> Array:
+    """Of the records at the start of some bytes, as far as there is nothing to refuse."""
+    return np.frombuffer(_kernel.tfrecord_sizes(data, min(limit, len(data))), np.int64)
+
+
 def _whole_records(data: bytes, offset: int, limit: int) -> Slices:
-    """Those at the start of some bytes of a file, as far as there is nothing to refuse."""
-    sizes = np.frombuffer(_kernel.tfrecord_sizes(data, min(limit, len(data))), np.int64)
+    sizes = _framed_sizes(data, limit)
     heads = (ends := sizes.cumsum()) - sizes
     return Slices(heads + offset, data, heads + _HEADER.size, ends - _CHECKSUM, _CHECKSUM)
 
 
 def _masked(crc: Any) -> Any:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-def _masked_crcs(strings: Iterable[bytes]) -> Any:
-    return _masked(np.fromiter(map(crc32c, strings), np.uint32))
-
-
-def _length_checksums(lengths: Array) -> Any:
-    distinct, which = np.unique(lengths, return_inverse=True)
-    return _masked_crcs(length.to_bytes(8, "little") for length in distinct.tolist())[which]
 
 
 @functools.lru_cache(maxsize=4096)  # Small records have few different lengths.

@@ -301,5 +301,6 @@ static PyModuleDef MODULE = {
 
 PyMODINIT_FUNC PyInit__kernel(void)
 {
+    tfrecord_prepare();
     return PyModule_Create(&MODULE);
 }

@@ -62,13 +62,6 @@ bool next_field(Span *message, Field *field, Problem *problem)
     return false;
 }
 
-static uint64_t load_little_endian(const uint8_t *bytes)
-{
-    uint64_t word;
-    memcpy(&word, bytes, sizeof word);
-    return __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__ ? __builtin_bswap64(word) : word;
-}
-
 /* Closes the gaps that the top bit of each byte leaves. */
 static uint64_t squeeze(uint64_t word)
 {

@@ -4,11 +4,10 @@
 
 #include "csv.h"
 #include "lines.h"
+#include "message_pack.h"
 #include "slices.h"
 
 enum { AHEAD = 8, CACHE_LINE = 64, PREFETCHED = 512 };
-/* MessagePack's tags, and the most bytes that those of one record take with their numbers. */
-enum { FIXED_ARRAY = 0x90, BIN_8 = 0xC4, UINT_8 = 0xCC, ARRAY_16 = 0xDC, ARRAY_32, MOST_TAGS = 20 };
 
 typedef struct {
     Py_buffer data;
@@ -127,41 +126,11 @@ PyObject *py_new_forms(PyObject *Py_UNUSED(module), PyObject *args)
     return flags;
 }
 
-/* A MessagePack tag, and a big-endian number of so many bytes. */
-static uint8_t *put_tagged(uint8_t *out, int tag, uint64_t number, int width)
-{
-    *out++ = (uint8_t)tag;
-    while (width--)
-        *out++ = (uint8_t)(number >> 8 * width);
-    return out;
-}
-
-/* `tag` is for a number of one byte, and those after it for two, four and eight. */
-static uint8_t *put_shortest(uint8_t *out, int tag, uint64_t number)
-{
-    int step = (number > UINT8_MAX) + (number > UINT16_MAX) + (number > UINT32_MAX);
-    return put_tagged(out, tag + step, number, 1 << step);
-}
-
-static uint8_t *put_bytes(uint8_t *out, const uint8_t *bytes, size_t size)
-{
-    return (uint8_t *)memcpy(put_shortest(out, BIN_8, size), bytes, size) + size;
-}
-
 static uint8_t *put_records(uint8_t *out, const Slices *slices, const char *labels, size_t tail)
 {
-    uint64_t count = (uint64_t)slices->count;
-    out = count < 16            ? put_tagged(out, FIXED_ARRAY + (int)count, 0, 0)
-          : count <= UINT16_MAX ? put_tagged(out, ARRAY_16, count, 2)
-                                : put_tagged(out, ARRAY_32, count, 4);
-    for (Py_ssize_t n = 0; n < slices->count; n++) {
-        uint64_t label = (uint64_t)number_at(labels, n);
-        Span span = slice_at(slices, n);
-        out = put_tagged(out, FIXED_ARRAY + (tail ? 3 : 2), 0, 0);
-        out = label < 128 ? put_tagged(out, (int)label, 0, 0) : put_shortest(out, UINT_8, label);
-        out = put_bytes(out, span.at, span_size(span) - tail);
-        out = tail ? put_bytes(out, span.end - tail, tail) : out;
-    }
+    out = put_count(out, (uint32_t)slices->count);
+    for (Py_ssize_t n = 0; n < slices->count; n++)
+        out = put_record(out, (uint64_t)number_at(labels, n), slice_at(slices, n), tail);
     return out;
 }
 

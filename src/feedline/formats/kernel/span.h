@@ -21,3 +21,10 @@ static inline int64_t number_at(const char *numbers, int64_t place)
     memcpy(&number, numbers + place * 8, 8);
     return number;
 }
+
+static inline uint64_t load_little_endian(const uint8_t *bytes)
+{
+    uint64_t word;
+    memcpy(&word, bytes, sizeof word);
+    return __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__ ? __builtin_bswap64(word) : word;
+}
