@@ -128,12 +128,22 @@ def test_a_mistyped_field_is_not_taken_for_a_whole_file(folder):
         run(data.decode_audio("path", offset="offset"))
     with pytest.raises(fl.FeedlineError, match="there is no field 'duration'"):
         run(data.decode_audio("path", offset="start", duration="duration"))
-    with pytest.raises(fl.FeedlineError, match="given as 1 s"):
-        run(data.decode_audio("path", offset="offset", duration="seconds"))
     with pytest.raises(fl.FeedlineError, match="there is no field 'begin'"):
         run(fl.source([nemo(start=1)[1]]).decode_audio("audio_filepath", offset="begin"))
     (segment,) = run(fl.source([("left.flac", 1)]).decode_audio(0, offset=1))
     assert len(segment[0]) == 3 * RATE
+
+
+@pytest.mark.parametrize("field", ["path", "audio_filepath"])
+def test_nor_is_it_if_the_durations_fit_whole_files(folder, field):
+    lines = [{field: "left.flac", "start": 0.125, "duration": 3.875}]
+    with pytest.raises(fl.FeedlineError, match=r"no field 'strat'.*'start'.*{'strat': None"):
+        run(fl.source(lines).decode_audio(field, offset="strat"))
+    mixed = fl.source([*lines, {field: "left.flac", "duration": 4}])
+    found = run(mixed.map(lambda line: {"start": None, **line}).decode_audio(field, offset="start"))
+    whole = decoded("left.flac")
+    assert frozen([each[field] for each in found]) == frozen([whole[2000:], whole])
+    assert [each["start"] for each in found] == [0.125, 0]
 
 
 def test_a_missing_recording_or_an_unpadded_one_gets_advice_that_fits(folder):

@@ -30,6 +30,8 @@ def files(tmp_path, monkeypatch):
         Path(f"recordings/{name}.jsonl").write_text(
             json.dumps({"wav": "a.flac", "duration": duration})
         )
+    lines = [{"wav": "a.flac", "duration": 6}, {"wav": "a.flac", "duration": 1, "offset": 2}]
+    Path("recordings/mixed.jsonl").write_text("\n".join(map(json.dumps, lines)))
     Path("voices/clips").mkdir(parents=True)
     Path("voices/clips/v.wav").write_bytes(sound("wav"))
     Path("voices/train.tsv").write_text('path\tsentence\nv.wav\t"One," she said.\n')
@@ -52,6 +54,7 @@ def files(tmp_path, monkeypatch):
         ),
         ("voices", ['"voices/train.tsv", quotes=False', 'rate=16000, root="voices/clips")']),
         ("recordings/seconds.jsonl", ['duration="duration"', '.bucket("duration"']),
+        ("recordings/mixed.jsonl", ['{"offset": None, **line}', 'offset="offset"']),
         ("recordings/milliseconds.jsonl", ['.batch(32, pad={"wav": 0.0})']),
     ],
 )

@@ -54,11 +54,19 @@ def clip_of(sample: Any, field: Field, offset: Field | None, duration: Field | N
     elif not clip.columns and (start is not None or stray is not None):
         # Beside an offset it is seconds. By itself it may be in any unit.
         clip = clip._replace(duration=_seconds(sample, "duration", may_lack=True))
-    # A duration is checked against the file, which shows an offset that was missed.
-    is_checked = clip.duration is not None
     if start is not None:
-        return clip._replace(offset=_seconds(sample, start, may_lack=is_checked or offset is None))
-    if stray is not None and not is_checked and _seconds(sample, "offset"):
+        # Only NeMo's may be left out. Of any other name, nothing would show that it is misspelt.
+        is_nemos = start == offset_field(field, None)
+        if not is_nemos and isinstance(sample, Mapping) and start not in sample:
+            raise SampleError(
+                f"there is no field {start!r}, which offset= names: the sample is "
+                f"{nested.describe(sample)}. Name one that it has. If only the lines of whole "
+                f"files lack it, put .map(lambda line: {{{start!r}: None, **line}}) before "
+                "decode_audio."
+            )
+        return clip._replace(offset=_seconds(sample, start, may_lack=is_nemos))
+    # A duration is checked against the file, which shows an offset that was missed.
+    if stray is not None and clip.duration is None and _seconds(sample, "offset"):
         raise SampleError(
             f"it has an offset of {stray}, which would be ignored. Pass offset='offset' to "
             "decode_audio, or rename that field to get the whole file."

@@ -42,6 +42,7 @@ class Choice(NamedTuple):
     all_files: list[str] | None = None  # What that stands for, if it is refused.
     named: Named | None = None
     options: Mapping[str, Any] = {}  # Without which a CSV is refused.
+    rows: list[dict[str, Any]] | None = None  # The first of a table, once they have been read.
 
 
 def choose(found: Found) -> Choice:

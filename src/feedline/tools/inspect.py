@@ -54,13 +54,12 @@ def run_inspect(names: Sequence[str]) -> None:
     if choice.found.kind in _CLIP_FIELDS:
         _describe_clips(choice)
         return
-    first = None
-    if choice.found.kind is recognise.CSV:
+    if choice.found.kind is recognise.CSV and not choice.rows:
         first, options = first_rows.of_csv(_paths(choice))
-        choice = choice._replace(options=options)
+        choice = choice._replace(rows=first, options=options)
     census = _census(choice)
     say_columns(census.rows, "  ")
-    samples = _first_samples(choice, first)
+    samples = _first_samples(choice)
     fields = fields_of(samples)
     say("", f"Fields, from the first {counted(len(samples), 'sample')}", bold=True)
     rows = [("name", "type", "first value")]
@@ -224,11 +223,10 @@ def _census(choice: Choice) -> _Census:
     return _Census(rows, bool(is_costly) and unread > scan_limit())
 
 
-def _first_samples(choice: Choice, rows: list[dict[str, Any]] | None) -> list[dict[str, Any]]:
-    """`rows` are those of a table, if they have been read already."""
+def _first_samples(choice: Choice) -> list[dict[str, Any]]:
     kind = choice.found.kind
-    if rows:
-        dataset = feedline.source(rows)
+    if choice.rows and kind is not recognise.COCO:  # Of which only the names have been read.
+        dataset = feedline.source(choice.rows)
     elif kind.source == recognise.IMAGES.source:
         dataset = _dataset(choice)
     else:
@@ -288,6 +286,8 @@ def _program(choice: Choice, samples: list[Any], fields: list[Field], stream: bo
     manifest = found.shown_files if isinstance(found.shown_files, str) else found.shown_files[0]
     everywhere = [field for field in fields if len(field.values) == len(samples)]
     sound = sounds.in_samples({f.name: f.sound_headers for f in everywhere}, samples, manifest)
+    if any(clips.lacks_offsets for clips in sound):
+        stages.append('.map(lambda line: {"offset": None, **line}, keeps="duration")')
     stages += map(_decode_audio, sound)
     for clips in sound:  # These fields no longer keep the samples from being stacked.
         alike = dict.fromkeys([clips.field, "offset", *APPLIED], 0)

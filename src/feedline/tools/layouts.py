@@ -123,13 +123,14 @@ def _tree(start: str) -> Iterator[_Folder]:
 def _paired(path: str, below: str, tree: list[_Folder]) -> Choice | None:
     """A table or COCO's annotations, if it names files that are there. Images get their folder."""
     try:
-        found, columns = _first_columns(path)
+        table = _table(path)
     except FeedlineError:
         # The images alone would give a pipeline without their labels.
         is_labels = _split(below) == TRAIN or "label" in below.lower()
         if is_labels and any(_image_suffixes(each) for each in tree):
             raise
         return None
+    columns = _naming_columns(table.rows or [])
     # Images of two splits may have the same names, and so may their masks.
     roots = [each for each in tree if {_split(each.below), _split(below)} != {TRAIN, TEST}]
     roots.sort(key=lambda f: ("mask" in f.below, _split(f.below) != _split(below), _rank(f.below)))
@@ -138,22 +139,28 @@ def _paired(path: str, below: str, tree: list[_Folder]) -> Choice | None:
     for (root, suffix), (column, names) in itertools.product(tries, columns.items()):
         files = [f"{name}{suffix}" for name in names[:_NAMES_TRIED]]
         if all(_is_image(root.path, file) for file in files):
-            return Choice(found, named=Named(column, root.path, suffix))
+            return table._replace(named=Named(column, root.path, suffix))
     # The clips alone would give a pipeline without their transcripts, labels and splits.
     clip_roots = (videos.root_for(names, path, _CLIP_SUFFIXES) for names in columns.values())
-    return Choice(found) if any(root is not None for root in clip_roots) else None
+    return table if any(root is not None for root in clip_roots) else None
 
 
-def _first_columns(path: str) -> tuple[Found, dict[str, list[Any]]]:
-    """Those that could name files, first the ones whose values differ most, as labels do not."""
+def _table(path: str) -> Choice:
+    """With its first rows, unless it can name no files."""
     if folders.has_suffix(path, CSV.suffixes):
-        kind, rows = CSV, first_rows.of_csv([path])[0]
-    elif _is_coco(path):
-        kind, rows = COCO, first_rows.of(feedline.coco(path, ".", fields=["file_name"]))
-    elif recognise.is_json_rows(head := recognise.head_of(path)) and _IMAGE_NAME.search(head):
-        kind, rows = JSONL, first_rows.of(feedline.jsonl([path], stream=True))
-    else:
-        kind, rows = JSONL, []
+        rows, options = first_rows.of_csv([path])
+        return Choice(Found(CSV, path), options=options, rows=rows)
+    if _is_coco(path):
+        names = feedline.coco(path, ".", fields=["file_name"])
+        return Choice(Found(COCO, path), rows=first_rows.of(names))
+    if recognise.is_json_rows(head := recognise.head_of(path)) and _IMAGE_NAME.search(head):
+        lines = feedline.jsonl([path], stream=True)
+        return Choice(Found(JSONL, path), rows=first_rows.of(lines))
+    return Choice(Found(JSONL, path))
+
+
+def _naming_columns(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Those that could name files, first the ones whose values differ most, as labels do not."""
     columns = {name: [row.get(name) for row in rows] for name in (rows[0] if rows else ())}
     usable = (
         (name, values)
@@ -161,7 +168,7 @@ def _first_columns(path: str) -> tuple[Found, dict[str, list[Any]]]:
         if set(map(type, values)) in ({str}, {int}) and not name.startswith("Unnamed: ")
     )
     by_variety = sorted(usable, key=lambda each: -len(set(each[1])))
-    return Found(kind, path), dict(by_variety[:_COLUMNS])
+    return dict(by_variety[:_COLUMNS])
 
 
 def _is_coco(path: str) -> bool:

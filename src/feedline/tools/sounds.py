@@ -47,6 +47,7 @@ class Clips(NamedTuple):
     times: tuple[str, ...] = ()  # Fields to name, as `decode_audio` would not find them.
     has_durations: bool = False
     is_found: bool = True  # Whether the first file is there.
+    lacks_offsets: bool = False  # Whether some lines lack the offset that `times` names.
 
     @property
     def is_cropped(self) -> bool:
@@ -136,10 +137,13 @@ def _in_manifest(field: str, samples: Sequence[Mapping[str, Any]], manifest: str
     has_durations = len(seconds) == len(samples) and (
         is_known or (root is not None and _fits(samples[0], names[0], root))
     )
-    times = [name for name in ("offset", "duration") if name in samples[0]]
+    times = [name for name in ("offset", "duration") if any(name in each for each in samples)]
     named = tuple(times) if has_durations and not is_known else ()
     longest = max(seconds) if has_durations else 0
-    return Clips(field, root or "", SPEECH_RATE, longest, named, has_durations, root is not None)
+    clips = Clips(field, root or "", SPEECH_RATE, longest, named, has_durations, root is not None)
+    return clips._replace(
+        lacks_offsets="offset" in named and any("offset" not in s for s in samples)
+    )
 
 
 def _fits(sample: Mapping[str, Any], name: Any, root: str) -> bool:
