@@ -129,26 +129,17 @@ class Lookup(Map):
         return nested.detached(self.function(sample), self.lends)
 
 
-class Spread(Map):
-    """Gives a list for each sample, whose items take its place. Only a stream can have one."""
-
-    chooses = True
-
-    def chosen(self, made: Samples, faults: Faults, where: Where) -> Samples:
-        families = made.listed()
-        parents = np.arange(len(families)).repeat(np.fromiter(map(len, families), np.int64))
-        return made.picked([child for family in families for child in family], parents)
-
-
-class Filter(Spread):
+class Filter(Map):
     """Keeps the samples that the user's function accepts."""
 
-    key_name = "Filter"
+    key_name, chooses = "Filter", True
 
     def chosen(self, made: Samples, faults: Faults, where: Where) -> Samples:
         # It might not have kept the bad samples, so they have no place among the others.
         faults |= {identity: fault._replace(gap=None) for identity, fault in faults.items()}
-        return super().chosen(made, faults, where)
+        kept = made.listed()  # For each sample, a list that holds it or is empty.
+        places = np.flatnonzero(np.fromiter(map(len, kept), np.int64))
+        return made.picked([*itertools.chain.from_iterable(kept)], places)
 
     def _result(self, sample: Any, *extra: Any) -> list[Any]:
         return [sample] if self.function(sample) else []
@@ -163,15 +154,17 @@ class SteadyFilter(Filter):
     is_steady = True
 
 
-class FlatMap(Spread):
+class FlatMap(Map):
     """Replaces each sample by all that the user's function yields."""
 
-    key_name = "FlatMap"
+    key_name, chooses = "FlatMap", True
 
     def chosen(self, made: Samples, faults: Faults, where: Where) -> Samples:
-        sizes = np.fromiter(map(len, made.listed()), np.int64)
+        families = made.listed()
+        sizes = np.fromiter(map(len, families), np.int64)
         numbers = np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)
-        children = super().chosen(made, faults, where)
+        parents = np.arange(len(sizes)).repeat(sizes)
+        children = made.picked([*itertools.chain.from_iterable(families)], parents)
         return replace(children, lineage=(*children.lineage, numbers.astype(np.uint64)))
 
     def _result(self, sample: Any, *extra: Any) -> list[Any]:
