@@ -111,7 +111,7 @@ def test_read_runs_no_command_and_never_replaces_a_missing_file(tmp_path):
 def test_a_window_shuffle_is_a_permutation_within_windows(sizes, window, seed):
     bounds = np.cumsum([0, *sizes]).astype(np.uint64)
     positions = np.arange(sum(sizes), dtype=np.uint64)
-    order = WindowShuffle(bounds, window, root_key(seed, "test")).locate(positions)
+    order = WindowShuffle(bounds, window, root_key(seed, "test"))[positions]
     assert sorted(order) == list(positions)
     files = (np.searchsorted(bounds, order, side="right") - 1).tolist()
     assert most_open(files) <= window

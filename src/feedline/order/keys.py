@@ -25,6 +25,11 @@ def derive(key: Words, *values: Words | int) -> Words:
     return key
 
 
+def hashes(count: int, key: Words) -> Words:
+    """A random word for each of so many positions."""
+    return derive(key, np.arange(count, dtype=np.uint64))
+
+
 def scramble(words: Words) -> Words:
     """SplitMix64's finaliser: a bijection in which each input bit moves every output bit."""
     words = words ^ (words >> _SHIFTS[0])  # A new array, which the rest may change in place.

@@ -17,8 +17,8 @@ class Mixing:
 
     def __init__(self, counts: Sequence[int]) -> None:
         self.counts, self.period = np.array(counts, np.uint64), sum(counts)
-        self._owners = np.array(_schedule(counts))
-        self._turns = [np.flatnonzero(self._owners == part) for part in range(len(counts))]
+        self.owners = np.array(_schedule(counts))  # The part at each position of a period.
+        self._turns = [np.flatnonzero(self.owners == part) for part in range(len(counts))]
         self._earlier = np.empty(self.period, np.uint64)
         for turns in self._turns:
             self._earlier[turns] = np.arange(len(turns))
@@ -26,7 +26,7 @@ class Mixing:
     def locate(self, positions: Words) -> tuple[np.ndarray, Words]:
         """Each position's part, and how many samples that part has given before it."""
         periods, within = np.divmod(positions, np.uint64(self.period))
-        owners = self._owners[within]
+        owners = self.owners[within]
         return owners, periods * self.counts[owners] + self._earlier[within]
 
     def given(self, length: int) -> list[int]:

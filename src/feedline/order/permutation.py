@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from feedline.order.keys import Words, derive, scramble
+from feedline.order.keys import Words, derive, hashes, scramble
 
 _ROUNDS = 10
 _MIN_SIDE = 6  # Smaller squares need many more rounds to make all orders equally likely.
@@ -34,7 +34,7 @@ def permute(positions: Words, length: int | Words, keys: Words) -> Words:
 
 def random_order(length: int, key: Words) -> list[int]:
     """A whole permutation at once, which for a short length is much the cheaper way."""
-    order: list[int] = np.argsort(derive(key, np.arange(length, dtype=np.uint64))).tolist()
+    order: list[int] = np.argsort(hashes(length, key)).tolist()
     return order
 
 

@@ -21,7 +21,7 @@ class WindowShuffle:
         self._new_starts = np.cumsum(sizes) - sizes
         self._window_bounds = np.append(self._new_starts[::window], bounds[-1])
 
-    def locate(self, positions: Words) -> Words:
+    def __getitem__(self, positions: Words) -> Words:
         windows = np.searchsorted(self._window_bounds, positions, side="right") - 1
         mixed = np.empty_like(positions)
         for window in np.unique(windows).tolist():

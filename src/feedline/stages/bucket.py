@@ -23,7 +23,7 @@ from feedline.stages.batch import Batch
 from feedline.stages.flow import Flow, Open, PassId, Saved, unpacked
 from feedline.stages.map import Map
 from feedline.stages.measure import Measurer
-from feedline.stages.reorder import Order, Reorder, each_pass
+from feedline.stages.reorder import Located, Order, Reorder, Tables
 
 _WINDOW_BATCHES = 64  # Sorted together. Fewer would need more padding, and more would need memory.
 _DRAWN_AT_ONCE = 64
@@ -103,21 +103,17 @@ class ByLength(Order):
 
     def __init__(self, before: Order, lengths: Array, buckets: Buckets, key: Words | None) -> None:
         self._before, self._text = before, f"{before}.{buckets}{'.shuffle()' * (key is not None)}"
-        self.length, self._falling = before.length, np.argsort(-lengths, kind="stable")
+        self.length = before.length
+        self._falling = np.argsort(-lengths, kind="stable").astype(np.uint64)
         self._lengths, self._limit = lengths, buckets.length.limit
         limits = (self._limit, buckets.max_size)
-        self._bands, self.batch_bounds = cut_batches(lengths[self._falling], *limits)
+        bands, self.batch_bounds = cut_batches(lengths[self._falling], *limits)
+        self._key, self._trades = key, Tables(functools.partial(within_bands, bands))
 
-        @functools.lru_cache(maxsize=2)
-        def in_pass(number: int) -> Array:
-            mixed = slice(None) if key is None else within_bands(self._bands, derive(key, number))
-            return self._falling[mixed]
-
-        self._in_pass = in_pass
-
-    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
-        inner = each_pass(positions, passes, lambda n, wanted: self._in_pass(n)[wanted])
-        return self._before.locate(inner, passes)
+    def locate(self, positions: Words, passes: Words) -> Located:
+        if self._key is not None:
+            positions = self._trades.look_up(positions, passes, self._key)
+        return self._before.locate(self._falling[positions], passes)
 
     def stand_ins(self, position: int) -> range:
         """None that is too long for this sample's batch."""
@@ -137,18 +133,14 @@ class Sweeps(Reorder):
 
     key_name = "Sweeps"
 
-    def __init__(self) -> None:
-        self._order = functools.lru_cache(maxsize=2)(
-            lambda count, key: sweeps(count, np.array([key], np.uint64))
-        )
+    def __init__(self, count: int = 0) -> None:
+        self._tables = Tables(functools.partial(sweeps, count))
 
-    def locate(
-        self, positions: Words, passes: Words, before: int | None, key: Words
-    ) -> tuple[Words, Words]:
-        def in_pass(number: int, wanted: Words) -> Array:
-            return self._order(before, derive(key, number).item())[wanted]
+    def following(self, previous: Reorder | None, length: int | None) -> Reorder:
+        return Sweeps(length or 0)
 
-        return each_pass(positions, passes, in_pass), passes
+    def locate(self, positions: Words, passes: Words, before: int, key: Words) -> Located:
+        return self._tables.look_up(positions, passes, key), passes
 
     def __str__(self) -> str:
         return "sweeps()"

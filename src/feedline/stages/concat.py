@@ -8,7 +8,7 @@ import numpy as np
 from feedline.order.keys import Words
 from feedline.stages.flow import Flow, InTurn, Open, PassId, Saved, unpacked
 from feedline.stages.parts import Parts
-from feedline.stages.reorder import Order
+from feedline.stages.reorder import Located, Order
 
 _KEPT = "kept"  # A mark before the counters, which version 1 of the state lacks.
 
@@ -21,7 +21,7 @@ class Concatenation(Order):
         bounds = [0, *itertools.accumulate(order.length or 0 for order in orders)]
         self._starts, self.length = np.array(bounds[:-1], np.uint64), bounds[-1]
 
-    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
+    def locate(self, positions: Words, passes: Words) -> Located:
         owners = np.searchsorted(self._starts, positions, side="right") - 1
         return self._parts.locate(owners, positions - self._starts[owners], passes)
 

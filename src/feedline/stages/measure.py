@@ -8,7 +8,7 @@ from feedline.core.buffers import Allocate, Array
 from feedline.core.nested import Columns
 from feedline.order.keys import Words
 from feedline.stages.packed_rows import Census
-from feedline.stages.reorder import Reorder
+from feedline.stages.reorder import Located, Reorder
 from feedline.stages.stage import Stage
 
 
@@ -52,9 +52,7 @@ class Keep(Reorder):
         assert self.positions is not None
         return len(self.positions)
 
-    def locate(
-        self, positions: Words, passes: Words, before: int | None, key: Words
-    ) -> tuple[Words, Words]:
+    def locate(self, positions: Words, passes: Words, before: int, key: Words) -> Located:
         assert self.positions is not None
         return self.positions[positions], passes
 

@@ -1,12 +1,11 @@
 """`mix`, on indexed data and on streams."""
 
 import copy
-import itertools
 import math
 from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,15 +13,15 @@ from feedline.core import nested
 from feedline.core.errors import FeedlineError, SampleError, UsageError
 from feedline.order.keys import Words
 from feedline.order.mixing import Mixing, Phases, mixing
+from feedline.order.shares import Shares
 from feedline.stages.bad_samples import StandIn
 from feedline.stages.flow import Flow, Idle, Onward, Open, PassId, Saved, unpacked
 from feedline.stages.parts import Parts
-from feedline.stages.reorder import Order, Reorder
+from feedline.stages.reorder import Located, Order, Reorder
 from feedline.stages.repeat import Repeat
 from feedline.stages.take import Cut
 
 _NO_KEY = np.zeros(1, np.uint64)  # For stages that draw nothing.
-_TURNS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class Mixture(Order):
         weighed = (f"{weights.label(n)} of {part.length}:{part}" for n, part in enumerate(parts))
         self._text = f"mix({', '.join(weighed)})"
 
-    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
+    def locate(self, positions: Words, passes: Words) -> Located:
         if self._is_scheduled and self.length is not None:
             raise UsageError(
                 "A schedule of weights counts through a whole run, so its mix must have no end. "
@@ -126,33 +125,23 @@ def before_remix() -> FeedlineError:
     )
 
 
-class Turns(Protocol):
-    """Says which part of a mix comes next."""
-
-    def next(self) -> int: ...
-    def give(self, amount: float) -> None: ...
-    def save(self) -> Any: ...
-
-
 class Pattern:
     """The turns of a plain mix, which are the same in every lane."""
 
     def __init__(self, pattern: Mixing, saved: Any) -> None:
         self._pattern, (self._count,) = pattern, unpacked(None if saved is None else [saved], 1)[0]
-        self._upcoming: list[int] = []
 
     def next(self) -> int:
-        if not self._upcoming:
-            positions = np.arange(self._count, self._count + _TURNS_AT_ONCE, dtype=np.uint64)
-            self._upcoming = self._pattern.locate(positions)[0].tolist()[::-1]
-        return self._upcoming[-1]
+        return self._pattern.owners.item(self._count % self._pattern.period)
 
     def give(self, amount: float) -> None:
-        self._upcoming.pop()
         self._count += 1
 
     def save(self) -> Any:
         return self._count
+
+
+Turns = Pattern | Shares  # They say which part of a mix comes next.
 
 
 def amount_of(sample: Any, field: str | None) -> float:
@@ -201,7 +190,7 @@ class Mixed(Flow):
     def draw(self, count: int) -> list[Any]:
         items: list[Any] = []
         # In turn, since what was drawn beyond the end would be lost to the next pass.
-        for _ in itertools.repeat(None, count):
+        for _ in range(count):
             if not (drawn := self._parts[owner := self._turns.next()].draw(1)):
                 break  # It has run out, and so has the mix.
             items += drawn

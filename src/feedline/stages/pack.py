@@ -16,7 +16,7 @@ from feedline.order.keys import Words
 from feedline.order.packing import all_rows
 from feedline.stages.measure import Measurer
 from feedline.stages.packed_rows import Census, Pack, packable
-from feedline.stages.reorder import Order
+from feedline.stages.reorder import Located, Order
 from feedline.stages.shuffle import Shuffle
 
 
@@ -60,7 +60,7 @@ class Rows(Order):
         self.length = self._count()
         self.digest = hashlib.sha256(str(self).encode()).digest()[:16]
 
-    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
+    def locate(self, positions: Words, passes: Words) -> Located:
         return positions + np.uint64(self.first), passes
 
     def contents(self, rows: Words, passes: Words) -> tuple[Words, Array, Array, Array]:
@@ -112,7 +112,7 @@ class WholeRows(Rows):
 
     key: Words | None = None
 
-    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
+    def locate(self, positions: Words, passes: Words) -> Located:
         if self.key is not None:
             positions, passes = Shuffle().locate(positions, passes, self.length, self.key)
         return super().locate(positions, passes)

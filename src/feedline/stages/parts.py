@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.core.buffers import Array
 from feedline.order.keys import Words
-from feedline.stages.reorder import Order, Span, Staged
+from feedline.stages.reorder import Located, Order, Span, Staged
 
 
 class Parts:
@@ -16,20 +16,16 @@ class Parts:
     def __init__(self, orders: Sequence[Order | None]) -> None:
         self._orders = orders
         staged = [o if isinstance(o, Staged) and o.stage.takes_lengths else None for o in orders]
-        kinds: dict[Hashable, int] = {}  # With the first part of each.
-        self._first_alike = np.array(
-            [
-                kinds.setdefault((s.stage, s.before.length is None) if s else _kind(order), number)
-                for number, (order, s) in enumerate(zip(orders, staged, strict=True))
-            ]
-        )
-        self._lengths = np.array([(s and s.before.length) or 0 for s in staged], np.uint64)
+        kinds = (s.stage if s else _kind(order) for order, s in zip(orders, staged, strict=True))
+        firsts: dict[Hashable, int] = {}
+        self._first_alike = np.array([firsts.setdefault(kind, n) for n, kind in enumerate(kinds)])
+        self._lengths = np.array([s.input_length if s else 0 for s in staged], np.uint64)
         self._keys = np.array([s.key.item() if s else 0 for s in staged], np.uint64)
         self._firsts = np.array([o.first if type(o) is Span else 0 for o in orders], np.uint64)
         self._is_staged = np.array([s is not None for s in staged])
         self._inner = Parts([s and s.before for s in staged]) if any(staged) else None
 
-    def locate(self, owners: Array, positions: Words, passes: Words) -> tuple[Words, Words]:
+    def locate(self, owners: Array, positions: Words, passes: Words) -> Located:
         """As `Order.locate`, for positions within the parts that `owners` names."""
         found, own = np.empty_like(positions), np.empty_like(passes)
         groups = self._first_alike[owners]
@@ -43,9 +39,7 @@ class Parts:
             found[rows], own[rows] = self._inner.locate(owners[rows], found[rows], own[rows])
         return found, own
 
-    def _step(
-        self, first: int, owners: Array, positions: Words, passes: Words
-    ) -> tuple[Words, Words]:
+    def _step(self, first: int, owners: Array, positions: Words, passes: Words) -> Located:
         order = self._orders[first]
         assert order is not None
         if type(order) is Span:
@@ -53,8 +47,8 @@ class Parts:
         if not (isinstance(order, Staged) and self._is_staged[first]):
             return order.locate(positions, passes)
         if (owners == first).all():  # One length and one key are cheaper.
-            return order.stage.locate(positions, passes, order.before.length, order.key)
-        lengths: Any = None if order.before.length is None else self._lengths[owners]
+            return order.stage.locate(positions, passes, order.input_length, order.key)
+        lengths: Any = self._lengths[owners]
         return order.stage.locate(positions, passes, lengths, self._keys[owners])
 
 

@@ -1,21 +1,24 @@
 """What the engine knows of a stage that chooses records, and the orders that those make."""
 
 import abc
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from feedline.core.buffers import Array
 from feedline.order.keys import Words, derive, root_key
 from feedline.stages.flow import Open
 from feedline.stages.stage import Stage
 
 S = TypeVar("S", bound="Reorder | Stage")
+Located = tuple[Words, Words]  # Positions or records, and the pass that each belongs to.
+
+_ENDLESS = 2**64 - 1  # As a length, it lies beyond every position.
 
 
-class Reorder(abc.ABC):
+class Reorder:
     """A stage that chooses records and touches no data. Its `str` goes into saved states.
 
     On indexed data it maps positions in its output to those in its input, each with the pass that
@@ -37,10 +40,9 @@ class Reorder(abc.ABC):
         """As `length`, for a pipeline whose files have not been scanned."""
         return before
 
-    @abc.abstractmethod
-    def locate(
-        self, positions: Words, passes: Words, before: int | None, key: Words
-    ) -> tuple[Words, Words]: ...
+    def locate(self, positions: Words, passes: Words, before: int, key: Words) -> Located:
+        """`before` is the length of its input, or if that is endless a vast number."""
+        return positions, passes
 
     def following(self, previous: "Reorder | None", length: int | None) -> "Reorder":
         """The stage to use, once its input and the stage that made that are known."""
@@ -66,16 +68,13 @@ class Order(abc.ABC):
     pass_length: int | None = None  # If it is endless, that of what it repeats.
 
     @abc.abstractmethod
-    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
+    def locate(self, positions: Words, passes: Words) -> Located:
         """The record at each position, and the pass over the data that it belongs to."""
 
     def records(self, pass_number: int = 0) -> Words:
         positions = np.arange(self.length or 0, dtype=np.uint64)
-        return (
-            self.locate(positions, np.full_like(positions, pass_number))[0]
-            if self.length
-            else positions
-        )
+        passes = np.full_like(positions, pass_number)
+        return self.locate(positions, passes)[0] if self.length else positions
 
     def then(self, stage: Reorder, key: Words) -> "Order":
         return Staged(self, stage, key)
@@ -95,7 +94,7 @@ class Span(Order):
     def __init__(self, first: int, length: int | None) -> None:
         self.first, self.length = np.uint64(first), length
 
-    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
+    def locate(self, positions: Words, passes: Words) -> Located:
         return positions + self.first, passes
 
     def __str__(self) -> str:
@@ -107,15 +106,15 @@ class Staged(Order):
 
     def __init__(self, before: Order, stage: Reorder, key: Words) -> None:
         previous = before.stage if isinstance(before, Staged) else None
-        stage = stage.following(previous, before.length)
-        self.stage: Reorder = stage
+        self.stage: Reorder = stage.following(previous, before.length)
         self.before, self.key = before, key
-        self.length = stage.length(before.length)
+        self.input_length = _ENDLESS if before.length is None else before.length
+        self.length = self.stage.length(before.length)
         self.pass_length = before.length or before.pass_length
-        self._text = f"{before}.{stage}".removeprefix(".")
+        self._text = f"{before}.{self.stage}".removeprefix(".")
 
-    def locate(self, positions: Words, passes: Words) -> tuple[Words, Words]:
-        located = self.stage.locate(positions, passes, self.before.length, self.key)
+    def locate(self, positions: Words, passes: Words) -> Located:
+        located = self.stage.locate(positions, passes, self.input_length, self.key)
         records, own = self.before.locate(*located)
         if (copies := self.stage.copies(positions)) is None:
             return records, own
@@ -123,19 +122,32 @@ class Staged(Order):
 
     def innermost(self, position: int, pass_number: int) -> tuple[Order, int, int]:
         positions, passes = np.array([[position], [pass_number]], np.uint64)
-        located = self.stage.locate(positions, passes, self.before.length, self.key)
+        located = self.stage.locate(positions, passes, self.input_length, self.key)
         return self.before.innermost(*(int(numbers[0]) for numbers in located))
 
     def __str__(self) -> str:
         return self._text
 
 
-def each_pass(positions: Words, passes: Words, locate: Callable[[int, Words], Array]) -> Words:
-    """For an order that is worked out a whole pass at a time."""
-    result = np.empty_like(positions)
-    for number in np.unique(passes).tolist():
-        result[passes == number] = locate(number, positions[passes == number])
-    return result
+class Tables:
+    """For an order that is worked out a whole pass at a time. It keeps the latest two passes.
+
+    `work_out` takes a pass's key, and gives what can be indexed by positions.
+    """
+
+    def __init__(self, work_out: Callable[[Words], Any]) -> None:
+        self._work_out = work_out
+        self._table = functools.lru_cache(2)(lambda key: work_out(np.array([key], np.uint64)))
+
+    def look_up(self, positions: Words, passes: Words, key: Words) -> Words:
+        found = np.empty_like(positions)
+        for number in np.unique(passes).tolist():
+            rows = passes == number
+            found[rows] = self._table(derive(key, number).item())[positions[rows]]
+        return found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tables, (self._work_out,)  # Lanes take their orders to workers.
 
 
 def keyed(

@@ -8,7 +8,7 @@ import numpy as np
 from feedline.core.errors import FeedlineError
 from feedline.order.keys import Words, scramble
 from feedline.stages.flow import InTurn, Open, PassId, Saved, unpacked
-from feedline.stages.reorder import Reorder
+from feedline.stages.reorder import Located, Reorder
 
 _EMPTY_PASSES_PER_LANE = 24  # So many that a lane is not given up for a run of bad luck.
 
@@ -35,10 +35,7 @@ class Repeat(Reorder):
     def is_endless(self, before: bool) -> bool:
         return before or self.times is None
 
-    def locate(
-        self, positions: Words, passes: Words, before: int | None, key: Words
-    ) -> tuple[Words, Words]:
-        assert before is not None
+    def locate(self, positions: Words, passes: Words, before: int, key: Words) -> Located:
         whole, within = np.divmod(positions, np.uint64(before))
         return within, self.first_passes(passes) + whole
 

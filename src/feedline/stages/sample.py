@@ -2,8 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from feedline.core.errors import FeedlineError, SampleError, UsageError
 from feedline.order.keys import Words, derive
 from feedline.stages.bucket import Length
 from feedline.stages.measure import Keep
-from feedline.stages.reorder import Reorder, each_pass
+from feedline.stages.reorder import Located, Reorder, Tables
 
 
 @dataclass(frozen=True)
@@ -29,9 +28,7 @@ class RepeatEach(Reorder):
     def length(self, before: int | None) -> int | None:
         return None if before is None else before * self.times
 
-    def locate(
-        self, positions: Words, passes: Words, before: int | None, key: Words
-    ) -> tuple[Words, Words]:
+    def locate(self, positions: Words, passes: Words, before: int, key: Words) -> Located:
         return positions // np.uint64(self.times), passes
 
     def copies(self, positions: Words) -> Words:
@@ -73,7 +70,7 @@ class Sample(Reorder):
     count: int | None
     replaces: bool
 
-    def following(self, previous: Reorder | None, length: int | None) -> "Sample":
+    def following(self, previous: Reorder | None, length: int | None) -> Reorder:
         weights = self.weights
         if weights is None:
             assert isinstance(previous, Keep) and previous.lengths is not None
@@ -90,39 +87,32 @@ class Sample(Reorder):
                 f"sample cannot draw {count:,} samples, since only {possible:,} can be drawn. Pass "
                 "a smaller n" + (", or replace=True." if possible else ", or check the data.")
             )
-        return replace(self, weights=weights, count=count)
+        return _Draws(weights, count, self.replaces)
+
+
+class _Draws(Reorder):
+    """What a `Sample` becomes once its weights are known."""
+
+    def __init__(self, weights: Array, count: int, replaces: bool) -> None:
+        self._count, self._totals = count, np.cumsum(weights) if replaces else None
+        self._races = Tables(functools.partial(_first_to_come, weights, count))
+        digest = hashlib.sha256(weights.astype("<f8", copy=False).data).hexdigest()[:16]
+        self._text = f"sample({digest}, {count}, replace={replaces})"
 
     def length(self, before: int | None) -> int | None:
-        return self.count
+        return self._count
 
-    def locate(
-        self, positions: Words, passes: Words, before: int | None, key: Words
-    ) -> tuple[Words, Words]:
-        if not self.replaces:
-            drawn = each_pass(
-                positions, passes, lambda n, at: self._race(derive(key, n).item())[at]
-            )
-            return drawn, passes
+    def locate(self, positions: Words, passes: Words, before: int, key: Words) -> Located:
+        if self._totals is None:
+            return self._races.look_up(positions, passes, key), passes
         points = _uniform(derive(key, passes, positions)) * self._totals[-1]
         return np.searchsorted(self._totals, points).astype(np.uint64), passes
 
     def copies(self, positions: Words) -> Words | None:
-        return positions if self.replaces else None
-
-    @functools.cached_property
-    def _totals(self) -> Array:
-        assert self.weights is not None
-        return np.cumsum(self.weights)
-
-    @functools.cached_property
-    def _race(self) -> Callable[[int], Array]:
-        assert self.weights is not None
-        return functools.lru_cache(2)(functools.partial(_first_to_come, self.weights, self.count))
+        return None if self._totals is None else positions
 
     def __str__(self) -> str:
-        assert self.weights is not None
-        digest = hashlib.sha256(self.weights.astype("<f8", copy=False).data).hexdigest()[:16]
-        return f"sample({digest}, {self.count}, replace={self.replaces})"
+        return self._text
 
 
 def checked_weights(given: Any) -> Array:
@@ -148,10 +138,10 @@ def checked_weights(given: Any) -> Array:
     return scaled
 
 
-def _first_to_come(weights: Array, count: int | None, key: int) -> Array:
+def _first_to_come(weights: Array, count: int, key: Words) -> Array:
     """Each waits a random time, whose rate is its weight. That is the same as drawing in turn."""
     possible = np.flatnonzero(weights)
-    draws = _uniform(derive(np.array([key], np.uint64), possible.astype(np.uint64)))
+    draws = _uniform(derive(key, possible.astype(np.uint64)))
     with np.errstate(over="ignore"):
         return possible[np.argsort(-np.log(draws) / weights[possible], kind="stable")[:count]]
 

@@ -2,14 +2,11 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from feedline.order.keys import Words, derive
 from feedline.order.permutation import permute
 from feedline.order.windows import WindowShuffle
-from feedline.stages.reorder import Reorder, each_pass
+from feedline.stages.reorder import Located, Reorder, Tables
 
 
 @dataclass(frozen=True)
@@ -21,10 +18,7 @@ class Shuffle(Reorder):
 
     window_files: int | None = None
 
-    def locate(
-        self, positions: Words, passes: Words, before: int | None, key: Words
-    ) -> tuple[Words, Words]:
-        assert before is not None
+    def locate(self, positions: Words, passes: Words, before: int, key: Words) -> Located:
         one_pass = passes.min() == passes.max()  # Nearly always, and one key is much cheaper.
         return permute(positions, before, derive(key, passes[:1] if one_pass else passes)), passes
 
@@ -42,21 +36,12 @@ class WindowedShuffle(Shuffle):
 
     def __init__(self, window_files: int, bounds: Words, by_file: Words | None) -> None:
         super().__init__(window_files)
-        self._bounds, self._by_file = bounds, by_file
-        self._shuffle = functools.lru_cache(maxsize=2)(
-            lambda key: WindowShuffle(bounds, window_files, np.array([key], np.uint64))
-        )
+        self._by_file = by_file
+        self._tables = Tables(functools.partial(WindowShuffle, bounds, window_files))
 
-    def locate(
-        self, positions: Words, passes: Words, before: int | None, key: Words
-    ) -> tuple[Words, Words]:
-        result = each_pass(
-            positions, passes, lambda n, rows: self._shuffle(derive(key, n).item()).locate(rows)
-        )
-        return result if self._by_file is None else self._by_file[result], passes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return WindowedShuffle, (self.window_files, self._bounds, self._by_file)
+    def locate(self, positions: Words, passes: Words, before: int, key: Words) -> Located:
+        found = self._tables.look_up(positions, passes, key)
+        return found if self._by_file is None else self._by_file[found], passes
 
     def __str__(self) -> str:
         return f"shuffle(window_files={self.window_files})"
@@ -75,9 +60,7 @@ class Draw(Reorder):
         assert before is not None
         return min(before, max(1, before // self.every))
 
-    def locate(
-        self, positions: Words, passes: Words, before: int | None, key: Words
-    ) -> tuple[Words, Words]:
+    def locate(self, positions: Words, passes: Words, before: int, key: Words) -> Located:
         return Shuffle().locate(positions, passes, before, key)
 
     def __str__(self) -> str:

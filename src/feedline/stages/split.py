@@ -10,7 +10,7 @@ from feedline.core.timing import Kind
 from feedline.order.keys import Words, derive, root_key
 from feedline.order.permutation import permute
 from feedline.order.slices import split_bounds
-from feedline.stages.reorder import Reorder
+from feedline.stages.reorder import Located, Reorder
 from feedline.stages.samples import Faults, Samples
 from feedline.stages.stage import Marker, Where
 
@@ -23,6 +23,9 @@ class _Piece:
     piece: int
     seed: int
 
+    def _bounds(self, length: int) -> list[int]:
+        return split_bounds(length, self.shares)[self.piece : self.piece + 2]
+
     def __str__(self) -> str:
         return f"split([{', '.join(map(str, self.shares))}], seed={self.seed})[{self.piece}]"
 
@@ -31,15 +34,11 @@ class Split(_Piece, Reorder):
     """One piece of a fixed permutation, the same whatever the loader's seed and the epoch."""
 
     def length(self, before: int | None) -> int | None:
-        assert before is not None
-        bounds = split_bounds(before, self.shares)
-        return bounds[self.piece + 1] - bounds[self.piece]
+        start, stop = self._bounds(before or 0)
+        return stop - start
 
-    def locate(
-        self, positions: Words, passes: Words, before: int | None, key: Words
-    ) -> tuple[Words, Words]:
-        assert before is not None
-        start = np.uint64(split_bounds(before, self.shares)[self.piece])
+    def locate(self, positions: Words, passes: Words, before: int, key: Words) -> Located:
+        start = np.uint64(self._bounds(before)[0])
         return permute(positions + start, before, root_key(self.seed, "split")), passes
 
 
@@ -66,5 +65,5 @@ class HashSplit(_Piece, Marker):
     def _holds(self, *place: Words) -> Array:
         """For each sample: its file's key, its index there, and which child of that it is."""
         key = derive(root_key(self.seed, "split"), self.depth, *place)
-        low, high = split_bounds(2**63, self.shares)[self.piece : self.piece + 2]
+        low, high = self._bounds(2**63)
         return (key >> 1 >= low) & (key >> 1 < high)

@@ -10,7 +10,7 @@ from feedline.core.rows import Items
 from feedline.order.keys import Words
 from feedline.order.lanes import share
 from feedline.stages.flow import Flow, Onward, Open, PassId, Saved, unpacked
-from feedline.stages.reorder import Reorder
+from feedline.stages.reorder import Located, Reorder
 
 _SKIPPED_AT_ONCE = 1024
 
@@ -36,11 +36,6 @@ class Take(_Count):
     def is_endless(self, before: bool) -> bool:
         return False
 
-    def locate(
-        self, positions: Words, passes: Words, before: int | None, key: Words
-    ) -> tuple[Words, Words]:
-        return positions, passes
-
     def flow(self, inner: Open, lane: int, lanes: int) -> Open:
         return functools.partial(_Taken, inner, self.in_lane(lane, lanes).count)
 
@@ -53,13 +48,8 @@ class Cut(Take):
 
     goes_on = True
 
-    def locate(
-        self, positions: Words, passes: Words, before: int | None, key: Words
-    ) -> tuple[Words, Words]:
-        onward = passes * np.uint64(self.count) + positions
-        if before is None:
-            return onward, np.zeros_like(passes)
-        whole, within = np.divmod(onward, np.uint64(before))
+    def locate(self, positions: Words, passes: Words, before: int, key: Words) -> Located:
+        whole, within = np.divmod(passes * np.uint64(self.count) + positions, np.uint64(before))
         is_uncut = before <= self.count
         return np.where(is_uncut, positions, within), np.where(is_uncut, passes, whole)
 
@@ -73,9 +63,7 @@ class Skip(_Count):
     def length(self, before: int | None) -> int | None:
         return None if before is None else max(0, before - self.count)
 
-    def locate(
-        self, positions: Words, passes: Words, before: int | None, key: Words
-    ) -> tuple[Words, Words]:
+    def locate(self, positions: Words, passes: Words, before: int, key: Words) -> Located:
         return positions + np.uint64(self.count), passes
 
     def flow(self, inner: Open, lane: int, lanes: int) -> Open:
@@ -85,8 +73,8 @@ class Skip(_Count):
         return f"skip({self.count})"
 
 
-class _Counted(Flow):
-    """A flow that counts what it draws, up to a limit."""
+class _Taken(Flow):
+    """A lane's first samples."""
 
     def __init__(self, inner: Open, limit: int, pass_id: PassId, saved: Saved | None) -> None:
         self._limit = limit
@@ -101,24 +89,17 @@ class _Counted(Flow):
         self._count = 0
         self._inner.renew(pass_id._replace(turn=0))
 
-    def _draw_counted(self, count: int) -> Items:
+    def draw(self, count: int) -> Items:
         count = min(count, self._limit - self._count)
         items = self._inner.draw(count) if count else []
         self._count += len(items)
         return items
 
 
-class _Taken(_Counted):
-    """A lane's first samples."""
-
-    def draw(self, count: int) -> Items:
-        return self._draw_counted(count)
-
-
-class _Skipped(_Counted):
+class _Skipped(_Taken):
     """All but a lane's first samples."""
 
     def draw(self, count: int) -> Items:
-        while self._draw_counted(_SKIPPED_AT_ONCE):
+        while super().draw(_SKIPPED_AT_ONCE):
             pass
         return self._inner.draw(count)
