@@ -69,24 +69,20 @@ class Policy:
             self._seen.add(fault.name)
             log.warning("%s %s: %s", outcome, fault.name, fault.message)
 
+    def leave_out(self, fault: Fault) -> None:
+        """Where the next sample takes a bad one's place, so that it needs no stand-in."""
+        if not self.tolerant:
+            raise fault_error(fault)
+        self.report([fault], "Left out")
+
 
 def fault_error(fault: Fault) -> FeedlineError:
     return FeedlineError(f"In {fault.name}: {fault.message}{fault.trace}")
 
 
-def bad_sample(sample: Any, error: Exception, name: str = "") -> StandIn:
+def fault_of(sample: Any, error: Exception, name: str = "") -> Fault:
     """If its file is not known, it is named by what it holds."""
     fields = sample if isinstance(sample, Mapping) else {}
     shown = {n: v for n, v in fields.items() if isinstance(v, str | int) and len(str(v)) < 80}
     name = name or f"the stream's sample {shown or ''} with the checksum {checksum(sample):08x}"
-    return StandIn(None, Fault(0, None, without_signatures(name), str(error)))
-
-
-def is_good(sample: Any, policy: Policy) -> bool:
-    """A bad sample needs no stand-in here, since the next one takes its place."""
-    if type(sample) is not StandIn:
-        return True
-    if not policy.tolerant:
-        raise fault_error(sample.fault)
-    policy.report([sample.fault], "Left out")
-    return False
+    return Fault(0, None, without_signatures(name), str(error))

@@ -18,7 +18,7 @@ from feedline.core.padding import axis_of, length_of
 from feedline.order.buckets import cut_batches, sweeps, within_bands
 from feedline.order.keys import Words, derive
 from feedline.order.permutation import random_order
-from feedline.stages.bad_samples import Policy, bad_sample, is_good
+from feedline.stages.bad_samples import Policy, StandIn, fault_of
 from feedline.stages.batch import Batch
 from feedline.stages.flow import Flow, Open, PassId, Saved, unpacked
 from feedline.stages.map import Map
@@ -181,9 +181,8 @@ class Bucketed(Flow):
 
     def renew(self, pass_id: PassId) -> None:
         self._inner.renew(pass_id)
-        self._window = (
-            self._window if pass_id == self._pass_id else 0
-        )  # Epochs may be cut from one pass.
+        if pass_id != self._pass_id:  # Epochs may be cut from one pass.
+            self._window = 0
         self._pass_id, self._taken, self._batches = pass_id, 0, []
         self._before = self._inner.save()
 
@@ -207,15 +206,14 @@ class Bucketed(Flow):
             raise FeedlineError(
                 "bucket found other lengths than when this state was saved. Keep its function."
             )
-        return (
-            [batches[n] for n in random_order(len(batches), key)] if self._is_shuffled else batches
-        )
+        order = random_order(len(batches), key) if self._is_shuffled else range(len(batches))
+        return [batches[n] for n in order]
 
     def _length(self, sample: Any, key: int) -> float | None:
-        if not is_good(sample, self._policy):
-            return None
         try:
-            return self._buckets.length.apply([sample], [key], np.empty)[0]
+            if type(sample) is not StandIn:
+                return self._buckets.length.apply([sample], [key], np.empty)[0]
+            self._policy.leave_out(sample.fault)
         except SampleError as error:
-            is_good(bad_sample(sample, error), self._policy)
-            return None
+            self._policy.leave_out(fault_of(sample, error))
+        return None

@@ -15,7 +15,7 @@ from feedline.core.nested import Columns
 from feedline.order.keys import Words
 from feedline.order.packing import all_rows
 from feedline.stages.measure import Measurer
-from feedline.stages.packed_rows import Census, Pack, packable
+from feedline.stages.packed_rows import Census, Pack
 from feedline.stages.reorder import Located, Order
 from feedline.stages.shuffle import Shuffle
 
@@ -36,12 +36,9 @@ class TokenCount(Measurer):
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
         def count(document: Any) -> tuple[int, Census]:
-            if not (census := Census.of(document, field := self.pack.field)):
-                return 0, census
-            if self.pack.pad:
-                packable(document, field, list(self.pack.pad))
-            self.pack.check_fits(census[field].longest)
-            return census[field].longest, census
+            fields, census = self.pack.inspect(document)
+            self.pack.check_fits(size := len(fields[self.pack.field]))
+            return size, census
 
         return nested.each_row(count, nested.rows(columns, len(keys)))
 
@@ -118,11 +115,11 @@ class WholeRows(Rows):
         return super().locate(positions, passes)
 
     def _count(self) -> int:
-        records, length, rule = self._documents.records(), self._pack.length, self._pack.too_long
+        records, length = self._documents.records(), self._pack.length
         sizes = self._lengths_of(records)
         self.too_long = int((self._lengths > length).sum())
-        counts = np.where(sizes > length, rule != "drop", 1)
-        counts = -(-sizes // length) if rule == "split" else counts
+        sizes = np.where(sizes > length, self._pack.shortened(sizes), sizes)
+        counts = -(-sizes // length)
         owners = np.arange(len(records)).repeat(counts)
         starts = (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * length
         stops = np.minimum(starts + length, sizes[owners])

@@ -1,8 +1,7 @@
 """Lays documents end to end, and cuts rows from them."""
 
-import functools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -41,6 +40,20 @@ class Pack:
                 "or make the rows longer."
             )
 
+    def shortened(self, size: Any) -> Any:
+        """How much is packed of a document, or of each of several, that is longer than a row."""
+        return {"truncate": self.length, "drop": 0}.get(self.too_long or "", size)
+
+    def inspect(self, document: Any) -> tuple[dict[Any, Array], "Census"]:
+        """The fields that could be packed, and a census, which is empty if there are no tokens."""
+        alike, census = packable(document, self.field), Census()
+        if size := len(alike[self.field]):
+            only(alike, self.field, self.pad)
+            for name, shape in {**dict(_sequences(document)), self.field: (size,)}.items():
+                n = min(shape, key=lambda axis: abs(axis - size))  # Time may be last, as in (K, T).
+                census[name] = FieldCount(1, abs(n - size) <= _NEAR, name in alike, n, n)
+        return alike, census
+
     def __str__(self) -> str:
         options = ["whole", self.too_long] if self.whole else []
         return ", ".join(map(str, filter(None, [self.length, *options])))
@@ -66,16 +79,6 @@ class FieldCount(NamedTuple):
 
 class Census(dict[Any, FieldCount]):
     """What some documents hold beside their tokens."""
-
-    @classmethod
-    def of(cls, document: Any, field: str) -> "Census":
-        alike = packable(document, field)
-        census, size = cls(), len(alike[field])
-        shapes = {**dict(_sequences(document)), field: (size,)} if size else {}
-        for name, shape in shapes.items():
-            n = min(shape, key=lambda axis: abs(axis - size))  # Time may be last, as in (K, T).
-            census[name] = FieldCount(1, abs(n - size) <= _NEAR, name in alike, n, n)
-        return census
 
     def add(self, other: Mapping[Any, Sequence[int]]) -> None:
         for name, (present, near, alike, shortest, longest) in other.items():
@@ -126,16 +129,20 @@ def packable(document: Any, field: str, names: Sequence[Any] | None = None) -> d
         )
     arrays = {name: tokens if name == field else _with_axis(v) for name, v in document.items()}
     alike = {name: a for name, a in arrays.items() if a is not None and len(a) == len(tokens)}
-    if names is not None:
-        if odd := [name for name in names if name not in alike]:
-            raise SampleError(
-                f"field {odd[0]!r} is missing, or does not have the {len(tokens)} items of "
-                f"{field!r}, as it has in other samples. Fix it, or drop it with map."
-            )
-        alike = {name: alike[name] for name in names}
+    alike = alike if names is None else only(alike, field, names)
     if taken := [name for name in _ADDED if name in alike]:
         raise SampleError(f"pack adds {taken[0]}, which this sample has already. Rename that.")
     return alike
+
+
+def only(alike: dict[Any, Array], field: str, names: Collection[Any]) -> dict[Any, Array]:
+    """Some of what `packable` has found, which the document must have."""
+    if odd := [name for name in names if name not in alike]:
+        raise SampleError(
+            f"field {odd[0]!r} is missing, or does not have the {len(alike[field])} items of "
+            f"{field!r}, as it has in other samples. Fix it, or drop it with map."
+        )
+    return {name: alike[name] for name in names}
 
 
 def packed_row(pieces: Sequence[Piece], pack: Pack, is_brief: bool = False) -> dict[Any, Any]:
@@ -187,7 +194,7 @@ def _completed_row(row: dict[Any, Any]) -> dict[Any, Any]:
 
 def _segments(rows: list[list[int]], allocate: Allocate) -> dict[str, Array]:
     """Each row's last size is that of its padding."""
-    counting = _counting(length := sum(rows[0]))
+    counting = np.arange(length := sum(rows[0]))
     added = {name: allocate((len(rows), length), np.int64) for name in _ADDED}
     for sizes, segments, positions in zip(rows, *added.values(), strict=True):
         start = 0
@@ -208,11 +215,6 @@ def as_filler(row: Any, pad: Mapping[str, Any]) -> Any:
     if torch := sys.modules.get("torch"):
         blank = {n: torch.from_numpy(a) if torch.is_tensor(row[n]) else a for n, a in blank.items()}
     return {**row, **blank}
-
-
-@functools.lru_cache(maxsize=4)
-def _counting(length: int) -> Array:
-    return np.arange(length)
 
 
 def _padding(name: Any, pad: Mapping[str, Any]) -> Any:

@@ -20,10 +20,10 @@ from feedline.core.values import plain
 from feedline.order import packing
 from feedline.order.keys import derive
 from feedline.stages import origins
-from feedline.stages.bad_samples import Policy, bad_sample, is_good
+from feedline.stages.bad_samples import Policy, StandIn, fault_of
 from feedline.stages.flow import Flow, Idle, Open, PassId, Saved, unpacked
 from feedline.stages.mix import Progress, Turns, amount_of
-from feedline.stages.packed_rows import LABELS, Census, Pack, packable, packed_row
+from feedline.stages.packed_rows import LABELS, Census, Pack, only, packed_row
 from feedline.stages.stage import Keyed
 
 _MAX_EMPTY = 10_000
@@ -71,14 +71,14 @@ class _Part:
 
     def __init__(self, opener: Open, pass_id: PassId, saved: Saved | None) -> None:
         counters, rest = unpacked(saved, 6)
-        self.oldest, self.drawn, self.taken, self.samples, self.tokens, self.too_long = counters
+        oldest, self.drawn, self.taken, self.samples, self.tokens, self.too_long = counters
+        self.behind = self.drawn - oldest  # The documents that `flow` has yet to give again.
         self.flow = opener(pass_id, rest[0] if rest else None)
         self.current: _Document | None = None  # The latest, if `taken` of it are used.
-        self.is_ready = self.oldest == self.drawn
 
     def save(self, waiting: _Document | None) -> Saved:
         first = waiting or self.current
-        oldest = first.number if first else self.drawn if self.is_ready else self.oldest
+        oldest = first.number if first else self.drawn - self.behind
         counters = (oldest, self.drawn, self.taken, self.samples, self.tokens, self.too_long)
         return (*counters, first.before if first else self.flow.save())
 
@@ -104,11 +104,12 @@ class Packer(Flow):
         self._changed: set[int] = set()
         self._waiting: list[_Piece] = []
         self._unread = [tuple(unpacked(piece, 4)[0]) for piece in waiting]  # As they were saved.
-        self._is_ready, self._census = False, Census()
-        self._cut: int | None = None  # The part whose document goes on before any other's.
+        self._census, self._is_by_tokens = Census(), packing.by == self._pack.field
+        # The parts whose documents go on before any other's: several, if a remix brought some back.
+        self._cut = [n for n in self._used if self._parts[n].taken and not self._is_by_tokens]
 
     def draw(self, count: int) -> list[Any]:
-        if not self._is_ready:
+        if self._unread:
             self._read_again()
         rows: list[Any] = []
         bad = 0
@@ -121,7 +122,7 @@ class Packer(Flow):
                     raise FeedlineError(f"In packed row {self._rows}: {error}") from error.__cause__
                 mark = checksum(pieces[0].document.fields)  # Other lanes have rows of that number.
                 name = f"packed row {self._rows} with the checksum {mark:08x}"
-                is_good(bad_sample(None, error, name), self._packing.policy)
+                self._packing.policy.leave_out(fault_of(None, error, name))
             self._rows += 1
         return rows
 
@@ -137,9 +138,9 @@ class Packer(Flow):
         for part in self._parts:
             part.flow.renew(pass_id)
             part.drawn = part.taken = part.samples = part.tokens = part.too_long = 0
-            part.current, part.is_ready = None, True
+            part.current, part.behind = None, 0
         self._pass_id, self._rows, self._turns = pass_id, 0, self._packing.turns(None)
-        self._waiting, self._unread, self._cut = [], [], None
+        self._waiting, self._unread, self._cut = [], [], []
         self._changed.update(range(len(self._parts)))
 
     def progress(self) -> list[Progress]:
@@ -177,22 +178,19 @@ class Packer(Flow):
         return pieces[::-1]
 
     def _piece(self, room: int) -> _Piece | None:
-        is_by_tokens = self._packing.by == self._pack.field
-        part = self._parts[number := self._turns.next() if self._cut is None else self._cut]
+        part = self._parts[number := self._cut.pop(0) if self._cut else self._turns.next()]
         self._changed.add(number)
-        if not part.is_ready:
+        if part.behind:
             self._redrawn(part, set())
         if (document := part.current or self._next_document(part)) is None:
             return None
         start, stop = part.taken, min(document.size, part.taken + room)
         part.current, part.taken = (document, stop) if stop < document.size else (None, 0)
         part.tokens += stop - start
-        if is_by_tokens:
+        if self._is_by_tokens:
             self._turns.give(stop - start)
         elif part.current:
-            self._cut = number
-        elif self._cut is not None:
-            self._cut = self._first_cut()
+            self._cut.insert(0, number)
         return _Piece(number, document, start, stop)
 
     def _next_document(self, part: _Part) -> _Document | None:
@@ -204,16 +202,14 @@ class Packer(Flow):
                 return None
             part.drawn += 1
             try:
-                if not is_good(drawn[0], policy):
-                    continue
                 document = self._document(drawn[0], part, part.drawn - 1, before)
             except SampleError as error:
-                is_good(bad_sample(drawn[0], error, part.flow.name_of_last()), policy)
+                policy.leave_out(fault_of(drawn[0], error, part.flow.name_of_last()))
                 continue
-            part.too_long += pack.whole and len(document.fields[pack.field]) > pack.length
+            part.too_long += pack.whole and len(document.fields.get(pack.field, ())) > pack.length
             if document.size:
                 part.samples += 1
-                if self._packing.by != pack.field:
+                if not self._is_by_tokens:
                     self._turns.give(amount_of(drawn[0], self._packing.by))
                 return document
         raise FeedlineError(
@@ -222,14 +218,13 @@ class Packer(Flow):
         )
 
     def _document(self, sample: Any, part: _Part, number: int, before: Saved) -> _Document:
+        if type(sample) is StandIn:
+            self._packing.policy.leave_out(sample.fault)
+            return _Document({}, 0, number, before, None)
         pack, fields = self._pack, self._packable(sample)
-        if (
-            (size := len(fields[pack.field])) > pack.length
-            and pack.whole
-            and pack.too_long != "split"
-        ):
+        if (size := len(fields[pack.field])) > pack.length and pack.whole:
             pack.check_fits(size)
-            size = pack.length if pack.too_long == "truncate" else 0
+            size = pack.shortened(size)
         lap = int(part.flow.passes()) if pack.whole else 0
         return _Document(fields, size, number, before, sample.get(origins.FIELD), lap)
 
@@ -237,12 +232,11 @@ class Packer(Flow):
         field = self._pack.field
         if _is_ready_made(sample, field, self._fields):
             return sample  # type: ignore[no-any-return]
-        if not (census := Census.of(sample, field)):
-            return {field: np.empty(0)}
-        if self._pack.pad:
-            packable(sample, field, list(self._pack.pad))
-        fields = packable(sample, field, self._fields)
-        self._fields = tuple(fields)
+        fields, census = self._pack.inspect(sample)
+        if not census:
+            return fields
+        self._fields = self._fields or tuple(fields)
+        fields = only(fields, field, self._fields)
         self._census.add(census)
         doubtful = census.keys() - {LABELS} if self._census[field].present == 1 else ()
         self._census.refuse_losses(field, [*self._fields, *doubtful])  # One document says little.
@@ -262,27 +256,20 @@ class Packer(Flow):
             _check_holds(document, end)
             self._waiting.append(_Piece(n, document, start, end))
         self._unread = [piece for piece in self._unread if piece[0] not in self._used]
-        if self._packing.by != self._pack.field:
-            self._cut = self._first_cut()
-        self._is_ready = True
-
-    def _first_cut(self) -> int | None:
-        """Several parts may stand within a document, if a remix has brought some back."""
-        return next((n for n in self._used if self._parts[n].taken), None)
 
     def _redrawn(self, part: _Part, wanted: set[int]) -> dict[int, _Document]:
         found, last = {}, part.drawn - 1
-        for number in range(part.oldest, part.drawn):
+        for number in range(part.drawn - part.behind, part.drawn):
             before, drawn = part.flow.save(), part.flow.draw(1)
             if number in wanted or (number == last and part.taken):
                 found[number] = _Document({}, 0, number, before, None)
                 with contextlib.suppress(SampleError):  # Then it has no tokens, and that is told.
-                    if drawn and is_good(drawn[0], self._packing.policy):
+                    if drawn:
                         found[number] = self._document(drawn[0], part, number, before)
         if part.taken:
             _check_holds(found[last], part.taken + 1)
             part.current = found[last]
-        part.is_ready = True
+        part.behind = 0
         return found
 
     def _row(self, pieces: list[_Piece]) -> Any:
