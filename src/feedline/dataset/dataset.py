@@ -1,6 +1,5 @@
 """`Dataset`: the methods that users chain, and the checks that refuse a mistake at its line."""
 
-import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -27,12 +26,13 @@ from feedline.pipeline.source import MAX_LANES, Streaming
 from feedline.planning.exchange import whole_job
 from feedline.planning.manifest import Manifest
 from feedline.planning.planning import planned_here
-from feedline.stages import decode_image, decode_video
+from feedline.stages import decode_image
 from feedline.stages.batch import Batch
 from feedline.stages.batched_map import BatchedMap
 from feedline.stages.bucket import Buckets, Length
 from feedline.stages.cache import Cache
 from feedline.stages.decode_audio import DecodeAudio, OpenClip
+from feedline.stages.decode_video import DecodeVideo
 from feedline.stages.map import Filter, FlatMap, Map
 from feedline.stages.packed_rows import Pack, TooLong
 from feedline.stages.read import OpenFile, ReadFile
@@ -43,6 +43,7 @@ from feedline.stages.stage import Stage
 from feedline.stages.take import Skip
 from feedline.stages.tokenize import Tokenize
 from feedline.storage.listing import listing
+from feedline.video.clips import checked_clip
 
 Field = str | int
 Remainder = Literal["keep", "drop", "pad"]
@@ -253,9 +254,7 @@ class Dataset:
             root: The folder, URL or zip archive where relative paths start. The default is the
                 working directory.
         """
-        self._refuse_after_batch("read", "would get a list of names")
-        _check_field("read", field)
-        return self._transformed(ReadFile(field, listing.absolute("." if root is None else root)))
+        return self._opened("read", ReadFile, field, root)
 
     def cache(self, *, name: str | None = None) -> "Dataset":
         """Run the stages before this one only once, and keep their results on the workers' disk.
@@ -369,8 +368,9 @@ class Dataset:
             root: The folder, URL or zip archive where relative paths start. The default is the
                 working directory.
         """
-        opened = self._opened("decode_video", field, root)
-        return opened._transformed(decode_video.checked(field, ops, frames, stride, fps, clip))
+        opened = self._opened("decode_video", OpenFile, field, root)
+        checked = decode_image.checked_ops(ops), checked_clip(frames, stride, fps, clip)
+        return opened._transformed(DecodeVideo(field, *checked))
 
     def decode_audio(
         self,
@@ -401,16 +401,16 @@ class Dataset:
             root: The folder, URL or zip archive where relative paths start. The default is the
                 working directory.
         """
-        for option, name in (("offset", offset), ("duration", duration)):
+        segment = {"offset": offset, "duration": duration}
+        for option, name in segment.items():
             if name is not None and (not isinstance(name, type(field)) or name == field):
                 raise UsageError(
                     f"{option}={name!r} is not allowed. Name the field that holds each sample's "
                     f'seconds, as in {option}="{option}". RandomCrop gives clips of one length.'
                 )
         one_of("mono", mono, (True, False))
-        opener = functools.partial(OpenClip, offset=offset, duration=duration)
+        opened = self._opened("decode_audio", OpenClip, field, root, **segment)
         rate, offset = audio_ops.checked_rate(ops, rate), manifests.offset_field(field, offset)
-        opened = self._opened("decode_audio", field, root, opener)
         return opened._transformed(DecodeAudio(field, ops, rate, mono, offset))
 
     def pack(
@@ -496,18 +496,14 @@ class Dataset:
         ):
             raise UsageError(f"max_total={max_total!r} is not allowed. Pass a number above 0.")
         of = length if isinstance(length, str | int) else Map(length, _label("length", length))
-        stacking = self._stacking(remainder, pad, length_axis, collate, str(length))
-        alignment = Alignment.of([*(pad or ())], pad_side, pad_multiple, pad_mask)
+        layout = (pad_side, pad_multiple, pad_mask)
+        batch = self._stacking(remainder, pad, layout, length_axis, collate, str(length))
         axis = given_axis(length_axis, str(length)) or 0
-        multiple = alignment.multiple if isinstance(length, str) and length in (pad or ()) else 1
+        multiple = batch.alignment.multiple if isinstance(of, str) and of in (pad or ()) else 1
         buckets = Buckets(
-            alignment=alignment,
-            size=1,
-            global_size=None,
-            multiple_of=1,
+            **vars(batch),
             length=Length(of, float(max_total), axis, multiple),
             max_size=whole_number("max_size", max_size, 1),
-            **stacking,
         )
         return Dataset(building.bucketed(self._pipeline, buckets))
 
@@ -557,12 +553,12 @@ class Dataset:
                 f"batch got size={size} and global_size={global_size}. Give exactly one: size is "
                 "for each rank, and global_size for all ranks together."
             )
-        batch = Batch(
+        layout = (pad_side, pad_multiple, pad_mask)
+        batch = replace(
+            self._stacking(remainder, pad, layout, length_axis, collate),
             size=None if size is None else whole_number("size", size, 1),
             global_size=None if size is not None else whole_number("global_size", global_size, 1),
             multiple_of=whole_number("multiple_of", multiple_of, 1),
-            **self._stacking(remainder, pad, length_axis, collate),
-            alignment=Alignment.of([*(pad or ())], pad_side, pad_multiple, pad_mask),
         )
         return Dataset(replace(self._pipeline, batch=batch))
 
@@ -643,39 +639,36 @@ class Dataset:
         return Dataset(self._pipeline.transformed(stage))
 
     def _opened(
-        self,
-        stage: str,
-        field: Field,
-        root: listing.PathLike | None,
-        opener: Callable[..., Stage] = OpenFile,
+        self, stage: str, opener: type[ReadFile], field: Field, root: Any, **options: Any
     ) -> "Dataset":
-        """Ready for a decoder of sound or video, whose field holds bytes, a path or a URL."""
+        """With the file that a field names in its place."""
         self._refuse_after_batch(stage, "would get a batch, not a file")
         _check_field(stage, field)
-        return self._transformed(opener(field, listing.absolute("." if root is None else root)))
+        root = listing.absolute("." if root is None else root)
+        return self._transformed(opener(field, root, **options))
 
     def _stacking(
-        self, remainder: Any, pad: Any, axes: Any, collate: Any, *measured: str
-    ) -> dict[str, Any]:
+        self, remainder: Any, pad: Any, layout: Any, axes: Any, collate: Any, *measured: str
+    ) -> Batch:
         """The options that `batch` and `bucket` have in common."""
         if self._pipeline.batch:
             raise UsageError("This dataset is batched already. Call batch or bucket once.")
         if remainder is not None:
-            one_of("remainder", remainder, ("keep", "drop", "pad"))
+            one_of("remainder", remainder, get_args(Remainder))
         pad = _checked_pad(pad)
         if pad and collate:
             raise UsageError(
                 "pad is part of the stacking, which collate replaces. Pass one of them."
             )
         packs = [p.source.pack for _, p in self._pipeline.walk() if isinstance(p.source, Packed)]
-        stacker = None if collate is None else Map(collate, _label("collate", collate))
-        return {
-            "remainder": remainder,
-            "pad": pad,
-            "length_axis": _axes(axes, [*(pad or ()), *measured]),
-            "collate": stacker,
-            "filler": {n: v for pack in packs for n, v in pack.pad.items()} if packs else None,
-        }
+        return Batch(
+            remainder=remainder,
+            collate=None if collate is None else Map(collate, _label("collate", collate)),
+            pad=pad,
+            length_axis=_axes(axes, [*(pad or ()), *measured]),
+            alignment=Alignment.of([*(pad or ())], *layout),
+            filler={n: v for pack in packs for n, v in pack.pad.items()} if packs else None,
+        )
 
     def _refuse_after_batch(self, stage: str, harm: str) -> None:
         if self._pipeline.batch:

@@ -106,9 +106,8 @@ def _unmeasured(old: Pipeline) -> Pipeline:
         if isinstance(stage, Keep) and not stage.name:
             del order[number]
             for test, after in reversed(stage.tests):
-                stages[after:after] = (
-                    [SteadyFilter(**vars(test))] if isinstance(test, Filter) else []
-                )
+                if isinstance(test, Filter):
+                    stages.insert(after, SteadyFilter(**vars(test)))
         elif not isinstance(stage, Shuffle | Repeat):
             break
     else:

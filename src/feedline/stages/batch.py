@@ -14,11 +14,11 @@ _PLAIN = Alignment()
 class Batch:
     """The options of `batch`."""
 
-    size: int | None
-    global_size: int | None
-    remainder: str | None
-    collate: Map | None
-    multiple_of: int
+    size: int | None = 1
+    global_size: int | None = None
+    remainder: str | None = None
+    collate: Map | None = None
+    multiple_of: int = 1
     pad: Mapping[str, Any] | None = None
     length_axis: Axes = None
     alignment: Alignment = _PLAIN

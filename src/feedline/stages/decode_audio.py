@@ -31,13 +31,12 @@ class OpenClip(OpenFile):
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
         clips = nested.each_row(self._clip, nested.rows(columns, len(keys)))
         rows = [row for row, clip in enumerate(clips) for _ in clip.files]
-        named: Columns = {self.field: [file for clip in clips for file in clip.files]}
+        named = [file for clip in clips for file in clip.files]
         try:
-            opened: Any = super().apply(named, [keys[row] for row in rows], allocate)
+            files = iter(self._contents(named, [keys[row] for row in rows]))
         except SampleError as error:
             error.row = rows[error.row]
             raise
-        files = iter(opened[self.field])
         bundles = [Bundle([next(files) for _ in clip.files], clip) for clip in clips]
         return nested.map_field(columns, self.field, lambda _: bundles)
 
@@ -79,12 +78,8 @@ class DecodeAudio(Stage):
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
         samples = nested.rows(columns, len(keys))
-        bundles = [sample[self.field] for sample in samples]
-        try:
-            with importing("audio"):
-                sounds = self._rendered(bundles, keys)
-        except SampleError as error:
-            raise SampleError(f"field {self.field!r}: {error}", error.row) from None
+        with importing("audio"):
+            sounds = self._rendered([sample[self.field] for sample in samples], keys)
         samples = list(map(self._completed, samples, sounds))
         return nested.map_field(samples, self.field, lambda _: [each.values for each in sounds])
 
@@ -97,8 +92,7 @@ class DecodeAudio(Stage):
             try:
                 return render(clip, self.ops, self.rate, self.mono, keys[row], self.indexes)
             except SampleError as error:
-                error.row = row
-                raise
+                raise SampleError(f"field {self.field!r}: {error}", row) from None
 
         rows = range(len(keys))
         if any(file.is_remote for bundle in bundles for file in bundle.files):

@@ -14,11 +14,11 @@ from feedline.core.nested import Columns
 from feedline.core.timing import Kind
 from feedline.image.ops import Op
 from feedline.media.extras import importing
-from feedline.stages.decode_image import Results, checked_ops
+from feedline.stages.decode_image import Results
 from feedline.stages.stage import Resources, Stage
 from feedline.storage.handles import Handle
 from feedline.storage.parallel import in_parallel
-from feedline.video.clips import Clip, checked_clip
+from feedline.video.clips import Clip
 
 if TYPE_CHECKING:
     from feedline.video.index import Indexes
@@ -105,8 +105,3 @@ class DecodeVideo(Stage):
                 "the frames' times. Rename it with map."
             )
         return {**sample, self.times_field: times}
-
-
-def checked(field: str | int, ops: tuple[Any, ...], *clip: Any) -> DecodeVideo:
-    """From the arguments of `Dataset.decode_video`."""
-    return DecodeVideo(field, checked_ops(ops), checked_clip(*clip))

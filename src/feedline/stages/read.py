@@ -60,16 +60,17 @@ class ReadFile(Stage):
         return "storage", f"read({self.field!r})"
 
     def apply(self, columns: Columns, keys: list[int], allocate: Allocate) -> Columns:
-        def contents(column: Columns) -> list[bytes]:
-            values = nested.rows(column, len(keys))
-            if _are_plain_names(values):
-                return self._read(values, keys)
-            found: list[Any] = nested.each_row(self._bytes_or_path, values)
-            rows = [row for row, each in enumerate(found) if isinstance(each, str)]
-            read = iter(self._read([found[row] for row in rows], [keys[row] for row in rows]))
-            return [next(read) if isinstance(each, str) else each for each in found]
+        return nested.map_field(
+            columns, self.field, lambda column: self._contents(nested.rows(column, len(keys)), keys)
+        )
 
-        return nested.map_field(columns, self.field, contents)
+    def _contents(self, values: list[Any], keys: list[int]) -> list[Any]:
+        if _are_plain_names(values):
+            return self._read(values, keys)
+        found = nested.each_row(self._bytes_or_path, values)
+        names = {row: each for row, each in enumerate(found) if isinstance(each, str)}
+        read = iter(self._read([*names.values()], [keys[row] for row in names]))
+        return [next(read) if isinstance(each, str) else each for each in found]
 
     def _read(self, names: list[str], keys: list[int]) -> list[Any]:
         root = os.path.join(archives.as_folder(self.root), "")
