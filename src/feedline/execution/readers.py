@@ -16,6 +16,7 @@ from feedline.stages.stage import Route
 from feedline.storage.files import is_pipe, shown
 
 REPLAY_FAULT = "gave other records when it was read again"
+_END = object()
 
 
 class Cursor(NamedTuple):
@@ -141,22 +142,17 @@ def _run_twice(source: Source, pull: Pull, key: int) -> Generator[Any, None, Non
         contextlib.closing(source.records_from(pull.part, key, Bookmark())) as first,
         contextlib.closing(source.records_from(pull.part, key, Bookmark())) as second,
     ):
-        sums = map(contents_of, one_by_one(second))
-        for record in one_by_one(first):
-            if contents_of(record) != next(sums, None):
-                raise _varying_error(pull)
+        pairs = itertools.zip_longest(one_by_one(first), one_by_one(second), fillvalue=_END)
+        for record, again in pairs:
+            if record is _END or again is _END or contents_of(record) != contents_of(again):
+                raise FeedlineError(
+                    f"{shown(pull.part.path)} gives other records each time that it runs. Several "
+                    "lanes or ranks run it and each keeps a share, so samples would be lost or "
+                    "come twice. Give each lane a file, shard or command of its own, on ranks that "
+                    "divide the lanes; or make the output the same each time and leave shuffling "
+                    "to shuffle()."
+                )
             yield record
-        if next(sums, None) is not None:
-            raise _varying_error(pull)
-
-
-def _varying_error(pull: Pull) -> FeedlineError:
-    return FeedlineError(
-        f"{shown(pull.part.path)} gives other records each time that it runs. Several lanes or "
-        "ranks run it and each keeps a share, so samples would be lost or come twice. Give each "
-        "lane a file, shard or command of its own, on ranks that divide the lanes; or make the "
-        "output the same each time and leave shuffling to shuffle()."
-    )
 
 
 def replay_error(name: str) -> FeedlineError:

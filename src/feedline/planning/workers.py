@@ -63,6 +63,10 @@ class Workers(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None: ...
 
+    def awaited(self, task: Task) -> Answer:
+        self.wait(lambda: task.outcome)
+        return task.answer()
+
     def run(self, requests: Iterable[Request]) -> Iterator[Any]:
         """The answers' values in order, working ahead."""
         upcoming = iter(requests)

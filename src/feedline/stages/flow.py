@@ -5,7 +5,7 @@ immutable and fit for JSON. Its layout is part of the state's format.
 """
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from feedline.core.rows import Items
@@ -55,6 +55,26 @@ def unpacked(saved: Saved | None, count: int, bits: int = 63) -> tuple[Sequence[
     if len(own) < count or not all(type(number) is int and 0 <= number < 2**bits for number in own):
         raise ValueError("these are no counters")
     return own, saved[count:]
+
+
+class Generated(Flow):
+    """An endless flow whose `renew` starts a generator of items, each with the place after it.
+
+    The generator must not refer to the flow, or only the collector could free its workers.
+    """
+
+    _place: Saved
+    _items: Iterator[tuple[Any, Saved]]
+
+    def draw(self, count: int) -> list[Any]:
+        items = []
+        for _ in range(count):
+            item, self._place = next(self._items)
+            items.append(item)
+        return items
+
+    def save(self) -> Saved:
+        return self._place
 
 
 class Onward(Flow):

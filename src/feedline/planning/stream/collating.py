@@ -1,9 +1,9 @@
 """A stream's samples are put in order in the trainer. Users' code then gets them on a worker."""
 
 import io
+import itertools
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 
@@ -59,35 +59,26 @@ def batched(survey: Survey, workers: Workers, feed: Iterator[Delivery]) -> Itera
 
 
 def _on_workers(workers: Workers, feed: Iterator[Delivery], seed: int) -> Iterator[Delivery]:
-    out: deque[Delivery] = deque()
-    failure = None  # It is raised at its own step.
+    out: deque[Delivery | FeedlineError] = deque()
+    upcoming: Iterator[Delivery] = (_submitted(workers, each, seed) for each in feed)
     while True:
         # Two more for each one taken, so that the first batch need not wait for a whole window.
-        for _ in range(0 if failure else min(2, max(not out, workers.window() - len(out)))):
-            try:
-                if (each := next(feed, None)) is None:
-                    break
-                if isinstance(each.value, Drawn):
-                    task = workers.submit(Task(_request(each.value, seed)))
-                    each = each._replace(value=task)
-            except FeedlineError as error:
-                failure = error
-                break
-            out.append(each)
+        try:
+            out += itertools.islice(upcoming, min(2, max(not out, workers.window() - len(out))))
+        except FeedlineError as error:
+            out.append(error)  # It has ended `upcoming`, and is raised at its own step.
         if not out:
-            if failure:
-                raise failure
             return
-        value, after, faults = out.popleft()
-        yield Delivery(_batch(workers, value) if isinstance(value, Task) else value, after, faults)
+        if isinstance(each := out.popleft(), FeedlineError):
+            raise each
+        if isinstance(each.value, Task):
+            each = each._replace(value=workers.awaited(each.value).value.columns[0])
+        yield each
 
 
-def _request(drawn: Drawn, seed: int) -> Collate:
+def _submitted(workers: Workers, each: Delivery, seed: int) -> Delivery:
+    if not isinstance(drawn := each.value, Drawn):
+        return each
     with explained(lambda: f"batch {drawn.step.number}"):
         pictures.Pickler(file := io.BytesIO(), 5).dump(drawn.samples)
-    return Collate(file.getvalue(), seed, drawn.step)
-
-
-def _batch(workers: Workers, task: Task) -> Any:
-    workers.wait(lambda: task.outcome)
-    return task.answer().value.columns[0]
+    return each._replace(value=workers.submit(Task(Collate(file.getvalue(), seed, drawn.step))))

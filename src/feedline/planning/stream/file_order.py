@@ -13,8 +13,9 @@ from feedline.order.keys import derive, root_key
 from feedline.order.permutation import permute
 from feedline.pipeline.pipeline import Joined, Pipeline, Unrolled
 from feedline.pipeline.request import Block, Part, Pull, Request
-from feedline.pipeline.source import Source, Streaming
+from feedline.pipeline.source import Source
 from feedline.planning.origins import traced
+from feedline.planning.stream.dealt import Deal
 from feedline.planning.survey import Survey
 from feedline.stages.flow import PassId
 from feedline.stages.shuffle import Shuffle
@@ -33,39 +34,35 @@ _REQUEST_BLOCKS, _REQUEST_BYTES, _ALL_REQUESTS_BYTES = 32, 2 << 20, 32 << 20
 class FileOrder:
     """All the files under one pipeline, numbered through its sources."""
 
-    def __init__(
-        self, survey: Survey, lanes: int, rank_lanes: int, are_shared: bool, route: Route
-    ) -> None:
-        pipeline = survey.pipeline.at(route)
+    def __init__(self, survey: Survey, deal: Deal, route: Route) -> None:
+        pipeline, lanes, self.traces = survey.pipeline.at(route), deal.lanes, deal.traces
         assert pipeline.streaming is not None
         self.survey, self.lanes, self.open_files = survey, lanes, pipeline.streaming.open_files
         self.is_shuffled = Shuffle() in pipeline.sample_order
         # Which block was ready first must not decide what is held out, or left to another rank.
         stages = (stage for _, inner in survey.pipeline.walk() for stage in inner.order)
         is_counted = not self.is_shuffled and any(isinstance(s, Take | Skip) for s in stages)
-        self.is_ordered = survey.policy.ordered or is_counted or are_shared
+        self.is_ordered = survey.policy.ordered or is_counted or deal.shares_lanes
         self.key = root_key(survey.seed, f"stream {survey.pipeline.named(route)}")
         self.last_pass = 0  # The furthest that has been asked for.
-        each = 2 * rank_lanes  # The next files are opened early.
+        each = 2 * deal.rank_lanes  # The next files are opened early.
         of_all_parts = min(each * _open_files(survey.pipeline), _MIX_OPEN_LIMIT)
         self._open_limit = max(each * self.open_files, of_all_parts)
         room = min(_ALL_REQUESTS_BYTES, stream_memory() // 64)
         self.request_bytes = min(_REQUEST_BYTES, room // self._open_limit)
         self.blocks_taken = 0  # Requests grow with it, so a short run reads little ahead.
-        self._sources = list(self._find_sources(pipeline, route))
+        self._sources = self._find_sources(pipeline, route)
         self._starts = [0, *itertools.accumulate(len(files) for _, files in self._sources)]
         # With fewer files than lanes, each lane reads them all and keeps its share of the records.
         self._stride = lanes if self._starts[-1] < lanes else 1
         self._lane_files = -(-self._starts[-1] * self._stride // lanes)  # Of the fullest lane.
-        self._most_open = min(self.open_files, self._lane_files)
-        self._is_divided = are_shared or self._stride > 1
+        self._is_divided = deal.shares_lanes or self._stride > 1
 
     def deal(self, lane: int, pass_id: PassId, dealt: int) -> Iterator[int]:
         """The numbers of a lane's files after the first `dealt`, in the order of their opening."""
         count, key = self._starts[-1], derive(self.key, pass_id.pass_number, 0)
-        first, step = (
-            (0, 1) if self._stride > 1 else ((lane + pass_id.turn) % self.lanes, self.lanes)
-        )
+        step = self.lanes // self._stride
+        first = (lane + pass_id.turn) % step
         for start in range(first + dealt * step, count, _DEALT_AT_ONCE * step):
             stop = min(start + _DEALT_AT_ONCE * step, count)
             slots = np.arange(start, stop, step, dtype=np.uint64)
@@ -96,7 +93,7 @@ class FileOrder:
             mark=cursor.mark,
             open_limit=self._open_limit,
             is_divided=self._is_divided,
-            at_once=max(1, min(workers, self._most_open)),
+            at_once=max(1, min(workers, self.open_files, self._lane_files)),
             most_blocks=wanted if self._is_only_read(source, part) else 1,
             most_bytes=self.request_bytes,
         )
@@ -134,13 +131,11 @@ class FileOrder:
         if isinstance(pipeline.source, Unrolled):
             length = self.survey.orders[*route, 0].length
             length = _ENDLESS if length is None else length
-            return [
-                ((*route, 0), range(0, length, self._run_size(length, pipeline.source.streaming)))
-            ]
+            size = min(
+                pipeline.source.streaming.block_size, length // self.lanes // self.open_files
+            )
+            return [((*route, 0), range(0, length, max(1, size)))]
         return [(route, self.survey.manifest.numbers_under(route))]
-
-    def _run_size(self, length: int, streaming: Streaming) -> int:
-        return max(1, min(streaming.block_size, length // (self.lanes * self.open_files)))
 
     def _run(self, route: Route, runs: range, number: int, phase: int, pass_id: PassId) -> Request:
         start, stop = runs[number], min(runs[number] + runs.step, runs.stop)

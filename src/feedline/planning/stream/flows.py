@@ -5,14 +5,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from feedline.execution.siblings import keyed_transforms
-from feedline.order.keys import derive
+from feedline.order.keys import derive, root_key
 from feedline.order.mixing import mixing
 from feedline.order.shares import Shares
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline, Unrolled
+from feedline.pipeline.request import Answer, Chunk
+from feedline.planning.stream.budget import Budget
 from feedline.planning.stream.dealt import Ask, Deal, Dealt
+from feedline.planning.stream.file_order import FileOrder
+from feedline.planning.stream.lane import Lane
+from feedline.planning.stream.lane_groups import LaneGroups, RemoteLane
 from feedline.planning.stream.shape import goes_on
+from feedline.planning.survey import Survey
+from feedline.planning.workers import Task, Workers
 from feedline.stages.bad_samples import Policy
 from feedline.stages.batch import Batch
+from feedline.stages.bucket import Bucketed, Buckets
 from feedline.stages.concat import Chained
 from feedline.stages.flow import Flow, Idle, Open, PassId, Saved
 from feedline.stages.mix import Mixed, Pattern, Turns
@@ -23,20 +31,11 @@ from feedline.stages.stage import Route
 
 
 class Flows:
-    """The main mix has a slot in a lane's place for each of `slots`, which a remix may add to."""
+    """Those that can run anywhere, since they ask only for chunks."""
 
-    traces = False  # Whether samples carry their origins.
-
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        deal: Deal,
-        ask: Ask,
-        policy: Policy,
-        slots: Sequence[str],
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, deal: Deal, ask: Ask, policy: Policy) -> None:
         self._pipeline, self._deal, self._ask, self._policy = pipeline, deal, ask, policy
-        self._slots, self._main = slots, pipeline.main_mix
+        self._main = pipeline.main_mix
         self.opened: dict[tuple[Route, int], Mixed | Packer] = {}  # The latest, by route and lane.
 
     def samples(self, route: Route, lane: int) -> Open:
@@ -56,7 +55,7 @@ class Flows:
             lasting = {n for n, part in enumerate(pipeline.nested) if goes_on(part)}
             return functools.partial(Chained, parts, lasting)
         if isinstance(source, Unrolled) and source.is_dealt:
-            return functools.partial(Dealt, self._deal, (*route, 0), self._ask, lane, self.traces)
+            return functools.partial(Dealt, self._deal, (*route, 0), self._ask, lane)
         return self.files(route, lane)
 
     def files(self, route: Route, lane: int) -> Open:
@@ -78,7 +77,7 @@ class Flows:
         if not weights.names:
             return parts, functools.partial(Pattern, mixing(weights.first))
         numbers = {name: number for number, name in enumerate(weights.names)}
-        slots = [*map(numbers.get, self._slots if self._slots and route == self._main else numbers)]
+        slots = [*map(numbers.get, (route == self._main and self._deal.slots) or numbers)]
         schedule = [
             (start, [0 if n is None else each[n] for n in slots])
             for start, each in weights.schedule
@@ -104,6 +103,48 @@ class Flows:
         is_brief = type(whole.batch) is Batch and is_outermost and not stages
         traits = (documents.endless, source.in_lanes, is_brief)
         return Packing(pack, parts, turns, by, stages, self._policy, *traits)
+
+
+class RankFlows(Flows):
+    """The trainer's. They also read files, and send endless packing to the workers."""
+
+    def __init__(self, survey: Survey, deal: Deal, workers: Workers) -> None:
+        super().__init__(survey.pipeline, deal, functools.partial(_ask, workers), survey.policy)
+        self._survey, self._budget = survey, Budget(workers)
+        self.file_orders: dict[Route, FileOrder] = {}
+        self._groups: dict[Route, LaneGroups] = {}
+
+    def opener(self, lane: int) -> Open:
+        """For a lane's samples, or with `bucket` its batches."""
+        pipeline, samples = self._pipeline, self.samples((), lane)
+        if not isinstance(buckets := pipeline.batch, Buckets):
+            return samples
+        key = derive(root_key(self._deal.seed, "buckets"), lane)
+        return functools.partial(Bucketed, samples, buckets, key, pipeline.varies, self._policy)
+
+    def source(self, route: Route, lane: int) -> Open:
+        here, pipeline = super().source(route, lane), self._pipeline.at(route)
+        workers, deal = self._budget.workers, self._deal
+        # Jobs that share have the documents in common, and not the rows.
+        can_move = workers.are_elsewhere and not (deal.shares_chunks or deal.traces)
+        if not (can_move and isinstance(pipeline.source, Packed) and pipeline.is_dealt):
+            return here
+        if route not in self._groups:
+            is_batched = self._pipeline.batch is not None
+            self._groups[route] = LaneGroups(workers, route, deal, self._policy, is_batched)
+        return functools.partial(RemoteLane, self._groups[route], lane, here)
+
+    def files(self, route: Route, lane: int) -> Open:
+        if route not in self.file_orders:
+            self.file_orders[route] = FileOrder(self._survey, self._deal, route)
+        return functools.partial(Lane, self.file_orders[route], self._budget, lane)
+
+
+def _ask(workers: Workers, chunk: Chunk) -> Callable[[], Answer]:
+    task = Task(chunk)
+    if not workers.are_elsewhere:  # It would run during any wait, whether or not it is needed.
+        return lambda: workers.awaited(workers.submit(task))
+    return functools.partial(workers.awaited, workers.submit(task))
 
 
 def mixes_itself(source: Packed) -> bool:

@@ -63,27 +63,21 @@ class Lane(Flow):
     """The samples of a lane's files."""
 
     def __init__(
-        self,
-        file_order: FileOrder,
-        budget: Budget,
-        lane: int,
-        traces: bool,
-        pass_id: PassId,
-        saved: Saved | None,
+        self, file_order: FileOrder, budget: Budget, lane: int, pass_id: PassId, saved: Saved | None
     ) -> None:
         self._file_order, self._budget, self._lane = file_order, budget, lane
-        self._policy, self._traces = file_order.survey.policy, traces
+        self._policy, self._traces = file_order.survey.policy, file_order.traces
         self._is_batched = file_order.survey.pipeline.batch is not None
-        self._start(pass_id, saved)
+        self.renew(pass_id, saved)
 
-    def _start(self, pass_id: PassId, saved: Saved | None) -> None:
+    def renew(self, pass_id: PassId, saved: Saved | None = None) -> None:
         self._pass_id = pass_id
         (self._dealt, self._round, self._taken, self._proof), rest = unpacked(saved, 4)
         (cursors,) = [()] if rest is None else rest
         self._unopened = self._file_order.deal(self._lane, pass_id, self._dealt)
         checked = (unpacked(cursor, len(cursor))[0] for cursor in cursors)
         self._open = [
-            self._begin(_File(number, Cursor(blocks, crc, tuple(mark))))
+            self._ask(_File(number, Cursor(blocks, crc, tuple(mark))))
             for number, blocks, crc, *mark in checked
         ]
         self._opened_early: deque[_File] = deque()
@@ -107,9 +101,6 @@ class Lane(Flow):
     def save(self) -> Saved:
         return (self._dealt, self._round, self._taken, self._proof, self._cursors)
 
-    def renew(self, pass_id: PassId) -> None:
-        self._start(pass_id, None)
-
     def _from_round(self, count: int) -> Items:
         rows = self._order[self._taken : self._taken + count]
         self._taken += len(rows)
@@ -132,7 +123,7 @@ class Lane(Flow):
         # Large blocks are not copied, but viewed by their samples.
         are_large = any(size_of(b.columns) > 2 * self._file_order.request_bytes for b in blocks)
         if is_listed or are_large or self._traces or any(block.faults for block in blocks):
-            self._columns = self._with_stand_ins(self._listed(files), blocks, key)
+            self._columns = self._listed(files, blocks, key)
             size = len(self._columns)
         else:
             self._columns = joined([(block.columns, block.size) for block in blocks])
@@ -147,16 +138,12 @@ class Lane(Flow):
         self._are_views = not self._traces and any(_gives_views(b.columns) for b in blocks)
         self._in_round, self._proof = files, proof
 
-    def _listed(self, files: list[_File]) -> list[list[Any]]:
-        listed = [nested.rows(file.block().columns, file.block().size) for file in files]
-        if not self._traces:
-            return listed
-        made = zip(listed, files, strict=True)
-        return [self._file_order.traced(s, f.tasks[0].request, f.block()) for s, f in made]
-
-    def _with_stand_ins(
-        self, listed: list[list[Any]], blocks: list[Block], key: Words
-    ) -> list[Any]:
+    def _listed(self, files: list[_File], blocks: list[Block], key: Words) -> list[Any]:
+        """The round's samples, with stand-ins for the bad ones."""
+        listed = [nested.rows(block.columns, block.size) for block in blocks]
+        if self._traces:
+            requests = [file.tasks[0].request for file in files]
+            listed = list(map(self._file_order.traced, listed, requests, blocks))
         good = list(itertools.chain.from_iterable(listed))
         faults = [(number, fault) for number, block in enumerate(blocks) for fault in block.faults]
         if self._policy.tolerant:
@@ -195,7 +182,7 @@ class Lane(Flow):
                 # A block at a time, so that the error comes at its own step.
                 self._file_order.blocks_taken = 0
                 file.tasks.clear()
-                self._budget.need(self._begin(file).tasks)
+                self._budget.need(self._ask(file).tasks)
                 continue
             arrived.append(file)
             if isinstance(outcome, Answer) and outcome.value.is_last:
@@ -210,18 +197,15 @@ class Lane(Flow):
 
     def _open_early(self, count: int) -> None:
         for number in itertools.islice(self._unopened, max(0, count - len(self._opened_early))):
-            self._opened_early.append(self._begin(_File(number)))
+            self._opened_early.append(self._ask(_File(number)))
 
-    def _begin(self, file: _File) -> _File:
-        self._ask(file, file.cursor)
-        return file
-
-    def _ask(self, file: _File, cursor: Cursor) -> None:
-        workers = self._budget.workers.count()
+    def _ask(self, file: _File, later: Cursor | None = None) -> _File:
+        cursor, workers = later or file.cursor, self._budget.workers.count()
         request = self._file_order.request(file.number, self._lane, self._pass_id, cursor, workers)
         can_split = isinstance(request, Pull) and request.most_blocks > 1
         task = BlockTask(request, file.affinity, can_split, kind=self._file_order)
         file.tasks.append(self._budget.want(task))
+        return file
 
 
 def _split(whole: Block) -> Iterator[Block]:

@@ -9,32 +9,24 @@ workers is found as in any other pipeline, and an error comes at its own step.
 import functools
 import hashlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 
 from feedline.core import nested
 from feedline.core.errors import FeedlineError
 from feedline.pipeline.request import Advance, Answer
-from feedline.planning.stream.worker_lanes import Setting
+from feedline.planning.stream.dealt import Deal
 from feedline.planning.workers import Affinity, Task, Workers
 from feedline.stages.bad_samples import Fault, Policy
-from feedline.stages.flow import Flow, Open, PassId, Saved
+from feedline.stages.flow import Generated, Open, PassId, Saved
 from feedline.stages.stage import Route
 
 _GROUPS_PER_WORKER = 2  # One is made while the other's answer travels.
 _AHEAD_BYTES, _MAX_AHEAD = 64 << 20, 256  # The rows that wait: of all lanes, and of one.
 _GROWTH = 2
-
-
-class _Row(NamedTuple):
-    """One that waits for its step."""
-
-    value: Any
-    place: str  # Its lane's, after it.
-    faults: Sequence[Fault]
 
 
 @dataclass(eq=False)
@@ -44,7 +36,8 @@ class _Ahead:
     number: int
     pass_number: int
     place: str  # After the last of them.
-    rows: deque[_Row] = field(default_factory=deque)
+    # Each with the place after it, and the bad samples that it met.
+    rows: deque[tuple[Any, str, Sequence[Fault]]] = field(default_factory=deque)
     is_stalled: bool = False  # Whether the next is to be made in the trainer.
 
 
@@ -64,26 +57,28 @@ class LaneGroups:
     """Keeps one request out for each group, while its lanes have room for more rows."""
 
     def __init__(
-        self, workers: Workers, route: Route, setting: Setting, policy: Policy, is_batched: bool
+        self, workers: Workers, route: Route, deal: Deal, policy: Policy, is_batched: bool
     ) -> None:
-        self._workers, self._route, self._setting = workers, route, setting
+        self._workers, self._route, self._deal = workers, route, deal
         self.policy, self._is_batched = policy, is_batched
         self._lanes: dict[int, _Ahead] = {}
         self._groups: list[_Group] = []
         self._group_of: dict[int, _Group] = {}
         self._room = 1  # In rows for each lane, until their size is known.
 
-    def begin(self, ahead: _Ahead) -> _Ahead:
+    def begin(self, ahead: _Ahead) -> None:
         if ahead.number not in self._lanes:
             self._groups = []
         self._lanes[ahead.number] = ahead
-        return ahead
 
     def wait_for(self, ahead: _Ahead) -> None:
         """Until it has a row, or is stalled."""
 
         def poll() -> bool | None:
-            self._regroup()
+            count = min(len(self._lanes), _GROUPS_PER_WORKER * max(1, self._workers.count()))
+            if count != len(self._groups):
+                self._groups = [_Group(list(self._lanes)[n::count]) for n in range(count)]
+                self._group_of = {lane: group for group in self._groups for lane in group.lanes}
             for group in self._groups:
                 self._advance(group)
             return bool(ahead.rows or ahead.is_stalled) or None
@@ -95,14 +90,8 @@ class LaneGroups:
 
     @functools.cached_property
     def _pickled(self) -> tuple[bytes, bytes]:
-        setting = cloudpickle.dumps(self._setting)
+        setting = cloudpickle.dumps(self._deal)
         return hashlib.sha256(setting).digest()[:16], setting
-
-    def _regroup(self) -> None:
-        count = min(len(self._lanes), _GROUPS_PER_WORKER * max(1, self._workers.count()))
-        if count != len(self._groups):
-            self._groups = [_Group(list(self._lanes)[n::count]) for n in range(count)]
-            self._group_of = {lane: group for group in self._groups for lane in group.lanes}
 
     def _advance(self, group: _Group) -> None:
         if group.task and (outcome := group.task.outcome) is not None:
@@ -129,62 +118,49 @@ class LaneGroups:
             for lane in group.asked:
                 lane.is_stalled = True
         elif outcome.value is not None:
-            (block, places), count = outcome.value, len(group.asked)
-            met: dict[int, list[Fault]] = {}
-            for fault in block.faults:
-                met.setdefault(fault.row, []).append(Fault(*fault))
+            (block, places, met), count = outcome.value, len(group.asked)
             # A row that the trainer keeps must not keep all the others.
             values = nested.rows(block.columns, block.size, own=not self._is_batched)
             for number, (value, place) in enumerate(zip(values, places, strict=True)):
                 lane = group.asked[number % count]
-                lane.rows.append(_Row(value, place, met.get(number, ())))
+                lane.rows.append((value, place, met.get(number, ())))
                 lane.place = place
             size = max(1, outcome.size) / block.size * len(self._lanes)
             self._room = max(2, min(int(_AHEAD_BYTES / size), _MAX_AHEAD, _GROWTH * self._room + 1))
             group.rounds = _GROWTH * block.size // count
 
 
-class RemoteLane(Flow):
+class RemoteLane(Generated):
     """Stands for a lane's `Packer`, which `here` opens in the trainer."""
 
     def __init__(
         self, groups: LaneGroups, lane: int, here: Open, pass_id: PassId, saved: Saved | None
     ) -> None:
-        self._groups, self._lane, self._open_here = groups, lane, here
-        self._start(pass_id, saved)
+        self._groups, self._lane, self._here = groups, lane, here
+        self.renew(pass_id, saved)
 
-    def _start(self, pass_id: PassId, saved: Saved | None) -> None:
-        self._pass_id, (self._place,) = pass_id, self._open_here(pass_id, saved).save()
-        self._ahead = self._groups.begin(_Ahead(self._lane, pass_id.pass_number, self._place))
-        self._here: Flow | None = None
-        self._rows_here = self._stay = 0
+    def renew(self, pass_id: PassId, saved: Saved | None = None) -> None:
+        self._place = self._here(pass_id, saved).save()
+        self._groups.begin(ahead := _Ahead(self._lane, pass_id.pass_number, *self._place))
+        self._items = _rows(self._groups, ahead, self._here, pass_id)
 
-    def draw(self, count: int) -> list[Any]:
-        return [self._next() for _ in range(count)]
 
-    def save(self) -> Saved:
-        return (self._place,)
-
-    def renew(self, pass_id: PassId) -> None:
-        self._start(pass_id, None)
-
-    def _next(self) -> Any:
-        self._groups.wait_for(ahead := self._ahead)
-        if not ahead.rows:
-            return self._made_here(ahead)
-        value, self._place, faults = ahead.rows.popleft()
-        self._stay = max(0, self._stay - 1)
-        if faults:
-            self._groups.policy.report(faults, "Left out")
-        return value
-
-    def _made_here(self, ahead: _Ahead) -> Any:
-        if self._here is None:
+def _rows(
+    groups: LaneGroups, ahead: _Ahead, here: Open, pass_id: PassId
+) -> Iterator[tuple[Any, Saved]]:
+    stay = 0
+    while True:
+        groups.wait_for(ahead)
+        if ahead.rows:
+            row, place, faults = ahead.rows.popleft()
+            stay = max(0, stay - 1)
+            if faults:
+                groups.policy.report(faults, "Left out")
+            yield row, (place,)
+        else:
             # The cause may lie many rows on, among the documents that a worker reads ahead.
-            self._rows_here = self._stay = 8 * self._stay + 1
-            self._here = self._open_here(self._pass_id, (self._place,))
-        (value,), (self._place,) = self._here.draw(1), self._here.save()
-        self._rows_here -= 1
-        if not self._rows_here:
-            self._here, ahead.place, ahead.is_stalled = None, self._place, False
-        return value
+            stay, flow = 8 * stay + 1, here(pass_id, (ahead.place,))
+            for _ in range(stay):
+                yield flow.draw(1)[0], flow.save()
+            (ahead.place,), ahead.is_stalled = flow.save(), False
+            del flow  # With the documents that it has read ahead.

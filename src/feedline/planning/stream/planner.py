@@ -13,15 +13,15 @@ from feedline.core.errors import FeedlineError, UsageError
 from feedline.execution.readers import REPLAY_FAULT
 from feedline.order.lanes import RowRange
 from feedline.pipeline.kinds import StreamPipeline
-from feedline.pipeline.pipeline import Packed
+from feedline.pipeline.pipeline import Packed, Unrolled
 from feedline.pipeline.request import Scan
 from feedline.pipeline.source import Scanned
 from feedline.planning.here import Here
 from feedline.planning.plan import NO_STEP, Delivery, Plan, Position
 from feedline.planning.stream import shape
 from feedline.planning.stream.collating import batched, delivery
-from feedline.planning.stream.flows import mixes_itself, staged
-from feedline.planning.stream.rank_flows import RankFlows
+from feedline.planning.stream.dealt import Deal
+from feedline.planning.stream.flows import RankFlows, mixes_itself, staged
 from feedline.planning.stream.shape import Length, Unknown
 from feedline.planning.stream.steps import Drawn, Steps, joined_place, lanes_in
 from feedline.planning.survey import Survey
@@ -76,7 +76,7 @@ class StreamPlan(Plan):
         self.counts_steps = bool(pipeline.step_order) or self.group > 1 or self._limit is not None
         self._is_one_pass = shape.is_one_pass(pipeline)
         self.reached = Position(0, 0)  # The latest known, from which later epochs can be found.
-        self.restored: Position | None = None  # From which later steps can be found.
+        self.restored = Position(0, 0)  # From which later steps can be found.
         self.first_layout: Layout | None = None  # That of a restored state of version 1.
         self.moved_in: int | None = None  # The epoch in which it last went on with another layout.
 
@@ -107,17 +107,13 @@ class StreamPlan(Plan):
         yield from self.feed(workers, start._replace(place=layout))
 
     def step_at(self, workers: Workers, step: int, epoch: int) -> Delivery:
-        if not (drawn := self._replayed(workers, epoch, step).draw(1)):
-            raise UsageError(f"step={step} is past the end of this stream's epoch.")
-        alone = iter([self._deliver(drawn[0], epoch, Position(0, 0))])
+        drawn = _next_step(self._replayed(workers, epoch, step), step)
+        alone = iter([self._deliver(drawn, epoch, Position(0, 0))])
         return next(batched(self.survey, workers, alone))
 
     def origins_at(self, workers: Workers, step: int, epoch: int) -> list[Origins]:
-        place, flows = self._replayed(workers, epoch, step).save(), self._flows(workers)
-        flows.traces = True
-        if not (drawn := self._open(flows, epoch, place).draw(1)):
-            raise UsageError(f"step={step} is past the end of this stream's epoch.")
-        samples = drawn[0].samples
+        place = self._replayed(workers, epoch, step).save()
+        samples, _ = _next_step(self._open(self._flows(workers, traces=True), epoch, place), step)
         samples = samples[0] if isinstance(self.pipeline.batch, Buckets) else samples
         return [origins_of(sample) or Origins(()) for sample in samples]
 
@@ -239,17 +235,15 @@ class StreamPlan(Plan):
 
     def _feed(self, workers: Workers, start: Position) -> Iterator[Delivery]:
         flow, (epoch, samples, _) = self._flow_at(workers, start)
-        is_endless = self.pipeline.endless
+        while self.pipeline.endless:
+            (drawn,), samples = self._draw(flow, samples), samples + self.global_size
+            yield self._deliver(drawn, epoch, Position(epoch, samples, flow.save()))
         while True:
             if not (upcoming := self._draw(flow, samples)):
                 yield Delivery(NO_STEP, self._next_epoch(flow, epoch))
             while upcoming:
                 samples += self.global_size
                 drawn, after = upcoming.pop(), Position(epoch, samples, flow.save())
-                if is_endless:
-                    yield self._deliver(drawn, epoch, after)
-                    upcoming = self._draw(flow, samples)
-                    continue
                 try:
                     upcoming = self._draw(flow, samples)  # The epoch advances with its last step.
                 except FeedlineError:
@@ -285,13 +279,13 @@ class StreamPlan(Plan):
 
     def _flow_at(self, workers: Workers, position: Position) -> tuple[Flow, Position]:
         epoch, samples, place = position
-        if place is None and self._way_to(epoch).epoch < epoch:
+        if place is None and (known := self._way_to(epoch).epoch) < epoch:
             log.warning(
                 "This stream's epochs follow on from each other, so to reach epoch %d it is read "
                 "on from epoch %d. load_state_dict gets there at once, and take(steps) makes "
                 "epochs shorter.",
                 epoch,
-                self._way_to(epoch).epoch,
+                known,
             )
         if place is None or place == self.layout:
             return self._replayed(workers, epoch, samples // self.global_size), position
@@ -315,17 +309,14 @@ class StreamPlan(Plan):
 
     def _way_to(self, epoch: int, steps: int = 0) -> Position:
         """The nearest known position from which that step can be reached."""
-        start = Position(0 if self.goes_on else epoch, 0)
+        start, restored = Position(0 if self.goes_on else epoch, 0), self.restored
         known = [self.reached] if self.goes_on and self.reached[:2] <= (epoch, 0) else []
-        if self.restored and self.lane_length is None:  # No lane's place depends on the ranks.
-            is_before = (self.restored.epoch, self.restored.samples // self.global_size) <= (
-                epoch,
-                steps,
-            )
-            known += [self.restored] * (is_before and self.restored.epoch >= start.epoch)
+        is_on_way = restored.place and restored.epoch >= start.epoch
+        is_before = (restored.epoch, restored.samples // self.global_size) <= (epoch, steps)
+        if is_on_way and is_before and self.lane_length is None:
+            known.append(restored)  # No endless lane's place depends on the ranks.
         known = [each for each in known if each.place and not isinstance(each.place, Layout)]
-        is_lost = self.restored and self.restored.place and self.restored.epoch >= start.epoch
-        if self._is_remixed and is_lost and not known:
+        if self._is_remixed and is_on_way and not known:
             raise before_remix()
         return max(known, key=lambda each: each[:2], default=start)
 
@@ -341,15 +332,29 @@ class StreamPlan(Plan):
             steps -= 1
         return flow
 
-    def _flows(self, workers: Workers) -> RankFlows:
+    def _flows(self, workers: Workers, traces: bool = False) -> RankFlows:
+        survey, policy = self.survey, self.survey.policy
+        orders = {
+            (*route, 0): survey.orders[*route, 0]
+            for route, inner in self.pipeline.walk()
+            if isinstance(inner.source, Unrolled) and inner.source.is_dealt
+        }
+        data = (survey.manifest, orders, tuple(survey.windowed), survey.seed)
         lanes = (self.lanes, len(self.own_lanes), bool(self.lanes % self.world_size))
         slots = list(self.history.marks) if self.history else []
-        return RankFlows(self.survey, workers, *lanes, slots)
+        deal = Deal(*data, policy.on_error, policy.is_shared, *lanes, slots, traces)
+        return RankFlows(survey, deal, workers)
 
     def _open(self, flows: RankFlows, epoch: int, place: Saved | None) -> Flow:
         lanes = {lane: flows.opener(lane) for lane in self.own_lanes}
         steps = functools.partial(Steps, self, lanes, self._rows(), self.group, self._limit)
         return staged(steps, self.pipeline.step_order)(self._pass_id(epoch), place)
+
+
+def _next_step(flow: Flow, step: int) -> Drawn:
+    if not (drawn := flow.draw(1)):
+        raise UsageError(f"step={step} is past the end of this stream's epoch.")
+    return Drawn(*drawn[0])
 
 
 def _blames_corrected_file(survey: Survey, workers: Workers, error: FeedlineError) -> bool:

@@ -2,37 +2,29 @@
 
 import pickle
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from feedline.core import timing
 from feedline.core.buffers import Allocate
-from feedline.core.errors import FeedlineError
 from feedline.core.nested import rough_size
 from feedline.core.stacking import stack_alike
 from feedline.core.values import plain_columns
 from feedline.execution.executor import Executor
 from feedline.execution.explaining import describe, explained
 from feedline.pipeline.request import Advance, Answer, Block, Chunk
-from feedline.planning.stream.dealt import Deal
 from feedline.planning.stream.flows import Flows
-from feedline.stages.bad_samples import Fault, OnError, Policy
+from feedline.stages.bad_samples import Fault, Policy
 from feedline.stages.flow import Flow, PassId
 from feedline.stages.stage import Route
 
 # Larger than for a chunk, since each request costs the trainer something for every lane.
 _SECONDS, _BYTES = 0.1, 8 << 20
 
-
-class Setting(NamedTuple):
-    """What a worker needs to open lanes, beside the pipeline."""
-
-    deal: Deal
-    on_error: OnError
-    slots: Sequence[str]
+Met = dict[int, list[Fault]]  # The bad samples that were left out, by row.
 
 
 @dataclass
@@ -46,55 +38,48 @@ class _Noting(Policy):
 
 
 class WorkerLanes:
-    """Answers with a `Block` of rows, round by round, and the text of each one's place."""
+    """Answers with rows, round by round: their `Block`, each one's place, and its faults."""
 
     def __init__(self, executor: Executor) -> None:
         self._executor, self._digest, self._reading = executor, b"", 0.0
         self._kept: dict[tuple[Route, int], tuple[int, str, Flow]] = {}
 
-    def answer(self, request: Advance, allocate: Allocate) -> tuple[Block, list[str]] | None:
-        if request.setting_digest != self._digest and not self._set_up(request):
-            return None
+    def answer(self, request: Advance, allocate: Allocate) -> tuple[Block, list[str], Met] | None:
+        if request.setting_digest != self._digest:
+            if not request.setting:
+                return None
+            deal = pickle.loads(request.setting)
+            self._policy, self._kept = _Noting(deal.on_error), {}
+            self._flows = Flows(self._executor.pipeline, deal, self._ask, self._policy)
+            self._digest = request.setting_digest
         began, self._reading = time.perf_counter(), 0.0
         with explained(lambda: describe(request)):
-            rows, places, faults = self._rounds(request)
+            rows, places, met = self._rounds(request)
             columns = plain_columns(rows, None)
         if isinstance(columns, dict):
             columns = {name: _stacked(column, allocate) for name, column in columns.items()}
         timing.record("batching", "packing", began + self._reading)
-        return Block(columns, len(rows), faults), places
+        return Block(columns, len(rows), []), places, met
 
-    def _set_up(self, request: Advance) -> bool:
-        if request.setting:
-            deal, on_error, slots = pickle.loads(request.setting)
-            self._policy, self._digest, self._kept = _Noting(on_error), request.setting_digest, {}
-            self._flows = Flows(self._executor.pipeline, deal, self._ask, self._policy, slots)
-        return bool(request.setting)
-
-    def _rounds(self, request: Advance) -> tuple[list[Any], list[str], list[Fault]]:
-        """As many as come before an error or an overrun, and at least one."""
+    def _rounds(self, request: Advance) -> tuple[list[Any], list[str], Met]:
+        """As many as come before an overrun. After an error, the trainer finds that one's row."""
         flows = [self._flow(request.pipeline, *lane) for lane in request.lanes]
         rows: list[Any] = []
         places: list[str] = []
-        faults: list[Fault] = []
+        met: Met = {}
         deadline, self._policy.faults = time.perf_counter() + _SECONDS, []
-        try:
-            for _ in range(request.rows):
-                for flow in flows:
-                    rows += flow.draw(1)
-                    places += flow.save()
-                    while self._policy.faults:
-                        faults.append(self._policy.faults.pop(0)._replace(row=len(rows) - 1))
-                if time.perf_counter() > deadline or rough_size(rows) > _BYTES:
-                    break
-        except FeedlineError:
-            if not (made := len(rows) - len(rows) % len(flows)):
-                raise
-            return rows[:made], places[:made], [fault for fault in faults if fault.row < made]
+        for _ in range(request.rows):
+            for flow in flows:
+                rows += flow.draw(1)
+                places += flow.save()
+                if self._policy.faults:
+                    met[len(rows) - 1], self._policy.faults = self._policy.faults, []
+            if time.perf_counter() > deadline or rough_size(rows) > _BYTES:
+                break
         lasts = zip(request.lanes, places[-len(flows) :], flows, strict=True)
         for (lane, pass_number, _), place, flow in lasts:
             self._kept[request.pipeline, lane] = (pass_number, place, flow)
-        return rows, places, faults
+        return rows, places, met
 
     def _flow(self, route: Route, lane: int, pass_number: int, place: str) -> Flow:
         if (kept := self._kept.pop((route, lane), None)) and kept[:2] == (pass_number, place):
