@@ -1,9 +1,10 @@
 #define PY_SSIZE_T_CLEAN
-#include "tar.h"
-
+#include <Python.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+
+#include "tar.h"
 
 typedef struct {
     char name[100], mode[8], owner[8], group[8], size[12], date[12], checksum[8], kind, target[100];
