@@ -25,7 +25,8 @@ def stream(request):
 def read(request, stream, publish, shared_data):
     def read(source, *names, **options):
         files = [publish(request.param, shared_data / name) for name in names]
-        return run(source(files, stream=stream, **options))
+        batches = run(source(files, stream=stream, **options).batch(500, collate=list))
+        return [sample for batch in batches for sample in batch]
 
     return read
 

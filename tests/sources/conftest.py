@@ -38,19 +38,3 @@ def scans(monkeypatch):
     for format in (TextLines, TFRecords, Shards):
         monkeypatch.setattr(format, "index", noting(format.index))
     return names
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs `feedline ...` in this process, checks its exit code, and returns all that it said."""
-    from feedline.cli.main import main
-
-    def run(*arguments, code=0):
-        monkeypatch.setattr("sys.argv", ["feedline", *map(str, arguments)])
-        with pytest.raises(SystemExit) as raised:
-            main()
-        said = capsys.readouterr()
-        assert raised.value.code == code, said
-        return said.out + said.err
-
-    return run

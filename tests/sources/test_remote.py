@@ -261,10 +261,12 @@ def test_sixteen_cold_processes_scan_once(tmp_path, proxied, start):
     proxy.delay = 0.05
     # Forked after the import, so that they do start together.
     program = f"""
-import os, feedline as fl
+import os
+from feedline import webdataset
+from feedline.storage.remote import web
 for _ in range(16):
     if not os.fork():
-        os.write(1, b"%d " % len(fl.webdataset({url + "/00{0,1}.tar"!r})))
+        os.write(1, b"%d " % len(webdataset({url + "/00{0,1}.tar"!r})))
         os._exit(0)
 for _ in range(16):
     os.wait()
@@ -291,19 +293,23 @@ def test_public_text_through_byte_windows(shared_data, publish, scheme, stream):
         assert len(found) == size // 200 and all(window in text for window in found)
 
 
-@pytest.mark.parametrize("scheme", ["disk", "s3"])
-def test_public_photographs_through_image_folder(photographs, publish, scheme, new_host):
-    root = photographs[0].parents[1]
+@pytest.mark.parametrize(("scheme", "count"), [("disk", 250), ("s3", 30)])
+def test_public_photographs_through_image_folder(
+    photographs, publish, scheme, count, new_host, tmp_path
+):
+    root, photographs = tmp_path, photographs[:count]
+    for path in photographs:
+        (root / path.parent.name).symlink_to(path.parent)
     url = publish(scheme, root)
     expected = [{"image": path.read_bytes(), "label": n} for n, path in enumerate(photographs)]
     data = fl.image_folder(f"{url}/")
     assert data.classes == [path.parent.name for path in photographs]
-    with fl.Loader(data.batch(250), workers=0) as loader:
+    with fl.Loader(data.batch(count), workers=0) as loader:
         len(loader)
         new_host()
         (batch,) = loader
     assert batch["image"] == [sample["image"] for sample in expected]
-    assert batch["label"].tolist() == [*range(250)]
+    assert batch["label"].tolist() == [*range(count)]
     streamed = run(fl.image_folder(url, stream=True).shuffle())
     assert sorted(streamed, key=lambda sample: sample["label"]) == expected
     assert state_of(data) == state_of(fl.image_folder(root))

@@ -59,6 +59,8 @@ REFUSED = [
     ("a-0-of-2 a-0-of-2.idx a-1-of-2.idx", "*", "only 1 of the 2 shards"),
     ("a-0-of-1.txt a-0-of-2.txt a-1-of-2.txt", "", "two sets of shards"),
 ]
+# Only the listing differs there, so one case serves for each pattern, with folders and without.
+IN_A_BUCKET = {(case[1], "/" in case[0]): case for case in REFUSED}.values()
 ON_DISK = [
     ("a.txt b.txt z.txt>b.txt", "", "z.txt, and also .*b.txt"),
     ("a/0.txt a/1.txt b/0.txt b/1.txt=a/1.txt", "*/*", "come twice"),
@@ -76,8 +78,7 @@ def lines(files, **options):
 
 @pytest.mark.parametrize(
     ("scheme", "names", "pattern", "message"),
-    [(scheme, *case) for scheme in ("disk", "s3") for case in REFUSED]
-    + [("disk", *case) for case in ON_DISK],
+    [("disk", *case) for case in REFUSED + ON_DISK] + [("s3", *case) for case in IN_A_BUCKET],
     ids=lambda value: value[:30],
 )
 def test_what_cannot_be_meant_is_refused(scheme, names, pattern, message, publish, tmp_path):

@@ -52,6 +52,13 @@ def test_a_table_with_its_images(inspected, tmp_path, monkeypatch, suffix, packi
     assert ("not counted" if packing == "large table" else "Samples 12") in said
 
 
+def test_the_table_is_read_once(tmp_path, monkeypatch):
+    reads, of_csv = [], first_rows.of_csv
+    monkeypatch.setattr(first_rows, "of_csv", lambda paths: reads.append(paths) or of_csv(paths))
+    run_inspect([str(write_pets(tmp_path / "pets"))])
+    assert reads == [[f"{tmp_path}/pets/train.csv"]]
+
+
 def test_a_json_array_with_its_images(inspected, tmp_path):
     rows = [{"image": f"train/{n}.png", "label": n % 3} for n in range(12)]
     (write_pets(tmp_path / "pets") / "train.csv").unlink()

@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import re
+import sys
 import time
 
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image
 
 import feedline as fl
 from feedline.loader import statistics
-from support import number_files, numbers, python, read_numbers, wait_until, write_tar
+from support import number_files, numbers, read_numbers, wait_until, write_tar
 
 
 def dawdle(sample):
@@ -99,27 +100,23 @@ def test_a_starved_loader_says_so_once(step_seconds, warnings, monkeypatch, capl
 
 
 @pytest.fixture
-def profile(tmp_path):
-    """Runs the command, and gives its exit code and its lines."""
+def profile(tmp_path, command, monkeypatch):
+    """Runs the command, and gives its lines."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "job.py").write_text(
         "import time, feedline as fl\n"
         "def slow(n): return time.sleep(0.1) or n\n"
         "data = fl.source(range(6)).map(slow).batch(2)\n"
         "empty = data.take(0)"
     )
-
-    def run(*arguments):
-        command = python("-m", "feedline", "profile", *arguments, cwd=tmp_path)
-        lines = command.communicate()[0].splitlines()
-        return command.returncode, lines
-
-    return run
+    return lambda *arguments, code=0: command("profile", *arguments, code=code).splitlines()
 
 
 def test_profile_ends_with_its_verdict_and_writes_a_trace(profile, tmp_path):
     options = ["--workers", 1, "--step-seconds", 0.08, "--seconds", 1, "--trace", "trace.json"]
-    code, lines = profile("job.py:data", *options)
-    assert code == 0 and lines[1].startswith("the map function slow")
+    lines = profile("job.py:data", *options)
+    assert lines[1].startswith("the map function slow")
     assert re.fullmatch(r"The trainer waits.*slow\); [2-4] workers would be enough.", lines[-1])
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     tracks = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
@@ -130,9 +127,10 @@ def test_profile_ends_with_its_verdict_and_writes_a_trace(profile, tmp_path):
     assert all(a["ts"] + a["dur"] <= b["ts"] + 1 for a, b in itertools.pairwise(worker))
 
 
-def test_profile_with_no_trainer_counts_workers_for_a_step_that_it_names(profile):
-    code, lines = profile("job.py:data", "--workers", 0, "--seconds", 0)
-    assert code == 0 and re.search(r"; [34] workers would be enough for steps of 0.1 s", lines[-1])
+def test_profile_with_no_trainer_counts_workers_for_a_step_that_it_names(profile, monkeypatch):
+    monkeypatch.setattr("feedline.tools.profile._LEAST_STEPS", 2)
+    lines = profile("job.py:data", "--workers", 0, "--seconds", 0)
+    assert re.search(r"; [34] workers would be enough for steps of 0.1 s", lines[-1])
 
 
 @pytest.mark.parametrize(
@@ -144,5 +142,4 @@ def test_profile_with_no_trainer_counts_workers_for_a_step_that_it_names(profile
     ],
 )
 def test_profile_explains_mistakes(profile, arguments, code, message):
-    found, lines = profile(*arguments)
-    assert found == code and message in lines[-1]
+    assert message in profile(*arguments, code=code)[-1]

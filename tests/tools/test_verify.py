@@ -2,6 +2,7 @@
 
 import collections
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -41,23 +42,29 @@ if __name__ == "__main__":
 
 
 @pytest.fixture
-def verify(start, tmp_path):
+def script(tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "factors.py").write_text("FACTOR = 3")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def verify(script, command, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
 
     def run(pipeline, service, *options, code):
-        command = ("-P", "-m", "feedline", "verify", pipeline, "--service", service, *options)
-        process = start(*command, cwd=tmp_path)
-        output = process.communicate()[0]
-        assert process.returncode == code, output
-        return output
+        return command("verify", pipeline, "--service", service, *options, code=code)
 
-    return run
+    yield run
+    for name in ("train", "factors"):
+        sys.modules.pop(name, None)
 
 
-def test_a_script_runs_once_and_its_epoch_is_compared(verify, service):
-    said = verify("train.py:data", service, code=0)
+def test_a_script_runs_once_and_its_epoch_is_compared(script, start, service):
+    process = start("-P", "-m", "feedline", "verify", "train.py:data", "--service", service)
+    said = process.communicate()[0]
     assert said == f"ran\nSame bytes here and from {service}: 5 steps, all of the first epoch.\n"
+    assert process.returncode == 0
 
 
 def test_a_module_may_offer_a_function(verify, service):
@@ -82,7 +89,7 @@ def test_a_pipeline_that_does_not_repeat_is_not_the_services_fault(verify, servi
 def test_nothing_compared_is_no_success(verify, service):
     assert "nothing was compared" in verify("train.py:empty", service, code=1)
     nowhere = f"127.0.0.1:{free_port()}"
-    assert "Cannot reach" in verify("train.py:data", nowhere, "--timeout", 0.5, code=1)
+    assert "Cannot reach" in verify("train.py:data", nowhere, "--timeout", 0.1, code=1)
 
 
 @pytest.mark.parametrize(
