@@ -1,7 +1,7 @@
 """Programs that start with their framework imported, since importing takes most of their time.
 
-One server imports the framework, runs none of it, and forks for each program. So a program still
-has a process of its own, which it may change or kill, and which ends as any Python does.
+One server imports the framework and Feedline, runs neither, and forks for each program. So a
+program still has a process of its own, which it may change or kill, and which ends as Python does.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ import socket
 import subprocess
 import sys
 
+TORCHRUN = os.path.join(os.path.dirname(__file__), "loopback_torchrun.py")
 IMPORTS = {
     "numpy": [],
     "jax": ["jax.numpy", "keras"],
@@ -49,7 +50,7 @@ class Server:
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, **options)
 
     def start(self, *arguments, env=(), cwd="."):
-        """`arguments` are a script, or -m and a module, and then its own."""
+        """`arguments` are a script, and then its own."""
         env = {**os.environ, **self._settings, **dict(env)}
         request = json.dumps([list(map(str, arguments)), env, os.path.abspath(cwd)])
         ours, theirs = zip(os.pipe(), os.pipe(), strict=True)
@@ -124,18 +125,14 @@ def _run(arguments, env, cwd):
     # Or two runs could agree only because they began with the same generators.
     for name in {"numpy.random", "torch"} & set(sys.modules):
         sys.modules[name].seed()
-    if arguments[0] == "-m":
-        sys.argv = arguments[1:]
-        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
-    else:
-        sys.argv = arguments
-        sys.path.insert(0, os.path.dirname(arguments[0]))
-        runpy.run_path(arguments[0], run_name="__main__")
+    sys.argv = arguments
+    sys.path.insert(0, os.path.dirname(arguments[0]))
+    runpy.run_path(arguments[0], run_name="__main__")
 
 
 if __name__ == "__main__":
     gc.disable()
-    for module in sys.argv[2:]:
+    for module in [*sys.argv[2:], "feedline.dataset.dataset", "feedline.loader.loader"]:
         importlib.import_module(module)
     gc.freeze()  # Collecting would make each program copy the framework's pages.
     gc.enable()

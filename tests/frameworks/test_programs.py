@@ -3,8 +3,8 @@
 import pytest
 
 from support import free_port
+from warm import TORCHRUN
 
-NO_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 FORKED = "--run-path --start-method=fork"
 
 
@@ -61,10 +61,8 @@ def test_checkpoints_and_evaluation_on_two_ranks_and_then_three(passes):
 
 
 def torchrun(launch, program, ranks, name, how=""):
-    # The ranks meet through files, since torch's own store would listen on every interface.
-    meeting = f"--rdzv-backend=c10d --rdzv-conf=store_type=file --rdzv-endpoint={name}.meeting"
-    before = f"-m torch.distributed.run --nproc-per-node={ranks} --local-addr=127.0.0.1 {meeting}"
-    job = launch("torch", program, name, before=f"{before} {how}".split(), **NO_STORE)
+    before = [TORCHRUN, f"--nproc-per-node={ranks}", *how.split()]
+    job = launch("torch", program, name, before=before)
     return job.communicate()[0]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from presets.building import write_idx
+from warm import TORCHRUN
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
@@ -34,7 +35,7 @@ def test_mnist_in_jax(train, digits, tmp_path):
 
 @pytest.mark.slow
 def test_cifar_under_torchrun(train, shared_data):
-    torchrun = ["torch", Path(__file__).with_name("loopback_torchrun.py"), "--nproc-per-node", 2]
+    torchrun = ["torch", TORCHRUN, "--nproc-per-node", 2]
     torchrun += ["--run-path", "--start-method", "fork"]  # So the ranks import nothing again.
     sizes = ["--epochs", 8, "--batch-size", 10, "--global-size", 40]
     output = train(*torchrun, EXAMPLES / "cifar10_torchrun.py", shared_data / "cifar10", *sizes)
