@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.core import nested, timing
-from feedline.core.buffers import Allocate
+from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import BatchError, SampleError
 from feedline.core.nested import Columns
 from feedline.core.padding import VALID, padded
@@ -16,7 +16,7 @@ from feedline.core.values import plain
 from feedline.order.keys import derive, root_key
 from feedline.pipeline.pipeline import Pipeline
 from feedline.pipeline.request import Step
-from feedline.stages.batch import Batch
+from feedline.stages.map import Map
 from feedline.stages.packed_rows import as_filler, completed
 from feedline.stages.reorder import keyed
 from feedline.stages.stage import Keyed, Stage
@@ -32,21 +32,31 @@ def assemble(
     until: int | None = None,
 ) -> Any:
     """Stack or collate, and run the stages after `batch`, or those `until` a cache."""
-    assert pipeline.batch is not None
+    batch, count, valid = pipeline.batch, step.size, None
+    assert batch is not None
+    if batch.remainder == "pad" or step.masked is not None:
+        valid = np.arange(count) < step.valid
+        valid[list(step.masked or ())] = False
     try:
-        batch = _gather(pipeline.batch, samples, seed, step, allocate, _new_fields(pipeline))
+        if batch.filler is not None:
+            samples = completed(samples, allocate)
+            if valid is not None and not valid.all():
+                rows = zip(nested.rows(samples, count), valid, strict=True)
+                samples = [
+                    row if is_real else as_filler(row, batch.filler) for row, is_real in rows
+                ]
+        if batch.collate is None:
+            start, padding = perf_counter(), (batch.pad or {}, batch.length_axis, batch.alignment)
+            samples = padded(refuse_none(samples), count, *padding, allocate)
+            made = stack(samples, allocate)
+            timing.record("batching", "stacking", start)
+        else:
+            batch.check(samples := nested.rows(samples, count))
+            made = _collated(pipeline, batch.collate, samples, seed, step, allocate)
     except SampleError as error:  # A row does not fit with the others.
         raise blame(error) from error.__cause__
-    return transform_batch(step_stages(pipeline, seed)[:until], batch, step, allocate)
-
-
-def _new_fields(pipeline: Pipeline) -> Sequence[str | int]:
-    return next((stage.makes for stage in pipeline.sample_transforms[-1:]), ())
-
-
-def _taken(sample: Any, fields: Sequence[str | int]) -> dict[Any, Any]:
-    found = sample if type(sample) is dict else {}
-    return {name: found[name] for name in fields if isinstance(found.get(name), np.ndarray)}
+    made = made if valid is None else _marked(made, valid, batch.collate)
+    return transform_batch(step_stages(pipeline, seed)[:until], made, step, allocate)
 
 
 def step_stages(pipeline: Pipeline, seed: int) -> list[Keyed]:
@@ -54,51 +64,35 @@ def step_stages(pipeline: Pipeline, seed: int) -> list[Keyed]:
     return keyed(stages, seed, "step") if stages else []
 
 
-def _gather(
-    batch: Batch,
-    columns: Columns,
-    seed: int,
-    step: Step,
-    allocate: Allocate,
-    new: Sequence[str | int],
+def _collated(
+    pipeline: Pipeline, collate: Map, samples: list[Any], seed: int, step: Step, allocate: Allocate
 ) -> Any:
-    count, valid = step.size, None
-    if batch.filler is not None:
-        columns = completed(columns, allocate)
-    if batch.remainder == "pad" or step.masked is not None:
-        valid = np.arange(count) < step.valid
-        valid[list(step.masked or ())] = False
-        if batch.filler is not None and not valid.all():
-            rows = zip(nested.rows(columns, count), valid, strict=True)
-            columns = [row if is_valid else as_filler(row, batch.filler) for row, is_valid in rows]
-    if batch.collate is None:
-        start = perf_counter()
-        padding = (batch.pad or {}, batch.length_axis, batch.alignment)
-        columns = padded(refuse_none(columns), count, *padding, allocate)
-        result = stack(columns, allocate)
-        timing.record("batching", "stacking", start)
-    else:
-        samples = nested.rows(columns, count)
-        batch.check(samples)
-        # The plain list that detection models take can hand over a decoder's arrays as they are.
-        taken = (
-            [_taken(sample, new) for sample in samples] if batch.collate.function is list else []
+    stages = [(collate, root_key(seed, "collate"))]
+    if collate.function is not list or not pipeline.sample_transforms:
+        return transform_batch(stages, samples, step, allocate)
+    # The plain list that detection models take can hand over a decoder's arrays as they are.
+    new = [new_arrays(pipeline.sample_transforms[-1], sample) for sample in samples]
+    rest = [s | dict.fromkeys(own) if own else s for s, own in zip(samples, new, strict=True)]
+    made = transform_batch(stages, rest, step, allocate)
+    return [sample | own if own else sample for sample, own in zip(made, new, strict=True)]
+
+
+def new_arrays(last: Stage, sample: Any) -> dict[Any, Array]:
+    """The fields that a stage has just made, which are the sample's own and need no copy."""
+    found = sample if type(sample) is dict else {}
+    return {name: found[name] for name in last.makes if type(found.get(name)) is np.ndarray}
+
+
+def _marked(batch: Any, valid: Array, collate: Map | None) -> Any:
+    if collate and collate.function is list:
+        return list(map(with_valid, batch, valid.tolist()))
+    if collate and not isinstance(batch, Mapping):
+        raise BatchError(
+            f"remainder='pad' and on_error='mask' add the field {VALID}, but collate returned "
+            f"a {type(batch).__name__}, which is not a dict. Make collate return a dict, or "
+            "leave out remainder='pad' and use on_error='replace'."
         )
-        collate = [(batch.collate, root_key(seed, "collate"))]
-        rest = [{**s, **dict.fromkeys(t)} if t else s for s, t in zip(samples, taken, strict=False)]
-        result = transform_batch(collate, rest or samples, step, allocate)
-        for sample, arrays in zip(result if taken else (), taken, strict=True):
-            if arrays:
-                sample.update(arrays)
-        if valid is not None and batch.collate.function is list:
-            return list(map(with_valid, result, valid.tolist()))
-        if valid is not None and not isinstance(result, Mapping):
-            raise BatchError(
-                f"remainder='pad' and on_error='mask' add the field {VALID}, but collate returned "
-                f"a {type(result).__name__}, which is not a dict. Make collate return a dict, or "
-                "leave out remainder='pad' and use on_error='replace'."
-            )
-    return result if valid is None else with_valid(result, valid)
+    return with_valid(batch, valid)
 
 
 def transform_batch(stages: Sequence[Keyed], batch: Any, step: Step, allocate: Allocate) -> Any:

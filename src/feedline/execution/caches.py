@@ -5,8 +5,8 @@ import functools
 import hashlib
 import logging
 import pickle
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -21,9 +21,7 @@ from feedline.storage.names import File
 
 _CHECKED = b"checked "  # Before a key in the run's store: its inputs were found unchanged.
 
-Named = TypeVar("Named", bound="NamedCache")
-
-_FIXES: dict[str | None, str] = {
+_FIXES = {
     inputs.UNDATED: "Read the data from files, or from a server that dates them",
     inputs.UNWATCHED: "To keep the samples, write them with save",
 }
@@ -72,11 +70,17 @@ class NamedCache(RunCache):
     one block, and the names of earlier trails. A value with unknown inputs lasts only for the run.
     """
 
-    def __init__(self, run_store: RecordStore, store: RecordStore, trails: RecordStore) -> None:
+    def __init__(
+        self,
+        run_store: RecordStore,
+        store: RecordStore,
+        trails: RecordStore,
+        tell: Callable[[str], None],
+    ) -> None:
         super().__init__(run_store)
         self._store, self._trails, self._inputs = store, trails, inputs.Inputs()
         self._is_current = {b"": True}  # Of each trail that has been followed.
-        self._has_warned = False
+        self._tell = functools.cache(tell)  # Once: why values are not kept.
 
     @contextlib.contextmanager
     def making(self) -> Iterator[None]:
@@ -104,7 +108,7 @@ class NamedCache(RunCache):
         only_read: Label | None = None,
     ) -> list[Any]:
         if self._inputs.unknown:
-            self._warn()
+            self._tell(self._inputs.unknown)
             return super().remember(keys, values, labelled, only_read)
         by_record, trail = self._inputs.by_record, self._seal_trail()
         own = [by_record.pop(key.record, []) for key in keys]
@@ -161,18 +165,6 @@ class NamedCache(RunCache):
                     known[name] = False
         return known[trail]
 
-    def _warn(self) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "A named cache or filter is kept for this run only, since %s, and a change there "
-                "would not show. %s.",
-                self._inputs.unknown,
-                _FIXES.get(
-                    self._inputs.unknown, "Read files with .read(field), or with Python's open"
-                ),
-            )
-
 
 class Memory:
     """All that one executor keeps between requests."""
@@ -186,18 +178,15 @@ class Memory:
     def cache(self, given_name: str | None, digest: str, key: Words) -> RunCache:
         if (name := f"{given_name!a} {digest} {key.item()}") not in self._caches:
             assert digest
-            run_store = self._store(f"run {self._run_name} {name}", temporary=True)
             self._caches[name] = (
-                RunCache(run_store)
+                RunCache(self._run_store(name))
                 if given_name is None
-                else NamedCache(run_store, self._store(f"name {name}"), self._trails)
+                else self.named(f"name {name}", _warn_not_kept)
             )
         return self._caches[name]
 
-    def lasting(self, kind: type[Named], name: str) -> Named:
-        """A new cache of Feedline's own."""
-        run_store = self._store(f"run {self._run_name} {name}", temporary=True)
-        return kind(run_store, self._store(name), self._trails)
+    def named(self, name: str, tell: Callable[[str], None]) -> NamedCache:
+        return NamedCache(self._run_store(name), self._store(name), self._trails, tell)
 
     def close(self) -> None:
         self.resources.close()
@@ -209,6 +198,9 @@ class Memory:
         """All named caches share them, since one may be made from another."""
         return self._store("trails")
 
+    def _run_store(self, name: str) -> RecordStore:
+        return self._store(f"run {self._run_name} {name}", temporary=True)
+
     def _store(self, name: str, *, temporary: bool = False) -> RecordStore:
         self._stores.append(RecordStore(f"{name} {FORMAT_VERSION}", temporary=temporary))
         return self._stores[-1]
@@ -216,6 +208,15 @@ class Memory:
 
 def hashed(*values: Any) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode(values)).digest()
+
+
+def _warn_not_kept(reason: str) -> None:
+    log.warning(
+        "A named cache or filter is kept for this run only, since %s, and a change there would not "
+        "show. %s.",
+        reason,
+        _FIXES.get(reason, "Read files with .read(field), or with Python's open"),
+    )
 
 
 def _recall(store: RecordStore, keys: Sequence[Key], only_read: Label | None) -> list[Any]:

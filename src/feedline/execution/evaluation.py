@@ -2,10 +2,11 @@
 
 import abc
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,20 +15,22 @@ from feedline.core import nested, timing
 from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import FeedlineError, SampleError, trace_of
 from feedline.core.nested import Columns
+from feedline.execution.batching import new_arrays
 from feedline.execution.caches import Key, Memory, RunCache, hashed
 from feedline.execution.handles import apply_stage, lazy_at, lazy_before
 from feedline.execution.siblings import Siblings, split
 from feedline.execution.stored import Label
 from feedline.order.keys import Words, derive, root_key
-from feedline.pipeline.pipeline import Packed, Pipeline
-from feedline.pipeline.request import Block
-from feedline.pipeline.source import Places, Source
+from feedline.pipeline.pipeline import Pipeline
+from feedline.pipeline.request import Block, Packing
+from feedline.pipeline.source import Places
 from feedline.stages.bad_samples import Fault
 from feedline.stages.packed_rows import Pack, packable, packed_row
 from feedline.stages.samples import Faults, Identity, Samples
 from feedline.stages.stage import NO_FIELDS, Fields, Keyed, Route, Stage
 
 Branch = tuple[Route, list[Keyed]]
+Pieces = list[list[int]]  # A packed row's record: for each piece, its document, start and stop.
 
 _PARSED_AT_ONCE = 64  # In a request with a bad record, which may hold thousands of good ones.
 
@@ -36,6 +39,7 @@ class Fetch(abc.ABC):
     """Gives the records of one request."""
 
     places: Places
+    packs: Mapping[Route, tuple[Packing, "Fetch"]] = {}  # Each with its documents.
 
     @abc.abstractmethod
     def __call__(self, route: Route, rows: Array, lazy: Fields = NO_FIELDS) -> Any:
@@ -56,17 +60,8 @@ class BadSampleError(FeedlineError):
     """Names its sample."""
 
 
-class RowSpan(NamedTuple):
-    """The record of a packed row: some of a request's documents."""
-
-    documents: Fetch
-    fields: tuple[str | int, ...]
-    lengths: Array
-    pieces: list[list[int]]  # Each one's document, start and stop.
-
-
-def documents_of(spans: Sequence[RowSpan]) -> Array:
-    return np.array(sorted({piece[0] for span in spans for piece in span.pieces}), np.int64)
+def documents_of(rows: Iterable[Pieces]) -> Array:
+    return np.array(sorted({piece[0] for pieces in rows for piece in pieces}), np.int64)
 
 
 @dataclass
@@ -84,7 +79,7 @@ class Evaluation:
     # What has been worked out for one of a chunk's steps, and serves the others too.
     _joins: dict[Route, tuple[list[Branch], Array]] = field(default_factory=dict)
     _editions: dict[int, bytes] = field(default_factory=dict)
-    _inners: dict[Fetch, "Evaluation"] = field(default_factory=dict)
+    _inners: dict[Route, "Evaluation"] = field(default_factory=dict)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -94,25 +89,23 @@ class Evaluation:
         self, route: Route, stages: Sequence[Keyed], rows: Array
     ) -> tuple[Samples, list[Fault]]:
         """All rows as one block, which is fastest, and a sample at a time only if one is bad."""
-        doomed, tolerant = self.doomed, self.tolerant
+        doomed, samples = self.doomed, None
         rows = np.setdiff1d(rows, list(doomed)) if doomed else rows
         faults: Faults = {(n,): Fault(n, 0, self._name((n,)), how) for n, how in doomed.items()}
-        if faults and not tolerant:
+        if faults and not self.tolerant:
             first, *_ = faults.values()
             raise BadSampleError(f"In {first.name}: {first.message}")
-        samples = None if len(rows) else Samples([], rows)
-        if not faults:
-            try:
-                return samples or self.through(route, stages, rows), []
-            except BadSampleError:
-                if not tolerant:
-                    raise
+        try:
+            samples = None if faults else self.through(route, stages, rows)
+        except BadSampleError:
+            if not self.tolerant:
+                raise
         samples = samples or replace(self, faults=faults).through(route, stages, rows)
-        found = [faults[identity] for identity in sorted(faults)]
-        gaps = zip(
-            found, np.searchsorted(samples.rows, [f.row for f in found]).tolist(), strict=True
-        )
-        return samples, [f if f.gap is None else f._replace(gap=gap) for f, gap in gaps]
+        self.fetch.let_go()
+        return samples, [
+            fault if fault.gap is None else fault._replace(gap=bisect_left(samples.rows, fault.row))
+            for _, fault in sorted(faults.items())
+        ]
 
     def output(self, route: Route, rows: Array, lazy: Fields = NO_FIELDS) -> Samples:
         return self.through(route, self.stages(route), rows, lazy=lazy)
@@ -129,6 +122,8 @@ class Evaluation:
         lazy: Fields = NO_FIELDS,
     ) -> Samples:
         """The result goes to the stage `then`, and its `lazy` fields may be handles."""
+        if not len(rows):
+            return Samples([], rows)
         if not stages:
             return self._input(route, rows, lazy)
         stage, key = stages[-1]
@@ -146,16 +141,14 @@ class Evaluation:
         return replace(self, places=replace(self.places, passes=np.zeros_like(self.places.passes)))
 
     def blame(self, samples: Samples, error: SampleError) -> BadSampleError:
-        name = self._name(samples.identity(error.row))
-        blamed = BadSampleError(f"In {name}: {error}")
-        blamed.__cause__ = error.__cause__
-        return blamed
+        return BadSampleError(f"In {self._name(samples.identity(error.row))}: {error}")
 
     def _input(self, route: Route, rows: Array, lazy: Fields) -> Samples:
-        if isinstance(packed := self.pipeline.at(route).source, Packed):
-            spans = Samples(self.fetch(route, rows), rows)
-            return self._guarded(spans, lambda block, _: self._packed(route, packed.pack, block))
-        if not self.pipeline.at(route).nested:
+        pipeline = self.pipeline.at(route)
+        if pack := pipeline.pack:
+            records = Samples(self.fetch(route, rows), rows)
+            return self._guarded(records, lambda block, _: self._packed(route, pack, block))
+        if not pipeline.nested:
             return self._parsed(route, rows, lazy)
         inner, branch_of = self._branches(route)
         pieces = [
@@ -205,9 +198,7 @@ class Evaluation:
         timing.record("storage", "reading files", start)
         start = perf_counter()
         group = _PARSED_AT_ONCE if source.reads_together and not source.may_vary else 1
-        samples = self._guarded(
-            Samples(records, rows), lambda block, _: source.parse(block), group=group
-        )
+        samples = self._guarded(Samples(records, rows), lambda block, _: source.parse(block), group)
         self.fetch.confirm(route)
         if inputs.is_recording() and not all(
             map(self._edition, self.places.part_of[rows].tolist())
@@ -216,30 +207,27 @@ class Evaluation:
         timing.record("decoding", "parsing records", start)
         return samples
 
-    def _packed(self, route: Route, pack: Pack, spans: list[RowSpan]) -> list[Any]:
-        names, lengths = spans[0].fields, spans[0].lengths
-        wanted = documents_of(spans).tolist()
-        inner = self._inner(spans[0])
+    def _packed(self, route: Route, pack: Pack, records: list[Pieces]) -> list[Any]:
+        (packing, _), inner = self.fetch.packs[route], self._inner(route)
+        wanted = documents_of(records)
+        lengths = np.frombuffer(packing.lengths, np.int64)[wanted]
+        as_measured = functools.partial(_as_measured, pack.field, packing.fields)
         try:
-            made = inner.output((*route, 0), np.array(wanted))
+            made = inner.output((*route, 0), wanted)
             try:
-                fields = nested.each_row(
-                    functools.partial(_as_measured, pack.field, names),
-                    made.listed(),
-                    lengths[wanted],
-                )
+                fields = nested.each_row(as_measured, made.listed(), lengths)
             except SampleError as error:
                 raise inner.blame(made, error) from None
         except BadSampleError as error:
             if self.faults is None:
                 raise
             raise SampleError(str(error)) from error.__cause__
-        documents = dict(zip(wanted, fields, strict=True))
+        documents = dict(zip(wanted.tolist(), fields, strict=True))
 
-        def row(span: RowSpan) -> Any:
-            return packed_row([(documents[n], start, stop) for n, start, stop in span.pieces], pack)
+        def row(pieces: Pieces) -> Any:
+            return packed_row([(documents[n], start, stop) for n, start, stop in pieces], pack)
 
-        return nested.each_row(row, spans)
+        return nested.each_row(row, records)
 
     def _transformed(self, stage: Stage, key: Words, samples: Samples) -> Samples:
         places, rows = self.places, samples.rows
@@ -252,27 +240,21 @@ class Evaluation:
         samples = self._guarded(
             samples,
             lambda block, span: apply_stage(stage, block, keys[span], self.allocate),
-            try_whole=stage.overlaps_reads,
+            group=len(rows) if stage.overlaps_reads else 1,
         )
         if inputs.is_recording():
             inputs.assign(keys, places.records[rows].tolist())
         return samples
 
     def _guarded(
-        self,
-        samples: Samples,
-        change: Callable[[Any, slice], Columns],
-        try_whole: bool = False,
-        group: int = 1,
+        self, samples: Samples, change: Callable[[Any, slice], Columns], group: int = 1
     ) -> Samples:
         """With `faults`, it tries a `group` at a time, and the samples of one that fails alone."""
-        if self.faults is None or try_whole:
+        if self.faults is None:
             try:
                 return Samples(change(samples.columns, slice(None)), samples.rows, samples.lineage)
             except SampleError as error:
-                if self.faults is None:
-                    blamed = self.blame(samples, error)
-                    raise blamed from blamed.__cause__
+                raise self.blame(samples, error) from error.__cause__
         results: list[Any] = []
         kept: list[int] = []
         every = range(len(samples.rows))
@@ -312,7 +294,7 @@ class Evaluation:
             with cache.making():
                 made = self.in_first_pass().through(route, stages, np.array(missing))
             found |= {row: [] for row in missing}
-            detach = functools.partial(_detached, stages[-1][0].makes if stages else ())
+            detach = functools.partial(_detached, stages[-1][0] if stages else None)
             made = self._guarded(
                 replace(made, columns=made.listed()),
                 lambda block, _: nested.each_row(detach, block),
@@ -335,34 +317,36 @@ class Evaluation:
         """It changes with any edit of the files that the record comes from."""
         (part, index), record = self.places[row], int(self.places.records[row])
         edition = self._edition(int(self.places.part_of[row]))
-        if isinstance(self.pipeline.at(part.source).source, Packed):
-            (span,) = self.fetch(part.source, np.array([row]))
-            inner = self._inner(span)
-            edition = hashed(edition, [(inner.cache_key(n).name, *cut) for n, *cut in span.pieces])
+        if part.source in self.fetch.packs:
+            (pieces,), inner = self.fetch(part.source, np.array([row])), self._inner(part.source)
+            edition = hashed(edition, [(inner.cache_key(n).name, *cut) for n, *cut in pieces])
         number = int(self.places.key_numbers[row])
         return Key(b"%d %d %d %b" % (number, part.number, index, edition), record)
 
     def block_key(self) -> bytes:
         """As `cache_key`, but for all the records, and without a step for each."""
         places = self.places
-        if any(isinstance(self.pipeline.at(part.source).source, Packed) for part in places.parts):
+        if self.fetch.packs:
             return hashed([self.cache_key(row).name for row in range(len(places))])
         parts = [(p.number, p.first_record, self._edition(n)) for n, p in enumerate(places.parts)]
         return hashed(places.key_numbers.tobytes(), parts)
 
-    def _inner(self, span: RowSpan) -> "Evaluation":
+    def _inner(self, route: Route) -> "Evaluation":
         """That of a pack's documents."""
-        if (records := span.documents) not in self._inners:
-            inner = Evaluation(self.siblings, records.places, records, self.memory, np.empty)
-            self._inners[records] = inner
-        return self._inners[records]
+        if route not in self._inners:
+            _, fetch = self.fetch.packs[route]
+            inner = Evaluation(self.siblings, fetch.places, fetch, self.memory, np.empty)
+            self._inners[route] = inner
+        return self._inners[route]
 
     def _edition(self, number: int) -> bytes:
         """Of one of the parts; empty if no edit would show."""
         if number not in self._editions:
             part = self.places.parts[number]
-            source = self.pipeline.at(part.source).source
-            edition = source.edition(part) if isinstance(source, Source) else part.digest
+            is_packed = part.source in self.fetch.packs
+            edition = (
+                part.digest if is_packed else self.pipeline.source_at(part.source).edition(part)
+            )
             self._editions[number] = b"" if edition is None else hashed(edition)
         return self._editions[number]
 
@@ -374,7 +358,7 @@ class Evaluation:
     def _name(self, identity: Identity) -> str:
         row, *lineage = identity
         part, index = self.places[row]
-        if isinstance(self.pipeline.at(part.source).source, Packed):
+        if part.source in self.fetch.packs:
             return f"packed row {index}"
         (record,) = self.fetch(part.source, np.array([row]), lazy_at(self.pipeline, part.source))
         name = self.pipeline.source_at(part.source).describe(part, index, record)
@@ -393,10 +377,9 @@ def _as_measured(field: str, names: Sequence[Any], document: Any, length: int) -
     return fields
 
 
-def _detached(made: Sequence[Label], sample: Any) -> Any:
-    """The arrays that the last stage has `made` are the sample's own already."""
-    new = {name: sample.get(name) for name in made} if type(sample) is dict else {}
-    new = {name: a for name, a in new.items() if type(a) is np.ndarray and a.flags.c_contiguous}
+def _detached(last: Stage | None, sample: Any) -> Any:
+    made = new_arrays(last, sample) if last else {}
+    new = {name: array for name, array in made.items() if array.flags.c_contiguous}
     return nested.detached(sample | dict.fromkeys(new)) | new if new else nested.detached(sample)
 
 

@@ -5,19 +5,7 @@ from collections.abc import Callable, Iterator
 
 from feedline.code.causes import redacted, shortage, summary, without_signatures
 from feedline.core.errors import BatchError, FeedlineError
-from feedline.pipeline.request import (
-    Advance,
-    Call,
-    Collate,
-    Indexes,
-    Listing,
-    Measure,
-    Pull,
-    Request,
-    Revision,
-    Scan,
-    Trial,
-)
+from feedline.pipeline import request as requests
 from feedline.pipeline.source import place_records
 from feedline.storage.files import shown
 
@@ -42,29 +30,30 @@ def explained(subject: Callable[[], str]) -> Iterator[None]:
         raise FeedlineError(without_signatures(message).rstrip()) from redacted(error)
 
 
-def describe(request: Request) -> str:
+def describe(request: requests.Request) -> str:
     """Name a request with what the trainer knows, which is not the samples' keys."""
-    if isinstance(request, Trial):
-        return describe(request.request)
-    if isinstance(request, Call):
-        return request.subject
-    if isinstance(request, Listing):
-        return "the list of files"
-    if isinstance(request, Indexes):
-        return "the indexes of another rank"
-    if isinstance(request, Revision):
-        return f"the commit of {request.branch}"
-    if isinstance(request, Scan):
-        others = f" and {len(request.parts) - 1} more" * (len(request.parts) > 1)
-        return f"the index of {shown(request.parts[0].path) or 'the source'}{others}"
-    if isinstance(request, Pull):
-        return f"block {request.blocks} of {shown(request.part.path)}"
-    if isinstance(request, Collate):
-        return f"batch {request.step.number}"
-    if isinstance(request, Advance):
-        return f"the packed rows of lane {request.lanes[0][0]}"
-    if isinstance(request, Measure):
-        return f"the filter's choice of {describe(request.chunk)}"
+    match request:
+        case requests.Trial():
+            return describe(request.request)
+        case requests.Call():
+            return request.subject
+        case requests.Listing():
+            return "the list of files"
+        case requests.Indexes():
+            return "the indexes of another rank"
+        case requests.Revision():
+            return f"the commit of {request.branch}"
+        case requests.Scan():
+            others = f" and {len(request.parts) - 1} more" * (len(request.parts) > 1)
+            return f"the index of {shown(request.parts[0].path) or 'the source'}{others}"
+        case requests.Pull():
+            return f"block {request.blocks} of {shown(request.part.path)}"
+        case requests.Collate():
+            return f"batch {request.step.number}"
+        case requests.Advance():
+            return f"the packed rows of lane {request.lanes[0][0]}"
+        case requests.Measure():
+            return f"the filter's choice of {describe(request.chunk)}"
     places = place_records(request.parts, request.records, request.passes, request.seed)
     first = [places[row] for row in range(min(len(places), 4))]
     names = [f"{index} of {shown(part.path)}" if part.path else str(index) for part, index in first]

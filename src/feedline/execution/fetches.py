@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
 from typing import Any
 
@@ -14,14 +14,14 @@ from feedline.core import nested, timing
 from feedline.core.buffers import Array
 from feedline.execution.block_bytes import AT_ONCE, Meter
 from feedline.execution.caches import Key, Memory, hashed
-from feedline.execution.evaluation import Fetch, RowSpan, documents_of
+from feedline.execution.evaluation import Fetch, Pieces, documents_of
 from feedline.execution.handles import lazy_at
 from feedline.execution.readers import Cursor, Readers, replay_error
 from feedline.execution.siblings import Siblings, keyed_transforms, split
 from feedline.formats.slices import Records, Slices
 from feedline.order.keys import derive, root_key
 from feedline.pipeline.pipeline import Pipeline
-from feedline.pipeline.request import Block, Chunk, Pull
+from feedline.pipeline.request import Block, Chunk, Packing, Pull
 from feedline.pipeline.source import Places, place_records
 from feedline.stages.bad_samples import Fault
 from feedline.stages.stage import NO_FIELDS, Fields, Route
@@ -35,13 +35,12 @@ class IndexedRecords(Fetch):
     def __init__(self, siblings: Siblings, chunk: Chunk, max_bytes: int | None = None) -> None:
         self._siblings, self._pipeline = siblings, siblings.pipeline
         self._chunk, self._max_bytes = chunk, max_bytes
-        self._packings = {
+        self.packs: dict[Route, tuple[Packing, IndexedRecords]] = {
             packing.pipeline: (packing, IndexedRecords(siblings, packing.documents))
             for packing in chunk.packings
         }
-        self._fetched: dict[tuple[Route, bytes, Fields], Callable[[], Any]] = {}
-        self._used: list[tuple[Route, bytes, Fields]] = []
-        self._rows_of: dict[Route, Array] = {}
+        self._started: dict[tuple[Route, bytes, Fields], Future[Any]] = {}
+        self._fetched: dict[tuple[Route, bytes, Fields], Any] = {}
 
     @functools.cached_property
     def places(self) -> Places:  # type: ignore[override]
@@ -50,9 +49,9 @@ class IndexedRecords(Fetch):
 
     def start(self, threads: ThreadPoolExecutor, rows: Array) -> None:
         """Begin the remote reads for some rows."""
-        for route, (_, documents) in self._packings.items():
-            spans = self._spans(route, np.intersect1d(rows, self._rows(route)))
-            documents.start(threads, documents_of(spans))
+        for route, (_, documents) in self.packs.items():
+            pieces = self._pieces[route]
+            documents.start(threads, documents_of(pieces.get(row, []) for row in rows.tolist()))
         if not self._remote:
             return
         leads, group_of = self._groups
@@ -60,7 +59,7 @@ class IndexedRecords(Fetch):
             if group in self._remote:
                 lazy = lazy_at(self._pipeline, route := leads[group])
                 future = threads.submit(self._fetch, route, own, lazy)
-                self._fetched[route, own.tobytes(), lazy] = future.result
+                self._started[route, own.tobytes(), lazy] = future
 
     @functools.cached_property
     def _groups(self) -> tuple[list[Route], Array]:
@@ -72,42 +71,36 @@ class IndexedRecords(Fetch):
         parts = enumerate(self._chunk.parts)
         return {self._groups[1].item(n) for n, part in parts if is_remote(part.path)}
 
-    def _rows(self, route: Route) -> Array:
-        """Those that come from one source."""
-        if route not in self._rows_of:
-            is_inside = np.array([part.source == route for part in self.places.parts], bool)
-            self._rows_of[route] = np.flatnonzero(is_inside[self.places.part_of])
-        return self._rows_of[route]
+    @functools.cached_property
+    def _pieces(self) -> dict[Route, dict[int, Pieces]]:
+        """The records of each pack, by their rows."""
+        parts, part_of = self.places.parts, self.places.part_of
+        numbers = {part.source: number for number, part in enumerate(parts)}
+        rows = {route: np.flatnonzero(part_of == numbers[route]).tolist() for route in self.packs}
+        return {
+            route: dict(zip(rows[route], packing.rows(), strict=True))
+            for route, (packing, _) in self.packs.items()
+        }
 
     def __call__(self, route: Route, rows: Array, lazy: Fields = NO_FIELDS) -> Any:
+        if route in self.packs:
+            return [self._pieces[route][row] for row in rows.tolist()]
         if (key := (route, rows.tobytes(), lazy)) not in self._fetched:
-            records = self._fetch(route, rows, lazy)
-            self._fetched[key] = lambda: records
-        self._used.append(key)
-        return self._fetched[key]()
+            future = self._started.pop(key, None)
+            self._fetched[key] = future.result() if future else self._fetch(route, rows, lazy)
+        return self._fetched[key]
 
     def confirm(self, route: Route) -> None:
         self._pipeline.source_at(route).confirm(p for p in self.places.parts if p.source == route)
 
     def let_go(self) -> None:
-        while self._used:
-            self._fetched.pop(self._used.pop(), None)
+        self._fetched.clear()
 
     def _fetch(self, route: Route, rows: Array, lazy: Fields) -> Any:
-        if route in self._packings:
-            return self._spans(route, rows)
         is_windowed = any(route[: len(outer)] == outer for outer in self._chunk.windowed)
         places = self.places.select(rows, is_windowed, self._max_bytes, lazy)
         # Here too, since this may run in a thread of its own and its result is kept.
         return surviving(functools.partial(self._pipeline.source_at(route).fetch, places))
-
-    def _spans(self, route: Route, rows: Array) -> list[RowSpan]:
-        packing, documents = self._packings[route]
-        numbers = np.searchsorted(self._rows(route), rows)
-        pieces = np.frombuffer(packing.pieces, np.int64).reshape(-1, 3)
-        lengths, bounds = (np.frombuffer(b, np.int64) for b in (packing.lengths, packing.bounds))
-        common = (documents, packing.fields, lengths)
-        return [RowSpan(*common, pieces[bounds[n] : bounds[n + 1]].tolist()) for n in numbers]
 
 
 class PulledRecords(Fetch):

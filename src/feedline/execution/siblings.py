@@ -31,6 +31,7 @@ class Siblings:
         self.pipeline = pipeline
         self._leads: dict[Route, tuple[Route, Source | None]] = {}
         self._by_likeness: dict[Hashable, Route] = {}
+        self._held: list[Any] = []  # What is compared by its id, which must never be another's.
         self._stages: dict[tuple[Route, int], list[Keyed]] = {}
 
     def stages(self, route: Route, seed: int) -> list[Keyed]:
@@ -57,7 +58,9 @@ class Siblings:
         else:
             options = [value for name, value in vars(source).items() if name != "names"]
             is_windowed = any(stage.window_files for stage in inner.sample_order)
-            likeness = _likeness((route[:-1], type(source), options, stages, is_windowed))
+            likeness = _likeness(
+                (route[:-1], type(source), options, stages, is_windowed), self._held
+            )
             self._leads[route] = self._by_likeness.setdefault(likeness, route), source
         return self._leads[route]
 
@@ -71,7 +74,7 @@ def split(rows: Array, groups: Array) -> Iterator[tuple[int, Array]]:
     return zip(found.tolist(), np.split(rows[order], starts[1:]), strict=True)
 
 
-def _likeness(value: Any, depth: int = 0) -> Any:
+def _likeness(value: Any, held: list[Any], depth: int = 0) -> Any:
     """Feedline's own descriptions are compared by what they hold, and all else by identity."""
     kind, inside = type(value), None
     if value is None or kind in (bool, int, float, str, bytes) or isinstance(value, np.dtype):
@@ -87,18 +90,6 @@ def _likeness(value: Any, depth: int = 0) -> Any:
         ignored = {field.name for field in fields if not field.compare}
         inside = [each for item in vars(value).items() if item[0] not in ignored for each in item]
     if inside is None or depth > _MAX_DEPTH or len(inside) > _MAX_ITEMS:
-        return _Same(value)
-    return kind, *(_likeness(each, depth + 1) for each in inside)
-
-
-class _Same:
-    """It holds its object, whose id can then never be another's."""
-
-    def __init__(self, value: object) -> None:
-        self._value = value
-
-    def __hash__(self) -> int:
-        return id(self._value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other._value is self._value
+        held.append(value)
+        return id(value)
+    return kind, *(_likeness(each, held, depth + 1) for each in inside)

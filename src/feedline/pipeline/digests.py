@@ -1,6 +1,6 @@
 """What the results that a stage keeps are known by: a digest of all that decides them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -44,7 +44,13 @@ class Digests:
         self._in_use = self._seen = self._now()
 
     def applied(self) -> Pipeline:
-        return _with_digests(self._pipeline, self._in_use) if self._in_use else self._pipeline
+        pipeline = self._pipeline
+        for (route, field, number), digest in self._in_use.items():
+            stages = list(getattr(inner := pipeline.at(route), field))
+            stages[number] = replace(stages[number], digest=digest)
+            changes: dict[str, Any] = {field: tuple(stages)}
+            pipeline = pipeline.with_at(route, replace(inner, **changes))
+        return pipeline
 
     def of_measures(self) -> str:
         return " ".join(digest for place, digest in self._in_use.items() if place.is_measure)
@@ -71,20 +77,6 @@ class Digests:
             )
             for place, before in self._before.items()
         }
-
-
-def _with_digests(pipeline: Pipeline, found: Mapping[Place, str], route: Route = ()) -> Pipeline:
-    nested = [_with_digests(inner, found, (*route, n)) for n, inner in enumerate(pipeline.nested)]
-    changes: dict[str, Any] = {
-        field: tuple(
-            replace(stage, digest=digest)
-            if (digest := found.get(Place(route, field, n)))
-            else stage
-            for n, stage in enumerate(getattr(pipeline, field))
-        )
-        for field in ("sample_order", "sample_transforms", "step_transforms")
-    }
-    return replace(pipeline.with_nested(nested), **changes)
 
 
 def _what_lies_before(pipeline: Pipeline) -> Iterator[tuple[Place, Any]]:

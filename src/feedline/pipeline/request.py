@@ -4,11 +4,13 @@ A request is complete: with the pipeline, it decides every byte of its answer. I
 entries of the manifest that it touches, so a worker keeps no state that another would lack.
 """
 
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 
 from feedline.core.timing import Span
 from feedline.stages.bad_samples import Fault
@@ -105,6 +107,12 @@ class Packing(msgspec.Struct, frozen=True, array_like=True):
     pieces: bytes  # As int64, three for each: its document, and where in that it starts and stops.
     bounds: bytes  # As int64: each row's first piece, and then the number of pieces.
 
+    def rows(self) -> list[list[list[int]]]:
+        """The pieces of each."""
+        pieces = np.frombuffer(self.pieces, np.int64).reshape(-1, 3).tolist()
+        bounds = np.frombuffer(self.bounds, np.int64).tolist()
+        return [pieces[first:stop] for first, stop in itertools.pairwise(bounds)]
+
 
 class Collate(_Request, frozen=True):
     """Answered by a `Block` with one batch, made from samples that a stream has put in order."""
@@ -115,7 +123,10 @@ class Collate(_Request, frozen=True):
 
 
 class Measure(_Request, frozen=True):
-    """Answered by a `Block` with the rows that filters keep, and the length of each."""
+    """Answered by a `Block` with the rows that filters keep, their lengths and a `Census`.
+
+    The rows are bytes of uint64 and the lengths of float64, so that ranks can exchange them.
+    """
 
     chunk: Chunk
     pipeline: Route

@@ -3,12 +3,13 @@
 They meet in the job's store. That only spares work: a rank does whatever no other gives it.
 """
 
+import functools
 import hashlib
 import math
 import time
 import zlib
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -51,24 +52,21 @@ class Pass(NamedTuple):
     kind: str  # All that decides the answers.
     size: int
     request: Callable[[int], Request]
-    # Some answers as plain values, or None to keep them back. No pickle is used, since the store
-    # asks nobody who they are.
-    pack: Callable[[list[Any]], Any]
-    unpack: Callable[[Any], Iterable[Any] | None]
     patience: float  # The seconds to wait while no rank finishes a request.
     max_age: float = math.inf  # A rank joins no pass that began more seconds ago.
+    # Some answers as plain values, or None to keep them back. No pickle is used, since the store
+    # asks nobody who they are.
+    pack: Callable[[list[Any]], Any] = list
+    unpack: Callable[[Any], Iterable[Any] | None] = list
 
 
 def answers(work: Pass, workers: Workers, team: Team) -> Numbered:
     """Each request's number and answer, in any order."""
     if work.size and (store := team.store):
-        name = hashlib.sha256(ascii((team[1:], work.size, work.kind)).encode()).hexdigest()
-        exchange = _Exchange(store, _next_pass(store, name, work.max_age), work, workers)
-        size = -(-work.size // min(_SHARES_FOR_A_RANK * team.world_size, _SHARES))
-        shares = [range(work.size)[start : start + size] for start in range(0, work.size, size)]
-        return exchange.run(_from_own_start(shares, team))
-    numbers = _from_own_start(range(work.size), team)
-    return zip(numbers, workers.run(map(work.request, numbers)), strict=True)
+        lacking = yield from _exchanged(store, work, workers, team)
+    else:
+        lacking = _from_own_start(range(work.size), team)
+    yield from zip(lacking, workers.run(map(work.request, lacking)), strict=True)
 
 
 def encoded(value: Any) -> bytes:
@@ -104,56 +102,49 @@ def _from_own_start(items: Sequence[Any], team: Team) -> list[Any]:
     return [*items[start:], *items[:start]]
 
 
-class _Exchange:
-    """A share is done by the first rank to claim it, so none waits for one that is late."""
+def _exchanged(
+    store: JobStore, work: Pass, workers: Workers, team: Team
+) -> Generator[tuple[int, Any], None, list[int]]:
+    """A share is done by the first rank to claim it, so none waits for one that is late.
 
-    def __init__(self, store: JobStore, name: str, work: Pass, workers: Workers) -> None:
-        self._store, self._name, self._work, self._workers = store, name, work, workers
-        self._own: deque[range] = deque()  # Claimed, and not yet posted.
-        self._others: dict[str, range] = {}
+    It returns the numbers of the requests that other ranks have claimed, and not answered.
+    """
+    name = hashlib.sha256(ascii((team[1:], work.size, work.kind)).encode()).hexdigest()
+    prefix = store.key(_next_pass(store, name, work.max_age))
+    size = -(-work.size // min(_SHARES_FOR_A_RANK * team.world_size, _SHARES))
+    shares = [range(work.size)[start : start + size] for start in range(0, work.size, size)]
+    own, others = deque[range](), list[range]()  # One's own stay only until they are posted.
+    count_finished = functools.partial(store.values.add, f"{prefix} finished")
 
-    def run(self, shares: list[range]) -> Numbered:
-        yield from self._own_shares(shares)
-        lacking: list[int] = []
-        keys, work = list(self._others), self._work
-        for place, key in enumerate(keys):
-            if not wait_for(self._store, [key], work.patience, lambda: self._finished(0)):
-                # That rank is stuck, and may hold more shares.
-                lacking += (number for later in keys[place:] for number in self._others[later])
-                break
-            plain = posted(self._store, key)
-            if plain is None or (given := work.unpack(plain)) is None:
-                lacking += self._others[key]
+    def claimed() -> Iterator[int]:
+        for share in _from_own_start(shares, team):
+            if store.values.add(f"{prefix} claims {share.start}", 1) == 1:
+                own.append(share)
+                yield from share
             else:
-                yield from zip(self._others[key], given, strict=True)
-        yield from zip(lacking, self._workers.run(map(work.request, lacking)), strict=True)
+                others.append(share)
 
-    def _own_shares(self, shares: list[range]) -> Numbered:
-        numbers = (number for share in shares if self._claim(share) for number in share)
-        done: list[Any] = []
-        try:
-            for answer in self._workers.run(map(self._work.request, numbers)):
-                number = self._own[0][len(done)]
-                done.append(answer)
-                self._finished(1)
-                if len(done) == len(self._own[0]):
-                    data, done = encoded(self._work.pack(done)), []
-                    post(self._store, self._key(self._own.popleft().start), data)
-                yield number, answer
-        finally:
-            for share in self._own:  # After an error, which the others then meet for themselves.
-                post(self._store, self._key(share.start), b"")
-
-    def _claim(self, share: range) -> bool:
-        if is_first := self._store.values.add(self._key(f"claims {share.start}"), 1) == 1:
-            self._own.append(share)
+    done: list[Any] = []
+    try:
+        for answer in workers.run(map(work.request, claimed())):
+            number = own[0][len(done)]
+            done.append(answer)
+            count_finished(1)
+            if len(done) == len(own[0]):
+                data, done = encoded(work.pack(done)), []
+                post(store, f"{prefix} {own.popleft().start}", data)
+            yield number, answer
+    finally:
+        for share in own:  # After an error, which the others then meet for themselves.
+            post(store, f"{prefix} {share.start}", b"")
+    lacking: list[int] = []
+    for place, share in enumerate(others):
+        key = f"{prefix} {share.start}"
+        if not wait_for(store, [key], work.patience, lambda: count_finished(0)):
+            # That rank is stuck, and may hold more shares.
+            return lacking + [number for later in others[place:] for number in later]
+        if (plain := posted(store, key)) is None or (given := work.unpack(plain)) is None:
+            lacking += share
         else:
-            self._others[self._key(share.start)] = share
-        return bool(is_first)
-
-    def _finished(self, requests: int) -> int:
-        """By all ranks so far."""
-        return int(self._store.values.add(self._key("finished"), requests))
-
-    def _key(self, what: object) -> str:
-        return self._store.key(f"{self._name} {what}")
+            yield from zip(share, given, strict=True)
+    return lacking

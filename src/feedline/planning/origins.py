@@ -15,9 +15,8 @@ def origins_in(chunk: Chunk) -> list[Origins]:
     packed = {}
     for packing in chunk.packings:
         documents = origins_in(packing.documents)
-        numbers = np.frombuffer(packing.pieces, np.int64)[::3]
-        rows = np.split(numbers, np.frombuffer(packing.bounds, np.int64)[1:-1])
-        packed[packing.pipeline] = iter([sum((documents[n].records for n in r), ()) for r in rows])
+        rows = [sum((documents[n].records for n, _, _ in pieces), ()) for pieces in packing.rows()]
+        packed[packing.pipeline] = iter(rows)
     return [
         Origins(next(packed[p.source]) if p.source in packed else ((p.source, p.path, index),))
         for p, index in map(places.__getitem__, range(len(places)))

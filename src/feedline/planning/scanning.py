@@ -41,8 +41,10 @@ def listings(pipeline: Pipeline, workers: Workers, team: Team) -> dict[Route, li
     own = sorted(urls.keys() - shared)
     found = dict(zip(own, workers.run(map(Listing, own)), strict=True))
     kind = _kind("list", pipeline, shared, [name for route in shared for name in urls[route]])
-    request = functools.partial(_listing, shared)
-    work = Pass(kind, len(shared), request, _if_public, _if_public, _PATIENCE, _MAX_AGE)
+    requests = list(map(Listing, shared))
+    work = Pass(
+        kind, len(shared), requests.__getitem__, _PATIENCE, _MAX_AGE, _if_public, _if_public
+    )
     found |= {shared[number]: listing for number, listing in answers(work, workers, team)}
     return {route: found[route] for route in urls}
 
@@ -90,12 +92,8 @@ def _shared_scans(
     paths = [part.path for scan in shared for part in scan.parts]
     requests = hashlib.sha256(msgspec.msgpack.encode(shared)).hexdigest()
     kind = _kind(f"scan {requests}", pipeline, routes, paths)
-    work = Pass(kind, len(shared), shared.__getitem__, pack, unpack, _PATIENCE, _MAX_AGE)
+    work = Pass(kind, len(shared), shared.__getitem__, _PATIENCE, _MAX_AGE, pack, unpack)
     return answers(work, workers, team)
-
-
-def _listing(routes: list[Route], number: int) -> Listing:
-    return Listing(routes[number])
 
 
 def _are_common(paths: Sequence[str]) -> bool:

@@ -8,15 +8,14 @@ import numpy as np
 
 from feedline.core.buffers import Array
 from feedline.core.errors import FeedlineError
+from feedline.core.progress import with_progress
 from feedline.order.keys import Words, root_key
 from feedline.pipeline.pipeline import Joined, Packed, Pipeline
 from feedline.pipeline.request import Chunk, Measure, Packing, Part, Step
-from feedline.planning.exchange import ALONE, Team
-from feedline.planning.indexed.values import by_parts
+from feedline.planning.exchange import ALONE, Pass, Team, answers
 from feedline.planning.manifest import Manifest
-from feedline.planning.measuring import measured
 from feedline.planning.workers import Workers
-from feedline.stages.bad_samples import Policy
+from feedline.stages.bad_samples import Fault, Policy
 from feedline.stages.bucket import Buckets, ByLength
 from feedline.stages.concat import Concatenation
 from feedline.stages.measure import Keep
@@ -39,6 +38,7 @@ _TRIED = 8  # Records of each part.
 _MEASURE_REQUESTS = 64
 _MIN_MEASURED_BLOCK, _MAX_MEASURED_BLOCK = 4, 256
 _MAX_STORED_BLOCK, _STORED_BLOCK_BYTES = 8192, 2 << 20
+_PATIENCE_SECONDS = 60.0
 
 log = logging.getLogger("feedline")
 
@@ -127,7 +127,7 @@ class Survey:
         pairs = keyed(stages, self.seed, "order", self.pipeline.named(route))
         for number, (stage, key) in enumerate(pairs):
             if isinstance(stage, Keep):
-                known = by_parts(pipeline, stage, order, self.manifest, route)
+                known = self._by_parts(route, pipeline, stage, order)
                 stage = known or self._measure(route, number, stage, order, workers)
             elif isinstance(stage, Shuffle) and not varies:
                 stage = self._in_windows(route, stage, order) or stage
@@ -162,6 +162,21 @@ class Survey:
         parts = [self.manifest.parts[n] for n in self.manifest.numbers_under(route)]
         return Span(parts[0].first_record, sum(part.count for part in parts))
 
+    def _by_parts(self, route: Route, pipeline: Pipeline, keep: Keep, before: Order) -> Keep | None:
+        """What measuring would find, if each part has its own value, as a class's folder has."""
+        *filters, (_, after) = keep.tests
+        if filters or pipeline.nested or not keep.measurer.only_compares:
+            return None
+        first = self.manifest.parts[self.manifest.numbers_under(route)[0]]
+        field = pipeline.source_at(()).field_of_parts(first)
+        if field is None or field != keep.measurer.field:
+            return None
+        if not all(stage.keeps(field) for stage in pipeline.sample_transforms[:after]):
+            return None
+        parts = self.manifest.numbers_holding(before.records())
+        positions = np.arange(len(parts), dtype=np.uint64)
+        return replace(keep, positions=positions, lengths=parts.astype(float))
+
     def _measure(
         self, route: Route, stage: int, keep: Keep, before: Order, workers: Workers
     ) -> Keep:
@@ -179,17 +194,21 @@ class Survey:
             return Measure(self.chunk(records, first_pass), route, stage, field)
 
         settings = (self.seed, self.policy.tolerant, route, stage, field)
-        kind, answers = f"{self.manifest.digest} {before} {settings}", {}
-        for number, block in measured(request, starts, workers, self._team, kind):
-            self.policy.report(block.faults, "Left out")
-            answers[number] = block.columns
-        kept, lengths = [np.empty(0, np.uint64)], [np.empty(0)]
-        census = Census()
+        kind = f"{starts} {self.manifest.digest} {before} {settings}"
+        work = Pass(kind, len(starts), request, _PATIENCE_SECONDS)
+        blocks, columns = answers(work, workers, self._team), {}
+        if not self._team.rank:
+            blocks = with_progress(blocks, len(starts), "Measuring")
+        for number, plain in blocks:  # Those of other ranks are plain lists.
+            columns[number], _, faults, *_ = plain
+            self.policy.report(map(Fault._make, faults), "Left out")
+        kept, lengths, census = [np.empty(0, np.uint64)], [np.empty(0)], Census()
         for number, start in enumerate(starts):
-            rows, values, fields = answers.pop(number)
+            rows, values, fields = columns.pop(number)
+            rows, values = np.frombuffer(rows, "<u8"), np.frombuffer(values, "<f8")
             census.add(fields)
             used = values > 0 if measurer.drops_empty else slice(None)
-            kept.append(rows[used].astype(np.uint64) + np.uint64(start))
+            kept.append(rows[used] + np.uint64(start))
             lengths += [values[used]] if measurer.has_lengths else []
         positions = np.concatenate(kept)
         self._packed_fields[route] = measurer.packed_fields(census, len(positions))
