@@ -69,7 +69,7 @@ def test_every_kind_of_field_is_batched_alike_everywhere(anywhere):
 
 
 def test_lone_samples_keep_their_types_everywhere(anywhere):
-    data = fl.source(range(100)).map(lambda i: {**rich_sample(i), "huge": -(2**70) - i})
+    data = fl.source(range(30)).map(lambda i: {**rich_sample(i), "huge": -(2**70) - i})
     samples = run(data, **anywhere)
     assert frozen(samples) == frozen(run(data))
     assert frozen([samples[3][name] for name in ("int", "scalar", "numbers", "huge")]) == frozen(

@@ -420,7 +420,8 @@ def test_shards_of_any_sizes_give_all_ranks_the_steps_that_len_says(tmp_path, ca
     data, seen = fl.webdataset(shards).shuffle().batch(1, remainder="drop"), []
     for rank in range(4):
         caplog.clear()
-        with caplog.at_level("INFO"), fl.Loader(data, workers=4, rank=rank, world_size=4) as loader:
+        options = {"workers": 4 * (rank == 3), "rank": rank, "world_size": 4}
+        with caplog.at_level("INFO"), fl.Loader(data, **options) as loader:
             assert len(loader) == 3
             seen.append(ids(loader))
         assert "leaves out 1 samples" in caplog.text

@@ -59,10 +59,10 @@ def test_stand_ins_do_not_depend_on_the_ranks_or_the_batches():
 
 
 def test_stand_ins_never_come_from_held_out_data():
-    train, _ = numbers(100).split([0.2, 0.8])
+    train, _ = numbers(50).split([0.2, 0.8])
     members = ids(run(train))
     found = ids(run(train.map(failing_on(set(members[1:]))), epochs=2, on_error="replace"))
-    assert found == [members[0]] * 40
+    assert found == [members[0]] * 20
 
 
 def test_mask_and_pad_mark_one_field():

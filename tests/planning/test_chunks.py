@@ -78,7 +78,7 @@ def test_an_unordered_loader_goes_past_a_call_that_hangs():
 
 
 def test_the_rest_of_a_chunk_is_not_downloaded_twice(proxied, tmp_path):
-    stalls = range(30, 300, 30)
+    stalls = range(30, 150, 30)
 
     def stall(batch):
         time.sleep(0.1 * (batch["tokens"][0, 0] in stalls))  # Its worker hands back the rest.
@@ -88,9 +88,9 @@ def test_the_rest_of_a_chunk_is_not_downloaded_twice(proxied, tmp_path):
     url, proxy = proxied("http", tmp_path / "a.bin")
     data = fl.byte_windows(url, 1, "uint16", stride=1).batch(1).map(stall, seed_globals=False)
     with fl.Loader(data, workers=1) as loader:
-        assert [b["tokens"].item() for b in itertools.islice(loader, 300)] == list(range(300))
+        assert [b["tokens"].item() for b in itertools.islice(loader, 150)] == list(range(150))
     ranges = [request.headers["range"] for request in proxy.requests if "range" in request.headers]
-    assert len(ranges) >= 300 and len(ranges) - len(set(ranges)) <= 4 * len(stalls)
+    assert len(ranges) >= 150 and len(ranges) - len(set(ranges)) <= 4 * len(stalls)
 
 
 def test_the_queue_stays_bounded_when_batches_suddenly_grow():

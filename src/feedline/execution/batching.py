@@ -68,19 +68,20 @@ def _collated(
     pipeline: Pipeline, collate: Map, samples: list[Any], seed: int, step: Step, allocate: Allocate
 ) -> Any:
     stages = [(collate, root_key(seed, "collate"))]
-    if collate.function is not list or not pipeline.sample_transforms:
+    if collate.function is not list:
         return transform_batch(stages, samples, step, allocate)
     # The plain list that detection models take can hand over a decoder's arrays as they are.
-    new = [new_arrays(pipeline.sample_transforms[-1], sample) for sample in samples]
+    fields = pipeline.sample_transforms[-1].makes if pipeline.sample_transforms else ()
+    new = [new_arrays(sample, fields) for sample in samples]
     rest = [s | dict.fromkeys(own) if own else s for s, own in zip(samples, new, strict=True)]
     made = transform_batch(stages, rest, step, allocate)
     return [sample | own if own else sample for sample, own in zip(made, new, strict=True)]
 
 
-def new_arrays(last: Stage, sample: Any) -> dict[Any, Array]:
-    """The fields that a stage has just made, which are the sample's own and need no copy."""
+def new_arrays(sample: Any, made: Sequence[str | int]) -> dict[Any, Array]:
+    """In the fields that the last stage `makes`. They are the sample's own, and need no copy."""
     found = sample if type(sample) is dict else {}
-    return {name: found[name] for name in last.makes if type(found.get(name)) is np.ndarray}
+    return {name: found[name] for name in made if type(found.get(name)) is np.ndarray}
 
 
 def _marked(batch: Any, valid: Array, collate: Map | None) -> Any:

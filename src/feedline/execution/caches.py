@@ -36,11 +36,11 @@ class Key(NamedTuple):
     record: int = -1  # The one that its value is made from, if that is one.
 
 
-class RunCache:
-    """The values of one `cache()`, for as long as its loader lasts."""
+class ValueCache:
+    """Values in a store. Those of a `cache()` with no name last as long as its loader."""
 
-    def __init__(self, run_store: RecordStore) -> None:
-        self._run_store = run_store
+    def __init__(self, store: RecordStore, *, is_lasting: bool = False) -> None:
+        self._store, self._is_lasting = store, is_lasting
 
     def making(self) -> contextlib.AbstractContextManager[None]:
         """Around the work whose results are then remembered."""
@@ -48,9 +48,9 @@ class RunCache:
 
     def recall(self, keys: Sequence[Key], only_read: Label | None = None) -> list[Any]:
         """A new copy of each value, or None. `only_read` is as for `Stored.value`."""
-        if inputs.is_recording():  # For a named cache further on, which must see what they read.
-            return [None] * len(keys)
-        return _recall(self._run_store, keys, only_read)
+        if inputs.is_recording() and not self._is_lasting:
+            return [None] * len(keys)  # A named cache further on must see what they read.
+        return [_value(data, only_read) for data in self._store.get([key.name for key in keys])]
 
     def remember(
         self,
@@ -60,10 +60,23 @@ class RunCache:
         only_read: Label | None = None,
     ) -> list[Any]:
         """Returns them as `recall` would, so that the first pass is like the rest."""
-        return _remember(self._run_store, keys, values, labelled, only_read)
+        try:
+            stored = [dumped(value, labelled) for value in values]
+            copies = [each.value(only_read) for each in stored]
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise FeedlineError(
+                f"cache() cannot store a sample: {error}. Map it to arrays, numbers or strings "
+                "first."
+            ) from error
+        if mapped.is_trusted():
+            items = [(key.name, each.pieces()) for key, each in zip(keys, stored, strict=True)]
+            self._store.put(items, replace=self._is_lasting)
+        return copies
 
 
-class NamedCache(RunCache):
+class NamedCache(ValueCache):
     """Keeps each value for later runs, with the versions of the files that were read to make it.
 
     Those that functions have opened are many, and so are stored once, as a *trail*: the files of
@@ -78,7 +91,8 @@ class NamedCache(RunCache):
         tell: Callable[[str], None],
     ) -> None:
         super().__init__(run_store)
-        self._store, self._trails, self._inputs = store, trails, inputs.Inputs()
+        self._lasting = ValueCache(store, is_lasting=True)
+        self._trails, self._inputs = trails, inputs.Inputs()
         self._is_current = {b"": True}  # Of each trail that has been followed.
         self._tell = functools.cache(tell)  # Once: why values are not kept.
 
@@ -91,7 +105,7 @@ class NamedCache(RunCache):
     def recall(self, keys: Sequence[Key], only_read: Label | None = None) -> list[Any]:
         values = super().recall(keys, only_read)
         rows = [row for row, value in enumerate(values) if value is None]
-        found = zip(rows, _recall(self._store, [keys[row] for row in rows], only_read), strict=True)
+        found = zip(rows, self._lasting.recall([keys[row] for row in rows], only_read), strict=True)
         entries = {row: entry for row, entry in found if entry}
         stale = self._stale({keys[row].name: entry[1:] for row, entry in entries.items()})
         for row, (value, read, trail) in entries.items():
@@ -117,11 +131,9 @@ class NamedCache(RunCache):
             (value, list(map(tuple, read + others)), trail)
             for value, read in zip(values, own, strict=True)
         ]
-        copies = _remember(
-            self._store, keys, entries, lambda entry: labelled(entry[0]), only_read, True
-        )
+        copies = self._lasting.remember(keys, entries, lambda entry: labelled(entry[0]), only_read)
         pairs = zip(keys, entries, strict=True)
-        self._run_store.put([(_CHECKED + key.name, b"") for key, entry in pairs if any(entry[1:])])
+        self._store.put([(_CHECKED + key.name, b"") for key, entry in pairs if any(entry[1:])])
         return [value for value, *_ in copies]
 
     def _seal_trail(self) -> bytes:
@@ -135,7 +147,7 @@ class NamedCache(RunCache):
     def _stale(self, entries: dict[bytes, tuple[list[Any], bytes]]) -> set[bytes]:
         """Each entry is checked once in a run, since that may ask a server."""
         names = [name for name, entry in entries.items() if any(entry)]
-        marks = self._run_store.get([_CHECKED + name for name in names])
+        marks = self._store.get([_CHECKED + name for name in names])
         names = [name for name, mark in zip(names, marks, strict=True) if mark is None]
         read = list({File._make(file) for name in names for file in entries[name][0]})
         same = {
@@ -146,7 +158,7 @@ class NamedCache(RunCache):
             for name in names
             if not (same.issuperset(entries[name][0]) and self._follow(entries[name][1]))
         }
-        self._run_store.put([(_CHECKED + name, b"") for name in names if name not in stale])
+        self._store.put([(_CHECKED + name, b"") for name in names if name not in stale])
         return stale
 
     def _follow(self, trail: bytes) -> bool:
@@ -171,15 +183,15 @@ class Memory:
 
     def __init__(self, run_name: str) -> None:
         self._run_name = run_name
-        self._caches: dict[str, RunCache] = {}
+        self._caches: dict[str, ValueCache] = {}
         self._stores: list[RecordStore] = []
         self.resources = Resources()
 
-    def cache(self, given_name: str | None, digest: str, key: Words) -> RunCache:
+    def cache(self, given_name: str | None, digest: str, key: Words) -> ValueCache:
         if (name := f"{given_name!a} {digest} {key.item()}") not in self._caches:
             assert digest
             self._caches[name] = (
-                RunCache(self._run_store(name))
+                ValueCache(self._run_store(name))
                 if given_name is None
                 else self.named(f"name {name}", _warn_not_kept)
             )
@@ -219,36 +231,10 @@ def _warn_not_kept(reason: str) -> None:
     )
 
 
-def _recall(store: RecordStore, keys: Sequence[Key], only_read: Label | None) -> list[Any]:
-    values = []
-    for data in store.get([key.name for key in keys]):
-        try:
-            values.append(None if data is None else loaded(data).value(only_read))
-        except MemoryError:
-            raise
-        except Exception:  # A class has moved since an earlier run, so the value is made again.
-            values.append(None)
-    return values
-
-
-def _remember(
-    store: RecordStore,
-    keys: Sequence[Key],
-    values: Sequence[Any],
-    labelled: Labelled,
-    only_read: Label | None,
-    replace: bool = False,
-) -> list[Any]:
+def _value(data: bytes | memoryview | None, only_read: Label | None) -> Any:
     try:
-        stored = [dumped(value, labelled) for value in values]
-        copies = [each.value(only_read) for each in stored]
+        return None if data is None else loaded(data).value(only_read)
     except MemoryError:
         raise
-    except Exception as error:
-        raise FeedlineError(
-            f"cache() cannot store a sample: {error}. Map it to arrays, numbers or strings first."
-        ) from error
-    if mapped.is_trusted():
-        items = [(key.name, each.pieces()) for key, each in zip(keys, stored, strict=True)]
-        store.put(items, replace=replace)
-    return copies
+    except Exception:  # A class has moved since an earlier run, so the value is made again.
+        return None

@@ -16,7 +16,7 @@ from feedline.core.buffers import Allocate, Array
 from feedline.core.errors import FeedlineError, SampleError, trace_of
 from feedline.core.nested import Columns
 from feedline.execution.batching import new_arrays
-from feedline.execution.caches import Key, Memory, RunCache, hashed
+from feedline.execution.caches import Key, Memory, ValueCache, hashed
 from feedline.execution.handles import apply_stage, lazy_at, lazy_before
 from feedline.execution.siblings import Siblings, split
 from feedline.execution.stored import Label
@@ -277,7 +277,7 @@ class Evaluation:
 
     def _cached(
         self,
-        cache: RunCache,
+        cache: ValueCache,
         route: Route,
         stages: Sequence[Keyed],
         rows: Array,
@@ -294,7 +294,7 @@ class Evaluation:
             with cache.making():
                 made = self.in_first_pass().through(route, stages, np.array(missing))
             found |= {row: [] for row in missing}
-            detach = functools.partial(_detached, stages[-1][0] if stages else None)
+            detach = functools.partial(_detached, stages[-1][0].makes if stages else ())
             made = self._guarded(
                 replace(made, columns=made.listed()),
                 lambda block, _: nested.each_row(detach, block),
@@ -377,9 +377,8 @@ def _as_measured(field: str, names: Sequence[Any], document: Any, length: int) -
     return fields
 
 
-def _detached(last: Stage | None, sample: Any) -> Any:
-    made = new_arrays(last, sample) if last else {}
-    new = {name: array for name, array in made.items() if array.flags.c_contiguous}
+def _detached(made: Sequence[Label], sample: Any) -> Any:
+    new = {name: a for name, a in new_arrays(sample, made).items() if a.flags.c_contiguous}
     return nested.detached(sample | dict.fromkeys(new)) | new if new else nested.detached(sample)
 
 

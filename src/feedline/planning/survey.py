@@ -126,28 +126,30 @@ class Survey:
         varies = any(inner.varies for inner in pipeline.nested)
         pairs = keyed(stages, self.seed, "order", self.pipeline.named(route))
         for number, (stage, key) in enumerate(pairs):
+            lengths = None
             if isinstance(stage, Keep):
                 known = self._by_parts(route, pipeline, stage, order)
                 stage = known or self._measure(route, number, stage, order, workers)
+                lengths = stage.lengths
             elif isinstance(stage, Shuffle) and not varies:
                 stage = self._in_windows(route, stage, order) or stage
             varies = varies or stage.varies
             order = order.then(stage, key)
-            if isinstance(stage, Keep) and stage.lengths is not None:
-                self._measured[route] = (order, stage.lengths)
+            if lengths is not None:
+                self._measured[route] = (order, lengths)
                 if isinstance(pipeline.batch, Buckets):  # Its plan shuffles and repeats batches.
                     mixer = root_key(self.seed, "bands") if Shuffle() in stages else None
-                    return ByLength(order, stage.lengths, pipeline.batch, mixer)
+                    return ByLength(order, lengths, pipeline.batch, mixer)
         return order
 
     def _source_order(self, route: Route, pipeline: Pipeline) -> Order:
         source = pipeline.source
         inner = [self.orders[*route, n] for n in range(len(pipeline.nested))]
-        if isinstance(source, Joined) and source.weights:
+        if isinstance(source, Joined):
+            if not source.weights:
+                return Concatenation(inner)
             self.mixes.append(Mixture(inner, source.weights, source.is_fixed))
             return self.mixes[-1]
-        if isinstance(source, Joined):
-            return Concatenation(inner)
         if isinstance(source, Packed):
             kept, lengths = self._measured[*route, 0]
             first = _FIRST_ROW + _ROWS_APART * len(self.packs)
