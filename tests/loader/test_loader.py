@@ -1,6 +1,7 @@
 """Epochs, ranks and saved states."""
 
 import copy
+import functools
 import itertools
 import json
 import os
@@ -100,6 +101,16 @@ def test_resuming_at_a_millionth_step_reads_no_more_than_at_the_tenth():
         assert frozen(batch) == frozen(local(data).batch_at(step))
 
 
+def go_on(loader, steps):
+    return take(itertools.chain.from_iterable(itertools.repeat(loader)), steps)
+
+
+@functools.cache
+def with_unbroken_run(build):
+    data = build(numbers(11).shuffle().map(with_draw, rng=True))
+    return data, go_on(local(data), 36)
+
+
 @settings(max_examples=60)
 @given(
     st.sampled_from(
@@ -115,17 +126,14 @@ def test_resuming_at_a_millionth_step_reads_no_more_than_at_the_tenth():
     st.lists(st.integers(0, 12), min_size=2, max_size=3),
 )
 def test_resuming_anywhere_and_again_gives_the_unbroken_run(build, stops):
-    def go_on(loader, steps):
-        return take(itertools.chain.from_iterable(itertools.repeat(loader)), steps)
-
-    data = build(numbers(11).shuffle().map(with_draw, rng=True))
-    batches, state = [], local(data).state_dict()
+    (data, unbroken), batches = with_unbroken_run(build), []
+    state = local(data).state_dict()
     for steps in stops:
         loader = local(data)
         loader.load_state_dict(state)
         batches += go_on(loader, steps)
         state = loader.state_dict()
-    assert frozen(batches) == frozen(go_on(local(data), sum(stops)))
+    assert frozen(batches) == frozen(unbroken[: sum(stops)])
 
 
 def test_the_state_counts_what_was_taken_not_what_was_prefetched(anywhere):
@@ -439,7 +447,7 @@ def test_each_sample_comes_once_with_draws_of_its_own_on_any_number_of_workers(w
 
 
 def test_restoring_at_every_step_and_again_gives_the_unbroken_run():
-    data = numbers(200).shuffle().map(with_draw, rng=True).batch(8)
+    data = numbers(50).shuffle().map(with_draw, rng=True).batch(2)
     unbroken, loader = run(data, epochs=2), local(data)
     for step in range(26):
         first, second = local(data), local(data)

@@ -78,7 +78,6 @@ def test_a_changed_state_is_refused_or_works_and_leaves_the_loader_whole(loader)
             forged = sealed(state, json.dumps(changed(place, rng, ODD)))
         else:
             forged = changed(state, rng, [*ODD, deep, 10**5000, np.arange(3), b"1"])
-        loader.load_state_dict(state)
         try:
             loader.load_state_dict(rng.choice([forged, [forged], [state, forged]]))
         except fl.FeedlineError as error:
@@ -89,7 +88,7 @@ def test_a_changed_state_is_refused_or_works_and_leaves_the_loader_whole(loader)
             with contextlib.suppress(fl.FeedlineError):
                 take(loader, 2)
             json.dumps(loader.state_dict())
-    loader.load_state_dict(state)
+            loader.load_state_dict(state)
     assert frozen(take(loader, 1)) == frozen([expected])
     assert 50 < refused < 150
 
