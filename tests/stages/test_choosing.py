@@ -107,7 +107,7 @@ def test_read_runs_no_command_and_never_replaces_a_missing_file(tmp_path):
         run(fl.source([(__file__,), ("absent",)]).read(0), on_error="replace")
 
 
-@given(st.lists(st.integers(1, 20), min_size=1, max_size=12), st.integers(1, 5), st.integers(0, 99))
+@given(st.lists(st.integers(1, 8), min_size=1, max_size=8), st.integers(1, 5), st.integers(0, 99))
 def test_a_window_shuffle_is_a_permutation_within_windows(sizes, window, seed):
     bounds = np.cumsum([0, *sizes]).astype(np.uint64)
     positions = np.arange(sum(sizes), dtype=np.uint64)

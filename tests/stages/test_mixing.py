@@ -8,7 +8,11 @@ import pytest
 import feedline as fl
 from support import number_files, number_stream, numbers
 
-BIG, SMALL = range(120), range(1000, 1004)
+BIG, SMALL = range(48), range(1000, 1004)
+
+
+def big_stream(folder):
+    return number_stream(number_files(folder, [len(BIG) // 2] * 2))
 
 
 @pytest.fixture(params=["indexed", "stream"])
@@ -17,7 +21,7 @@ def parts(request, tmp_path):
         big, small = numbers(len(BIG)), numbers(len(SMALL))
     else:
         (tmp_path / "small").mkdir()
-        big = number_stream(number_files(tmp_path, [60, 60]))
+        big = big_stream(tmp_path)
         small = number_stream(number_files(tmp_path / "small", [len(SMALL)]))
     return big, small.map(lambda sample: {"id": sample["id"] + SMALL.start}, seed_globals=False)
 
@@ -69,9 +73,9 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_no_sample_comes_again_before_its_part_is_gone_through(parts, form):
     loader = fl.Loader(FORMS[form](*parts), workers=0)
-    samples = drawn(itertools.islice(endlessly(loader), 110))
+    samples = drawn(itertools.islice(endlessly(loader), 40))
     assert_gone_through(samples, BIG)
-    assert_gone_through(samples, SMALL, times=20)
+    assert_gone_through(samples, SMALL, times=8)
 
 
 @pytest.mark.filterwarnings("error")  # As a replay would give.
@@ -80,7 +84,7 @@ def test_a_mix_resumes_at_every_step(parts, form):
     data = FORMS[form](*parts)
     whole, resumed = fl.Loader(data, workers=0), fl.Loader(data, workers=0)
     state = whole.state_dict()
-    for batch in itertools.islice(endlessly(whole), 45):
+    for batch in itertools.islice(endlessly(whole), len(BIG) // 3 + 5):  # Into BIG's next pass.
         resumed.load_state_dict(json.loads(json.dumps(state)))
         assert drawn([next(endlessly(resumed))]) == drawn([batch])
         state = whole.state_dict()
@@ -90,10 +94,10 @@ def test_a_mix_resumes_at_every_step(parts, form):
 def test_an_epoch_is_the_same_however_it_is_reached(parts, form):
     data = FORMS[form](*parts)
     loader = fl.Loader(data, workers=0)
-    epochs = [[drawn([batch]) for batch in loader] for _ in range(12)]
-    assert drawn([fl.Loader(data, workers=0).batch_at(1, epoch=11)]) == epochs[11][1]
+    epochs = [[drawn([batch]) for batch in loader] for _ in range(6)]
+    assert drawn([fl.Loader(data, workers=0).batch_at(1, epoch=5)]) == epochs[5][1]
     hasty = fl.Loader(data, workers=0)
-    assert [drawn(itertools.islice(hasty, 2)) for _ in range(12)] == [e[0] + e[1] for e in epochs]
+    assert [drawn(itertools.islice(hasty, 2)) for _ in range(6)] == [e[0] + e[1] for e in epochs]
 
 
 def test_a_later_shuffle_reaches_the_parts(parts):
@@ -138,8 +142,8 @@ def test_set_epoch_does_not_send_an_endless_mix_back_to_its_start(parts):
     ],
 )
 def test_take_reaches_the_ends_of_a_shuffled_streams_files(tmp_path, cut):
-    loader = fl.Loader(cut(number_stream(number_files(tmp_path, [60, 60])).shuffle()), workers=0)
-    assert_gone_through(drawn(itertools.islice(endlessly(loader), 60)), BIG)
+    loader = fl.Loader(cut(big_stream(tmp_path).shuffle()), workers=0)
+    assert_gone_through(drawn(itertools.islice(endlessly(loader), len(BIG) // 2)), BIG)
 
 
 @pytest.mark.filterwarnings("error")

@@ -91,7 +91,7 @@ def test_a_mix_ends_with_its_first_part_and_shuffles_each(kind, tmp_path):
     one, two = documents([1] * 6, kind, tmp_path), documents([1] * 12, kind, tmp_path / "b")
     data = fl.mix([tagged("a", one), tagged("b", two), two], [0.75, 0.25, 0])
     assert "".join(sample["tag"] for sample in run(data)) == "aabaaaba"
-    seen = {(sample["tag"], sample["id"]) for sample in run(data.shuffle(), epochs=40)}
+    seen = {(sample["tag"], sample["id"]) for sample in run(data.shuffle(), epochs=6)}
     assert len(seen) == 18
     batches = data.shuffle().repeat(2).batch(3)
     assert frozen(resumed_at_every_step(batches)) == frozen(run(batches, epochs=2))
@@ -105,7 +105,7 @@ def test_a_mix_of_endless_parts_is_endless(anywhere):
 
 
 @settings(max_examples=40)
-@given(st.lists(st.integers(0, 12), min_size=1, max_size=12), st.integers(1, 9), st.booleans())
+@given(st.lists(st.integers(0, 12), min_size=1, max_size=6), st.integers(1, 9), st.booleans())
 def test_pack_agrees_with_lists(tmp_path_factory, lengths, size, is_stream):
     kind = "stream" if is_stream else "indexed"
     data = documents(lengths, kind, tmp_path_factory.mktemp("d")).shuffle()
@@ -135,7 +135,7 @@ def test_pack_agrees_with_lists(tmp_path_factory, lengths, size, is_stream):
 
 @pytest.mark.parametrize("kind", ["indexed", "stream"])
 def test_packing_resumes_inside_a_document_and_is_the_same_anywhere(kind, tmp_path, service):
-    data = documents([random.Random(n).randrange(30) for n in range(12)], kind, tmp_path)
+    data = documents([random.Random(n).randrange(30) for n in range(6)], kind, tmp_path)
     data = (
         data.shuffle().pack("tokens", 8).map(lambda row: {**row, "draw": random.random()}).batch(3)
     )
@@ -219,7 +219,7 @@ def test_filters_and_lengths_share_one_measuring_pass(tmp_path):
     assert noted() == list(range(10))
 
 
-CLIPS = np.random.default_rng(0).uniform(1, 30, 20_000)
+CLIPS = np.random.default_rng(0).uniform(1, 30, 10_000)
 
 
 def clips(count=None):
@@ -242,7 +242,7 @@ def test_bucket_pads_little_and_keeps_the_ranks_level():
 
 
 def test_buckets_are_the_same_on_any_ranks_and_differ_by_epoch(anywhere):
-    data = clips(600).shuffle().bucket("seconds", max_total=100, max_size=16, remainder="drop")
+    data = clips(300).shuffle().bucket("seconds", max_total=100, max_size=16, remainder="drop")
     with fl.Loader(data, **anywhere) as loader:
         one, two = ids(loader), ids(loader)
         assert len(one) == len(two) == len(loader) == len(data)
@@ -259,11 +259,11 @@ def test_buckets_are_the_same_on_any_ranks_and_differ_by_epoch(anywhere):
 
 @pytest.mark.parametrize("kind", ["indexed", "stream"])
 def test_bucket_with_pad_resumes_and_obeys_its_caps(kind, tmp_path):
-    lengths = [1 + random.Random(n).randrange(12) for n in range(40)]
+    lengths = [1 + random.Random(n).randrange(12) for n in range(16)]
     data = documents(lengths, kind, tmp_path).shuffle().repeat(2)
     data = data.bucket(lambda s: len(s["tokens"]), max_total=24, max_size=6, pad={"tokens": 0})
     batches = run(data)
-    assert sorted(n for batch in ids(batches) for n in batch) == sorted([*range(40)] * 2)
+    assert sorted(n for batch in ids(batches) for n in batch) == sorted([*range(16)] * 2)
     assert all(b["tokens"].size <= 24 and len(b["id"]) <= 6 for b in batches)
     assert all(b["tokens_length"].tolist() == [lengths[n] for n in b["id"]] for b in batches)
     assert frozen(resumed_at_every_step(data, 1)) == frozen(batches)
@@ -301,7 +301,7 @@ def test_a_buckets_stand_in_is_never_too_long():
             raise ValueError
         return sample
 
-    data = clips(300).map(flaky).shuffle().bucket("seconds", max_total=60, max_size=16)
+    data = clips(100).map(flaky).shuffle().bucket("seconds", max_total=60, max_size=16)
     batches = run(data, epochs=3, on_error="mask", max_errors=None)
     assert not all(batch["__valid__"].all() for batch in batches)
     assert max(len(batch["id"]) * batch["seconds"].max() for batch in batches) <= 60

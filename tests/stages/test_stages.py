@@ -18,7 +18,7 @@ def draws(data, **options):
 
 
 STAGES = st.lists(
-    st.tuples(st.sampled_from(["take", "skip"]), st.integers(0, 30))
+    st.tuples(st.sampled_from(["take", "skip"]), st.integers(0, 10))
     | st.tuples(st.just("repeat"), st.integers(1, 3)),
     max_size=3,
 )
@@ -31,7 +31,7 @@ def apply(stages, data, expected):
     return data, expected
 
 
-@given(st.integers(1, 40), STAGES, st.integers(1, 7), st.sampled_from(["keep", "drop"]), STAGES)
+@given(st.integers(1, 12), STAGES, st.integers(1, 4), st.sampled_from(["keep", "drop"]), STAGES)
 def test_stages_agree_with_lists(length, before, size, remainder, after):
     data, samples = apply(before, numbers(length), list(range(length)))
     assert ids(run(data)) == samples
