@@ -1,5 +1,6 @@
 """Workers are forked from one process, and must be as fresh interpreters would be."""
 
+import importlib
 import os
 import random
 import resource
@@ -8,6 +9,7 @@ import sys
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import cloudpickle
 import numpy as np
@@ -62,9 +64,7 @@ def test_one_import_begins_with_the_loader_and_serves_every_worker_and_spare(ins
     assert not on_a_worker(lambda: "large" in sys.modules)
 
 
-def test_a_services_processes_share_one_import_that_holds_up_no_other_job(
-    install, tmp_path, monkeypatch
-):
+def test_a_services_processes_share_one_import_that_holds_up_no_other_job(install, tmp_path):
     gate = tmp_path / "gate"
     large, importers = install(
         f"while not os.path.exists({str(gate)!r}): __import__('time').sleep(0.01)"
@@ -78,8 +78,19 @@ def test_a_services_processes_share_one_import_that_holds_up_no_other_job(
         gate.touch()
         assert waiting.result() == run(data, service=service.address) == [forker] * 2
         assert importers() == [forker]
-        monkeypatch.setattr(hosting, "_IDLE_SECONDS", 0)
-        wait_until(lambda: not psutil.pid_exists(forker))
+
+
+def test_a_service_ends_an_idle_import_and_makes_it_again(install, monkeypatch):
+    monkeypatch.setattr(hosting, "_IDLE_SECONDS", 0.3)
+    large, _ = install()
+    data = fl.source([0]).map(lambda _: large.same(os.getppid()))
+    with fl.Service(workers=1) as service:
+        with fl.Loader(data, service=service.address) as loader:
+            forker = psutil.Process(*loader)
+            time.sleep(0.4)  # It stays while it has a process.
+            assert list(loader) == [forker.pid]
+        wait_until(lambda: not is_alive(forker))
+        assert run(data, service=service.address) != [forker.pid]
 
 
 def test_a_services_processes_import_for_themselves_what_cannot_be_shared(install):
@@ -92,19 +103,35 @@ def test_a_services_processes_import_for_themselves_what_cannot_be_shared(instal
 def test_a_variable_that_a_module_sets_before_its_imports_holds_on_a_service(
     install, tmp_path, monkeypatch
 ):
-    install("HOME = os.environ.get('LARGE_HOME')")
-    (tmp_path / "places.py").write_text("import os\nos.environ['LARGE_HOME'] = HOME = 'ours'\n")
-    (tmp_path / "homely.py").write_text(
-        "from places import HOME\nimport large\ndef home(_): return large.HOME\n"
+    _, importers = install("HOME = os.environ.get('LARGE_HOME')")
+    (tmp_path / "site-packages" / "helper.py").write_text(
+        "import os\ndef choose(**settings): os.environ.update(settings)\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    try:
-        with fl.Service(workers=1) as service:
-            data = fl.source([0]).map(__import__("homely").home)
-            del os.environ["LARGE_HOME"]  # As on another host.
-            assert run(data, service=service.address) == ["ours"]
-    finally:
-        del sys.modules["homely"], sys.modules["places"]
+    monkeypatch.setenv("AS_IT_IS", "1")
+    monkeypatch.setenv("QT_QPA_FONTDIR", "old")
+
+    def seen(before, after="", **options):
+        """The package's setting, and whether the process made its own import."""
+        (tmp_path / "homely.py").write_text(
+            f"import os, helper\n{before}\nimport large\n{after}\n"
+            "def home(_): return large.HOME, os.getpid()\n"
+        )
+        importlib.invalidate_caches()
+        with mock.patch.dict(os.environ):  # As on another host, the service lacks the variable.
+            data = fl.source([0]).map(importlib.import_module("homely").home)
+        try:
+            ((home, pid),) = run(data, service=service.address, **options)
+        finally:
+            del sys.modules["homely"], sys.modules["helper"]
+        return home, pid in importers()
+
+    with fl.Service(workers=1) as service:
+        assert seen("helper.choose(LARGE_HOME='ours')") == ("ours", True)
+        assert seen("helper.choose(LARGE_HOME='shared')", share="s") == ("shared", True)
+        undone = "del os.environ['LARGE_HOME']"
+        assert seen("os.environ['LARGE_HOME'] = 'brief'", undone) == ("brief", True)
+        assert seen("helper.choose(AS_IT_IS='1', QT_QPA_FONTDIR='new')") == (None, False)
 
 
 def test_a_forker_outlasts_a_passing_change_of_the_environment(monkeypatch):

@@ -55,7 +55,7 @@ def test_a_seed_decides_its_schedule():
         ("filter(None, self._by_load[:DEPTH])", "filter(None, self._by_load)", "a long queue"),
         ("self._pace.window(len(self._workers))", "self._pace.fit or 1", "window"),
         (
-            "            self._place(ticket)\n            if was",
+            "            self._unplaced.append(ticket)\n            if was",
             "            if was",
             "no end",
         ),

@@ -1,17 +1,17 @@
 """Which large installed packages a pipeline needs, so that its workers can share one import."""
 
-import re
+import contextlib
+import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
-from feedline.code import late_imports
 from feedline.code.generators import values_reached
-from feedline.code.imported import imported_code
 from feedline.code.modules import is_own, variables_of
+from feedline.core.errors import FeedlineError
 
 # Slow to import, and known to be sound after a fork. Another package might seed a generator of its
 # own on import, and every worker would then draw the same numbers. Each worker imports those.
@@ -21,17 +21,16 @@ _SHARED = (
 )
 # A script's functions are sent without the rest of it.
 _NOT_SEARCHED = {"", "__main__", "feedline", "numpy", *sys.stdlib_module_names}
-_SETS_A_VARIABLE = re.compile(
-    rb"environ\s*(\[.*\]\s*\+?=[^=]|\|=|\.(setdefault|update|pop))|putenv|dotenv"
-)
+# Feedline, torch, OpenCV and scikit-learn set these for themselves. They change no shared import.
+_HARMLESS = ("FEEDLINE_", "TORCHINDUCTOR_CACHE_DIR", "LD_LIBRARY_PATH", "QT_", "KMP_")
 
 
-def large_imports(start: object, *, is_for_service: bool = False) -> tuple[str, ...]:
-    """Their modules that unpickling `start` would import. If one is missed, only time is lost.
+class EarlyImportError(FeedlineError):
+    """A job sets variables, such as HF_HOME, too late for the packages that its process has."""
 
-    A service lacks the trainer's environment. So where the user's modules set variables, such as
-    HF_HOME, it must import nothing before them.
-    """
+
+def large_imports(start: object) -> tuple[str, ...]:
+    """Their modules that unpickling `start` would import. If one is missed, only time is lost."""
     shared = {name for name in _SHARED if name in sys.modules and not is_own(name)}
     if not shared:
         return ()
@@ -44,8 +43,6 @@ def large_imports(start: object, *, is_for_service: bool = False) -> tuple[str, 
             found.add(name)
         elif package not in _NOT_SEARCHED and name not in by_value:
             waiting |= set(_imported_by(name)) - seen
-    if found and is_for_service and _may_set_variables(seen - by_value):
-        return ()
     return tuple(sorted(found))
 
 
@@ -59,18 +56,26 @@ def from_text(text: bytes) -> tuple[str, ...]:
     return tuple(name for name in _SHARED if name.encode() in text.split())
 
 
-def _may_set_variables(names: set[str]) -> bool:
-    """Whether the user's modules among these do, or any of the user's that they import."""
-    waiting, seen = set(names), {"", "__main__"}
-    while waiting := waiting - seen:
-        seen.add(name := waiting.pop())
-        waiting.add(name.rpartition(".")[0])
-        variables = variables_of(sys.modules.get(name))
-        if is_own(name) and (code := imported_code(variables["__file__"], variables)):
-            if code.source is None or _SETS_A_VARIABLE.search(code.source):
-                return True
-            waiting.update(late_imports.in_source(code.source, variables.get("__package__")))
-    return False
+@contextlib.contextmanager
+def watching_variables() -> Iterator[None]:
+    """Raises `EarlyImportError` if the block changes the environment, even for a moment."""
+    changed, writers = set(), (os.putenv, os.unsetenv)  # `os.environ` calls these first.
+
+    def watched(write: Callable[..., None]) -> Callable[..., None]:
+        def watched_write(name: str | bytes, *value: str | bytes) -> None:
+            write(name, *value)
+            if os.getenv(name := os.fsdecode(name)) != (os.fsdecode(*value) if value else None):
+                changed.add(name)
+
+        return watched_write
+
+    os.putenv, os.unsetenv = map(watched, writers)
+    try:
+        yield
+    finally:  # Also after an error, which a package that missed its setting may have raised.
+        os.putenv, os.unsetenv = writers
+        if names := sorted(name for name in changed if not name.startswith(_HARMLESS)):
+            raise EarlyImportError(f"Loading the pipeline sets {', '.join(names)}")
 
 
 def _imported_by(name: str) -> Iterator[str]:

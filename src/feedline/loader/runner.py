@@ -26,6 +26,7 @@ from feedline.storage.cache import cache
 from feedline.workers.job import Job
 from feedline.workers.pool import embedded
 from feedline.workers.pool.pool import Pool
+from feedline.workers.process.spawn import Spawner
 
 log = logging.getLogger("feedline")
 
@@ -82,16 +83,17 @@ class Runner:
             self._started = Here(self._with_digests(), self.tally)
             self._when_dropped = weakref.finalize(self, self._started.close)
         elif self._started is None:
-            # Its imports go on while the job is packed.
-            spawner = None if self._service else embedded.spawner_for(self.pipeline)
+            needs = _before_batch(self.pipeline) if self._share_name else self.pipeline
+            spawner = Spawner(imports := large_imports(needs))
+            if not self._service:
+                spawner.begin()  # Its imports go on while the job is packed.
             job, share = self._job = self._job or self._packed()
             self._started = pool = Pool(job, self.tally, self._sample_timeout, bool(share))
             self._when_dropped = weakref.finalize(self, pool.stop)
             if self._service:
-                modules = large_imports(self.pipeline, is_for_service=True)
-                wishes = (self._service_timeout, share, modules)
+                wishes = (self._service_timeout, share, imports)
                 ServiceClient(pool, self._service, ranks.rank, ranks.world_size, *wishes).start()
-            elif spawner:
+            else:
                 embedded.start_workers(pool, self._count, spawner)
         return self._started
 

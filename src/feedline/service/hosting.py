@@ -1,14 +1,15 @@
 """A worker's processes: one for each trainer's connection, or for all that ask to share one."""
 
 import contextlib
+import functools
 import logging
 import select
 import threading
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from feedline.code import packages
 from feedline.core.errors import WorkersError
+from feedline.workers.pool.link import BusyError
 from feedline.workers.process.spawn import Child, Spawner
 from feedline.workers.sharing import are_in_conflict
 from feedline.workers.wire.channel import Channel
@@ -32,16 +33,9 @@ class _Hosted:
     child: Child
     share_key: bytes
     trainers: int = 0
-    unwanted: threading.Event = field(default_factory=threading.Event)
 
     def has_ended(self) -> bool:
         return bool(_watching(self.child.channel).poll(0))
-
-    def outlast(self) -> None:
-        """A process ends with the block that started it, so that waits for all who share it."""
-        self.unwanted.wait()
-        if self.has_ended():  # Its trainers see only that the connection has closed.
-            log.warning("The process %d %s.", self.child.pid, self.child.ending())
 
 
 class Host:
@@ -49,10 +43,8 @@ class Host:
 
     def __init__(self, max_processes: int) -> None:
         self._is_draining = False
-        self._max_processes, self._spawner = max_processes, Spawner()
+        self._max_processes, self._spawner_for = max_processes, functools.cache(Spawner().importing)
         self._processes: set[_Hosted] = set()
-        # For each set of large packages, with when it was last needed.
-        self._importers: dict[tuple[str, ...], tuple[Spawner, float]] = {}
         self._lock = threading.Lock()
 
     @property
@@ -70,76 +62,57 @@ class Host:
                 with contextlib.suppress(OSError):
                     process.child.channel.send(Heartbeat(is_leaving=True))
 
-    def drop_idle_imports(self, seconds: float | None = None) -> None:
-        """Their forkers end here, unless a trainer has just come."""
-        now, limit = time.monotonic(), _IDLE_SECONDS if seconds is None else seconds
-        with self._lock:
-            before = self._importers  # It outlasts the lock, so no forker is waited for under it.
-            self._importers = {
-                names: (spawner, now if spawner.has_processes else needed)
-                for names, (spawner, needed) in before.items()
-                if spawner.has_processes or now < needed + limit
-            }
-
     def serve(self, channel: Channel) -> None:
-        assert channel.session is not None
-        share_key, spawner = channel.session.share_key, self._spawner
-        if names := packages.from_text(channel.session.packages):
+        session = channel.session
+        assert session is not None
+        names = packages.from_text(session.packages)
+        spawner = self._spawner_for(names, _IDLE_SECONDS)
+        try:
+            if names and not spawner.begin(_IMPORT_SECONDS):
+                raise BusyError(f"is importing {', '.join(names)}.")
             with self._lock:
-                known = self._importers.get(names)
-                spawner = known[0] if known else spawner.importing(names)
-                self._importers[names] = spawner, time.monotonic()
-            if not spawner.has_imported(_IMPORT_SECONDS):
-                channel.send(Refusal(f"is importing {', '.join(names)}.", is_final=False))
-                return
-        with contextlib.ExitStack() as stack:
-            with self._lock:
-                if isinstance(process := self._find(share_key, spawner, stack), str):
-                    channel.send(Refusal(process, is_final=False))
-                    return
+                process = self._find(session.share_key, spawner)
                 process.trainers += 1
-                stack.callback(self._detach, process)
-                note = _CONFLICT * any(
-                    are_in_conflict(share_key, each.share_key) for each in self._processes
-                )
-                attach = Attach(channel.session, note)
-                process.child.channel.send(attach, descriptors=[channel.socket.fileno()])
+                keys = [each.share_key for each in self._processes]
+        except BusyError as error:
+            channel.send(Refusal(str(error), is_final=False))
+            return
+        try:
+            note = _CONFLICT * any(are_in_conflict(session.share_key, key) for key in keys)
+            process.child.channel.send(Attach(session, note), descriptors=[channel.socket.fileno()])
             log.info("Serving a trainer at %s.", channel.socket.getpeername()[0])
             # The process would see a hang-up itself, but not while users' code holds its GIL.
             _watching(channel, process.child.channel).poll()
+        finally:
+            self._detach(process)
 
-    def _find(
-        self, share_key: bytes, spawner: Spawner, stack: contextlib.ExitStack
-    ) -> _Hosted | str:
-        """The process for a trainer, or why there is none. A new one ends with `stack`."""
+    def _find(self, share_key: bytes, spawner: Spawner) -> _Hosted:
         if self._is_draining:
-            return "is shutting down."
+            raise BusyError("is shutting down.")
         for process in self._processes if share_key else ():
             if process.share_key == share_key and process.trainers and not process.has_ended():
                 return process
         if len(self._processes) >= self._max_processes:
-            return (
+            raise BusyError(
                 f"already runs its limit of {self._max_processes} processes. Add workers, or "
                 "raise its --max-jobs."
             )
-        afterwards = stack.enter_context(contextlib.ExitStack())  # Once the process is gone.
         try:
-            child = stack.enter_context(spawner.child(is_hosted=True))
+            self._processes.add(process := _Hosted(spawner.child(is_hosted=True), share_key))
         except WorkersError as error:  # It may pass, as other jobs end.
             log.warning("%s", error)
-            return f"has no process to give. {error}"
-        self._processes.add(process := _Hosted(child, share_key))
-        stack.callback(process.outlast)
-        afterwards.callback(self._forget, process)
+            raise BusyError(f"has no process to give. {error}") from None
         return process
 
     def _detach(self, process: _Hosted) -> None:
+        """A process ends with its last trainer."""
         with self._lock:
             process.trainers -= 1
-            if not process.trainers:
-                process.unwanted.set()
-
-    def _forget(self, process: _Hosted) -> None:
+            if process.trainers:
+                return
+        if process.has_ended():  # Its trainers see only that the connection has closed.
+            log.warning("The process %d %s.", process.child.pid, process.child.ending())
+        process.child.close()
         with self._lock:
             self._processes.remove(process)
 

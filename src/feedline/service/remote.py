@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import logging
 import math
 import os
 import secrets
@@ -32,6 +33,8 @@ OUTAGE_SECONDS = 120.0
 _POLL_SECONDS = 0.25
 _RETRY_SECONDS = 2.0
 _SETTLE_SECONDS = 3.0  # Long enough for all workers to report to a dispatcher that has restarted.
+
+log = logging.getLogger("feedline")
 
 
 class Share(NamedTuple):
@@ -87,11 +90,12 @@ class ServiceClient:
         world_size: int,
         timeout: float | None,
         share: Share | None,
-        modules: Sequence[str],
+        modules: Sequence[str] = (),
     ) -> None:
         self._pool, self._dispatcher, self._timeout = pool, dispatcher, timeout
         self._rank, self._world_size = rank, world_size
         self._share, self._packages = share, packages.as_text(modules)
+        self._imports_for_itself = False  # Once a shared import has proved too early for the job.
         self._token = load_token()
         self._ring = _Ring([])
         self._slots: dict[tuple[Offer, int], _Slot] = {}  # Those that this rank has tried.
@@ -190,15 +194,17 @@ class ServiceClient:
         return self._slots[worker, number]
 
     def _use(self, slot: _Slot) -> None:
-        began = time.monotonic()
+        began, is_fresh = time.monotonic(), self._imports_for_itself
+        share_key = share_key_for(*self._share, slot.number, is_fresh) if self._share else b""
+        imports = b"" if is_fresh else self._packages
         try:
-            share_key = share_key_for(*self._share, slot.number) if self._share else b""
-            with connect(
-                slot.address, Role.WORKER, self._token, share_key, self._packages
-            ) as channel:
+            with connect(slot.address, Role.WORKER, self._token, share_key, imports) as channel:
                 slot.problem = ""
                 self._pool.serve(channel, f"at {slot.address}", slot.name)
             slot.failed_starts = 0
+        except packages.EarlyImportError as error:
+            self._imports_for_itself = True
+            log.info("%s, so the service's processes import its packages for themselves.", error)
         except BusyError as error:
             slot.problem, slot.retry_at = str(error), began + _RETRY_SECONDS
         except OSError as error:

@@ -91,7 +91,6 @@ class Worker:
             self.stop()
             if self._server:
                 self._server.close()
-            self._hosting.drop_idle_imports(0)
 
     def drain(self) -> None:
         """Take no more requests, and stop once all are answered. A signal handler may call it."""
@@ -105,7 +104,6 @@ class Worker:
 
     def _watch_drain(self) -> None:
         while not self._closing.wait(0.1):
-            self._hosting.drop_idle_imports()
             if self.is_draining:
                 self._hosting.drain()
                 if not self.process_ids or time.monotonic() > self._drain_until:

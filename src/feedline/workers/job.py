@@ -24,7 +24,6 @@ from feedline.core import limits, pictures
 from feedline.core.buffers import POOLED_BYTES, Array, Bytes, anonymous_file, map_file
 from feedline.core.errors import FeedlineError, WorkersError
 from feedline.core.shortage import with_fix
-from feedline.execution.executor import initialise
 from feedline.pipeline.pipeline import Pipeline
 from feedline.workers.wire.channel import Channel, Frame, close_all
 from feedline.workers.wire.messages import Load
@@ -168,5 +167,4 @@ class Packed(NamedTuple):
                 f"loading it raised {summary(error)}. Give the workers the packages and files "
                 "that the pipeline uses."
             ) from redacted(error)
-        initialise(pipeline)
         return replace(pipeline, worker=self.message.worker)

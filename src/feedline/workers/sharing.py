@@ -19,9 +19,9 @@ def number_of(value: Any) -> int:
     return int.from_bytes(_digest(value)[:8], "little")
 
 
-def share_key_for(name: str, digest: str, slot: int) -> bytes:
+def share_key_for(name: str, digest: str, slot: int, imports_for_itself: bool) -> bytes:
     """Which of a worker's processes a sharing job asks for."""
-    return f"{number_of(ascii(name)):x} {digest} {slot}".encode()
+    return f"{number_of(ascii(name)):x} {digest} {slot} {imports_for_itself:d}".encode()
 
 
 def are_in_conflict(share_key: bytes, other: bytes) -> bool:

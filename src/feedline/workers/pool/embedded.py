@@ -1,5 +1,6 @@
 """A loader's own worker processes, each on a socket pair, and replaced when they die."""
 
+import contextlib
 import functools
 
 from feedline.code.packages import large_imports
@@ -15,11 +16,6 @@ def begin_imports(needs: object) -> None:
     """Have the large packages that `needs` refers to imported while the trainer does other work."""
     if modules := large_imports(needs):
         Spawner(modules).begin()
-
-
-def spawner_for(needs: object) -> Spawner:
-    (spawner := Spawner(large_imports(needs))).begin()
-    return spawner
 
 
 def start_workers(pool: Pool, count: int | None, spawner: Spawner) -> None:
@@ -39,7 +35,7 @@ def _keep_worker(pool: Pool, spawner: Spawner, core_lock: CoreLock | None) -> No
     failed_starts = 0
     while not pool.closing.is_set():
         try:
-            with spawner.child(core_lock, unless=pool.closing) as child:
+            with contextlib.closing(spawner.child(core_lock, unless=pool.closing)) as child:
                 pool.serve(child.channel, f"process {child.pid}", ending=child.ending)
             failed_starts = 0
         except FailedStartError:

@@ -5,6 +5,7 @@ import threading
 import time
 from typing import Self
 
+from feedline.code.packages import EarlyImportError
 from feedline.core.errors import WorkersError
 from feedline.core.shortage import start_thread
 from feedline.workers.job import Job
@@ -50,6 +51,8 @@ class Link:
         """Send the job once there is a process to take it. Returns the worker's note."""
         while not isinstance(message := self.receive(), Ready):
             if isinstance(message, Refusal):
+                if message.is_early_import:
+                    raise EarlyImportError(message.why)
                 if message.is_final:
                     raise RefusedError(f"The worker {name} cannot run this pipeline: {message.why}")
                 raise BusyError(f"The worker {name} {message.why}")

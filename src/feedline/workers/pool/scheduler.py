@@ -74,7 +74,6 @@ class Scheduler(Generic[W]):
         self._pending: OrderedDict[int, _Pending[W]] = OrderedDict()  # Not yet answered.
         self._unplaced: list[int] = []  # Tickets that may have a worker of their own.
         self._unassigned: list[int] = []  # Those that have none. A heap: the oldest is due first.
-        self._homeward: list[int] = []  # Those of tasks with a home, until it has a worker.
         self._affinities, self._rendezvous = Affinities[W](), Rendezvous[W]()
         self._homes = Homes[W]()
         self._tickets = self._joins = 0
@@ -108,7 +107,7 @@ class Scheduler(Generic[W]):
     def submit(self, task: Task, key: int | None = None) -> None:
         """A task with a `key` goes where every job's task with that key goes."""
         self._pending[self._tickets] = _Pending(task, key)
-        self._place(self._tickets)
+        self._unplaced.append(self._tickets)
         self._tickets += 1
 
     def clear(self) -> None:
@@ -163,7 +162,7 @@ class Scheduler(Generic[W]):
         for ticket in filter(self._pending.__contains__, state.tickets):
             pending, was_running = self._pending[ticket], ticket == state.tickets[0]
             pending.attempts.remove(worker)
-            self._place(ticket)
+            self._unplaced.append(ticket)
             if was_running and pending.task.can_split:  # So that any blame falls on one step.
                 self.settle(ticket, FeedlineError("Its worker was lost."))
             elif was_running and self._blame(pending, state) >= MAX_CRASHES:
@@ -175,15 +174,7 @@ class Scheduler(Generic[W]):
 
     def assign(self, now: float, expected: int = 0) -> list[Order[W]]:
         """What to send to whom. Call it after every event, and now and then besides."""
-        orders = self._sent_home(now, len(self._workers) < expected)
-        for ticket in self._unplaced if any(self._by_load) else ():
-            if pending := self._needing_worker(ticket):
-                if (worker := self._own_worker(pending)) is None:
-                    heapq.heappush(self._unassigned, ticket)
-                else:
-                    orders.append(self._start(ticket, worker, now))
-        if any(self._by_load):
-            self._unplaced.clear()
+        orders = self._placed(now, len(self._workers) < expected) if any(self._by_load) else []
         while self._unassigned:
             if not (least_busy := next(filter(None, self._by_load[:DEPTH]), None)):
                 break
@@ -199,22 +190,19 @@ class Scheduler(Generic[W]):
             orders.append(self._start(late, next(iter(self._by_load[0])), now))
         return orders
 
-    def _sent_home(self, now: float, are_more_coming: bool) -> list[Order[W]]:
-        orders, waiting = [], []
-        for ticket in sorted(self._homeward):
-            pending = self._pending.get(ticket)
-            if pending is None or pending.task.home is None:
+    def _placed(self, now: float, are_more_coming: bool) -> list[Order[W]]:
+        """The orders for tasks that have a worker of their own. The others are queued."""
+        orders, tickets, self._unplaced = [], sorted(self._unplaced), []
+        for ticket in tickets:
+            if not (pending := self._needing_worker(ticket)):
                 continue
-            if (worker := self._homes.of(pending.task.home, now, are_more_coming)) is None:
-                waiting.append(ticket)
-            else:
+            if (worker := self._own_worker(pending, now, are_more_coming)) is not None:
                 orders.append(self._start(ticket, worker, now))
-        self._homeward = waiting
+            elif pending.task.home is None:
+                heapq.heappush(self._unassigned, ticket)
+            else:
+                self._unplaced.append(ticket)
         return orders
-
-    def _place(self, ticket: int) -> None:
-        has_home = self._pending[ticket].task.home is not None
-        (self._homeward if has_home else self._unplaced).append(ticket)
 
     def _needing_worker(self, ticket: int) -> _Pending[W] | None:
         """The task, if it is unanswered and no live worker has it."""
@@ -226,7 +214,9 @@ class Scheduler(Generic[W]):
             return len(pending.attempts)
         return sum(not self._workers[worker].is_silent for worker in pending.attempts)
 
-    def _own_worker(self, pending: _Pending[W]) -> W | None:
+    def _own_worker(self, pending: _Pending[W], now: float, are_more_coming: bool) -> W | None:
+        if pending.task.home is not None:
+            return self._homes.of(pending.task.home, now, are_more_coming)
         if pending.key is not None:
             return self._rendezvous.choose(pending.key)
         owner = self._affinities.of(pending.task.affinity)

@@ -3,7 +3,8 @@
 It has one thread, and runs none of the user's code. A request is one byte with descriptors: the
 *news*, over which it sends the new process's id and later its exit status, then that process's
 connection, and any others. A process is killed when its news is closed, and all of them are when
-the trainer hangs up. `spawn.py` is the other end.
+the trainer hangs up. It may be told to exit once it has had no processes for a while. `spawn.py` is
+the other end.
 """
 
 import contextlib
@@ -28,6 +29,7 @@ from feedline.code import modules as user_code
 from feedline.code.generators import torch_generator
 from feedline.code.versions import versions
 from feedline.core import linux
+from feedline.storage import first_read
 from feedline.workers.process import process, spawn
 from feedline.workers.wire.channel import close_all
 from feedline.workers.wire.stream import Stream
@@ -42,7 +44,7 @@ _USUAL = (
 )
 
 
-def main(modules: list[str]) -> None:
+def main(modules: list[str], idle_seconds: float | None) -> None:
     trainer = socket.socket(fileno=os.dup(0))
     _discard(0)
     _reset_signals()
@@ -55,7 +57,7 @@ def main(modules: list[str]) -> None:
     gc.freeze()  # Or each worker's collector would touch, and so copy, all these pages.
     _discard(1, 2)  # Each worker is given the trainer's. A reader may wait for these to close.
     forker = os.getpid()
-    descriptors = _serve(trainer)
+    descriptors = _serve(trainer, idle_seconds)
     # From here on, this is a new process.
     if not linux.can_fork():
         _work_in_a_new_interpreter(forker, descriptors)
@@ -65,7 +67,7 @@ def main(modules: list[str]) -> None:
     _work(forker, descriptors)
 
 
-def _serve(trainer: socket.socket) -> list[int]:
+def _serve(trainer: socket.socket, idle_seconds: float | None) -> list[int]:
     """Returns only in a new process, with its way to ask for spares and its own descriptors."""
     workers, for_spares = socket.socketpair()
     endings, signalled = socket.socketpair()
@@ -79,12 +81,14 @@ def _serve(trainer: socket.socket) -> list[int]:
     for asker in (trainer, workers):
         _tell(asker, 0)  # That this is ready.
     while True:
-        ready = dict(watched.poll())
+        ready = dict(watched.poll(None if children else idle_seconds and 1000 * idle_seconds))
+        if not ready:
+            os._exit(0)
         if endings.fileno() in ready:
             endings.recv(4096)
         for pid, news in list(children.items()):
             if is_unwanted := news.fileno() in ready:
-                _kill(pid)
+                spawn.kill_group(pid)
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended or is_unwanted:
                 with contextlib.suppress(KeyError):
@@ -97,7 +101,7 @@ def _serve(trainer: socket.socket) -> list[int]:
             continue
         if (request := _request(askers[0])) is None:
             for pid in children:
-                _kill(pid)
+                spawn.kill_group(pid)
             os._exit(0)
         news, passed = request
         if has_seen_an_end:
@@ -157,11 +161,6 @@ def _tell(connection: socket.socket, number: int) -> None:
         connection.send(spawn.NUMBER.pack(number), linux.NO_SIGNAL)
 
 
-def _kill(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
-
-
 def _work(forker: int, descriptors: list[int]) -> None:
     """Make a new process what a fresh interpreter would be, and then a worker."""
     linux.end_with_parent()
@@ -186,8 +185,10 @@ def _work(forker: int, descriptors: list[int]) -> None:
     linux.be_killed_first()  # Or it is often the trainer, whose work is not made again.
     linux.keep_freed_memory(_KEPT_BYTES)  # Or each batch would fault its scratch memory in anew.
     gc.enable()
+    if "first reads" in passed:
+        first_read.adopt(passed["first reads"])
     core_lock = (passed["core lock"], orders.core) if "core lock" in passed else None
-    process.main(connection.detach(), orders.is_hosted, core_lock, passed.get("first reads"))
+    process.main(connection.detach(), orders.is_hosted, orders.has_packages, core_lock)
 
 
 def _work_in_a_new_interpreter(forker: int, descriptors: list[int]) -> None:

@@ -105,7 +105,8 @@ class _Spare(contextlib.ExitStack):
 
     def _start(self) -> None:
         for _ in range(_MAX_FAILED_STARTS):
-            self._child, self._is_running = self.enter_context(self._spawner.child()), True
+            self._child, self._is_running = self._spawner.child(), True
+            self.callback(self._child.close)
             self._inbox = Inbox(channel := self._child.channel)
             try:
                 self._job.send(channel)

@@ -21,13 +21,13 @@ from typing import Any
 
 import numpy as np
 
+from feedline.code.packages import EarlyImportError, watching_variables
 from feedline.core import timing, watchdog
 from feedline.core.buffers import Allocate
 from feedline.core.errors import FeedlineError
 from feedline.core.shortage import start_thread
-from feedline.execution.executor import Executor, Finish
+from feedline.execution.executor import Executor, Finish, initialise
 from feedline.pipeline.request import Advance, Trial
-from feedline.storage import first_read
 from feedline.workers.job import Packed
 from feedline.workers.process.isolation import answer_safely
 from feedline.workers.process.peer import Peer, explain
@@ -40,16 +40,13 @@ from feedline.workers.wire.messages import Attach, Ready, Refusal, Work
 _LOCK_TIMEOUT_SECONDS = 10.0
 
 
-def main(
-    descriptor: int, is_hosted: bool, core_lock: CoreLock | None, first_reads: int | None
-) -> None:
+def main(descriptor: int, is_hosted: bool, has_packages: bool, core_lock: CoreLock | None) -> None:
     """If it `is_hosted`, the `descriptor` leads to a service's worker, and not to a trainer.
 
-    `first_reads` is a descriptor of the trainer's table. A service has many trainers, so none.
+    If it also `has_packages` imported already, they have not seen the trainer's environment.
     """
-    if first_reads is not None:
-        first_read.adopt(first_reads)
-    process, channel = _Process(core_lock), Channel(_adopt(descriptor), None)
+    process = _Process(core_lock, watches_variables=is_hosted and has_packages)
+    channel = Channel(_adopt(descriptor), None)
 
     def listen() -> None:
         """In a thread, so that a hang-up ends the process even in the middle of a request."""
@@ -94,7 +91,8 @@ class _LogForwarder(logging.Handler):
 class _Process:
     """The loaded pipeline, and the queue of what the main thread is to do with it."""
 
-    def __init__(self, core_lock: CoreLock | None) -> None:
+    def __init__(self, core_lock: CoreLock | None, watches_variables: bool) -> None:
+        self._loading = watching_variables if watches_variables else contextlib.nullcontext
         self.calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._core_lock, self._is_draining = core_lock, threading.Event()
         self._loaded: Future[tuple[Packed, Executor]] = Future()
@@ -128,7 +126,8 @@ class _Process:
                 self.calls.put(functools.partial(self._load, job))
             self._loaded.result()
         except FeedlineError as error:
-            peer.channel.send(Refusal(explain(error)))
+            is_early = isinstance(error, EarlyImportError)
+            peer.channel.send(Refusal(explain(error), is_early_import=is_early))
             return
         peer.channel.send(Ready(note))
         while True:
@@ -137,9 +136,11 @@ class _Process:
     def _load(self, job: Packed) -> None:
         if not self._loaded.done():
             try:
+                with self._loading():
+                    pipeline = job.unpack()
+                initialise(pipeline)
                 # An answer has left before the next request starts, unless jobs share.
-                executor = Executor(job.unpack(), lends=not self._answers)
-                self._loaded.set_result((job, executor))
+                self._loaded.set_result((job, Executor(pipeline, lends=not self._answers)))
             except FeedlineError as error:
                 self._loaded.set_exception(error)
 

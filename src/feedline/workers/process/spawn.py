@@ -4,7 +4,6 @@ The trainer is never forked, so it may have threads, and needs no `__main__` gua
 forkers for later loaders, for as long as a new one would be the same.
 """
 
-import array
 import atexit
 import contextlib
 import copy
@@ -19,8 +18,8 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple, Self
 
 from feedline.code.installed import search_path, working_folder
 from feedline.core import linux
@@ -40,8 +39,8 @@ READ_LATER = ("FEEDLINE_", "PYTEST_CURRENT_TEST")
 # is not put in PYTHONPATH, where it would mislead other Pythons, such as a `pipe:` command's.
 _ENTRY = (
     "import gc, marshal, sys; gc.disable(); "
-    "sys.path[:], modules = marshal.load(sys.stdin.buffer); "
-    "from feedline.workers.process.forker import main; main(modules)"
+    "sys.path[:], *arguments = marshal.load(sys.stdin.buffer); "
+    "from feedline.workers.process.forker import main; main(*arguments)"
 )
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
@@ -60,6 +59,7 @@ class Orders(NamedTuple):
     folder: str
     roles: list[str]  # Of the other descriptors that came with that connection.
     is_hosted: bool
+    has_packages: bool
     core: int
 
 
@@ -68,6 +68,7 @@ class Child:
 
     def __init__(self, channel: Channel, news: socket.socket, pid: int) -> None:
         self.channel, self.pid, self._news = channel, pid, news
+        self.siblings: set[Child] = set()  # Its forker's that are in use.
         self._code: int | None = None
         self._kills_for_memory = linux.kills_for_memory()  # People and schedulers kill too.
 
@@ -83,11 +84,12 @@ class Child:
         code = self._code
         return code is not None and code != OUT_OF_MEMORY and -code not in _OUTSIDE_SIGNALS
 
-    def kill(self) -> None:
-        # It holds nothing that needs saving. Its group is whatever users' code has started.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-        self._wait(None)
+    def close(self) -> None:
+        """Kill it, for it holds nothing that needs saving."""
+        with self.channel.socket, self._news:
+            kill_group(self.pid)
+            self._wait(None)
+        self.siblings.discard(self)
 
     def _wait(self, seconds: float | None) -> int | None:
         if self._code is None and is_readable(self._news, seconds):
@@ -101,7 +103,7 @@ class Forker:
 
     def __init__(self, spawner: "Spawner", modules: Collection[str]) -> None:
         self.surroundings, self.packages = spawner.surroundings, _packages(modules)
-        self.in_use: set[socket.socket] = set()
+        self.in_use: set[Child] = set()
         self.has_served = False
         self.requests, theirs = _socket_pair()
         with theirs, contextlib.ExitStack() as on_failure:
@@ -121,8 +123,9 @@ class Forker:
             on_failure.pop_all()
         weakref.finalize(self, _end, self.process, self.requests, os.getpid()).atexit = False
         _forkers.add(self)
+        start = spawner.search_path, list(modules), spawner.idle_seconds
         with contextlib.suppress(ConnectionError):
-            Stream(self.requests).send(marshal.dumps((spawner.search_path, list(modules))))
+            Stream(self.requests).send(marshal.dumps(start))
 
     def end(self) -> int:
         """Returns its exit status."""
@@ -153,68 +156,60 @@ class Spawner:
         }
         self._variables = {k: v for k, v in self.environment.items() if k.startswith(READ_LATER)}
         fixed = self.environment.items() - self._variables.items()
-        self.surroundings = (sys.executable, self.search_path, fixed, _inherited())
+        self.surroundings: list[object] = [sys.executable, self.search_path, fixed, _inherited()]
         self._modules = modules if linux.can_fork() else ()
         self._is_for_spares = is_for_spares
+        self.idle_seconds: float | None = None  # After which its forker exits.
         self._forker: Forker | None = None
         self._turn = threading.Lock()  # The kernel limits how many descriptors are on their way.
 
-    def begin(self) -> None:
-        """Start the imports, and do not wait for them."""
-        with contextlib.suppress(OSError):  # It is reported if it lasts until workers are needed.
-            self.forker()
-
-    def importing(self, modules: Collection[str]) -> "Spawner":
-        """One like this, with a forker of its own that ends with it. Should that forker fail or
-        die, later processes import for themselves.
-        """
+    def importing(self, packages: Collection[str], idle_seconds: float) -> Self:
+        """One like this, whose processes start with these packages and no others."""
         other = copy.copy(self)
-        with contextlib.suppress(OSError):
-            other._forker = Forker(self, modules) if linux.can_fork() else None
+        if packages and linux.can_fork():
+            other._modules, other._forker, other.idle_seconds = packages, None, idle_seconds
+            other.surroundings = [*self.surroundings, packages]
         return other
 
-    def has_imported(self, seconds: float) -> bool:
-        """Waits up to so long for a forker that has been started."""
-        return (forker := self._forker) is None or is_readable(forker.requests, seconds)
+    def begin(self, seconds: float = 0.0) -> bool:
+        """Start the imports, and wait up to so long for them. Says whether the wait is over."""
+        try:
+            return is_readable(self._running_forker().requests, seconds)
+        except OSError:  # It is reported if it lasts until a process is needed.
+            return True
 
-    @property
-    def has_processes(self) -> bool:
-        return bool(self._forker and self._forker.in_use)
-
-    def forker(self) -> Forker:
-        """One that is running, though it may still be importing. Raises `OSError`."""
-        with _keeping:
-            if self._forker is None or self._forker.process.poll() is not None:
-                self._forker = self._kept_or_new(self._modules)
-            return self._forker
-
-    @contextlib.contextmanager
     def child(
         self,
         core_lock: CoreLock | None = None,
         *,
         is_hosted: bool = False,
         unless: threading.Event | None = None,
-    ) -> Iterator[Child]:
-        """A process and the connection to it, which end with this block."""
-        with contextlib.ExitStack() as stack:
-            try:
-                passed = _outputs()
-                if not is_hosted:
-                    passed["first reads"] = first_read.descriptor()
-                if core_lock:
-                    passed["core lock"] = core_lock[0]
-                with self._turn:
-                    child = self._forked(passed.values(), stack, unless)
-            except OSError as error:
-                raise WorkersError(f"Cannot start a worker process: {with_fix(error)}") from None
-            folder = self.folder if os.path.isdir(self.folder) else working_folder()
-            core = core_lock[1] if core_lock else 0
-            orders = Orders(self._variables, folder, [*passed], is_hosted, core)
-            data = marshal.dumps(tuple(orders))
-            with contextlib.suppress(ConnectionError):
-                Stream(child.channel.socket).send(NUMBER.pack(len(data)) + data)
-            yield child
+    ) -> Child:
+        """A process and the connection to it, which the caller must close."""
+        try:
+            passed = _outputs()
+            if not is_hosted:  # A service has many trainers, so no one's table.
+                passed["first reads"] = first_read.descriptor()
+            if core_lock:
+                passed["core lock"] = core_lock[0]
+            with self._turn:
+                child, has_packages = self._forked(passed.values(), unless)
+        except OSError as error:
+            raise WorkersError(f"Cannot start a worker process: {with_fix(error)}") from None
+        folder = self.folder if os.path.isdir(self.folder) else working_folder()
+        core = core_lock[1] if core_lock else 0
+        orders = Orders(self._variables, folder, [*passed], is_hosted, has_packages, core)
+        data = marshal.dumps(tuple(orders))
+        with contextlib.suppress(ConnectionError):
+            Stream(child.channel.socket).send(NUMBER.pack(len(data)) + data)
+        return child
+
+    def _running_forker(self) -> Forker:
+        """It may still be importing. Raises `OSError`."""
+        with _keeping:
+            if self._forker is None or self._forker.process.poll() is not None:
+                self._forker = self._kept_or_new(self._modules)
+            return self._forker
 
     def _kept_or_new(self, modules: Collection[str]) -> Forker:
         wanted = _packages(modules)
@@ -236,23 +231,21 @@ class Spawner:
         return new
 
     def _forked(
-        self, passed: Collection[int], stack: contextlib.ExitStack, unless: threading.Event | None
-    ) -> Child:
+        self, passed: Collection[int], unless: threading.Event | None
+    ) -> tuple[Child, bool]:
+        """A new process, and whether it has large packages."""
         for _ in range(_MAX_TRIES):
-            forker = None if self._is_for_spares else self.forker()
+            forker = None if self._is_for_spares else self._running_forker()
             requests = forker.requests if forker else _own_forker
             assert requests is not None
             while not is_readable(requests, 0.1):  # It sends a number, which no one takes.
                 if unless and unless.is_set():
                     raise WorkersError("The loader was closed while its workers were starting.")
-            with contextlib.ExitStack() as attempt:
-                if child := _ask(requests, passed, attempt):
-                    if forker:
-                        forker.has_served = True
-                        forker.in_use.add(child.channel.socket)
-                        stack.callback(forker.in_use.discard, child.channel.socket)
-                    stack.enter_context(attempt.pop_all())
-                    return child
+            if child := _ask(requests, passed):
+                if forker:
+                    forker.has_served, child.siblings = True, forker.in_use
+                    forker.in_use.add(child)
+                return child, bool(forker and forker.packages)
             code = forker.end() if forker else -signal.SIGKILL
         raise WorkersError(
             f"The process that starts workers {_described(code)} before it was ready. Its own "
@@ -278,29 +271,26 @@ def is_readable(connection: socket.socket, seconds: float | None) -> bool:
     return bool(poll.poll(seconds and 1000 * seconds))
 
 
-def _ask(
-    requests: socket.socket, passed: Collection[int], stack: contextlib.ExitStack
-) -> Child | None:
+def kill_group(pid: int) -> None:
+    """A worker, and whatever users' code has started in it."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _ask(requests: socket.socket, passed: Collection[int]) -> Child | None:
     """None if the forker has died."""
-    # Once their ends are closed here, a process's death closes the connection to it.
-    with contextlib.ExitStack() as theirs:
-        ours, descriptors = [], array.array("i")
-        for _ in ("news", "channel"):
-            near, far = _socket_pair()
-            ours.append(stack.enter_context(near))
-            descriptors.append(theirs.enter_context(far).fileno())
-        descriptors.extend(passed)
-        with contextlib.suppress(ConnectionError):
-            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors
-            requests.sendmsg([b"."], [rights], linux.NO_SIGNAL)
-    news, connection = ours
-    if (pid := read_number(news)) is None:
-        return None
-    if pid < 0:
-        raise OSError(-pid, os.strerror(-pid))
-    child = Child(Channel(connection, None), news, pid)
-    stack.callback(child.kill)
-    return child
+    with contextlib.ExitStack() as on_failure:
+        news, their_news = map(on_failure.enter_context, _socket_pair())
+        ours, theirs = map(on_failure.enter_context, _socket_pair())
+        # Once their ends are closed here, a process's death closes the connection to it.
+        with their_news, theirs, contextlib.suppress(ConnectionError):
+            Stream(requests).send(b".", descriptors=[their_news.fileno(), theirs.fileno(), *passed])
+        if (pid := read_number(news)) is None:
+            return None
+        if pid < 0:
+            raise OSError(-pid, os.strerror(-pid))
+        on_failure.pop_all()
+    return Child(Channel(ours, None), news, pid)
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:

@@ -55,6 +55,7 @@ class Refusal(Tagged, frozen=True):
 
     why: str
     is_final: bool = True
+    is_early_import: bool = False  # A process that starts without the job's packages would do.
 
 
 class Attach(Tagged, frozen=True):
