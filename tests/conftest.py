@@ -34,7 +34,7 @@ SLOW_FOLDERS = ["service", "workers", "planning", "image", "execution", "tools",
 # too, and often hypothesis, which slows its start. The other tests' functions go by name.
 BY_VALUE = (
     *("text/test_tokenize", "loader/", "planning/", "stages/", "execution/test_batches"),
-    *("service/test_jobs", "service/test_scenarios", "workers/test_crashes"),
+    *("service/", "workers/test_crashes"),
 )
 
 
@@ -262,6 +262,25 @@ def start_with(warm_server):
             return stack.enter_context(contextlib.closing(program))
 
         yield start_program
+
+
+@pytest.fixture(scope="session")
+def command_server(tmp_path_factory):
+    with contextlib.closing(warm.Server("feedline", tmp_path_factory.mktemp("home"))) as server:
+        yield server
+
+
+@pytest.fixture
+def launch(command_server):
+    """As `start("-m", "feedline", ...)`, with the service's modules imported already."""
+    with contextlib.ExitStack() as stack:
+
+        def start_command(*arguments, **options):
+            program = command_server.start("-m", "feedline", *arguments, **options)
+            stack.callback(program.close), stack.callback(program.kill)
+            return program
+
+        yield start_command
 
 
 @pytest.fixture(autouse=True)

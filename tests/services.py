@@ -5,6 +5,8 @@ import re
 import secrets
 import socket
 import subprocess
+import time
+import types
 
 # A starved process looks frozen or late, and its work is done again. Tests that count raise these.
 PATIENCE = [
@@ -14,6 +16,19 @@ PATIENCE = [
     "feedline.workers.pool.pool._FROZEN_SECONDS",
     "feedline.workers.pool.pool._GATHER_SECONDS",
 ]
+
+
+def hurry(monkeypatch):
+    """Notice a freeze soon. A starved process may then look frozen too, which must do no harm."""
+    for name in ("pace._MIN_SILENT_SECONDS", "pace._FIRST_SILENT_SECONDS"):
+        monkeypatch.setattr(f"feedline.workers.pool.{name}", 0.5)
+    monkeypatch.setattr("feedline.service.remote._RETRY_SECONDS", 0.2)
+
+
+def shorten_waits(monkeypatch):
+    """Each of a waiting trainer's ticks counts as a second towards its service_timeout."""
+    clock = types.SimpleNamespace(monotonic=lambda: 100 * time.monotonic())
+    monkeypatch.setattr("feedline.workers.pool.waiting.time", clock)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ import sys
 TORCHRUN = os.path.join(os.path.dirname(__file__), "loopback_torchrun.py")
 IMPORTS = {
     "numpy": [],
+    "feedline": ["feedline.cli.main", "feedline.tools.servers", "feedline.tools.status"],
     "jax": ["jax.numpy", "keras"],
     "tensorflow": ["tensorflow", "keras"],
     "torch": [
@@ -79,6 +80,7 @@ class Program:
     def wait(self):
         if self.returncode is None:
             self.returncode = int(self._news.readline())
+        return self.returncode
 
     def kill(self, number=signal.SIGKILL):
         if self.returncode is None:

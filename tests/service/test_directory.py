@@ -95,7 +95,7 @@ def test_a_rank_is_listed_once_with_its_last_seconds(dispatcher, peer):
 
 
 def test_silent_peers_drop_out(monkeypatch, dispatcher, peer):
-    monkeypatch.setattr(dispatching, "SILENCE_SECONDS", 2)
+    monkeypatch.setattr(dispatching, "SILENCE_SECONDS", 1)
     tell(peer(), report("a"))
     assert news(peer()) == ["a"]
     wait_until(lambda: not (dispatcher.overview().workers or dispatcher.overview().ranks))

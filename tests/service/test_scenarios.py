@@ -20,7 +20,7 @@ from feedline.service.net.listener import Address
 from feedline.service.worker import Worker
 from feedline.workers.wire.channel import hang_up
 from feedline.workers.wire.reports import Offer
-from services import in_dev_shm
+from services import hurry, in_dev_shm
 from support import (
     frozen,
     ids,
@@ -112,7 +112,9 @@ class Cluster(contextlib.ExitStack):
 
 
 @pytest.fixture
-def cluster():
+def cluster(monkeypatch):
+    for name in ("remote._POLL_SECONDS", "worker._HEARTBEAT_SECONDS", "worker._RETRY_SECONDS"):
+        monkeypatch.setattr(f"feedline.service.{name}", 0.05)
     with Cluster() as cluster:
         yield cluster
 
@@ -167,7 +169,7 @@ class Trainer:
 
 
 @pytest.mark.parametrize("kind", ["indexed", "stream"])
-def test_a_kill_a_pause_and_a_newcomer_change_nothing(kind, cluster, tmp_path):
+def test_a_kill_a_pause_and_a_newcomer_change_nothing(kind, cluster, tmp_path, monkeypatch):
     data = numbers(1000) if kind == "indexed" else number_stream(number_files(tmp_path, [125] * 8))
     data = data.shuffle().repeat()
     first, second = cluster.worker(), cluster.worker()
@@ -177,6 +179,7 @@ def test_a_kill_a_pause_and_a_newcomer_change_nothing(kind, cluster, tmp_path):
         trainer.take_until(process_of(first)), trainer.take_until(paused := process_of(second))
         first.stop()
         paused.suspend()
+        hurry(monkeypatch)
         third = cluster.worker()
         trainer.take_until(process_of(third))
         trainer.take(20)
@@ -225,6 +228,7 @@ def test_a_rank_borrows_a_slot_only_while_its_own_is_frozen(cluster, monkeypatch
         trainer = Trainer(loader)
         own = psutil.Process(*trainer.take(1))
         own.suspend()
+        hurry(monkeypatch)
         trainer.take(10)
         assert len(trainer.take(150) - {own.pid}) == 1
         own.resume()
@@ -248,7 +252,7 @@ def test_connections_that_break_inside_a_batch_change_nothing(cluster, relays, c
     assert trainer.has_what_is_made_here(data.map(noisy).batch(4))
 
 
-def test_dropped_replies_and_a_restart_need_no_help(cluster, relays):
+def test_dropped_replies_and_a_restart_need_no_help(cluster, relays, monkeypatch):
     data, workers = numbers(1000).shuffle().repeat(), [cluster.worker(), cluster.worker()]
     with fl.Loader(data.map(signed).batch(4), service=cluster.address) as loader:
         trainer = Trainer(loader)
@@ -257,6 +261,7 @@ def test_dropped_replies_and_a_restart_need_no_help(cluster, relays):
             trainer.take_until(process_of(worker))
         unheard = relays[cluster.dispatcher.overview().workers[0].offer.port]
         unheard.drop_replies()
+        hurry(monkeypatch)
         cluster.restart_dispatcher()
         trainer.take(20)
         assert len(trainer.take(20)) == 1

@@ -10,9 +10,10 @@ import psutil
 import pytest
 
 import feedline as fl
+from feedline.loader.ranks import Ranks
 from feedline.workers import job
 from feedline.workers.wire.channel import hang_up
-from services import PATIENCE, held_port, network_namespace, said
+from services import PATIENCE, held_port, network_namespace, said, shorten_waits
 from support import frozen, ids, numbers, run, wait_until, worker_processes
 
 
@@ -22,20 +23,19 @@ def slowly(sample):
 
 
 @pytest.fixture
-def cluster(start):
+def cluster(launch):
     class Cluster:
         def __init__(self, port):
             self.port, self.address = port, f"127.0.0.1:{port}"
 
         def dispatcher(self):
-            process = start("-m", "feedline", "dispatcher", "--port", self.port)
+            process = launch("dispatcher", "--port", self.port)
             # A worker that was waiting may join, and be logged, before the address is printed.
             assert said(process, r"listening on (\S+)")[1] == self.address
             return process
 
         def worker(self, *arguments, **options):
-            command = ("-m", "feedline", "worker", self.address, "--processes", 1, *arguments)
-            process = start(*command, **options)
+            process = launch("worker", self.address, "--processes", 1, *arguments, **options)
             said(process, r"with (1 process|[2-9] processes), joined")
             return process
 
@@ -58,7 +58,7 @@ def test_workers_come_and_go_and_the_dispatcher_restarts(cluster):
             elif step == 70:
                 cluster.dispatcher()
                 cluster.worker()
-                second.terminate()
+                second.kill(signal.SIGTERM)
     assert frozen(batches) == frozen(run(data))
     assert second.wait() == 0
 
@@ -69,15 +69,19 @@ def test_a_trainer_says_what_it_waits_for_and_gives_up(cluster, caplog, monkeypa
         monkeypatch.setattr(name, 300)
     cluster.dispatcher()
     with fl.Loader(numbers(4), service=cluster.address, service_timeout=2) as loader:
-        with pytest.raises(fl.FeedlineError, match=f"no workers.*worker {cluster.address}.*2 s"):
+        pool = loader._runner.workers(Ranks(0, 1))
+        wait_until(lambda: "no workers" in pool.outage)
+        message = f"no workers.*worker {cluster.address}.*2 s"
+        with monkeypatch.context() as patch, pytest.raises(fl.FeedlineError, match=message):
+            shorten_waits(patch)
             len(loader)
         assert "has no workers" in caplog.text
         cluster.worker()
         assert ids(loader) == [0, 1, 2, 3]
 
 
-def test_a_worker_may_start_before_its_dispatcher(cluster, start):
-    worker = start("-m", "feedline", "worker", cluster.address, "--processes", 1)
+def test_a_worker_may_start_before_its_dispatcher(cluster, launch):
+    worker = launch("worker", cluster.address, "--processes", 1)
     assert "Trying again" in worker.stdout.readline()
     cluster.dispatcher()
     assert ids(run(numbers(2), service=cluster.address)) == [0, 1]
@@ -114,7 +118,7 @@ def test_the_trainers_modules_run_and_never_a_workers_stale_copy(cluster, start,
         f"print(list(fl.Loader(data, service='{cluster.address}')), list(fl.Loader(data)))"
     )
     (tmp_path / "worker" / "project").rmdir()
-    cluster.dispatcher(), cluster.worker(cwd=tmp_path / "worker")
+    cluster.dispatcher(), cluster.worker(env={"PYTHONPATH": str(tmp_path / "worker")})
     assert start(tmp_path / "trainer" / "train.py").communicate()[0] == "[1, 11, 21] [1, 11, 21]\n"
 
 
@@ -130,14 +134,14 @@ def test_servers_listen_on_loopback_only_and_stop_cleanly(cluster):
     for server in reversed(servers):
         connections = psutil.Process(server.pid).net_connections()
         assert [c.laddr.ip for c in connections if c.status == "LISTEN"] == ["127.0.0.1"]
-        server.send_signal(signal.SIGINT)
+        server.kill(signal.SIGINT)
         assert "Traceback" not in server.communicate()[0]
         assert server.returncode == 0
 
 
-def test_the_commands_fail_with_one_line_and_the_right_code(cluster, start):
+def test_the_commands_fail_with_one_line_and_the_right_code(cluster, launch):
     def outcome(*arguments, **options):
-        process = start("-m", "feedline", *arguments, **options)
+        process = launch(*arguments, **options)
         output = process.communicate()[0]
         assert "Traceback" not in output
         return process.returncode, output.splitlines()[-1]
@@ -193,6 +197,7 @@ def test_a_trainer_whose_workers_are_all_frozen_gives_up(monkeypatch):
             next(batches := iter(loader))
             monkeypatch.setattr("feedline.workers.pool.pool._FROZEN_SECONDS", 0.5)
             worker_processes()[0].suspend()
+            shorten_waits(monkeypatch)
             with pytest.raises(fl.FeedlineError, match=r"frozen.*Gave up after 2 s"):
                 list(batches)
 

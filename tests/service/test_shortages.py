@@ -104,8 +104,9 @@ def descriptors_left(count, process):
     server.rlimit(resource.RLIMIT_NOFILE, old)
 
 
-def test_servers_without_descriptors_say_so_and_neither_spin_nor_end(start):
-    dispatcher = start("-m", "feedline", "dispatcher", "--port=0", "--metrics-port=0")
+def test_servers_without_descriptors_say_so_and_neither_spin_nor_end(launch, monkeypatch):
+    monkeypatch.setattr("feedline.service.remote._RETRY_SECONDS", 0.1)
+    dispatcher = launch("dispatcher", "--port=0", "--metrics-port=0")
     port = int(said(dispatcher, r"listening on .*:(\d+)")[1])
     metrics_port = int(said(dispatcher, r":(\d+)/metrics")[1])
     with descriptors_left(0, dispatcher) as server, contextlib.ExitStack() as stack:
@@ -118,7 +119,7 @@ def test_servers_without_descriptors_say_so_and_neither_spin_nor_end(start):
     with urllib.request.urlopen(f"http://127.0.0.1:{metrics_port}/healthz") as page:
         assert page.read() == b"ok\n"
 
-    worker = start("-m", "feedline", "worker", address := f"127.0.0.1:{port}", "--processes=1")
+    worker = launch("worker", address := f"127.0.0.1:{port}", "--processes=1")
     said(worker, "joined")
     with fl.Loader(numbers(2), service=address) as loader:
         with descriptors_left(2, worker):

@@ -52,9 +52,9 @@ def scrape(address):
 
 
 @pytest.fixture
-def feedline(start):
+def feedline(launch):
     def outcome(*arguments, code=0, **options):
-        process = start("-m", "feedline", *arguments, **options)
+        process = launch(*arguments, **options)
         output = process.communicate()[0]
         assert process.returncode == code and "Traceback" not in output, output
         return output
@@ -63,11 +63,11 @@ def feedline(start):
 
 
 @pytest.fixture
-def server(start):
+def server(launch):
     """Starts a command with a port for metrics, and gives its process and that address."""
 
     def start_server(*arguments):
-        process = start("-m", "feedline", *arguments, "--metrics-port", 0)
+        process = launch(*arguments, "--metrics-port", 0)
         return process, said(process, "http://(.*)/metrics")[1]
 
     return start_server
@@ -230,13 +230,13 @@ def test_sigterm_drains_a_worker_and_another_signal_stops_it(server, tmp_path, t
             (trainer := threading.Thread(target=train)).start()
             wait_until((tmp_path / "calls").exists)
             processes = worker_processes(worker.pid)
-            worker.terminate()
+            worker.kill(signal.SIGTERM)
             wait_until(lambda: [w.state for w in dispatcher.overview().workers] == ["draining"])
             assert get(port, "/readyz") == (503, "Draining.\n")
             assert get(port, "/healthz")[0] == 200
             assert scrape(port)["feedline_worker_draining",] == 1
             if then:
-                worker.send_signal(then)
+                worker.kill(then)
             else:
                 (tmp_path / "go").touch()
                 trainer.join()

@@ -13,7 +13,7 @@ import pytest
 import feedline as fl
 from feedline.pipeline.request import Listing
 from feedline.workers.pool import waiting
-from services import held_port
+from services import held_port, hurry
 from support import frozen, ids, numbers, run, worker_processes, write_tar
 
 
@@ -59,7 +59,7 @@ def test_two_epochs_are_the_same_bytes_anywhere_through_kills(
 
 
 @pytest.mark.parametrize("batch_size", [1, 50_000])  # A large request overfills the socket.
-def test_frozen_workers_are_worked_around(batch_size):
+def test_frozen_workers_are_worked_around(batch_size, monkeypatch):
     data = numbers(100_003).repeat().batch(batch_size).map(lambda b: (b["id"][0], os.getpid()))
     with fl.Loader(data, workers=3) as loader:
         batches, seen, pids = iter(loader), [], set()
@@ -68,17 +68,19 @@ def test_frozen_workers_are_worked_around(batch_size):
             seen.append(first), pids.add(pid)
         for process in worker_processes()[:2]:
             process.suspend()
+        hurry(monkeypatch)
         ahead = sum(loader.stats()["queues"].values())
         seen += [next(batches)[0] for _ in range(ahead + 20)]
     assert seen == [n * batch_size % 100_003 for n in range(len(seen))]
 
 
 def test_a_long_call_that_holds_the_gil_is_not_taken_for_a_fault(caplog, monkeypatch):
-    for name in ("pace._MIN_SILENT_SECONDS", "pace._MIN_LATE_SECONDS", "pool._FROZEN_SECONDS"):
+    hurry(monkeypatch)
+    for name in ("pace._MIN_LATE_SECONDS", "pool._FROZEN_SECONDS"):
         monkeypatch.setattr(f"feedline.workers.pool.{name}", 0.5)
 
     def hold(sample):
-        ctypes.PyDLL(None).sleep(2 if sample["id"] == 1 else 0)
+        ctypes.PyDLL(None).sleep(1 if sample["id"] == 1 else 0)
         return sample
 
     assert ids(run(numbers(4).map(hold).batch(1), workers=1)) == [[0], [1], [2], [3]]

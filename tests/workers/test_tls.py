@@ -160,11 +160,11 @@ def test_a_mismatch_is_refused_at_once_and_both_ends_say_why(
     assert not served
 
 
-def test_a_worker_with_an_untrusted_certificate_exits(use, start):
+def test_a_worker_with_an_untrusted_certificate_exits(use, launch):
     use("shared")
     with server() as address:
         use("other", "shared")
-        worker = start("-m", "feedline", "worker", address)
+        worker = launch("worker", address)
         assert "does not trust the TLS certificate" in worker.communicate()[0]
     assert worker.returncode == 1
 

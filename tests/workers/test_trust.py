@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import resource
+import signal
 import socket
 import stat
 import struct
@@ -63,13 +64,11 @@ def test_a_wrong_token_is_refused_at_once_and_not_shown(service, monkeypatch):
     assert "s3cret" not in str(e.value)
 
 
-def test_bad_peers_are_refused_quickly_while_a_job_carries_on(start):
+def test_bad_peers_are_refused_quickly_while_a_job_carries_on(launch):
     servers = {role: Address(LOOPBACK, free_port()) for role in (Role.DISPATCHER, Role.WORKER)}
     at_dispatcher, at_worker = servers.values()
-    dispatcher = start("-m", "feedline", "dispatcher", "--port", at_dispatcher.port)
-    worker = start(
-        "-m", "feedline", "worker", at_dispatcher, "--processes=1", "--port", at_worker.port
-    )
+    dispatcher = launch("dispatcher", "--port", at_dispatcher.port)
+    worker = launch("worker", at_dispatcher, "--processes=1", "--port", at_worker.port)
     other_version = b"FEEDLINE" + struct.pack("<H", 99)
     openings = [b"GET / HTTP/1.1\r\n\r\n", other_version, other_version + bytes(999), b"\xff" * 99]
     at_once = trust.HANDSHAKE_SECONDS - 1  # So not for a timeout.
@@ -97,19 +96,24 @@ def test_bad_peers_are_refused_quickly_while_a_job_carries_on(start):
                 # A job would be in that frame. A worker's process must start before it can refuse.
                 await_hang_up(channel.socket, 30 if role is Role.WORKER else at_once)
         for peer in silent:
-            with peer:
-                await_hang_up(peer, trust.HANDSHAKE_SECONDS + 10)
+            peer.close()
         taken += [next(batches) for _ in range(100)]
         assert set(serving) <= set(worker_processes(worker.pid))
     assert ids(taken) == [[n] for n in range(len(taken))]
 
     for server in (worker, dispatcher):
-        server.terminate()
+        server.kill(signal.SIGTERM)
         log = server.communicate()[0]
         assert "Traceback" not in log
         for why in ("it has another token", "it is not Feedline", "it speaks version 99"):
             assert f"Refused a peer at 127.0.0.1: {why}" in log
     assert "a frame has 1,048,577 bytes, and the limit is 1,048,576" in log
+
+
+def test_a_silent_peer_is_hung_up_on(monkeypatch):
+    monkeypatch.setattr(trust, "HANDSHAKE_SECONDS", 0.1)
+    with echo_server() as address, socket.create_connection(address) as peer:
+        await_hang_up(peer, 10)
 
 
 def test_a_trickle_of_bytes_does_not_prolong_a_handshake(monkeypatch):

@@ -234,7 +234,7 @@ def test_a_trainer_gives_a_senseless_workers_work_to_another(caplog):
     assert "owned" in caplog.text and not re.search("[\x07\x1b]", "".join(caplog.messages))
 
 
-def test_servers_keep_serving_and_show_neither_the_token_nor_escape_codes(start):
+def test_servers_keep_serving_and_show_neither_the_token_nor_escape_codes(launch):
     places = {role: Address(LOOPBACK, free_port()) for role in (Role.DISPATCHER, Role.WORKER)}
     at_dispatcher, at_worker = places.values()
     metrics, token = free_port(), trust.load_token()
@@ -242,7 +242,7 @@ def test_servers_keep_serving_and_show_neither_the_token_nor_escape_codes(start)
         ("dispatcher", "--port", at_dispatcher.port, "--metrics-port", metrics),
         ("worker", at_dispatcher, "--processes=1", "--port", at_worker.port),
     ]
-    servers = [start("-m", "feedline", *command) for command in commands]
+    servers = [launch(*arguments) for arguments in commands]
     shown = []
     readers = [threading.Thread(target=shown.extend, args=(s.stdout,)) for s in servers]
     for reader in readers:

@@ -69,7 +69,7 @@ def watching_variables() -> Iterator[None]:
 
         return watched_write
 
-    os.putenv, os.unsetenv = map(watched, writers)
+    os.putenv, os.unsetenv = watched(os.putenv), watched(os.unsetenv)
     try:
         yield
     finally:  # Also after an error, which a package that missed its setting may have raised.
