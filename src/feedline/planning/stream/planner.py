@@ -235,7 +235,8 @@ class StreamPlan(Plan):
 
     def _feed(self, workers: Workers, start: Position) -> Iterator[Delivery]:
         flow, (epoch, samples, _) = self._flow_at(workers, start)
-        while self.pipeline.endless:
+        is_endless = self.pipeline.endless
+        while is_endless:
             (drawn,), samples = self._draw(flow, samples), samples + self.global_size
             yield self._deliver(drawn, epoch, Position(epoch, samples, flow.save()))
         while True:
