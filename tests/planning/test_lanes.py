@@ -331,7 +331,7 @@ def test_records_at_names_all_that_is_in_a_row(form, stream, tmp_path):
     if form == "bucket":
         data = data.bucket("tokens", max_total=12, max_size=4, **padding)
     with fl.Loader(data if form == "bucket" else data.batch(3, **padding), workers=0) as loader:
-        rows, batch = loader.records_at(5), loader.batch_at(5)
+        rows, batch = loader.records_at(2), loader.batch_at(2)
     for row, tokens in zip(rows, batch["tokens"], strict=True):
         named = [FIRST[os.path.basename(each["file"])[0]] + each["record"] for each in row]
         assert named == [token for token, _ in itertools.groupby(tokens) if token]

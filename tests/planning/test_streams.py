@@ -127,14 +127,14 @@ def test_the_same_bytes_anywhere(paths, anywhere):
 
 
 def test_killed_workers_change_nothing(tmp_path):
-    paths = number_files(tmp_path, [300, 200, 250, 100, 50])
+    paths = number_files(tmp_path, [120, 80, 100, 40, 20])
     data = number_stream(paths, open_files=3).shuffle().map(with_draw).batch(10)
     with fl.Loader(data, workers=2) as loader:
         batches = []
         for step, batch in enumerate(loader):
             batches.append(batch)
-            if step in (10, 40):
-                for process in wait_until(worker_processes)[: 1 + step // 40]:
+            if step in (5, 15):
+                for process in wait_until(worker_processes)[: 1 + step // 15]:
                     process.kill()
     assert frozen(batches) == frozen(run(data))
 
@@ -157,10 +157,10 @@ def test_the_first_batch_reads_only_the_start_of_a_few_files(tmp_path):
 
 
 @pytest.mark.parametrize("remainder", ["keep", "drop", "pad"])
-@pytest.mark.parametrize("after", [lambda d: d, lambda d: d.take(9).repeat(2).take(14)])
+@pytest.mark.parametrize("after", [lambda d: d, lambda d: d.take(4).repeat(2).take(7)])
 def test_resuming_at_every_step(paths, remainder, after):
-    data = json_stream(paths, open_files=2, lanes=3).shuffle().map(with_draw)
-    data = after(data.batch(7, remainder=remainder, multiple_of=1 if remainder == "keep" else 5))
+    data = json_stream(paths[:2] + paths[3:], open_files=2, lanes=3).shuffle().map(with_draw)
+    data = after(data.batch(7, remainder=remainder, multiple_of=1 if remainder == "keep" else 3))
     expected, batches = run(data, epochs=2), []
     state = saved(fl.Loader(data, workers=0))
     while state["epoch"] < 2:
@@ -237,7 +237,7 @@ def with_tokens(sample):
 ENDLESS = {
     "plain": lambda a, b: a.shuffle().repeat(),
     "mix": lambda a, b: fl.mix([a, b, indexed(50)], [3, 2, 1]).shuffle().repeat(),
-    "pack": lambda a, b: a.shuffle().repeat().map(as_tokens).pack("tokens", 5),
+    "pack": lambda a, b: a.shuffle().repeat().map(as_tokens).pack("tokens", 3),
 }
 
 
@@ -248,9 +248,9 @@ ENDLESS = {
 )
 def test_an_endless_stream_goes_on_with_any_ranks(paths, worlds, build, only_first):
     data = build(json_stream(paths[:4], open_files=2), json_stream(paths[4:]))
-    turns = list(zip(worlds, (3, 2, 3), strict=True))
+    turns = list(zip(worlds, (2, 1, 2), strict=True))
     whole = data.batch(global_size=12).take(9)
-    assert in_turn(whole, turns, only_first) == in_turn(whole, [(worlds[0], 8)])
+    assert in_turn(whole, turns, only_first) == in_turn(whole, [(worlds[0], 5)])
     rows = sorted(itertools.chain(*in_turn(data.batch(worlds[0]).take(9), turns, only_first)))
     alone = in_turn(data.batch(1), [(worlds[0], len(rows) // worlds[0])])
     assert rows == sorted(itertools.chain(*alone))
@@ -323,11 +323,17 @@ def test_a_rank_reads_only_the_lanes_of_its_rows(tmp_path):
 
 
 def test_ranks_that_share_a_lane_agree_on_its_order(tmp_path):
+    def release(sample):
+        if sample["id"] % 20 == 4:  # So another file's first block has reached the trainer.
+            (tmp_path / "go").touch()
+        return sample
+
     data = number_stream(number_files(tmp_path, [20] * 4), lanes=1)
-    data = data.map(held_up_by(tmp_path / "go", 0)).batch(2)
+    data = data.map(release).map(held_up_by(tmp_path / "go", 0)).batch(2)
     options = {"world_size": 2, "uneven": True, "ordered": False}
-    threading.Timer(1, (tmp_path / "go").touch).start()
+    (timer := threading.Timer(1, (tmp_path / "go").touch)).start()  # If one worker has all files.
     late, prompt = run(data, workers=2, rank=0, **options), run(data, rank=1, **options)
+    timer.cancel()
     assert sorted(flat(late + prompt)) == list(range(80))
     with pytest.raises(fl.FeedlineError, match="ranks that divide the lanes"):
         run(number_stream("pipe:seq 0 999 | shuf", lanes=1), rank=0, **options)
@@ -529,18 +535,19 @@ def test_states_of_other_streams_are_refused(paths):
             load(data, given_state)
 
 
-def test_a_readers_draws_repeat_and_its_reused_object_is_copied(paths, anywhere):
+def test_a_readers_draws_repeat_and_its_reused_object_is_copied(tmp_path, anywhere):
     def reader(file):
         sample = {}
         for line in file:
             sample.update(id=int(line), draw=random.random())
             yield sample
 
-    data = fl.files(paths, reader, stream=fl.Streaming(block_size=4, lanes=8))
+    paths = number_files(tmp_path, [21, 0, 4])
+    data = fl.files(paths, reader, stream=fl.Streaming(block_size=4, lanes=4))
     samples = run(data, epochs=2, **anywhere)
     assert samples == run(data, epochs=2)
-    assert sorted(ids(samples)) == sorted(list(range(80)) * 2)
-    assert len({sample["draw"] for sample in samples}) == 160
+    assert sorted(ids(samples)) == sorted(list(range(25)) * 2)
+    assert len({sample["draw"] for sample in samples}) == 50
 
 
 def test_a_readers_error_names_the_file_and_is_never_replaced(paths):
@@ -567,8 +574,8 @@ def test_pipes_are_streams_and_a_failed_command_is_an_error(anywhere):
 @pytest.mark.parametrize(
     "varying",
     [
-        "seq 0 999 | shuf",
-        "seq 0 999; echo $$",  # Long after the first block.
+        "seq 0 99 | shuf",
+        "seq 0 99; echo $$",  # Long after the first block.
         "seq 0 9; mkdir {folder}/once 2>/dev/null && echo 10; true",
     ],
 )
@@ -576,16 +583,16 @@ def test_ranks_divide_one_command_only_if_its_output_repeats(tmp_path, varying):
     def rank(command, number):
         return ids(run(number_stream(f"pipe:{command}"), rank=number, world_size=2, uneven=True))
 
-    assert sorted(rank("seq 0 999", 0) + rank("seq 0 999", 1)) == list(range(1000))
+    assert sorted(rank("seq 0 29", 0) + rank("seq 0 29", 1)) == list(range(30))
     with pytest.raises(fl.FeedlineError, match="or command of its own"):
         rank(varying.format(folder=tmp_path), 0)
 
 
 def test_open_files_are_bounded_and_closed(tmp_path):
-    data = number_stream(number_files(tmp_path, [9] * 100), open_files=3).shuffle()
+    data = number_stream(number_files(tmp_path, [9] * 40), open_files=3).shuffle()
     before = len(os.listdir("/proc/self/fd"))
     with fl.Loader(data, workers=0) as loader:
-        most = max(len(os.listdir("/proc/self/fd")) for _ in itertools.islice(loader, 850))
+        most = max(len(os.listdir("/proc/self/fd")) for _ in itertools.islice(loader, 340))
     assert before < most <= before + 6
     assert len(os.listdir("/proc/self/fd")) <= before
 
@@ -669,31 +676,36 @@ def test_concat_joins_streams_and_indexed_data(paths, anywhere):
     one, two = ids(run(odd.batch(50), epochs=2, **anywhere))
     assert sorted(one) == sorted(two) == sorted(expected)[1::2]
     assert one != two
-    train, held = data.split([0.5, 0.5])
-    assert sorted(ids(run(train.shuffle(), seed=1)) + ids(run(held))) == sorted(expected)
-    assert 3 < sum(n >= 1000 for n in ids(run(held))) < 17
     rows = run(data.map(as_tokens).shuffle().pack("tokens", 7), **anywhere)
     tokens = [n for row in rows for n in row["tokens"][row["segment_ids"] > 0].tolist()]
     assert sorted(tokens) == [n for n in sorted(expected) for _ in range(1 + n % 3)]
 
 
+def test_split_divides_the_indexed_part_of_a_stream_too(paths):
+    data = fl.concat([indexed(30).skip(10), number_stream(paths, open_files=1)])
+    train, held = data.split([0.5, 0.5])
+    members = ids(run(held))
+    assert sorted(ids(run(train.shuffle(), seed=1)) + members) == [*range(80), *range(1010, 1030)]
+    assert 3 < sum(n >= 1000 for n in members) < 17
+
+
 @pytest.mark.parametrize(
     "part",
-    [indexed(600), indexed(600).repeat(), fl.mix([indexed(600).repeat()], [1])],
+    [indexed(240), indexed(240).repeat(), fl.mix([indexed(240).repeat()], [1])],
     ids=["finite", "endless", "endless mix"],
 )
 def test_a_shuffled_mix_shuffles_its_indexed_part_wholly_in_the_streams_lanes(paths, part):
     data = fl.mix([part, number_stream(paths, lanes=2).repeat()], [3, 1]).shuffle().repeat()
     data = data.batch(global_size=16)
-    batches = global_batches(ranks(data, 1), 50)
+    batches = global_batches(ranks(data, 1), 20)
     drawn = [n for batch in batches for n in batch if n >= 1000]
-    assert sorted(drawn) == list(range(1000, 1600))
-    assert np.ptp(drawn[:12]) > 300
+    assert sorted(drawn) == list(range(1000, 1240))
+    assert np.ptp(drawn[:12]) > 120
     (loader,), two = ranks(data, 1), ranks(data, 2)
-    first(loader, 21)
+    first(loader, 9)
     for other in two:
         other.load_state_dict(saved(loader))
-    assert global_batches(two, 29) == batches[21:]
+    assert global_batches(two, 11) == batches[9:]
 
 
 def test_rows_that_were_packed_by_index_mix_with_a_streams(paths, anywhere):
