@@ -164,6 +164,16 @@ def test_a_bad_document_stops_the_run_at_its_own_step(service):
             next(batches)
 
 
+def test_a_document_that_a_worker_leaves_out_is_counted_at_its_own_step(service):
+    data = documents("a", [8] * 100).map(lambda s: s if s["tokens"][0] != 1040 else 1 / 0)
+    data = data.repeat().pack("tokens", 8).batch(4)
+    with fl.Loader(data, service=service, on_error="replace", max_errors=0) as loader:
+        batches = iter(loader)
+        assert len(list(itertools.islice(batches, 10))) == 10
+        with pytest.raises(fl.FeedlineError, match=r"(?s)max_errors=0.*sample 40"):
+            next(batches)
+
+
 def test_the_state_of_the_first_rank_alone_resumes_rightly():
     data = mixed({"a": 2, "b": 1}, size=6)
     with pytest.warns(UserWarning, match="read again"):
