@@ -266,8 +266,10 @@ def start_with(warm_server):
 
 @pytest.fixture(scope="session")
 def command_server(tmp_path_factory):
-    with contextlib.closing(warm.Server("feedline", tmp_path_factory.mktemp("home"))) as server:
-        yield server
+    script = tmp_path_factory.mktemp("commands") / "command.py"
+    script.write_text("import feedline.__main__")
+    with contextlib.closing(warm.Server("feedline", script.parent)) as server:
+        yield functools.partial(server.start, script)
 
 
 @pytest.fixture
@@ -276,7 +278,7 @@ def launch(command_server):
     with contextlib.ExitStack() as stack:
 
         def start_command(*arguments, **options):
-            program = command_server.start("-m", "feedline", *arguments, **options)
+            program = command_server(*arguments, **options)
             stack.callback(program.close), stack.callback(program.kill)
             return program
 
