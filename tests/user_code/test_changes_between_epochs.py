@@ -43,14 +43,22 @@ def test_set_epoch_reaches_the_workers(anywhere):
             assert epoch_of(loader) == epoch
 
 
+@pytest.fixture(scope="module")
+def own_folder(tmp_path_factory):
+    """One for all tests, since each search path needs a forker of its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder := tmp_path_factory.mktemp("modules"))
+        yield folder
+
+
 @pytest.fixture
-def imported(tmp_path, monkeypatch):
+def imported(own_folder):
     """Writes a module of the user's, and imports it until the test ends."""
     names = []
 
     def write_and_import(name, text):
-        (tmp_path / f"{name}.py").write_text(text)
-        monkeypatch.syspath_prepend(tmp_path)
+        (own_folder / f"{name}.py").write_text(text)
+        importlib.invalidate_caches()
         names.append(name)
         return importlib.import_module(name)
 
@@ -152,6 +160,12 @@ def test_a_function_or_a_librarys_object_that_is_replaced_reaches_the_workers(re
         for count, change in enumerate(changes, 1):
             setattr(*change)
             assert epoch_of(loader) == count
+
+
+def test_a_replaced_value_reaches_the_workers_from_among_many_parts(recipe):
+    recipe.scale = fractions.Fraction(2)
+    parts = [abs] * 300 + [recipe.total]
+    assert run(fl.source([0]).map(lambda n: parts[-1](n)), workers=1) == [1]
 
 
 def test_a_replaced_array_that_is_too_large_to_send_is_refused(recipe):

@@ -32,7 +32,7 @@ from feedline.core.nested import SIMPLE
 
 Wanted = Callable[[Any], bool]
 
-_LONG = 256  # A longer container is searched only if its first item holds a generator.
+_LONG = 256  # A longer container is searched past its first item only if that holds what is wanted.
 _DEEP = 500  # What lies deeper could not be pickled either.
 _IMMUTABLE = 1 << 8  # The flag of a compiled class, which has many methods and nothing else.
 
@@ -165,16 +165,17 @@ def held_by(function: object, is_wanted: Wanted) -> list[Any]:
     return [value for _, value in _search(function, {}, is_wanted)]
 
 
-def reached_from(start: object) -> tuple[list[CodeType], set[int]]:
-    """Of all that `start` leads to: the user's own code, and every value's id."""
-    values = values_reached(start)
+def reached_from(*starts: object) -> tuple[list[CodeType], list[Any]]:
+    """Of all that they lead to: the user's own code, and every value."""
+    values = values_reached(*starts)
     codes = (value.__code__ for value in values if type(value) is FunctionType)
-    return [code for code in codes if is_own_place(code.co_filename)], set(map(id, values))
+    return [code for code in codes if is_own_place(code.co_filename)], values
 
 
-def values_reached(start: object) -> list[Any]:
+def values_reached(*starts: object) -> list[Any]:
     seen: dict[int, Any] = {}
-    deque(_search(start, seen, lambda _: False), 0)
+    for start in starts:
+        deque(_search(start, seen, lambda _: False), 0)
     return list(seen.values())
 
 
@@ -205,7 +206,8 @@ def _items(value: Any, seen: dict[int, Any], is_wanted: Wanted) -> list[tuple[An
         return []
     items = iter(dict.values(value)) if base is dict else base.__iter__(value)
     first = list(itertools.islice(items, 1))
-    if base.__len__(value) > _LONG and not any(_search(first[0], dict(seen), is_wanted)):
+    if base.__len__(value) > _LONG and not any(_search(first[0], tried := dict(seen), is_wanted)):
+        seen |= tried  # The first item's class and functions often stand for all the others'.
         return []
     return list(enumerate([*first, *items]))
 

@@ -28,12 +28,13 @@ def in_source(source: bytes, package: str | None) -> tuple[str, ...]:
     return tuple(found)
 
 
-def in_scripts(functions: Iterable[FunctionType]) -> Iterator[str]:
-    """The same for those that belong to no module, such as a notebook's, which has no file."""
-    for function in functions:
-        home = function.__globals__.get("__name__")
-        if home == "__main__" or not (isinstance(home, str) and home in sys.modules):
-            yield from in_code(function.__code__, function.__globals__.get("__package__"))
+def in_scripts(values: Iterable[object]) -> Iterator[str]:
+    """The same for functions that belong to no module, such as a notebook's, which has no file."""
+    for function in values:
+        if type(function) is FunctionType:
+            home = function.__globals__.get("__name__")
+            if home == "__main__" or not (isinstance(home, str) and home in sys.modules):
+                yield from in_code(function.__code__, function.__globals__.get("__package__"))
 
 
 def in_code(code: CodeType, package: str | None) -> Iterator[str]:

@@ -16,11 +16,11 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from feedline.code import bytecode, late_imports
-from feedline.code.generators import values_reached
+from feedline.code.generators import reached_from, values_reached
 from feedline.code.imported import ModuleCode, functions_in, imported_code
 from feedline.code.installed import is_own_place, search_path
 from feedline.code.module_settings import Settings, apply_settings, settings_of, values_in
@@ -51,12 +51,10 @@ class Modules(dict[str, Module]):
     own_names: set[str]  # Those that the trainer's own top-level modules and packages may have.
 
 
-def collect(pipeline: object) -> Modules:
-    """The user's modules, with what the trainer has set in them."""
-    values = values_reached(pipeline)
-    functions = [value for value in values if type(value) is FunctionType]
-    found, reached = Modules(_own_modules(functions)), set(map(id, values))
-    codes = [each.__code__ for each in functions if is_own_place(each.__code__.co_filename)]
+def collect(*sent: object) -> Modules:
+    """The user's modules, with what the trainer has set in them for the objects that are `sent`."""
+    codes, values = reached_from(*sent)
+    found, reached = Modules(_own_modules(values)), set(map(id, values))
     uses = [bytecode.uses(code) for code in codes]
     # A class's attribute has a dot before it. `self.data` may be one, but is no module's `data`.
     mentioned = {f".{name}" for code in codes for name in bytecode.names(code)}
@@ -93,7 +91,7 @@ def is_own(name: object) -> bool:
 
 def not_yet_imported(pipeline: object) -> dict[str, ModuleCode]:
     """Of a module that only a function will import, there is nothing to see but its text."""
-    found = _own_modules([each for each in values_reached(pipeline) if type(each) is FunctionType])
+    found = _own_modules(values_reached(pipeline))
     return {name: found[name].code for name in sorted(found.keys() - sys.modules.keys())}
 
 
@@ -108,7 +106,7 @@ def load(modules: Modules, unpickle: Callable[[], T]) -> T:
     return result
 
 
-def _own_modules(reached: list[FunctionType]) -> dict[str, Module]:
+def _own_modules(reached: list[Any]) -> dict[str, Module]:
     """Each module that is not installed, standard or Feedline's, and is or may be imported."""
     found = {}
     for name, module in sys.modules.copy().items():

@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -36,7 +36,14 @@ class Pickler(pictures.Pickler):
 
     maps_files = False  # See `Source.maps_files`.
 
+    @functools.cached_property
+    def definitions(self) -> list[object]:
+        """The functions and classes that it has met, wherever they lay."""
+        return []
+
     def reducer_override(self, value: object) -> Any:
+        if issubclass(type(value), FunctionType | type):
+            self.definitions.append(value)
         # Cloudpickle would drop the file's name, and a worker's traceback would point nowhere.
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
@@ -91,7 +98,7 @@ class Job:
                 f"The pipeline cannot be sent to workers: {error}. Open files, locks and "
                 "connections inside the function that uses them, or pass workers=0."
             ) from error
-        self._pipeline, self._modules = pipeline, user_code.collect(pipeline)
+        self._pipeline, self._modules = pipeline, user_code.collect(pipeline, *pickler.definitions)
         self._checksum = self._current_checksum()
         modules = memoryview(pickle.dumps(self._modules))
         contents = [modules, file.getbuffer(), *(array.raw() for array in arrays)]
