@@ -34,7 +34,7 @@ SLOW_FOLDERS = ["service", "workers", "planning", "image", "execution", "tools",
 # too, and often hypothesis, which slows its start. The other tests' functions go by name.
 BY_VALUE = (
     *("text/test_tokenize", "loader/", "planning/", "stages/", "execution/test_batches"),
-    *("service/", "workers/test_crashes"),
+    *("service/", "workers/test_crashes", "user_code/test_changes"),
 )
 
 
@@ -57,9 +57,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    # Each loader searches the heap for a script's functions, and the frameworks make it large.
-    gc.freeze()
-    # It also packs all of the user's modules for its workers, and every test file would be one.
+    gc.freeze()  # The frameworks make the heap large, and each full collection slow.
+    # Each loader packs all of the user's modules for its workers, and every test file would be one.
     for name in [name for name in sys.modules if name.startswith("tests.") and ".test_" in name]:
         del sys.modules[name]
 

@@ -41,6 +41,19 @@ def test_a_batched_function_may_work_in_place_and_meet_samples_with_other_fields
     assert ids(batches) == [[0, 2, 4, 6], [8, 10, 12, 14]] * 2
 
 
+def test_a_batched_function_may_put_a_reused_buffer_among_its_samples():
+    buffer = np.zeros((4, 1), int)
+
+    def filled(batch):
+        for row, number in enumerate(batch["id"]):
+            buffer[row] = number
+            batch["id"][row] = buffer[row]
+        return batch
+
+    data = numbers(4).shuffle().map(filled, batched=True).batch(4)
+    assert sorted(np.ravel(ids(run(data)))) == [0, 1, 2, 3]
+
+
 def test_the_bad_sample_of_a_group_is_found():
     data = numbers(8).map(lambda b: {"id": [n + 0 // int(n - 5) for n in b["id"]]}, batched=True)
     with pytest.raises(fl.FeedlineError, match=r"In sample 5: .*ZeroDivisionError"):

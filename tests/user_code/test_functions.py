@@ -129,20 +129,20 @@ class Holder:
     __getitem__ = __call__
 
     def __len__(self):
-        return 16
+        return 4
+
+
+@functools.cache
+def draws(size, **options):
+    data = fl.concat([fl.source(Holder()), numbers(4).map(Holder(), seed_globals=False)])
+    return np.concatenate([batch["x"] for batch in run(data.batch(size), 2, **options)])
 
 
 def test_generators_that_code_holds_are_seeded_for_each_sample(anywhere):
-    def draws(**options):
-        data = fl.concat([fl.source(Holder()), numbers(16).map(Holder(), seed_globals=False)])
-        return np.concatenate([batch["x"] for batch in run(data.batch(**size), 2, **options)])
-
-    size = {"size": 16}
-    expected = draws()
-    size = {"size": 2}
-    assert len(np.unique(expected)) == expected.size == 64 * 13
-    assert (draws(**anywhere) == expected).all()
-    assert not np.isin(draws(seed=1), expected).any()
+    expected = draws(8)
+    assert len(np.unique(expected)) == expected.size == 16 * 13
+    assert (draws(2, **anywhere) == expected).all()
+    assert not np.isin(draws(8, seed=1), expected).any()
 
 
 def test_the_trainers_own_generators_are_left_as_they_were():

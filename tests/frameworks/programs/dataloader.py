@@ -128,9 +128,13 @@ class Eager(data.Sampler):
         return iter(self.rng.permutation(self.length))
 
 
+# The first cases have each choice of arguments once with workers, and once without.
+WORKERS = dict(enumerate([1, 2, 1, 1, 2, 1, 1, 1, 2, 3, 1, 2, 3] + [0] * 13))
+
+
 def drawn_arguments(case):
     draw = random.Random(case)
-    length, count = draw.randint(3, 40), draw.choice([0, 0, 1, 2, 3])
+    length, count = draw.randint(3, 40), WORKERS.get(case, draw.choice([0, 0, 1, 2, 3]))
     generator = draw.choice([None, torch.Generator().manual_seed(case)])
     options = {"num_workers": count, "generator": generator}
     options["collate_fn"] = draw.choice([None, None, list, lambda rows: {"rows": rows}])
@@ -166,45 +170,42 @@ class Copied(Episodes):
         return map(list, super().__iter__())
 
 
-def two_epochs(loader, steps=None):
+def two_epochs(loader, first=0, draws=True):
     """With a draw of the trainer's own after each batch."""
-    for epoch in range(2):
+    for epoch in range(first, 2):
         if isinstance(loader.sampler, data.DistributedSampler):
             loader.sampler.set_epoch(epoch)
         for batch in loader:
-            yield epoch, seen(batch), torch.rand(()).item() if steps else None
+            yield epoch, seen(batch), torch.rand(()).item() if draws else None
 
 
-def check_any_arguments_give_torchs_batches():
+def with_states(case, draws):
+    seed_all(case)
+    loader = fl.DataLoader(**drawn_arguments(case))
+    return [(step, saved(loader)) for step in two_epochs(loader, draws=draws)]
+
+
+def any_arguments_give_torchs_batches():
     for case in range(26 * int(os.environ.get("DATALOADER_ROUNDS", "1"))):
-        theirs, ours = drawn_arguments(case), drawn_arguments(case)
+        theirs = drawn_arguments(case)
         if is_lazy := isinstance(theirs.get("batch_sampler"), Episodes):
             theirs["batch_sampler"] = Copied(theirs["batch_sampler"].length)
         seed_all(case)
-        expected = list(two_epochs(data.DataLoader(**theirs), steps=True))
-        seed_all(case)
-        assert list(two_epochs(fl.DataLoader(**ours), steps=True)) == expected, (case, ours)
-        if case % 3 == 0 or is_lazy:
-            resumes_anywhere(case)
+        expected = list(two_epochs(data.DataLoader(**theirs)))
+        whole = with_states(case, draws=True)
+        assert [step for step, _ in whole] == expected, (case, theirs)
+        if is_lazy or (case % 3 == 0 and whole):
+            # These two promise to resume only if the trainer leaves the generators alone.
+            draws = not (is_lazy or isinstance(theirs["dataset"], Counted))
+            resumes_anywhere(case, whole if draws else with_states(case, draws), draws)
 
 
-def resumes_anywhere(case):
-    seed_all(case)
-    loader, whole, states = fl.DataLoader(**drawn_arguments(case)), [], []
-    for step in two_epochs(loader):
-        whole.append(step)
-        states.append(saved(loader))
-    if not whole:
-        return
+def resumes_anywhere(case, whole, draws):
     seed_all(case + 1)
     stop, loader = random.Random(case).randrange(len(whole)), fl.DataLoader(**drawn_arguments(case))
-    loader.load_state_dict(states[stop])
-    tail = []
-    for epoch in range(whole[stop][0], 2):
-        if isinstance(loader.sampler, data.DistributedSampler):
-            loader.sampler.set_epoch(epoch)
-        tail += [(epoch, seen(batch), None) for batch in loader]
-    assert tail == whole[stop + 1 :], case
+    (epoch, *_), state = whole[stop]
+    loader.load_state_dict(state)
+    assert list(two_epochs(loader, epoch, draws)) == [step for step, _ in whole[stop + 1 :]], case
 
 
 # Three ordinary scripts. Each takes the class that it would import, and returns its loader.
@@ -250,6 +251,8 @@ def detection(loader_class, **options):
 
 
 class Lines(data.IterableDataset):
+    package = v2  # A service imports anew for each set of packages, so all here have the same.
+
     def __iter__(self):
         info, buffer = data.get_worker_info(), []
         with open(os.path.join(HERE, "lines.txt")) as file:
@@ -269,7 +272,7 @@ def iterable_text(loader_class, **options):
 HERE = os.getcwd()
 
 
-def check_ordinary_scripts():
+def ordinary_scripts(service):
     def made(script, loader_class=fl.DataLoader, **options):
         seed_all(1)
         return script(loader_class, **{"num_workers": 2, **options})
@@ -277,33 +280,32 @@ def check_ordinary_scripts():
     def epochs(loader):
         return [seen(batch) for _ in range(2) for batch in loader]
 
-    with fl.Service(workers=1) as service:
-        for script, undrawn in [
-            (weighted_sampling, lambda batch: batch[1]),
-            (detection, lambda batch: [target["id"] for target in batch[1]]),
-            (iterable_text, lambda batch: batch),  # Even its draws are torch's.
-        ]:
-            expected = [seen(undrawn(batch)) for batch in made(script, data.DataLoader)]
-            loader = made(script)
-            whole = [batch for _ in range(2) for batch in loader]
-            assert [seen(undrawn(batch)) for batch in whole[: len(expected)]] == expected
-            whole = [*map(seen, whole)]
-            assert whole[: len(expected)] != whole[len(expected) :]
+    for script, undrawn in [
+        (weighted_sampling, lambda batch: batch[1]),
+        (detection, lambda batch: [target["id"] for target in batch[1]]),
+        (iterable_text, lambda batch: batch),  # Even its draws are torch's.
+    ]:
+        expected = [seen(undrawn(batch)) for batch in made(script, data.DataLoader)]
+        loader = made(script)
+        whole = [batch for _ in range(2) for batch in loader]
+        assert [seen(undrawn(batch)) for batch in whole[: len(expected)]] == expected
+        whole = [*map(seen, whole)]
+        assert whole[: len(expected)] != whole[len(expected) :]
 
-            loader = made(script)
-            head = [*map(seen, take(batches := iter(loader), 1))]
-            kill(loader)
-            head += map(seen, take(batches, 2))
-            state = saved(loader)
-            assert [*head, *map(seen, batches), *map(seen, loader)] == whole
+        loader = made(script)
+        head = [*map(seen, take(batches := iter(loader), 1))]
+        kill(loader)
+        head += map(seen, take(batches, 2))
+        state = saved(loader)
+        assert [*head, *map(seen, batches), *map(seen, loader)] == whole
 
-            loader = made(script, service=service.address)
-            seed_all(2)
-            loader.load_state_dict(state)
-            assert epochs(loader) == whole[3:]
-            loader.close()
-            if script is not iterable_text:
-                assert epochs(made(script, num_workers=0)) == whole
+        loader = made(script, service=service)
+        seed_all(2)
+        loader.load_state_dict(state)
+        assert epochs(loader) == whole[3:]
+        loader.close()
+        if script is not iterable_text:
+            assert epochs(made(script, num_workers=0)) == whole
 
 
 @dataclasses.dataclass
@@ -333,6 +335,7 @@ def things(kind):
         data.default_collate([large[0], large[1]]),
         {(1, 2): np.arange(9000.0), "set": {1}, "size": large.shape, 3: np.str_("a"), 4: 2**70},
         collections.OrderedDict(path=pathlib.Path("a"), side=Side.LEFT, point=Point(1, np.int8(2))),
+        tv_tensors.Mask(torch.ones(2, 2)),
         pack_sequence([torch.ones(3, 1), torch.ones(2, 1)]),
     ]
     if kind == "error":
@@ -342,7 +345,7 @@ def things(kind):
     return plain if kind == "plain" else Holder([plain, torch.eye(2).to_sparse(), np.array(["a"])])
 
 
-def check_objects_arrive_and_a_service_can_send_only_data():
+def objects_arrive_and_a_service_can_send_only_data(service):
     class Trap:
         def __reduce__(self):
             return os.mkdir, (os.path.join(HERE, "sprung"),)
@@ -365,17 +368,16 @@ def check_objects_arrive_and_a_service_can_send_only_data():
     FACTOR[0] = 2
     assert holder.factor() == 2  # The class still has its own methods.
 
-    with fl.Service(workers=1) as service:
-        batches = loop("plain", "trap", "other", "error", service=service.address)
-        assert seen(next(batches)) == seen(things("plain"))
-        for name in ("Trap", "Holder"):
-            with refused(f"{name}.*trust_service=True"):
-                next(batches)
-        with pytest.raises(Exception, match="OddError: of its own"):
+    batches = loop("plain", "trap", "other", "error", service=service)
+    assert seen(next(batches)) == seen(things("plain"))
+    for name in ("Trap", "Holder"):
+        with refused(f"{name}.*trust_service=True"):
             next(batches)
-        del batches
-        trusting = loop("other", service=service.address, trust_service=True)
-        assert seen(next(trusting)) == seen(things("other"))
+    with pytest.raises(Exception, match="OddError: of its own"):
+        next(batches)
+    del batches
+    trusting = loop("other", service=service, trust_service=True)
+    assert seen(next(trusting)) == seen(things("other"))
     # What a worker that does not keep to the rules could send.
     for answer in [
         ("pickle", (pickle.dumps(Trap()), [])),
@@ -388,6 +390,19 @@ def check_objects_arrive_and_a_service_can_send_only_data():
         with refused("A worker has sent"):
             objects.unpacked(answer, is_trusted=False)
     assert not os.path.exists("sprung") and "this" not in sys.modules
+
+
+def check_against_torch_and_on_a_service():
+    """Importing torchvision takes longest, so the service and this process each do it once."""
+    with fl.Service(workers=1) as service:
+        loader = detection(fl.DataLoader, service=service.address)
+        waiting = iter(loader)  # The service makes its imports meanwhile.
+        detection(fl.DataLoader, num_workers=1)  # Its forker also serves plain torch.
+        any_arguments_give_torchs_batches()
+        next(waiting)
+        loader.close()
+        ordinary_scripts(service.address)
+        objects_arrive_and_a_service_can_send_only_data(service.address)
 
 
 def check_workers_have_numbers_and_the_scripts_settings():
