@@ -79,24 +79,22 @@ class DecodeImage(Stage):
 
         self._refuse_left_behind(columns[0] if isinstance(columns, list) else columns)
         count, tables = len(keys), self.seek_tables
+        assert tables
         names = (self.field, *self.fellows, *self.masks, *self.boxes)
         given = nested.rows({name: dotted.values(columns, name, count) for name in names}, count)
-        seek_table = tables.of if tables else None
-        options = Options(self.gray, self.exif, self.draft, seek_table, self.box_format, self.alpha)
+        options = Options(self.gray, self.exif, self.draft, tables.of, self.box_format, self.alpha)
         ends: dict[Any, Ops] = {name: (*self.ops, *group[0]) for name, group in self.views}
         ends = ends or dict.fromkeys((self.field, *self.fellows), self.ops)
         results = {name: Results(count, ops, allocate) for name, ops in ends.items()}
+        tables.expect([row[name] for row in given for name in (self.field, *self.fellows)])
         try:
-            if tables:
-                tables.expect([row[name] for row in given for name in (self.field, *self.fellows)])
             if self.views:
                 work = watchdog.timed(self._views)
                 nested.each_row(lambda row, key: work(row, key, options, results), given, keys)
             else:
                 moved = self._images(given, keys, options, results)
         finally:
-            if tables:
-                tables.save()
+            tables.save()
         made: dict[Any, Any] = {name: each.column() for name, each in results.items()}
         if self.views:
             return _in_place_of(columns, self.field, made, count)
@@ -161,7 +159,7 @@ class DecodeImage(Stage):
 
     def _views(
         self, row: Row, key: int, options: "Options", results: dict[Field, "Results"]
-    ) -> Row:
+    ) -> None:
         from feedline.image import render
 
         groups = [group for _, group in self.views]
@@ -170,7 +168,6 @@ class DecodeImage(Stage):
             render.render_views(value, self.ops, groups, key, options, list(results.values()))
         except SampleError as error:
             raise SampleError(f"field {self.field!r}: {error}") from self._cause(error)
-        return {}
 
     def _cause(self, error: SampleError) -> BaseException | None:
         """A traceback is of use only if it may lead into the user's own code."""

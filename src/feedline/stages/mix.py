@@ -132,7 +132,7 @@ class Pattern:
         self._pattern, (self._count,) = pattern, unpacked(None if saved is None else [saved], 1)[0]
 
     def next(self) -> int:
-        return self._pattern.owners.item(self._count % self._pattern.period)
+        return int(self._pattern.owners[self._count % self._pattern.period])
 
     def give(self, amount: float) -> None:
         self._count += 1

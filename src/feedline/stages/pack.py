@@ -111,7 +111,7 @@ class WholeRows(Rows):
 
     def locate(self, positions: Words, passes: Words) -> Located:
         if self.key is not None:
-            positions, passes = Shuffle().locate(positions, passes, self.length, self.key)
+            positions, passes = Shuffle().locate(positions, passes, self.length or 0, self.key)
         return super().locate(positions, passes)
 
     def _count(self) -> int:
