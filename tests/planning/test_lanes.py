@@ -316,6 +316,26 @@ def test_statistics_count_what_each_part_has_given(options):
         assert stats[name]["passes"] == pytest.approx(own.count(0) / 400, abs=0.05)
 
 
+@pytest.mark.parametrize("by", ["samples", "tokens"])
+def test_statistics_of_a_packed_mix_that_ends(by, caplog):
+    parts = {name: documents(name, [4, 4, 9] * 10) for name in "ab"}
+    data = fl.mix(parts, [1, 1], by=by).pack("tokens", 8, whole=True, too_long="drop")
+    with fl.Loader(data.batch(2), workers=0) as loader:
+        *during, after = [loader.stats() for _ in loader]
+    assert during[0]["too_long"] > 0 and after["too_long"] == 20
+    assert caplog.text.count("applied to 20 documents") == 1
+    passes = {name: part["passes"] for name, part in after["parts"].items()}
+    assert passes == ({"a": 1, "b": 1} if by == "tokens" else {})
+
+
+def test_statistics_give_a_part_of_a_pass_over_indexed_data_in_a_stream():
+    parts = {"a": documents("a", [4] * 10), "b": documents("b", [4] * 40)}
+    data = fl.mix(parts, [1, 1], by="tokens").shuffle().pack("tokens", 8)
+    with fl.Loader(data.batch(2), workers=0) as loader:
+        next(iter(loader))
+        assert [part["passes"] for part in loader.stats()["parts"].values()] == [0.2, 0.05]
+
+
 def test_statistics_count_the_parts_of_indexed_data():
     parts = {"a": fl.source(range(10)), "b": fl.source(range(40))}
     with fl.Loader(fl.mix(parts, [3, 1]).repeat().batch(4), workers=0) as loader:

@@ -184,6 +184,7 @@ def steps_of(data, ranks, count, states=None, service=None):
             batches = itertools.chain.from_iterable(itertools.repeat(loader))
             found.append(list(itertools.islice(batches, count)))
             saved.append(json.loads(json.dumps(loader.state_dict())))
+            json.dumps(loader.stats())
     return list(zip(*found, strict=True)), saved
 
 

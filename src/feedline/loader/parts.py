@@ -11,8 +11,6 @@ from feedline.storage.files import shown
 
 def progress(plan: Plan, position: Position) -> dict[str, Any]:
     """For `stats`."""
-    parts = plan.progress(position)
-    too_long = sum(rows.too_long for rows in plan.survey.packs.values())
     return {
         "parts": {
             name: {
@@ -20,10 +18,9 @@ def progress(plan: Plan, position: Position) -> dict[str, Any]:
                 "tokens": part.tokens if part.tokens is None else round(part.tokens),
                 "passes": part.passes,
             }
-            for name, part in parts.items()
-            if name
+            for name, part in plan.progress(position).items()
         },
-        "too_long": too_long + round(sum(part.too_long for part in parts.values())),
+        "too_long": plan.too_long(position),
     }
 
 

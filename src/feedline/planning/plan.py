@@ -71,7 +71,11 @@ class Plan(abc.ABC):
 
     @abc.abstractmethod
     def progress(self, position: Position) -> dict[str, Progress]:
-        """Of each named part of the main mix, in the whole run. With no mix, the name is empty."""
+        """Of each named part of the main mix, in the whole run."""
+
+    def too_long(self, position: Position) -> int:
+        """The documents that `too_long=` has been applied to."""
+        return sum(rows.too_long for rows in self.survey.packs.values())
 
     @abc.abstractmethod
     def check_resumable(self, position: Position) -> None: ...

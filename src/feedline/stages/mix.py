@@ -53,17 +53,14 @@ class Progress(NamedTuple):
     samples: float
     tokens: float | None
     passes: float
-    too_long: float = 0
 
 
 def summed(some: Sequence[Progress], lanes: int) -> Progress:
     """That of all lanes, going by some."""
-    samples, tokens, passes, too_long = (
-        sum(filter(None, each)) for each in zip(*some, strict=True)
-    )
+    samples, tokens, passes = (sum(filter(None, each)) for each in zip(*some, strict=True))
     scale, has_tokens = lanes / len(some), some[0].tokens is not None
     amounts = (samples * scale, tokens * scale if has_tokens else None)
-    return Progress(*amounts, passes / len(some), too_long * scale)
+    return Progress(*amounts, passes / len(some))
 
 
 class Mixture(Order):

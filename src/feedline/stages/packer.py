@@ -149,7 +149,10 @@ class Packer(Flow):
             counts[number][0] -= not start
             counts[number][1] -= stop - start
         pairs = zip(counts, self._parts, strict=True)
-        return [Progress(n, tokens, p.flow.passes(), p.too_long) for (n, tokens), p in pairs]
+        return [Progress(n, tokens, p.flow.passes()) for (n, tokens), p in pairs]
+
+    def too_long(self) -> int:
+        return sum(part.too_long for part in self._parts)
 
     def _pending(self) -> list[tuple[int, ...]]:
         """Each waiting piece's part, its document's number, its start and its stop."""

@@ -30,6 +30,7 @@ from feedline.stages.bucket import Buckets
 from feedline.stages.flow import Flow, PassId, Saved
 from feedline.stages.mix import Progress, before_remix, summed
 from feedline.stages.origins import Origins, origins_of
+from feedline.stages.packer import Packer
 from feedline.stages.stage import Route
 from feedline.storage.files import is_pipe, shown
 
@@ -79,6 +80,7 @@ class StreamPlan(Plan):
         self.restored = Position(0, 0)  # From which later steps can be found.
         self.first_layout: Layout | None = None  # That of a restored state of version 1.
         self.moved_in: int | None = None  # The epoch in which it last went on with another layout.
+        self._too_long_in: dict[int, int] = {}  # Each epoch that has ended.
 
     @property
     def layout(self) -> Layout:
@@ -122,13 +124,23 @@ class StreamPlan(Plan):
         source, route = self.pipeline.source, self.pipeline.main_mix
         weights = None if route is None else self.pipeline.at(route).weights
         names = list(self.history.marks) if self.history else weights.names if weights else ()
-        if isinstance(source, Packed) and (mixes_itself(source) or not any(names)):
-            route, names = (), names or [""]
-        if not names or isinstance(position.place, Layout):
+        if route is None or not (weights and names) or isinstance(position.place, Layout):
             return {}
+        counter = () if isinstance(source, Packed) and mixes_itself(source) else route
         opened = self._opened(position).opened
-        lanes = [flow.progress() for (at, _), flow in opened.items() if at == route]
-        return {name: summed(each, self.lanes) for name, *each in zip(names, *lanes, strict=False)}
+        lanes = [flow.progress() for (at, _), flow in opened.items() if at == counter]
+        if not lanes:  # An indexed mix, whose samples reach the lanes without their parts' names.
+            return {}
+        parts = {name: summed(each, self.lanes) for name, *each in zip(names, *lanes, strict=False)}
+        for number, name in enumerate(weights.names):
+            if name in parts and (length := shape.indexed_length(self.survey, (*route, number))):
+                parts[name] = parts[name]._replace(passes=parts[name].samples / length)
+        return parts
+
+    def too_long(self, position: Position) -> int:
+        """Lanes count anew in each epoch, so between two it is the count of the one before."""
+        ended = 0 if position.samples else self._too_long_in.get(position.epoch - 1, 0)
+        return super().too_long(position) + (ended or self._too_long_in_lanes(position))
 
     def check_resumable(self, position: Position) -> None:
         epoch, samples, place = position
@@ -202,6 +214,14 @@ class StreamPlan(Plan):
             self._open(flows := self._flows(idle), position.epoch, position.place)
         return flows
 
+    def _too_long_in_lanes(self, position: Position) -> int:
+        packs = (inner.pack for _, inner in self.pipeline.streams())
+        if isinstance(position.place, Layout) or not any(pack and pack.too_long for pack in packs):
+            return 0
+        flows = self._opened(position).opened.values()
+        own = sum(flow.too_long() for flow in flows if isinstance(flow, Packer))
+        return round(own * self.lanes / len(self.own_lanes))
+
     def _rows(self, rank: int | None = None) -> RowRange:
         """Those that a rank draws: its own, or if lanes can end its team's."""
         rank, size = self.rank if rank is None else rank, self.global_size // self.world_size
@@ -241,7 +261,7 @@ class StreamPlan(Plan):
             yield self._deliver(drawn, epoch, Position(epoch, samples, flow.save()))
         while True:
             if not (upcoming := self._draw(flow, samples)):
-                yield Delivery(NO_STEP, self._next_epoch(flow, epoch))
+                yield Delivery(NO_STEP, self._end_epoch(flow, epoch))
             while upcoming:
                 samples += self.global_size
                 drawn, after = upcoming.pop(), Position(epoch, samples, flow.save())
@@ -251,7 +271,7 @@ class StreamPlan(Plan):
                     yield self._deliver(drawn, epoch, after)
                     raise
                 if not upcoming:
-                    after = self._next_epoch(flow, epoch)
+                    after = self._end_epoch(flow, epoch)
                 yield self._deliver(drawn, epoch, after)
             epoch, samples = epoch + 1, 0
 
@@ -273,6 +293,14 @@ class StreamPlan(Plan):
 
     def _pass_id(self, epoch: int) -> PassId:
         return PassId(0 if self._is_one_pass else epoch, 0)
+
+    def _end_epoch(self, flow: Flow, epoch: int) -> Position:
+        if count := self._too_long_in_lanes(Position(epoch, 0, flow.save())):
+            if not self._too_long_in:
+                message = "In epoch %d, too_long= was applied to %d documents longer than a row."
+                log.warning(message, epoch, count)
+            self._too_long_in[epoch] = count
+        return self._next_epoch(flow, epoch)
 
     def _next_epoch(self, flow: Flow, epoch: int) -> Position:
         flow.renew(self._pass_id(epoch + 1))

@@ -53,6 +53,17 @@ def length_after(
     return length
 
 
+def indexed_length(survey: Survey, route: Route) -> int | None:
+    """Of one pass, if this is indexed data that is read as files, and gives each sample once."""
+    part = survey.pipeline.at(route)
+    is_indexed = isinstance(part.source, Unrolled) and not part.source.is_dealt
+    holders = (survey.pipeline.at(route[:depth]) for depth in range(len(route) + 1))
+    if not is_indexed or any(s.chooses for each in holders for s in each.sample_transforms):
+        return None
+    order = survey.orders[*route, 0]
+    return order.length or order.pass_length
+
+
 def goes_on(pipeline: Pipeline) -> bool:
     """Whether a pass begins at cursors that the one before it has left."""
     return any(inner.goes_on_itself for _, inner in pipeline.streams())
