@@ -362,16 +362,25 @@ class StreamPlan(Plan):
         return flow
 
     def _flows(self, workers: Workers, traces: bool = False) -> RankFlows:
-        survey, policy = self.survey, self.survey.policy
+        survey = self.survey
         orders = {
             (*route, 0): survey.orders[*route, 0]
             for route, inner in self.pipeline.walk()
             if isinstance(inner.source, Unrolled) and inner.source.is_dealt
         }
-        data = (survey.manifest, orders, tuple(survey.windowed), survey.seed)
-        lanes = (self.lanes, len(self.own_lanes), bool(self.lanes % self.world_size))
-        slots = list(self.history.marks) if self.history else []
-        deal = Deal(*data, policy.on_error, policy.is_shared, *lanes, slots, traces)
+        deal = Deal(
+            manifest=survey.manifest,
+            orders=orders,
+            windowed=tuple(survey.windowed),
+            seed=survey.seed,
+            on_error=survey.policy.on_error,
+            shares_chunks=survey.policy.is_shared,
+            lanes=self.lanes,
+            rank_lanes=len(self.own_lanes),
+            shares_lanes=bool(self.lanes % self.world_size),
+            slots=list(self.history.marks) if self.history else [],
+            traces=traces,
+        )
         return RankFlows(survey, deal, workers)
 
     def _open(self, flows: RankFlows, epoch: int, place: Saved | None) -> Flow:
