@@ -264,24 +264,34 @@ def start_with(warm_server):
 
 
 @pytest.fixture(scope="session")
-def command_server(tmp_path_factory):
-    script = tmp_path_factory.mktemp("commands") / "command.py"
-    script.write_text("import feedline.__main__")
-    with contextlib.closing(warm.Server("feedline", script.parent)) as server:
-        yield functools.partial(server.start, script)
+def feedline_server(tmp_path_factory):
+    with contextlib.closing(warm.Server("feedline", tmp_path_factory.mktemp("home"))) as server:
+        yield server
 
 
 @pytest.fixture
-def launch(command_server):
-    """As `start("-m", "feedline", ...)`, with the service's modules imported already."""
+def start_warm(feedline_server, tmp_path_factory):
+    """As `start("-c", ...)`, with Feedline imported already, and no standard input."""
     with contextlib.ExitStack() as stack:
 
-        def start_command(*arguments, **options):
-            program = command_server(*arguments, **options)
+        def start_program(code, *arguments, **options):
+            (script := tmp_path_factory.mktemp("program") / "program.py").write_text(code)
+            program = feedline_server.start(script, *arguments, **options)
             stack.callback(program.close), stack.callback(program.kill)
             return program
 
-        yield start_command
+        yield start_program
+
+
+@pytest.fixture
+def launch(start_warm):
+    """Starts `feedline ...` in a process of its own. A worker reports and retries sooner."""
+    code = (
+        "from feedline.service import worker\n"
+        "worker._HEARTBEAT_SECONDS = worker._RETRY_SECONDS = 0.1\n"
+        "import feedline.__main__"
+    )
+    return functools.partial(start_warm, code)
 
 
 @pytest.fixture(autouse=True)

@@ -142,7 +142,7 @@ def test_sharing_ranks_bad_samples_and_a_kill_change_nothing(service):
     assert len(run(numbers(300).map(check).batch(3).take(1), service=service, share="s")) == 1
 
 
-def test_a_sharing_trainer_that_freezes_holds_up_no_other(service, start):
+def test_a_sharing_trainer_that_freezes_holds_up_no_other(service, start_warm):
     script = f"""
 import sys, numpy as np, feedline as fl
 data = fl.source(range(10**6)).map(lambda n: np.full(100_000, n)).batch(16)
@@ -152,10 +152,10 @@ for step in range(int(sys.argv[1])):
     print(step, flush=True)
 """
 
-    stuck = start("-c", script, 10**4)
+    stuck = start_warm(script, 10**4)
     stuck.stdout.readline(), stuck.stdout.readline()
     psutil.Process(stuck.pid).suspend()
-    assert start("-c", script, 30).communicate()[0].split()[-1] == "29"
+    assert start_warm(script, 30).communicate()[0].split()[-1] == "29"
 
 
 def test_a_sharing_job_tries_a_failed_sample_again(service, tmp_path):

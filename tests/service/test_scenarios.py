@@ -359,25 +359,27 @@ print(shutil.disk_usage("/dev/shm").total >> 20, [int(batch.max()) for batch in 
 
 
 COPY = """
-import sys, numpy as np, feedline as fl
+import os, sys, time, numpy as np, feedline as fl
 data = fl.text_lines(sys.argv[1]).map(lambda s: np.full(100_000, int(s["text"]))).batch(2)
 with fl.Loader(data, workers=1) as loader:
     print(sum(int(batch[:, 0].sum()) for batch in loader), flush=True)
-    sys.stdin.read()
+    while os.path.exists(sys.argv[1]):
+        time.sleep(0.05)
 """
 
 
-def test_after_a_kill_four_copies_start_at_once_and_leave_nothing(start, tmp_path):
+def test_after_a_kill_four_copies_start_at_once_and_leave_nothing(start_warm, tmp_path):
     (path,) = number_files(tmp_path, [20])
     (scratch := tmp_path / "scratch").mkdir()
-    options = {"cwd": scratch, "env": {"TMPDIR": str(scratch)}, "stdin": subprocess.PIPE}
-    first = start("-c", COPY, path, **options)
+    options = {"cwd": scratch, "env": {"TMPDIR": str(scratch)}}
+    first = start_warm(COPY, path, **options)
     assert first.stdout.readline() == "190\n"
-    first.kill(), first.stdin.close()
-    copies = [start("-c", COPY, path, **options) for _ in range(4)]
+    first.kill()
+    copies = [start_warm(COPY, path, **options) for _ in range(4)]
     assert [copy.stdout.readline() for copy in copies] == ["190\n"] * 4
     family = worker_processes()
     assert not any(map(in_dev_shm, family))
+    path.unlink()
     assert [copy.communicate()[0] for copy in copies] == [""] * 4
     assert not any(map(is_alive, family)) and not list(scratch.iterdir())
 

@@ -148,9 +148,10 @@ def test_workers_outlive_the_thread_that_first_used_the_loader(caplog):
     assert caplog.text == ""
 
 
-def test_a_forked_child_is_refused_and_harms_nothing(start):
+def test_a_forked_child_is_refused_and_harms_nothing(start_warm):
     script = """
-import os, sys, feedline as fl
+import os, sys, warnings, feedline as fl
+warnings.simplefilter("ignore")
 with fl.Service(workers=1) as service:
     with fl.Loader(fl.source(range(99)).batch(1), service=service.address) as loader:
         batches = iter(loader)
@@ -163,11 +164,11 @@ with fl.Service(workers=1) as service:
         os.wait()
         print(len(list(batches)))
 """
-    output = start("-W", "ignore", "-c", script).communicate()[0]
+    output = start_warm(script).communicate()[0]
     assert output == "This loader's workers belong to the process that t\n98\n"
 
 
-def test_interrupts_at_any_moment_leave_a_loader_usable(start):
+def test_interrupts_at_any_moment_leave_a_loader_usable(start_warm):
     script = """
 import faulthandler, random, signal, feedline as fl
 faulthandler.dump_traceback_later(100, exit=True)
@@ -187,7 +188,7 @@ with fl.Loader(fl.source(range(10**9)).repeat().batch(1), workers=1) as loader:
             signal.setitimer(signal.ITIMER_REAL, 0)
 print("done")
 """
-    assert start("-c", script).communicate()[0].endswith("done\n")
+    assert start_warm(script).communicate()[0].endswith("done\n")
 
 
 def test_workers_share_the_trainers_session_but_not_its_terminal(start):

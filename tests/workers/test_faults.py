@@ -189,7 +189,13 @@ def test_an_exception_in_a_function_names_the_sample_at_its_place(error, anywher
         ((os._exit, (7,)), "before it was ready"),
     ],
 )
-def test_a_pipeline_that_workers_cannot_load_ends_in_an_error(on_load, message, service):
+def test_a_pipeline_that_workers_cannot_load_ends_in_an_error(
+    on_load, message, service, monkeypatch
+):
+    for name in ("workers.pool.embedded", "service.remote"):
+        monkeypatch.setattr(f"feedline.{name}.retry_delay", lambda failures: 0)
+    monkeypatch.setattr("feedline.service.remote._POLL_SECONDS", 0.05)
+
     class Unloadable(list):
         def __reduce__(self):
             return on_load

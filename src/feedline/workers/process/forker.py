@@ -32,7 +32,7 @@ from feedline.core import linux
 from feedline.storage import first_read
 from feedline.workers.process import process, spawn
 from feedline.workers.wire.channel import close_all
-from feedline.workers.wire.stream import Stream
+from feedline.workers.wire.stream import Stream, is_readable
 
 _MAX_DESCRIPTORS = 8
 _KEPT_BYTES = 64 << 20
@@ -226,7 +226,7 @@ def _import_safely(modules: list[str], trainer: socket.socket) -> bool:
     flags = fcntl.fcntl(trainer, fcntl.F_GETFL)
     fcntl.fcntl(trainer, fcntl.F_SETFL, flags | os.O_ASYNC)  # So a hang-up ends this at once.
     try:
-        if spawn.is_readable(trainer, 0):
+        if is_readable(trainer, 0):
             return False
         before = _unshareable()
         for name in modules:

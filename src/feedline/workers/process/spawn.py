@@ -10,7 +10,6 @@ import copy
 import marshal
 import os
 import resource
-import select
 import signal
 import socket
 import struct
@@ -27,7 +26,7 @@ from feedline.core.errors import WorkersError
 from feedline.core.shortage import with_fix
 from feedline.storage import first_read
 from feedline.workers.wire.channel import Channel, hang_up
-from feedline.workers.wire.stream import Stream
+from feedline.workers.wire.stream import Stream, is_readable
 
 OUT_OF_MEMORY = os.EX_OSERR  # The status with which a process exits after a MemoryError.
 NUMBER = struct.Struct("q")
@@ -263,12 +262,6 @@ def read_number(connection: socket.socket) -> int | None:
         return int(NUMBER.unpack(Stream(connection).read(NUMBER.size))[0])
     except ConnectionError:
         return None
-
-
-def is_readable(connection: socket.socket, seconds: float | None) -> bool:
-    poll = select.poll()
-    poll.register(connection, select.POLLIN)
-    return bool(poll.poll(seconds and 1000 * seconds))
 
 
 def kill_group(pid: int) -> None:

@@ -37,11 +37,16 @@ class Stream:
         return bytes(view)
 
     def _receive(self, view: memoryview, flags: int = 0) -> int:
-        if self.deadline is not None:  # Not the socket's timeout, which belongs to its owner.
-            readable = select.poll()
-            readable.register(self.socket, select.POLLIN)
-            if (left := self.deadline - time.monotonic()) <= 0 or not readable.poll(1000 * left):
-                raise TimeoutError("timed out")
+        # Not the socket's timeout, which belongs to its owner.
+        left = None if self.deadline is None else self.deadline - time.monotonic()
+        if left is not None and (left <= 0 or not is_readable(self.socket, left)):
+            raise TimeoutError("timed out")
         if not (count := self.socket.recv_into(view, 0, flags)):
             raise ConnectionError("the connection was closed")
         return count
+
+
+def is_readable(connection: socket.socket, seconds: float | None) -> bool:
+    poll = select.poll()
+    poll.register(connection, select.POLLIN)
+    return bool(poll.poll(seconds and 1000 * seconds))
