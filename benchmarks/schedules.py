@@ -18,6 +18,7 @@ import itertools
 import math
 import statistics
 import sys
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
@@ -146,6 +147,7 @@ def cost(arguments: argparse.Namespace) -> None:
 def directory_timer(workers: int, ranks: int, changes: bool) -> Callable[[], float]:
     # A pool that starts no threads: each slot stays taken, and nothing connects.
     pool = SimpleNamespace(all_are_silent=lambda: False, start_thread=lambda *_, **__: None)
+    pool.closing = threading.Event()
     client = remote.ServiceClient(pool, Address("127.0.0.1", 1), 0, ranks, None, None)
     offers = [Offer(f"{number_of(n):016x}", "", n + 1, PROCESSES) for n in range(workers)]
     client.follow(Directory(offers))

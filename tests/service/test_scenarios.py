@@ -19,7 +19,7 @@ from feedline.service.dispatcher import Dispatcher
 from feedline.service.net.listener import Address
 from feedline.service.worker import Worker
 from feedline.workers.wire.channel import hang_up
-from feedline.workers.wire.reports import Offer
+from feedline.workers.wire.reports import Directory, Offer
 from services import hurry, in_dev_shm
 from support import (
     frozen,
@@ -218,6 +218,16 @@ def test_slots_are_counted_across_the_workers_whatever_their_sizes(first):
     a, b, c = Offer("a", "", 1, 1), Offer("b", "", 2, 3), Offer("c", "", 3, 2)
     places = [(a, 0), (b, 0), (c, 0), (b, 1), (c, 1), (b, 2)]
     assert list(remote._Ring([c, a, b]).around(first)) == places[first:] + places[:first]
+
+
+def test_a_closed_loader_asks_for_no_more_processes(cluster):
+    cluster.worker()
+    with fl.Loader(numbers(1), service=cluster.address) as loader:
+        len(loader)
+        pool = loader._runner._started
+    client = remote.ServiceClient(pool, cluster.dispatcher.address, 0, 1, None, None)
+    client.follow(Directory([report.offer for report in cluster.dispatcher.overview().workers]))
+    assert not client._slots
 
 
 def test_a_rank_borrows_a_slot_only_while_its_own_is_frozen(cluster, monkeypatch):

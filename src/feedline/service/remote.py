@@ -167,6 +167,8 @@ class ServiceClient:
         """
         ring, now = self._ring, time.monotonic()
         taken = {key: slot for key, slot in self._slots.items() if slot.taken}
+        if self._pool.closing.is_set():  # Which is why slots may have come free.
+            return
         total = ring.size + sum(worker not in ring.workers for worker, _ in taken)
         # A shared block may lie with any process, and all ranks use the same ones anyway.
         self._pool.expected = share = total if self._share else math.ceil(total / self._world_size)
