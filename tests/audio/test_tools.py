@@ -65,9 +65,47 @@ def test_the_pipeline_that_inspect_writes_gives_sound(name, said, files, capsys)
     assert any(getattr(value, "dtype", None) == np.float32 for value in pasted(output).values())
 
 
+@pytest.mark.parametrize(
+    ("table", "said"),
+    [
+        ("start,end\n0.0,1.5\n4.0,4.5", '"duration": line["end"] - line["start"]'),
+        ("start,duration\n0.0,1.5\n4.0,0.5", 'offset="start", duration="duration"'),
+        ("onset,offset\n0.0,1.5\n4.0,4.5", 'offset="onset"'),
+        ("StartTime,EndTime\n0.0,1.5\n4.0,4.5", 'offset="StartTime"'),
+        ("begin_ms,end_ms\n0,1500\n4000,4500", "/ 1000"),
+        ("start,end\n0,1500\n4000,4500", 'The unit of "start" and "end" is unclear'),
+    ],
+)
+def test_a_manifests_own_times_give_segments(table, said, tmp_path, capsys):
+    (tmp_path / "a.wav").write_bytes(written(whole := np.arange(6 * 16000) // 16 / 2**15))
+    head, *rows = table.split()
+    (tmp_path / "a.csv").write_text("\n".join([f"file,{head}", *(f"a.wav,{row}" for row in rows)]))
+    run_inspect([str(tmp_path / "a.csv")])
+    output = capsys.readouterr().out
+    assert said in output
+    batch = pasted(
+        output.replace("\nimport ", "\nimport os; seconds = lambda n: n / 1000; import ")
+    )
+    clips = {
+        size: clip[:size]
+        for size, clip in zip(*map(batch.get, ["file_length", "file"]), strict=True)
+    }
+    assert clips[24000] == pytest.approx(whole[:24000], abs=1e-4)
+    assert clips[8000] == pytest.approx(whole[64000:72000], abs=1e-4)
+
+
+def test_times_are_left_alone_if_the_files_are_cut_already(tmp_path, capsys):
+    (tmp_path / "a.wav").write_bytes(sound("wav", 2))
+    (tmp_path / "a.jsonl").write_text(json.dumps({"file": "a.wav", "start": 30, "end": 32}))
+    run_inspect([str(tmp_path / "a.jsonl")])
+    assert pasted(capsys.readouterr().out)["file"].shape == (1, 32000)
+
+
 def test_a_manifest_whose_files_are_elsewhere_and_a_table_of_text(tmp_path, capsys):
     for line, words in [
         ({"path": "a.wav", "offset": 1}, '"path", rate=16000)  # Its files were not found'),
+        ({"path": "a.wav", "start": "0:01", "end": "0:02"}, 'seconds(line["end"])'),
+        ({"path": "http://127.0.0.1/a.mp4", "start": 1, "end": 2}, "cut the videos first"),
         ({"id": "a", "content": "print(1)"}, '# .tokenize(tokenizer, "content")'),
     ]:
         (path := tmp_path / f"{len(words)}.jsonl").write_text(json.dumps(line))

@@ -22,7 +22,7 @@ from feedline.sources.records import RecordFiles
 from feedline.sources.tokens import index_beside
 from feedline.storage.files import for_files, is_pipe, is_remote, open_file, shown, stat
 from feedline.storage.listing import listing
-from feedline.tools import first_rows, layouts, recognise, sounds, token_files, videos
+from feedline.tools import first_rows, layouts, recognise, segments, sounds, token_files, videos
 from feedline.tools.choices import Choice, Named, choose
 from feedline.tools.fields import Field, brief, fields_of
 from feedline.tools.terminal import say, say_columns, shell_word
@@ -286,8 +286,7 @@ def _program(choice: Choice, samples: list[Any], fields: list[Field], stream: bo
     manifest = found.shown_files if isinstance(found.shown_files, str) else found.shown_files[0]
     everywhere = [field for field in fields if len(field.values) == len(samples)]
     sound = sounds.in_samples({f.name: f.sound_headers for f in everywhere}, samples, manifest)
-    if any(clips.lacks_offsets for clips in sound):
-        stages.append('.map(lambda line: {"offset": None, **line}, keeps="duration")')
+    stages += dict.fromkeys(stage for clips in sound for stage in clips.stages)
     stages += map(_decode_audio, sound)
     for clips in sound:  # These fields no longer keep the samples from being stacked.
         alike = dict.fromkeys([clips.field, "offset", *APPLIED], 0)
@@ -296,6 +295,11 @@ def _program(choice: Choice, samples: list[Any], fields: list[Field], stream: bo
         if (
             root := "" if field.video_headers else videos.root_for(field.values, manifest)
         ) is not None:
+            if not field.video_headers and (times := segments.columns_in(samples)):
+                stages.append(
+                    f'# A clip comes from anywhere in its file, whatever "{times.start}" says. If '
+                    "that is a time in the file, cut the videos first."
+                )
             stages.append(_decode_video(field.name, root))
             samples = [{**sample, field.name: 0} for sample in samples]  # Clips can be stacked.
     batch = _batch_of_sound(sound)

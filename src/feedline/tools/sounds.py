@@ -17,6 +17,7 @@ from feedline.stages.read import is_bytes_and_path
 from feedline.storage.files import is_pipe, shown
 from feedline.storage.handles import as_handle, open_versions
 from feedline.storage.listing.folders import has_suffix
+from feedline.tools import segments
 from feedline.tools.videos import are_names, root_for, span
 
 _SIGNATURE = re.compile(
@@ -44,10 +45,10 @@ class Clips(NamedTuple):
     root: str = ""
     rate: int = SPEECH_RATE
     longest: float = 0
-    times: tuple[str, ...] = ()  # Fields to name, as `decode_audio` would not find them.
+    times: tuple[tuple[str, str], ...] = ()  # Arguments, for fields that it would not find.
     has_durations: bool = False
     is_found: bool = True  # Whether the first file is there.
-    lacks_offsets: bool = False  # Whether some lines lack the offset that `times` names.
+    stages: tuple[str, ...] = ()  # What must come before `decode_audio`.
 
     @property
     def is_cropped(self) -> bool:
@@ -56,7 +57,7 @@ class Clips(NamedTuple):
     def arguments(self) -> list[str]:
         """Those after the field, but for `root`."""
         crop = [f"fl.audio.RandomCrop({_CROP})"] * self.is_cropped
-        return [*crop, f"rate={self.rate}", *(f'{name}="{name}"' for name in self.times)]
+        return [*crop, f"rate={self.rate}", *(f'{name}="{field}"' for name, field in self.times)]
 
 
 def header_of(value: Any) -> Header | None:
@@ -131,6 +132,14 @@ def _in_manifest(field: str, samples: Sequence[Mapping[str, Any]], manifest: str
     if not (is_known or are_names(names, SOUNDS.suffixes)):
         return None
     root = root_for(names, manifest, ())
+    clips = Clips(field, root or "", is_found=root is not None)
+    if found := _segments(field, samples, names, root):
+        return clips._replace(
+            longest=found.longest,
+            times=(("offset", found.start), ("duration", "duration")),
+            has_durations=True,
+            stages=tuple(found.stages()),
+        )
     stated = [sample.get("duration") for sample in samples]
     seconds = [float(each) for each in stated if isinstance(each, Real)]
     # Other manifests may count in milliseconds, so their durations must fit the first file.
@@ -138,17 +147,40 @@ def _in_manifest(field: str, samples: Sequence[Mapping[str, Any]], manifest: str
         is_known or (root is not None and _fits(samples[0], names[0], root))
     )
     times = [name for name in ("offset", "duration") if any(name in each for each in samples)]
-    named = tuple(times) if has_durations and not is_known else ()
-    longest = max(seconds) if has_durations else 0
-    clips = Clips(field, root or "", SPEECH_RATE, longest, named, has_durations, root is not None)
+    named = times if has_durations and not is_known else []
+    lacks_offsets = "offset" in named and any("offset" not in sample for sample in samples)
     return clips._replace(
-        lacks_offsets="offset" in named and any("offset" not in s for s in samples)
+        longest=max(seconds) if has_durations else 0,
+        times=tuple((name, name) for name in named),
+        has_durations=has_durations,
+        stages=('.map(lambda line: {"offset": None, **line}, keeps="duration")',) * lacks_offsets,
     )
 
 
+def _segments(
+    field: str, samples: Sequence[Mapping[str, Any]], names: Sequence[Any], root: str | None
+) -> segments.Segments | None:
+    """Unless the times are in a form that `decode_audio` finds or checks by itself."""
+    found, first = segments.columns_in(samples), samples[0]
+    if not found or found[:2] == ("offset", "duration"):
+        return None
+    if manifests.is_lhotse(first[field]) or (field == manifests.NEMO and "duration" in first):
+        return None
+    lengths = [] if root is None else [_seconds_in(name, root) for name in names[:_FILES_TO_OPEN]]
+    return segments.measured(found, samples, lengths)
+
+
 def _fits(sample: Mapping[str, Any], name: Any, root: str) -> bool:
-    path = os.path.join(root, name) if isinstance(name, str) else "://"
-    if "://" in path or not (header := header_of(open_versions([path])[0][0])):
-        return False  # Nobody has yet asked for requests to wherever the data says.
-    spare = header.seconds - sample["duration"]
+    if (seconds := _seconds_in(name, root)) is None:
+        return False
+    spare = seconds - sample["duration"]
     return bool(spare > -0.2 and ("offset" in sample or spare < 0.2))
+
+
+def _seconds_in(name: Any, root: str) -> float | None:
+    path = os.path.join(root, name) if isinstance(name, str) else "://"
+    # Nobody has yet asked for requests to wherever the data says.
+    if "://" in path or not os.path.isfile(path):
+        return None
+    header = header_of(open_versions([path])[0][0])
+    return header.seconds if header else None
