@@ -254,6 +254,16 @@ def test_no_boxes(boxes):
     assert (moved.shape, moved.dtype) == ((0, 4), np.float32)
 
 
+def test_exif_belongs_to_the_first_decoding_of_a_field():
+    data = fl.source([dict.fromkeys("ab", encode(PICTURE, "JPEG", exif=SIDEWAYS))])
+    unturned = data.decode_image("a")
+    for later in unturned, unturned.map(dict), fl.concat([data, unturned]):
+        with pytest.raises(fl.FeedlineError, match=r"field 'a'\. Pass exif=True to that first"):
+            later.decode_image("a", exif=True)
+    turned = data.decode_image("a", exif=True).decode_image("a").decode_image(["a", "b"], exif=True)
+    assert [image.shape for image in run(turned)[0].values()] == [(20, 12, 3)] * 2
+
+
 def bounding(numbers, format, size=(12, 20)):
     return tv_tensors.BoundingBoxes(numbers, format=format, canvas_size=size)
 

@@ -316,6 +316,12 @@ class Dataset:
         fields = tuple(field) if isinstance(field, list | tuple) else (field,)
         for each in fields:
             _check_field("decode_image", each)
+            if exif and any(not first.exif for first in _first_decoders(self._pipeline, each)):
+                raise UsageError(
+                    f"exif=True would have no effect, since an earlier decode_image has left only "
+                    f"pixels in field {each!r}. Pass exif=True to that first call. If the field "
+                    "holds another file by now, give that file a field of its own."
+                )
         marks = _fields("masks=", masks), _fields("boxes=", boxes)
         return self._transformed(
             decode_image.checked(fields, ops, views, mode, exif, draft, *marks, box_format)
@@ -709,6 +715,17 @@ def _checked_pad(pad: Any) -> dict[str, Any] | None:
     ):
         raise UsageError(f"pad={pad!r} is not allowed. Pass a dict such as {{'tokens': 0}}.")
     return None if pad is None else dict(pad)
+
+
+def _first_decoders(pipeline: Pipeline, field: Field) -> list[decode_image.DecodeImage]:
+    """The stage that has made pixels of a field's file, in each part that has one."""
+    found = [stage for inner in pipeline.nested for stage in _first_decoders(inner, field)]
+    for stage in pipeline.sample_transforms:
+        if isinstance(stage, ReadFile) and stage.field == field:
+            found = []
+        elif isinstance(stage, decode_image.DecodeImage) and field in stage.makes:
+            found = found or [stage]
+    return found
 
 
 def _check_field(stage: str, field: object) -> None:
