@@ -105,3 +105,10 @@ def test_a_header_that_promises_years_takes_no_memory(tmp_path):
     """)
     assert "68,719,476,735 samples" in output
     assert "it has no valid frame at 0.10 s" in output
+
+
+@pytest.mark.parametrize("size", [0, 2000])
+def test_a_damaged_file_that_a_line_names_is_named(size, tmp_path):
+    (tmp_path / "cut.wav").write_bytes(sound("wav")[:size])
+    with pytest.raises(fl.FeedlineError, match=r"field 'audio' \(/.*/cut\.wav\): the file"):
+        run(fl.source([{"audio": "cut.wav"}]).decode_audio("audio", root=tmp_path))

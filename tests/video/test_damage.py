@@ -114,3 +114,11 @@ def test_a_header_that_claims_huge_frames_costs_no_memory(tmp_path):
             print(error)
     """
     assert "field 'v'" in capped(code, memory=700 << 20)
+
+
+def test_a_damaged_video_that_a_line_names_is_named_without_its_secrets(tmp_path, publish):
+    (tmp_path / "cut.mp4").write_bytes(b"no video")
+    url = f"{publish('http', tmp_path)}/cut.mp4?token=secret".replace("://", "://me:secret@")
+    with pytest.raises(fl.FeedlineError, match=r"field 'video' \(http.*/cut\.mp4") as error:
+        run(fl.source([{"video": url}]).decode_video("video"))
+    assert "secret" not in str(error.value)

@@ -15,6 +15,7 @@ from feedline.core.timing import Kind
 from feedline.media.extras import importing
 from feedline.stages.read import Bundle, OpenFile
 from feedline.stages.stage import Resources, Stage
+from feedline.storage.handles import field_named
 from feedline.storage.parallel import in_parallel
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ class DecodeAudio(Stage):
             try:
                 return render(clip, self.ops, self.rate, self.mono, keys[row], self.indexes)
             except SampleError as error:
-                raise SampleError(f"field {self.field!r}: {error}", row) from None
+                raise SampleError(f"{field_named(self.field, clip.files)}: {error}", row) from None
 
         rows = range(len(keys))
         if any(file.is_remote for bundle in bundles for file in bundle.files):

@@ -16,7 +16,7 @@ from feedline.image.ops import Op
 from feedline.media.extras import importing
 from feedline.stages.decode_image import Results
 from feedline.stages.stage import Resources, Stage
-from feedline.storage.handles import Handle
+from feedline.storage.handles import Handle, field_named
 from feedline.storage.parallel import in_parallel
 from feedline.video.clips import Clip
 
@@ -73,7 +73,7 @@ class DecodeVideo(Stage):
 
         def fetch(row: int) -> render.Fetched:
             assert self.indexes
-            with self._blaming(row):
+            with self._blaming(row, files[row]):
                 return render.fetch(files[row], self.indexes, self.clip, keys[row])
 
         results = Results(len(keys), self.ops, allocate)
@@ -84,16 +84,17 @@ class DecodeVideo(Stage):
             fetched = watchdog.timed(in_parallel, len(rows))(fetch, rows)
             for row, clip in zip(rows, fetched, strict=True):
                 times[row] = clip.times
-                with self._blaming(row):
+                with self._blaming(row, files[row]):
                     watchdog.timed(render.render)(clip, self.ops, keys[row], results)
         return results.column()
 
     @contextlib.contextmanager
-    def _blaming(self, row: int) -> Iterator[None]:
+    def _blaming(self, row: int, file: Handle) -> Iterator[None]:
         try:
             yield
         except SampleError as error:  # Its cause, if any, is in a function among the ops.
-            raise SampleError(f"field {self.field!r}: {error}", row) from error.__cause__
+            field = field_named(self.field, [file])
+            raise SampleError(f"{field}: {error}", row) from error.__cause__
 
     def _with_times(self, sample: Columns, times: Any) -> Columns:
         """A tuple has no names, so it stays as long as it was."""

@@ -13,7 +13,7 @@ from feedline.core.timing import Kind
 from feedline.stages.stage import Fields, Stage
 from feedline.storage import files
 from feedline.storage.archives import paths as archives
-from feedline.storage.handles import Handle
+from feedline.storage.handles import Handle, as_handle
 
 
 def is_bytes_and_path(value: Any) -> bool:
@@ -76,7 +76,7 @@ class ReadFile(Stage):
         root = os.path.join(archives.as_folder(self.root), "")
         paths = [name if name[0] == "/" or "://" in name else root + name for name in names]
         try:
-            return inputs.read_files(paths, keys, self.is_lazy)
+            found = inputs.read_files(paths, keys, self.is_lazy)
         except files.MissingError as error:
             if paths == names:
                 raise
@@ -84,6 +84,7 @@ class ReadFile(Stage):
                 f"{error} Relative names in field {self.field!r} start from "
                 f"{files.shown(self.root)}. If they lie elsewhere, pass that folder as root=."
             ) from None
+        return list(map(as_handle, found, paths)) if self.is_lazy else found
 
     def _bytes_or_path(self, value: Any) -> bytes | str:
         if not is_bytes_and_path(value):

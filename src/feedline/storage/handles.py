@@ -26,11 +26,14 @@ class Handle(Seekable):
     """`size` bytes, to be read as a file or by `read_ranges`. It has no buffer.
 
     `read` gets only ranges that lie within them, and must refuse a file that has changed. Unless
-    they are in memory, `origin` is their file and their offset in it.
+    they are in memory, `origin` is their file and their offset in it. `path` is for messages,
+    where a sample has named the file.
     """
 
-    def __init__(self, size: int, read: Read, origin: tuple[File, int] | None = None) -> None:
-        self.size, self._read, self._origin = size, read, origin
+    def __init__(
+        self, size: int, read: Read, origin: tuple[File, int] | None = None, path: str = ""
+    ) -> None:
+        self.size, self._read, self._origin, self.path = size, read, origin, path
 
     @property
     def is_remote(self) -> bool:
@@ -70,13 +73,19 @@ class Handle(Seekable):
         return self.read()
 
 
-def as_handle(value: Any) -> Handle | None:
+def as_handle(value: Any, path: str = "") -> Handle | None:
     """A new one at its start, for a handle or for bytes."""
     if isinstance(value, Handle):
-        return Handle(value.size, value._read, value._origin)
+        return Handle(value.size, value._read, value._origin, path or value.path)
     if isinstance(value, bytes | bytearray | memoryview):
-        return Handle(len(data := bytes(value)), functools.partial(_cut, data))
+        return Handle(len(data := bytes(value)), functools.partial(_cut, data), path=path)
     return None
+
+
+def field_named(field: str | int, handles: Sequence[Handle]) -> str:
+    """For a message about a bad sample, with the files that the field has named."""
+    paths = ", ".join(files.shown(handle.path) for handle in handles if handle.path)
+    return f"field {field!r}" + f" ({paths})" * bool(paths)
 
 
 def open_versions(paths: Sequence[str]) -> list[Opened]:
