@@ -54,6 +54,18 @@ def test_a_batched_function_may_put_a_reused_buffer_among_its_samples():
     assert sorted(np.ravel(ids(run(data)))) == [0, 1, 2, 3]
 
 
+def test_fields_that_a_batched_function_makes_from_one_list_share_no_array():
+    def masked(sample):
+        sample["labels"][0] = -100
+        return sample
+
+    data = fl.source([{"tokens": np.array([n, n])} for n in range(2)])
+    data = data.map(lambda b: {**b, "labels": b["tokens"].copy()}, batched=True)
+    (batch,) = run(data.map(masked).batch(2))
+    assert batch["tokens"].tolist() == [[0, 0], [1, 1]]
+    assert batch["labels"].tolist() == [[-100, 0], [-100, 1]]
+
+
 def test_the_bad_sample_of_a_group_is_found():
     data = numbers(8).map(lambda b: {"id": [n + 0 // int(n - 5) for n in b["id"]]}, batched=True)
     with pytest.raises(fl.FeedlineError, match=r"In sample 5: .*ZeroDivisionError"):

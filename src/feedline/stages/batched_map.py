@@ -4,7 +4,6 @@ Blocks differ with the batch size, the ranks and the workers' pace. So the bytes
 if a sample's result does not depend on the others, which is checked as far as it can be.
 """
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,6 +47,7 @@ class BatchedMap(Map):
         return self._together(nested.by_field([sample]), 1, key)[0]
 
     def _together(self, lists: dict[Any, Any], count: int, key: int) -> list[Any]:
+        # The lists' items are copied too, since `batch["a"].copy()` puts one array in two fields.
         (made,) = super()._results([lists], [key], count)
         if not isinstance(made, Mapping):
             raise BatchError(
@@ -76,9 +76,6 @@ class BatchedMap(Map):
             f"{self.label} draws random numbers, so with batched=True a sample's result would "
             "depend on the others. Draw in a map without batched, or in one after batch."
         )
-
-    def _parts(self, sample: Any) -> tuple[Any, ...]:
-        return tuple(itertools.chain.from_iterable(sample.values()))
 
     def _field_names(self, sample: Any) -> tuple[Any, ...]:
         if not isinstance(sample, Mapping):

@@ -114,13 +114,9 @@ class Map(Stage):
         """The function may return a buffer that it fills again, so what is new in it is copied."""
         if self.lends:
             return self.function(sample, *extra)
-        held = self._parts(sample)  # So that their ids stay theirs.
-        return nested.detached(self.function(sample, *extra), False, {*map(id, held)})
-
-    def _parts(self, sample: Any) -> tuple[Any, ...]:
-        """The sample's own objects, which need no copy if the function returns them."""
         given = sample.values() if type(sample) is dict else sample if type(sample) is tuple else ()
-        return (sample, *given)
+        held = (sample, *given)  # So that their ids stay theirs.
+        return nested.detached(self.function(sample, *extra), False, {*map(id, held)})
 
 
 class Lookup(Map):
