@@ -4,7 +4,6 @@ import os
 import pytest
 
 from services import held_port
-from sources.conftest import command as command
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ import feedline as fl
 from feedline.core import nested
 from feedline.core.errors import SampleError
 from feedline.media.containers import open_container
+from feedline.stages.read import OpenFile
 from feedline.stages.stage import Stage
 from sounds import decoded
 from support import frozen
@@ -37,7 +38,8 @@ def test_bytes_paths_and_hugging_faces_dicts_all_become_files(tmp_path):
     (tmp_path / "a.wav").write_bytes(data := silence())
     values = [data, "a.wav", tmp_path / "a.wav"]
     values += [{"bytes": data, "path": "gone.wav"}, {"bytes": None, "path": "a.wav"}]
-    opened = fl.source([{"clip": clip} for clip in values])._opened("heads", "clip", tmp_path)
+    clips = fl.source([{"clip": clip} for clip in values])
+    opened = clips._opened("heads", OpenFile, "clip", tmp_path)
     with fl.Loader(opened._transformed(Heads()), workers=0) as loader:
         assert [sample["clip"] for sample in loader] == [b"RIFF"] * 5
 
