@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from byte_tokenizer import write_byte_tokenizer
-from support import frozen, numbers, run
+from support import numbers
 
 
 def epochs(data, count=1, field="id"):
@@ -131,11 +130,3 @@ def test_a_state_is_refused_with_other_weights():
 def test_what_would_mislead_is_refused(build, message):
     with pytest.raises(fl.FeedlineError, match=message):
         len(build(numbers(3)))
-
-
-def test_draws_that_the_trainer_has_looked_at_reach_the_workers_lanes(tmp_path):
-    part = fl.source([{"text": "ab" * n} for n in range(1, 9)])
-    part = part.tokenize(write_byte_tokenizer(tmp_path))  # So its first records are tried.
-    data = fl.mix([part.sample(range(8), 5, replace=False), part], [1, 1], by="tokens")
-    data = data.repeat().pack("tokens", 8).batch(2).take(3)
-    assert frozen(run(data, workers=1)) == frozen(run(data))

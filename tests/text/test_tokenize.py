@@ -9,7 +9,8 @@ import transformers
 from tokenizers import models, pre_tokenizers, processors
 
 import feedline as fl
-from support import run
+from byte_tokenizer import write_byte_tokenizer
+from support import frozen, run
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["Hello, world.", "", " naïve 你好 🙂\n\n", "word " * 3000]
@@ -259,3 +260,11 @@ def test_a_rare_parts_wrong_field_is_refused_before_the_first_batch(smol):
     with pytest.raises(fl.FeedlineError, match=r"no field 'text'.*\['content'\]"):
         first_batch([{"content": "no"}] * 3)
     assert first_batch([{"content": "no"}, {"text": "no"}], on_error="replace").shape == (1, 4)
+
+
+def test_draws_that_the_trainer_has_looked_at_reach_the_workers_lanes(tmp_path):
+    part = fl.source([{"text": "ab" * n} for n in range(1, 9)])
+    part = part.tokenize(write_byte_tokenizer(tmp_path))  # So its first records are tried.
+    data = fl.mix([part.sample(range(8), 5, replace=False), part], [1, 1], by="tokens")
+    data = data.repeat().pack("tokens", 8).batch(2).take(3)
+    assert frozen(run(data, workers=1)) == frozen(run(data))
