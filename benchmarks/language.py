@@ -10,6 +10,7 @@ The peers need `pip install --no-deps megatron-core trl grain`, with the little 
 import argparse
 import ast
 import functools
+import importlib.util
 import itertools
 import json
 import multiprocessing
@@ -311,6 +312,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = chosen_parts(parser, [start, text, tokens, shares, padding, scale])
+    for part, peer in ((tokens, "megatron"), (padding, "trl"), (padding, "grain")):
+        if part in arguments.parts and not importlib.util.find_spec(peer):
+            parser.error(f"{peer} is missing. Run pip install --no-deps megatron-core trl grain")
     with scratch_folder() as scratch:
         found = [row for part in arguments.parts for row in part(scratch, arguments.rounds)]
     print_table(["", "Result", "Target"], found)
