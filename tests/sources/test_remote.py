@@ -125,8 +125,10 @@ def test_a_message_names_a_sample_without_its_urls_secret(tmp_path, publish):
 def test_a_streams_first_batch_reads_only_the_start(tmp_path, proxied, packed):
     paths = text_files(tmp_path, [16_000], width=1000, packed=packed)
     url, proxy = proxied("http", paths[0])
+    # The bytes sent would count what the system's buffers take and nobody reads.
+    proxy.rule = lambda request: Stall(total_size(paths) // 2)
     assert read(fl.text_lines(url, stream=True).take(8)) == [*range(8)]
-    assert proxy.bytes < total_size(paths) / 2
+    assert len(proxy.requests) == 3  # A read past the middle would time out, and ask again.
 
 
 def test_an_index_in_a_bucket_costs_only_the_tables_that_are_needed(
