@@ -30,7 +30,7 @@ class Siblings:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
         self._leads: dict[Route, tuple[Route, Source | None]] = {}
-        self._by_likeness: dict[Hashable, Route] = {}
+        self._by_signature: dict[Hashable, Route] = {}
         self._held: list[Any] = []  # What is compared by its id, which must never be another's.
         self._stages: dict[tuple[Route, int], list[Keyed]] = {}
 
@@ -58,10 +58,10 @@ class Siblings:
         else:
             options = [value for name, value in vars(source).items() if name != "names"]
             is_windowed = any(stage.window_files for stage in inner.sample_order)
-            likeness = _likeness(
+            signature = _signature(
                 (route[:-1], type(source), options, stages, is_windowed), self._held
             )
-            self._leads[route] = self._by_likeness.setdefault(likeness, route), source
+            self._leads[route] = self._by_signature.setdefault(signature, route), source
         return self._leads[route]
 
 
@@ -74,7 +74,7 @@ def split(rows: Array, groups: Array) -> Iterator[tuple[int, Array]]:
     return zip(found.tolist(), np.split(rows[order], starts[1:]), strict=True)
 
 
-def _likeness(value: Any, held: list[Any], depth: int = 0) -> Any:
+def _signature(value: Any, held: list[Any], depth: int = 0) -> Any:
     """Feedline's own descriptions are compared by what they hold, and all else by identity."""
     kind, inside = type(value), None
     if value is None or kind in (bool, int, float, str, bytes) or isinstance(value, np.dtype):
@@ -92,4 +92,4 @@ def _likeness(value: Any, held: list[Any], depth: int = 0) -> Any:
     if inside is None or depth > _MAX_DEPTH or len(inside) > _MAX_ITEMS:
         held.append(value)
         return id(value)
-    return kind, *(_likeness(each, held, depth + 1) for each in inside)
+    return kind, *(_signature(each, held, depth + 1) for each in inside)

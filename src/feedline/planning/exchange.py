@@ -52,7 +52,7 @@ class Pass(NamedTuple):
     kind: str  # All that decides the answers.
     size: int
     request: Callable[[int], Request]
-    patience: float  # The seconds to wait while no rank finishes a request.
+    timeout: float  # The seconds to wait while no rank finishes a request.
     max_age: float = math.inf  # A rank joins no pass that began more seconds ago.
     # Some answers as plain values, or None to keep them back. No pickle is used, since the store
     # asks nobody who they are.
@@ -140,7 +140,7 @@ def _exchanged(
     lacking: list[int] = []
     for place, share in enumerate(others):
         key = f"{prefix} {share.start}"
-        if not wait_for(store, [key], work.patience, lambda: count_finished(0)):
+        if not wait_for(store, [key], work.timeout, lambda: count_finished(0)):
             # That rank is stuck, and may hold more shares.
             return lacking + [number for later in others[place:] for number in later]
         if (plain := posted(store, key)) is None or (given := work.unpack(plain)) is None:

@@ -25,7 +25,7 @@ from feedline.stages.stage import Route
 from feedline.storage.hub_names import is_hub
 from feedline.storage.names import CLOUDS, is_web, public_name, scheme
 
-_PATIENCE = 900.0  # Seconds. One request may download many large files.
+_TIMEOUT = 900.0  # Seconds. One request may download many large files.
 _MAX_AGE = 300.0  # Files may have come or gone since.
 _MAX_POSTED_BYTES = 1 << 30  # Of indexes, compressed. The first rank's host holds them to the end.
 _ENDPOINT = re.compile(r"(AWS|AZURE|GOOGLE|HF)_\w*(ENDPOINT|BASE_URL|ACCOUNT_NAME)\w*")
@@ -42,9 +42,7 @@ def listings(pipeline: Pipeline, workers: Workers, team: Team) -> dict[Route, li
     found = dict(zip(own, workers.run(map(Listing, own)), strict=True))
     kind = _kind("list", pipeline, shared, [name for route in shared for name in urls[route]])
     requests = list(map(Listing, shared))
-    work = Pass(
-        kind, len(shared), requests.__getitem__, _PATIENCE, _MAX_AGE, _if_public, _if_public
-    )
+    work = Pass(kind, len(shared), requests.__getitem__, _TIMEOUT, _MAX_AGE, _if_public, _if_public)
     found |= {shared[number]: listing for number, listing in answers(work, workers, team)}
     return {route: found[route] for route in urls}
 
@@ -92,7 +90,7 @@ def _shared_scans(
     paths = [part.path for scan in shared for part in scan.parts]
     requests = hashlib.sha256(msgspec.msgpack.encode(shared)).hexdigest()
     kind = _kind(f"scan {requests}", pipeline, routes, paths)
-    work = Pass(kind, len(shared), shared.__getitem__, _PATIENCE, _MAX_AGE, pack, unpack)
+    work = Pass(kind, len(shared), shared.__getitem__, _TIMEOUT, _MAX_AGE, pack, unpack)
     return answers(work, workers, team)
 
 

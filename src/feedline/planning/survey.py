@@ -38,7 +38,7 @@ _TRIED = 8  # Records of each part.
 _MEASURE_REQUESTS = 64
 _MIN_MEASURED_BLOCK, _MAX_MEASURED_BLOCK = 4, 256
 _MAX_STORED_BLOCK, _STORED_BLOCK_BYTES = 8192, 2 << 20
-_PATIENCE_SECONDS = 60.0
+_TIMEOUT_SECONDS = 60.0
 
 log = logging.getLogger("feedline")
 
@@ -197,7 +197,7 @@ class Survey:
 
         settings = (self.seed, self.policy.tolerant, route, stage, field)
         kind = f"{starts} {self.manifest.digest} {before} {settings}"
-        work = Pass(kind, len(starts), request, _PATIENCE_SECONDS)
+        work = Pass(kind, len(starts), request, _TIMEOUT_SECONDS)
         blocks, columns = answers(work, workers, self._team), {}
         if not self._team.rank:
             blocks = with_progress(blocks, len(starts), "Measuring")

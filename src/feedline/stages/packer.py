@@ -51,7 +51,7 @@ class _Document(NamedTuple):
     number: int  # Among those that its part has drawn.
     before: Saved  # The part's place before it.
     origins: origins.Origins | None
-    lap: int = 0  # With `whole`: the pass over its part that it belongs to.
+    pass_number: int = 0  # With `whole`: the pass over its part that it belongs to.
 
 
 class _Piece(NamedTuple):
@@ -173,8 +173,8 @@ class Packer(Flow):
         while len(waiting) < packing.POOL and (piece := self._piece(length)):
             waiting.append(piece)
         sizes = [stop - start for _, _, start, stop in waiting]
-        laps = {part: document.lap for part, document, _, _ in reversed(waiting)}
-        early = [document.lap - laps[part] for part, document, _, _ in waiting]
+        first_passes = {part: document.pass_number for part, document, _, _ in reversed(waiting)}
+        early = [document.pass_number - first_passes[part] for part, document, _, _ in waiting]
         chosen = packing.next_row(sizes, early, length) if sizes else []
         pieces = [waiting.pop(n) for n in reversed(chosen)]
         self._changed.update(piece.part for piece in pieces)
@@ -228,8 +228,8 @@ class Packer(Flow):
         if (size := len(fields[pack.field])) > pack.length and pack.whole:
             pack.check_fits(size)
             size = pack.shortened(size)
-        lap = int(part.flow.passes()) if pack.whole else 0
-        return _Document(fields, size, number, before, sample.get(origins.FIELD), lap)
+        pass_number = int(part.flow.passes()) if pack.whole else 0
+        return _Document(fields, size, number, before, sample.get(origins.FIELD), pass_number)
 
     def _packable(self, sample: Any) -> dict[Any, Array]:
         field = self._pack.field

@@ -30,7 +30,7 @@ State = dict[str, Any]
 _RANKS, _LANES, _FILES = "ranks", "lanes", "rank_files"
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 _LIGHTNING_SAVES = ("dump_checkpoint", "_convert_stateful_objects_in_state")
-_PATIENCE_SECONDS = 30.0
+_TIMEOUT_SECONDS = 30.0
 
 log = logging.getLogger("feedline")
 
@@ -130,7 +130,7 @@ def _gathered(state: State, ranks: Ranks) -> State:
         store.values.set(own, json.dumps(state))
         return state
     texts = {str(ranks.rank): json.dumps(state)}
-    arrived = wait_for(store, list(keys.values()), _PATIENCE_SECONDS)
+    arrived = wait_for(store, list(keys.values()), _TIMEOUT_SECONDS)
     texts |= {str(rank): arrived[key].decode() for rank, key in keys.items() if key in arrived}
     for key in arrived:
         store.values.delete_key(key)
