@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
+from feedline.audio.recording import TOLERANCE
+
 _COLUMN = re.compile(
     r"(?:(?:seg|segment|utt|clip|audio|time|t)[ _-]?)?"
     r"(?P<role>start|begin|onset|offset|end|stop|duration|dur)"
@@ -17,7 +19,6 @@ _COLUMN = re.compile(
 _STARTS = ("start", "begin", "onset", "offset")
 _ENDS, _DURATIONS = ("end", "stop", "offset"), ("duration", "dur")
 _USUAL_SECONDS = 60  # No segment has so few milliseconds or samples.
-_TOLERANCE = 0.2
 
 Samples = Sequence[Mapping[str, Any]]
 
@@ -74,8 +75,8 @@ def measured(found: Segments, samples: Samples, lengths: Sequence[float | None])
     per_second = 1000 if all(are_ms) else 1
     spans = [(a / per_second, (b - a * found.has_ends) / per_second) for a, b in times]
     known = [(*span, whole) for span, whole in zip(spans, lengths, strict=False) if whole]
-    if any(start + size > whole + _TOLERANCE for start, size, whole in known):
-        return None if all(abs(size - whole) < _TOLERANCE for _, size, whole in known) else found
+    if any(start + size > whole + TOLERANCE for start, size, whole in known):
+        return None if all(abs(size - whole) < TOLERANCE for _, size, whole in known) else found
     longest = max(size for _, size in spans)
     # None of these proves seconds alone: the first milliseconds of a long recording fit it too.
     signs = [

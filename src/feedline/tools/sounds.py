@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from feedline.audio import manifests
 from feedline.audio.frame_indexes import FrameIndexes
 from feedline.audio.ops import SPEECH_RATE
+from feedline.audio.recording import TOLERANCE
 from feedline.core.errors import FeedlineError, SampleError
 from feedline.media.extras import importing
 from feedline.sources.class_folders import SOUNDS
@@ -174,7 +175,7 @@ def _fits(sample: Mapping[str, Any], name: Any, root: str) -> bool:
     if (seconds := _seconds_in(name, root)) is None:
         return False
     spare = seconds - sample["duration"]
-    return bool(spare > -0.2 and ("offset" in sample or spare < 0.2))
+    return bool(spare > -TOLERANCE and ("offset" in sample or spare < TOLERANCE))
 
 
 def _seconds_in(name: Any, root: str) -> float | None:
