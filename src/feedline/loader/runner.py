@@ -84,8 +84,8 @@ class Runner:
             self._when_dropped = weakref.finalize(self, self._started.close)
         elif self._started is None:
             needs = _before_batch(self.pipeline) if self._share_name else self.pipeline
-            spawner = Spawner(imports := large_imports(needs))
-            if not self._service:
+            imports = large_imports(needs)
+            if spawner := None if self._service else Spawner(imports):
                 spawner.begin()  # Its imports go on while the job is packed.
             job, share = self._job = self._job or self._packed()
             self._started = pool = Pool(job, self.tally, self._sample_timeout, bool(share))
@@ -93,7 +93,7 @@ class Runner:
             if self._service:
                 wishes = (self._service_timeout, share, imports)
                 ServiceClient(pool, self._service, ranks.rank, ranks.world_size, *wishes).start()
-            else:
+            elif spawner:
                 embedded.start_workers(pool, self._count, spawner)
         return self._started
 
