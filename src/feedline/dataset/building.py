@@ -154,7 +154,7 @@ def each_repeated(old: Pipeline, times: int) -> Pipeline:
     )
     for _, inner in old.walk():
         is_drawn = any(isinstance(stage, Draw) for stage in inner.sample_order)
-        if is_drawn or (isinstance(inner.source, Packed) and inner.nested[0].varies):
+        if is_drawn or (inner.pack and inner.nested[0].varies):
             raise UsageError(
                 "repeat_each cannot follow random byte windows or a pack of shuffled documents, "
                 "since each copy would be cut anew. Give byte_windows a stride, or shuffle after "

@@ -21,7 +21,7 @@ from feedline.dataset.lanes import in_lanes
 from feedline.image.compose import Transform
 from feedline.image.geometry import BoxFormat
 from feedline.pipeline.digests import checked_name
-from feedline.pipeline.pipeline import UNROLLED, Packed, Pipeline
+from feedline.pipeline.pipeline import UNROLLED, Pipeline
 from feedline.pipeline.source import MAX_LANES, Streaming
 from feedline.planning.exchange import whole_job
 from feedline.planning.manifest import Manifest
@@ -666,7 +666,7 @@ class Dataset:
             raise UsageError(
                 "pad is part of the stacking, which collate replaces. Pass one of them."
             )
-        packs = [p.source.pack for _, p in self._pipeline.walk() if isinstance(p.source, Packed)]
+        packs = [inner.pack for _, inner in self._pipeline.walk() if inner.pack]
         return Batch(
             remainder=remainder,
             collate=None if collate is None else Map(collate, _label("collate", collate)),

@@ -48,7 +48,7 @@ def _converted(old: Pipeline) -> Pipeline | None:
     streams = source.pipeline.file_streams()
     if streams and not (source.pipeline.weights and source.pipeline.weights.names):
         return None  # Its files are in lanes already.
-    if any(isinstance(inner.source, Packed) for _, inner in source.pipeline.walk()):
+    if any(inner.pack for _, inner in source.pipeline.walk()):
         return None
     lanes = streams[0].lanes if streams else source.pack.lanes
     documents = _endless(source.pipeline, Streaming(1, 1, lanes))

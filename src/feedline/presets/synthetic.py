@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.core.buffers import Array
 from feedline.core.nested import Columns
-from feedline.order.keys import derive, root_key
+from feedline.order.keys import hashes, root_key
 from feedline.pipeline.request import Part
 from feedline.pipeline.source import Places, Scanned, Source
 
@@ -34,5 +34,5 @@ class Synthetic(Source):
 
 @functools.lru_cache(maxsize=4)
 def _noise(shape: tuple[int, int, int]) -> Array:
-    words = derive(root_key(0, "synthetic"), np.arange(np.prod(shape), dtype=np.uint64))
+    words = hashes(int(np.prod(shape)), root_key(0, "synthetic"))
     return words.astype(np.uint8).reshape(1, *shape)

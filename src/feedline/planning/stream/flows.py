@@ -127,7 +127,7 @@ class RankFlows(Flows):
         workers, deal = self._budget.workers, self._deal
         # Jobs that share have the documents in common, and not the rows.
         can_move = workers.are_elsewhere and not (deal.shares_chunks or deal.traces)
-        if not (can_move and isinstance(pipeline.source, Packed) and pipeline.is_dealt):
+        if not (can_move and pipeline.pack and pipeline.is_dealt):
             return here
         if route not in self._groups:
             is_batched = self._pipeline.batch is not None
